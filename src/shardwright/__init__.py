@@ -1,0 +1,61 @@
+"""Rewrite a Hugging Face model, by a short policy, to train across many devices or to run fast on one."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardwright.config import Layout, Options
+from shardwright.errors import (
+    AudioError,
+    DataError,
+    JobError,
+    ModelError,
+    OptionError,
+    PolicyError,
+    ShardwrightError,
+    StorageError,
+)
+
+if TYPE_CHECKING:
+    from shardwright.engine.engine import WhisperEngine
+    from shardwright.speech.transcript import Segment, Transcript, Word
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import shardwright` and `--help` load neither torch nor transformers.
+_LAZY = {
+    "engine.engine": ["WhisperEngine"],
+    "speech.transcript": ["Segment", "Transcript", "Word"],
+    "rewrite.plan": ["Plan"],
+    "training.api": ["accelerate", "parallelize", "plan", "restore"],
+    "training.model": ["ParallelModel"],
+}
+
+__all__ = [
+    "AudioError",
+    "DataError",
+    "JobError",
+    "Layout",
+    "ModelError",
+    "OptionError",
+    "Options",
+    "PolicyError",
+    "Segment",
+    "ShardwrightError",
+    "StorageError",
+    "Transcript",
+    "WhisperEngine",
+    "Word",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"shardwright.{module}"), name)
+    raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Loading shards, saving and resuming."""

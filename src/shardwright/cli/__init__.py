@@ -1,0 +1,1 @@
+"""The command: one thin file per subcommand, and all terminal output."""

@@ -1,0 +1,1 @@
+"""The mesh, collectives and random state."""

@@ -1,0 +1,1 @@
+"""Planning a rewrite, applying it and undoing it."""

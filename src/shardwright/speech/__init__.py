@@ -1,0 +1,1 @@
+"""Audio, manifests, transcripts, subtitles and error rates."""

@@ -1,0 +1,1 @@
+"""Parallel training, and the order of all transforms."""

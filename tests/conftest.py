@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def example_speech():
+    """The project's own synthetic clips: an audiofolder with `metadata.csv` (file_name, text)."""
+    return Path(__file__).parent.parent / "examples" / "speech"
+
+
+@pytest.fixture(scope="session")
+def english_speech(example_speech):
+    """An audiofolder of short English clips: LibriSpeech under SHARDWRIGHT_SPEECH, else the project's own."""
+    root = os.environ.get("SHARDWRIGHT_SPEECH")
+    return Path(root) / "librispeech" if root else example_speech
+
+
+@pytest.fixture(scope="session")
+def real_speech():
+    """The folder of real recordings, for the tests that nothing else can serve."""
+    if not os.environ.get("SHARDWRIGHT_SPEECH"):
+        pytest.skip("needs the real recordings that SHARDWRIGHT_SPEECH names")
+    return Path(os.environ["SHARDWRIGHT_SPEECH"])

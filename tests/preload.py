@@ -1,0 +1,14 @@
+"""What the fork server imports once, so that each rank starts in a fraction of a second."""
+
+import importlib
+
+for module in (
+    "pytest",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "peft",
+    "transformers.models.auto.modeling_auto",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("whisper", "bert", "gpt2", "llama", "t5")),
+):
+    importlib.import_module(module)
