@@ -1,0 +1,54 @@
+"""Whisper's log-mel features, on any device."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.errors import AudioError
+from shardwright.speech.audio import SAMPLE_RATE
+
+HOP = 160
+_FFT = 400
+_POWER_FLOOR = 1e-10
+
+
+@functools.cache
+def _analysis(mel_bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The Hann window, and triangles of unit area on Slaney's mel scale as [mel_bins, frequencies]."""
+    knee, per_log = 15.0, 27 / math.log(6.4)  # The scale is linear up to 1 kHz, which is 15 mel, then logarithmic.
+    mels = np.linspace(0, knee + per_log * math.log(SAMPLE_RATE / 2 / 1000), mel_bins + 2)
+    edges = np.where(mels < knee, mels * 1000 / knee, 1000 * np.exp((mels - knee) / per_log))[:, None]
+    low, peak, high = edges[:-2], edges[1:-1], edges[2:]
+    hertz = np.linspace(0, SAMPLE_RATE / 2, _FFT // 2 + 1)
+    triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(min=0) * 2 / (high - low)
+    with torch.inference_mode(False):  # They are kept, and a later caller may be training.
+        return torch.hann_window(_FFT, device=device), torch.from_numpy(triangles).to(device, torch.float32)
+
+
+def log_mel(waveforms: Tensor, mel_bins: int, frames: int = 3000) -> Tensor:
+    """Features [..., mel_bins, frames] of 16 kHz `waveforms` [..., samples], padded with zeros to fill the frames.
+
+    Raises:
+        AudioError: The waveforms are longer than the frames.
+    """
+    *batch, samples = waveforms.shape
+    if samples > frames * HOP:
+        raise AudioError(
+            f"{samples / SAMPLE_RATE:.2f} s of audio does not fit a window of {frames * HOP / SAMPLE_RATE:g} s."
+        )
+    window, filters = _analysis(mel_bins, waveforms.device)
+    # Frames that see only padding all have the floor's value, so they are not transformed.
+    heard = min(frames, (samples + _FFT) // HOP + 1)
+    flat = waveforms.reshape(math.prod(batch), samples).float()
+    padded = torch.nn.functional.pad(flat, (0, heard * HOP - samples))
+    spectrum = torch.stft(padded, _FFT, HOP, window=window, return_complex=True)[..., :heard]
+    power = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
+    levels = (filters @ power).clamp_(min=_POWER_FLOOR).log10_()
+    levels = torch.nn.functional.pad(levels, (0, frames - heard), value=math.log10(_POWER_FLOOR))
+    levels = levels.clamp_(min=levels.amax(dim=(1, 2), keepdim=True) - 8)
+    return levels.add_(4).div_(4).reshape(*batch, mel_bins, frames)

@@ -1,0 +1,53 @@
+"""Whisper's languages, and the ways that people spell them."""
+
+from __future__ import annotations
+
+import difflib
+import re
+
+from shardwright.errors import OptionError
+
+_NAMES = """
+    af=afrikaans am=amharic ar=arabic as=assamese az=azerbaijani ba=bashkir be=belarusian bg=bulgarian bn=bengali
+    bo=tibetan br=breton bs=bosnian ca=catalan cs=czech cy=welsh da=danish de=german el=greek en=english es=spanish
+    et=estonian eu=basque fa=persian fi=finnish fo=faroese fr=french gl=galician gu=gujarati ha=hausa haw=hawaiian
+    he=hebrew hi=hindi hr=croatian ht=haitian_creole hu=hungarian hy=armenian id=indonesian is=icelandic it=italian
+    ja=japanese jw=javanese ka=georgian kk=kazakh km=khmer kn=kannada ko=korean la=latin lb=luxembourgish ln=lingala
+    lo=lao lt=lithuanian lv=latvian mg=malagasy mi=maori mk=macedonian ml=malayalam mn=mongolian mr=marathi ms=malay
+    mt=maltese my=myanmar ne=nepali nl=dutch nn=nynorsk no=norwegian oc=occitan pa=punjabi pl=polish ps=pashto
+    pt=portuguese ro=romanian ru=russian sa=sanskrit sd=sindhi si=sinhala sk=slovak sl=slovenian sn=shona so=somali
+    sq=albanian sr=serbian su=sundanese sv=swedish sw=swahili ta=tamil te=telugu tg=tajik th=thai tk=turkmen
+    tl=tagalog tr=turkish tt=tatar uk=ukrainian ur=urdu uz=uzbek vi=vietnamese yi=yiddish yo=yoruba yue=cantonese
+    zh=chinese
+"""
+# Other names, and the ISO codes of the languages that Whisper files under an older or a wider one.
+_ALIASES = """
+    ca=valencian es=castilian he=iw ht=haitian jw=jv lb=letzeburgesch my=burmese nl=flemish no=nb pa=panjabi
+    ps=pushto ro=moldavian ro=moldovan si=sinhalese tl=fil tl=filipino zh=cmn zh=mandarin
+"""
+
+
+def _pairs(table: str) -> list[list[str]]:
+    return [entry.replace("_", " ").split("=") for entry in table.split()]
+
+
+LANGUAGES = {code: name for code, name in _pairs(_NAMES)}
+_CODES = {code: code for code in LANGUAGES} | {name: code for code, name in _pairs(_NAMES + _ALIASES)}
+
+# Written without spaces between words.
+UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
+
+
+def language_code(name_or_code: str) -> str:
+    """Whisper's code for a language given as a name ("German"), a code ("de") or a locale ("de-DE", "zh_CN").
+
+    Raises:
+        OptionError: Whisper has no such language.
+    """
+    spelled = str(name_or_code).strip().lower().removeprefix("<|").removesuffix("|>")
+    for candidate in (spelled, re.split("[-_]", spelled)[0]):
+        if candidate in _CODES:
+            return _CODES[candidate]
+    close = difflib.get_close_matches(spelled, _CODES, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else "Use a code such as 'de', or a name such as 'German'."
+    raise OptionError(f"Whisper has no language {name_or_code!r}. {hint}")
