@@ -1,0 +1,138 @@
+"""Whisper's encoder and decoder: the one definition, over a table of kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwright.engine.runtime.ranks import Ranks
+from shardwright.engine.runtime.shape import Shape
+from shardwright.kernels.inference import Kernels, split_heads
+
+
+@dataclass(frozen=True)
+class Caches:
+    """What a pass of the decoder reads and writes. `Kernels` gives each tensor's layout."""
+
+    own: Sequence[Tensor]
+    cross: Sequence[Tensor]
+    starts: Tensor
+    origins: Tensor | None
+    active: Tensor
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The weights of the encoder or the decoder, as `kernels` prepared them."""
+
+    shape: Shape
+    weights: Mapping[str, Any]
+    kernels: Kernels
+    ranks: Ranks
+    slice_size: int | None = None
+
+    def _add(self, x: Tensor, y: Tensor, name: str) -> Tensor:
+        """`x` plus the projection of `y`, of which each rank has a share."""
+        return self.ranks.sum(self.kernels.linear(y, self.weights[name], add=x if self.ranks.rank == 0 else None))
+
+    def _project(self, x: Tensor, layer: int, block: str, name: str, gelu: bool = False) -> Tensor:
+        weight, norm = self.weights[f"{layer}.{block}_{name}"], self.weights[f"{layer}.{block}_norm"]
+        return self.kernels.linear(x, weight, norm=norm, gelu=gelu)
+
+    def _mlp(self, x: Tensor, layer: int) -> Tensor:
+        return self._add(x, self._project(x, layer, "mlp", "up", gelu=True), f"{layer}.mlp_down")
+
+
+class Encoder(_Side):
+    """Log-mel windows to the positions that the decoder attends to."""
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """`[windows, mel_bins, frames]` to `[windows, audio_positions, width]`."""
+        kernels, weights = self.kernels, self.weights
+        heads = len(self.ranks.share(self.shape.encoder_heads))
+        x = features.transpose(1, 2).to(kernels.activations)
+        x = kernels.linear(_neighbours(x, 1), weights["conv1"], gelu=True)
+        positions = weights["positions"].data.expand(len(x), -1, -1)
+        x = kernels.linear(_neighbours(x, 2), weights["conv2"], gelu=True, add=positions)
+        for layer in range(self.shape.encoder_layers):
+            attended = kernels.attention(self._project(x, layer, "self", "qkv"), heads, self.slice_size)
+            x = self._mlp(self._add(x, attended, f"{layer}.self_out"), layer)
+        return kernels.norm(x, weights["norm"])
+
+
+class Decoder(_Side):
+    """Tokens to logits. The same pass takes a whole prompt or one token."""
+
+    @property
+    def heads(self) -> range:
+        """This rank's attention heads."""
+        return self.ranks.share(self.shape.decoder_heads)
+
+    def fill(self, encoded: Tensor, cross: Sequence[Tensor]) -> None:
+        """Project the encoder's output into each layer's cross cache."""
+        for layer, cache in enumerate(cross):
+            kv = self.kernels.linear(encoded, self.weights[f"{layer}.cross_kv"])
+            self.kernels.fill_cross_cache(kv, cache, len(self.heads))
+
+    def __call__(self, tokens: Tensor, caches: Caches, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
+        """`[rows, n]` to `[rows, n, width]`. `watch` sees each layer's cross-attention queries."""
+        kernels = self.kernels
+        x = self._embed(tokens, caches.starts)
+        for layer, (own, cross) in enumerate(zip(caches.own, caches.cross, strict=True)):
+            qkv = self._project(x, layer, "self", "qkv")
+            x = self._add(x, kernels.self_attention(qkv, own, caches.starts, caches.origins), f"{layer}.self_out")
+            q = self._project(x, layer, "cross", "q")
+            if watch is not None:
+                watch(layer, q)
+            attended = kernels.cross_attention(q, cross, len(self.heads), self.shape.audio_positions, caches.active)
+            x = self._mlp(self._add(x, attended, f"{layer}.cross_out"), layer)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        """`[..., width]` to fp32 `[..., vocab_size]`, whole on every rank."""
+        kernels, norm = self.kernels, self.weights["norm"]
+        head = self.weights["tokens" if self.shape.tied else "head"]
+        size = None if kernels.tiled else self.slice_size
+        if size is None and self.ranks.size == 1:
+            return kernels.linear(x, head, norm=norm).float()
+        share = self.ranks.share(self.shape.vocab_size)
+        logits = x.new_zeros(*x.shape[:-1], self.shape.vocab_size, dtype=torch.float32)
+        ours = logits[..., share.start : share.stop]
+        if size is None:
+            ours.copy_(kernels.linear(x, head, norm=norm))
+        else:
+            for start in range(0, len(share), size):
+                piece = kernels.prepare(kernels.restore(head).rows(slice(start, start + size)))
+                ours[..., start : start + size] = kernels.linear(x, piece, norm=norm)
+        return self.ranks.sum(logits)
+
+    def cross_scores(self, layer: int, q: Tensor, encoded: Tensor, heads: Sequence[int]) -> Tensor:
+        """Scaled scores before the softmax, fp32 `[windows, len(heads), n, audio_positions]`."""
+        kv = self.kernels.linear(encoded, self.weights[f"{layer}.cross_kv"])
+        queries, keys = split_heads(q, 1, len(self.heads))[:, 0], split_heads(kv, 2, len(self.heads))[:, 0]
+        scores = q.new_zeros(len(q), len(heads), q.shape[1], kv.shape[1], dtype=torch.float32)
+        for index, head in enumerate(heads):
+            if head in self.heads:
+                ours = head - self.heads.start
+                scores[:, index] = queries[:, ours].float() @ keys[:, ours].float().mT * keys.shape[-1] ** -0.5
+        return self.ranks.sum(scores)
+
+    def _embed(self, tokens: Tensor, starts: Tensor) -> Tensor:
+        table, positions = self.weights["tokens"], self.weights["positions"].data
+        if self.ranks.size == 1:
+            return self.kernels.embed(tokens, starts, table, positions)
+        share = self.ranks.share(self.shape.vocab_size)
+        local = (tokens - share.start).clamp_(0, len(share) - 1)
+        x = self.kernels.embed(local, starts, table, positions)
+        return self.ranks.sum(x * (local + share.start == tokens)[..., None])
+
+
+def _neighbours(x: Tensor, stride: int) -> Tensor:
+    """Each frame with the one before and the one after it: `[windows, frames / stride, 3 * channels]`."""
+    channels = x.shape[2]
+    return F.pad(x, (0, 0, 1, 1)).flatten(1).unfold(1, 3 * channels, stride * channels)

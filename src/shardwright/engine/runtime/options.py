@@ -1,0 +1,73 @@
+"""Where the model runs and in what form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.config import require_choice, require_count
+from shardwright.errors import OptionError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+GROUP_SIZES = (16, 32, 64, 128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """How the engine holds and runs a model. An export fixes `dtype` and the quantisation.
+
+    Attributes:
+        device: Where the decoder runs. None is this rank's GPU if there is one, else the CPU.
+        encoder_device: Where the encoder runs. None is `device`.
+        dtype: "fp32", "bf16" or "fp16". None is fp16 on a GPU, bf16 on a processor that has it, else fp32.
+        quantize: "int8" or "int4" weights. Lossy.
+        quantize_scope: "decoder" or "all". None is "all" for int8 and "decoder" for int4.
+        group_size: The int4 weights that share a scale: 16, 32, 64 or 128. None is 32.
+        compile: Run on kernels built for this machine, once, and kept in the user's cache folder.
+        cuda_graphs: On a GPU, replay each step as a CUDA graph.
+        tp: Ranks that split each layer. None is all of torchrun's ranks; 1 gives each rank a whole model.
+        attention_slice: Bound memory by attending from this many of the encoder's positions at a time.
+        vocabulary_slice: Bound memory by projecting onto this many tokens at a time.
+        trust_compiled: Run the compiled code of an export that came from a hub.
+    """
+
+    device: str | torch.device | None = None
+    encoder_device: str | torch.device | None = None
+    dtype: str | torch.dtype | None = None
+    quantize: str | None = None
+    quantize_scope: str | None = None
+    group_size: int | None = None
+    compile: bool = False
+    cuda_graphs: bool = True
+    tp: int | None = None
+    attention_slice: int | None = None
+    vocabulary_slice: int | None = None
+    trust_compiled: bool = False
+
+    def __post_init__(self) -> None:
+        for name, dtype in DTYPES.items():
+            if self.dtype in (dtype, str(dtype).removeprefix("torch.")):
+                object.__setattr__(self, "dtype", name)
+        choices = {
+            "dtype": tuple(DTYPES),
+            "quantize": ("int8", "int4"),
+            "quantize_scope": ("decoder", "all"),
+            "group_size": GROUP_SIZES,
+        }
+        for name, values in choices.items():
+            if getattr(self, name) is not None:
+                require_choice(name, getattr(self, name), values)
+        for name in ("tp", "group_size", "attention_slice", "vocabulary_slice"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        if self.group_size is not None and self.quantize != "int4":
+            raise OptionError(
+                f"group_size={self.group_size} conflicts with quantize={self.quantize!r}: only int4 has groups. "
+                "Use quantize='int4', or leave group_size out."
+            )
+        if self.quantize_scope is not None and self.quantize is None:
+            raise OptionError(
+                f"quantize_scope={self.quantize_scope!r} conflicts with quantize=None. "
+                "Use quantize='int8' or 'int4', or leave quantize_scope out."
+            )

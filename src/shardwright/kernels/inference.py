@@ -1,0 +1,136 @@
+"""The table of kernels that Whisper inference runs on, with the plain PyTorch reference for each.
+
+A backend subclasses `Kernels` and overrides what it does faster. The references have static shapes and never read a
+tensor on the host, so they run on any device, under CUDA graphs and through `torch.export`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwright.kernels.weight import Weight
+
+NORM_EPSILON = 1e-5
+_FP16_LIMIT = torch.finfo(torch.float16).max - 1000
+
+
+class Kernels:
+    """The reference backend.
+
+    Attributes:
+        dtype: The type of the products and of the caches.
+        activations: The type of the tensors that pass between kernels.
+        tiled: The backend works in small tiles, so slicing its attention or its head would save no memory.
+    """
+
+    tiled = False
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = self.activations = dtype
+
+    def prepare(self, weight: Weight) -> Any:
+        """Turn a matrix into the form that this backend's `linear` and `embed` take."""
+        return weight
+
+    def restore(self, prepared: Any) -> Weight:
+        """Undo `prepare`."""
+        return prepared
+
+    def capture(self, function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+        """A faster way to call, again and again, a `function` whose inputs stay at the same addresses.
+
+        The result of one call may be overwritten by the next.
+        """
+        return function
+
+    def norm(self, x: Tensor, norm: Weight) -> Tensor:
+        """LayerNorm over the last dimension."""
+        return F.layer_norm(x, x.shape[-1:], norm.data, norm.bias, NORM_EPSILON)
+
+    def linear(
+        self, x: Tensor, weight: Any, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
+    ) -> Tensor:
+        """`gelu(norm(x) @ weight.T + bias) + add`, each part if asked for. `add` has the result's shape."""
+        y = self.product(x if norm is None else self.norm(x, norm), weight)
+        if gelu:
+            y = F.gelu(y)
+        if add is not None:
+            y = y.add_(add)
+            if y.dtype == torch.float16:  # Whisper's residual stream overflows fp16.
+                y = y.clamp_(-_FP16_LIMIT, _FP16_LIMIT)
+        return y
+
+    def product(self, x: Tensor, weight: Any) -> Tensor:
+        """`x @ weight.T + bias`: the part of `linear` that a backend without fusion overrides."""
+        return F.linear(x, weight.dense(x.dtype), weight.bias)
+
+    def embed(self, tokens: Tensor, starts: Tensor, table: Any, positions: Tensor) -> Tensor:
+        """The rows of `table` for `tokens [rows, n]`, plus those of `positions` from `starts [rows]` on."""
+        words = self.restore(table).rows(tokens.flatten()).dense(self.activations).unflatten(0, tokens.shape)
+        return words + positions[token_slots(starts, tokens.shape[1], len(positions))]
+
+    def attention(self, qkv: Tensor, heads: int, queries_at_once: int | None = None) -> Tensor:
+        """Unmasked self-attention: `[windows, n, 3 * width]` to `[windows, n, width]`."""
+        q, k, v = split_heads(qkv, 3, heads).unbind(1)
+        parts = [F.scaled_dot_product_attention(part, k, v) for part in q.split(queries_at_once or q.shape[2], 2)]
+        return merge_heads(parts[0] if len(parts) == 1 else torch.cat(parts, 2))
+
+    def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
+        """Store the new keys and values from slot `starts [rows]` on, then attend causally.
+
+        Args:
+            qkv: `[rows, n, 3 * width]`.
+            cache: `[rows, 2, heads, slots, head_width]`, finite. Its first dimension may be strided.
+            starts: int64. Slots past the end are clamped to the last.
+            origins: int64 `[rows, slots]`: the cache row that holds each slot of each row's history. Beams are
+                reordered by changing this, never the cache. None: every row holds its own.
+        """
+        _, _, heads, slots, _ = cache.shape
+        packed = split_heads(qkv, 3, heads)
+        at = token_slots(starts, qkv.shape[1], slots)
+        new = packed[:, 1:]
+        cache.scatter_(3, at[:, None, None, :, None].expand_as(new), new)
+        if origins is not None:
+            cache = cache.gather(0, origins[:, None, None, :, None].expand_as(cache))
+        visible = torch.arange(slots, device=qkv.device) <= at[:, None, :, None]
+        return merge_heads(self.attend(packed[:, 0], cache[:, 0], cache[:, 1], visible))
+
+    def new_cross_cache(self, windows: int, heads: int, positions: int, width: int, device: torch.device) -> Tensor:
+        """One layer's cross cache, for heads of `width`. Only its first dimension, windows, is fixed."""
+        return torch.zeros(windows, 2, heads, positions, width, dtype=self.dtype, device=device)
+
+    def fill_cross_cache(self, kv: Tensor, cache: Tensor, heads: int) -> None:
+        """Store `kv [windows, positions, 2 * width]`."""
+        cache.copy_(split_heads(kv, 2, heads))
+
+    def cross_attention(self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor) -> Tensor:
+        """Attend from `q [windows * beams, n, width]` to each window's cache, which its beams share.
+
+        A backend may skip the windows where `active [windows]` is false, and give their rows any finite value.
+        """
+        queries = split_heads(q.reshape(len(cache), -1, q.shape[-1]), 1, heads)[:, 0]
+        return merge_heads(self.attend(queries, cache[:, 0], cache[:, 1], None)).reshape(q.shape)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+        """Attention of a few queries, all `[rows, heads, n, head_width]`: the core of the two cached kernels."""
+        return F.scaled_dot_product_attention(q, k, v, visible)
+
+
+def token_slots(starts: Tensor, count: int, slots: int) -> Tensor:
+    """The positions `[rows, count]` of the tokens that follow `starts`."""
+    return (starts[:, None] + torch.arange(count, device=starts.device)).clamp_(max=slots - 1)
+
+
+def split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
+    """View `[rows, n, parts * width]` as `[rows, parts, heads, n, head_width]`."""
+    return x.unflatten(2, (parts, heads, -1)).permute(0, 2, 3, 1, 4)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """`[rows, heads, n, head_width]` to `[rows, n, width]`."""
+    return x.transpose(1, 2).flatten(2)

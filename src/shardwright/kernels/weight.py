@@ -1,0 +1,100 @@
+"""One layer's weight, in floating point or packed as int8 or group-wise int4."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_ELEMENTS_AT_ONCE = 1 << 19  # Bounds the temporaries of quantising, and keeps them in the processor's cache.
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix `[outputs, inputs]`, or a norm's gain, with its bias.
+
+    | Kind | `data` | `scale` | `zero` | Value |
+    | --- | --- | --- | --- | --- |
+    | float | `[out, in]` | None | None | `data` |
+    | int8 | int8 `[out, in]`, -127 to 127 | fp32 `[out]` | None | `data * scale` |
+    | int4 | uint8 `[out, in / 2]` | fp32 `[out, groups]` | uint8 `[out, groups]` | `(nibble - zero) * scale` |
+
+    In int4, byte `i` holds input `2i` in its low half and input `2i + 1` in its high half.
+    """
+
+    data: Tensor
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    zero: Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        """The number of rows."""
+        return self.data.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        """The number of columns, unpacked."""
+        return self.data.shape[1] * (1 if self.zero is None else 2)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that are set."""
+        fields = {"data": self.data, "bias": self.bias, "scale": self.scale, "zero": self.zero}
+        return {name: tensor for name, tensor in fields.items() if tensor is not None}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Weight:
+        """This weight with `change` applied to each of its tensors."""
+        return Weight(**{name: change(tensor) for name, tensor in self.tensors().items()})
+
+    def rows(self, index: slice | Tensor) -> Weight:
+        """Some of the outputs, still packed."""
+        return self.map(lambda tensor: tensor[index])
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """The values as a floating-point matrix."""
+        if self.scale is None:
+            return self.data.to(dtype)
+        if self.zero is None:
+            return (self.data * self.scale[:, None]).to(dtype)
+        nibbles = torch.stack([self.data & 15, self.data >> 4], -1).reshape(*self.scale.shape, -1)
+        return ((nibbles.float() - self.zero[..., None]) * self.scale[..., None]).flatten(1).to(dtype)
+
+
+def quantize_int8(matrix: Tensor) -> Weight:
+    """Round a finite matrix to int8 with one scale a row. A constant row is exact."""
+
+    def convert(rows: Tensor) -> tuple[Tensor, ...]:
+        low, high = rows.amin(1), rows.amax(1)
+        largest = torch.maximum(-low, high)
+        scale = _nonzero(torch.where(low == high, largest, largest / 127))
+        return (rows / scale[:, None]).round_().clamp_(-127, 127).to(torch.int8), scale
+
+    data, scale = _in_blocks(matrix, convert)
+    return Weight(data, scale=scale)
+
+
+def quantize_int4(matrix: Tensor, group_size: int) -> Weight:
+    """Round a finite matrix to int4 with a scale and a zero point for each group. A constant group is exact."""
+
+    def convert(rows: Tensor) -> tuple[Tensor, ...]:
+        groups = rows.unflatten(1, (-1, group_size))
+        least, most = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+        low, high = least.clamp(max=0), most.clamp(min=0)
+        scale = _nonzero(torch.where(least == most, high - low, high / 15 - low / 15))
+        zero = (-low / scale).round_().clamp_(0, 15)
+        nibbles = (groups / scale).round_().add_(zero).clamp_(0, 15).to(torch.uint8).flatten(1)
+        return nibbles[:, ::2] | nibbles[:, 1::2] << 4, scale[..., 0], zero[..., 0].to(torch.uint8)
+
+    data, scale, zero = _in_blocks(matrix, convert)
+    return Weight(data, scale=scale, zero=zero)
+
+
+def _nonzero(scale: Tensor) -> Tensor:
+    return torch.where(scale == 0, 1.0, scale)
+
+
+def _in_blocks(matrix: Tensor, convert: Callable[[Tensor], tuple[Tensor, ...]]) -> list[Tensor]:
+    blocks = [convert(rows.float()) for rows in matrix.split(max(_ELEMENTS_AT_ONCE // matrix.shape[1], 1))]
+    return [torch.cat(field) for field in zip(*blocks, strict=True)]

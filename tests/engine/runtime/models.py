@@ -1,0 +1,66 @@
+"""Small random Whisper models, and the stock model's answers for them."""
+
+import torch
+from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+from shardwright.engine.runtime import Runtime, RuntimeOptions
+
+SIZES = {
+    "vocab_size": 203,
+    "num_mel_bins": 10,
+    "d_model": 96,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 3,
+    "decoder_attention_heads": 3,
+    "encoder_ffn_dim": 160,
+    "decoder_ffn_dim": 224,
+    "max_source_positions": 75,
+    "max_target_positions": 24,
+}
+PROMPTS = [[5, 9, 200, 7, 1], [3], [8, 202, 6]]
+
+
+def random_model(**changes):
+    torch.manual_seed(0)
+    ids = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
+    config = WhisperConfig(**{**SIZES, **changes}, **ids, begin_suppress_tokens=None)
+    model = WhisperForConditionalGeneration(config).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.normal_(1.0 if "norm.weight" in name else 0.0, 0.1)
+    return model
+
+
+def random_features(model, windows=3):
+    size = (windows, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+    return torch.randn(size, generator=torch.Generator().manual_seed(1))
+
+
+def runtime_of(model, **options):
+    return Runtime.from_model(model, RuntimeOptions(**{"device": "cpu", "dtype": "fp32", **options}))
+
+
+def stock_logits(model, features, tokens):
+    """The logits after each of one window's tokens."""
+    return model(input_features=features[None], decoder_input_ids=torch.tensor([tokens])).logits[0]
+
+
+def relative_error(ours, theirs):
+    return float((ours.double().cpu() - theirs.double().cpu()).norm() / theirs.double().norm())
+
+
+def search_error(runtime, model, beams=1, steps=5):
+    """The worst error in any row's logits, over a search with random tokens and random parents."""
+    features, generator = random_features(model), torch.Generator().manual_seed(2)
+    decoding = runtime.start(runtime.encode(features))
+    logits, _ = decoding.prefill(PROMPTS, beams)
+    rows, errors = [prompt for prompt in PROMPTS for _ in range(beams)], []
+    for _ in range(steps):
+        for row, tokens in enumerate(rows):
+            errors.append(relative_error(logits[row], stock_logits(model, features[row // beams], tokens)[-1]))
+        tokens = torch.randint(model.config.vocab_size, (len(rows),), generator=generator)
+        parents = torch.arange(len(rows)) // beams * beams + torch.randint(beams, (len(rows),), generator=generator)
+        rows = [[*rows[parent], int(token)] for parent, token in zip(parents, tokens, strict=True)]
+        decoding.reorder(parents.to(runtime.device))
+        logits = decoding.step(tokens.to(runtime.device))
+    return float(torch.tensor(errors).max())
