@@ -174,7 +174,7 @@ def _frames(container: av.container.InputContainer, stream: av.AudioStream, name
     lost = 0.0
     for packet in container.demux(stream):
         try:
-            yield from packet.decode()  # type: ignore[misc]
+            yield from packet.decode()
         except av.InvalidDataError:
             lost += float((packet.duration or 0) * (stream.time_base or 0)) or 0.02
             if lost > _TOLERATED_LOSS_SECONDS:

@@ -1,0 +1,166 @@
+"""The engine behind the interface of a `transformers` Whisper model."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, WhisperConfig, WhisperPreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
+from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
+
+from shardwright.engine.assets import Assets
+from shardwright.engine.runtime import Runtime
+from shardwright.errors import DataError, OptionError, StorageError
+
+
+class _Encoder(nn.Module):
+    # Whisper's `generate` reads these strides to count frames.
+    conv1, conv2 = SimpleNamespace(stride=(1,)), SimpleNamespace(stride=(2,))
+    main_input_name = "input_features"
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self._runtime = runtime
+
+    def forward(
+        self,
+        input_features: Tensor,
+        attention_mask: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> BaseModelOutput:
+        """As in the stock encoder, `attention_mask` has no effect."""
+        if output_hidden_states:
+            raise OptionError("The engine keeps no hidden states. Use the stock model for output_hidden_states.")
+        return BaseModelOutput(last_hidden_state=self._runtime.encode(input_features).clone())
+
+
+class _Memory:
+    """The engine's caches for one encoder output, and the tokens that are in them.
+
+    `transformers` hands over whole sequences at each step, and this works out which cached row each one continues.
+    So its own cache classes, which change between releases, play no part.
+    """
+
+    def __init__(self, runtime: Runtime, states: Tensor) -> None:
+        # Beam search repeats each window's states. Those rows share one cross cache.
+        same = (states == states[:1]).flatten(1).all(1).cumprod(0).sum().item()
+        repeated = same and len(states) % same == 0 and torch.equal(states, states[::same].repeat_interleave(same, 0))
+        self.states, self._beams = states, int(same) if repeated else 1
+        self._decoding, self._device = runtime.start(states[:: self._beams]), runtime.device
+        self._cached: Tensor | None = None
+
+    def extend(self, tokens: Tensor, kept: Tensor, heads: list[tuple[int, int]]) -> tuple[Tensor, Tensor | None]:
+        """Logits after the last of `tokens`, and cross-attention scores for those that were not cached."""
+        by_window = tokens.unflatten(0, (-1, self._beams))
+        if self._cached is not None and self._cached.shape[2] == tokens.shape[1] - 1:
+            found, parents = (by_window[:, :, None, :-1] == self._cached[:, None]).all(3).max(2)
+            if found.all():
+                first_rows = torch.arange(0, len(tokens), self._beams, device=self._device)[:, None]
+                self._decoding.reorder((first_rows + parents).flatten())
+                self._cached = by_window.clone()
+                if heads:
+                    return self._decoding.feed(tokens[:, -1:], heads)
+                return self._decoding.step(tokens[:, -1])[:, None], None
+        if heads or not (by_window == by_window[:, :1]).all():
+            return self.read(tokens, kept, heads)
+        prompts = [row[mask].tolist() for row, mask in zip(tokens[:: self._beams], kept[:: self._beams], strict=True)]
+        logits, _ = self._decoding.prefill(prompts, self._beams)
+        self._cached = by_window.clone()
+        return logits[:, None], None
+
+    def read(self, tokens: Tensor, kept: Tensor, heads: list[tuple[int, int]]) -> tuple[Tensor, Tensor | None]:
+        """Logits and scores for all of `tokens`, from empty caches. Padding is moved to the end and back."""
+        order = (~kept).int().argsort(dim=1, stable=True)
+        self._decoding.reset(self._beams)
+        logits, scores = self._decoding.feed(tokens.gather(1, order), heads)
+        self._cached = tokens.unflatten(0, (-1, self._beams)).clone() if kept.all() else None
+        if self._cached is None:
+            back = order.argsort(1)[:, :, None]
+            logits = logits.take_along_dim(back, 1)
+            scores = None if scores is None else scores.take_along_dim(back[:, None], 2)
+        return logits, scores
+
+
+class WhisperForConditionalGeneration(WhisperGenerationMixin, WhisperPreTrainedModel):
+    """An engine that `generate` and the speech pipeline can drive. It has no parameters and cannot be trained.
+
+    It bears the stock class's name because pipelines check a model by that name.
+    """
+
+    def __init__(self, runtime: Runtime, assets: Assets) -> None:
+        positions = runtime.shape.text_positions
+        super().__init__(WhisperConfig.from_dict(assets.config | {"max_target_positions": positions}))
+        self.generation_config = GenerationConfig.from_dict(dict(assets.generation))
+        self.generation_config.max_length = min(self.generation_config.max_length or positions, positions)
+        self.model = SimpleNamespace(encoder=_Encoder(runtime), config=self.config)
+        self._runtime = runtime
+        self._memory: _Memory | None = None
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        """The decoder's device."""
+        return self._runtime.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the features that go in and the logits that come out."""
+        return torch.float32
+
+    def get_encoder(self, modality: str | None = None) -> nn.Module:
+        """A module from `input_features` to an output with `last_hidden_state`."""
+        return self.model.encoder
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: there are no `transformers` weights here."""
+        raise StorageError("This model is a view of an engine. Save it with engine.export(folder).")
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **state: Any) -> dict[str, Any]:
+        """One step's arguments for `forward`: always the whole sequences."""
+        names = ("encoder_outputs", "decoder_attention_mask", "use_cache", "output_attentions")
+        return {"decoder_input_ids": input_ids, "logits_to_keep": 1, **{name: state.get(name) for name in names}}
+
+    def forward(
+        self,
+        input_features: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        encoder_outputs: Any = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        return_dict: bool | None = None,
+        logits_to_keep: int = 0,
+    ) -> Seq2SeqLMOutput:
+        """The logits after each of `decoder_input_ids`, or after the last `logits_to_keep` of them.
+
+        Of the attention weights, `output_attentions` gives those of cross-attention, which word timestamps need.
+        """
+        if decoder_input_ids is None or (input_features is None and encoder_outputs is None):
+            raise DataError("forward needs decoder_input_ids, and input_features or encoder_outputs.")
+        encoded = self.get_encoder()(input_features) if encoder_outputs is None else encoder_outputs
+        states = encoded if isinstance(encoded, Tensor) else encoded[0]
+        if len(states) != len(decoder_input_ids):
+            raise DataError(f"There are {len(states)} windows for {len(decoder_input_ids)} rows of decoder_input_ids.")
+        stepping, shape = logits_to_keep == 1, self._runtime.shape
+        if self._memory is None or self._memory.states is not states or not stepping:
+            self._memory = None  # Hands its buffers back, for the next one to use.
+            self._memory = _Memory(self._runtime, states)
+
+        tokens = decoder_input_ids.to(self.device)
+        mask = torch.ones_like(tokens) if decoder_attention_mask is None else decoder_attention_mask
+        layers = range(shape.decoder_layers if output_attentions else 0)
+        heads = [(layer, head) for layer in layers for head in range(shape.decoder_heads)]
+        run = self._memory.extend if stepping and use_cache is not False else self._memory.read
+        logits, scores = run(tokens, mask.to(self.device, torch.bool), heads)
+        return Seq2SeqLMOutput(
+            logits=logits[:, -logits_to_keep:].to(decoder_input_ids.device, copy=True),
+            encoder_last_hidden_state=states,
+            decoder_attentions=None if scores is None else (),
+            cross_attentions=None if scores is None else scores.softmax(3).split(shape.decoder_heads, 1),
+        )

@@ -1,0 +1,91 @@
+"""What a checkpoint holds beside its weights, and what that says about how to decode with it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.runtime.weights import read_json
+from shardwright.engine.vocabulary import Vocabulary
+from shardwright.errors import ModelError, OptionError
+
+_TURBO = {"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Assets:
+    """A model's config, generation config and tokens.
+
+    Attributes:
+        save: For a live model, writes them and its processor to a folder. None if they came from one.
+    """
+
+    config: dict[str, Any]
+    generation: dict[str, Any]
+    vocabulary: Vocabulary
+    save: Callable[[Path], None] | None = None
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> Assets:
+        """Read what `save_pretrained` wrote. Only a folder from before tokenizer.json needs `transformers`."""
+        config = read_json(folder / "config.json")
+        # Checkpoints from before generation configs keep those settings in the config.
+        generation = read_json(path) if (path := folder / "generation_config.json").exists() else config
+        if (folder / "tokenizer.json").exists():
+            tokenizer = read_json(folder / "tokenizer.json")
+        elif (folder / "vocab.json").exists():
+            from transformers import WhisperTokenizer
+
+            tokenizer = json.loads(WhisperTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
+        else:
+            raise ModelError(f"{folder} has no tokenizer.json. Add it with the processor's save_pretrained.")
+        return cls(config, generation, Vocabulary(tokenizer, generation, config["vocab_size"]))
+
+    @classmethod
+    def from_objects(cls, model: Any, processor: Any) -> Assets:
+        """Take them from a live model and its processor, as they are now."""
+        backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
+        if backend is None:
+            raise ModelError(f"The engine needs the model's WhisperProcessor, not a {type(processor).__name__}.")
+        config, generation = copy.deepcopy((model.config, getattr(model, "generation_config", model.config)))
+
+        def save(folder: Path) -> None:
+            for part in (config, generation, processor):
+                part.save_pretrained(folder)
+
+        vocabulary = Vocabulary(json.loads(backend.to_str()), generation.to_dict(), config.vocab_size)
+        return cls(config.to_dict(), generation.to_dict(), vocabulary, save)
+
+    @property
+    def alignment_heads(self) -> list[tuple[int, int]]:
+        """The (layer, head) pairs that follow the speech. If the model names none, all of its later half."""
+        layers, heads = self.config["decoder_layers"], self.config["decoder_attention_heads"]
+        named = [(layer, head) for layer, head in self.generation.get("alignment_heads") or ()]
+        if named and all(layer < layers and head < heads for layer, head in named):  # Distilled models copy the list.
+            return named
+        return [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
+
+    def language(self, given: str | None) -> str | None:
+        """The code of the `given` language, else of the one that the model was tuned for, else None."""
+        name = given or self.generation.get("language") or (None if self.vocabulary.multilingual else "en")
+        return None if name is None else self.vocabulary.language(name)
+
+    def settle(self, options: TranscribeOptions) -> TranscribeOptions:
+        """`options` with this model's `timestamps` and `mode` where they are open. Refuses what it cannot do."""
+        if options.task == "translate" and self.generation.get("task") != "translate":
+            turbo = all(self.config[key] == value for key, value in _TURBO.items())
+            if turbo or not self.vocabulary.multilingual:
+                raise OptionError(
+                    f"task='translate' does not work with {'large-v3-turbo' if turbo else 'an English-only model'}, "
+                    "which was not trained for it. Use openai/whisper-large-v3 or openai/whisper-medium."
+                )
+        timestamps = options.timestamps
+        if timestamps is None:
+            timestamps = not self.generation.get("trained_without_timestamps")
+        mode = options.mode or ("sequential" if timestamps else "chunked")
+        return dataclasses.replace(options, timestamps=timestamps, mode=mode)

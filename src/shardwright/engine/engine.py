@@ -1,0 +1,237 @@
+"""`WhisperEngine`: transcription as users call it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sized
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from shardwright.config import require_count
+from shardwright.engine.assets import Assets
+from shardwright.engine.longform import Job, transcribe_all
+from shardwright.engine.options import SEARCH_OPTIONS, TranscribeOptions, from_keywords, full_model_name
+from shardwright.engine.runtime import Runtime, RuntimeOptions
+from shardwright.engine.search import Encoded, Search
+from shardwright.errors import AudioError, OptionError
+from shardwright.speech.audio import AudioSource
+from shardwright.speech.transcript import Segment, Transcript
+
+_DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
+_MAX_BATCH = 1024
+
+Languages = str | Iterable[str | None] | None
+
+
+class WhisperEngine:
+    """Fast transcription with a Whisper model.
+
+    Args:
+        model: A `WhisperForConditionalGeneration`. Its weights are copied, and it is left as it is.
+        processor: Its `WhisperProcessor`.
+        batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
+        placement: `device`, `dtype`, `quantize`, `compile` and the other keywords of `from_pretrained`.
+    """
+
+    def __init__(self, model: Any, processor: Any, *, batch_size: int | None = None, **placement: Any) -> None:
+        _check_batch_size(batch_size)
+        runtime = Runtime.from_model(model, from_keywords(RuntimeOptions, placement))
+        self._set_up(runtime, Assets.from_objects(model, processor), batch_size)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        quantize: str | None = None,
+        compile: bool = False,
+        batch_size: int | None = None,
+        **placement: Any,
+    ) -> WhisperEngine:
+        """Load a hub name, one of openai-whisper's short names, a saved model's folder or an export.
+
+        Args:
+            name_or_folder: Such as "openai/whisper-base", "base" or "./tuned".
+            device: None is the GPU if there is one, else the CPU.
+            dtype: "fp32", "bf16" or "fp16". None is fp16 on a GPU, bf16 on a processor that has it, else fp32.
+            quantize: "int8" or "int4" weights. Lossy.
+            compile: Run on kernels built for this machine, once, and kept in the user's cache folder.
+            batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
+            placement: `encoder_device`, `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice`,
+                `vocabulary_slice` and `trust_compiled`, which docs/export.md describes.
+        """
+        _check_batch_size(batch_size)
+        keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **placement}
+        source = full_model_name(name_or_folder) if isinstance(name_or_folder, str) else Path(name_or_folder)
+        runtime = Runtime.load(source, from_keywords(RuntimeOptions, keywords))
+        assert runtime.folder is not None
+        engine = cls.__new__(cls)
+        engine._set_up(runtime, Assets.from_folder(runtime.folder), batch_size)
+        return engine
+
+    def _set_up(self, runtime: Runtime, assets: Assets, batch_size: int | None) -> None:
+        self._runtime, self._assets, self._vocabulary = runtime, assets, assets.vocabulary
+        self._batch_size = batch_size or runtime.batch_size or _DEFAULT_BATCH[runtime.device.type]
+
+    def transcribe(
+        self,
+        audio: AudioSource,
+        language: str | None = None,
+        *,
+        on_segment: Callable[[Segment], None] | None = None,
+        **options: Any,
+    ) -> Transcript:
+        """Transcribe one recording of any length.
+
+        Args:
+            audio: A path, a binary file object, or an array of samples at 16 kHz.
+            language: A name or a code. None detects it.
+            on_segment: Called with each segment, in order, as soon as it is known.
+            options: `beam_size`, `task`, `word_timestamps` and the others in docs/transcribing.md.
+
+        Raises:
+            AudioError: The recording is missing, empty or damaged.
+        """
+        relay = None if on_segment is None else lambda _, segment: on_segment(segment)
+        (transcript,) = self.transcribe_many([audio], language=[language], on_segment=relay, **options)
+        return transcript
+
+    @overload
+    def transcribe_many(
+        self, sources: Iterable[AudioSource], on_error: None = None, **options: Any
+    ) -> Iterator[Transcript]: ...
+
+    @overload
+    def transcribe_many(
+        self, sources: Iterable[AudioSource], on_error: Callable[[AudioSource, AudioError], None], **options: Any
+    ) -> Iterator[Transcript | None]: ...
+
+    def transcribe_many(
+        self,
+        sources: Iterable[AudioSource],
+        on_error: Callable[[AudioSource, AudioError], None] | None = None,
+        *,
+        language: Languages = None,
+        on_segment: Callable[[int, Segment], None] | None = None,
+        on_progress: Callable[[int, float], None] | None = None,
+        **options: Any,
+    ) -> Iterator[Transcript | None]:
+        """Transcribe recordings lazily and in order, with windows of different recordings in one batch.
+
+        Args:
+            sources: What `transcribe` takes, any number of times.
+            on_error: Called with a source that cannot be read and its error; None is then yielded in its place.
+                Without it, the error is raised in that source's turn.
+            language: One for all, or one for each source. None detects it.
+            on_segment: Called with a source's index and each of its segments, as soon as it is known.
+            on_progress: Called with a source's index and the seconds of it that are done.
+            options: As for `transcribe`.
+        """
+        if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read") or _is_waveform(sources):
+            raise OptionError("transcribe_many takes a list of recordings. For one, use transcribe.")
+        if on_error is not None and not callable(on_error):
+            raise OptionError(f"on_error must be a function of the source and its error, or None, not {on_error!r}.")
+        settings = self._assets.settle(from_keywords(TranscribeOptions, options))
+        prompt, room = self._initial_prompt(settings)
+        job = Job(
+            search=Search(self._runtime, self._vocabulary, settings),
+            batch_size=self._batch_size,
+            prompt=prompt,
+            room=room,
+            heads=self._assets.alignment_heads,
+            on_segment=on_segment,
+            on_progress=on_progress,
+        )
+        inputs = self._with_languages(sources, language)
+
+        def results() -> Iterator[Transcript | None]:
+            with contextlib.closing(transcribe_all(job, inputs)) as recordings:
+                for recording in recordings:
+                    if recording.error is None:
+                        yield recording.transcript()
+                    elif on_error is None:
+                        raise recording.error
+                    else:
+                        on_error(recording.source, recording.error)
+                        yield None
+
+        return results()
+
+    @torch.inference_mode()
+    def generate(self, input_features: Tensor, language: Languages = None, **options: Any) -> list[list[int]]:
+        """The tokens of each window, without the prompt and the end token, as `transformers`' `generate` gives.
+
+        Args:
+            input_features: Log-mel windows from the model's processor, `[windows, mel_bins, 3000]`.
+            language: One for all, or one for each window. None detects it.
+            options: The search options of `transcribe`. Here the defaults are no timestamps and no retries.
+        """
+        defaults = {"timestamps": False, "temperature": 0.0}
+        settings = self._assets.settle(from_keywords(TranscribeOptions, defaults | options, SEARCH_OPTIONS))
+        search, (context, _) = Search(self._runtime, self._vocabulary, settings), self._initial_prompt(settings)
+        features = torch.as_tensor(input_features)
+        features = features[None] if features.dim() == 2 else features
+        given = [code for _, code in self._with_languages(features, language)]
+        tokens: list[list[int]] = []
+        for start in range(0, len(features), self._batch_size):
+            encoded = Encoded(self._runtime, features[start : start + self._batch_size])
+            codes = given[start : start + self._batch_size]
+            prompts = [
+                self._vocabulary.prompt(code, settings.task, bool(settings.timestamps), context)
+                for code in search.fill_languages(encoded, codes)
+            ]
+            tokens += [result.tokens for result in search.decode(encoded, prompts, [0] * len(prompts))]
+            del encoded  # Hands its caches to the next batch.
+        return tokens
+
+    def export(self, folder: str | os.PathLike[str], *, batch_size: int = 1, max_length: int | None = None) -> None:
+        """Write a self-contained folder that `from_pretrained` loads offline, with no compiler.
+
+        Args:
+            folder: Where to write it.
+            batch_size: The windows that it decodes together.
+            max_length: Its longest sequence, prompt included. None is the model's.
+        """
+        self._runtime.export(Path(folder), batch_size=batch_size, max_length=max_length, save_files=self._assets.save)
+
+    def as_transformers(self) -> Any:
+        """This engine as a model for `transformers`' own `generate` and speech pipeline. It shares the weights."""
+        from shardwright.engine.adapter import WhisperForConditionalGeneration
+
+        return WhisperForConditionalGeneration(self._runtime, self._assets)
+
+    def _initial_prompt(self, options: TranscribeOptions) -> tuple[list[int], int]:
+        """Its tokens, and the most tokens of earlier text that a window may read."""
+        room = self._runtime.shape.text_positions // 2 - 1
+        text = (options.initial_prompt or "").strip()
+        prompt = self._vocabulary.encode(" " + text) if text else []
+        if len(prompt) > room:
+            raise OptionError(f"initial_prompt has {len(prompt)} tokens, and this model takes {room}. Shorten it.")
+        return prompt, room
+
+    def _with_languages(self, items: Iterable[Any], language: Languages) -> Iterator[tuple[Any, str | None]]:
+        """Each item with its language's code. What can be checked is checked before the first is asked for."""
+        if not isinstance(language, Iterable) or isinstance(language, str):
+            return zip(items, itertools.repeat(self._assets.language(language)))
+        if not isinstance(language, Sized):
+            return zip(items, map(self._assets.language, language), strict=True)
+        if isinstance(items, Sized) and len(items) != len(language):
+            raise OptionError(f"There are {len(language)} languages for {len(items)} inputs. Give one, or one each.")
+        return zip(items, [self._assets.language(name) for name in language], strict=True)
+
+
+def _is_waveform(value: object) -> bool:
+    return getattr(value, "ndim", None) == 1 and "float" in str(getattr(value, "dtype", ""))
+
+
+def _check_batch_size(batch_size: int | None) -> None:
+    if batch_size is not None:
+        require_count("batch_size", batch_size)
+        if batch_size > _MAX_BATCH:
+            raise OptionError(f"batch_size must be at most {_MAX_BATCH}, not {batch_size}.")

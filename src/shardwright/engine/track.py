@@ -1,0 +1,106 @@
+"""One stretch of audio, decoded window after window."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.search import Result
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.features import HOP
+from shardwright.speech.transcript import Segment
+from shardwright.speech.windows import Tape, Window
+
+_SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
+# Text that was sampled above this temperature is too doubtful to lead the next window.
+_TRUSTED_TEMPERATURE = 0.5
+
+
+def split_at_timestamps(tokens: list[int], first_timestamp: int) -> tuple[list[list[int]], int | None]:
+    """A window's tokens as segments, and the timestamp to go on from, or None to go on from the window's end.
+
+    Two timestamps in a row close one segment and open the next. Text after the last pair was cut off by the window's
+    end, and is left for the next window, unless a lone timestamp closes it.
+    """
+    timed = [token >= first_timestamp for token in tokens]
+    edges = [0, *(index for index in range(1, len(tokens)) if timed[index - 1] and timed[index])]
+    whole = len(edges) == 1 or timed[-2:] == [False, True]
+    segments = [tokens[start:end] for start, end in itertools.pairwise([*edges, len(tokens)] if whole else edges)]
+    return segments, None if whole else segments[-1][-1] - first_timestamp
+
+
+class Track:
+    """A whole recording in sequential mode, or one of its pieces in chunked mode.
+
+    Attributes:
+        segments: What has been decoded, for the recording to collect.
+        seek: The sample that decoding has reached.
+    """
+
+    def __init__(
+        self, tape: Tape, vocabulary: Vocabulary, options: TranscribeOptions, prompt: list[int], room: int
+    ) -> None:
+        """`prompt` is the initial prompt, and `room` the most tokens of earlier text that a window may read."""
+        self._tape, self._vocabulary, self._options, self._room = tape, vocabulary, options, room
+        self._carried, self._previous = (prompt, []) if options.carry_initial_prompt else ([], prompt)
+        self._window: Window | None = None
+        self._last_speech = 0.0
+        self.segments: list[Segment] = []
+        self.seek = 0
+
+    def window(self) -> Window | None:
+        """The window to decode next, or None at the end."""
+        self._window = self._window or self._tape.window(self.seek)
+        return self._window
+
+    def context(self) -> list[int]:
+        """The earlier text that the next window reads."""
+        return self._carried + self._previous
+
+    def skip(self) -> None:
+        """Pass over the window, which holds no speech."""
+        assert self._window is not None
+        self.seek, self._window = self._window.end, None
+
+    def accept(self, result: Result, add_words: Callable[[list[Segment], float], list[Segment]]) -> None:
+        """Turn the window's result into segments, and move on."""
+        window, options, first = self._window, self._options, self._vocabulary.first_timestamp
+        assert window is not None
+        parts, resume = split_at_timestamps(result.tokens, first) if options.timestamps else ([result.tokens], None)
+        segments = [self._segment(window, result, tokens) for tokens in parts]
+        segments = [segment for segment in segments if segment.text.strip()]
+        seek = window.end if resume is None else min(window.start + resume * _SAMPLES_PER_TIMESTAMP, window.end)
+        if options.word_timestamps and segments:
+            segments = add_words(segments, self._last_speech)
+            self._last_speech = segments[-1].end
+            if resume is not None and (word_end := round(self._last_speech * SAMPLE_RATE)) > window.start + HOP:
+                seek = word_end
+
+        if options.condition_on_previous_text and result.temperature <= _TRUSTED_TEMPERATURE:
+            previous = [*self._previous, *(token for segment in segments for token in segment.tokens)]
+            self._previous = previous[max(0, len(self._carried) + len(previous) - self._room) :]
+        else:
+            self._previous = []
+        self.segments += segments
+        self.seek, self._window = seek, None
+
+    def _segment(self, window: Window, result: Result, tokens: list[int]) -> Segment:
+        def seconds(token: list[int], otherwise: int) -> float:
+            step = token[0] - self._vocabulary.first_timestamp if token and self._options.timestamps else -1
+            sample = otherwise if step < 0 else min(window.start + step * _SAMPLES_PER_TIMESTAMP, window.end)
+            return round(sample / SAMPLE_RATE, 3)
+
+        return Segment(
+            id=0,  # The recording numbers them.
+            seek=window.start // HOP,
+            start=seconds(tokens[:1], window.start),
+            end=seconds(tokens[-1:], window.end),
+            text=self._vocabulary.decode(tokens),
+            tokens=tuple(tokens),
+            temperature=result.temperature,
+            avg_logprob=result.avg_logprob,
+            compression_ratio=result.compression_ratio,
+            no_speech_prob=result.no_speech_prob,
+        )

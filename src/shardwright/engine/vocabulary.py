@@ -1,0 +1,123 @@
+"""A Whisper checkpoint's tokens: text to ids and back, and the ids that steer the decoder."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import json
+import string
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from shardwright.errors import ModelError, OptionError
+from shardwright.speech.languages import LANGUAGES, UNSPACED, language_code
+
+SECONDS_PER_TIMESTAMP = 0.02
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_TO_BYTE = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_ENGLISH_ONLY_SIZE = 51_864
+
+
+class Vocabulary:
+    """The tokens of one checkpoint.
+
+    Ids run: text, `end`, the other special tokens, `no_timestamps`, then the timestamps from `first_timestamp`.
+
+    Args:
+        tokenizer: The content of its tokenizer.json.
+        generation: Its generation config.
+        size: The number of logits that the model gives.
+    """
+
+    def __init__(self, tokenizer: Mapping[str, Any], generation: Mapping[str, Any], size: int) -> None:
+        special = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
+        try:
+            self.end: int = special["<|endoftext|>"]
+            self.start: int = special["<|startoftranscript|>"]
+            self.previous: int = special["<|startofprev|>"]
+            self.no_timestamps: int = special["<|notimestamps|>"]
+            self.tasks: dict[str, int] = {task: special[f"<|{task}|>"] for task in ("transcribe", "translate")}
+        except KeyError as missing:
+            raise ModelError(
+                f"The tokenizer has no {missing.args[0]} token, so it is not Whisper's. "
+                "Save the model's processor in the same folder as the model."
+            ) from None
+        if self.no_timestamps >= size:
+            raise ModelError(f"The tokenizer has over {self.no_timestamps} tokens, but the model only {size}.")
+        self.size = size
+        self.no_speech = self.no_timestamps - 1  # Its name differs between releases; its place does not.
+        self.first_timestamp = self.no_timestamps + 1
+        multilingual = generation.get("is_multilingual")
+        self.multilingual: bool = size != _ENGLISH_ONLY_SIZE if multilingual is None else multilingual
+        self.languages = {code: special[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in special}
+        self.non_speech: list[int] = list(generation.get("suppress_tokens") or ())
+        spellings = tokenizer["model"]["vocab"]
+        self.blank = [token for token in (spellings.get("Ġ"), self.end) if token is not None]
+        self._spellings = sorted(spellings, key=spellings.__getitem__)
+        # Without the special tokens, a prompt that spells one stays text. As one string it takes little memory.
+        self._text_only = json.dumps(
+            {**tokenizer, "added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        )
+
+    @functools.cached_property
+    def _encoder(self) -> Any:
+        # Only prompts need it, and it costs more to load than all the rest.
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_str(self._text_only)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, all of them text tokens."""
+        return self._encoder.encode(text.encode(errors="replace").decode()).ids
+
+    def text_tokens(self, tokens: Iterable[int]) -> list[int]:
+        """`tokens` without the special ones and the timestamps."""
+        return [token for token in tokens if token < self.end]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of `tokens`."""
+        return b"".join(map(self._bytes, self.text_tokens(tokens))).decode(errors="replace")
+
+    def _bytes(self, token: int) -> bytes:
+        return self._spellings[token].translate(_TO_BYTE).encode("latin-1")
+
+    def split_words(self, tokens: Sequence[int], language: str) -> list[tuple[str, int]]:
+        """Text tokens as words and punctuation marks, each with its number of tokens.
+
+        In a language without spaces, a word is the shortest run of tokens that spells whole characters.
+        """
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        words: list[tuple[str, int]] = []
+        text, count = "", 0
+        for index, token in enumerate(tokens, 1):
+            text, count = text + decoder.decode(self._bytes(token), final=index == len(tokens)), count + 1
+            if decoder.getstate()[0]:
+                continue
+            if words and not (language in UNSPACED or text.startswith(" ") or text.strip() in string.punctuation):
+                start, before = words.pop()
+                text, count = start + text, before + count
+            words.append((text, count))
+            text, count = "", 0
+        return words
+
+    def language(self, name_or_code: str) -> str:
+        """The code of a language that this model has."""
+        code = language_code(name_or_code)
+        if code != "en" and not self.multilingual:
+            raise OptionError(
+                f"This model knows only English, not {name_or_code!r}. Use one without '.en' in its name."
+            )
+        if self.multilingual and code not in self.languages:
+            raise OptionError(f"This model has no token for {name_or_code!r}. openai/whisper-large-v3 has.")
+        return code
+
+    def prompt(self, language: str, task: str, timestamps: bool, context: Sequence[int] = ()) -> list[int]:
+        """What the decoder reads before it writes: earlier text, the start token, and what to do."""
+        return [
+            *([self.previous, *context] if context else []),
+            self.start,
+            *([self.languages[language], self.tasks[task]] if self.multilingual else []),
+            *([] if timestamps else [self.no_timestamps]),
+        ]

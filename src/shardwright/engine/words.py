@@ -1,0 +1,184 @@
+"""Word times, from where the decoder's alignment heads look while it reads the text."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.engine.runtime import Decoding
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.speech.transcript import Segment, Word
+
+_OPENING = "\"'“¿([{-"
+_CLOSING = "\"'.。,，!！?？:：”)]}、"
+_SENTENCE_ENDS = frozenset(".。!！?？")
+# Pairs to put in order, after which the middle one of seven values is their median. Much faster than a sort.
+_MEDIAN_NETWORK = list(
+    zip([0, 0, 1, 2, 0, 3, 2, 2, 3, 4, 1, 1, 3], [5, 3, 6, 4, 1, 5, 6, 3, 6, 5, 4, 3, 4], strict=True)
+)
+
+
+@dataclass
+class _Span:
+    text: str
+    start: float
+    end: float
+    probability: float
+
+
+def add_words(
+    segments: list[Segment],
+    decoding: Decoding,
+    vocabulary: Vocabulary,
+    heads: Sequence[tuple[int, int]],
+    language: str,
+    task: str,
+    window: tuple[float, float],
+    last_speech: float,
+) -> list[Segment]:
+    """The `segments` of one window with their words, and with their ends moved to their words'.
+
+    Args:
+        segments: At least one, each with text.
+        decoding: The caches of that window alone.
+        vocabulary: The model's tokens.
+        heads: The cross-attention heads that follow the speech, as (layer, head).
+        language: The spoken language.
+        task: What the model was asked to do.
+        window: When the window's audio starts and ends.
+        last_speech: When the last word before it ended.
+    """
+    texts = [vocabulary.text_tokens(segment.tokens) for segment in segments]
+    tokens, prompt = list(itertools.chain(*texts)), vocabulary.prompt(language, task, timestamps=False)
+    frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
+    onsets, probabilities = _align(decoding, prompt, tokens, vocabulary.end, heads, frames)
+    times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
+
+    groups, first = [], 0
+    for text in texts:
+        groups.append(list[_Span]())
+        for word, count in vocabulary.split_words(text, language if task == "transcribe" else "en"):
+            mean = statistics.fmean(probabilities[first : first + count])
+            groups[-1].append(_Span(word, times[first], times[first + count], mean))
+            first += count
+
+    # Alignment gives every frame to some token, so the words beside a pause swallow it. They are cut back to twice
+    # the length of a typical word.
+    spans = list(itertools.chain(*groups))
+    typical = min(0.7, statistics.median([span.end - span.start for span in spans if span.end > span.start] or [0.0]))
+    for before, span in itertools.pairwise(spans):
+        if span.text in _SENTENCE_ENDS:
+            span.end = min(span.end, span.start + 2 * typical)
+        elif before.text in _SENTENCE_ENDS:
+            span.start = max(span.start, span.end - 2 * typical)
+
+    timed = []
+    for segment, group in zip(segments, groups, strict=True):
+        words = _attach_punctuation(group)
+        _trim_pause(words, last_speech, typical)
+        timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
+        last_speech = timed[-1].end
+    return timed
+
+
+def _align(
+    decoding: Decoding, prompt: list[int], tokens: list[int], end: int, heads: Sequence[tuple[int, int]], frames: int
+) -> tuple[list[int], list[float]]:
+    """The frame at which each token starts, the end token included, and each token's probability."""
+    decoding.reset()
+    logits, scores = decoding.feed(torch.tensor([[*prompt, *tokens, end]]), heads)
+    assert scores is not None
+    predicting = slice(len(prompt) - 1, -1)
+    text_logits = logits[0, predicting][:-1, :end]
+    chosen = text_logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    peak = text_logits.amax(1)
+    probabilities = (chosen - peak).exp() / text_logits.sub_(peak[:, None]).exp_().sum(1)
+
+    affinity = scores.new_zeros(len(tokens) + 1, min(frames, scores.shape[-1]))
+    for head in scores[0]:
+        attention = head[:, :frames].softmax(1)
+        centred = attention - attention.mean(0)
+        spread = centred.square().mean(0).sqrt().clamp_(min=1e-30)
+        affinity += median_of_seven(centred[predicting] / spread)
+    return first_columns(-affinity.cpu().double().numpy()), probabilities.tolist()
+
+
+def median_of_seven(rows: Tensor) -> Tensor:
+    """A running median along each of `rows`, reflected at the ends."""
+    if rows.shape[1] <= 3:
+        return rows
+    padded = torch.nn.functional.pad(rows, (3, 3), mode="reflect")
+    values = [padded[:, shift : shift + rows.shape[1]] for shift in range(7)]
+    for low, high in _MEDIAN_NETWORK:
+        values[low], values[high] = torch.minimum(values[low], values[high]), torch.maximum(values[low], values[high])
+    return values[3]
+
+
+def first_columns(costs: np.ndarray) -> list[int]:
+    """Where the cheapest path through `costs` enters each row, moving right, down or diagonally between corners."""
+    rows, columns = costs.shape
+    total = np.full((rows + 1, columns + 1), np.inf)
+    total[0, 0] = 0
+    for row, running in enumerate(costs.cumsum(axis=1)):
+        # A path enters the row at some column and then runs right, so the best entry so far is a running minimum.
+        entry = np.minimum(total[row, :-1], total[row, 1:]) - (running - costs[row])
+        total[row + 1, 1:] = running + np.minimum.accumulate(entry)
+    first, row, column = [0] * rows, rows, columns
+    while row > 1 and column > 1:
+        first[row - 1] = column - 1
+        diagonal, above, left = total[row - 1, column - 1], total[row - 1, column], total[row, column - 1]
+        if diagonal < min(above, left):
+            row, column = row - 1, column - 1
+        elif above < left:
+            row -= 1
+        else:
+            column -= 1
+    first[row - 1] = 0
+    return first
+
+
+def _attach_punctuation(spans: list[_Span]) -> list[_Span]:
+    """Join opening marks to the next word and closing marks to the last one. A word keeps its own times."""
+    words: list[_Span] = []
+    opening = ""
+    for index, span in enumerate(spans, 1):
+        if span.text.startswith(" ") and span.text.strip() in _OPENING and index < len(spans):
+            opening += span.text
+        elif words and not opening and not span.text.strip(_CLOSING):
+            words[-1].text += span.text
+        else:
+            words.append(dataclasses.replace(span, text=opening + span.text))
+            opening = ""
+    return words
+
+
+def _trim_pause(words: list[_Span], last_speech: float, typical: float) -> None:
+    """After a pause, shorten a segment's first two words if they are too long."""
+    first, second, longest = words[0], words[min(1, len(words) - 1)], 2 * typical
+    stretched = first.end - first.start > longest or second.end - first.start > 2 * longest
+    if stretched and first.end - last_speech > 2 * longest:
+        if second is not first and second.end - second.start > longest:
+            first.end = second.start = second.end - longest
+        first.start = first.end - longest
+
+
+def _reconcile(segment: Segment, spans: list[_Span], typical: float, earliest: float, latest: float) -> Segment:
+    """Words set a segment's ends, unless they overrun its timestamps by over half a second."""
+    first, last = spans[0], spans[-1]
+    if first.start + 0.5 < segment.start < first.end:
+        first.start = min(segment.start, first.end - typical)
+    if last.start < segment.end < last.end - 0.5:
+        last.end = max(segment.end, last.start + typical)
+    words = []
+    for span in spans:
+        start = min(max(span.start, earliest), latest)
+        earliest = min(max(span.end, start), latest)
+        words.append(Word(word=span.text, start=round(start, 2), end=round(earliest, 2), probability=span.probability))
+    return dataclasses.replace(segment, start=words[0].start, end=words[-1].end, words=tuple(words))

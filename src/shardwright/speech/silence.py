@@ -1,0 +1,66 @@
+"""Where a recording is silent, and where it pauses.
+
+Silence is what is both faint and steady. Speech is never steady, so it passes at any volume.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from shardwright.speech.audio import SAMPLE_RATE
+
+FRAME = 320  # 20 ms, which is also the step of Whisper's timestamps.
+
+_PER_SECOND = SAMPLE_RATE // FRAME
+_SMOOTHING = 11  # Frames. Over this many, steady noise of any colour varies by under 5 dB in each band.
+_BANDS = [4, 16, 48, 140]  # Edges in bins of 50 Hz: 200 Hz, 800 Hz, 2.4 kHz and 7 kHz.
+_RISE = 10 ** (6 / 10)
+_LOUD = 10 ** (-35 / 10)
+_DITHER = 10 ** (-85 / 10)
+_NOTHING = 10 ** (-140 / 10)
+
+
+def _frames(samples: np.ndarray) -> np.ndarray:
+    return np.pad(samples, (0, -len(samples) % FRAME), mode="edge").reshape(-1, FRAME)
+
+
+def _around(values: np.ndarray, width: int) -> np.ndarray:
+    """For [..., frames], the `width` values around each frame."""
+    padding = [(0, 0)] * (values.ndim - 1) + [(width // 2, width // 2)]
+    return sliding_window_view(np.pad(values, padding, mode="reflect"), width, axis=-1)
+
+
+def sounding(samples: np.ndarray) -> np.ndarray:
+    """For each frame, whether it may hold speech.
+
+    It may if it is above -35 dBFS, or if one of three bands is 6 dB above its lowest level within a second either
+    way. Digital silence is left out of that comparison, so that noise does not stand out against it.
+    """
+    frames = _frames(samples)
+    power = frames.var(axis=1)
+    present = power > _NOTHING
+    if present.sum() < _PER_SECOND:  # One short word can be steady too.
+        return power > _DITHER
+    spectrum = np.fft.rfft(frames[present] * np.hanning(FRAME).astype(np.float32))[:, : _BANDS[-1]]
+    bands = np.add.reduceat(spectrum.real**2 + spectrum.imag**2, _BANDS[:-1], axis=1).T
+    levels = sliding_window_view(bands, _SMOOTHING, axis=-1).mean(axis=-1)
+    rises = levels > _RISE * _around(levels, 2 * _PER_SECOND + 1).min(axis=-1)
+    result = power > _LOUD
+    result[present] |= np.pad(rises.any(axis=0), _SMOOTHING // 2, mode="edge")
+    return result
+
+
+def silences(sound: np.ndarray) -> list[tuple[int, int]]:
+    """The start and end, in samples, of each run of frames that is false in `sound`."""
+    edges = np.flatnonzero(np.diff(sound, prepend=True, append=True)) * FRAME
+    return list(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
+
+
+def last_pause(samples: np.ndarray) -> int:
+    """Where to cut: the middle of the quietest 0.3 s in the last third of `samples`, preferring a late one."""
+    levels = _around(_frames(samples).var(axis=1), 15).mean(axis=-1)
+    first = len(levels) * 2 // 3
+    decibels = 10 * np.log10(levels[first:] + _NOTHING)
+    # Half a decibel a second: among like pauses the last wins, which makes fewer pieces.
+    return (first + int(np.argmin(decibels - 0.5 * np.arange(len(decibels)) / _PER_SECOND))) * FRAME
