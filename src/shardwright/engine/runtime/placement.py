@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 
 import torch
@@ -11,6 +12,10 @@ from shardwright.engine.runtime.options import DTYPES, RuntimeOptions
 from shardwright.engine.runtime.ranks import launched_ranks
 from shardwright.errors import OptionError
 from shardwright.kernels.inference import Kernels
+from shardwright.kernels.native.backend import NativeKernels
+from shardwright.kernels.native.build import Unavailable, build
+
+logger = logging.getLogger(__name__)
 
 
 def settle(options: RuntimeOptions) -> RuntimeOptions:
@@ -38,7 +43,13 @@ def settle(options: RuntimeOptions) -> RuntimeOptions:
 
 def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:
     """The fastest kernels that `options` allow on `device`."""
-    return Kernels(DTYPES[str(options.dtype)])
+    dtype = DTYPES[str(options.dtype)]
+    if options.compile and device.type == "cpu":
+        try:
+            return NativeKernels(dtype, build())
+        except Unavailable as reason:
+            logger.warning("Running without compiled kernels, which is slower: %s.", reason)
+    return Kernels(dtype)
 
 
 def _device(option: str, name: str | torch.device | None) -> torch.device:

@@ -1,0 +1,1 @@
+"""C++ inference kernels for x86-64, built on the user's machine."""

@@ -1,0 +1,207 @@
+// Attention. T is the type of the cached keys and values: float or Half.
+#pragma once
+#include "tile.h"
+
+template <class T>
+constexpr Kind kind_of = sizeof(T) == 4 ? FP32 : BF16;
+constexpr float LOG2_E = 1.44269504f;
+
+// One head's keys and values as panels: the keys' outputs are positions, and the values' are the head's channels.
+template <class T>
+struct HeadLayout {
+  static constexpr i64 PER_WORD = 4 / sizeof(T);
+  i64 padded, key_words, value_words, value_panels, values_at, size;
+
+  HeadLayout(i64 positions, i64 width)
+      : padded(round_up(positions, PANEL)),
+        key_words(ceil_div(width, PER_WORD)),
+        value_words(ceil_div(positions, PER_WORD)),
+        value_panels(ceil_div(width, PANEL)),
+        values_at(padded * key_words),
+        size(values_at + value_panels * value_words * PANEL) {}
+};
+
+// Turns `count` scores, in powers of two, into weights that are not yet normalised. Returns their sum.
+template <class T>
+INLINE float exponentiate(float* scores, i64 count, T* weights) {
+  const i64 padded = round_up(count, PANEL);
+  std::fill(scores + count, scores + padded, -INFINITY);
+  Floats highs[2] = {all(-INFINITY), all(-INFINITY)}, totals[2] = {};
+  for (i64 i = 0; i < padded; i += 2 * LANES) {
+    UNROLL for (int v = 0; v < 2; v++) highs[v] = larger(highs[v], load(scores + i + v * LANES));
+  }
+  const float high = max_of(larger(highs[0], highs[1]));
+  for (i64 i = 0; i < padded; i += 2 * LANES) {
+    UNROLL for (int v = 0; v < 2; v++) {
+      const Floats weight = two_to<T>(load(scores + i + v * LANES) - high);
+      totals[v] += weight;
+      store(weights + i + v * LANES, weight);
+    }
+  }
+  return sum_of(totals[0] + totals[1]);
+}
+
+struct PackHeads {
+  Kind kind;
+  const float* kv;  // [windows, positions, keys then values], with rows `stride` apart.
+  i64 stride, windows, positions, heads, width;
+  Word* cache;
+
+  template <class T>
+  void run() const {
+    const HeadLayout<T> layout(positions, width);
+    const i64 key_panels = layout.padded / PANEL, key_stride = round_up(width, 2 * LANES) / layout.PER_WORD;
+    Word* block = (Word*)scratch(PANEL * key_stride);
+#pragma omp for collapse(3)
+    for (i64 window = 0; window < windows; window++) {
+      for (i64 panel = 0; panel < key_panels; panel++) {
+        for (i64 head = 0; head < heads; head++) {
+          const i64 first = panel * PANEL, count = std::min<i64>(PANEL, positions - first);
+          const float *keys = kv + (window * positions + first) * stride + head * width, *values = keys + heads * width;
+          Word* to = cache + (window * heads + head) * layout.size;
+          for (i64 p = 0; p < PANEL; p++) {
+            for (i64 c = 0; c < width; c += LANES) {
+              store((T*)(block + p * key_stride) + c, load(keys + p * stride + c, p < count ? width - c : 0));
+            }
+          }
+          for (i64 k = 0; k < layout.key_words; k++) {
+            for (i64 p = 0; p < PANEL; p++) to[first * layout.key_words + k * PANEL + p] = block[p * key_stride + k];
+          }
+          for (i64 p = 0; p < count; p += layout.PER_WORD) {
+            for (i64 c = 0; c < layout.value_panels * PANEL; c += LANES) {
+              const float* from = values + p * stride + c;
+              Bits word = (Bits)load(from, width - c);
+              if constexpr (sizeof(T) == 2) {
+                word = rounded_bits((Floats)word) >> 16 | rounded_bits(load(from + stride, p + 1 < count ? width - c : 0));
+              }
+              const i64 row = c / PANEL * layout.value_words + (first + p) / layout.PER_WORD;
+              write(to + layout.values_at + row * PANEL + c % PANEL, word);
+            }
+          }
+        }
+      }
+    }
+  }
+
+  void operator()() const { kind == FP32 ? run<float>() : run<Half>(); }
+};
+
+// Attention to packed heads. Scores exist only for the few queries of one tile.
+struct Attend {
+  Kind kind;
+  const float* q;  // [windows, queries, heads * width], with rows `stride` apart.
+  i64 stride, windows, queries, positions, heads, width;
+  const Word* cache;
+  const bool* active;
+  float* out;
+
+  static constexpr i64 BLOCK = 192;  // The queries in one thread's task.
+
+  template <class T>
+  void tile(i64 window, i64 head, i64 first, i64 count) const {
+    constexpr Kind KIND = kind_of<T>;
+    constexpr i64 ROWS = tile_rows(KIND);
+    const HeadLayout<T> layout(positions, width);
+    const Word* keys = cache + (window * heads + head) * layout.size;
+    const i64 span = round_up(layout.padded, 32) + 16, q_span = round_up(width, 16);
+    float* scores = scratch(ROWS * (span + q_span + PANEL));
+    float *scaled = scores + ROWS * span, *mixed = scaled + ROWS * q_span, totals[ROWS];
+    const float scale = LOG2_E / std::sqrt((float)width);
+
+    for (i64 r = 0; r < count; r++) {
+      const float* row = q + (window * queries + first + r) * stride + head * width;
+      for (i64 c = 0; c < width; c += LANES) store((T*)(scaled + r * q_span) + c, load(row + c, width - c) * scale);
+    }
+    for (i64 p = 0; p < layout.padded; p += PANEL) {
+      multiply<KIND>({(Word*)scaled, q_span, keys + p * layout.key_words, layout.key_words, scores + p, span}, count);
+    }
+    for (i64 r = 0; r < count; r++) totals[r] = exponentiate(scores + r * span, positions, (T*)(scores + r * span));
+    for (i64 panel = 0; panel < layout.value_panels; panel++) {
+      const Word* values = keys + layout.values_at + panel * layout.value_words * PANEL;
+      multiply<KIND>({(Word*)scores, span, values, layout.value_words, mixed, PANEL}, count);
+      for (i64 r = 0; r < count; r++) {
+        float* row = out + ((window * queries + first + r) * heads + head) * width + panel * PANEL;
+        const float inverse = 1 / totals[r];
+        for (i64 c = 0; c < PANEL; c += LANES) {
+          store(row + c, load(mixed + r * PANEL + c) * inverse, width - panel * PANEL - c);
+        }
+      }
+    }
+  }
+
+  template <class T>
+  void run() const {
+    constexpr i64 ROWS = tile_rows(kind_of<T>);
+    const i64 blocks = ceil_div(queries, BLOCK);
+#pragma omp for schedule(dynamic)
+    for (i64 task = 0; task < windows * heads * blocks; task++) {
+      const i64 window = task / blocks / heads, head = task / blocks % heads;
+      const i64 first = task % blocks * BLOCK, end = std::min(first + BLOCK, queries);
+      if (!active || active[window]) {
+        for (i64 i = first; i < end; i += ROWS) tile<T>(window, head, i, std::min(ROWS, end - i));
+      } else {
+        for (i64 i = first; i < end; i++) std::fill_n(out + ((window * queries + i) * heads + head) * width, width, 0.f);
+      }
+    }
+  }
+
+  void operator()() const { kind == FP32 ? run<float>() : run<Half>(); }
+};
+
+// The decoder's causal attention. It reads only the filled slots, each from the row that `origins` names.
+struct SelfAttend {
+  Kind kind;
+  const float* qkv;
+  i64 rows, count, heads, width, slots;
+  void* cache;
+  i64 row_stride;
+  const i64 *starts, *origins;
+  float* out;
+
+  template <class T>
+  void run() const {
+    const i64 model = heads * width, values_at = heads * slots * width;
+    const auto slot_of = [&](i64 token) { return std::min(starts[token / count] + token % count, slots - 1); };
+#pragma omp for collapse(2)
+    for (i64 head = 0; head < heads; head++) {
+      for (i64 token = 0; token < rows * count; token++) {
+        const float* key = qkv + (3 * token + 1) * model + head * width;
+        T* to = (T*)cache + token / count * row_stride + (head * slots + slot_of(token)) * width;
+        for (i64 c = 0; c < width; c += LANES) {
+          store(to + c, load(key + c, width - c), width - c);
+          store(to + values_at + c, load(key + model + c, width - c), width - c);
+        }
+      }
+    }
+    float* scores = scratch(round_up(slots, PANEL));
+    const float scale = LOG2_E / std::sqrt((float)width);
+#pragma omp for collapse(2)
+    for (i64 head = 0; head < heads; head++) {
+      for (i64 token = 0; token < rows * count; token++) {
+        const i64 row = token / count, seen = slot_of(token) + 1;
+        const float* query = qkv + 3 * token * model + head * width;
+        const auto key = [&](i64 slot) {
+          return (const T*)cache + (origins ? origins[row * slots + slot] : row) * row_stride + (head * slots + slot) * width;
+        };
+        for (i64 slot = 0; slot < seen; slot++) {
+          const T* from = key(slot);
+          Floats sum = {};
+          for (i64 c = 0; c < width; c += LANES) sum += load(query + c, width - c) * load(from + c, width - c);
+          scores[slot] = sum_of(sum) * scale;
+        }
+        const float inverse = 1 / exponentiate(scores, seen, scores);
+        for (i64 c = 0; c < width; c += 4 * LANES) {
+          Floats sums[4] = {};
+          for (i64 slot = 0; slot < seen; slot++) {
+            const T* from = key(slot) + values_at + c;
+            UNROLL for (int v = 0; v < 4; v++) sums[v] += scores[slot] * load(from + v * LANES, width - c - v * LANES);
+          }
+          float* to = out + token * model + head * width + c;
+          UNROLL for (int v = 0; v < 4; v++) store(to + v * LANES, sums[v] * inverse, width - c - v * LANES);
+        }
+      }
+    }
+  }
+
+  void operator()() const { kind == FP32 ? run<float>() : run<Half>(); }
+};

@@ -1,0 +1,141 @@
+"""The kernel table, filled by the C++ library."""
+
+from __future__ import annotations
+
+import array
+import enum
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shardwright.kernels.inference import Kernels
+from shardwright.kernels.native.build import load
+from shardwright.kernels.native.memory import Pool, allocate
+from shardwright.kernels.native.panels import KINDS, Panels, pack, unpack
+from shardwright.kernels.weight import Weight
+
+_RECORD = 24
+_Operation = enum.IntEnum("_Operation", "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND", start=0)
+
+
+class _Tape:
+    """Kernel calls as `kernels.cpp` reads them, and the tensors whose addresses they hold."""
+
+    def __init__(self) -> None:
+        self.records = array.array("q")
+        self.tensors: list[Tensor] = []
+
+    def add(self, *arguments: Tensor | int | None) -> None:
+        self.tensors += [argument for argument in arguments if isinstance(argument, Tensor)]
+        self.records.extend(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
+        self.records.extend([0] * (_RECORD - len(arguments)))
+
+
+class NativeKernels(Kernels):
+    """fp32 between kernels; products in fp32, bf16, or int8 with each row of activations quantised on its own.
+
+    Attributes:
+        path: The library's file.
+    """
+
+    tiled = True
+
+    def __init__(self, dtype: torch.dtype, path: Path) -> None:
+        super().__init__(dtype)
+        self.activations, self.path = torch.float32, path
+        self._library, self._kind = load(path), KINDS[dtype]
+        self._pool, self._recording = Pool(), threading.local()
+
+    def prepare(self, weight: Weight) -> Panels:
+        panels = pack(weight, self._library.panel_width())
+        if panels.sums is not None:
+            self._call(_Operation.SUM_WEIGHTS, *panels.arguments())
+        return panels
+
+    def restore(self, prepared: Panels) -> Weight:
+        return unpack(prepared, self._library.panel_width(), self.dtype)
+
+    def capture(self, function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+        """Record the kernels that `function` calls, which must be all that it does, and replay them without Python."""
+        self._recording.tape = tape = _Tape()
+        try:
+            result = function()
+        finally:
+            self._recording.tape = None
+
+        def replay() -> Tensor:
+            self._run(tape)
+            return result
+
+        return replay
+
+    def norm(self, x: Tensor, norm: Weight) -> Tensor:
+        out, width = self._pool.empty(x.shape), x.shape[-1]
+        self._call(_Operation.NORM, x.contiguous(), x.numel() // width, width, norm.data, norm.bias, out)
+        return out
+
+    def linear(
+        self, x: Tensor, weight: Panels, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
+    ) -> Tensor:
+        assert x.dtype == torch.float32 and x.shape[-1] == weight.inputs
+        rows, out = _rows(x), self._pool.empty((*x.shape[:-1], weight.outputs))
+        gain, bias = (None, None) if norm is None else (norm.data, norm.bias)
+        add = None if add is None else add.contiguous()
+        self._call(_Operation.LINEAR, *weight.arguments(), rows, len(rows), rows.stride(0), gain, bias, gelu, add, out)
+        return out
+
+    def embed(self, tokens: Tensor, starts: Tensor, table: Panels, positions: Tensor) -> Tensor:
+        out = self._pool.empty((*tokens.shape, table.inputs))
+        tokens = tokens.contiguous()
+        self._call(_Operation.EMBED, *table.arguments(), tokens, starts, *tokens.shape, positions, len(positions), out)
+        return out
+
+    def attention(self, qkv: Tensor, heads: int, queries_at_once: int | None = None) -> Tensor:
+        windows, positions, width = *qkv.shape[:2], qkv.shape[2] // 3
+        words = self._library.head_words(self._kind, positions, width // heads)
+        cache = self._pool.empty((windows, heads, words), torch.int32)
+        self.fill_cross_cache(qkv[..., width:], cache, heads)
+        return self._attend(qkv[..., :width], cache, positions, None)
+
+    def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
+        (rows, count, _), (_, _, heads, slots, width) = qkv.shape, cache.shape
+        out, sizes = self._pool.empty((rows, count, heads * width)), (rows, count, heads, width, slots)
+        qkv = qkv.contiguous()
+        self._call(_Operation.SELF_ATTEND, self._kind, qkv, *sizes, cache, cache.stride(0), starts, origins, out)
+        return out
+
+    def new_cross_cache(self, windows: int, heads: int, positions: int, width: int, device: torch.device) -> Tensor:
+        return allocate((windows, heads, self._library.head_words(self._kind, positions, width)), torch.int32)
+
+    def fill_cross_cache(self, kv: Tensor, cache: Tensor, heads: int) -> None:
+        rows, sizes = _rows(kv), (*kv.shape[:2], heads, kv.shape[2] // 2 // heads)
+        self._call(_Operation.PACK_HEADS, self._kind, rows, rows.stride(0), *sizes, cache)
+
+    def cross_attention(self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor) -> Tensor:
+        return self._attend(q, cache, positions, active)
+
+    def _attend(self, q: Tensor, cache: Tensor, positions: int, active: Tensor | None) -> Tensor:
+        rows, out, (windows, heads, _) = _rows(q), self._pool.empty(q.shape), cache.shape
+        sizes = (windows, len(rows) // windows, positions, heads, q.shape[2] // heads)
+        self._call(_Operation.ATTEND, self._kind, rows, rows.stride(0), *sizes, cache, active, out)
+        return out
+
+    def _call(self, *arguments: Tensor | int | None) -> None:
+        recording = getattr(self._recording, "tape", None)
+        tape = recording or _Tape()
+        tape.add(*arguments)
+        if recording is None:
+            self._run(tape)
+
+    def _run(self, tape: _Tape) -> None:
+        address, length = tape.records.buffer_info()
+        self._library.run_tape(address, length // _RECORD, torch.get_num_threads())
+
+
+def _rows(x: Tensor) -> Tensor:
+    """`x` as a matrix whose rows are contiguous, though they may overlap or lie apart."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()

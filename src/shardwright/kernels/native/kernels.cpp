@@ -1,0 +1,32 @@
+// The library's entry points. It depends on no part of torch, so a build outlives torch's releases.
+//
+// A kernel is a struct of 64-bit arguments. Every thread calls it, and it ends in a barrier. A tape is a list of
+// kernels, each an operation number and its struct in RECORD words; backend.py writes them.
+#include "attention.h"
+#include "linear.h"
+
+constexpr i64 RECORD = 24;
+
+template <class Kernel>
+static void call(const i64* arguments) {
+  static_assert(sizeof(Kernel) < RECORD * sizeof(i64));
+  Kernel kernel;
+  memcpy(&kernel, arguments, sizeof kernel);
+  kernel();
+}
+
+extern "C" {
+
+void run_tape(const i64* tape, i64 count, i64 threads) {
+  static constexpr void (*operations[])(const i64*) = {call<Linear>,    call<SumWeights>, call<Norm>,      call<Embed>,
+                                                       call<PackHeads>, call<Attend>,     call<SelfAttend>};
+#pragma omp parallel num_threads(threads)
+  for (const i64* record = tape; record < tape + count * RECORD; record += RECORD) operations[record[0]](record + 1);
+}
+
+i64 panel_width() { return PANEL; }
+
+i64 head_words(i64 kind, i64 positions, i64 width) {
+  return kind == FP32 ? HeadLayout<float>(positions, width).size : HeadLayout<Half>(positions, width).size;
+}
+}

@@ -1,0 +1,192 @@
+// Kernels on weights: the linear layer with its norm, GELU and residual; LayerNorm; and the embedding.
+#pragma once
+#include "tile.h"
+
+struct Matrix {
+  Kind kind;
+  const Word* panels;
+  i64 panel_words, outputs, inputs, group_size;
+  const float *scale, *sums, *bias;  // Padded to whole panels. `sums` is each output's sum of unscaled weights.
+};
+
+static void normalize(const float* x, i64 count, const float* gain, const float* bias, float* out) {
+  Floats total = {}, squares = {};
+  for (i64 i = 0; i < count; i += LANES) total += load(x + i, count - i);
+  const float mean = sum_of(total) / count;
+  i64 whole = 0;
+  for (; whole + LANES <= count; whole += LANES) squares += (load(x + whole) - mean) * (load(x + whole) - mean);
+  float variance = sum_of(squares);
+  for (; whole < count; whole++) variance += (x[whole] - mean) * (x[whole] - mean);
+  const float scale = 1.f / std::sqrt(variance / count + 1e-5f);
+  for (i64 i = 0, left = count; i < count; i += LANES, left -= LANES) {
+    store(out + i, (load(x + i, left) - mean) * scale * load(gain + i, left) + load(bias + i, left), left);
+  }
+}
+
+struct Range {
+  float step, base;  // A quantised activation q stands for base + step * q.
+};
+
+// Write one row of activations as the words that a tile of KIND reads, in whole vectors.
+template <Kind KIND>
+static Range encode(const float* x, i64 count, Word* out) {
+  if constexpr (KIND == FP32 || KIND == BF16) {
+    auto* values = (std::conditional_t<KIND == FP32, float, Half>*)out;
+    for (i64 i = 0; i < count; i += LANES) store(values + i, load(x + i, count - i));
+    return {};
+  } else {
+    Floats lows = {}, highs = {};
+    for (i64 i = 0; i < count; i += LANES) {
+      Floats values = load(x + i, count - i);
+      lows = smaller(lows, values), highs = larger(highs, values);
+    }
+    // Zero lies on the grid: most of a GELU's output is next to it, and a shared rounding error would add up.
+    const float low = -max_of(-lows), step = std::max((max_of(highs) - low) / 255, 1e-30f), inverse = 1 / step;
+    const float zero = std::nearbyint(-low * inverse);
+    uint8_t* bytes = (uint8_t*)out;
+    for (i64 i = 0; i < count; i += LANES) {
+      Floats level = smaller(larger(load(x + i, count - i) * inverse + zero, Floats{}), all(255.f));
+      write(bytes + i, __builtin_convertvector(nearest(level) - BYTE_OFFSET, Narrow));
+    }
+    if constexpr (KIND == INT4) {  // Even inputs meet a word's low nibbles, and odd ones its high nibbles.
+      const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+      for (i64 i = 0; i < count; i += 16) write(bytes + i, _mm_shuffle_epi8(read<__m128i>(bytes + i), order));
+    }
+    return {step, (BYTE_OFFSET - zero) * step};
+  }
+}
+
+constexpr i64 row_words(Kind kind, i64 inputs) {
+  return kind == FP32 ? inputs : kind == BF16 ? (inputs + 1) / 2 : (inputs + 3) / 4;
+}
+
+struct Linear {
+  Matrix matrix;
+  const float* x;
+  i64 rows, x_stride;
+  const float *gain, *norm_bias;
+  i64 with_gelu;
+  const float* add;
+  float* out;
+
+  static constexpr i64 BLOCK = 96;  // Rows that are encoded together, and share each pass over the weights.
+
+  template <Kind KIND>
+  void block(i64 first_row, i64 count, i64 first_panel, i64 end_panel) const {
+    const Matrix m = matrix;
+    const i64 words = row_words(KIND, m.inputs), stride = round_up(words, 32) + 16;  // Odd in cache lines.
+    float* normed = scratch(round_up(m.inputs, 16) + count * stride);
+    Word* encoded = (Word*)normed + round_up(m.inputs, 16);
+    Range ranges[BLOCK];
+    for (i64 r = 0; r < count; r++) {
+      const float* row = x + (first_row + r) * x_stride;
+      if (gain) normalize(row, m.inputs, gain, norm_bias, normed);
+      ranges[r] = encode<KIND>(gain ? normed : row, m.inputs, encoded + r * stride);
+    }
+    alignas(64) float sums[tile_rows(KIND) * PANEL];
+    for (i64 panel = first_panel; panel < end_panel; panel++) {
+      for (i64 top = 0; top < count; top += tile_rows(KIND)) {
+        const i64 height = std::min<i64>(tile_rows(KIND), count - top), at = (first_row + top) * m.outputs;
+        const Word* weights = m.panels + panel * m.panel_words;
+        multiply<KIND>({encoded + top * stride, stride, weights, words, sums, PANEL, m.group_size / 4}, height);
+        for (i64 r = 0; r < height; r++) {
+          UNROLL for (int v = 0; v < VECTORS; v++) {
+            const i64 column = panel * PANEL + v * LANES, left = m.outputs - column, to = at + r * m.outputs + column;
+            Floats y = load(sums + r * PANEL + v * LANES);
+            if constexpr (KIND >= INT8) y = y * ranges[top + r].step + load(m.sums + column) * ranges[top + r].base;
+            if constexpr (KIND == INT8) y *= load(m.scale + column);
+            if (m.bias) y += load(m.bias + column);
+            if (with_gelu) y = gelu(y);
+            if (add) y += load(add + to, left);
+            store(out + to, y, left);
+          }
+        }
+      }
+    }
+  }
+
+  template <Kind KIND>
+  void run() const {
+    const i64 threads = omp_get_num_threads(), panels = ceil_div(matrix.outputs, PANEL);
+    if (rows >= 48 * threads) {  // Bound by arithmetic: threads take rows.
+      const i64 blocks = round_up(ceil_div(rows, BLOCK), threads), height = round_up(ceil_div(rows, blocks), 12);
+#pragma omp for schedule(dynamic)
+      for (i64 row = 0; row < rows; row += height) block<KIND>(row, std::min(height, rows - row), 0, panels);
+    } else {  // Bound by memory: threads take weights.
+      const i64 thread = omp_get_thread_num(), first = panels * thread / threads, end = panels * (thread + 1) / threads;
+      for (i64 row = 0; row < rows && first < end; row += BLOCK) block<KIND>(row, std::min(BLOCK, rows - row), first, end);
+#pragma omp barrier
+    }
+  }
+
+  void operator()() const {
+    switch (matrix.kind) {
+      case FP32: return run<FP32>();
+      case BF16: return run<BF16>();
+      case INT8: return run<INT8>();
+      case INT4: return run<INT4>();
+    }
+  }
+};
+
+// Fills a quantised matrix's `sums`, as its product with a row of ones.
+struct SumWeights {
+  Matrix matrix;
+
+  void operator()() const {
+    const i64 words = row_words(matrix.kind, matrix.inputs);
+    Word* ones = (Word*)scratch(words);
+    memset(ones, 1, 4 * words);
+#pragma omp for
+    for (i64 panel = 0; panel < ceil_div(matrix.outputs, PANEL); panel++) {
+      float* sums = const_cast<float*>(matrix.sums) + panel * PANEL;
+      const Tile tile{ones, 0, matrix.panels + panel * matrix.panel_words, words, sums, 0, matrix.group_size / 4};
+      matrix.kind == INT8 ? multiply<INT8>(tile, 1) : multiply<INT4>(tile, 1);
+    }
+  }
+};
+
+struct Norm {
+  const float* x;
+  i64 rows, width;
+  const float *gain, *bias;
+  float* out;
+
+  void operator()() const {
+#pragma omp for
+    for (i64 row = 0; row < rows; row++) normalize(x + row * width, width, gain, bias, out + row * width);
+  }
+};
+
+struct Embed {
+  Matrix table;
+  const i64 *tokens, *starts;
+  i64 rows, count;
+  const float* positions;
+  i64 slots;
+  float* out;
+
+  float value(i64 token, i64 k) const {
+    const Word* panel = table.panels + token / PANEL * table.panel_words;
+    const i64 lane = token % PANEL;
+    if (table.kind == FP32) return read<float>(panel + k * PANEL + lane);
+    if (table.kind == BF16) {
+      const uint32_t bits = (uint32_t)panel[k / 2 * PANEL + lane] >> k % 2 * 16 << 16;
+      return read<float>(&bits);
+    }
+    if (table.kind == INT8) return (int8_t)(panel[k / 4 * PANEL + lane] >> k % 4 * 8) * table.scale[token];
+    const Word* group = panel + k / table.group_size * (GROUP_HEADER + table.group_size / 8 * PANEL);
+    const int nibble = group[GROUP_HEADER + k % table.group_size / 8 * PANEL + lane] >> k % 8 * 4 & 15;
+    return (nibble - ((const uint8_t*)(group + PANEL))[lane]) * read<float>(group + lane);
+  }
+
+  void operator()() const {
+#pragma omp for
+    for (i64 i = 0; i < rows * count; i++) {
+      // A step cannot report a bad token without a wait, but it must not read outside the table.
+      const i64 token = std::clamp<i64>(tokens[i], 0, table.outputs - 1);
+      const float* position = positions + std::min(starts[i / count] + i % count, slots - 1) * table.inputs;
+      for (i64 k = 0; k < table.inputs; k++) out[i * table.inputs + k] = value(token, k) + position[k];
+    }
+  }
+};

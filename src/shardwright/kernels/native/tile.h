@@ -1,0 +1,88 @@
+// The one matrix product under every kernel: a few rows of activations by one panel of weights.
+//
+// A panel holds PANEL outputs as [words][PANEL], so a tile reads it in one straight run. An int4 panel is a run of
+// groups, each PANEL fp32 scales, PANEL zero points of a byte, then the group's words.
+//
+// A row's sums are made in the same order however many rows share its tile, so results never depend on the batch.
+#pragma once
+#include "simd.h"
+
+enum Kind : i64 { FP32, BF16, INT8, INT4 };
+
+constexpr int GROUP_HEADER = PANEL + PANEL / 4;  // In words.
+
+// The most rows whose sums fit in registers.
+constexpr int tile_rows(Kind kind) {
+  if (kind == INT4) return LANES == 16 ? 3 : 2;
+  return LANES == 16 || kind == FP32 ? 6 : 4;
+}
+
+struct Tile {
+  const Word* rows;
+  i64 row_stride;
+  const Word* panel;
+  i64 words;  // Of one row of activations.
+  float* out;
+  i64 out_stride;
+  i64 group_words = 0;  // For int4: the words of activations that meet one group.
+};
+
+template <Kind KIND, int ROWS>
+__attribute__((noinline)) static void multiply_rows(const Tile& tile) {
+  using Sum = std::conditional_t<KIND == INT8, Ints, Floats>;
+  const Word *rows = tile.rows, *panel = tile.panel;
+  const i64 stride = tile.row_stride, words = tile.words;
+  Sum sums[ROWS][VECTORS];
+  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = Sum{};
+
+  if constexpr (KIND == INT4) {
+    for (i64 k = 0; k < words;) {
+      const Word* header = panel;
+      panel += GROUP_HEADER;
+      Ints group[ROWS][VECTORS], zeros[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        zeros[v] = widen_bytes((const uint8_t*)(header + PANEL) + v * LANES) * 0x01010101;
+        UNROLL for (int r = 0; r < ROWS; r++) group[r][v] = Ints{};
+      }
+      for (i64 end = k + tile.group_words; k < end; k += 2, panel += PANEL) {
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          Ints packed = read<Ints>(panel + v * LANES);
+          Ints even = (Ints)((Bytes)(packed & 0x0f0f0f0f) - (Bytes)zeros[v]);
+          Ints odd = (Ints)((Bytes)(packed >> 4 & 0x0f0f0f0f) - (Bytes)zeros[v]);
+          UNROLL for (int r = 0; r < ROWS; r++) {
+            group[r][v] = dot_bytes(group[r][v], rows[r * stride + k] + Ints{}, even);
+            group[r][v] = dot_bytes(group[r][v], rows[r * stride + k + 1] + Ints{}, odd);
+          }
+        }
+      }
+      UNROLL for (int v = 0; v < VECTORS; v++) UNROLL for (int r = 0; r < ROWS; r++) {
+        sums[r][v] += to_floats(group[r][v]) * read<Floats>(header + v * LANES);
+      }
+    }
+  } else {
+    for (i64 k = 0; k < words; k++, panel += PANEL) {
+      Ints weights[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = read<Ints>(panel + v * LANES);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        Ints a = rows[r * stride + k] + Ints{};
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          if constexpr (KIND == FP32) sums[r][v] += (Floats)a * (Floats)weights[v];
+          if constexpr (KIND == BF16) sums[r][v] = dot_halves(sums[r][v], a, weights[v]);
+          if constexpr (KIND == INT8) sums[r][v] = dot_bytes(sums[r][v], a, weights[v]);
+        }
+      }
+    }
+  }
+  float* out = tile.out;
+  const i64 out_stride = tile.out_stride;
+  UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
+    store(out + r * out_stride + v * LANES, __builtin_convertvector(sums[r][v], Floats));
+  }
+}
+
+// `count` rows, at most tile_rows(KIND).
+template <Kind KIND, int ROWS = tile_rows(KIND)>
+INLINE void multiply(const Tile& tile, i64 count) {
+  if (count == ROWS) return multiply_rows<KIND, ROWS>(tile);
+  if constexpr (ROWS > 1) multiply<KIND, ROWS - 1>(tile, count);
+}
