@@ -1,0 +1,55 @@
+"""Word and character error rates, pooled over a corpus."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from shardwright.speech.languages import UNSPACED
+from shardwright.speech.normalize import normalize
+
+
+class Errors(NamedTuple):
+    """Edits needed to reach a reference, and the reference's length, in words and in characters."""
+
+    word_errors: int = 0
+    words: int = 0
+    character_errors: int = 0
+    characters: int = 0
+
+    @property
+    def wer(self) -> float:
+        """Errors per reference word. With no reference words, the number of words made up."""
+        return self.word_errors / max(self.words, 1)
+
+    @property
+    def cer(self) -> float:
+        """Errors per reference character."""
+        return self.character_errors / max(self.characters, 1)
+
+
+def count_errors(reference: str, hypothesis: str, language: str | None) -> Errors:
+    """Compare two texts after normalising them. In a language written without spaces, each letter is a word."""
+    import jiwer
+
+    texts = [normalize(text, language) for text in (reference, hypothesis)]
+    words = texts
+    if language in UNSPACED:
+        texts = [text.replace(" ", "") for text in texts]
+        words = [_spaced(text) for text in texts]
+    counts = []
+    for result in (jiwer.process_words(*words), jiwer.process_characters(*texts)):
+        missed = result.substitutions + result.deletions
+        counts += [missed + result.insertions, missed + result.hits]
+    return Errors(*counts)
+
+
+def pooled(errors: Iterable[Errors]) -> Errors:
+    """The totals over clips, so that a long clip counts for more than a short one."""
+    return Errors(*map(sum, zip(*errors, strict=True)))
+
+
+def _spaced(text: str) -> str:
+    """A space before each letter, whose combining marks stay with it."""
+    return "".join(letter if unicodedata.category(letter)[0] == "M" else f" {letter}" for letter in text).strip()

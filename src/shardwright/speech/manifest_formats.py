@@ -1,0 +1,174 @@
+"""The index files of the five data layouts, read as records of text."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO, TypeAlias
+
+from shardwright.errors import DataError
+from shardwright.speech.manifest_columns import Columns, column_key
+
+# A row's line number, and either its fields by role or the reason why it has none.
+Record: TypeAlias = tuple[int, dict[str, str] | str]
+
+_TITLE_LINES = 50
+_DELIMITERS = ",;\t|"
+_LONGEST_LINE = 1 << 20
+_RECORDING = r"\.(?:wav|flac|mp3|ogg|opus|m4a|mp4|aac|aiff?|webm|wma)"
+_SWALLOWED_ROW = re.compile(rf"\n[^\n]*{_RECORDING}\s*(?:[,;\t|\n]|$)", re.IGNORECASE)
+_NAMES_RECORDING = re.compile(rf"{_RECORDING}$", re.IGNORECASE)
+# Numbers stay as they were written: a transcript may be 1.50. NaN is how data frames write a missing value.
+_decode_json = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word, strict=False
+).decode
+
+
+def read_records(index: Path, columns: Columns) -> Iterator[Record]:
+    """The rows of one index file, whose layout is told from its name and its first lines."""
+    try:
+        with open(index, encoding="utf-8-sig") as file:
+            lines = _lines(file)
+            head = list(itertools.islice(lines, _TITLE_LINES))
+            lines = itertools.chain(head, lines)
+            start = "".join(head).lstrip()
+            if index.name.endswith(".trans.txt"):
+                yield from _librispeech(lines)
+            elif re.match(r"\[\s*\{", start):
+                yield from _json_records(enumerate(_decode_json("".join(lines)), 1), columns)
+            elif start.startswith("{") or index.suffix.lower() in (".json", ".jsonl"):
+                yield from _json_records(_json_lines(lines), columns)
+            elif start:
+                yield from _table(index, head, lines, columns)
+    except UnicodeDecodeError:
+        raise DataError(
+            f"{index} is not UTF-8 text. Save it as UTF-8; in a spreadsheet program, choose the type 'CSV UTF-8'."
+        ) from None
+    except OSError as error:
+        raise DataError(f"Cannot read {index}: {error.strerror}.") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise DataError(f"{index} is not valid JSON: {error}.") from None
+    except DataError as error:
+        raise DataError(f"{index}: {error}") from None
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    while line := file.readline(_LONGEST_LINE + 1):
+        if len(line) > _LONGEST_LINE:
+            raise DataError(f"a line has over {_LONGEST_LINE:,} characters. Give each clip a line of its own.")
+        yield line
+
+
+def _librispeech(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if words := line.split(maxsplit=1):
+            yield number, {"audio": f"{words[0]}.flac", "text": "".join(words[1:])}
+
+
+def _ljspeech(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in itertools.dropwhile(lambda row: "|" not in row[1], enumerate(lines, 1)):
+        name, *texts = (cell.strip() for cell in line.split("|"))
+        if not name and not any(texts):
+            continue
+        if not texts or any(texts[2:]):
+            yield number, f"it has {len(texts) + 1} cells, not the id|text|normalised text of LJSpeech."
+            continue
+        audio = name if _NAMES_RECORDING.search(name) else f"{name}.wav"
+        folder = "" if "/" in audio or "\\" in audio else "wavs/"
+        yield number, {"audio": folder + audio, "text": "".join(texts[1:]) or texts[0]}
+
+
+def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                yield number, _decode_json(line.rstrip().removesuffix(","))
+            except json.JSONDecodeError as error:
+                yield number, error
+
+
+def _json_records(rows: Iterable[tuple[int, Any]], columns: Columns) -> Iterator[Record]:
+    @functools.lru_cache(maxsize=256)
+    def roles(keys: tuple[str, ...]) -> dict[str, str] | str:
+        try:
+            return {role: keys[position] for role, position in columns.positions(keys).items()}
+        except DataError as error:
+            return str(error)
+
+    for number, row in rows:
+        if not isinstance(row, dict):
+            cause = f" ({row.msg.lower()}, at column {row.colno})" if isinstance(row, json.JSONDecodeError) else ""
+            yield number, f"it is not one JSON object{cause}."
+            continue
+        keys = roles(tuple(row))
+        if isinstance(keys, str):
+            yield number, keys
+        elif nested := [key for key in keys.values() if isinstance(row[key], list | dict)]:
+            yield number, f"its {nested[0]!r} is a list or an object, not one value."
+        else:
+            yield number, {role: _json_text(row[key]) for role, key in keys.items()}
+
+
+def _json_text(value: str | bool | None) -> str:
+    return json.dumps(value) if isinstance(value, bool) else value or ""
+
+
+def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[Record]:
+    candidates = [
+        (number, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
+        for number, line in enumerate(head, 1)
+        for delimiter in _DELIMITERS
+    ]
+    first, delimiter, header = max(candidates, key=lambda row: (columns.recognised(row[2]), len(row[2]) > 1))
+    barred = sum("|" in line for line in head) * 2 >= sum(bool(line.strip()) for line in head)
+    if barred and columns == Columns() and columns.recognised(header) < (1 if delimiter == "|" else 2):
+        yield from _ljspeech(lines)
+        return
+    positions = columns.positions(header)
+    audio_key = column_key(header[positions["audio"]])
+    common_voice = audio_key == "path" and "sentence" in map(column_key, header)
+    folder = "clips/" if audio_key == "path" and (index.parent / "clips").is_dir() else ""
+    literal = common_voice and delimiter == "\t" and '"' not in head[first - 1]
+    width = max(position for position, name in enumerate(header) if name.strip()) + 1
+    needed = max(positions[role] for role in ("audio", "text", "label") if role in positions) + 1
+    body = itertools.islice(lines, first, None)
+    for number, cells in _cells(body, first, delimiter, literal):
+        if isinstance(cells, str):
+            yield number, cells
+        elif cells == header or not any(map(str.strip, cells)):  # Joined files repeat their header.
+            continue
+        elif len(cells) < needed or any(map(str.strip, cells[width:])):
+            hint = f" Put double quotes around text that has a {delimiter!r} in it." if len(cells) > width else ""
+            yield number, f"it has {len(cells)} cells, and the header has {width}.{hint}"
+        else:
+            fields = {role: cells[position] for role, position in positions.items() if position < len(cells)}
+            name = fields["audio"].strip()
+            if folder and name and not name.startswith(("/", "./", "clips/", "clips\\")):
+                fields["audio"] = folder + name
+            yield number, fields
+
+
+def _cells(lines: Iterable[str], before: int, delimiter: str, literal: bool) -> Iterator[tuple[int, list[str] | str]]:
+    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    # Blanks after a closing quote would offend the strict reader, which we need: the lax one joins rows silently.
+    trimmed = (line.rstrip(" \n") + "\n" for line in lines)
+    reader = csv.reader(trimmed, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+    advice = "Put double quotes around the whole cell, and double each one inside it."
+    while True:
+        number = before + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = None
+        last = before + reader.line_num
+        if last > number and (cells is None or any(map(_SWALLOWED_ROW.search, cells))):
+            # Not a row's problem: skipping this one would drop the others uncounted.
+            raise DataError(f"a double quote in row {number} is not closed, and swallows the rows to {last}. {advice}")
+        yield number, f"its double quotes do not pair up. {advice}" if cells is None else cells

@@ -1,0 +1,39 @@
+import pytest
+
+from shardwright.speech.error_rates import Errors, count_errors, pooled
+from shardwright.speech.normalize import normalize
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "expected"),
+    [
+        ("MISTER HALE DIDN’T PAY TWENTY ONE DOLLARS", "en", "mister hale did not pay $21"),
+        ("Mr. Hale didn't pay $21.", "en", "mister hale did not pay $21"),
+        ("Fu\u0308r die Straße, bitte!", "de", "für die straße bitte"),
+        ("मुझे हिंदी पसंद है।", "hi", "मुझे हिंदी पसंद है"),
+        ("ISPARTA İLİ", "tr", "ısparta ili"),
+        ("«Bon\u00adjour»\u00a0!", None, "bonjour"),
+    ],
+)
+def test_text_is_normalised_by_its_language(text, language, expected):
+    assert normalize(text, language) == expected
+
+
+def test_a_wrong_vowel_sign_is_an_error():
+    assert count_errors("किला", "केला", "hi") == Errors(1, 1, 1, 4)
+
+
+def test_errors_are_pooled_and_not_averaged_by_clip():
+    clips = [count_errors("ja", "nein", "de"), count_errors("a b c d e f g h i", "a b c d e f g h i", "de")]
+    assert pooled(clips).wer == pytest.approx(0.1)
+
+
+def test_a_language_without_spaces_is_scored_by_letter():
+    assert count_errors("今日は晴れ。", "今日は 雨れ", "ja") == Errors(1, 5, 1, 5)
+    assert count_errors("ดีมาก", "ดีมาก", "th").words == 4
+
+
+def test_empty_texts_count_their_insertions_and_deletions():
+    assert count_errors("", "so so", "en") == Errors(2, 0, 5, 0)
+    assert count_errors("so so", "", "en") == Errors(2, 2, 5, 5)
+    assert count_errors("...", "", "en") == pooled([]) == Errors()
