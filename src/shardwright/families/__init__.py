@@ -1,0 +1,1 @@
+"""One data file per model family, and the registry."""

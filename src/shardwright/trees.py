@@ -1,0 +1,28 @@
+"""Nested tuples, dicts and model outputs of tensors.
+
+`torch.utils._pytree` is private, but it is the registry that transformers enters its output classes in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """`tree` with each tensor replaced by `function(tensor)`."""
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors of `tree`, in order."""
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    """`tree` with its tensors replaced, in order."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)
