@@ -1,0 +1,156 @@
+"""A model's loss, computed from its policy's description as sums and counts, which add up over parts of a batch."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwright.errors import DataError, PolicyError
+from shardwright.layers.calls import Forward
+from shardwright.layers.vocabulary import VocabularyHead
+from shardwright.policy import Loss, Term
+
+IGNORED = -100
+Batch = Mapping[str, Any]
+
+
+class Criterion:
+    """The loss of one model. `head` is the path of its projection onto the vocabulary."""
+
+    def __init__(self, model: Any, loss: Loss, head: str | None) -> None:
+        self.model, self.loss, self.head = model, loss, head
+
+    def targets(self, batch: Batch) -> dict[Term, Tensor]:
+        """The labels of each term that `batch` has labels for: one per prediction, and checked."""
+        terms = [term for term in self.loss.terms if batch.get(term.labels) is not None]
+        if not terms:
+            names = " or ".join(repr(term.labels) for term in self.loss.terms)
+            raise DataError(f"The batch has no {names}. Add them, or pass loss_fn for a loss of your own.")
+        return {term: self._target(term, batch) for term in terms}
+
+    def count(self, term: Term, target: Tensor) -> int:
+        """What the term's mean divides by."""
+        return (
+            int((target != IGNORED).sum()) if self._problem(term) == "single_label_classification" else target.numel()
+        )
+
+    def run(self, forward: Forward, batch: Batch, targets: dict[Term, Tensor]) -> tuple[Any, dict[Term, Tensor]]:
+        """The model's outputs and each term's sum. Logits over the vocabulary are None if they were never formed."""
+        head = self._plain_head() if any(term.kind == "tokens" for term in targets) else None
+        if head is None:
+            outputs = forward(**self._inputs(batch))
+            return outputs, {term: self._sum(term, outputs[term.logits], target) for term, target in targets.items()}
+        head.holding = True
+        try:
+            outputs, held = forward(**self._inputs(batch)), head.held
+        finally:
+            head.holding, head.held = False, None
+        sums = {}
+        for term, target in targets.items():
+            if term.kind != "tokens":
+                sums[term] = self._sum(term, outputs[term.logits], target)
+                continue
+            if held is None or outputs[term.logits] is not held:
+                raise PolicyError(
+                    f"{type(self.model).__name__} changes the output of {self.head} before its loss, so its policy "
+                    "must give that term the kind 'classes', not 'tokens'."
+                )
+            kept = (self._flat(term, target, held) != IGNORED).nonzero()[:, 0]
+            sums[term] = head.cross_entropy(held.flatten(0, -2)[kept], target.flatten()[kept])
+            outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != term.logits})
+        return outputs, sums
+
+    def sliced_forward(self, signature: inspect.Signature, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Around the model: in training, with labels, fill in its losses without forming the logits."""
+        batch = {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
+        wanted = [batch.get(term.labels) is not None for term in self.loss.terms if term.output == "loss"]
+        if not (self.model.training and all(wanted)) or self._plain_head() is None or has_own_loss(self.model):
+            return forward(*args, **kwargs)
+        targets = self.targets(batch)
+        outputs, sums = self.run(forward, batch, targets)
+        total = batch.get("num_items_in_batch") if self.loss.loss_kwargs else None
+        losses: dict[str, Any] = {}
+        for term, target in targets.items():
+            count = self.count(term, target) if total is None else torch.as_tensor(total, device=target.device)
+            losses[term.output] = losses.get(term.output, 0) + term.weight * sums[term] / count
+        outputs = type(outputs)(**{**outputs, **losses})
+        as_dict = batch.get("return_dict")
+        return outputs if (self.model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
+
+    def _plain_head(self) -> VocabularyHead | None:
+        """The head, unless an adapter has been put around it or it has been replaced."""
+        head = self.model.get_submodule(self.head) if self.head else None
+        return head if isinstance(head, VocabularyHead) else None
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        labels = {term.labels for term in self.loss.terms} | {"shift_labels"}
+        inputs = {name: value for name, value in batch.items() if name not in labels} | {"return_dict": True}
+        given = (inputs.get(name) for name in ("decoder_input_ids", "decoder_inputs_embeds"))
+        if self.loss.decoder_inputs and all(value is None for value in given):
+            config = self.model.config
+            ids = F.pad(batch[self.loss.terms[0].labels][..., :-1], (1, 0), value=config.decoder_start_token_id)
+            inputs["decoder_input_ids"] = ids.masked_fill(ids == IGNORED, config.pad_token_id)
+        return inputs
+
+    def _problem(self, term: Term) -> str:
+        return self.model.config.problem_type if term.kind == "problem_type" else "single_label_classification"
+
+    def _target(self, term: Term, batch: Batch) -> Tensor:
+        labels, config = batch[term.labels], self.model.config
+        if not isinstance(labels, Tensor):
+            raise DataError(f"The batch's {term.labels!r} must be a tensor, not a {type(labels).__name__}.")
+        if term.kind == "problem_type" and config.problem_type is None:
+            # The stock classes record this too, and pipelines read it from the saved model.
+            kind = "multi_label" if labels.is_floating_point() else "single_label"
+            config.problem_type = "regression" if config.num_labels == 1 else f"{kind}_classification"
+        if self._problem(term) != "single_label_classification":
+            return labels
+        if labels.is_floating_point():
+            raise DataError(f"The batch's {term.labels!r} must be whole numbers, not {labels.dtype}.")
+        if self.loss.longest and labels.shape[-1] > (longest := getattr(config, self.loss.longest)):
+            raise DataError(f"The labels have {labels.shape[-1]} tokens; this model takes at most {longest}.")
+        if term.kind == "position":
+            names = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
+            length = next(batch[name] for name in names if batch.get(name) is not None).shape[1]
+            return labels.clamp(min=0).masked_fill(labels >= length, IGNORED)
+        if self.loss.loss_kwargs and batch.get("shift_labels") is not None:
+            labels = batch["shift_labels"]
+        elif term.shift:
+            labels = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+        if term.kind == "tokens":
+            _check_range(term, labels, config.vocab_size)
+        return labels
+
+    def _flat(self, term: Term, target: Tensor, logits: Tensor) -> Tensor:
+        if target.numel() != logits.shape[:-1].numel():
+            raise DataError(
+                f"The batch's {term.labels!r} have shape {list(target.shape)}, but the model makes "
+                f"{list(logits.shape[:-1])} predictions."
+            )
+        return target.flatten().long()
+
+    def _sum(self, term: Term, logits: Tensor, target: Tensor) -> Tensor:
+        logits, problem = logits.float(), self._problem(term)
+        if problem == "single_label_classification":
+            _check_range(term, target, logits.shape[-1])
+            return F.cross_entropy(logits.flatten(0, -2), self._flat(term, target, logits), reduction="sum")
+        loss = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
+        return loss(logits, target.float().reshape(logits.shape), reduction="sum")
+
+
+def has_own_loss(model: Any) -> bool:
+    """Whether the user has set `model.loss_function`, which no policy can know."""
+    return "_loss_function" in vars(model)
+
+
+def _check_range(term: Term, labels: Tensor, classes: int) -> None:
+    wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= classes))]
+    if len(wrong):
+        raise DataError(
+            f"The batch's {term.labels!r} include {int(wrong[0])}; they must be from 0 to {classes - 1}, or {IGNORED}."
+        )

@@ -1,0 +1,30 @@
+"""What the replaced parts of one model share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardwright.comm.mesh import Mesh
+
+
+@dataclass
+class RunState:
+    """The mesh, and how the current pass runs. Between training steps all is off, and results are whole and exact.
+
+    Attributes:
+        by_position: The layers' hidden states are split by position.
+        lossy: Activations and their gradients are sent in 8 bits.
+        every_layer: The caller reads each layer's output, so each must be whole and reach the last stage.
+        dropped: The layers that LayerDrop skips, counted over all stacks.
+        deferred: Where linears queue their weight gradients, if they do.
+        layer_seed: What the running layer seeds its dropout from.
+    """
+
+    mesh: Mesh
+    by_position: bool = False
+    lossy: bool = False
+    every_layer: bool = False
+    dropped: frozenset[int] = frozenset()
+    deferred: list[Callable[[], None]] | None = None
+    layer_seed: int = 0

@@ -1,0 +1,56 @@
+"""The embedding and the head, each holding this rank's tokens."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardwright.comm import collectives
+from shardwright.kernels.cross_entropy import Slicing, sliced_cross_entropy
+from shardwright.layers.calls import Forward
+from shardwright.layers.state import RunState
+
+# Logits in a slice: 128 MB in fp32 on a CPU, and 512 MB on a GPU, which needs larger products to stay busy.
+_SLICE = {"cpu": 2**25, "cuda": 2**27}
+
+
+def look_up_own_tokens(state: RunState, own: range, vocabulary: int, forward: Forward, ids: Tensor, /) -> Tensor:
+    """An embedding's `forward` over the rows `own`, summed over the ranks."""
+    # An id outside the vocabulary is left as it is, so that the lookup refuses it on every rank.
+    elsewhere = (ids >= 0) & (ids < vocabulary) & ((ids < own.start) | (ids >= own.stop))
+    rows = forward((ids - own.start).masked_fill(elsewhere, 0)).masked_fill(elsewhere[..., None], 0)
+    return collectives.sum_partials(rows, state.mesh.tp, state.lossy)
+
+
+class VocabularyHead(nn.Linear):
+    """The projection onto the vocabulary. While `holding`, it hands its input on, for `cross_entropy` to finish."""
+
+    state: RunState
+    widths: tuple[int, ...]  # Each rank's tokens; a single entry if the vocabulary is not split.
+    multiple: int
+    sliced: bool
+    holding = False
+    held: Tensor | None = None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        split, group = len(self.widths) > 1, self.state.mesh.tp
+        if split:
+            hidden = collectives.fan_out(hidden, group, self.state.lossy)
+        if self.holding:
+            self.held = hidden
+            return hidden
+        logits = F.linear(hidden, self.weight, self.bias)
+        return collectives.join_columns(logits, group, self.widths) if split else logits
+
+    @torch.compiler.disable
+    def cross_entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """The summed loss of `[rows, width]` held states. Ranks exchange two numbers a row, and no logits."""
+        split, group = len(self.widths) > 1, self.state.mesh.tp
+        slicing = Slicing(
+            rows=max(_SLICE.get(hidden.device.type, _SLICE["cpu"]) // max(self.widths), 1) if self.sliced else None,
+            multiple=self.multiple,
+            first_token=sum(self.widths[: group.rank]) if split else 0,
+            stack_ranks=group.stack if split else None,
+        )
+        return sliced_cross_entropy(hidden, self.weight, self.bias, labels, slicing)
