@@ -1,0 +1,203 @@
+"""A policy's roles, found in one model and checked against it. Paths are whole from here on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from shardwright.errors import PolicyError
+from shardwright.policy import Attention, Loss, Mlp, Policy, RmsNorm, Stack
+from shardwright.rewrite.rules import matching_class
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear at `path`. With an adapter around it, the linear itself is at `base`."""
+
+    path: str
+    base: str
+    inputs: int
+    outputs: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Block:
+    """An attention block or an MLP. `parent` holds its column projections."""
+
+    role: Attention | Mlp
+    path: str
+    parent: str
+    columns: tuple[Projection, ...]
+    row: Projection
+    layer: int
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A stack. `home` is the transformers model that runs it, and `indices` count over all stacks."""
+
+    role: Stack
+    path: str
+    home: str
+    indices: range
+    stem: tuple[str, ...]
+    tail: tuple[str, ...]
+    positions: int
+
+    def layer_path(self, index: int) -> str:
+        """The path of one of its layers."""
+        return f"{self.path}.{index - self.indices.start}"
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Where everything that a policy names is."""
+
+    stacks: tuple[Layers, ...]
+    blocks: tuple[Block, ...]
+    embeddings: tuple[str, ...]
+    head: str | None
+    norms: tuple[tuple[str, RmsNorm], ...]
+    loss: Loss | None
+
+    @property
+    def layers(self) -> list[str]:
+        """The paths of all layers, in the order that they run."""
+        return [stack.layer_path(index) for stack in self.stacks for index in stack.indices]
+
+    def stack_of(self, index: int) -> Layers:
+        """The stack that a layer is in."""
+        return next(stack for stack in self.stacks if index in stack.indices)
+
+
+def join(*parts: str) -> str:
+    """A dotted path. The model itself has the empty one."""
+    return ".".join(filter(None, parts))
+
+
+def ancestors(path: str) -> list[str]:
+    """The paths above `path`, the nearest first."""
+    parts = path.split(".")
+    return [".".join(parts[:count]) for count in reversed(range(len(parts)))]
+
+
+def find_anatomy(model: Any, policy: Policy) -> Anatomy:
+    """Match `policy` against `model`, and refuse what does not fit."""
+    finder = _Finder(model)
+    stacks: list[Layers] = []
+    for stack in policy.stacks:
+        for path in finder.matches(stack.path, nn.ModuleList):
+            stacks.append(finder.layers(stack, path, stacks[-1].indices.stop if stacks else 0))
+    if policy.stacks and not stacks:
+        raise finder.misfit(f"it has no list of layers at {' or '.join(stack.path for stack in policy.stacks)}")
+    layers = {stack.layer_path(index): index for stack in stacks for index in stack.indices}
+    blocks = []
+    for role in (*policy.attention, *policy.mlp):
+        paths = finder.matches(role.path)
+        if not paths and not role.optional:
+            raise finder.misfit(f"it has no module at {role.path}, the policy's {type(role).__name__}")
+        blocks += [finder.block(role, path, layers) for path in paths]
+    vocabulary = policy.vocabulary
+    embeddings = [path for pattern in vocabulary.embedding for path in finder.matches(pattern)] if vocabulary else []
+    heads = finder.matches(vocabulary.head) if vocabulary and vocabulary.head else []
+    norms = [(path, norm) for norm in policy.norms for path, m in model.named_modules() if _runs_as(m, norm.owner)]
+    for path, norm in norms:
+        finder.attribute(path, norm.eps)
+    loss = next((loss for loss in reversed(policy.losses) if _runs_as(model, loss.owner)), None)
+    if loss and not heads and any(term.kind == "tokens" for term in loss.terms):
+        raise finder.misfit(f"its loss needs the vocabulary's head, but it has no {vocabulary and vocabulary.head}")
+    return Anatomy(tuple(stacks), tuple(blocks), tuple(embeddings), next(iter(heads), None), tuple(norms), loss)
+
+
+def _runs_as(module: nn.Module, owner: type | str) -> bool:
+    """Whether `module` is an `owner` that has kept that class's `forward`."""
+    kind: Any = matching_class(module, owner)
+    if kind is None:
+        return False
+    own = getattr(vars(module).get("forward"), "__self__", None) is module
+    classes = type(module).__mro__
+    return not own and not any("forward" in vars(subclass) for subclass in classes[: classes.index(kind)])
+
+
+class _Finder:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+
+    def misfit(self, reason: str) -> PolicyError:
+        return PolicyError(f"The policy does not fit {type(self.model).__name__}: {reason}.")
+
+    def matches(self, pattern: str, kind: type = nn.Module) -> list[str]:
+        wanted = pattern.split(".")
+        return [
+            path
+            for path, module in self.modules.items()
+            if len(parts := path.split(".")[-len(wanted) :]) == len(wanted)
+            and all(map(fnmatchcase, parts, wanted))
+            and isinstance(module, kind)
+        ]
+
+    def attribute(self, path: str, name: str) -> Any:
+        if not hasattr(self.modules[path], name):
+            raise self.misfit(f"{path or 'it'} has no attribute {name!r}")
+        return getattr(self.modules[path], name)
+
+    def layers(self, role: Stack, path: str, first: int) -> Layers:
+        def nearest(name: str) -> str:
+            found = next((join(above, name) for above in ancestors(path) if join(above, name) in self.modules), None)
+            if found is None:
+                raise self.misfit(f"it has no module {name!r} beside or above {path}")
+            return found
+
+        layers = self.modules[path]
+        if len(set(layers)) != len(layers) or not layers:
+            raise self.misfit(f"{path} is empty, or has one layer in it several times")
+        home = next(above for above in ancestors(path) if isinstance(self.modules[above], PreTrainedModel))
+        if role.layerdrop:
+            self.attribute(home, role.layerdrop)
+        positions = (
+            getattr(self.model.config, role.positions, None) if isinstance(role.positions, str) else role.positions
+        )
+        if positions is None:
+            raise self.misfit(f"its config has no {role.positions!r}")
+        stem, tail = tuple(map(nearest, role.stem)), tuple(map(nearest, role.tail))
+        return Layers(role, path, home, range(first, first + len(layers)), stem, tail, positions)
+
+    def projection(self, path: str) -> Projection:
+        if path not in self.modules:
+            raise self.misfit(f"it has no module {path}")
+        base = path
+        while join(base, "base_layer") in self.modules:
+            base = join(base, "base_layer")
+        weight = getattr(self.modules[base], "weight", None)
+        if weight is None or weight.ndim != 2:
+            raise self.misfit(f"{path} is a {type(self.modules[base]).__name__}, not a linear")
+        transposed = isinstance(self.modules[base], Conv1D)
+        inputs, outputs = weight.shape if transposed else reversed(weight.shape)
+        return Projection(path, base, inputs, outputs, transposed)
+
+    def block(self, role: Attention | Mlp, path: str, layers: dict[str, int]) -> Block:
+        layer = next((layers[above] for above in (path, *ancestors(path)) if above in layers), None)
+        if layer is None:
+            raise self.misfit(f"{path} is in none of the policy's stacks")
+        if isinstance(role, Attention):
+            names, out = list(role.qkv), role.out
+        else:
+            names, out = [name for name in role.up if join(path, name) in self.modules] or list(role.up), role.down
+        columns, row = tuple(self.projection(join(path, name)) for name in names), self.projection(join(path, out))
+        parent = ancestors(columns[0].path)[0]
+        block = Block(role, path, parent, columns, row, layer)
+        if isinstance(role, Attention):
+            size = self.attribute(parent, role.head_size)
+            keys, odd = divmod(sum(column.outputs for column in columns) - row.inputs, 2 * size)
+            if len(columns) > 3 or odd or keys < 1 or row.inputs % (keys * size):
+                raise self.misfit(f"the projections of {path} are not queries, keys and values in heads of {size}")
+        elif any(column.outputs != row.inputs for column in columns):
+            raise self.misfit(f"the projections into {path} are not as wide as the input of {row.path}")
+        return block

@@ -1,0 +1,90 @@
+"""The few kinds of change that rules and passes make to a model's instances, with a log to undo them."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Editor:
+    """Changes a model and remembers how to change it back. The log holds no tensors, so it keeps no memory alive."""
+
+    def __init__(self) -> None:
+        self.changes: Counter[tuple[str, str]] = Counter()
+        self._undo: list[Callable[[], None]] = []
+
+    def note(self, old: str, new: str) -> None:
+        """Count a change for the plan's table."""
+        self.changes[old, new] += 1
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set a plain attribute of one instance."""
+        if name in vars(owner) or isinstance(getattr(type(owner), name, None), property):
+            self._undo.append(partial(setattr, owner, name, getattr(owner, name)))
+        else:
+            self._undo.append(partial(_forget, owner, name))
+        setattr(owner, name, value)
+
+    def wrap(self, module: nn.Module, function: Callable[..., Any], *leading: Any) -> None:
+        """Make `module` run `function(*leading, forward, ...)`, where `forward` is what it ran until now.
+
+        Unlike a hook, this also holds for those who call `forward` directly, as PEFT does. Unlike a closure, it
+        follows the module into a deep copy.
+        """
+        wrapped = partial(function, *leading, module.forward)
+        # Trainer and `generate` choose what to pass by the signature.
+        wrapped.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
+        self.set(module, "forward", wrapped)
+
+    def become(self, module: nn.Module, kind: type, **attributes: Any) -> None:
+        """Change the class of one module. Its parameters, ties and hooks stay."""
+        self.note(type(module).__name__, kind.__name__)
+        self._undo.append(partial(setattr, module, "__class__", type(module)))
+        module.__class__ = kind
+        for name, value in attributes.items():
+            self.set(module, name, value)
+
+    def replace(self, parent: nn.Module, name: str, new: nn.Module) -> None:
+        """Put `new` in place of a submodule, whose tensors it takes over."""
+        old = parent.get_submodule(name)
+        self.note(type(old).__name__, type(new).__name__)
+        self._undo.append(partial(_exchange, parent, name, old))
+        _exchange(parent, name, new)
+
+    def undo(self) -> None:
+        """Undo all changes, the last one first."""
+        while self._undo:
+            self._undo.pop()()
+
+
+def set_by_path(model: nn.Module, path: str, value: Any) -> None:
+    """Set the parameter, buffer or submodule at a dotted `path`."""
+    parent, _, name = path.rpartition(".")
+    setattr(model.get_submodule(parent), name, value)
+
+
+def parameter_paths(model: nn.Module) -> dict[Tensor, list[str]]:
+    """All the paths of each parameter. The first is the name that a tied weight is saved under."""
+    paths: dict[Tensor, list[str]] = {}
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        paths.setdefault(parameter, []).append(path)
+    return paths
+
+
+def _forget(owner: Any, name: str) -> None:
+    vars(owner).pop(name, None)
+
+
+def _exchange(parent: nn.Module, name: str, new: nn.Module) -> None:
+    old = parent.get_submodule(name)
+    kept = set(new.modules())
+    for path, tensor in old.state_dict(keep_vars=True).items():
+        set_by_path(new, path, tensor)
+        if old.get_submodule(path.rpartition(".")[0]) not in kept:
+            set_by_path(old, path, None)
+    set_by_path(parent, name, new.train(old.training))

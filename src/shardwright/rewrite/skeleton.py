@@ -1,0 +1,58 @@
+"""Models without weights, to plan on and to learn shapes from."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from shardwright.errors import ModelError
+
+
+def skeleton_of(model: nn.Module) -> Any:
+    """A copy of `model` on the meta device, with its ties and its own config."""
+    memo: dict[int, Any] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
+    for parameter in model.parameters():
+        memo[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+    return copy.deepcopy(model, memo)
+
+
+def build_skeleton(config: Any, model_class: Any = None) -> Any:
+    """The model that `config` describes, in fp32 on the meta device. By default it has the class that was saved."""
+    config = copy.deepcopy(config)  # Some classes edit the config that they are given.
+    config.dtype = torch.float32
+    if model_class is None:
+        saved = (config.architectures or ["AutoModel"])[0]
+        model_class = getattr(transformers, saved, transformers.AutoModel)
+    try:
+        with torch.device("meta"):
+            # The Auto classes are factories.
+            return model_class(config) if issubclass(model_class, nn.Module) else model_class.from_config(config)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ModelError(f"{model_class.__name__} cannot be built from a {type(config).__name__}: {error}") from error
+
+
+def read_config(name: str | os.PathLike[str]) -> Any:
+    """The config of a model on the hub, or in a folder."""
+    try:
+        return transformers.AutoConfig.from_pretrained(os.fspath(name), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"Cannot read the model {os.fspath(name)!r}: {str(error).splitlines()[0]} Give a folder with a "
+            "config.json, or a hub name such as openai/whisper-tiny."
+        ) from error
+
+
+def core_of(model: Any) -> Any:
+    """The transformers model itself: `model`, or the one inside a PEFT model."""
+    if isinstance(model, transformers.PreTrainedModel):
+        return model
+    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise ModelError(f"{type(model).__name__} learns prompts, which is not supported. LoRA is.")
+        return model.get_base_model()
+    raise ModelError(f"{type(model).__name__} is not a transformers model, nor a PEFT model around one.")
