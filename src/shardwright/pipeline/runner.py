@@ -1,0 +1,199 @@
+"""Running a step's microbatches through this rank's stages, on torch's schedules."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from shardwright.errors import PolicyError, ShardwrightError
+from shardwright.layers.state import RunState
+from shardwright.pipeline.carrier import Cargo, Pack, Unpack, part_lengths
+from shardwright.pipeline.ghosts import Ghosts
+from shardwright.pipeline.router import Router
+from shardwright.pipeline.stage import Key, Record, ShapeRoute, StageRoute, crossing
+from shardwright.rewrite.anatomy import ancestors
+from shardwright.rewrite.design import Design
+from shardwright.trees import tensors_in, with_tensors
+
+
+@dataclass(frozen=True)
+class Work:
+    """One step.
+
+    Attributes:
+        rows: The rows in each microbatch.
+        loss: Runs the whole model on a microbatch, and returns what to differentiate.
+        around: Calls `function` as `around(microbatch, stage, function)`, with parameters, precision and seeds set.
+    """
+
+    rows: Sequence[int]
+    loss: Callable[[int], Tensor]
+    around: Callable[[int, int, Callable[[], Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class _Cut:
+    keys: list[Key]
+    shapes: list[list[Any]]  # For each microbatch, zeros laid out like the value of each key.
+    trained: list[bool]  # For each key.
+    length: int
+
+
+class _Stage(nn.Module):
+    """What torch's stage calls. It has no parameters, so torch leaves them, and FSDP, to us."""
+
+    def __init__(self, function: Callable[[int, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, carrier: Tensor, microbatch: Tensor) -> Tensor:
+        return self.function(int(microbatch), carrier)
+
+
+class Pipeline:
+    """This rank's stages."""
+
+    def __init__(self, model: nn.Module, design: Design, state: RunState, router: Router, ghosts: Ghosts) -> None:
+        self._model, self._design, self._state, self._router, self._ghosts = model, design, state, router, ghosts
+        self._own = [stage for stage, rank in enumerate(design.stages.ranks) if rank == state.mesh.pp.rank]
+        self._last = len(design.stages.layers) - 1
+        # The layer by which each parameter has come into play, or None for one that only the task head uses.
+        starts = {path: index for index, path in enumerate(design.anatomy.layers)}
+        for stack in design.anatomy.stacks:
+            starts |= dict.fromkeys(stack.stem, stack.indices[0]) | dict.fromkeys(stack.tail, stack.indices[-1])
+        self._first_use = {
+            p.name: min(
+                (starts[above] for path in p.paths for above in ancestors(path) if above in starts), default=None
+            )
+            for p in design.placements
+        }
+
+    def train(self, work: Work) -> None:
+        """Run forward and backward. The schedule is built anew, as shapes may change at every step."""
+        cuts, mesh, schedule = self._cuts(work), self._state.mesh, self._design.layout.schedule
+        count = len(work.rows)
+        self._state.deferred = [] if schedule == "zbv" else None
+
+        def like(stage: int, loss: bool = False) -> Tensor:
+            shape = () if loss else (cuts[stage].length if stage else 1,)
+            return torch.empty(shape, device="meta", requires_grad=True)
+
+        stages = [
+            pipelining.PipelineStage(
+                _Stage(partial(self._run_stage, work, cuts, stage)),
+                stage,
+                self._last + 1,
+                mesh.device,
+                input_args=(like(stage),),
+                output_args=(like(stage + 1, loss=stage == self._last),),
+                group=mesh.pp.process_group,
+                dw_builder=self._take_deferred if schedule == "zbv" else None,
+            )
+            for stage in self._own
+        ]
+        kind: Any = {
+            # With fewer microbatches than stages there is no steady state, and torch's 1F1B refuses to run.
+            "1f1b": pipelining.Schedule1F1B if count > self._last else pipelining.ScheduleGPipe,
+            "gpipe": pipelining.ScheduleGPipe,
+            "interleaved": pipelining.ScheduleInterleaved1F1B,
+            "zbv": pipelining.ScheduleZBVZeroBubble,
+        }[schedule]
+        runner = kind(stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss, scale_grads=False)
+        indices, unused = torch.arange(count), torch.zeros(count, device=mesh.device)
+        with _own_errors():
+            runner.step(*([unused] if 0 in self._own else []), microbatch=indices, target=indices, return_outputs=False)
+
+    def evaluate(self, work: Work) -> None:
+        """Run forward only. torch's zero-bubble schedule cannot, so each microbatch is handed along in turn."""
+        cuts, mesh, ranks = self._cuts(work), self._state.mesh, self._design.stages.ranks
+        carrier = torch.zeros(1, device=mesh.device)
+        for microbatch in range(len(work.rows)):
+            for stage in self._own:
+                if stage > 0 and stage - 1 not in self._own:
+                    carrier = torch.empty(cuts[stage].length, device=mesh.device)
+                    dist.recv(carrier, group=mesh.pp.process_group, group_src=ranks[stage - 1])
+                carrier = self._run_stage(work, cuts, stage, microbatch, carrier)
+                if stage < self._last and stage + 1 not in self._own:
+                    dist.send(carrier, group=mesh.pp.process_group, group_dst=ranks[stage + 1])
+
+    def _cuts(self, work: Work) -> dict[int, _Cut]:
+        """What enters each stage but the first."""
+        records: dict[int, Record] = {}
+        for rows in set(work.rows):
+            route = ShapeRoute(self._design, self._state, self._ghosts)
+            with torch.no_grad(), self._router.along(route):
+                records[rows] = route.run(partial(work.loss, work.rows.index(rows)))
+        uses = self._first_use.items()
+        first_trained = min(
+            (layer for name, layer in uses if layer is not None and self._model.get_parameter(name).requires_grad),
+            default=len(self._design.anatomy.layers),
+        )
+        cuts = {}
+        for stage, layers in list(enumerate(self._design.stages.layers))[1:]:
+            keys = crossing(self._design, layers.start, self._state.every_layer)
+            shapes = [[records[rows][key] for key in keys] for rows in work.rows]
+            ends = [self._design.anatomy.stack_of(at).indices[-1] if kind == "result" else at for kind, at in keys]
+            length = max(sum(part_lengths(_shapes(each), self._state.lossy)) for each in shapes)
+            cuts[stage] = _Cut(keys, shapes, [end >= first_trained for end in ends], length)
+        return cuts
+
+    def _run_stage(self, work: Work, cuts: dict[int, _Cut], stage: int, microbatch: int, carrier: Tensor) -> Tensor:
+        def cargo(cut: _Cut) -> Cargo:
+            return Cargo(_shapes(cut.shapes[microbatch]), cut.length, self._state.lossy)
+
+        def run() -> Tensor:
+            received: Record = {}
+            anchor = torch.zeros((), device=carrier.device, requires_grad=True)
+            if stage > 0:
+                cut, shapes = cuts[stage], cuts[stage].shapes[microbatch]
+                trained = [wanted for wanted, value in zip(cut.trained, shapes, strict=True) for _ in tensors_in(value)]
+                anchor, *tensors = Unpack.apply(cargo(cut), carrier, trained)
+                received = dict(zip(cut.keys, with_tensors(shapes, tensors), strict=True))
+            route = StageRoute(self._design, self._state, self._ghosts, stage, received)
+            with self._router.along(route):
+                loss = route.run(partial(work.loss, microbatch))
+            if loss is not None:
+                return loss.float() + anchor
+            sent, expected = tensors_in([route.record[key] for key in cuts[stage + 1].keys]), cargo(cuts[stage + 1])
+            if _shapes(sent) != expected.shapes:
+                raise PolicyError(
+                    f"Stage {stage} returns shapes {_shapes(sent)}, not {expected.shapes}. A pipeline needs all "
+                    "layers of a stack to return the same shapes."
+                )
+            return Pack.apply(expected, anchor, *sent)
+
+        return work.around(microbatch, stage, run)
+
+    def _take_deferred(self) -> Callable[[], None]:
+        """The weight gradients that the backward pass just run has queued, as the schedule's later step."""
+        queue = self._state.deferred or []
+        taken, queue[:] = queue[::-1], []
+
+        def run() -> None:
+            while taken:
+                taken.pop()()
+
+        return run
+
+
+def _shapes(tree: Any) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_in(tree)]
+
+
+@contextlib.contextmanager
+def _own_errors() -> Iterator[None]:
+    """torch wraps whatever a stage raises in a RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__cause__, ShardwrightError):
+            raise error.__cause__ from None
+        raise
