@@ -8,6 +8,7 @@ for module in (
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
     "peft",
+    "shardwright.training.api",
     "transformers.models.auto.modeling_auto",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("whisper", "bert", "gpt2", "llama", "t5")),
 ):

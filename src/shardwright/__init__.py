@@ -16,10 +16,28 @@ from shardwright.errors import (
     ShardwrightError,
     StorageError,
 )
+from shardwright.families.registry import register_policy
+from shardwright.policy import (
+    Attention,
+    Loss,
+    Mlp,
+    Policy,
+    ReplaceAttribute,
+    ReplaceMethod,
+    ReplaceModule,
+    ReplaceParameter,
+    RmsNorm,
+    Stack,
+    Term,
+    Vocabulary,
+)
 
 if TYPE_CHECKING:
     from shardwright.engine.engine import WhisperEngine
+    from shardwright.rewrite.plan import Plan
     from shardwright.speech.transcript import Segment, Transcript, Word
+    from shardwright.training.api import accelerate, parallelize, plan, restore
+    from shardwright.training.model import ParallelModel
 
 __version__ = "0.1.0"
 
@@ -33,20 +51,39 @@ _LAZY = {
 }
 
 __all__ = [
+    "Attention",
     "AudioError",
     "DataError",
     "JobError",
     "Layout",
+    "Loss",
+    "Mlp",
     "ModelError",
     "OptionError",
     "Options",
+    "ParallelModel",
+    "Plan",
+    "Policy",
     "PolicyError",
+    "ReplaceAttribute",
+    "ReplaceMethod",
+    "ReplaceModule",
+    "ReplaceParameter",
+    "RmsNorm",
     "Segment",
     "ShardwrightError",
+    "Stack",
     "StorageError",
+    "Term",
     "Transcript",
+    "Vocabulary",
     "WhisperEngine",
     "Word",
+    "accelerate",
+    "parallelize",
+    "plan",
+    "register_policy",
+    "restore",
 ]
 
 

@@ -1,0 +1,82 @@
+"""Telling `torch.distributed.checkpoint` which blocks of which whole tensors this rank's tensors are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from shardwright.rewrite.placement import Box
+
+
+@dataclass(frozen=True)
+class Part:
+    """This rank's `tensor`, made of `boxes` of one that has `shape`."""
+
+    tensor: Tensor
+    shape: Sequence[int]
+    boxes: Sequence[Box]
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> Part:
+        """A tensor that is not cut."""
+        origin = (0,) * tensor.ndim
+        return cls(tensor, tensor.shape, [Box(origin, origin, tuple(tensor.shape))])
+
+    def chunks(self) -> list[ChunkStorageMetadata]:
+        """The boxes in torch's terms."""
+        return [ChunkStorageMetadata(torch.Size(box.start), torch.Size(box.size)) for box in self.boxes]
+
+    def block(self, index: MetadataIndex) -> Tensor:
+        """The values of one of them."""
+        return next(self.tensor[box.local] for box in self.boxes if box.start == tuple(index.offset or ()))
+
+
+class PartSaver(dcp.DefaultSavePlanner):
+    """Writes `parts`. No two ranks may be given the same block."""
+
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._parts = parts
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = [
+            dcp.WriteItem(
+                index=MetadataIndex(key, chunk.offsets),
+                type=WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(dtype=part.tensor.dtype), torch.Size(part.shape)),
+            )
+            for key, part in self._parts.items()
+            for chunk in part.chunks()
+        ]
+        self.plan = dcp.SavePlan(items)
+        return self.plan
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        return self._parts[index.fqn].block(index).contiguous()
+
+
+class PartLoader(dcp.DefaultLoadPlanner):
+    """Fills `parts`, however the ranks that wrote them were cut."""
+
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._parts = parts
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        saved: Any = self.metadata.state_dict_metadata
+        parts = self._parts.items()
+        return dcp.LoadPlan(
+            [i for key, part in parts for i in create_read_items_for_chunk_list(key, saved[key], part.chunks())]
+        )
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._parts[index.fqn].block(index)

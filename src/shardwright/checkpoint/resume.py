@@ -1,0 +1,201 @@
+"""Checkpoints: weights and optimiser state under the whole model's names and shapes, so any layout can read them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
+
+from shardwright.checkpoint.planners import Part, PartLoader, PartSaver
+from shardwright.checkpoint.shards import Shards, local
+from shardwright.errors import StorageError
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+_SHARDED = "sharded"  # In the manifest: a value of the optimiser's state that is cut like its parameter.
+
+
+def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
+    """Write under another name and then rename, so that `folder` appears whole or not at all. Collective."""
+    world, action = shards.mesh.world, f"write the checkpoint {folder}"
+    staging = folder.with_name(f".{folder.name}.partial")
+    parts: dict[str, Part] = {}
+    states: dict[str, Any] = {}
+    with shards.together(action):
+        groups = [
+            {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups
+        ]
+        progress = _as_json(progress, "extra")
+        for placement in filter(shards.is_first_holder, shards.held):
+            parameter, boxes = shards.model.get_parameter(placement.name), shards.boxes(placement)
+            parts[f"model/{placement.name}"] = Part(local(parameter), placement.shape, boxes)
+            for key, value in optimizer.state.get(parameter, {}).items():
+                sharded = isinstance(value, Tensor) and value.ndim > 0
+                if sharded and value.shape != parameter.shape:
+                    raise StorageError(
+                        f"{type(optimizer).__name__}'s {key!r} is not one number a weight, so it cannot be saved."
+                    )
+                if sharded:
+                    parts[f"optimizer/{placement.name}/{key}"] = Part(local(value), placement.shape, boxes)
+                states.setdefault(placement.name, {})[key] = _SHARDED if sharded else _as_json(value, key)
+        if world.rank == 0:
+            parts |= {f"model/{name}": Part.whole(buffer) for name, buffer in shards.buffers().items()}
+            if folder.exists() and any(folder.iterdir()):
+                raise StorageError(f"{folder} already exists. Give each checkpoint a new folder.")
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+    try:
+        with shards.together(action):
+            _require_shared(staging)
+        with shards.together(action), _plain_errors(action, staging):
+            dcp.save(
+                {}, storage_writer=dcp.FileSystemWriter(staging), planner=PartSaver(parts), no_dist=world.size == 1
+            )
+        with shards.together(action):
+            sums = {file.name: _checksum(file) for file in sorted(staging.iterdir())[world.rank :: world.size]}
+        reports = world.gather_objects((states, sums))
+        with shards.together(action):
+            if world.rank == 0:
+                manifest = {
+                    "format_version": FORMAT_VERSION,
+                    "shapes": {placement.name: placement.shape for placement in shards.placements},
+                    "optimizer": type(optimizer).__name__,
+                    "groups": _as_json(groups, "The optimiser's settings"),
+                    "state": {name: state for own, _ in reports for name, state in own.items()},
+                    "files": {name: checksum for _, own in reports for name, checksum in own.items()},
+                    **progress,
+                }
+                (staging / _MANIFEST).write_text(json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}))
+                _sync(staging / _MANIFEST, staging)
+                staging.replace(folder)
+                _sync(folder.parent)
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Check the whole checkpoint, and only then read it. Returns its manifest. Collective."""
+    world, action = shards.mesh.world, f"read the checkpoint {folder}"
+    with shards.together(action):
+        manifest = _read_manifest(folder)
+        _check_fit(folder, manifest, shards, optimizer)
+        for name, checksum in sorted(manifest["files"].items())[world.rank :: world.size]:
+            if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+                raise StorageError(f"The checkpoint {folder} is damaged: {name} is missing or has changed.")
+    parts = {f"model/{name}": Part.whole(buffer) for name, buffer in shards.buffers().items()}
+    indices = {p: index for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
+    states: dict[int, dict[str, Any]] = {}
+    optimizer.state.clear()
+    for placement in shards.held:
+        parameter, boxes = shards.model.get_parameter(placement.name), shards.boxes(placement)
+        parts[f"model/{placement.name}"] = Part(local(parameter), placement.shape, boxes)
+        for key, value in manifest["state"].get(placement.name, {}).items() if parameter in indices else ():
+            if value == _SHARDED:
+                value = torch.zeros_like(parameter)
+                parts[f"optimizer/{placement.name}/{key}"] = Part(local(value), placement.shape, boxes)
+            states.setdefault(indices[parameter], {})[key] = torch.tensor(value) if isinstance(value, float) else value
+    with shards.together(action), _plain_errors(action, folder):
+        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=PartLoader(parts), no_dist=True)
+    groups = optimizer.state_dict()["param_groups"]
+    for group, saved in zip(groups, manifest["groups"], strict=True):
+        # How the optimiser runs suits this machine, and may not be how it ran before.
+        kept = {key: value for key, value in saved.items() if key not in ("fused", "foreach", "capturable")}
+        group.update({key: tuple(value) if isinstance(value, list) else value for key, value in kept.items()})
+    optimizer.load_state_dict({"state": states, "param_groups": groups})
+    return manifest
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / _MANIFEST).is_file():
+        raise StorageError(f"{folder} is not a checkpoint: it has no {_MANIFEST}.")
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise StorageError(
+                f"The checkpoint {folder} has format version {manifest['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade Shardwright."
+            )
+        if manifest.pop("checksum") != _manifest_checksum(manifest):
+            raise ValueError("it has changed")
+    except (ValueError, KeyError, TypeError) as error:
+        raise StorageError(f"The checkpoint {folder} is damaged: {_MANIFEST} cannot be read ({error}).") from error
+    return manifest
+
+
+def _check_fit(folder: Path, manifest: dict[str, Any], shards: Shards, optimizer: torch.optim.Optimizer) -> None:
+    ours, saved = {placement.name: list(placement.shape) for placement in shards.placements}, manifest["shapes"]
+    for name in {**ours, **saved}:
+        if ours.get(name) != saved.get(name):
+            raise StorageError(
+                f"The checkpoint {folder} is of another model: {name} is {saved.get(name, 'absent')} there and "
+                f"{ours.get(name, 'absent')} here."
+            )
+    kinds = (manifest["optimizer"], len(manifest["groups"])), (type(optimizer).__name__, len(optimizer.param_groups))
+    if kinds[0] != kinds[1]:
+        there, here = (f"{name} with {groups} parameter group(s)" for name, groups in kinds)
+        raise StorageError(f"The checkpoint {folder} was written by {there}, and cannot be read into {here}.")
+
+
+def _as_json(value: Any, what: str) -> Any:
+    def plain(other: Any) -> Any:
+        if getattr(other, "ndim", None) == 0:
+            return other.item()
+        raise TypeError(f"it holds a {type(other).__name__}")
+
+    try:
+        return json.loads(json.dumps(value, default=plain))
+    except (TypeError, ValueError) as error:
+        raise StorageError(f"{what} must be JSON data, but {error}.") from error
+
+
+def _require_shared(staging: Path) -> None:
+    if not staging.is_dir():
+        raise StorageError(
+            f"Not every rank sees {staging.parent}. Checkpoints need a file system that all hosts share."
+        )
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _plain_errors(action: str, folder: Path) -> Iterator[None]:
+    """torch wraps each rank's error, and reports a failed write as a wrong position in the file."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
+        free = shutil.disk_usage(folder.parent).free / 1e6
+        raise StorageError(f"Cannot {action}: {cause}. The disk has {free:,.0f} MB free.") from error

@@ -1,0 +1,165 @@
+"""Writing an ordinary transformers model, or PEFT adapter, that loads with Shardwright absent."""
+
+from __future__ import annotations
+
+import copy
+import json
+import logging
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor
+
+from shardwright.checkpoint.loading import stock_name
+from shardwright.checkpoint.shards import Shards
+from shardwright.errors import OptionError
+from shardwright.rewrite.placement import Placement
+
+logger = logging.getLogger(__name__)
+
+_PROCESSOR_FILES = [
+    "*processor_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "normalizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "spiece.model",
+    "chat_template.*",
+]
+# An earlier model's files, which transformers could pick in place of the new ones.
+_STALE_FILES = ["model.safetensors.index.json", "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*"]
+_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float64: "F64"}
+_TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
+
+
+def save_pretrained(module: Any, shards: Shards, folder: Path, merge_lora: bool) -> None:
+    """Write `module` from rank 0. Files that are there stay as they are until all the new ones are whole."""
+    adapted = module is not shards.model
+    if merge_lora and not adapted:
+        raise OptionError("merge_lora needs a PEFT model, and this one has no adapter.")
+    if adapted and not merge_lora:
+        kept = [p for p in shards.placements if _is_adapter(p) or shards.model.get_parameter(p.name).requires_grad]
+        tensors = (shards.gather(placement) for placement in kept)
+    else:
+        kept = _stock_placements(shards)
+        tensors = (_merged(shards, placement) for placement in kept)
+    with shards.together(f"write the model to {folder}"):
+        try:
+            if shards.mesh.world.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
+                    write = _write_adapter if adapted and not merge_lora else _write_model
+                    write(module, shards, kept, tensors, Path(staging))
+                    _copy_processor(shards.model.name_or_path, Path(staging))
+                    _move_in(Path(staging), folder)
+        finally:
+            for _ in tensors:  # The other ranks send here, and rank 0 must take what they send even after an error.
+                pass
+
+
+def _is_adapter(placement: Placement) -> bool:
+    return ".lora_" in placement.name or ".modules_to_save." in placement.name
+
+
+def _stock_placements(shards: Shards) -> list[Placement]:
+    """The parameters that the stock model has. A module's trained copy takes the place of its original."""
+    adapters = [p.name for p in shards.placements if ".lora_" in p.name]
+    for placement in shards.placements:
+        around = tuple(path.partition(".base_layer.")[0] + ".lora_" for path in placement.paths)
+        copied = any(".original_module." in path for path in placement.paths)
+        if len(placement.paths) > 1 and (copied or any(name.startswith(around) for name in adapters)):
+            raise OptionError(
+                f"The adapter of {placement.name} cannot be merged, as that weight is tied. Save it apart."
+            )
+    if dora := [name for name in adapters if "magnitude" in name]:
+        raise OptionError(f"{dora[0]} is DoRA's, which cannot be merged here. Save the adapter and merge it in PEFT.")
+    return [p for p in shards.placements if ".lora_" not in p.name and ".original_module." not in p.name]
+
+
+def _merged(shards: Shards, placement: Placement) -> Tensor | None:
+    """A whole parameter on rank 0, with its LoRA added."""
+    whole = shards.gather(placement)
+    path, found, _ = placement.name.partition(".base_layer.weight")
+    if not found:
+        return whole
+    layer = shards.model.get_submodule(path)
+    for adapter in layer.active_adapters:
+        factors = [p for p in shards.placements if p.name.startswith(f"{path}.lora_") and adapter in p.name.split(".")]
+        down, up = [shards.gather(p) for p in sorted(factors, key=lambda p: p.name)] or (None, None)
+        if whole is not None and down is not None and up is not None:
+            delta = up.flatten(1) @ down.flatten(1) * layer.scaling[adapter]
+            transposed = getattr(layer, "fan_in_fan_out", False) or "lora_embedding" in factors[0].name
+            whole = whole + (delta.T if transposed else delta).reshape(whole.shape)
+    return whole
+
+
+def _write_model(module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path) -> None:
+    model, buffers = shards.model, shards.buffers()
+    entries = {stock_name(placement.name): (torch.float32, placement.shape) for placement in kept}
+    entries |= {name: (buffer.dtype, tuple(buffer.shape)) for name, buffer in buffers.items()}
+    _stream_safetensors(
+        folder / "model.safetensors", entries, (t for part in (tensors, buffers.values()) for t in part)
+    )
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], torch.float32
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _write_adapter(module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path) -> None:
+    prefix = next(path for path, child in module.named_modules() if child is shards.model)
+    state = {f"{prefix}.{path}": t.cpu() for p, t in zip(kept, tensors, strict=True) for path in p.paths[:1]}
+    module.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)
+
+
+def _stream_safetensors(
+    path: Path, entries: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], tensors: Iterator[Tensor]
+) -> None:
+    """Write the tensors as they come. The library's writer wants them all in memory at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in entries.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _TYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors:
+            file.write(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _copy_processor(source: str, folder: Path) -> None:
+    if not source:
+        return
+    try:
+        origin = Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=_PROCESSOR_FILES))
+    except (OSError, ValueError) as error:
+        logger.warning("The model is saved without a tokenizer: %s cannot be read (%s).", source, error)
+        return
+    for file in (file for pattern in _PROCESSOR_FILES for file in origin.glob(pattern)):
+        shutil.copyfile(file, folder / file.name)
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    written = {file.name for file in staging.iterdir()}
+    for name in written:
+        (staging / name).replace(folder / name)
+    if "model.safetensors" in written:
+        for file in (file for pattern in _STALE_FILES for file in folder.glob(pattern)):
+            file.unlink()

@@ -1,0 +1,104 @@
+"""The parts of a model that ranks hold, and putting them together again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwright.comm.mesh import Mesh
+from shardwright.config import Layout
+from shardwright.errors import ShardwrightError, StorageError
+from shardwright.rewrite.editor import set_by_path
+from shardwright.rewrite.placement import Box, Placement, dp_shards
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values of a tensor that FSDP may have sharded. Writing to them writes to it."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+class Shards:
+    """A model whose parameters are cut as `placements` say."""
+
+    def __init__(self, model: Any, placements: Sequence[Placement], layout: Layout, mesh: Mesh) -> None:
+        self.model, self.placements, self.layout, self.mesh = model, placements, layout, mesh
+        self.held = [placement for placement in placements if mesh.pp.rank in placement.pp_ranks]
+        self._shards = dp_shards(layout)
+
+    def parameters(self) -> list[nn.Parameter]:
+        """The parameters that this rank holds some of."""
+        return [self.model.get_parameter(placement.name) for placement in self.held]
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The buffers that belong in a saved model. Every rank has them whole."""
+        saved = self.model.state_dict(keep_vars=True)
+        return {name: buffer for name, buffer in self.model.named_buffers() if name in saved}
+
+    def boxes(self, placement: Placement) -> list[Box]:
+        """The blocks that this rank holds."""
+        return placement.boxes(self.mesh.tp.rank, self.mesh.dp.rank % self._shards, self._shards)
+
+    def is_first_holder(self, placement: Placement) -> bool:
+        """Whether this rank answers for its part, among all that hold the same."""
+        mesh = self.mesh
+        first = placement.pp_ranks[0] == mesh.pp.rank and placement.first_holder(mesh.tp.rank) == mesh.tp.rank
+        return first and mesh.dp.rank < self._shards
+
+    def gather(self, placement: Placement, own: Tensor | None = None) -> Tensor | None:
+        """The whole parameter, or the whole of `own`, which is cut like it, on rank 0. Collective."""
+        mesh = self.mesh
+        own = local(self.model.get_parameter(placement.name) if own is None else own)
+        if mesh.world.size == 1:
+            return own
+        if mesh.world.rank != 0:
+            if self.is_first_holder(placement) and own.numel():
+                dist.send(own.contiguous(), 0)
+            return None
+        whole = own.new_empty(placement.shape)
+        for tp in sorted(set(map(placement.first_holder, range(mesh.tp.size)))):
+            for shard in range(self._shards):
+                source, part = mesh.global_rank(placement.pp_ranks[0], shard, tp), own
+                if source != 0 and (part := own.new_empty(placement.local_shape(tp, shard, self._shards))).numel():
+                    dist.recv(part, source)
+                for box in placement.boxes(tp, shard, self._shards):
+                    whole[box.whole] = part[box.local]
+        return whole
+
+    def make_whole(self) -> None:
+        """Put the whole parameters, and their gradients, in the model on every rank. Collective."""
+        world, device = self.mesh.world, self.mesh.device
+        parameters = [self.model.get_parameter(placement.name) for placement in self.placements]
+        graded = world.sum(torch.tensor([p.grad is not None for p in parameters], device=device).int()).tolist()
+
+        def everywhere(placement: Placement, own: Tensor) -> Tensor:
+            whole = self.gather(placement, own)
+            return world.share(torch.empty(placement.shape, device=device) if whole is None else whole)
+
+        for placement, has_gradient in zip(self.placements, graded, strict=True):
+            own = parameters.pop(0)
+            whole = nn.Parameter(everywhere(placement, own), own.requires_grad)
+            if has_gradient:
+                whole.grad = everywhere(placement, torch.zeros_like(own) if own.grad is None else own.grad)
+            for path in placement.paths:
+                set_by_path(self.model, path, whole)
+
+    @contextlib.contextmanager
+    def together(self, action: str) -> Iterator[None]:
+        """Around work on files: if it fails on one rank, raise the same error on all."""
+        failure: ShardwrightError | None = None
+        try:
+            yield
+        except ShardwrightError as error:
+            failure = error
+        except OSError as error:
+            failure = StorageError(f"Cannot {action}: {error}.")
+        for found in self.mesh.world.gather_objects(failure):
+            if found is not None:
+                raise found

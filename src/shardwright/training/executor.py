@@ -1,0 +1,122 @@
+"""Running a rewritten model: training steps, losses without gradients, and plain calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.checkpoint.shards import Shards
+from shardwright.comm import random
+from shardwright.pipeline.runner import Work
+from shardwright.rewrite.placement import dp_shards
+from shardwright.training import batches
+from shardwright.training.gradients import Gradients
+from shardwright.training.objective import LossFunction, Objective
+from shardwright.training.scaling import LossScale
+from shardwright.training.sharding import Sharding
+from shardwright.training.transforms import Rewritten
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Executor:
+    """Shards a rewritten model's parameters, and runs it. All methods are collective."""
+
+    def __init__(self, rewritten: Rewritten) -> None:
+        self.rewritten, self.mesh, design = rewritten, rewritten.state.mesh, rewritten.design
+        self._sharding = Sharding(rewritten)
+        self.shards = Shards(rewritten.model, design.placements, design.layout, self.mesh)
+        self.gradients = Gradients(self.shards)
+        self.scale = LossScale() if design.options.precision == "fp16" else None
+        self.seed: int = self.mesh.world.share_object(torch.initial_seed())
+        self.draws = 0  # Passes so far in training mode, which number the random streams.
+
+    def train(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
+        """Add the batch's gradients. Returns its loss, and whether all was finite; if not, no gradient is left."""
+        objective = Objective(self.rewritten, batch, loss_fn)
+        scale = self.scale.value if self.scale else 1.0
+        # FSDP takes the mean over its ranks, and each rank's loss is already a term of the whole.
+        weight = scale * dp_shards(self.rewritten.design.layout)
+        work = Work(objective.rows, lambda index: objective.loss(index) * weight, self._around)
+        earlier = self.gradients.set_aside()
+        with torch.enable_grad(), self._pass(objective.batch, step=True), self._sharding.step(backward=True):
+            if self.rewritten.pipeline:
+                self.rewritten.pipeline.train(work)
+            else:
+                for index in range(len(work.rows)):
+                    if (loss := self._around(index, 0, partial(work.loss, index))).requires_grad:
+                        loss.backward()
+        loss, factor = objective.finish()
+        self.gradients.sum_terms()
+        self.gradients.scale(factor / scale)
+        finite = bool((self.gradients.norm() + loss).isfinite())
+        if finite:
+            self.gradients.add(earlier)
+        else:
+            self.gradients.clear()
+        if self.scale:
+            self.scale.update(finite)
+        return loss, finite
+
+    @torch.no_grad()
+    def evaluate(self, batch: Any, loss_fn: LossFunction | None) -> Tensor:
+        """The batch's loss."""
+        objective = Objective(self.rewritten, batch, loss_fn)
+        with self._pass(objective.batch, step=True), self._sharding.step(backward=False):
+            if self.rewritten.pipeline:
+                self.rewritten.pipeline.evaluate(Work(objective.rows, objective.loss, self._around))
+            else:
+                for index in range(len(objective.rows)):
+                    self._around(index, 0, partial(objective.loss, index))
+        return objective.finish()[0]
+
+    @torch.no_grad()
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
+        """`function(*args, **kwargs)`, whole and exact. A `search` may call the model any number of times."""
+        moved = batches.fresh(batches.on_device({"args": args, "kwargs": kwargs}, self.mesh.device))
+        if search:
+            random.share_streams(self.mesh)
+        run = self._sharding.run_gathered if search else self._sharding.run
+        with self._pass(kwargs, step=False), self._sharding.step(backward=False), self._seeded(0, 0), self._autocast():
+            return run(partial(function, *moved["args"], **moved["kwargs"]))
+
+    def _around(self, microbatch: int, stage: int, function: Callable[[], Tensor]) -> Tensor:
+        with self._seeded(microbatch, stage), self._autocast():
+            return self._sharding.run(function)
+
+    def _seeded(self, microbatch: int, stage: int) -> contextlib.AbstractContextManager[None]:
+        if not self.rewritten.model.training:
+            return contextlib.nullcontext()
+        return random.seeded(random.mix(self.seed, self.draws, self.mesh.dp.rank, microbatch, stage), self.mesh.device)
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        dtype = _DTYPES.get(self.rewritten.design.options.precision)
+        return torch.autocast(self.mesh.device.type, dtype) if dtype else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _pass(self, inputs: Mapping[str, Any], step: bool) -> Iterator[None]:
+        """Set how the layers run. Splitting by position and fp8 are for the `step`s of training only."""
+        state, design, model = self.rewritten.state, self.rewritten.design, self.rewritten.model
+        settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
+        state.every_layer = (
+            inputs.get("output_hidden_states") not in (None, False)
+            or any(getattr(each, "output_hidden_states", False) for each in settings)
+            or any(getattr(model.config, stack.role.every_layer or "", False) for stack in design.anatomy.stacks)
+        )
+        state.by_position = step and design.layout.sequence_parallel
+        state.lossy = step and design.layout.fp8_communication
+        if model.training:
+            self.draws += 1
+            # As in the stock model, one draw decides for the whole batch.
+            chances = self.rewritten.layerdrop.items()
+            state.dropped = frozenset(i for i, p in chances if random.mix(self.seed, self.draws, "drop", i) < p * 2**63)
+        try:
+            yield
+        finally:
+            state.by_position = state.lossy = state.every_layer = False
+            state.dropped, state.deferred = frozenset(), None

@@ -1,0 +1,183 @@
+"""`ParallelModel`: one rank's view of a model that is spread over several."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.checkpoint import resume, saving
+from shardwright.checkpoint.loading import Pretrained
+from shardwright.config import Layout, Options
+from shardwright.errors import ModelError, OptionError
+from shardwright.policy import Policy
+from shardwright.rewrite.skeleton import core_of
+from shardwright.training.executor import Executor
+from shardwright.training.objective import LossFunction
+from shardwright.training.planning import plan_and_rewrite, with_defaults
+from shardwright.training.scaling import LossScale
+from shardwright.training.transforms import Rewritten
+
+
+class ParallelModel:
+    """A model spread over ranks. Make one with `parallelize` or `from_pretrained`.
+
+    Every rank makes the same calls, in the same order. Ranks with the same `dp_rank` pass the same inputs.
+
+    Attributes:
+        module: The rewritten model, which holds this rank's share of the parameters.
+        device: Where that share is.
+        dp_rank: Which share of each batch this rank takes.
+        dp_size: The number of those shares.
+        skipped: Whether the last `forward_backward` met a value that is not finite, and so left no gradients.
+    """
+
+    def __init__(self, module: nn.Module, rewritten: Rewritten) -> None:
+        mesh = rewritten.state.mesh
+        self.module: Any = module
+        self.device, self.dp_rank, self.dp_size = mesh.device, mesh.dp.rank, mesh.dp.size
+        self.skipped = False
+        self._running: Executor | None = Executor(rewritten)
+        rewritten.owner = self
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        layout: Layout | None = None,
+        options: Options | None = None,
+        model_class: type | None = None,
+        *,
+        policy: Policy | None = None,
+        config: Any = None,
+        lora: Any = None,
+    ) -> ParallelModel:
+        """Read only this rank's share of a saved model. As in transformers, it starts in evaluation mode.
+
+        Args:
+            name: A folder or a hub name, with weights in safetensors.
+            layout: Where the parts go.
+            options: How they compute.
+            model_class: The class to build, if not the one that was saved. Weights that the files lack are
+                initialised from torch's seed on rank 0.
+            policy: A policy to use in place of the registered one.
+            config: A config to use in place of the saved one.
+            lora: A `peft.LoraConfig`, for new adapters.
+        """
+        layout, options = with_defaults(layout, options)
+        source = Pretrained(name, config, model_class, lora)
+        rewritten = plan_and_rewrite(core_of(source.model), policy, layout, options, alone=False)
+        parallel = cls(source.model, rewritten)
+        source.fill(parallel._executor.shards, rewritten.parameter_rules)
+        return parallel
+
+    @property
+    def _executor(self) -> Executor:
+        if self._running is None:
+            raise ModelError("This ParallelModel has been restored. Use the model that restore returned.")
+        return self._running
+
+    @property
+    def loss_scale(self) -> float:
+        """What the loss is multiplied by in the backward pass: 1 unless the precision is fp16."""
+        return self._executor.scale.value if self._executor.scale else 1.0
+
+    def train(self, mode: bool = True) -> ParallelModel:
+        """Switch dropout, LayerDrop, SpecAugment and recomputation on, or off."""
+        self.module.train(mode)
+        return self
+
+    def eval(self) -> ParallelModel:
+        """`train(False)`."""
+        return self.train(False)
+
+    def freeze(self, pattern: str) -> None:
+        """Stop training the parameters whose name matches a shell-style `pattern`, such as "*encoder.*"."""
+        shards = self._executor.shards
+        names = [p.name for p in shards.placements if any(fnmatchcase(path, pattern) for path in p.paths)]
+        if not names:
+            raise OptionError(f"No parameter matches {pattern!r}. Their names are like {shards.placements[0].name}.")
+        for name in names:
+            shards.model.get_parameter(name).requires_grad_(False)
+
+    def parameter_groups(self, weight_decay: float | None = None) -> list[dict[str, Any]]:
+        """This rank's trainable parameters, for an optimiser that treats each number alone, such as AdamW or SGD.
+
+        With `weight_decay`, matrices get it, and biases and norms go in a second group that does not.
+        """
+        parameters = [parameter for parameter in self._executor.shards.parameters() if parameter.requires_grad]
+        if weight_decay is None:
+            return [{"params": parameters}]
+        return [
+            {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": weight_decay},
+            {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
+        ]
+
+    def forward_backward(self, batch: Mapping[str, Any], loss_fn: LossFunction | None = None) -> Tensor:
+        """Add the gradients of the stock model's loss on the whole global batch to `.grad`, and return that loss.
+
+        If the loss or any gradient is not finite, every `.grad` on every rank is None and `skipped` is true.
+
+        Args:
+            batch: This data-parallel rank's rows, as the model's keyword arguments, labels included.
+            loss_fn: `loss_fn(outputs, microbatch)` returns a sum and a count. The loss is then the sum of all the
+                sums over that of all the counts.
+        """
+        loss, finite = self._executor.train(batch, loss_fn)
+        self.skipped = not finite
+        return loss
+
+    def loss(self, batch: Mapping[str, Any], loss_fn: LossFunction | None = None) -> Tensor:
+        """What `forward_backward` would return, without the gradients."""
+        return self._executor.evaluate(batch, loss_fn)
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Scale the whole model's gradient down to an L2 norm of `max_norm`. Returns its norm before."""
+        norm = self._executor.gradients.norm()
+        self._executor.gradients.scale(min(max_norm / (float(norm) + 1e-6), 1.0))
+        return norm
+
+    def __call__(self, *args: Any, **inputs: Any) -> Any:
+        """The model's whole outputs for this rank's inputs, without gradients."""
+        return self._executor.call(self._executor.rewritten.model, args, inputs, search=False)
+
+    def generate(self, *args: Any, **inputs: Any) -> Any:
+        """transformers' `generate`, with whole results for this rank's inputs."""
+        model = self._executor.rewritten.model
+        if not model.can_generate():
+            raise ModelError(f"{type(model).__name__} does not generate.")
+        return self._executor.call(model.generate, args, {"synced_gpus": False, **inputs}, search=True)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, merge_lora: bool = False) -> None:
+        """Write an ordinary model from rank 0, a tensor at a time. A PEFT model gives its adapter, unless merged."""
+        saving.save_pretrained(self.module, self._executor.shards, Path(folder), merge_lora)
+
+    def save_checkpoint(
+        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer, extra: Any = None
+    ) -> None:
+        """Write all that training needs to go on, with the JSON data `extra`, to a new folder that all ranks see."""
+        executor = self._executor
+        scale = executor.scale and dataclasses.asdict(executor.scale)
+        progress = {"seed": executor.seed, "draws": executor.draws, "loss_scale": scale, "extra": extra}
+        resume.save(Path(folder), executor.shards, optimizer, progress)
+
+    def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> Any:
+        """Read a checkpoint that was written under any layout. Returns its `extra`."""
+        executor = self._executor
+        progress = resume.load(Path(folder), executor.shards, optimizer)
+        executor.seed, executor.draws = progress["seed"], progress["draws"]
+        if executor.scale and progress["loss_scale"]:
+            executor.scale = LossScale(**progress["loss_scale"])
+        return progress["extra"]
+
+
+def take_apart(parallel: ParallelModel) -> None:
+    """Give every rank the whole parameters, and end the use of `parallel`."""
+    parallel._executor.shards.make_whole()
+    parallel._running = None

@@ -1,0 +1,102 @@
+"""The loss of one global batch, as parts that each microbatch on each rank adds to."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.config import microbatch_count
+from shardwright.errors import DataError, PolicyError, ShardwrightError
+from shardwright.layers.criterion import has_own_loss
+from shardwright.policy import Term
+from shardwright.rewrite.design import usable_microbatches
+from shardwright.training import batches
+from shardwright.training.transforms import Rewritten
+
+LossFunction = Callable[[Any, dict[str, Any]], tuple[Tensor, Any]]
+
+
+class Objective:
+    """One step's microbatches and their losses. Making one is collective, so that a bad share fails on every rank."""
+
+    def __init__(self, rewritten: Rewritten, batch: Any, loss_fn: LossFunction | None) -> None:
+        self._model, self._criterion, self._loss_fn = rewritten.model, rewritten.criterion, loss_fn
+        self._mesh = mesh = rewritten.state.mesh
+        report: Any
+        try:
+            batch = batches.on_device(batch, mesh.device)
+            report = self._inspect(batch, rewritten)
+        except ShardwrightError as error:
+            report = error
+        reports = mesh.dp.gather_objects(report)
+        if errors := [report for report in reports if isinstance(report, ShardwrightError)]:
+            raise errors[0]
+        shares = [rows for rows, _ in reports]
+        if not any(shares):
+            raise DataError("The batch has no rows.")
+        self._rows, self._own_rows = sum(shares), shares[mesh.dp.rank]
+        self._counts = {term: sum(counts.get(term, 0) for _, counts in reports) for _, own in reports for term in own}
+        if 0 in shares:
+            # A rank with no rows still has to take part in FSDP's collectives, so it borrows one.
+            lender = shares.index(max(shares))
+            row = batches.take_rows(batch, self._own_rows, range(1)) if mesh.dp.rank == lender else {}
+            lent = mesh.dp.share_object(batches.fresh(batches.on_device(row, torch.device("cpu"))), lender)
+            batch = batch if self._own_rows else batches.on_device(lent, mesh.device)
+        layout = rewritten.design.layout
+        parts = usable_microbatches(layout, min(microbatch_count(layout), max(shares)))
+        self.batch = batch
+        self._microbatches = batches.split(batch, max(self._own_rows, 1), parts)
+        self.rows = [batches.count_rows(microbatch) for microbatch in self._microbatches]
+        self._settings = (
+            {"use_cache": False} if "use_cache" in inspect.signature(self._model.forward).parameters else {}
+        )
+        self._totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
+
+    def _inspect(self, batch: batches.Batch, rewritten: Rewritten) -> tuple[int, dict[Term, int]]:
+        rows = batches.count_rows(batch)
+        if rewritten.pipeline and len(rewritten.design.anatomy.stacks) > 1 and batch.get("encoder_outputs") is not None:
+            raise DataError("A pipeline runs the encoder itself: pass its inputs, not encoder_outputs.")
+        if self._loss_fn is not None or not rows:
+            return rows, {}
+        if self._criterion is None or has_own_loss(self._model):
+            raise PolicyError(
+                f"{type(self._model).__name__} has no loss that its policy describes. Pass loss_fn(outputs, "
+                "microbatch), which returns a sum and a count."
+            )
+        return rows, {term: self._criterion.count(term, t) for term, t in self._criterion.targets(batch).items()}
+
+    def loss(self, index: int) -> Tensor:
+        """Run the model on a microbatch. Returns its part of the loss, which `finish` may have to rescale."""
+        microbatch = self._microbatches[index]
+        inputs = batches.fresh(microbatch) | self._settings
+        real = index < self._own_rows
+        if self._loss_fn is not None:
+            result = self._loss_fn(self._model(**inputs), microbatch)
+            if not (
+                isinstance(result, tuple) and len(result) == 2 and torch.is_tensor(result[0]) and result[0].numel() == 1
+            ):
+                raise DataError("loss_fn must return a pair: the summed loss as a tensor of one number, and its count.")
+            # The count is not known before the last microbatch, so the rows stand in for it until then.
+            count, real = float(result[1]), real and result[1] > 0
+            loss = result[0].reshape(()) / self._rows
+        else:
+            assert self._criterion is not None
+            _, sums = self._criterion.run(self._model, inputs, self._criterion.targets(microbatch))
+            count = 0.0
+            loss = torch.stack([term.weight * sums[term] / max(self._counts[term], 1) for term in sums]).sum()
+        if not real:
+            return loss * 0
+        if self._mesh.tp.rank == 0:
+            self._totals[0] += loss.detach()
+            self._totals[1] += count
+        return loss
+
+    def finish(self) -> tuple[Tensor, float]:
+        """The whole batch's loss, and the factor that makes the gradients its own. Collective."""
+        total, count = self._mesh.world.sum(self._totals)
+        factor = 1.0 if self._loss_fn is None or not count else self._rows / float(count)
+        return (total * factor).float(), factor

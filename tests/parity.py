@@ -1,0 +1,114 @@
+"""The parity harness: the stock model is the oracle for the loss, every gradient, and the weights after three steps."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+
+import shardwright as sw
+from shardwright.config import world_size
+from shardwright.jobs.comparison import TOLERANCE, relative_errors, stock_loss
+from shardwright.rewrite.placement import even_ranges
+from tests import zoo
+from tests.ranks import run_ranks
+
+CLIP = 0.05
+STEPS = [(5, 7), (3, 9), (1, 6)]  # Rows and length: uneven microbatches, then fewer rows than microbatches or ranks.
+
+
+def assert_close(found, expected, what, tolerance=TOLERANCE):
+    name, error = next(iter(relative_errors(found, expected).items()))
+    assert error <= tolerance, f"{what}: {name} is off by {error:.2e}"
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def weights(model):
+    return {name: tensor.detach() for name, tensor in model.state_dict().items()}
+
+
+def whole_gradients(parallel):
+    """Every gradient, whole, with the model left parallel."""
+    shards, found = parallel._executor.shards, {}
+    for placement in shards.placements:
+        parameter = shards.model.get_parameter(placement.name)
+        has = {
+            has
+            for held, has in shards.mesh.world.gather_objects((placement in shards.held, parameter.grad is not None))
+            if held
+        }
+        assert len(has) == 1, f"only some holders of {placement.name} have its gradient"
+        whole = shards.gather(placement, parameter.grad) if has.pop() else None
+        found[placement.name] = None if whole is None else whole.clone()
+    return shards.mesh.world.share_object(found)
+
+
+def share_of(batch, parallel):
+    run = even_ranges(len(next(iter(batch.values()))), parallel.dp_size)[parallel.dp_rank]
+    return {name: value[run.start : run.stop] if torch.is_tensor(value) else value for name, value in batch.items()}
+
+
+def oracle_loss(model, batch, loss_fn=None):
+    outputs = model(**copy.deepcopy(batch))
+    if loss_fn is None:
+        return stock_loss(outputs)
+    total, count = loss_fn(outputs, batch)
+    return total / count
+
+
+def core(model):
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def check_rank(name, layout, options=None, *, config=None, prepare=None, inputs=None, loss_fn=None, policy=None):
+    stock = zoo.build(name, **config or {})
+    stock = prepare(stock) if prepare else stock
+    parallel = sw.parallelize(copy.deepcopy(stock), layout, options, policy=policy)
+    loss_fn = loss_fn or zoo.loss_fn_for(name)
+    optimizers = [
+        torch.optim.SGD(parameters, lr=5.0) for parameters in (stock.parameters(), parallel.parameter_groups())
+    ]
+    for step, (rows, length) in enumerate(STEPS):
+        batch = zoo.batch_for(name, step, rows, length)
+        batch = inputs(batch) if inputs else batch
+        expected = oracle_loss(stock, batch, loss_fn)
+        expected.backward()
+        loss = parallel.forward_backward(share_of(batch, parallel), loss_fn)
+        assert_close({"loss": loss}, {"loss": expected.detach()}, f"{name}, step {step}")
+        assert_close(whole_gradients(parallel), gradients(core(stock)), f"{name}, gradients at step {step}")
+        norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), CLIP)
+        assert norm > CLIP
+        assert_close({"norm": parallel.clip_grad_norm_(CLIP)}, {"norm": norm}, f"{name}, step {step}")
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    expected = oracle_loss(stock, batch, loss_fn).detach()
+    assert_close(
+        {"loss": parallel.loss(share_of(batch, parallel), loss_fn)}, {"loss": expected}, f"{name}, no gradients"
+    )
+    restored = sw.restore(parallel)
+    assert [type(module) for module in restored.modules()] == [type(module) for module in stock.modules()]
+    assert_close(weights(restored), weights(stock), f"{name}, weights")
+    assert_close({"loss": oracle_loss(restored, batch, loss_fn).detach()}, {"loss": expected}, f"{name}, restored")
+
+
+def _check(name, layout, options, keywords):
+    assert dist.get_world_size() == world_size(layout)
+    check_rank(name, layout, options, **keywords)
+
+
+def check_parity(name, layout, options=None, **keywords):
+    run_ranks(world_size(layout), _check, name, layout, options, keywords)
+
+
+def label(value):
+    """A short test id for a layout."""
+    if isinstance(value, sw.Layout | sw.Options):
+        default = vars(type(value)())
+        return (
+            ",".join(f"{name}={setting}" for name, setting in vars(value).items() if setting != default[name])
+            or "default"
+        )
+    return None
