@@ -26,22 +26,24 @@ class Kernels:
         dtype: The type of the products and of the caches.
         activations: The type of the tensors that pass between kernels.
         tiled: The backend works in small tiles, so slicing its attention or its head would save no memory.
+        reads_unfilled_slots: `self_attention` masks the cache's empty slots rather than skip them.
     """
 
     tiled = False
+    reads_unfilled_slots = True
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = self.activations = dtype
 
-    def prepare(self, weight: Weight) -> Any:
-        """Turn a matrix into the form that this backend's `linear` and `embed` take."""
+    def prepare(self, weight: Weight, per_token: bool) -> Any:
+        """Turn a matrix into the form that `linear` and `embed` take. `per_token`: it meets few rows at a time."""
         return weight
 
     def restore(self, prepared: Any) -> Weight:
         """Undo `prepare`."""
         return prepared
 
-    def capture(self, function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A faster way to call, again and again, a `function` whose inputs stay at the same addresses.
 
         The result of one call may be overwritten by the next.
@@ -98,7 +100,7 @@ class Kernels:
         if origins is not None:
             cache = cache.gather(0, origins[:, None, None, :, None].expand_as(cache))
         visible = torch.arange(slots, device=qkv.device) <= at[:, None, :, None]
-        return merge_heads(self.attend(packed[:, 0], cache[:, 0], cache[:, 1], visible))
+        return merge_heads(F.scaled_dot_product_attention(packed[:, 0], cache[:, 0], cache[:, 1], visible))
 
     def new_cross_cache(self, windows: int, heads: int, positions: int, width: int, device: torch.device) -> Tensor:
         """One layer's cross cache, for heads of `width`. Only its first dimension, windows, is fixed."""
@@ -114,11 +116,7 @@ class Kernels:
         A backend may skip the windows where `active [windows]` is false, and give their rows any finite value.
         """
         queries = split_heads(q.reshape(len(cache), -1, q.shape[-1]), 1, heads)[:, 0]
-        return merge_heads(self.attend(queries, cache[:, 0], cache[:, 1], None)).reshape(q.shape)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
-        """Attention of a few queries, all `[rows, heads, n, head_width]`: the core of the two cached kernels."""
-        return F.scaled_dot_product_attention(q, k, v, visible)
+        return merge_heads(F.scaled_dot_product_attention(queries, cache[:, 0], cache[:, 1])).reshape(q.shape)
 
 
 def token_slots(starts: Tensor, count: int, slots: int) -> Tensor:

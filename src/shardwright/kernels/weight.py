@@ -48,9 +48,18 @@ class Weight:
         """This weight with `change` applied to each of its tensors."""
         return Weight(**{name: change(tensor) for name, tensor in self.tensors().items()})
 
+    def to(self, dtype: torch.dtype, bias_dtype: torch.dtype | None = None) -> Weight:
+        """This weight with its bias, and its data unless that is packed, in other types."""
+        data = self.data.to(dtype) if self.scale is None else self.data
+        return Weight(data, None if self.bias is None else self.bias.to(bias_dtype or dtype), self.scale, self.zero)
+
     def rows(self, index: slice | Tensor) -> Weight:
         """Some of the outputs, still packed."""
         return self.map(lambda tensor: tensor[index])
+
+    def nibbles(self) -> Tensor:
+        """int4's levels, 0 to 15, as uint8 `[out, in]`."""
+        return torch.stack([self.data & 15, self.data >> 4], -1).flatten(1)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         """The values as a floating-point matrix."""
@@ -58,7 +67,7 @@ class Weight:
             return self.data.to(dtype)
         if self.zero is None:
             return (self.data * self.scale[:, None]).to(dtype)
-        nibbles = torch.stack([self.data & 15, self.data >> 4], -1).reshape(*self.scale.shape, -1)
+        nibbles = self.nibbles().reshape(*self.scale.shape, -1)
         return ((nibbles.float() - self.zero[..., None]) * self.scale[..., None]).flatten(1).to(dtype)
 
 
@@ -85,10 +94,15 @@ def quantize_int4(matrix: Tensor, group_size: int) -> Weight:
         scale = _nonzero(torch.where(least == most, high - low, high / 15 - low / 15))
         zero = (-low / scale).round_().clamp_(0, 15)
         nibbles = (groups / scale).round_().add_(zero).clamp_(0, 15).to(torch.uint8).flatten(1)
-        return nibbles[:, ::2] | nibbles[:, 1::2] << 4, scale[..., 0], zero[..., 0].to(torch.uint8)
+        return pack_nibbles(nibbles), scale[..., 0], zero[..., 0].to(torch.uint8)
 
     data, scale, zero = _in_blocks(matrix, convert)
     return Weight(data, scale=scale, zero=zero)
+
+
+def pack_nibbles(nibbles: Tensor) -> Tensor:
+    """Undo `Weight.nibbles`."""
+    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous()
 
 
 def _nonzero(scale: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -40,6 +41,7 @@ class Decoding:
         self._space.active.zero_()
         self.active.fill_(True)
         self._unchosen: Tensor | None = None
+        self._recorded: dict[Chooser, Callable[[], None]] = {}
 
     @torch.inference_mode()
     def prefill(
@@ -94,8 +96,17 @@ class Decoding:
         that it changes in place, and must not read a tensor on the host.
         """
         for _ in range(count):
-            logits, self._unchosen = self._step() if self._unchosen is None else self._unchosen, None
-            self._choose(choose, logits)
+            if self._unchosen is not None:
+                logits, self._unchosen = self._unchosen, None
+                self._choose(choose, logits)
+            elif self._space.graphs is None:
+                self._choose(choose, self._step())
+            else:
+                logits = self._step()  # Always at the same address.
+                if choose not in self._recorded:
+                    choice = functools.partial(self._choose, choose, logits)
+                    self._recorded[choose] = self._space.graphs.capture(choice, warm_up=False)
+                self._recorded[choose]()
 
     @torch.inference_mode()
     def feed(self, tokens: Tensor, heads: Sequence[tuple[int, int]] = ()) -> tuple[Tensor, Tensor | None]:
@@ -105,6 +116,8 @@ class Decoding:
             The logits `[rows, n, vocab_size]` after each token and, for the `(layer, head)` pairs in `heads`, the
             cross-attention scores before the softmax, `[rows, len(heads), n, audio_positions]`.
         """
+        if tokens.dim() != 2 or len(tokens) != self._rows or not tokens.numel():
+            raise DataError(f"The tokens must have the shape [{self._rows}, n], not {list(tokens.shape)}.")
         self._check(tokens)
         self._take(tokens.shape[1])
         scores: dict[tuple[int, int], Tensor] = {}

@@ -54,7 +54,7 @@ class Encoder(_Side):
     def __call__(self, features: Tensor) -> Tensor:
         """`[windows, mel_bins, frames]` to `[windows, audio_positions, width]`."""
         kernels, weights = self.kernels, self.weights
-        heads = len(self.ranks.share(self.shape.encoder_heads))
+        heads = len(self.ranks.portion(self.shape.encoder_heads))
         x = features.transpose(1, 2).to(kernels.activations)
         x = kernels.linear(_neighbours(x, 1), weights["conv1"], gelu=True)
         positions = weights["positions"].data.expand(len(x), -1, -1)
@@ -71,7 +71,7 @@ class Decoder(_Side):
     @property
     def heads(self) -> range:
         """This rank's attention heads."""
-        return self.ranks.share(self.shape.decoder_heads)
+        return self.ranks.portion(self.shape.decoder_heads)
 
     def fill(self, encoded: Tensor, cross: Sequence[Tensor]) -> None:
         """Project the encoder's output into each layer's cross cache."""
@@ -100,14 +100,14 @@ class Decoder(_Side):
         size = None if kernels.tiled else self.slice_size
         if size is None and self.ranks.size == 1:
             return kernels.linear(x, head, norm=norm).float()
-        share = self.ranks.share(self.shape.vocab_size)
+        share = self.ranks.portion(self.shape.vocab_size)
         logits = x.new_zeros(*x.shape[:-1], self.shape.vocab_size, dtype=torch.float32)
         ours = logits[..., share.start : share.stop]
         if size is None:
             ours.copy_(kernels.linear(x, head, norm=norm))
         else:
             for start in range(0, len(share), size):
-                piece = kernels.prepare(kernels.restore(head).rows(slice(start, start + size)))
+                piece = kernels.prepare(kernels.restore(head).rows(slice(start, start + size)), per_token=True)
                 ours[..., start : start + size] = kernels.linear(x, piece, norm=norm)
         return self.ranks.sum(logits)
 
@@ -126,7 +126,7 @@ class Decoder(_Side):
         table, positions = self.weights["tokens"], self.weights["positions"].data
         if self.ranks.size == 1:
             return self.kernels.embed(tokens, starts, table, positions)
-        share = self.ranks.share(self.shape.vocab_size)
+        share = self.ranks.portion(self.shape.vocab_size)
         local = (tokens - share.start).clamp_(0, len(share) - 1)
         x = self.kernels.embed(local, starts, table, positions)
         return self.ranks.sum(x * (local + share.start == tokens)[..., None])

@@ -15,7 +15,7 @@ GROUP_SIZES = (16, 32, 64, 128)
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeOptions:
-    """How the engine holds and runs a model. An export fixes `dtype` and the quantisation.
+    """How the engine holds and runs a model. An export fixes the quantisation, and gives `dtype` its default.
 
     Attributes:
         device: Where the decoder runs. None is this rank's GPU if there is one, else the CPU.

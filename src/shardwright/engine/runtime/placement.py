@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+from pathlib import Path
 
 import torch
 
 from shardwright.engine.runtime.options import DTYPES, RuntimeOptions
-from shardwright.engine.runtime.ranks import launched_ranks
 from shardwright.errors import OptionError
+from shardwright.kernels.eager import EagerKernels
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.native.backend import NativeKernels
 from shardwright.kernels.native.build import Unavailable, build
+from shardwright.kernels.processor import has_bf16
 
 logger = logging.getLogger(__name__)
 
@@ -22,34 +24,38 @@ def settle(options: RuntimeOptions) -> RuntimeOptions:
     """`options` with a value for every choice that applies, checked against this machine."""
     device = _device("device", options.device)
     encoder_device = device if options.encoder_device is None else _device("encoder_device", options.encoder_device)
-    tp = options.tp or launched_ranks()
+    tp = options.tp or int(os.environ.get("WORLD_SIZE", "1"))
     if tp > 1 and encoder_device != device:
         raise OptionError(
             f"encoder_device='{encoder_device}' conflicts with tp={tp}: each rank has one device. "
             "Leave encoder_device out, or use tp=1."
         )
     on_cpu = "cpu" in (device.type, encoder_device.type)
+    if on_cpu and options.compile and options.dtype == "fp16":
+        raise OptionError("dtype='fp16' conflicts with compile on a CPU. Use dtype='bf16' or 'fp32', or no compile.")
     scope = {None: None, "int8": "all", "int4": "decoder"}[options.quantize]
     return dataclasses.replace(
         options,
         device=device,
         encoder_device=encoder_device,
-        dtype=options.dtype or ("bf16" if on_cpu else "fp16"),
+        dtype=options.dtype or ("fp16" if not on_cpu else "bf16" if has_bf16() else "fp32"),
         quantize_scope=options.quantize_scope or scope,
         group_size=options.group_size or (32 if options.quantize == "int4" else None),
         tp=tp,
     )
 
 
-def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:
-    """The fastest kernels that `options` allow on `device`."""
+def choose_kernels(options: RuntimeOptions, device: torch.device, library: Path | None = None) -> Kernels:
+    """The fastest kernels that `options` allow on `device`. `library` is an export's own build."""
     dtype = DTYPES[str(options.dtype)]
-    if options.compile and device.type == "cpu":
+    if device.type == "cuda":
+        return Kernels(dtype)
+    if options.compile or library:
         try:
-            return NativeKernels(dtype, build())
+            return NativeKernels(dtype, library or build())
         except Unavailable as reason:
             logger.warning("Running without compiled kernels, which is slower: %s.", reason)
-    return Kernels(dtype)
+    return EagerKernels(dtype)
 
 
 def _device(option: str, name: str | torch.device | None) -> torch.device:

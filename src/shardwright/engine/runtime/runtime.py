@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import logging
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +15,8 @@ from torch import Tensor
 
 from shardwright.engine.runtime import weights
 from shardwright.engine.runtime.decoding import Decoding
+from shardwright.engine.runtime.graphs import bucket_size
+from shardwright.engine.runtime.manifest import MANIFEST, Export
 from shardwright.engine.runtime.network import Decoder, Encoder
 from shardwright.engine.runtime.options import RuntimeOptions
 from shardwright.engine.runtime.placement import choose_kernels, settle
@@ -20,7 +24,10 @@ from shardwright.engine.runtime.ranks import Ranks
 from shardwright.engine.runtime.shape import Part, Shape, parts
 from shardwright.engine.runtime.workspace import Workspace
 from shardwright.errors import DataError, ModelError
+from shardwright.kernels.inference import Kernels
 from shardwright.kernels.weight import Weight
+
+logger = logging.getLogger(__name__)
 
 
 class Runtime:
@@ -37,41 +44,55 @@ class Runtime:
     """
 
     def __init__(
-        self, shape: Shape, read: Callable[[Part], Weight], options: RuntimeOptions, folder: Path | None = None
+        self, shape: Shape, read: Callable[[Part], Weight], options: RuntimeOptions, library: Path | None = None
     ) -> None:
         assert isinstance(options.device, torch.device) and isinstance(options.encoder_device, torch.device)
-        self.shape, self.options, self.folder = shape, options, folder
+        self.shape, self.options = shape, options
         self.device, self.encoder_device = options.device, options.encoder_device
+        self.folder: Path | None = None
         self.batch_size: int | None = None
         self.ranks = Ranks.join(options.tp or 1, self.device)
-        devices = {"encoder": self.encoder_device, "decoder": self.device}
-        kernels = {device: choose_kernels(options, device) for device in set(devices.values())}
-        held: dict[str, dict[str, Any]] = {side: {} for side in devices}
+        kernels = {device: choose_kernels(options, device, library) for device in {self.encoder_device, self.device}}
+        held: dict[str, dict[str, Any]] = {"encoder": {}, "decoder": {}}
         for part in parts(shape):
             side, name = part.name.split(".", 1)
-            group_size = options.group_size if weights.is_quantized(part, options) else None
-            weight = self.ranks.cut(part, read(part), group_size).map(
-                lambda tensor, side=side: tensor.to(devices[side])
-            )
-            backend = kernels[devices[side]]
-            if part.kind in ("linear", "convolution"):
-                held[side][name] = backend.prepare(weight)
-            else:
-                held[side][name] = weight.map(lambda tensor, backend=backend: tensor.to(backend.activations))
+            device = self.encoder_device if part.in_encoder else self.device
+            held[side][name] = self._place(part, read(part), kernels[device], device)
         self.encoder = Encoder(
             shape, held["encoder"], kernels[self.encoder_device], self.ranks, options.attention_slice
         )
         self.decoder = Decoder(shape, held["decoder"], kernels[self.device], self.ranks, options.vocabulary_slice)
         self._idle: list[Workspace] = []
+        self._graphed = options.cuda_graphs and self.device.type == "cuda"
+        if self._graphed and self.ranks.size > 1:
+            self._graphed = False
+            logger.info("CUDA graphs are off under tensor parallelism.")
+
+    def _place(self, part: Part, weight: Weight, kernels: Kernels, device: torch.device) -> Any:
+        group_size = weights.group_size_of(part, self.options)
+        weight = self.ranks.cut(part, weight, group_size).map(lambda tensor: tensor.to(device))
+        if not part.is_matrix:
+            return weight.to(kernels.activations)
+        return kernels.prepare(weight.to(kernels.dtype, kernels.activations), part.per_token)
 
     @classmethod
     def load(cls, source: str | Path, options: RuntimeOptions | None = None) -> Runtime:
         """Load a hub name, a `save_pretrained` folder or an export, without importing `transformers`."""
-        options = settle(options or RuntimeOptions())
-        folder, _ = weights.find_folder(source)
-        shape = Shape.from_config(weights.read_json(folder / "config.json"), str(source))
-        read = weights.checkpoint_reader(folder)
-        return cls(shape, lambda part: weights.convert(part, read, options, str(source)), options, folder)
+        options = options or RuntimeOptions()
+        settled = settle(options)  # A mistake is refused before anything is fetched.
+        folder, from_hub = weights.find_folder(source)
+        if (folder / MANIFEST).exists():
+            export = Export(folder)
+            settled = export.settle(options)
+            runtime = cls(export.shape, export.weight, settled, export.library(settled, from_hub))
+            runtime.batch_size = export.batch_size
+        else:
+            shape = Shape.from_config(weights.read_json(folder / "config.json"), str(source))
+            read = weights.checkpoint_reader(folder)
+            shape = dataclasses.replace(shape, tied=weights.is_tied(read))
+            runtime = cls(shape, lambda part: weights.convert(part, read, settled, str(source)), settled)
+        runtime.folder = folder
+        return runtime
 
     @classmethod
     def from_model(cls, model: Any, options: RuntimeOptions | None = None) -> Runtime:
@@ -81,8 +102,7 @@ class Runtime:
             raise ModelError(f"The engine needs a WhisperForConditionalGeneration, not a {source}.")
         settled = settle(options or RuntimeOptions())
         shape, read = Shape.from_config(model.config.to_dict(), source), weights.model_reader(model)
-        head, table = read("proj_out.weight"), read("model.decoder.embed_tokens.weight")
-        shape = dataclasses.replace(shape, tied=head is None or table is None or torch.equal(head, table))
+        shape = dataclasses.replace(shape, tied=weights.is_tied(read))
         return cls(shape, lambda part: weights.convert(part, read, settled, source), settled)
 
     @torch.inference_mode()
@@ -105,10 +125,35 @@ class Runtime:
         size = (self.shape.audio_positions, self.shape.width)
         if encoded.dim() != 3 or encoded.shape[1:] != size or not len(encoded):
             raise DataError(f"The encoder's output must be [windows, {size[0]}, {size[1]}], not {list(encoded.shape)}.")
-        bucket = len(encoded)
-        fitting = [space for space in self._idle if space.windows >= bucket]
-        self._idle.clear()
-        space = fitting[0] if fitting else Workspace(self.decoder, self.device, bucket, self.ranks.size == 1)
+        bucket = bucket_size(len(encoded)) if self._graphed else len(encoded)
+        space = self._reuse(bucket) or Workspace(self.decoder, self.device, bucket, self._graphed)
         decoding = Decoding(space, encoded.to(self.device, self.decoder.kernels.activations), bucket)
         weakref.finalize(decoding, self._idle.append, space)
         return decoding
+
+    def _reuse(self, windows: int) -> Workspace | None:
+        """Take the idle buffers that hold `windows`. Smaller ones met on the way are freed."""
+        with contextlib.suppress(IndexError):
+            while True:
+                if (space := self._idle.pop()).windows >= windows:
+                    return space
+        return None
+
+    def export(
+        self,
+        folder: Path,
+        batch_size: int = 1,
+        max_length: int | None = None,
+        save_files: Callable[[Path], None] | None = None,
+    ) -> None:
+        """Write a self-contained folder, and check it against the eager model.
+
+        Args:
+            folder: A new or empty folder.
+            batch_size: The windows that it decodes together.
+            max_length: Its longest sequence, prompt included. None is the model's.
+            save_files: Writes the configs and the tokenizer into a folder. None copies them from `self.folder`.
+        """
+        from shardwright.engine.runtime.export import write_export  # It imports torch's tracer, which takes seconds.
+
+        write_export(self, folder.expanduser(), batch_size, max_length, save_files)

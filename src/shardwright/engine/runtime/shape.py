@@ -40,6 +40,14 @@ class Shape:
     decoder_hidden: int
     tied: bool = True
 
+    def __post_init__(self) -> None:
+        for name, key in _CONFIG_KEYS.items():
+            if not isinstance(size := getattr(self, name), int) or size < 1:
+                raise ModelError(f"The model's {key} must be a positive whole number, not {size!r}.")
+        for heads in (self.encoder_heads, self.decoder_heads):
+            if self.width % heads:
+                raise ModelError(f"The model's d_model, {self.width}, must divide into its {heads} attention heads.")
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Shape:
         """Read the contents of a `config.json`."""
@@ -50,11 +58,8 @@ class Shape:
             )
         if config.get("activation_function", "gelu") != "gelu":
             raise ModelError(f"{source} has activation_function={config['activation_function']!r}; it must be 'gelu'.")
-        for key in _CONFIG_KEYS.values():
-            if not isinstance(config.get(key), int) or config[key] < 1:
-                raise ModelError(f"The config of {source} needs a positive whole number for {key!r}.")
-        sizes = {name: config[key] for name, key in _CONFIG_KEYS.items()}
-        return cls(**sizes, tied=config.get("tie_word_embeddings", True))
+        sizes = {name: config.get(key) for name, key in _CONFIG_KEYS.items()}
+        return cls(**sizes)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Part:
         name: Its name here and in an export.
         sources: The `transformers` modules whose weights it stacks.
         size: The size of each of those.
-        kind: What it is. Only a "linear" is quantised.
+        kind: What it is.
         split: The dimension that tensor parallelism cuts, if any.
         units: The number of heads, hidden units or tokens along that dimension.
     """
@@ -73,7 +78,7 @@ class Part:
     name: str
     sources: tuple[str, ...]
     size: tuple[int, ...]
-    kind: Literal["linear", "convolution", "norm", "positions"]
+    kind: Literal["linear", "vocabulary", "convolution", "norm", "positions"]
     split: Literal[0, 1] | None = None
     units: int = 0
 
@@ -82,13 +87,28 @@ class Part:
         """Whether it lives on the encoder's device."""
         return self.name.startswith("encoder.")
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether kernels multiply by it."""
+        return self.kind in ("linear", "vocabulary", "convolution")
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether it comes with a bias."""
+        return self.kind not in ("positions", "vocabulary")
+
+    @property
+    def per_token(self) -> bool:
+        """Whether it is read for every token, rather than once a window."""
+        return not self.in_encoder and not self.name.endswith("cross_kv")
+
 
 def parts(shape: Shape) -> Iterator[Part]:
     """Every weight of a model."""
     width, vocabulary = shape.width, (shape.vocab_size, shape.width)
-    yield Part("decoder.tokens", ("decoder.embed_tokens",), vocabulary, "linear", 0, shape.vocab_size)
+    yield Part("decoder.tokens", ("decoder.embed_tokens",), vocabulary, "vocabulary", 0, shape.vocab_size)
     if not shape.tied:
-        yield Part("decoder.head", ("proj_out",), vocabulary, "linear", 0, shape.vocab_size)
+        yield Part("decoder.head", ("proj_out",), vocabulary, "vocabulary", 0, shape.vocab_size)
     yield Part("encoder.conv1", ("encoder.conv1",), (width, shape.mel_bins, 3), "convolution")
     yield Part("encoder.conv2", ("encoder.conv2",), (width, width, 3), "convolution")
     for side, positions, layers, heads, hidden in (

@@ -17,6 +17,21 @@ from shardwright.engine.runtime.shape import Part
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 
+_FETCHED_FILES = [
+    "*.json",
+    "merges.txt",
+    "model.safetensors",
+    "model-*.safetensors",
+    "weights.safetensors",
+    "kernels.so",
+]
+_NEEDED_FILES = [
+    ["model.safetensors"],
+    ["tokenizer.json"],
+    ["generation_config.json"],
+    ["preprocessor_config.json", "processor_config.json"],
+]
+
 Reader = Callable[[str], Tensor | None]
 """Gives the tensor of a name, or None. The tensor may be shared with its source."""
 
@@ -25,14 +40,19 @@ def find_folder(source: str | Path) -> tuple[Path, bool]:
     """The local folder of a model, downloaded if `source` is a hub name, and whether it came from a hub."""
     folder = Path(source).expanduser()
     if folder.is_dir():
-        return folder, any(parent.name.startswith("models--") for parent in folder.resolve().parents)
+        in_hub_cache = any(parent.name.startswith("models--") for parent in folder.resolve().parents)
+        return folder, in_hub_cache or (folder / ".cache" / "huggingface" / "download").exists()
     if folder.exists() or isinstance(source, Path) or source.startswith((".", "/", "~")):
         raise ModelError(f"{source} is not a folder. Give a model's folder, or a hub name like openai/whisper-base.")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    wanted = ["*.json", "merges.txt", "model.safetensors", "model-*.safetensors", "weights.safetensors", "kernels.so"]
     try:
-        return Path(snapshot_download(source, allow_patterns=wanted)), True
+        # A model that was fetched before starts without a word to the hub. Another library may have fetched only a part.
+        if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
+            folder = Path(config).parent
+            if all(any((folder / name).exists() for name in names) for names in _NEEDED_FILES):
+                return folder, True
+        return Path(snapshot_download(source, allow_patterns=_FETCHED_FILES)), True
     except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
@@ -95,6 +115,12 @@ def model_reader(model: torch.nn.Module) -> Reader:
     return state.get
 
 
+def is_tied(read: Reader) -> bool:
+    """Whether the head is the embedding. The weights decide, as the config's flag is not always true to them."""
+    head, table = read("proj_out.weight"), read("model.decoder.embed_tokens.weight")
+    return head is None or table is None or torch.equal(head, table)
+
+
 def convert(part: Part, read: Reader, options: RuntimeOptions, source: str) -> Weight:
     """Make one weight from a checkpoint's tensors. `options` has no open choices."""
 
@@ -118,29 +144,35 @@ def convert(part: Part, read: Reader, options: RuntimeOptions, source: str) -> W
     if part.kind == "convolution":  # A product with three neighbouring frames, laid end to end.
         matrix = matrix.transpose(1, 2).flatten(1)
     bias = None
-    if has_bias(part):
+    if part.has_bias:
         unbiased = matrix.new_zeros(part.size[0])
         biases = [unbiased if name.endswith("k_proj") else take(f"{name}.bias", part.size[:1]) for name in part.sources]
-        bias = torch.cat(biases).to(dtype)
+        bias = torch.cat(biases).float()
     if not is_quantized(part, options):
-        return Weight(matrix.to(dtype, memory_format=torch.contiguous_format, copy=True), bias)
-    if options.group_size is None:
+        stored = dtype if part.is_matrix else torch.float32
+        return Weight(matrix.to(stored, memory_format=torch.contiguous_format, copy=True), bias)
+    if (group_size := group_size_of(part, options)) is None:
         return dataclasses.replace(quantize_int8(matrix), bias=bias)
-    if part.size[1] % options.group_size:
+    require_whole_groups(part, group_size)
+    return dataclasses.replace(quantize_int4(matrix, group_size), bias=bias)
+
+
+def require_whole_groups(part: Part, group_size: int) -> None:
+    """Refuse a group size that does not divide the inputs of `part`."""
+    if part.size[1] % group_size:
         fitting = [size for size in GROUP_SIZES if part.size[1] % size == 0]
         raise OptionError(
-            f"group_size={options.group_size} does not divide the {part.size[1]} inputs of {part.sources[0]}. "
+            f"group_size={group_size} does not divide the {part.size[1]} inputs of {part.sources[0]}. "
             + (f"Use group_size={fitting[-1]}." if fitting else "Use quantize='int8'.")
         )
-    return dataclasses.replace(quantize_int4(matrix, options.group_size), bias=bias)
-
-
-def has_bias(part: Part) -> bool:
-    """Whether `part` has a bias."""
-    return part.kind != "positions" and part.name not in ("decoder.tokens", "decoder.head")
 
 
 def is_quantized(part: Part, options: RuntimeOptions) -> bool:
     """Whether `options` pack `part`."""
     in_scope = options.quantize_scope == "all" or not part.in_encoder
-    return options.quantize is not None and part.kind == "linear" and in_scope
+    return options.quantize is not None and part.kind in ("linear", "vocabulary") and in_scope
+
+
+def group_size_of(part: Part, options: RuntimeOptions) -> int | None:
+    """The group size of `part` if it is int4. The vocabulary stays int8: in int4 it alone changes 1 token in 20."""
+    return options.group_size if is_quantized(part, options) and part.kind == "linear" else None

@@ -7,15 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardwright.engine.runtime.graphs import CudaGraphs
 from shardwright.engine.runtime.network import Caches, Decoder
 
 
 class Workspace:
     """Caches for up to `windows` windows. Smaller batches use their first rows, so all share one allocation."""
 
-    def __init__(self, decoder: Decoder, device: torch.device, windows: int, captured: bool) -> None:
+    def __init__(self, decoder: Decoder, device: torch.device, windows: int, graphed: bool) -> None:
         shape = decoder.shape
-        self.decoder, self.device, self.windows, self.captured = decoder, device, windows, captured
+        self.decoder, self.device, self.windows, self._graphed = decoder, device, windows, graphed
         self._head = (len(decoder.heads), shape.audio_positions, shape.width // shape.decoder_heads)
         self.cross = [
             decoder.kernels.new_cross_cache(windows, *self._head, device) for _ in range(shape.decoder_layers)
@@ -26,6 +27,7 @@ class Workspace:
     def _allocate_rows(self, rows: int) -> None:
         shape, (heads, _, width) = self.decoder.shape, self._head
         self._steps: dict[tuple[int, int], Callable[[], Tensor]] = {}
+        self.graphs = CudaGraphs(self.device) if self._graphed else None
         size = (shape.decoder_layers, rows, 2, heads, shape.text_positions, width)
         self.own = torch.empty(size, dtype=self.decoder.kernels.dtype, device=self.device)
         self.tokens = torch.zeros(rows, 1, dtype=torch.int64, device=self.device)
@@ -36,7 +38,7 @@ class Workspace:
         """Make room for `rows` empty histories."""
         if rows > len(self.starts):
             self._allocate_rows(rows)
-        if not self.decoder.kernels.tiled:  # Masked slots still enter a product, so they must be finite.
+        if self.decoder.kernels.reads_unfilled_slots:  # Masked slots still enter a product, so they must be finite.
             self.own[:, :rows].zero_()
         self.tokens.zero_()
         self.starts.zero_()
@@ -61,5 +63,8 @@ class Workspace:
             def step() -> Tensor:
                 return decoder.logits(decoder(tokens, caches))
 
-            self._steps[windows, beams] = decoder.kernels.capture(step, self.device) if self.captured else step
+            if self.graphs is not None:
+                self._steps[windows, beams] = self.graphs.capture(step, warm_up=True)
+            else:  # A backend records only its own kernels, so it would leave out the sums over ranks.
+                self._steps[windows, beams] = decoder.kernels.capture(step) if decoder.ranks.size == 1 else step
         return self._steps[windows, beams]()[:, 0]

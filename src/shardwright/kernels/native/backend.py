@@ -42,6 +42,7 @@ class NativeKernels(Kernels):
     """
 
     tiled = True
+    reads_unfilled_slots = False
 
     def __init__(self, dtype: torch.dtype, path: Path) -> None:
         super().__init__(dtype)
@@ -49,16 +50,16 @@ class NativeKernels(Kernels):
         self._library, self._kind = load(path), KINDS[dtype]
         self._pool, self._recording = Pool(), threading.local()
 
-    def prepare(self, weight: Weight) -> Panels:
+    def prepare(self, weight: Weight, per_token: bool) -> Panels:
         panels = pack(weight, self._library.panel_width())
         if panels.sums is not None:
             self._call(_Operation.SUM_WEIGHTS, *panels.arguments())
         return panels
 
     def restore(self, prepared: Panels) -> Weight:
-        return unpack(prepared, self._library.panel_width(), self.dtype)
+        return unpack(prepared, self._library.panel_width())
 
-    def capture(self, function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record the kernels that `function` calls, which must be all that it does, and replay them without Python."""
         self._recording.tape = tape = _Tape()
         try:

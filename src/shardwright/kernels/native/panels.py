@@ -66,13 +66,13 @@ def pack(weight: Weight, width: int) -> Panels:
     )
 
 
-def unpack(panels: Panels, width: int, bias_dtype: torch.dtype) -> Weight:
+def unpack(panels: Panels, width: int) -> Weight:
     """Undo `pack`."""
     groups = panels.inputs // panels.group_size if panels.group_size else 1
     views = _views(panels.words.unflatten(1, (groups, -1)), width, bool(panels.group_size))
     data, *rest = (view.flatten(0, 1)[: panels.outputs].contiguous() for view in views)
     data = data.flatten(1).view(panels.dtype)[:, : panels.inputs].contiguous()
-    bias = None if panels.bias is None else panels.bias[: panels.outputs].to(bias_dtype)
+    bias = None if panels.bias is None else panels.bias[: panels.outputs].clone()
     if rest:
         return Weight(data, bias, *rest)
     return Weight(data, bias, None if panels.scale is None else panels.scale[: panels.outputs].clone())

@@ -1,0 +1,208 @@
+"""Writing an export folder, and checking it before it appears."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.export.passes import move_to_device_pass
+
+import shardwright
+from shardwright.config import require_count
+from shardwright.engine.runtime.manifest import FORMAT, LIBRARY, MANIFEST, QUANTIZATION, VERSION, WEIGHTS, Compiled
+from shardwright.engine.runtime.options import DTYPES
+from shardwright.engine.runtime.programs import EncoderProgram, StepProgram, trace
+from shardwright.engine.runtime.shape import Shape, parts
+from shardwright.errors import OptionError, StorageError
+from shardwright.kernels.native.build import Unavailable, build
+from shardwright.kernels.processor import instruction_set, processor_name
+
+if TYPE_CHECKING:
+    from shardwright.engine.runtime.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+MAX_BATCH, MIN_LENGTH = 256, 16
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "normalizer.json"),
+)
+_CHECKED_STEPS = 4
+# Rounding alone stays well under these shares of the logits' spread, and a wrong weight or kernel is well over them.
+_EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 0.25
+
+
+def require_free(folder: Path) -> None:
+    """Refuse a target that holds anything."""
+    try:
+        taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as error:
+        raise StorageError(f"Cannot write an export to {folder}: {error}.") from error
+    if taken:
+        raise StorageError(f"{folder} already exists and is not an empty folder. Export to a new one, or remove it.")
+
+
+def write_export(
+    runtime: Runtime, folder: Path, batch_size: int, max_length: int | None, save_files: Callable[[Path], None] | None
+) -> None:
+    """See `Runtime.export`."""
+    shape, options = _exported_shape(runtime, batch_size, max_length), runtime.options
+    on_gpu = runtime.device.type == "cuda"
+    with _staging(folder) as stage:
+        if save_files is not None:
+            save_files(stage)
+        elif runtime.folder is not None:
+            for name in _MODEL_FILES:
+                if (runtime.folder / name).exists():
+                    shutil.copyfile(runtime.folder / name, stage / name)
+        logger.info("Writing the weights.")
+        tensors = _stored_tensors(runtime, shape)
+        save_file(tensors, stage / WEIGHTS)
+        compiled = _copy_library(runtime, stage)
+        logger.info("Tracing the encoder and the decode step.")
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "shape": dataclasses.asdict(shape),
+            "batch_size": batch_size,
+            **{name: getattr(options, name) for name in ("dtype", *QUANTIZATION)},
+            "versions": {"shardwright": shardwright.__version__, "torch": str(torch.__version__)},
+            "hardware": torch.cuda.get_device_name(runtime.device) if on_gpu else processor_name(),
+            "compiled": compiled and dataclasses.asdict(compiled),
+            "programs": _write_programs(stage, shape, DTYPES[str(options.dtype)], tensors, batch_size),
+        }
+        (stage / MANIFEST).write_text(json.dumps(manifest))
+        logger.info("Checking the export against the eager model.")
+        manifest["check"] = _check(runtime, stage, shape, tensors, batch_size)
+        (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        shutil.copymode(stage / MANIFEST, stage / WEIGHTS)  # safetensors writes files that only their owner can read.
+
+
+def _exported_shape(runtime: Runtime, batch_size: int, max_length: int | None) -> Shape:
+    if runtime.ranks.size > 1:
+        raise OptionError(f"export conflicts with tp={runtime.ranks.size}: it needs the whole model. Use tp=1.")
+    require_count("batch_size", batch_size)
+    if batch_size > MAX_BATCH:
+        raise OptionError(f"An export's batch_size must be at most {MAX_BATCH}, not {batch_size}.")
+    if max_length is None:
+        return runtime.shape
+    require_count("max_length", max_length, MIN_LENGTH)
+    if max_length > runtime.shape.text_positions:
+        raise OptionError(f"max_length must be at most the model's {runtime.shape.text_positions}, not {max_length}.")
+    return dataclasses.replace(runtime.shape, text_positions=max_length)
+
+
+@contextlib.contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """A place to write in. Its files move to `folder` if all goes well, the manifest last."""
+    require_free(folder)
+    existed = folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as name:
+            yield Path(name)
+            for path in sorted(Path(name).iterdir(), key=lambda path: path.name == MANIFEST):
+                path.rename(folder / path.name)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"Cannot write an export to {folder}: {error}.") from error
+    finally:
+        if not existed:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # Succeeds only if nothing was written.
+
+
+def _stored_tensors(runtime: Runtime, shape: Shape) -> dict[str, Tensor]:
+    tensors = {}
+    for part in parts(shape):
+        side = runtime.encoder if part.in_encoder else runtime.decoder
+        held = side.weights[part.name.partition(".")[2]]
+        weight = side.kernels.restore(held) if part.is_matrix else held.rows(slice(part.size[0]))
+        for field, tensor in weight.tensors().items():
+            small = field == "bias" or not part.is_matrix
+            tensors[f"{part.name}.{field}"] = tensor.to("cpu", torch.float32 if small else None).contiguous()
+    return dict(sorted(tensors.items()))
+
+
+def _copy_library(runtime: Runtime, stage: Path) -> Compiled | None:
+    if "cpu" not in (runtime.device.type, runtime.encoder_device.type):
+        return None
+    try:
+        if runtime.options.dtype == "fp16":
+            raise Unavailable("the CPU kernels do not compute in fp16")
+        shutil.copyfile(build(), stage / LIBRARY)
+    except Unavailable as reason:
+        logger.warning("The export will have no compiled code, and will run slower: %s.", reason)
+        return None
+    return Compiled.of(stage / LIBRARY, str(instruction_set()))
+
+
+def _write_programs(
+    stage: Path, shape: Shape, dtype: torch.dtype, tensors: dict[str, Tensor], windows: int
+) -> dict[str, Any]:
+    encoder, step = EncoderProgram(shape, dtype), StepProgram(shape, dtype)
+    step_inputs = {name: torch.zeros(windows, dtype=torch.int64) for name in ("tokens", "positions")}
+    for name, slots in (("cache", shape.text_positions), ("cross", shape.audio_positions)):
+        step_inputs[name] = torch.empty(step.cache_size(windows, slots), dtype=dtype)
+    described = {}
+    for file, program, inputs in (
+        ("encoder.pt2", encoder, {"features": torch.empty(windows, shape.mel_bins, 2 * shape.audio_positions)}),
+        ("step.pt2", step, step_inputs),
+    ):
+        exported, described[file] = trace(program, tensors, **inputs)
+        with (stage / file).open("wb") as stream:
+            torch.export.save(exported, stream)
+    return described
+
+
+@torch.no_grad()
+def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tensor], windows: int) -> dict[str, float]:
+    """Decode a few tokens with what was written, and give each way's largest error against the eager model."""
+    device, dtype = runtime.device, DTYPES[str(runtime.options.dtype)]
+    frames, bins = torch.arange(2 * shape.audio_positions), torch.arange(shape.mel_bins)[:, None]
+    features = (0.5 * torch.sin(frames / 9 + bins / 5) * torch.cos(frames / 70))[None].to(device)
+    tokens = (torch.arange(1, _CHECKED_STEPS + 1, device=device) * 263 % shape.vocab_size)[:, None]
+    weights = {name: tensor.to(device) for name, tensor in tensors.items()}
+
+    def run_programs(encoder: Callable[..., Any], step: Callable[..., Tensor], rows: int) -> Tensor:
+        _, cross = encoder(weights, features.repeat(rows, 1, 1))
+        cache = cross.new_zeros(*cross.shape[:4], shape.text_positions, cross.shape[5])
+        batch = tokens.repeat(1, rows)
+        return torch.stack([step(weights, row, torch.full_like(row, i), cache, cross) for i, row in enumerate(batch)])
+
+    def run_engine(engine: Runtime) -> Tensor:
+        decoding = engine.start(engine.encode(features))
+        return torch.stack([decoding.step(token).clone() for token in tokens])
+
+    def load_program(file: str) -> Callable[..., Any]:
+        with (stage / file).open("rb") as stream:
+            program = torch.export.load(stream)
+        return (program if device.type == "cpu" else move_to_device_pass(program, device)).module()
+
+    eager = run_programs(EncoderProgram(shape, dtype), StepProgram(shape, dtype), 1)
+    results = {
+        "source": run_engine(runtime),
+        "loaded": run_engine(type(runtime).load(stage, dataclasses.replace(runtime.options, trust_compiled=True))),
+        "programs": run_programs(load_program("encoder.pt2"), load_program("step.pt2"), windows),
+    }
+    exact = dtype == torch.float32 and runtime.options.quantize is None
+    errors = {}
+    for name, logits in results.items():
+        errors[name] = float(((logits - eager).std(2) / eager.std(2)).max())
+        if not errors[name] <= (limit := _EXACT_LIMIT if exact else _ROUNDED_LIMIT):
+            raise StorageError(
+                f"The export failed its check, and was not kept: the {name!r} logits differ from the eager model's "
+                f"by {errors[name]:.2g} of their spread, and the limit is {limit}. Try dtype='fp32'."
+            )
+    return errors
