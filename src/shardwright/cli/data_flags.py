@@ -1,0 +1,58 @@
+"""What the commands that read a manifest share: its flags, and a bar for work that is counted in rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress, TaskID
+
+from shardwright.cli.engine_flags import TEXT, with_flags
+from shardwright.speech.manifest_columns import Columns
+
+Data = Annotated[
+    Path,
+    typer.Argument(
+        help="An audiofolder, NeMo, Common Voice, LJSpeech or LibriSpeech index, or its folder.", show_default=False
+    ),
+]
+SkipBadRows = Annotated[
+    bool, typer.Option("--skip-bad-rows", help="Leave out rows that cannot be used, and count them.")
+]
+
+with_column_flags = with_flags(
+    "column_flags",
+    {
+        "audio_column": (TEXT, "The column of file names. Default: file_name, audio_filepath or path."),
+        "text_column": (TEXT, "The column of transcripts. Default: text, transcription or sentence."),
+        "label_column": (TEXT, "The column of class labels. Default: label."),
+        "language_column": (TEXT, "The column of languages. Default: language or locale."),
+    },
+)
+
+
+def columns_from(column_flags: dict[str, str]) -> Columns:
+    """What `with_column_flags` collected."""
+    return Columns(**{name.removesuffix("_column"): value for name, value in column_flags.items()})
+
+
+def row_counter(progress: Progress, description: str) -> Callable[[int, int], None]:
+    """A callback that shows a bar from its first call on."""
+    tasks: list[TaskID] = []
+
+    def update(done: int, total: int) -> None:
+        if not tasks:
+            tasks.append(progress.add_task(description, total=total, detail="rows"))
+        progress.update(tasks[0], completed=done, total=total)
+
+    return update
+
+
+def quiet_transformers() -> None:
+    """Keep the advice and progress bars that `transformers` gives its own users out of our output."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()

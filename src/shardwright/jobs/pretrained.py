@@ -1,0 +1,36 @@
+"""The parts of a Whisper checkpoint that the jobs read through `transformers`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from shardwright.errors import ModelError
+from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.features import HOP
+
+# The encoder's second convolution has a stride of 2.
+POSITIONS_PER_SECOND = SAMPLE_RATE // HOP // 2
+
+
+def load_part(kind: Any, name: str, **keywords: Any) -> Any:
+    """`kind.from_pretrained(name)`, with an error that a user can act on."""
+    try:
+        return kind.from_pretrained(name, **keywords)
+    except (OSError, ValueError) as error:
+        if Path(name).is_dir():
+            raise ModelError(f"Cannot read the model in {name}: {str(error).splitlines()[0]}") from None
+        raise ModelError(
+            f"{name} is not a folder, and no such model could be fetched from the hub. "
+            "Give a model's folder, or a name such as openai/whisper-small."
+        ) from None
+
+
+def window_frames(config: Any) -> int:
+    """The log-mel frames that the encoder takes."""
+    return 2 * config.max_source_positions
+
+
+def window_seconds(config: Any) -> float:
+    """The longest clip that the encoder takes."""
+    return config.max_source_positions / POSITIONS_PER_SECOND

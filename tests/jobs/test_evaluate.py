@@ -1,0 +1,45 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from shardwright import DataError, ModelError, OptionError
+from shardwright.cli import main
+from shardwright.speech.audio import audio_seconds
+from tests.jobs.small import finetune
+
+
+@pytest.fixture
+def evaluate(monkeypatch):
+    monkeypatch.setattr(main, "show_log", lambda: None)  # It would take the log from the tests that follow.
+    return lambda *words: CliRunner().invoke(main.app, ["evaluate", *map(str, words)], catch_exceptions=False).stdout
+
+
+def test_errors_are_pooled_and_the_worst_clip_is_first(evaluate, example_speech, tmp_path):
+    clips = [example_speech / f"clip-{number}.flac" for number in (2, 7)]
+    texts = ["PLEASE PUT THE GREEN BOX ON THE TABLE NEAR THE WINDOW", "She forgot her keys but the back door was open"]
+    rows = [f"{clip};{text}" for clip, text in zip([*clips, "gone.wav"], [*texts, "x"], strict=True)]
+    (tmp_path / "test.csv").write_text("\n".join(["Take;Said", *rows]))
+    words = [tmp_path / "test.csv", "--model", "openai/whisper-tiny", "--audio-column", "take", "--text-column", "said"]
+    with pytest.raises(DataError, match=r"row 4: .*gone\.wav"):
+        evaluate(*words)
+    report = json.loads(evaluate(*words, "--language", "en", "--dtype", "fp32", "--skip-bad-rows", "--json"))
+    assert (report["wer"], report["cer"]) == pytest.approx((2 / 21, 3 / 99))
+    assert report["audio_seconds"] == pytest.approx(sum(map(audio_seconds, clips)), abs=0.01)
+    assert (report["clips"], report["skipped_rows"], report["seconds"] > 0) == (2, 1, True)
+    assert [(clip["file"], clip["row"], clip["word_errors"]) for clip in report["worst"]] == [(str(clips[1]), 3, 2)]
+
+
+def test_a_classifier_gets_its_accuracy(evaluate, flags, tones, tmp_path):
+    with pytest.raises(ModelError, match="not a classifier"):
+        evaluate(tones, "--model", flags["model"])
+    finetune(flags | {"data": tones, "window": 1, "steps": 40, "learning_rate": 1e-2})
+    rows = [f"{tones}/{hertz}.wav,low" for hertz in (200, 220, 240, 3000)]
+    (tmp_path / "test.csv").write_text("\n".join(["file_name,label", *rows]))
+    words = [tmp_path / "test.csv", "--model", flags["output"]]
+    assert json.loads(evaluate(*words, "--json"))["accuracy"] == 0.75
+    text = evaluate(*words)
+    assert text.startswith("Accuracy 75.00%")
+    assert text.endswith("3000.wav (row 5)\n  expected  low\n  got       high\n")
+    with pytest.raises(OptionError, match="--quantize is for transcription"):
+        evaluate(*words, "--quantize", "int8")
