@@ -54,7 +54,7 @@ _LANGUAGE = Kind("NAME", "a language", lambda text: None if text.lower() in ("no
 # A flag without help is left out of it.
 Flags = Mapping[str, tuple[Kind, str]]
 
-_MODEL_FLAGS: Flags = {
+MODEL_FLAGS: Flags = {
     "model": (
         TEXT,
         f"A hub name, a short name such as small, a model's folder or an export. Default: {DEFAULT_MODEL}.",
@@ -196,7 +196,7 @@ def with_engine_flags(command: Command) -> Command:
 
     parameters = [parameter for name, parameter in own.items() if name not in ("load_engine", "decoding", "model")]
     bare = _with_parameters(run, command, parameters)
-    return with_flags("decoding", _DECODING_FLAGS)(with_flags("placement", _MODEL_FLAGS)(bare))
+    return with_flags("decoding", _DECODING_FLAGS)(with_flags("placement", MODEL_FLAGS)(bare))
 
 
 def _temperatures(first: float, step: float | None) -> list[float]:

@@ -48,9 +48,9 @@ class _Memory:
 
     def __init__(self, runtime: Runtime, states: Tensor) -> None:
         # Beam search repeats each window's states. Those rows share one cross cache.
-        same = (states == states[:1]).flatten(1).all(1).cumprod(0).sum().item()
+        same = int((states == states[:1]).flatten(1).all(1).cumprod(0).sum())
         repeated = same and len(states) % same == 0 and torch.equal(states, states[::same].repeat_interleave(same, 0))
-        self.states, self._beams = states, int(same) if repeated else 1
+        self.states, self._beams = states, same if repeated else 1
         self._decoding, self._device = runtime.start(states[:: self._beams]), runtime.device
         self._cached: Tensor | None = None
 
@@ -120,10 +120,15 @@ class WhisperForConditionalGeneration(WhisperGenerationMixin, WhisperPreTrainedM
         """Refused: there are no `transformers` weights here."""
         raise StorageError("This model is a view of an engine. Save it with engine.export(folder).")
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **state: Any) -> dict[str, Any]:
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        # Private in transformers, and the only way to stop `generate` from making a cache that would stay empty.
+        return False
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         """One step's arguments for `forward`: always the whole sequences."""
         names = ("encoder_outputs", "decoder_attention_mask", "use_cache", "output_attentions")
-        return {"decoder_input_ids": input_ids, "logits_to_keep": 1, **{name: state.get(name) for name in names}}
+        return {"decoder_input_ids": input_ids, "logits_to_keep": 1, **{name: kwargs.get(name) for name in names}}
 
     def forward(
         self,

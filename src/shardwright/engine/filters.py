@@ -36,7 +36,8 @@ def banned_by_phase(vocabulary: Vocabulary, options: TranscribeOptions, device: 
     if options.timestamps:
         first = vocabulary.first_timestamp
         table[:, vocabulary.no_timestamps] = -math.inf
-        table[_START, :first] = table[_OPENED, first:] = table[_CLOSED, : vocabulary.end] = -math.inf
+        table[_START, :first] = table[_OPENED, first:] = table[_CLOSED, :first] = -math.inf
+        table[_CLOSED, vocabulary.end] = 0
         if options.max_initial_timestamp is not None:
             table[_START, first + round(options.max_initial_timestamp / SECONDS_PER_TIMESTAMP) + 1 :] = -math.inf
     return table.to(device)

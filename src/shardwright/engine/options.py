@@ -108,7 +108,9 @@ class TranscribeOptions:
                 raise OptionError(f"{name} must be a list of numbers, such as {example}, not {getattr(self, name)!r}.")
         for token in self.suppress_tokens:
             require_count("Each of suppress_tokens", token, -1)
-        for temperature in self.temperatures or [None]:
+        if not self.temperatures:
+            raise OptionError("temperature is an empty list. Use a number, or one for each attempt, such as (0, 0.5).")
+        for temperature in self.temperatures:
             _require_number("temperature", temperature, 0, 100)
         for seconds in self.clip_timestamps:
             _require_number("Each of clip_timestamps", seconds, 0, 1e9)

@@ -132,7 +132,7 @@ def _decode(source: Any, offset: float) -> Iterator[np.ndarray]:
 
     name = source_name(source)
     with _open(source) as (container, stream):
-        start, tick = stream.start_time or 0, stream.time_base
+        start, tick, formats = stream.start_time or 0, stream.time_base, set(container.format.name.split(","))
         seeking = offset > _SEEK_MARGIN_SECONDS and isinstance(source, str | os.PathLike)
         if seeking and tick:
             with contextlib.suppress(av.FFmpegError):  # Then the samples before the offset are decoded and dropped.
@@ -147,9 +147,10 @@ def _decode(source: Any, offset: float) -> Iterator[np.ndarray]:
                 skip -= output.samples
 
         for frame in _frames(container, stream, name):
-            if setup is None and seeking and tick and frame.pts is not None:
+            # A whole MP4 may have gaps between its packets, so its clock says how far it goes, and not their sum.
+            if tick and frame.pts is not None and ("mp4" in formats or (seeking and setup is None)):
                 seconds = float((frame.pts - start) * tick)
-                skip -= round(seconds * SAMPLE_RATE)
+                skip -= round(seconds * SAMPLE_RATE) if seeking and setup is None else 0
             seconds += frame.samples / frame.sample_rate
             # Joined files and broadcasts change their rate or channels midway.
             if setup != (current := (frame.sample_rate, frame.format.name, frame.layout.name)):
@@ -160,8 +161,7 @@ def _decode(source: Any, offset: float) -> Iterator[np.ndarray]:
         yield from resample(None)
 
         promised = _track_seconds(stream)
-        exact = _EXACT_LENGTH_FORMATS.intersection(container.format.name.split(","))
-        if exact and setup is not None and promised - seconds > _TOLERATED_LOSS_SECONDS:
+        if formats & _EXACT_LENGTH_FORMATS and setup is not None and promised - seconds > _TOLERATED_LOSS_SECONDS:
             raise AudioError(
                 f"{name} is cut short: it holds {seconds:.1f} s of its {promised:.1f} s. "
                 "Copy it again, or convert it to WAV to use what is left."
@@ -175,7 +175,7 @@ def _frames(container: av.container.InputContainer, stream: av.AudioStream, name
     for packet in container.demux(stream):
         try:
             yield from packet.decode()
-        except av.InvalidDataError:
+        except av.FFmpegError:
             lost += float((packet.duration or 0) * (stream.time_base or 0)) or 0.02
             if lost > _TOLERATED_LOSS_SECONDS:
                 raise AudioError(

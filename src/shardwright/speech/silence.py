@@ -25,10 +25,20 @@ def _frames(samples: np.ndarray) -> np.ndarray:
     return np.pad(samples, (0, -len(samples) % FRAME), mode="edge").reshape(-1, FRAME)
 
 
+def _power(frames: np.ndarray) -> np.ndarray:
+    centred = frames - frames.mean(axis=1, keepdims=True)
+    return np.einsum("ij,ij->i", centred, centred) / FRAME
+
+
 def _around(values: np.ndarray, width: int) -> np.ndarray:
-    """For [..., frames], the `width` values around each frame."""
+    """For [..., frames], the `width` values around each frame, as [..., width, frames]."""
     padding = [(0, 0)] * (values.ndim - 1) + [(width // 2, width // 2)]
-    return sliding_window_view(np.pad(values, padding, mode="reflect"), width, axis=-1)
+    return sliding_window_view(np.pad(values, padding, mode="reflect"), values.shape[-1], axis=-1)
+
+
+def loud(samples: np.ndarray) -> np.ndarray:
+    """For each frame, whether it is above -35 dBFS: the part of `sounding` that costs almost nothing."""
+    return _power(_frames(samples)) > _LOUD
 
 
 def sounding(samples: np.ndarray) -> np.ndarray:
@@ -38,14 +48,14 @@ def sounding(samples: np.ndarray) -> np.ndarray:
     way. Digital silence is left out of that comparison, so that noise does not stand out against it.
     """
     frames = _frames(samples)
-    power = frames.var(axis=1)
+    power = _power(frames)
     present = power > _NOTHING
     if present.sum() < _PER_SECOND:  # One short word can be steady too.
         return power > _DITHER
     spectrum = np.fft.rfft(frames[present] * np.hanning(FRAME).astype(np.float32))[:, : _BANDS[-1]]
     bands = np.add.reduceat(spectrum.real**2 + spectrum.imag**2, _BANDS[:-1], axis=1).T
-    levels = sliding_window_view(bands, _SMOOTHING, axis=-1).mean(axis=-1)
-    rises = levels > _RISE * _around(levels, 2 * _PER_SECOND + 1).min(axis=-1)
+    levels = np.stack([np.convolve(band, np.ones(_SMOOTHING), mode="valid") for band in bands])
+    rises = levels > _RISE * _around(levels, 2 * _PER_SECOND + 1).min(axis=-2)
     result = power > _LOUD
     result[present] |= np.pad(rises.any(axis=0), _SMOOTHING // 2, mode="edge")
     return result
@@ -59,7 +69,7 @@ def silences(sound: np.ndarray) -> list[tuple[int, int]]:
 
 def last_pause(samples: np.ndarray) -> int:
     """Where to cut: the middle of the quietest 0.3 s in the last third of `samples`, preferring a late one."""
-    levels = _around(_frames(samples).var(axis=1), 15).mean(axis=-1)
+    levels = _around(_power(_frames(samples)), 15).mean(axis=-2)
     first = len(levels) * 2 // 3
     decibels = 10 * np.log10(levels[first:] + _NOTHING)
     # Half a decibel a second: among like pauses the last wins, which makes fewer pieces.

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.silence import FRAME, last_pause, silences, sounding
+from shardwright.speech.silence import FRAME, last_pause, loud, silences, sounding
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Tape:
                 samples, more = samples[: self._size], len(samples) > self._size
                 if not len(samples):
                     return None
-                gaps = silences(sounding(np.append(before, samples))[len(before) // FRAME :]) if self._gate else []
+                gaps = _gaps(before, samples) if self._gate else []
                 lead = gaps.pop(0)[1] if gaps and gaps[0][0] == 0 else 0
                 if lead >= len(samples) and not more:
                     seek += len(samples)
@@ -109,6 +109,14 @@ class Tape:
         keep = min(start - min(_CONTEXT, start - first) // FRAME * FRAME, end)
         self._held = Window(keep, np.concatenate(blocks)[keep - first :])
         return self._held.samples[: start - keep], self._held.samples[start - keep : stop - keep]
+
+
+def _gaps(before: np.ndarray, samples: np.ndarray) -> list[tuple[int, int]]:
+    """The silences in `samples`, or none if they are all too short to matter."""
+    quiet = silences(loud(samples))
+    if all(end - start < (_LONGEST_GAP if start else min(_LONGEST_LEAD, len(samples))) for start, end in quiet):
+        return []
+    return silences(sounding(np.append(before, samples))[len(before) // FRAME :])
 
 
 class ReadAhead(Generic[T]):
