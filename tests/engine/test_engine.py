@@ -27,6 +27,7 @@ def test_a_file_gives_its_text_language_and_times(tiny, example_speech, spoken):
     samples, text = spoken[0]
     transcript = tiny.transcribe(example_speech / "clip-1.flac", word_timestamps=True, beam_size=2)
     assert (wer(text, transcript), transcript.language, transcript.duration) == (0, "en", len(samples) / 16000)
+    assert 0.5 < transcript.language_probability <= 1
     words = [word for segment in transcript.segments for word in segment.words]
     assert [word.word.strip() for word in words] == transcript.text.split()
     times = [time for word in words for time in (word.start, word.end)]

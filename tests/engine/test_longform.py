@@ -92,6 +92,12 @@ def test_a_piece_that_the_model_left_unfinished_is_resumed_in_order(scripted):
     assert scripted(script, 4, mode="chunked")[0].text == "abc"
 
 
+def test_a_window_with_more_text_than_fits_is_split_and_not_cut_short(scripted):
+    transcript, _ = scripted([{"tokens": [64] * 9, "overflowed": True}, [64], [65]], 3, timestamps=False)
+    first, second = transcript.segments
+    assert transcript.text == "ab" and 0 == first.start < 1 < first.end == second.start < 2 < second.end == 3
+
+
 def test_a_model_tuned_without_timestamps_is_cut_into_pieces_that_cover_the_audio(scripted):
     engine = toy_engine(toy_model(trained_without_timestamps=True))
     transcript, asked = scripted([[64]], 10, engine)

@@ -68,7 +68,7 @@ def plain_search(model, states, prompt, options):
     """Beam search, which with one beam is greedy. Gives the best tokens and their summed log-probability."""
     width, wanted = options.beam_size, round(options.beam_size * options.patience)
     beams, ended = [([], 0.0)], []
-    for _ in range(min(options.max_new_tokens or 20, 40 - len(prompt))):
+    for _ in range(min(options.max_new_tokens or 224, 40 - len(prompt))):
         candidates = [
             (tokens, token, total + logprob)
             for tokens, total in beams
@@ -126,11 +126,21 @@ def test_a_batch_with_ragged_prompts_gives_what_a_plain_search_gives_for_each_wi
         assert result.avg_logprob == pytest.approx(total / (len(tokens) + 1), abs=1e-3)
 
 
-def test_the_toy_model_ends_early_runs_to_its_limit_and_pairs_timestamps(engine):
+def test_the_toy_model_ends_at_many_lengths_and_pairs_timestamps(engine):
     lengths = {len(tokens) for tokens in engine.generate(toy_features(12), "en")}
-    assert 20 in lengths and len(lengths) > 3
+    assert min(lengths) < 15 and len(lengths) > 3
     timed = engine.generate(toy_features(12), "en", timestamps=True)
     assert any(min(pair) >= FIRST for tokens in timed for pair in itertools.pairwise(tokens))
+
+
+def test_only_sound_text_that_runs_out_of_room_counts_as_overflowing(engine):
+    prompts = [[toy.PREVIOUS, *range(30, 62 + extra), toy.START] for extra in (0, 0, 5, 5)]
+    lenient = {"logprob_threshold": None}
+    results = decode(engine, prompts, **lenient)
+    full = [len(prompt) + len(result.tokens) == 40 for prompt, result in zip(prompts, results, strict=True)]
+    assert [result.overflowed for result in results] == full and set(full) == {False, True}
+    for options in ({"max_new_tokens": 1}, {"compression_ratio_threshold": 0.0}):
+        assert not any(result.overflowed for result in decode(engine, prompts, **lenient, **options))
 
 
 def test_no_speech_is_read_at_the_start_token_wherever_it_stands(model, engine):

@@ -104,7 +104,8 @@ def test_json_has_openai_whispers_fields_and_words_only_when_asked_for():
     segment = {"id": 0, "seek": 0, "start": 0, "end": 1, "text": " Grüß", "tokens": [1, 2], **MEASURES}
     plain, timed = (render(transcript_of([(" Grüß", 0, 1)], timed=timed), "json") for timed in (False, True))
     assert "Grüß" in plain
-    assert json.loads(plain) == {"text": "Grüß", "language": "en", "duration": 3.0, "segments": [segment]}
+    whole = {"text": "Grüß", "language": "en", "language_probability": None, "duration": 3.0}
+    assert json.loads(plain) == {**whole, "segments": [segment]}
     assert json.loads(timed)["segments"][0]["words"] == [{"word": " Grüß", "start": 0, "end": 1, "probability": 0.5}]
 
 

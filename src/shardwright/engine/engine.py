@@ -184,7 +184,7 @@ class WhisperEngine:
             codes = given[start : start + self._batch_size]
             prompts = [
                 self._vocabulary.prompt(code, settings.task, bool(settings.timestamps), context)
-                for code in search.fill_languages(encoded, codes)
+                for code, _ in search.fill_languages(encoded, codes)
             ]
             tokens += [result.tokens for result in search.decode(encoded, prompts, [0] * len(prompts))]
             del encoded  # Hands its caches to the next batch.

@@ -47,6 +47,7 @@ class Recording:
 
     def __init__(self, job: Job, index: int, source: AudioSource, language: str | None) -> None:
         self.source, self.language = source, language
+        self.language_probability: float | None = None
         self.error: AudioError | None = None
         self._job, self._index = job, index
         self._segments: list[Segment] = []
@@ -109,6 +110,7 @@ class Recording:
             text="".join(segment.text for segment in self._segments).strip(),
             segments=tuple(self._segments),
             language=self.language,
+            language_probability=self.language_probability,
             duration=(self._length or 0) / SAMPLE_RATE,
         )
 
@@ -152,7 +154,8 @@ def _decode(job: Job, batch: list[tuple[Recording, Track, Window]]) -> None:
 
     found = search.fill_languages(encoded, [recording.language for recording, *_ in batch])
     for (recording, *_), language in zip(batch, found, strict=True):
-        recording.language = recording.language or language  # Its first window speaks for all its pieces.
+        if recording.language is None:  # Its first window speaks for all its pieces.
+            recording.language, recording.language_probability = language
     languages = [str(recording.language) for recording, *_ in batch]
     prompts = [
         vocabulary.prompt(language, options.task, bool(options.timestamps), track.context())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,13 +20,18 @@ from shardwright.errors import ModelError
 
 # A GPU runs ahead of the host until it is asked whether the search is over. A CPU has nothing to run ahead of.
 _CHECK_EVERY = {"cuda": 8, "cpu": 1}
+_WINDOW_TOKENS = 224
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What a window decoded to, and the measures that say whether to believe it."""
+    """What a window decoded to, and the measures that say whether to believe it.
+
+    `overflowed` says that the model was still writing sound text when it ran out of room.
+    """
 
     tokens: list[int]
+    overflowed: bool = False
     temperature: float
     avg_logprob: float
     compression_ratio: float
@@ -61,14 +66,15 @@ class Search:
         self.runtime, self.vocabulary, self.options = runtime, vocabulary, options
         self._banned = banned_by_phase(vocabulary, options, runtime.device)
 
-    def fill_languages(self, encoded: Encoded, given: Sequence[str | None]) -> list[str]:
-        """Each window's `given` language or, where there is none, its likeliest."""
+    def fill_languages(self, encoded: Encoded, given: Sequence[str | None]) -> list[tuple[str, float | None]]:
+        """Each window's `given` language or, where there is none, its likeliest and the probability of that."""
         if all(given):
-            return [str(code) for code in given]
+            return [(str(code), None) for code in given]
         logits, _ = encoded.select(range(len(encoded))).prefill([[self.vocabulary.start]] * len(encoded))
         codes = list(self.vocabulary.languages)
-        likeliest = logits[:, list(self.vocabulary.languages.values())].argmax(1).tolist()
-        return [code or codes[best] for code, best in zip(given, likeliest, strict=True)]
+        shares, likeliest = logits[:, list(self.vocabulary.languages.values())].softmax(1).max(1)
+        found = zip(given, likeliest.tolist(), shares.tolist(), strict=True)
+        return [(code, None) if code else (codes[best], share) for code, best, share in found]
 
     def decode(self, encoded: Encoded, prompts: Sequence[list[int]], seeds: Sequence[int]) -> list[Result]:
         """Search each window, and again at each higher temperature while its text is repetitive or unlikely.
@@ -102,7 +108,7 @@ class Search:
     ) -> list[Result]:
         options, vocabulary, device = self.options, self.vocabulary, self.runtime.device
         positions = self.runtime.shape.text_positions
-        limits = [min(options.max_new_tokens or positions // 2, positions - len(prompt)) for prompt in prompts]
+        limits = [min(options.max_new_tokens or _WINDOW_TOKENS, positions - len(prompt)) for prompt in prompts]
         steps, width = max(limits), options.best_of if temperature else options.beam_size
 
         _, at_start = decoding.prefill(prompts, width, [prompt.index(vocabulary.start) for prompt in prompts])
@@ -123,25 +129,28 @@ class Search:
             if not decoding.active.any():
                 break
         return [
-            self._result(max(hypotheses, key=self._rank), temperature, probability)
-            for hypotheses, probability in zip(chooser.hypotheses(limits), no_speech.tolist(), strict=True)
+            self._result(max(found, key=self._rank), limit, temperature, probability)
+            for found, limit, probability in zip(chooser.hypotheses(limits), limits, no_speech.tolist(), strict=True)
         ]
 
     def _rank(self, hypothesis: Hypothesis) -> float:
         length, alpha = len(hypothesis.tokens), self.options.length_penalty
         return hypothesis.logprob / (max(length, 1) if alpha is None else ((5 + length) / 6) ** alpha)
 
-    def _result(self, best: Hypothesis, temperature: float, no_speech_prob: float) -> Result:
+    def _result(self, best: Hypothesis, limit: int, temperature: float, no_speech_prob: float) -> Result:
         if math.isnan(best.logprob):
             raise ModelError(
                 f"The model's output is not finite in {self.runtime.options.dtype}. "
                 "Its weights or the features hold NaN, or it overflows; dtype='fp32' has the widest range."
             )
         text = self.vocabulary.decode(best.tokens).strip().encode()
-        return Result(
+        result = Result(
             tokens=best.tokens,
             temperature=float(temperature),
             avg_logprob=best.logprob / (len(best.tokens) + 1),
             compression_ratio=len(text) / len(zlib.compress(text)),
             no_speech_prob=no_speech_prob,
         )
+        # A loop also runs to the limit, and a limit that the user set is meant.
+        full = len(best.tokens) == limit and self.options.max_new_tokens is None
+        return replace(result, overflowed=full and not self._needs_retry(result))

@@ -10,12 +10,14 @@ from shardwright.engine.search import Result
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.features import HOP
+from shardwright.speech.silence import last_pause
 from shardwright.speech.transcript import Segment
 from shardwright.speech.windows import Tape, Window
 
 _SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
 # Text that was sampled above this temperature is too doubtful to lead the next window.
 _TRUSTED_TEMPERATURE = 0.5
+_SHORTEST_SPLIT = 2 * SAMPLE_RATE
 
 
 def split_at_timestamps(tokens: list[int], first_timestamp: int) -> tuple[list[list[int]], int | None]:
@@ -69,6 +71,11 @@ class Track:
         window, options, first = self._window, self._options, self._vocabulary.first_timestamp
         assert window is not None
         parts, resume = split_at_timestamps(result.tokens, first) if options.timestamps else ([result.tokens], None)
+        if result.overflowed and resume is None and len(window.samples) > _SHORTEST_SPLIT:
+            # The rest of the text has no timestamp to go on from, so about half of the window is tried again.
+            head = window.samples[: len(window.samples) * 3 // 5]
+            self._window = Window(window.start, head[: last_pause(head)])
+            return
         segments = [self._segment(window, result, tokens) for tokens in parts]
         segments = [segment for segment in segments if segment.text.strip()]
         seek = window.end if resume is None else min(window.start + resume * _SAMPLES_PER_TIMESTAMP, window.end)

@@ -61,10 +61,12 @@ class Transcript:
         text: All of its text.
         segments: The same text in timed pieces.
         language: The code of the spoken language, given or detected. None if it was all silence and none was given.
-        duration: The length of the recording.
+        duration: The length of the recording, up to the end of `clip_timestamps` if there are any.
+        language_probability: If the language was detected, how likely the model found it.
     """
 
     text: str
     segments: tuple[Segment, ...]
     language: str | None
     duration: float
+    language_probability: float | None = None
