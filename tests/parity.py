@@ -2,10 +2,12 @@
 
 import copy
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 import shardwright as sw
+from shardwright.checkpoint.shards import local
 from shardwright.config import world_size
 from shardwright.jobs.comparison import TOLERANCE, relative_errors, stock_loss
 from shardwright.rewrite.placement import even_ranges
@@ -30,19 +32,20 @@ def weights(model):
 
 
 def whole_gradients(parallel):
-    """Every gradient, whole, with the model left parallel."""
-    shards, found = parallel._executor.shards, {}
-    for placement in shards.placements:
-        parameter = shards.model.get_parameter(placement.name)
-        has = {
-            has
-            for held, has in shards.mesh.world.gather_objects((placement in shards.held, parameter.grad is not None))
-            if held
-        }
-        assert len(has) == 1, f"only some holders of {placement.name} have its gradient"
-        whole = shards.gather(placement, parameter.grad) if has.pop() else None
-        found[placement.name] = None if whole is None else whole.clone()
-    return shards.mesh.world.share_object(found)
+    """Every gradient, whole, with the model left parallel. Ranks that hold the same part must agree on it exactly."""
+    shards, own = parallel._executor.shards, {}
+    for placement, parameter in zip(shards.held, shards.parameters(), strict=True):
+        for box in shards.boxes(placement):
+            own[placement.name, box] = (
+                None if parameter.grad is None else local(parameter.grad)[box.local].cpu().numpy()
+            )
+    found, shapes, seen = {}, {placement.name: placement.shape for placement in shards.placements}, {}
+    for parts in shards.mesh.world.gather_objects(own):
+        for (name, box), part in parts.items():
+            assert np.array_equal(seen.setdefault((name, box), part), part), f"the holders of {name} disagree"
+            if part is not None:
+                found.setdefault(name, torch.full(shapes[name], torch.nan))[box.whole] = torch.from_numpy(part)
+    return {name: found.get(name) for name in shapes}
 
 
 def share_of(batch, parallel):

@@ -1,5 +1,6 @@
 """What the fork server imports once, so that each rank starts in a fraction of a second."""
 
+import gc
 import importlib
 
 for module in (
@@ -13,3 +14,4 @@ for module in (
     *(f"transformers.models.{name}.modeling_{name}" for name in ("whisper", "bert", "gpt2", "llama", "t5")),
 ):
     importlib.import_module(module)
+gc.freeze()  # Or each rank's first collection would walk, and so copy, all that was imported.

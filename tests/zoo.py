@@ -32,7 +32,7 @@ CONFIGS = {
     ),
 }  # fmt: skip
 DERIVED = ["Mistral", "Qwen2", "Qwen3", "Gemma"]
-CONFIGS |= dict.fromkeys([*DERIVED, "Gemma2", "Olmo2", "Phi3"], CONFIGS["Llama"])
+CONFIGS |= dict.fromkeys([*DERIVED, "Gemma2"], CONFIGS["Llama"])
 
 _TEXT_HEADS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
 HEADS = {

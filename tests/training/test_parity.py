@@ -36,7 +36,8 @@ def test_heads_need_not_divide_and_key_heads_may_be_fewer_than_ranks(name):
 )
 @pytest.mark.parametrize("name", [*zoo.LEADERS, "WhisperForAudioClassification", "WhisperModel", "WhisperForCausalLM"])
 def test_every_family_matches_under_each_kind_of_parallelism(name, layout):
-    check_parity(name, layout)
+    four_stages = dict(encoder_layers=4, decoder_layers=4) if name.startswith("Whisper") else None
+    check_parity(name, layout, config=four_stages)
 
 
 @pytest.mark.parametrize(

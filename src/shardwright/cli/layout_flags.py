@@ -13,6 +13,12 @@ import typer
 from shardwright.config import Layout, Options
 from shardwright.errors import OptionError
 
+MODEL = Annotated[str, typer.Argument(help="A hub name or a folder.")]
+MODEL_CLASS = Annotated[
+    str | None,
+    typer.Option(help="A class in transformers, such as BertForTokenClassification. Default: the saved one."),
+]
+
 _FLAGS: dict[str, tuple[Any, str]] = {
     "tp": (int, "Tensor-parallel ranks: each layer is split between them."),
     "pp": (int, "Pipeline ranks: each holds some of the layers."),

@@ -109,6 +109,11 @@ def process_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
 
 
+def world_group() -> Group:
+    """All the processes, once they have been joined."""
+    return Group.of(dist.group.WORLD) if dist.is_initialized() else Group()
+
+
 def join_processes(on_gpu: bool = False) -> torch.device:
     """Start the process group if there should be one and is none. Returns this rank's device.
 
@@ -137,7 +142,7 @@ def connect(layout: Layout, on_gpu: bool = False) -> Mesh:
         return Mesh(device, Group(), Group(), Group(), Group())
     devices = init_device_mesh(device.type, (layout.pp, layout.dp, layout.tp), mesh_dim_names=("pp", "dp", "tp"))
     pp, dp, tp = (Group.of(devices.get_group(axis)) for axis in ("pp", "dp", "tp"))
-    return Mesh(device, Group.of(dist.group.WORLD), pp, dp, tp, devices)
+    return Mesh(device, world_group(), pp, dp, tp, devices)
 
 
 def _disconnect() -> None:

@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 
 TOLERANCE = 1e-4
-# A key's bias has no gradient in exact arithmetic, so its computed one is rounding alone. A tensor far smaller than
-# the largest is therefore measured against this share of the largest.
-_FLOOR = 1e-3
+# Some gradients, such as that of a key's bias, are zero in exact arithmetic. In fp32 they come out as rounding noise
+# of about 1e-7 of the largest tensor, in the stock model too, and have no relative error to speak of.
+_NOISE, _SCALE_FOR_NOISE = 1e-6, 1e-2
 
 
 def relative_errors(found: Mapping[str, Tensor | None], expected: Mapping[str, Tensor | None]) -> dict[str, float]:
     """The relative L2 error of each tensor, the worst first. It is infinite where only one side has a tensor."""
     norms = {name: float(tensor.double().norm()) for name, tensor in expected.items() if tensor is not None}
-    floor = max(_FLOOR * max(norms.values(), default=0.0), torch.finfo(torch.float32).tiny)
+    largest = max([*norms.values(), torch.finfo(torch.float32).tiny])
     errors = {}
     for name in {**expected, **found}:
         ours, theirs = found.get(name), expected.get(name)
         if ours is None or theirs is None or ours.shape != theirs.shape:
             errors[name] = 0.0 if ours is theirs else math.inf
         else:
-            error = float((ours.to(theirs) - theirs).double().norm()) / max(norms[name], floor)
+            error = float((ours.to(theirs) - theirs).double().norm())
+            error /= norms[name] if norms[name] > _NOISE * largest else _SCALE_FOR_NOISE * largest
             errors[name] = error if math.isfinite(error) else math.inf
     return dict(sorted(errors.items(), key=lambda item: -item[1]))
 

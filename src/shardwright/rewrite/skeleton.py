@@ -36,6 +36,14 @@ def build_skeleton(config: Any, model_class: Any = None) -> Any:
         raise ModelError(f"{model_class.__name__} cannot be built from a {type(config).__name__}: {error}") from error
 
 
+def class_named(name: str | None) -> Any:
+    """The model class, or Auto class, that transformers has under `name`."""
+    found = getattr(transformers, name, None) if name else None
+    if name and not (isinstance(found, type) and (issubclass(found, nn.Module) or hasattr(found, "from_config"))):
+        raise ModelError(f"transformers has no model class {name!r}. Give one such as BertForTokenClassification.")
+    return found
+
+
 def read_config(name: str | os.PathLike[str]) -> Any:
     """The config of a model on the hub, or in a folder."""
     try:

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from shardwright.config import Layout, Options
-from shardwright.errors import ModelError, OptionError, PolicyError
+from shardwright.errors import OptionError, PolicyError
 from shardwright.policy import Policy
 from shardwright.rewrite.plan import Plan
 from shardwright.rewrite.skeleton import build_skeleton, core_of, read_config
@@ -70,13 +70,11 @@ def parallelize(
 ) -> ParallelModel:
     """Rewrite `model` in place, keeping only this rank's share of rank 0's weights, in fp32. Every rank calls it.
 
-    It joins the process group that exists, or starts one from torchrun's environment.
+    It joins the process group that exists, or starts one from torchrun's environment. A model on the meta device
+    stays there: its shards can be inspected, but it does not run.
     """
     layout, options = with_defaults(layout, options)
-    core = core_of(model)
-    if empty := next((name for name, parameter in core.named_parameters() if parameter.is_meta), None):
-        raise ModelError(f"{empty} has no values. To load only this rank's share, use ParallelModel.from_pretrained.")
-    return ParallelModel(model, plan_and_rewrite(core, policy, layout, options, alone=False))
+    return ParallelModel(model, plan_and_rewrite(core_of(model), policy, layout, options, alone=False))
 
 
 def restore(model: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwright.checkpoint.shards import Shards
 from shardwright.comm import random
+from shardwright.errors import ModelError
 from shardwright.pipeline.runner import Work
 from shardwright.rewrite.placement import dp_shards
 from shardwright.training import batches
@@ -27,11 +28,12 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Executor:
     """Shards a rewritten model's parameters, and runs it. All methods are collective."""
 
-    def __init__(self, rewritten: Rewritten) -> None:
+    def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
         self.rewritten, self.mesh, design = rewritten, rewritten.state.mesh, rewritten.design
-        self._sharding = Sharding(rewritten)
+        self._sharding = Sharding(rewritten, allocate)
         self.shards = Shards(rewritten.model, design.placements, design.layout, self.mesh)
         self.gradients = Gradients(self.shards)
+        self._empty = next((name for name, p in rewritten.model.named_parameters() if p.is_meta), None)
         self.scale = LossScale() if design.options.precision == "fp16" else None
         self.seed: int = self.mesh.world.share_object(torch.initial_seed())
         self.draws = 0  # Passes so far in training mode, which number the random streams.
@@ -102,6 +104,8 @@ class Executor:
     def _pass(self, inputs: Mapping[str, Any], step: bool) -> Iterator[None]:
         """Set how the layers run. Splitting by position and fp8 are for the `step`s of training only."""
         state, design, model = self.rewritten.state, self.rewritten.design, self.rewritten.model
+        if self._empty:
+            raise ModelError(f"{self._empty} is on the meta device. Load the model with ParallelModel.from_pretrained.")
         settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
         state.every_layer = (
             inputs.get("output_hidden_states") not in (None, False)

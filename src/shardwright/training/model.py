@@ -38,12 +38,12 @@ class ParallelModel:
         skipped: Whether the last `forward_backward` met a value that is not finite, and so left no gradients.
     """
 
-    def __init__(self, module: nn.Module, rewritten: Rewritten) -> None:
+    def __init__(self, module: nn.Module, rewritten: Rewritten, allocate: bool = False) -> None:
         mesh = rewritten.state.mesh
         self.module: Any = module
         self.device, self.dp_rank, self.dp_size = mesh.device, mesh.dp.rank, mesh.dp.size
         self.skipped = False
-        self._running: Executor | None = Executor(rewritten)
+        self._running: Executor | None = Executor(rewritten, allocate)
         rewritten.owner = self
 
     @classmethod
@@ -73,7 +73,7 @@ class ParallelModel:
         layout, options = with_defaults(layout, options)
         source = Pretrained(name, config, model_class, lora)
         rewritten = plan_and_rewrite(core_of(source.model), policy, layout, options, alone=False)
-        parallel = cls(source.model, rewritten)
+        parallel = cls(source.model, rewritten, allocate=True)
         source.fill(parallel._executor.shards, rewritten.parameter_rules)
         return parallel
 

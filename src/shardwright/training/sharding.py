@@ -22,14 +22,15 @@ _FSDP_FLAGS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 
 class Sharding:
-    """Cuts a rewritten model's parameters down to this rank's. Those on the meta device are left to be filled."""
+    """Cuts a rewritten model's parameters down to this rank's. With `allocate`, those on the meta device get memory."""
 
-    def __init__(self, rewritten: Rewritten) -> None:
+    def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
+        self._allocate = allocate
         self._model, self._mesh, self._layout = rewritten.model, rewritten.state.mesh, rewritten.design.layout
         self._holders: list[Any] = []
         pending = {self._model.get_parameter(p.name): p for p in rewritten.design.placements}
         for name, buffer in self._model.named_buffers(remove_duplicate=False):
-            set_by_path(self._model, name, buffer.to(self._mesh.device))
+            set_by_path(self._model, name, buffer if buffer.is_meta else buffer.to(self._mesh.device))
         if dp_shards(self._layout) > 1:
             self._shard_fully(rewritten, pending)
         self._cut(list(pending), pending)
@@ -42,7 +43,8 @@ class Sharding:
                 continue
             held = mesh.pp.rank in placement.pp_ranks
             # Other stages' parameters stay, empty: they still tell the model its device and us whether they train.
-            own = torch.empty(placement.local_shape(mesh.tp.rank) if held else 0, device=mesh.device)
+            device = whole.device if whole.is_meta and not self._allocate else mesh.device
+            own = torch.empty(placement.local_shape(mesh.tp.rank) if held else 0, device=device)
             if not whole.is_meta:
                 values = mesh.world.share(whole.detach().to(mesh.device, torch.float32).contiguous())
                 own = placement.take(values, mesh.tp.rank) if held else own

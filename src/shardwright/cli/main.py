@@ -1,0 +1,42 @@
+"""The `shardwright` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+import shardwright
+from shardwright.cli import evaluate, export, finetune, plan, transcribe, verify
+from shardwright.cli.terminal import console, show_log
+from shardwright.errors import ShardwrightError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (transcribe.transcribe, evaluate.evaluate, finetune.finetune, plan.plan, verify.verify, export.export):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"shardwright {shardwright.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train Hugging Face models across many devices with unchanged results, and run Whisper fast on one."""
+    show_log()
+
+
+def main() -> None:
+    """Run the command. A user's mistake gives one message and exit status 1."""
+    try:
+        app(prog_name="shardwright")
+    except ShardwrightError as error:
+        console.print(f"Error: {error}")
+        sys.exit(1)
