@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwright.kernels.weight import Weight
 
 NORM_EPSILON = 1e-5
-_FP16_LIMIT = torch.finfo(torch.float16).max - 1000
+FP16_LIMIT = torch.finfo(torch.float16).max - 1000
 
 
 class Kernels:
@@ -64,7 +64,7 @@ class Kernels:
         if add is not None:
             y = y.add_(add)
             if y.dtype == torch.float16:  # Whisper's residual stream overflows fp16.
-                y = y.clamp_(-_FP16_LIMIT, _FP16_LIMIT)
+                y = y.clamp_(-FP16_LIMIT, FP16_LIMIT)
         return y
 
     def product(self, x: Tensor, weight: Any) -> Tensor:

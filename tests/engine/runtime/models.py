@@ -1,9 +1,12 @@
 """Small random Whisper models, and the stock model's answers for them."""
 
+import copy
+
 import torch
 from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 from shardwright.engine.runtime import Runtime, RuntimeOptions
+from shardwright.engine.runtime.shape import parts
 
 SIZES = {
     "vocab_size": 203,
@@ -64,3 +67,15 @@ def search_error(runtime, model, beams=1, steps=5):
         decoding.reorder(parents.to(runtime.device))
         logits = decoding.step(tokens.to(runtime.device))
     return float(torch.tensor(errors).max())
+
+
+def rounded_model(model, runtime):
+    """A stock model with the values of the runtime's quantised weights."""
+    rounded = copy.deepcopy(model)
+    for part in parts(runtime.shape):
+        if part.kind in ("linear", "vocabulary"):
+            side = runtime.encoder if part.in_encoder else runtime.decoder
+            values = side.kernels.restore(side.weights[part.name.partition(".")[2]]).dense(torch.float32)
+            for name, rows in zip(part.sources, values.chunk(len(part.sources)), strict=True):
+                rounded.model.get_submodule(name).weight.copy_(rows)
+    return rounded

@@ -68,7 +68,7 @@ def write_export(
                 if (runtime.folder / name).exists():
                     shutil.copyfile(runtime.folder / name, stage / name)
         logger.info("Writing the weights.")
-        tensors = _stored_tensors(runtime, shape)
+        tensors = stored_tensors(runtime, shape)
         save_file(tensors, stage / WEIGHTS)
         compiled = _copy_library(runtime, stage)
         logger.info("Tracing the encoder and the decode step.")
@@ -123,7 +123,8 @@ def _staging(folder: Path) -> Iterator[Path]:
                 folder.rmdir()  # Succeeds only if nothing was written.
 
 
-def _stored_tensors(runtime: Runtime, shape: Shape) -> dict[str, Tensor]:
+def stored_tensors(runtime: Runtime, shape: Shape) -> dict[str, Tensor]:
+    """The contents of the weights file, whatever layout the kernels hold them in."""
     tensors = {}
     for part in parts(shape):
         side = runtime.encoder if part.in_encoder else runtime.decoder

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardwright.config import require_count
+from shardwright.config import require_choice, require_count
 from shardwright.engine.runtime import weights
 from shardwright.engine.runtime.options import DTYPES, RuntimeOptions
 from shardwright.engine.runtime.placement import settle
@@ -57,6 +57,7 @@ class Export:
                 )
             self.shape, self.batch_size = Shape(**content["shape"]), content["batch_size"]
             require_count("batch_size", self.batch_size)
+            require_choice("dtype", content["dtype"], tuple(DTYPES))
             self.stored = RuntimeOptions(**{name: content[name] for name in ("dtype", *QUANTIZATION)})
             self.compiled = content["compiled"] and Compiled(**content["compiled"])
             self._read = weights.file_reader([folder / WEIGHTS])

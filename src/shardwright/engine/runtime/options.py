@@ -58,6 +58,8 @@ class RuntimeOptions:
         for name, values in choices.items():
             if getattr(self, name) is not None:
                 require_choice(name, getattr(self, name), values)
+        for name in ("compile", "cuda_graphs", "trust_compiled"):
+            require_choice(name, getattr(self, name), (True, False))
         for name in ("tp", "group_size", "attention_slice", "vocabulary_slice"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import logging
 import os
 from pathlib import Path
@@ -49,6 +50,12 @@ def choose_kernels(options: RuntimeOptions, device: torch.device, library: Path 
     """The fastest kernels that `options` allow on `device`. `library` is an export's own build."""
     dtype = DTYPES[str(options.dtype)]
     if device.type == "cuda":
+        if options.compile and importlib.util.find_spec("triton"):
+            from shardwright.kernels.gpu.backend import TritonKernels
+
+            return TritonKernels(dtype)
+        if options.compile:
+            logger.warning("Running without compiled kernels, which is slower: Triton is not installed.")
         return Kernels(dtype)
     if options.compile or library:
         try:

@@ -47,7 +47,7 @@ def find_folder(source: str | Path) -> tuple[Path, bool]:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
-        # A model that was fetched before starts without a word to the hub. Another library may have fetched only a part.
+        # A model that was fetched before, and not just in part, starts without a word to the hub.
         if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
             folder = Path(config).parent
             if all(any((folder / name).exists() for name in names) for names in _NEEDED_FILES):

@@ -51,7 +51,8 @@ class NativeKernels(Kernels):
         self._pool, self._recording = Pool(), threading.local()
 
     def prepare(self, weight: Weight, per_token: bool) -> Panels:
-        panels = pack(weight, self._library.panel_width())
+        # A step waits for memory, so its activations can have twice the bits at little cost.
+        panels = pack(weight, self._library.panel_width(), terms=2 if per_token else 1)
         if panels.sums is not None:
             self._call(_Operation.SUM_WEIGHTS, *panels.arguments())
         return panels

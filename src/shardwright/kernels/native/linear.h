@@ -6,6 +6,7 @@ struct Matrix {
   Kind kind;
   const Word* panels;
   i64 panel_words, outputs, inputs, group_size;
+  i64 terms;  // For int8, 2 follows each row of activations with its rounding error, for 16 bits in all.
   const float *scale, *sums, *bias;  // Padded to whole panels. `sums` is each output's sum of unscaled weights.
 };
 
@@ -23,13 +24,15 @@ static void normalize(const float* x, i64 count, const float* gain, const float*
   }
 }
 
+constexpr float FINE = 254;  // Steps of a second term in one step of the first.
+
 struct Range {
   float step, base;  // A quantised activation q stands for base + step * q.
 };
 
-// Write one row of activations as the words that a tile of KIND reads, in whole vectors.
+// Write one row of activations as the words that a tile of KIND reads, in whole vectors. `errors` gets a second term.
 template <Kind KIND>
-static Range encode(const float* x, i64 count, Word* out) {
+static Range encode(const float* x, i64 count, Word* out, Word* errors) {
   if constexpr (KIND == FP32 || KIND == BF16) {
     auto* values = (std::conditional_t<KIND == FP32, float, Half>*)out;
     for (i64 i = 0; i < count; i += LANES) store(values + i, load(x + i, count - i));
@@ -41,18 +44,20 @@ static Range encode(const float* x, i64 count, Word* out) {
       lows = smaller(lows, values), highs = larger(highs, values);
     }
     // Zero lies on the grid: most of a GELU's output is next to it, and a shared rounding error would add up.
-    const float low = -max_of(-lows), step = std::max((max_of(highs) - low) / 255, 1e-30f), inverse = 1 / step;
-    const float zero = std::nearbyint(-low * inverse);
+    const float low = -max_of(-lows), step = std::max((max_of(highs) - low) / 254, 1e-30f), inverse = 1 / step;
+    const float zero = std::ceil(-low * inverse);
     uint8_t* bytes = (uint8_t*)out;
     for (i64 i = 0; i < count; i += LANES) {
       Floats level = smaller(larger(load(x + i, count - i) * inverse + zero, Floats{}), all(255.f));
-      write(bytes + i, __builtin_convertvector(nearest(level) - BYTE_OFFSET, Narrow));
+      const Ints whole = nearest(level);
+      write(bytes + i, to_bytes(whole - BYTE_OFFSET));
+      if (errors) write((uint8_t*)errors + i, to_bytes(nearest((level - to_floats(whole)) * FINE) + 128 - BYTE_OFFSET));
     }
     if constexpr (KIND == INT4) {  // Even inputs meet a word's low nibbles, and odd ones its high nibbles.
       const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
       for (i64 i = 0; i < count; i += 16) write(bytes + i, _mm_shuffle_epi8(read<__m128i>(bytes + i), order));
     }
-    return {step, (BYTE_OFFSET - zero) * step};
+    return {step, (BYTE_OFFSET - zero + (errors ? (BYTE_OFFSET - 128) / FINE : 0)) * step};
   }
 }
 
@@ -71,28 +76,32 @@ struct Linear {
 
   static constexpr i64 BLOCK = 96;  // Rows that are encoded together, and share each pass over the weights.
 
-  template <Kind KIND>
+  template <Kind KIND, int TERMS>
   void block(i64 first_row, i64 count, i64 first_panel, i64 end_panel) const {
     const Matrix m = matrix;
     const i64 words = row_words(KIND, m.inputs), stride = round_up(words, 32) + 16;  // Odd in cache lines.
-    float* normed = scratch(round_up(m.inputs, 16) + count * stride);
+    float* normed = scratch(round_up(m.inputs, 16) + TERMS * count * stride);
     Word* encoded = (Word*)normed + round_up(m.inputs, 16);
     Range ranges[BLOCK];
     for (i64 r = 0; r < count; r++) {
       const float* row = x + (first_row + r) * x_stride;
       if (gain) normalize(row, m.inputs, gain, norm_bias, normed);
-      ranges[r] = encode<KIND>(gain ? normed : row, m.inputs, encoded + r * stride);
+      Word* to = encoded + r * TERMS * stride;
+      ranges[r] = encode<KIND>(gain ? normed : row, m.inputs, to, TERMS == 2 ? to + stride : nullptr);
     }
+    constexpr i64 ROWS = tile_rows(KIND) / TERMS;
     alignas(64) float sums[tile_rows(KIND) * PANEL];
     for (i64 panel = first_panel; panel < end_panel; panel++) {
-      for (i64 top = 0; top < count; top += tile_rows(KIND)) {
-        const i64 height = std::min<i64>(tile_rows(KIND), count - top), at = (first_row + top) * m.outputs;
+      for (i64 top = 0; top < count; top += ROWS) {
+        const i64 height = std::min(ROWS, count - top), at = (first_row + top) * m.outputs;
         const Word* weights = m.panels + panel * m.panel_words;
-        multiply<KIND>({encoded + top * stride, stride, weights, words, sums, PANEL, m.group_size / 4}, height);
+        const Tile tile{encoded + top * TERMS * stride, stride, weights, words, sums, PANEL, m.group_size / 4};
+        multiply<KIND>(tile, height * TERMS);
         for (i64 r = 0; r < height; r++) {
           UNROLL for (int v = 0; v < VECTORS; v++) {
             const i64 column = panel * PANEL + v * LANES, left = m.outputs - column, to = at + r * m.outputs + column;
-            Floats y = load(sums + r * PANEL + v * LANES);
+            Floats y = load(sums + r * TERMS * PANEL + v * LANES);
+            if constexpr (TERMS == 2) y += load(sums + (2 * r + 1) * PANEL + v * LANES) * (1 / FINE);
             if constexpr (KIND >= INT8) y = y * ranges[top + r].step + load(m.sums + column) * ranges[top + r].base;
             if constexpr (KIND == INT8) y *= load(m.scale + column);
             if (m.bias) y += load(m.bias + column);
@@ -105,16 +114,20 @@ struct Linear {
     }
   }
 
-  template <Kind KIND>
+  template <Kind KIND, int TERMS = 1>
   void run() const {
     const i64 threads = omp_get_num_threads(), panels = ceil_div(matrix.outputs, PANEL);
     if (rows >= 48 * threads) {  // Bound by arithmetic: threads take rows.
       const i64 blocks = round_up(ceil_div(rows, BLOCK), threads), height = round_up(ceil_div(rows, blocks), 12);
 #pragma omp for schedule(dynamic)
-      for (i64 row = 0; row < rows; row += height) block<KIND>(row, std::min(height, rows - row), 0, panels);
+      for (i64 row = 0; row < rows; row += height) {
+        block<KIND, TERMS>(row, std::min(height, rows - row), 0, panels);
+      }
     } else {  // Bound by memory: threads take weights.
       const i64 thread = omp_get_thread_num(), first = panels * thread / threads, end = panels * (thread + 1) / threads;
-      for (i64 row = 0; row < rows && first < end; row += BLOCK) block<KIND>(row, std::min(BLOCK, rows - row), first, end);
+      for (i64 row = 0; row < rows && first < end; row += BLOCK) {
+        block<KIND, TERMS>(row, std::min(BLOCK, rows - row), first, end);
+      }
 #pragma omp barrier
     }
   }
@@ -123,7 +136,7 @@ struct Linear {
     switch (matrix.kind) {
       case FP32: return run<FP32>();
       case BF16: return run<BF16>();
-      case INT8: return run<INT8>();
+      case INT8: return matrix.terms == 2 ? run<INT8, 2>() : run<INT8>();
       case INT4: return run<INT4>();
     }
   }

@@ -24,17 +24,18 @@ class Panels:
     outputs: int
     inputs: int
     group_size: int
+    terms: int
     scale: Tensor | None
     sums: Tensor | None
     bias: Tensor | None
 
     def arguments(self) -> list[Tensor | int | None]:
         """The fields of `Matrix` in `linear.h`."""
-        sizes = [self.words.shape[1], self.outputs, self.inputs, self.group_size]
+        sizes = [self.words.shape[1], self.outputs, self.inputs, self.group_size, self.terms]
         return [KINDS[self.dtype], self.words, *sizes, self.scale, self.sums, self.bias]
 
 
-def pack(weight: Weight, width: int) -> Panels:
+def pack(weight: Weight, width: int, terms: int) -> Panels:
     """Lay `weight` out in panels of `width` outputs. Its `sums` are left for the library to fill."""
     count = -(-weight.outputs // width)
     groups = 1 if weight.zero is None else weight.zero.shape[1]
@@ -60,6 +61,7 @@ def pack(weight: Weight, width: int) -> Panels:
         outputs=weight.outputs,
         inputs=weight.inputs,
         group_size=0 if weight.zero is None else weight.inputs // groups,
+        terms=terms,
         scale=padded(weight.scale if weight.zero is None else None),
         sums=None if weight.scale is None else torch.empty(count * width),
         bias=padded(weight.bias),

@@ -60,6 +60,7 @@ INLINE void write(void* to, Vector value, i64 count = LANES) {
 
 INLINE Floats all(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Narrow to_bytes(Ints value) { return __builtin_convertvector(value, Narrow); }
 // bf16, rounded to nearest even, in the high half of each lane.
 INLINE Bits rounded_bits(Floats value) { return ((Bits)value + 0x7fff + ((Bits)value >> 16 & 1)) & 0xffff0000; }
 

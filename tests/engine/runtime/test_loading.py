@@ -1,0 +1,92 @@
+import copy
+import json
+
+import pytest
+import torch
+
+from shardwright.engine.runtime import Runtime, RuntimeOptions
+from shardwright.errors import ModelError, OptionError
+from tests.engine.runtime.models import random_model, runtime_of, search_error
+
+FP32 = RuntimeOptions(device="cpu", dtype="fp32")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("shard", ["1GB", "300KB"])
+def test_a_folder_of_one_file_or_many_gives_the_stock_logits(tmp_path, shard, tied):
+    model = random_model(tie_word_embeddings=tied)
+    model.save_pretrained(tmp_path, max_shard_size=shard)
+    runtime = Runtime.load(tmp_path, FP32)
+    for path in tmp_path.glob("*.safetensors"):
+        path.write_bytes(b"")  # Nothing may still be mapped from the files.
+    assert runtime.shape.tied == tied
+    assert search_error(runtime, model) < 1e-5
+
+
+def test_a_live_model_is_copied(model, compile):
+    live = copy.deepcopy(model)
+    runtime = runtime_of(live, compile=compile)
+    for parameter in live.parameters():
+        parameter.zero_()
+    assert search_error(runtime, model) < 1e-5
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(torch.nan, "fp32"), (-torch.inf, "bf16"), (1e6, "fp16")])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_weights_that_are_not_finite_are_refused_by_name(model, value, dtype, quantize):
+    broken = copy.deepcopy(model)
+    broken.model.decoder.layers[1].fc2.weight[3, 5] = value
+    with pytest.raises(ModelError, match=rf"decoder.layers.1.fc2.weight .* not finite in {dtype}"):
+        runtime_of(broken, dtype=dtype, quantize=quantize)
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "Cannot read .*config.json"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot read the weights"),
+        (lambda folder: change_config(folder, model_type="bert"), "'bert' model"),
+        (lambda folder: change_config(folder, d_model="wide"), "d_model must be a positive whole number"),
+        (lambda folder: change_config(folder, decoder_ffn_dim=64), r"fc1.weight .* \[224, 96\].*\[64, 96\]"),
+        (lambda folder: change_config(folder, encoder_layers=3), "no weight 'encoder.layers.2"),
+    ],
+)
+def test_a_damaged_folder_is_refused_with_the_cause(model, tmp_path, damage, message):
+    model.save_pretrained(tmp_path)
+    damage(tmp_path)
+    with pytest.raises(ModelError, match=message):
+        Runtime.load(tmp_path, FP32)
+
+
+def test_a_missing_folder_and_a_wrong_object_are_refused(tmp_path):
+    with pytest.raises(ModelError, match="is not a folder"):
+        Runtime.load(str(tmp_path / "absent"), FP32)
+    with pytest.raises(ModelError, match="not a str"):
+        Runtime.from_model("openai/whisper-tiny", FP32)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"group_size": 32, "quantize": "int8"}, "group_size=32 conflicts with quantize='int8'"),
+        ({"quantize_scope": "all"}, "quantize_scope='all' conflicts with quantize=None"),
+        ({"dtype": "fp16", "compile": True}, "dtype='fp16' conflicts with compile"),
+        ({"quantize": "int4", "group_size": 64}, "does not divide the 96 inputs.*Use group_size=32"),
+        ({"quantize": "int4", "group_size": 7}, "one of 16, 32, 64, 128"),
+        ({"dtype": "double"}, "one of fp32, bf16, fp16"),
+        ({"compile": "no"}, "compile must be one of True, False"),
+        ({"attention_slice": 0}, "at least 1"),
+        ({"device": "tpu"}, "cpu, cuda"),
+        ({"device": "cuda:99"}, "GPU that is not there"),
+        ({"tp": 2}, "tp=2 needs 2 processes"),
+    ],
+)
+def test_options_that_cannot_be_met_are_refused(model, options, message):
+    with pytest.raises(OptionError, match=message):
+        runtime_of(model, **options)
