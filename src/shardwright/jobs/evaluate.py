@@ -134,7 +134,9 @@ def _load_classifier(
     threads: int | None = None,
     **others: Any,
 ) -> tuple[Any, int]:
-    from transformers import AutoConfig, WhisperForAudioClassification
+    from transformers import WhisperForAudioClassification
+
+    from shardwright.rewrite.skeleton import read_config
 
     if others:
         raise OptionError(f"--{next(iter(others)).replace('_', '-')} is for transcription, and this scores labels.")
@@ -143,7 +145,7 @@ def _load_classifier(
     if threads:
         require_count("threads", threads)
         torch.set_num_threads(threads)
-    if "WhisperForAudioClassification" not in (load_part(AutoConfig, name).architectures or ()):
+    if "WhisperForAudioClassification" not in (read_config(name).architectures or ()):
         raise ModelError(
             f"The data has labels and no transcripts, but {name} is not a classifier. "
             "Give --model the output of `shardwright finetune` on labelled data, or name a --text-column."

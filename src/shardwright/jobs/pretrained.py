@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from shardwright.errors import ModelError
 from shardwright.speech.audio import SAMPLE_RATE
@@ -17,13 +18,8 @@ def load_part(kind: Any, name: str, **keywords: Any) -> Any:
     """`kind.from_pretrained(name)`, with an error that a user can act on."""
     try:
         return kind.from_pretrained(name, **keywords)
-    except (OSError, ValueError) as error:
-        if Path(name).is_dir():
-            raise ModelError(f"Cannot read the model in {name}: {str(error).splitlines()[0]}") from None
-        raise ModelError(
-            f"{name} is not a folder, and no such model could be fetched from the hub. "
-            "Give a model's folder, or a name such as openai/whisper-small."
-        ) from None
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ModelError(f"Cannot read the {kind.__name__} of {name}: {str(error).splitlines()[0]}") from None
 
 
 def window_frames(config: Any) -> int:

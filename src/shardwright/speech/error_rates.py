@@ -39,7 +39,7 @@ def count_errors(reference: str, hypothesis: str, language: str | None) -> Error
         texts = [text.replace(" ", "") for text in texts]
         words = [_spaced(text) for text in texts]
     counts = []
-    for result in (jiwer.process_words(*words), jiwer.process_characters(*texts)):
+    for result in (jiwer.process_words(words[0], words[1]), jiwer.process_characters(texts[0], texts[1])):
         missed = result.substitutions + result.deletions
         counts += [missed + result.insertions, missed + result.hits]
     return Errors(*counts)

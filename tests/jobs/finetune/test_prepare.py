@@ -40,7 +40,7 @@ def mixed(tmp_path, example_speech):
 
 
 def test_all_bad_rows_are_reported_together_and_nothing_is_written(flags, mixed):
-    with pytest.raises(DataError, match="^9 rows cannot be used") as refusal:
+    with pytest.raises(DataError, match=r"^9 rows cannot be used") as refusal:
         prepared(flags | {"data": mixed})
     causes = [
         "gone.wav: No such file",

@@ -14,7 +14,7 @@ from typing import Any
 
 import transformers
 
-from shardwright.comm.mesh import Group, connect
+from shardwright.comm.mesh import Group, join_processes, world_group
 from shardwright.config import Layout, Options, world_size
 from shardwright.engine.options import full_model_name
 from shardwright.engine.vocabulary import Vocabulary
@@ -25,6 +25,7 @@ from shardwright.jobs.finetune.settings import Settings, flag
 from shardwright.jobs.launch import joins_group
 from shardwright.jobs.pretrained import POSITIONS_PER_SECOND, load_part, window_seconds
 from shardwright.jobs.rows import OnProgress, find_problems, refuse_or_skip, usable_clips
+from shardwright.rewrite.skeleton import read_config
 from shardwright.speech.manifest import Clip, Manifest, Problem, read_manifest
 from shardwright.training.api import plan
 
@@ -66,7 +67,7 @@ def prepare(settings: Settings, layout: Layout, options: Options, on_check: OnPr
     if earlier:
         _require_same_run(earlier, record, settings)
 
-    config = load_part(transformers.AutoConfig, settings.model)
+    config = read_config(settings.model)
     if config.model_type != "whisper":
         raise ModelError(
             f"finetune trains Whisper, and {settings.model} is a {config.model_type} model. "
@@ -79,7 +80,9 @@ def prepare(settings: Settings, layout: Layout, options: Options, on_check: OnPr
         config.dropout = settings.dropout
     plan(config, layout, options, model_class=getattr(transformers, objective.model_class))
 
-    world = connect(layout).world if in_group else Group()
+    if in_group:
+        join_processes()
+    world = world_group() if in_group else Group()
     window = window_seconds(config)
     if earlier:  # Decoding a large corpus again would hold up every resume, and could change which rows are in.
         problems = [_problem(data.clips[index], cause) for index, cause in earlier["bad_rows"]]

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from shardwright.comm.mesh import Group
+from shardwright.comm.mesh import Group, world_group
 from shardwright.config import world_size
 from shardwright.errors import JobError, OptionError, StorageError
 from shardwright.jobs.finetune.batches import Batch, clip_features, in_order, load_ahead, shuffled
@@ -58,7 +57,7 @@ class _Run:
         self.folder = RunFolder(job.settings.output)
         self.total = job.settings.total_steps(len(job.clips))
         self.parallel = load_model(job)
-        self.world = Group.of(dist.group.WORLD) if world_size(job.layout) > 1 else Group()
+        self.world = world_group() if world_size(job.layout) > 1 else Group()
         self.first_rank = self.world.rank == 0
         groups = self.parallel.parameter_groups(weight_decay=job.settings.weight_decay)
         self.optimizer = torch.optim.AdamW(groups, weight_decay=job.settings.weight_decay, fused=True)
