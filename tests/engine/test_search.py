@@ -20,9 +20,9 @@ RULES = [
     {"timestamps": False},
     {"timestamps": True},
     {"timestamps": True, "max_initial_timestamp": 0.0, "suppress_blank": False, "suppress_tokens": list(range(200))},
-    {"timestamps": True, "repetition_penalty": 1.5, "suppress_tokens": [-1, *range(250)]},
-    {"timestamps": False, "no_repeat_ngram_size": 2, "suppress_tokens": [-1, *range(250), *range(FIRST - 1, toy.SIZE)]},
-    {"timestamps": False, "no_repeat_ngram_size": 1, "max_new_tokens": 7, "suppress_tokens": list(range(240))},
+    {"timestamps": True, "repetition_penalty": 1.5},
+    {"timestamps": False, "repetition_penalty": 0.4, "no_repeat_ngram_size": 3, "max_new_tokens": 14},
+    {"timestamps": False, "no_repeat_ngram_size": 1},
 ]
 
 
