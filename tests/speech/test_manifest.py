@@ -87,6 +87,12 @@ def test_flags_name_the_columns(tmp_path):
     assert rows(tmp_path, columns=columns, fields=("text", "language")) == [("a.wav", "yes", "fr")]
 
 
+def test_a_language_that_whisper_lacks_can_be_set_aside(tmp_path):
+    write(tmp_path, "metadata.tsv", "path\tsentence\tlocale\na.mp3\tSaluton\teo\n")
+    assert "--language-column none" in read_manifest(tmp_path).problems[0].cause
+    assert rows(tmp_path, columns=Columns(language="none"), fields=("language",)) == [("a.mp3", None)]
+
+
 def test_every_bad_row_is_listed_by_its_line(tmp_path):
     text = 'Title\nfile_name,text,language,offset\na.wav,"x\ny",en\nb.wav,one, two,en,1\n,x\nc.wav,x,Elvish\n'
     path = write(tmp_path, "metadata.csv", text + 'd.wav,"Hi" he said\ne.wav\nf.wav,x,en,"1,234"\ng.wav,x\n')

@@ -28,7 +28,7 @@ with_column_flags = with_flags(
         "audio_column": (TEXT, "The column of file names. Default: file_name, audio_filepath or path."),
         "text_column": (TEXT, "The column of transcripts. Default: text, transcription or sentence."),
         "label_column": (TEXT, "The column of class labels. Default: label."),
-        "language_column": (TEXT, "The column of languages. Default: language or locale."),
+        "language_column": (TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
     },
 )
 

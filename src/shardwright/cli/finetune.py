@@ -127,7 +127,8 @@ class _Display:
         self._pace += (metrics["seconds"] - self._pace) * (_SMOOTHING if self._pace else 1)
         if console.is_terminal:
             if not self.progress.live.is_started:
-                self.progress.reset(self._task, completed=step - 1)  # A resumed run did not do those steps just now.
+                # A resumed run did not do the earlier steps just now.
+                self.progress.reset(self._task, completed=step - 1, total=total)
                 self.progress.speed_estimate_period = 600
                 self.progress.start()
             self.progress.update(self._task, completed=step, total=total, detail=detail)

@@ -19,7 +19,6 @@ from shardwright.speech.manifest_formats import read_records
 
 _FOLDER_INDEXES = ("metadata.csv", "metadata.jsonl", "metadata.tsv")
 _INDEX_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
-_language_code = functools.lru_cache(maxsize=256)(language_code)
 
 
 class Clip(NamedTuple):
@@ -70,7 +69,7 @@ def read_manifest(path: str | os.PathLike[str], columns: Columns | None = None) 
                 if isinstance(fields, str):
                     raise DataError(fields)
                 clips.append(_clip(fields, folder, name, row))
-            except (DataError, OptionError) as error:
+            except DataError as error:
                 problems.append(Problem(name, row, str(error)))
     if not clips and not problems:
         raise DataError(f"{path} lists no recordings. Give it the header file_name,text and a row for each.")
@@ -112,16 +111,28 @@ def _clip(fields: dict[str, str], folder: str, index: str, row: int) -> Clip:
         duration = None if end is None else end - offset
         if duration is not None and duration <= 0:
             raise DataError(f"it ends at {end:g} s, which is not after its start at {offset:g} s.")
+    code, objection = _language(language) if language else (None, None)
+    if objection:
+        raise DataError(objection)
     return Clip(
         os.path.join(folder, audio),
         text,
         None if label is None else sys.intern(label.strip()),
-        _language_code(language) if language else None,
+        code,
         offset or 0.0,
         duration,
         index,
         row,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _language(name: str) -> tuple[str | None, str | None]:
+    """Its code, or why it has none. Finding a near spelling is too slow to do for each of a million rows."""
+    try:
+        return language_code(name), None
+    except OptionError as error:
+        return None, f"{error} For a new language, give --language-column none and a related --language."
 
 
 def _seconds(fields: dict[str, str], role: str) -> float | None:

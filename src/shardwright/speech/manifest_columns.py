@@ -29,7 +29,7 @@ def column_key(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    """The user's own names for columns. None stands for the usual names."""
+    """The user's own names for columns. None stands for the usual names; a `language` of "none" for no column."""
 
     audio: str | None = None
     text: str | None = None
@@ -69,6 +69,8 @@ class Columns:
                 )
             if matches:
                 found[role] = keys.index(matches[0])
+            elif role == "language" and self.language == "none":
+                continue
             elif role == "audio" or getattr(self, role, None) is not None:
                 raise self._missing(role, header)
         if "text" not in found and "label" not in found:

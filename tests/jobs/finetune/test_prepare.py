@@ -113,6 +113,15 @@ def test_other_output_is_never_overwritten_unasked(flags, small_whisper):
     assert (flags["output"] / "notes.txt").read_text() == "mine"
 
 
+def test_with_no_checkpoint_a_resume_starts_afresh_but_spares_a_finished_model(flags):
+    flags |= {"steps": 1, "save_every": 0, "resume": True}
+    finetune(flags)
+    with pytest.raises(OptionError, match="has finished"):
+        prepared(flags)
+    (flags["output"] / "model.safetensors").unlink()
+    assert finetune(flags | {"batch_size": 1}).step == 1
+
+
 def test_a_resume_with_other_data_or_another_order_is_refused(flags, tmp_path):
     finetune(flags | {"steps": 1})
     with pytest.raises(OptionError, match="started with --batch-size 3"):

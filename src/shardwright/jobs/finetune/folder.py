@@ -43,6 +43,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.adapter = path / "adapter"
         self._checkpoints = path / "checkpoints"
+        self._weights = path / "model.safetensors"
         self._lock = path / ".run.lock"
         self._new_record = path / ".run.json"
 
@@ -61,6 +62,13 @@ class RunFolder:
                 f"{self.path} holds another run. Add --resume to continue it or --overwrite to discard it, "
                 "or choose another --output."
             )
+        if not self.checkpoints():
+            if self._weights.exists():
+                raise OptionError(
+                    f"The run in {self.path} has finished, and has no checkpoint to go on from. "
+                    f"To train it further, give --model {self.path} and another --output."
+                )
+            return None
         try:
             record = json.loads(self.record.read_bytes())
             version = record["version"]
@@ -93,7 +101,7 @@ class RunFolder:
                     _remove(checkpoint)
                 for folder in (self._checkpoints, self.tensorboard, self.adapter):
                     shutil.rmtree(folder, ignore_errors=True)
-                (self.path / "model.safetensors").unlink(missing_ok=True)
+                self._weights.unlink(missing_ok=True)
             _write_through(self._new_record, json.dumps({"version": _VERSION, **record}), "w")
             self._new_record.replace(self.record)
 
