@@ -64,6 +64,8 @@ def test_a_file_object_a_pipe_and_an_odd_name_read_like_a_path(tmp_path):
     expected, content = load_audio(path), path.read_bytes()
     for source in (io.BytesIO(content), Pipe(content), str(path.rename(tmp_path / "concat:ü %d?.mp3"))):
         assert np.array_equal(load_audio(source), expected)
+    with pytest.raises(AudioError, match="from a pipe"):
+        load_audio(Pipe(write(tmp_path / "a.m4a", noise(20), codec="aac").read_bytes()))
 
 
 def test_arrays_of_each_kind_give_the_same_samples():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -37,14 +38,14 @@ class Assets:
         # Checkpoints from before generation configs keep those settings in the config.
         generation = read_json(path) if (path := folder / "generation_config.json").exists() else config
         if (folder / "tokenizer.json").exists():
-            tokenizer = read_json(folder / "tokenizer.json")
+            read = functools.partial(read_json, folder.resolve() / "tokenizer.json")
         elif (folder / "vocab.json").exists():
             from transformers import WhisperTokenizer
 
-            tokenizer = json.loads(WhisperTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
+            read = functools.partial(json.loads, WhisperTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
         else:
             raise ModelError(f"{folder} has no tokenizer.json. Add it with the processor's save_pretrained.")
-        return cls(config, generation, Vocabulary(tokenizer, generation, config["vocab_size"]))
+        return cls(config, generation, Vocabulary(read, generation, config["vocab_size"]))
 
     @classmethod
     def from_objects(cls, model: Any, processor: Any) -> Assets:
@@ -58,7 +59,9 @@ class Assets:
             for part in (config, generation, processor):
                 part.save_pretrained(folder)
 
-        vocabulary = Vocabulary(json.loads(backend.to_str()), generation.to_dict(), config.vocab_size)
+        vocabulary = Vocabulary(
+            functools.partial(json.loads, backend.to_str()), generation.to_dict(), config.vocab_size
+        )
         return cls(config.to_dict(), generation.to_dict(), vocabulary, save)
 
     @property

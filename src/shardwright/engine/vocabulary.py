@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import array
 import codecs
 import functools
+import itertools
 import json
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from shardwright.errors import ModelError, OptionError
@@ -26,12 +28,13 @@ class Vocabulary:
     Ids run: text, `end`, the other special tokens, `no_timestamps`, then the timestamps from `first_timestamp`.
 
     Args:
-        tokenizer: The content of its tokenizer.json.
+        read: Gives the content of its tokenizer.json.
         generation: Its generation config.
         size: The number of logits that the model gives.
     """
 
-    def __init__(self, tokenizer: Mapping[str, Any], generation: Mapping[str, Any], size: int) -> None:
+    def __init__(self, read: Callable[[], dict[str, Any]], generation: Mapping[str, Any], size: int) -> None:
+        self._read, tokenizer = read, read()
         special = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
         try:
             self.end: int = special["<|endoftext|>"]
@@ -55,18 +58,19 @@ class Vocabulary:
         self.non_speech: list[int] = list(generation.get("suppress_tokens") or ())
         spellings = tokenizer["model"]["vocab"]
         self.blank = [token for token in (spellings.get("Ġ"), self.end) if token is not None]
-        self._spellings = sorted(spellings, key=spellings.__getitem__)
-        # Without the special tokens, a prompt that spells one stays text. As one string it takes little memory.
-        self._text_only = json.dumps(
-            {**tokenizer, "added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
-        )
+        # One string and its offsets: 50,000 small ones would pin 20 MB of the parser's memory.
+        ordered = sorted(spellings, key=spellings.__getitem__)[: self.end]
+        self._spellings = "".join(ordered)
+        self._offsets = array.array("I", itertools.accumulate(map(len, ordered), initial=0))
 
     @functools.cached_property
     def _encoder(self) -> Any:
         # Only prompts need it, and it costs more to load than all the rest.
         from tokenizers import Tokenizer
 
-        return Tokenizer.from_str(self._text_only)
+        # Without the special tokens, a prompt that spells one stays text.
+        plain: dict[str, Any] = {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        return Tokenizer.from_str(json.dumps(self._read() | plain))
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, all of them text tokens."""
@@ -81,7 +85,7 @@ class Vocabulary:
         return b"".join(map(self._bytes, self.text_tokens(tokens))).decode(errors="replace")
 
     def _bytes(self, token: int) -> bytes:
-        return self._spellings[token].translate(_TO_BYTE).encode("latin-1")
+        return self._spellings[self._offsets[token] : self._offsets[token + 1]].translate(_TO_BYTE).encode("latin-1")
 
     def split_words(self, tokens: Sequence[int], language: str) -> list[tuple[str, int]]:
         """Text tokens as words and punctuation marks, each with its number of tokens.

@@ -101,7 +101,7 @@ def _track_seconds(stream: av.AudioStream) -> float:
 def _open(source: Any) -> Iterator[tuple[av.container.InputContainer, av.AudioStream]]:
     import av
 
-    name = source_name(source)
+    name, hint = source_name(source), ""
     try:
         with contextlib.ExitStack() as stack:
             file = source
@@ -113,6 +113,8 @@ def _open(source: Any) -> Iterator[tuple[av.container.InputContainer, av.AudioSt
                     raise AudioError(f"{name} is empty.")
             elif not isinstance(source.read(0), bytes):
                 raise AudioError(f"{name} is open as text. Open it with mode 'rb'.")
+            if not getattr(file, "seekable", bool)():
+                hint = " Most MP4 and M4A files cannot be read from a pipe: give the file's path."
             # FFmpeg gets bytes and no protocol to fetch more with, so a playlist cannot make it open a file or a URL.
             container = stack.enter_context(
                 av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
@@ -121,7 +123,7 @@ def _open(source: Any) -> Iterator[tuple[av.container.InputContainer, av.AudioSt
                 raise AudioError(f"{name} has no sound track.")
             yield container, container.streams.audio[0]
     except av.FFmpegError as error:
-        raise AudioError(f"{name} is damaged, or is not a recording: {error.strerror}.") from None
+        raise AudioError(f"{name} is damaged, or is not a recording: {error.strerror}.{hint}") from None
     except (OSError, ValueError) as error:
         raise AudioError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
 
