@@ -12,13 +12,13 @@ from shardwright.kernels import native
 
 
 class Floor:
-    """Projections in int8 and attention in the faster of bf16 and fp32 at peak rate; tokens at memory speed."""
+    """Projections and attention at the peak int8 rate, convolutions at the best float one, tokens at memory speed."""
 
     def __init__(self, shape: Shape, threads: int) -> None:
         width, positions = shape.width, shape.audio_positions
         self._weight_bytes = shape.decoder_layers * (6 * width + 2 * shape.decoder_hidden) * width
         self._weight_bytes += shape.vocab_size * width
-        self._cache_bytes = shape.decoder_layers * 2 * positions * width * 2
+        self._cache_bytes = shape.decoder_layers * 2 * positions * width
         with tempfile.TemporaryDirectory() as folder:
             source, program = Path(__file__).with_name("ceilings.cpp"), f"{folder}/ceilings"
             flags = ["-O2", "-std=c++17", "-march=native", "-fopenmp", f"-I{Path(native.__file__).parent}"]
@@ -27,7 +27,8 @@ class Floor:
             answer = subprocess.check_output(command, env={**os.environ, "OMP_NUM_THREADS": str(threads)})
         self.int8, self.bf16, self.fp32, self.bandwidth = map(float, answer.split())
         per_position = shape.encoder_layers * (4 * width + 2 * shape.encoder_hidden) + shape.decoder_layers * 2 * width
-        floating = shape.encoder_layers * 2 * positions + 6 * shape.mel_bins + 3 * width
+        per_position += shape.encoder_layers * 2 * positions
+        floating = 6 * shape.mel_bins + 3 * width
         self.window = 2 * positions * width * (per_position / self.int8 + floating / max(self.bf16, self.fp32))
 
     def seconds(self, windows: float, tokens: int, batch: int = 1) -> float:

@@ -98,6 +98,21 @@ def test_attention_at_lengths_and_widths_that_fill_no_tile(kernels, positions, w
         assert error(kernels.attention(qkv, 3, queries_at_once), expected) < 2 * LIMITS[kernels.dtype]
 
 
+@pytest.mark.parametrize("level", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("positions", "width"), [(1500, 64), (129, 64), (75, 5), (256, 80)])
+def test_int8_attention_stays_near_the_reference_and_keeps_weak_positions(level, positions, width):
+    if not can_run(level):
+        pytest.skip(f"this processor has no {level}")
+    torch.manual_seed(0)
+    kernels, qkv = NativeKernels(torch.float32, build(level), int8_attention=True), torch.randn(2, positions, 6 * width)
+    qkv[..., 2 * width : 4 * width] += 20  # An offset in the keys must cost no precision.
+    assert error(kernels.attention(qkv, 2), REFERENCE.attention(qkv, 2)) < 5e-2
+    # One position weighs 1,000 times each of the others. Only those in its own span may round to zero.
+    qkv = torch.zeros(1, positions, 3 * width)
+    qkv[0, :, 0], qkv[0, 0, width], qkv[0, 128:, 2 * width] = width**0.5, 6.9, 1.0
+    torch.testing.assert_close(kernels.attention(qkv, 1), REFERENCE.attention(qkv, 1), rtol=0.15, atol=1e-3)
+
+
 def test_attention_survives_scores_far_apart(kernels):
     qkv = torch.randn(1, 70, 48)
     qkv[..., :32] = 40 * torch.eye(16).repeat(5, 2)[:70] - 20

@@ -23,6 +23,15 @@ def test_a_folder_of_one_file_or_many_gives_the_stock_logits(tmp_path, shard, ti
     assert search_error(runtime, model) < 1e-5
 
 
+def test_an_old_pickled_checkpoint_loads_only_if_it_holds_plain_tensors(model, tmp_path):
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert search_error(Runtime.load(tmp_path, FP32), model, steps=1) < 1e-5
+    torch.save({"options": FP32}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="more than tensors"):
+        Runtime.load(tmp_path, FP32)
+
+
 def test_a_live_model_is_copied(model, compile):
     live = copy.deepcopy(model)
     runtime = runtime_of(live, compile=compile)
@@ -49,6 +58,7 @@ def change_config(folder, **changes):
     ("damage", "message"),
     [
         (lambda folder: (folder / "config.json").unlink(), "Cannot read .*config.json"),
+        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "only an adapter"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot read the weights"),
         (lambda folder: change_config(folder, model_type="bert"), "'bert' model"),

@@ -30,7 +30,11 @@ class Decoding:
         self.windows, self.beams = len(encoded), 1
         self.active = workspace.active[: self.windows]
         self._space, self._decoder, self._encoded, self._bucket = workspace, workspace.decoder, encoded, bucket
-        self._decoder.fill(encoded, [cache[: self.windows] for cache in workspace.cross])
+        size = 1 if encoded.is_cpu else self.windows  # One window's keys and values stay in a processor's cache.
+        for first in range(0, self.windows, size):
+            self._decoder.fill(
+                encoded[first : first + size], [cache[first : first + size] for cache in workspace.cross]
+            )
         self.reset()
 
     @torch.inference_mode()

@@ -59,7 +59,8 @@ def choose_kernels(options: RuntimeOptions, device: torch.device, library: Path 
         return Kernels(dtype)
     if options.compile or library:
         try:
-            return NativeKernels(dtype, library or build())
+            int8_attention = (options.quantize, options.quantize_scope) == ("int8", "all")
+            return NativeKernels(dtype, library or build(), int8_attention)
         except Unavailable as reason:
             logger.warning("Running without compiled kernels, which is slower: %s.", reason)
     return EagerKernels(dtype)

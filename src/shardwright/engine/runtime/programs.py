@@ -73,5 +73,5 @@ def trace(program: torch.nn.Module, weights: Tensors, **inputs: Tensor) -> tuple
     def describe(tensor: Tensor) -> dict[str, Any]:
         return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
 
-    outputs = [describe(node.meta["val"]) for node in exported.graph.output_node().args[0]]  # type: ignore[union-attr]
+    outputs = [describe(node.meta["val"]) for node in exported.graph.output_node().args[0]]
     return exported, {"inputs": {name: describe(tensor) for name, tensor in inputs.items()}, "outputs": outputs}

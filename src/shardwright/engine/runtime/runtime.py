@@ -87,7 +87,7 @@ class Runtime:
             runtime = cls(export.shape, export.weight, settled, export.library(settled, from_hub))
             runtime.batch_size = export.batch_size
         else:
-            shape = Shape.from_config(weights.read_json(folder / "config.json"), str(source))
+            shape = Shape.from_config(weights.read_config(folder), str(source))
             read = weights.checkpoint_reader(folder)
             shape = dataclasses.replace(shape, tied=weights.is_tied(read))
             runtime = cls(shape, lambda part: weights.convert(part, read, settled, str(source)), settled)
@@ -98,7 +98,7 @@ class Runtime:
     def from_model(cls, model: Any, options: RuntimeOptions | None = None) -> Runtime:
         """Copy the weights of a live `WhisperForConditionalGeneration`, which is left as it is."""
         source = type(model).__name__
-        if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+        if not hasattr(model, "state_dict") or not hasattr(model, "config"):
             raise ModelError(f"The engine needs a WhisperForConditionalGeneration, not a {source}.")
         settled = settle(options or RuntimeOptions())
         shape, read = Shape.from_config(model.config.to_dict(), source), weights.model_reader(model)

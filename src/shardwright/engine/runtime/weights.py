@@ -17,6 +17,7 @@ from shardwright.engine.runtime.shape import Part
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 
+_PICKLED = "pytorch_model.bin"
 _FETCHED_FILES = [
     "*.json",
     "merges.txt",
@@ -52,7 +53,10 @@ def find_folder(source: str | Path) -> tuple[Path, bool]:
             folder = Path(config).parent
             if all(any((folder / name).exists() for name in names) for names in _NEEDED_FILES):
                 return folder, True
-        return Path(snapshot_download(source, allow_patterns=_FETCHED_FILES)), True
+        folder = Path(snapshot_download(source, allow_patterns=_FETCHED_FILES))
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(source, allow_patterns=[_PICKLED])
+        return folder, True
     except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(
@@ -70,6 +74,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object.")
     return content
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The contents of a checkpoint's `config.json`."""
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise ModelError(f"{folder} holds only an adapter. Merge it with PEFT's merge_and_unload, and save the result.")
+    return read_json(folder / "config.json")
 
 
 def file_reader(paths: list[Path]) -> Reader:
@@ -99,10 +110,14 @@ def checkpoint_reader(folder: Path) -> Reader:
         return file_reader([folder / "model.safetensors"])
     if index.exists():
         return file_reader([folder / Path(name).name for name in set(read_json(index).get("weight_map", {}).values())])
-    raise ModelError(
-        f"{folder} has no model.safetensors. Load the model with transformers, merge any adapter into it, "
-        "and save it with save_pretrained."
-    )
+    if not (folder / _PICKLED).exists():
+        raise ModelError(
+            f"{folder} has no model.safetensors. Load it with transformers, and save it with save_pretrained."
+        )
+    try:  # Many fine-tuned models are older than safetensors.
+        return dict(torch.load(folder / _PICKLED, "cpu", weights_only=True)).get
+    except Exception as error:  # The unpickler's errors share no base.
+        raise ModelError(f"{folder / _PICKLED} is damaged, or holds more than tensors. Download it again.") from error
 
 
 def model_reader(model: torch.nn.Module) -> Reader:

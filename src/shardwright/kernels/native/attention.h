@@ -1,9 +1,9 @@
 // Attention. T is the type of the cached keys and values: float or Half.
 #pragma once
-#include "tile.h"
+#include "byte_attention.h"
 
 template <class T>
-constexpr Kind kind_of = sizeof(T) == 4 ? FP32 : BF16;
+constexpr Kind kind_of = sizeof(T) == 4 ? FP32 : sizeof(T) == 2 ? BF16 : INT8;
 constexpr float LOG2_E = 1.44269504f;
 
 // One head's keys and values as panels: the keys' outputs are positions, and the values' are the head's channels.
@@ -72,7 +72,8 @@ struct PackHeads {
               const float* from = values + p * stride + c;
               Bits word = (Bits)load(from, width - c);
               if constexpr (sizeof(T) == 2) {
-                word = rounded_bits((Floats)word) >> 16 | rounded_bits(load(from + stride, p + 1 < count ? width - c : 0));
+                const Floats next = load(from + stride, p + 1 < count ? width - c : 0);
+                word = rounded_bits((Floats)word) >> 16 | rounded_bits(next);
               }
               const i64 row = c / PANEL * layout.value_words + (first + p) / layout.PER_WORD;
               write(to + layout.values_at + row * PANEL + c % PANEL, word);
@@ -83,7 +84,17 @@ struct PackHeads {
     }
   }
 
-  void operator()() const { kind == FP32 ? run<float>() : run<Half>(); }
+  void run_bytes() const {
+    const ByteHead layout(positions, width);
+#pragma omp for schedule(dynamic)
+    for (i64 task = 0; task < 2 * windows * heads; task++) {
+      const float* keys = kv + task / 2 / heads * positions * stride + task / 2 % heads * width;
+      Word* to = cache + task / 2 * layout.size;
+      task % 2 ? layout.pack_values(keys + heads * width, stride, to) : layout.pack_keys(keys, stride, to);
+    }
+  }
+
+  void operator()() const { kind == FP32 ? run<float>() : kind == BF16 ? run<Half>() : run_bytes(); }
 };
 
 // Attention to packed heads. Scores exist only for the few queries of one tile.
@@ -129,6 +140,13 @@ struct Attend {
     }
   }
 
+  void byte_tile(i64 window, i64 head, i64 first, i64 count) const {
+    const ByteHead layout(positions, width);
+    const i64 row = window * queries + first;
+    layout.attend(cache + (window * heads + head) * layout.size, q + row * stride + head * width, stride, count,
+                  LOG2_E / std::sqrt((float)width), out + (row * heads + head) * width, heads * width);
+  }
+
   template <class T>
   void run() const {
     constexpr i64 ROWS = tile_rows(kind_of<T>);
@@ -138,14 +156,17 @@ struct Attend {
       const i64 window = task / blocks / heads, head = task / blocks % heads;
       const i64 first = task % blocks * BLOCK, end = std::min(first + BLOCK, queries);
       if (!active || active[window]) {
-        for (i64 i = first; i < end; i += ROWS) tile<T>(window, head, i, std::min(ROWS, end - i));
+        for (i64 i = first; i < end; i += ROWS) {
+          if constexpr (sizeof(T) == 1) byte_tile(window, head, i, std::min(ROWS, end - i));
+          if constexpr (sizeof(T) > 1) tile<T>(window, head, i, std::min(ROWS, end - i));
+        }
       } else {
-        for (i64 i = first; i < end; i++) std::fill_n(out + ((window * queries + i) * heads + head) * width, width, 0.f);
+        for (i64 i = first; i < end; i++) std::fill_n(out + ((window * queries + i) * heads + head) * width, width, 0);
       }
     }
   }
 
-  void operator()() const { kind == FP32 ? run<float>() : run<Half>(); }
+  void operator()() const { kind == FP32 ? run<float>() : kind == BF16 ? run<Half>() : run<uint8_t>(); }
 };
 
 // The decoder's causal attention. It reads only the filled slots, each from the row that `origins` names.
@@ -181,7 +202,8 @@ struct SelfAttend {
         const i64 row = token / count, seen = slot_of(token) + 1;
         const float* query = qkv + 3 * token * model + head * width;
         const auto key = [&](i64 slot) {
-          return (const T*)cache + (origins ? origins[row * slots + slot] : row) * row_stride + (head * slots + slot) * width;
+          const i64 origin = origins ? origins[row * slots + slot] : row;
+          return (const T*)cache + origin * row_stride + (head * slots + slot) * width;
         };
         for (i64 slot = 0; slot < seen; slot++) {
           const T* from = key(slot);

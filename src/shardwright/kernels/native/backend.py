@@ -37,17 +37,20 @@ class _Tape:
 class NativeKernels(Kernels):
     """fp32 between kernels; products in fp32, bf16, or int8 with each row of activations quantised on its own.
 
-    Attributes:
+    Args:
+        dtype: fp32 or bf16.
         path: The library's file.
+        int8_attention: Hold the encoder's keys and values, and the cross cache, in int8 instead of `dtype`.
     """
 
     tiled = True
     reads_unfilled_slots = False
 
-    def __init__(self, dtype: torch.dtype, path: Path) -> None:
+    def __init__(self, dtype: torch.dtype, path: Path, int8_attention: bool = False) -> None:
         super().__init__(dtype)
         self.activations, self.path = torch.float32, path
         self._library, self._kind = load(path), KINDS[dtype]
+        self._packed_kind = KINDS[torch.int8 if int8_attention else dtype]
         self._pool, self._recording = Pool(), threading.local()
 
     def prepare(self, weight: Weight, per_token: bool) -> Panels:
@@ -97,7 +100,7 @@ class NativeKernels(Kernels):
 
     def attention(self, qkv: Tensor, heads: int, queries_at_once: int | None = None) -> Tensor:
         windows, positions, width = *qkv.shape[:2], qkv.shape[2] // 3
-        words = self._library.head_words(self._kind, positions, width // heads)
+        words = self._library.head_words(self._packed_kind, positions, width // heads)
         cache = self._pool.empty((windows, heads, words), torch.int32)
         self.fill_cross_cache(qkv[..., width:], cache, heads)
         return self._attend(qkv[..., :width], cache, positions, None)
@@ -110,11 +113,11 @@ class NativeKernels(Kernels):
         return out
 
     def new_cross_cache(self, windows: int, heads: int, positions: int, width: int, device: torch.device) -> Tensor:
-        return allocate((windows, heads, self._library.head_words(self._kind, positions, width)), torch.int32)
+        return allocate((windows, heads, self._library.head_words(self._packed_kind, positions, width)), torch.int32)
 
     def fill_cross_cache(self, kv: Tensor, cache: Tensor, heads: int) -> None:
         rows, sizes = _rows(kv), (*kv.shape[:2], heads, kv.shape[2] // 2 // heads)
-        self._call(_Operation.PACK_HEADS, self._kind, rows, rows.stride(0), *sizes, cache)
+        self._call(_Operation.PACK_HEADS, self._packed_kind, rows, rows.stride(0), *sizes, cache)
 
     def cross_attention(self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor) -> Tensor:
         return self._attend(q, cache, positions, active)
@@ -122,7 +125,7 @@ class NativeKernels(Kernels):
     def _attend(self, q: Tensor, cache: Tensor, positions: int, active: Tensor | None) -> Tensor:
         rows, out, (windows, heads, _) = _rows(q), self._pool.empty(q.shape), cache.shape
         sizes = (windows, len(rows) // windows, positions, heads, q.shape[2] // heads)
-        self._call(_Operation.ATTEND, self._kind, rows, rows.stride(0), *sizes, cache, active, out)
+        self._call(_Operation.ATTEND, self._packed_kind, rows, rows.stride(0), *sizes, cache, active, out)
         return out
 
     def _call(self, *arguments: Tensor | int | None) -> None:

@@ -27,6 +27,7 @@ void run_tape(const i64* tape, i64 count, i64 threads) {
 i64 panel_width() { return PANEL; }
 
 i64 head_words(i64 kind, i64 positions, i64 width) {
+  if (kind == INT8) return ByteHead(positions, width).size;
   return kind == FP32 ? HeadLayout<float>(positions, width).size : HeadLayout<Half>(positions, width).size;
 }
 }

@@ -90,12 +90,20 @@ struct Linear {
       ranges[r] = encode<KIND>(gain ? normed : row, m.inputs, to, TERMS == 2 ? to + stride : nullptr);
     }
     constexpr i64 ROWS = tile_rows(KIND) / TERMS;
+    const i64 share = ceil_div(PANEL, ceil_div(count, ROWS));  // Each tile fetches its share of the next panel.
     alignas(64) float sums[tile_rows(KIND) * PANEL];
     for (i64 panel = first_panel; panel < end_panel; panel++) {
       for (i64 top = 0; top < count; top += ROWS) {
         const i64 height = std::min(ROWS, count - top), at = (first_row + top) * m.outputs;
         const Word* weights = m.panels + panel * m.panel_words;
-        const Tile tile{encoded + top * TERMS * stride, stride, weights, words, sums, PANEL, m.group_size / 4};
+        Tile tile{encoded + top * TERMS * stride, stride, weights, words, sums, PANEL, m.group_size / 4};
+        tile.ahead = weights + m.panel_words + top / ROWS * share * words, tile.ahead_step = share;
+        for (i64 r = 0; r < height; r++) {
+          for (i64 i = at + r * m.outputs + panel * PANEL, end = i + PANEL; i < end; i += 16) {
+            __builtin_prefetch(out + i, 0, 2);
+            if (add) __builtin_prefetch(add + i, 0, 2);
+          }
+        }
         multiply<KIND>(tile, height * TERMS);
         for (i64 r = 0; r < height; r++) {
           UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -117,7 +125,7 @@ struct Linear {
   template <Kind KIND, int TERMS = 1>
   void run() const {
     const i64 threads = omp_get_num_threads(), panels = ceil_div(matrix.outputs, PANEL);
-    if (rows >= 48 * threads) {  // Bound by arithmetic: threads take rows.
+    if (rows >= std::min<i64>(48 * threads, 512)) {  // Bound by arithmetic: threads take rows.
       const i64 blocks = round_up(ceil_div(rows, BLOCK), threads), height = round_up(ceil_div(rows, blocks), 12);
 #pragma omp for schedule(dynamic)
       for (i64 row = 0; row < rows; row += height) {
@@ -137,7 +145,7 @@ struct Linear {
       case FP32: return run<FP32>();
       case BF16: return run<BF16>();
       case INT8: return matrix.terms == 2 ? run<INT8, 2>() : run<INT8>();
-      case INT4: return run<INT4>();
+      default: return run<INT4>();
     }
   }
 };

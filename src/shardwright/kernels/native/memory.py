@@ -29,7 +29,7 @@ class Pool:
         """Like `torch.empty`."""
         needed = math.prod(size) * dtype.itemsize
         if needed not in _POOLED_BYTES:
-            return torch.empty(*size, dtype=dtype)
+            return torch.empty(*size, dtype=dtype, device="cpu")
         capacity = 1 << (needed - 1).bit_length()
         try:
             block = self._free[capacity].pop()

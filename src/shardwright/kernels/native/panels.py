@@ -63,7 +63,7 @@ def pack(weight: Weight, width: int, terms: int) -> Panels:
         group_size=0 if weight.zero is None else weight.inputs // groups,
         terms=terms,
         scale=padded(weight.scale if weight.zero is None else None),
-        sums=None if weight.scale is None else torch.empty(count * width),
+        sums=None if weight.scale is None else words.new_empty(count * width, dtype=torch.float32),
         bias=padded(weight.bias),
     )
 

@@ -122,12 +122,14 @@ INLINE Floats load(const Half* from, i64 count = LANES) { return (Floats)(widen(
 INLINE void store(float* to, Floats value, i64 count = LANES) { write(to, value, count); }
 INLINE void store(Half* to, Floats value, i64 count = LANES) { write(to, to_halves(value), count); }
 
-// 2^x for x <= 0, as precise as type T can show.
+// 2^x for x <= 0, as precise as type T can show. For bytes it is scaled by `top`, which it never exceeds.
 template <class T>
-INLINE Floats two_to(Floats x) {
+INLINE Floats two_to(Floats x, float top = 1) {
   x = larger(all(-100.f), x);  // Smaller results would become denormal, and slow, in the products that follow.
   Floats whole = round_down(x), f = x - whole, p;
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (sizeof(T) == 1) {
+    p = (0.3398f * top * f + 0.6602f * top) * f + top;
+  } else if constexpr (sizeof(T) == 2) {
     p = ((0.0780245f * f + 0.2260672f) * f + 0.6958335f) * f + 0.9999252f;
   } else {
     p = ((0.0018775767f * f + 0.0089893397f) * f + 0.055826318f) * f + 0.24015361f;

@@ -7,7 +7,8 @@
 #pragma once
 #include "simd.h"
 
-enum Kind : i64 { FP32, BF16, INT8, INT4 };
+// KEYS is INT8 with the roles swapped: the panel is coded as activations are, and the rows are -127 to 127.
+enum Kind : i64 { FP32, BF16, INT8, INT4, KEYS };
 
 constexpr int GROUP_HEADER = PANEL + PANEL / 4;  // In words.
 
@@ -25,13 +26,16 @@ struct Tile {
   float* out;
   i64 out_stride;
   i64 group_words = 0;  // For int4: the words of activations that meet one group.
+  // What to fetch into the cache meanwhile: `ahead_step` words for each word of a row.
+  const Word* ahead = nullptr;
+  i64 ahead_step = 0;
 };
 
 template <Kind KIND, int ROWS>
 __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
-  using Sum = std::conditional_t<KIND == INT8, Ints, Floats>;
-  const Word *rows = tile.rows, *panel = tile.panel;
-  const i64 stride = tile.row_stride, words = tile.words;
+  using Sum = std::conditional_t<KIND == INT8 || KIND == KEYS, Ints, Floats>;
+  const Word *rows = tile.rows, *panel = tile.panel, *ahead = tile.ahead;
+  const i64 stride = tile.row_stride, words = tile.words, ahead_step = tile.ahead_step;
   Sum sums[ROWS][VECTORS];
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = Sum{};
 
@@ -61,6 +65,11 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
     }
   } else {
     for (i64 k = 0; k < words; k++, panel += PANEL) {
+      if (ROWS > 2 && ahead) {
+        UNROLL for (int line = 0; line < PANEL / 16; line++) {
+          if (16 * line < ahead_step) __builtin_prefetch(ahead + k * ahead_step + 16 * line, 0, 2);
+        }
+      }
       Ints weights[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = read<Ints>(panel + v * LANES);
       UNROLL for (int r = 0; r < ROWS; r++) {
@@ -69,6 +78,7 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
           if constexpr (KIND == FP32) sums[r][v] += (Floats)a * (Floats)weights[v];
           if constexpr (KIND == BF16) sums[r][v] = dot_halves(sums[r][v], a, weights[v]);
           if constexpr (KIND == INT8) sums[r][v] = dot_bytes(sums[r][v], a, weights[v]);
+          if constexpr (KIND == KEYS) sums[r][v] = dot_bytes(sums[r][v], weights[v], a);
         }
       }
     }
