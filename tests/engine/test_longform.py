@@ -26,7 +26,7 @@ def scripted(monkeypatch):
     def run(script, seconds, engine=None, **options):
         answers, asked = itertools.chain(script, itertools.repeat(script[-1])), []
 
-        def decode(self, encoded, prompts, starts):
+        def decode(self, encoded, prompts, starts, owed):
             asked.extend((start / 16000, p[1 : p.index(toy.START)]) for start, p in zip(starts, prompts, strict=True))
             sure = {"temperature": 0.0, "avg_logprob": -0.1, "compression_ratio": 1.0, "no_speech_prob": 0.0}
             return [
@@ -90,6 +90,12 @@ def test_the_initial_prompt_scrolls_away_unless_it_is_carried(scripted):
 def test_a_piece_that_the_model_left_unfinished_is_resumed_in_order(scripted):
     script = [[at(0), 64, at(1), at(1)], [at(0), 66, at(1)], [at(0), 65, at(1)]]
     assert scripted(script, 4, mode="chunked")[0].text == "abc"
+
+
+@pytest.mark.parametrize(("ending", "text"), [([at(1), at(1), 65], "ab"), ([at(2.8), at(2.8)], "a")])
+def test_a_piece_whose_end_cut_nothing_off_takes_one_window(scripted, ending, text):
+    transcript, asked = scripted([[at(0), 64, *ending]], 3, mode="chunked")
+    assert (transcript.text, len(asked)) == (text, 1)
 
 
 def test_a_window_with_more_text_than_fits_is_split_and_not_cut_short(scripted):

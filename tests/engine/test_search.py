@@ -143,6 +143,17 @@ def test_only_sound_text_that_runs_out_of_room_counts_as_overflowing(engine):
         assert not any(result.overflowed for result in decode(engine, prompts, **lenient, **options))
 
 
+def test_a_later_segment_opened_before_the_owed_time_cannot_be_left_empty(engine):
+    options, logits = TranscribeOptions(timestamps=True), torch.zeros(3, toy.SIZE)
+    logits[:, END] = 20
+    banned = banned_by_phase(engine._vocabulary, options, "cpu")
+    filters, may_end = Filters(engine._vocabulary, options, banned, 3, 9, FIRST + torch.tensor([59, 60, 61])), []
+    for token in (FIRST, 64, FIRST + 60, FIRST + 60, 64):
+        filters.record(torch.full((3,), token))
+        may_end.append(filters.apply(logits)[:, END].isfinite().tolist())
+    assert may_end == [[True] * 3] * 3 + [[True, True, False], [True] * 3]
+
+
 def test_no_speech_is_read_at_the_start_token_wherever_it_stands(model, engine):
     prompts = ragged_prompts(engine, True)
     for features, prompt, result in zip(FEATURES, prompts, decode(engine, prompts, timestamps=True), strict=True):
@@ -196,7 +207,9 @@ def test_choosing_reads_nothing_on_the_host_and_rebinds_no_state(engine, kind):
     options = TranscribeOptions(timestamps=True, repetition_penalty=1.2, no_repeat_ngram_size=3)
     banned = banned_by_phase(engine._vocabulary, options, "cpu")
     with FakeTensorMode() as mode:
-        filters = Filters(engine._vocabulary, options, mode.from_tensor(banned), 6, 9)
+        filters = Filters(
+            engine._vocabulary, options, mode.from_tensor(banned), 6, 9, torch.zeros(6, dtype=torch.int64)
+        )
         common = (filters, torch.ones(2, dtype=torch.bool), 3, 9, END)
         draws = torch.rand(9, 6, dtype=torch.float64) if kind == "sampling" else None
         chooser = Beams(*common, 3) if kind == "beams" else Independent(*common, 0.5, draws)

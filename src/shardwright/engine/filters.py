@@ -15,12 +15,12 @@ BLOCK = 128
 """Scores are padded to a multiple of this, so that the best can be sought block by block."""
 
 # A sequence runs `<t> text <t> <t> text <t> ...`. Its phase says where in that pattern it stands.
-_START, _OPENED, _TEXT, _CLOSED = range(4)
-_PHASE_AFTER_TIMESTAMP = [_OPENED, _OPENED, _CLOSED, _OPENED]
+_START, _OPENED, _TEXT, _CLOSED, _REOPENED = range(5)
+_PHASE_AFTER_TIMESTAMP = [_OPENED, _OPENED, _CLOSED, _REOPENED, _REOPENED]
 
 
 def banned_by_phase(vocabulary: Vocabulary, options: TranscribeOptions, device: torch.device) -> Tensor:
-    """What is added to the logits in each phase, `[4, padded size]`: 0, or -inf for a token that may not come."""
+    """What is added to the logits in each phase, `[5, padded size]`: 0, or -inf for a token that may not come."""
     suppressed = [token for token in options.suppress_tokens if token >= 0]
     if suppressed and max(suppressed) >= vocabulary.size:
         raise OptionError(f"suppress_tokens has {max(suppressed)}, but this model's ids end at {vocabulary.size - 1}.")
@@ -28,7 +28,7 @@ def banned_by_phase(vocabulary: Vocabulary, options: TranscribeOptions, device: 
         raise OptionError(f"suppress_tokens has {vocabulary.end}, the end token, so text could never end. Remove it.")
     if -1 in options.suppress_tokens:
         suppressed += vocabulary.non_speech
-    table = torch.zeros(4, (vocabulary.size // BLOCK + 1) * BLOCK)
+    table = torch.zeros(5, (vocabulary.size // BLOCK + 1) * BLOCK)
     table[:, [token for token in suppressed if token < vocabulary.size]] = -math.inf
     table[:, vocabulary.size :] = -math.inf
     if options.suppress_blank:
@@ -36,7 +36,7 @@ def banned_by_phase(vocabulary: Vocabulary, options: TranscribeOptions, device: 
     if options.timestamps:
         first = vocabulary.first_timestamp
         table[:, vocabulary.no_timestamps] = -math.inf
-        table[_START, :first] = table[_OPENED, first:] = table[_CLOSED, :first] = -math.inf
+        table[_START, :first] = table[[_OPENED, _REOPENED], first:] = table[_CLOSED, :first] = -math.inf
         table[_CLOSED, vocabulary.end] = 0
         if options.max_initial_timestamp is not None:
             table[_START, first + round(options.max_initial_timestamp / SECONDS_PER_TIMESTAMP) + 1 :] = -math.inf
@@ -47,13 +47,23 @@ class Filters:
     """Suppression, the timestamp rules and the rules against repetition, for `rows` sequences.
 
     All state is in tensors that change in place, so a CUDA graph can replay both methods.
+
+    Whisper leaves a window's last sentence for the next window, by opening a segment and then ending. Where no window
+    follows, `owed` gives each row a timestamp token: a segment opened before it must be written.
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, options: TranscribeOptions, banned: Tensor, rows: int, steps: int
+        self,
+        vocabulary: Vocabulary,
+        options: TranscribeOptions,
+        banned: Tensor,
+        rows: int,
+        steps: int,
+        owed: Tensor | None = None,
     ) -> None:
         device, first = banned.device, vocabulary.first_timestamp
         self._options, self._banned, self._end, self._first = options, banned, vocabulary.end, first
+        self._owed = owed
         self._scores = banned.new_empty(rows, banned.shape[1])
         self._logits, self._text, self._times = (
             self._scores[:, span] for span in (slice(vocabulary.size), slice(first), slice(first, None))
@@ -76,6 +86,9 @@ class Filters:
             self._discourage_repeats(self._history)
         if self._options.timestamps:
             self._times.masked_fill_(self._time_ids < self._earliest[:, None], -math.inf)
+            if self._owed is not None:
+                unfinished = (self._phase == _REOPENED) & (self._earliest <= self._owed)
+                self._scores[:, self._end].masked_fill_(unfinished, -math.inf)
             # Probability is spread over many neighbouring timestamps, so their sum competes with the best word.
             due = self._times.logsumexp(1, keepdim=True) > self._text.amax(1, keepdim=True)
             self._text.add_(torch.where(due, -math.inf, 0.0))

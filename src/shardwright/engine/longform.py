@@ -161,7 +161,8 @@ def _decode(job: Job, batch: list[tuple[Recording, Track, Window]]) -> None:
         vocabulary.prompt(language, options.task, bool(options.timestamps), track.context())
         for language, (_, track, _) in zip(languages, batch, strict=True)
     ]
-    results = search.decode(encoded, prompts, [window.start for *_, window in batch])
+    owed = [token for _, track, _ in batch if (token := track.owed()) is not None]
+    results = search.decode(encoded, prompts, [window.start for *_, window in batch], owed)
 
     def time_words(row: int, segments: list[Segment], last_speech: float) -> list[Segment]:
         span = batch[row][2].start / SAMPLE_RATE, batch[row][2].end / SAMPLE_RATE

@@ -27,10 +27,11 @@ _WINDOW_TOKENS = 224
 class Result:
     """What a window decoded to, and the measures that say whether to believe it.
 
-    `overflowed` says that the model was still writing sound text when it ran out of room.
+    `ended` says that the model wrote its end token, and `overflowed` that it ran out of room with sound text instead.
     """
 
     tokens: list[int]
+    ended: bool = True
     overflowed: bool = False
     temperature: float
     avg_logprob: float
@@ -76,16 +77,20 @@ class Search:
         found = zip(given, likeliest.tolist(), shares.tolist(), strict=True)
         return [(code, None) if code else (codes[best], share) for code, best, share in found]
 
-    def decode(self, encoded: Encoded, prompts: Sequence[list[int]], seeds: Sequence[int]) -> list[Result]:
+    def decode(
+        self, encoded: Encoded, prompts: Sequence[list[int]], seeds: Sequence[int], owed: Sequence[int] = ()
+    ) -> list[Result]:
         """Search each window, and again at each higher temperature while its text is repetitive or unlikely.
 
         A window's random draws follow from its entry in `seeds`, so they do not depend on the rest of the batch.
+        `owed` is empty, or has each window's timestamp token as `Filters` takes it.
         """
         results: dict[int, Result] = {}
         windows = list(range(len(encoded)))
         for attempt, temperature in enumerate(self.options.temperatures):
             keys = [(self.options.seed, attempt, seeds[window]) for window in windows]
-            found = self._search(encoded.select(windows), [prompts[window] for window in windows], temperature, keys)
+            own_prompts, own_owed = [prompts[w] for w in windows], [owed[w] for w in windows if owed]
+            found = self._search(encoded.select(windows), own_prompts, own_owed, temperature, keys)
             results.update(zip(windows, found, strict=True))
             if not (windows := [window for window in windows if self._needs_retry(results[window])]):
                 break
@@ -104,7 +109,12 @@ class Search:
         return (repetitive or unlikely) and not self.is_silence(result)
 
     def _search(
-        self, decoding: Decoding, prompts: list[list[int]], temperature: float, keys: list[tuple[int, int, int]]
+        self,
+        decoding: Decoding,
+        prompts: list[list[int]],
+        owed: list[int],
+        temperature: float,
+        keys: list[tuple[int, int, int]],
     ) -> list[Result]:
         options, vocabulary, device = self.options, self.vocabulary, self.runtime.device
         positions = self.runtime.shape.text_positions
@@ -114,7 +124,8 @@ class Search:
         _, at_start = decoding.prefill(prompts, width, [prompt.index(vocabulary.start) for prompt in prompts])
         assert at_start is not None
         no_speech = at_start.softmax(1)[:, vocabulary.no_speech]
-        filters = Filters(vocabulary, options, self._banned, len(prompts) * width, steps)
+        owed_by_row = torch.tensor(owed, device=device).repeat_interleave(width) if owed else None
+        filters = Filters(vocabulary, options, self._banned, len(prompts) * width, steps, owed_by_row)
         common = (filters, decoding.active, width, steps, vocabulary.end)
         chooser: Beams | Independent
         if temperature:
@@ -146,11 +157,12 @@ class Search:
         text = self.vocabulary.decode(best.tokens).strip().encode()
         result = Result(
             tokens=best.tokens,
+            ended=len(best.tokens) < limit,
             temperature=float(temperature),
             avg_logprob=best.logprob / (len(best.tokens) + 1),
             compression_ratio=len(text) / len(zlib.compress(text)),
             no_speech_prob=no_speech_prob,
         )
         # A loop also runs to the limit, and a limit that the user set is meant.
-        full = len(best.tokens) == limit and self.options.max_new_tokens is None
+        full = not result.ended and self.options.max_new_tokens is None
         return replace(result, overflowed=full and not self._needs_retry(result))

@@ -10,7 +10,7 @@ from shardwright.engine.search import Result
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.features import HOP
-from shardwright.speech.silence import last_pause
+from shardwright.speech.silence import last_pause, sounding
 from shardwright.speech.transcript import Segment
 from shardwright.speech.windows import Tape, Window
 
@@ -18,6 +18,8 @@ _SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
 # Text that was sampled above this temperature is too doubtful to lead the next window.
 _TRUSTED_TEMPERATURE = 0.5
 _SHORTEST_SPLIT = 2 * SAMPLE_RATE
+_LONGEST_TAIL = 5 * SAMPLE_RATE  # Of silence: the gate has cut off a longer one.
+_TIMESTAMP_SLACK = 15  # Sound often outlasts a closing timestamp by up to 0.3 s, which is less than a word.
 
 
 def split_at_timestamps(tokens: list[int], first_timestamp: int) -> tuple[list[list[int]], int | None]:
@@ -61,6 +63,15 @@ class Track:
         """The earlier text that the next window reads."""
         return self._carried + self._previous
 
+    def owed(self) -> int | None:
+        """For a piece, which ends at a pause: the timestamp token up to which it certainly has sound to transcribe."""
+        if self._window is None or self._options.mode != "chunked" or not self._options.timestamps:
+            return None
+        samples = self._window.samples
+        sound = sounding(samples[-_LONGEST_TAIL:])
+        silent = int(sound[::-1].argmax()) if sound.any() else len(sound)
+        return self._vocabulary.first_timestamp + len(samples) // _SAMPLES_PER_TIMESTAMP - silent - _TIMESTAMP_SLACK
+
     def skip(self) -> None:
         """Pass over the window, which holds no speech."""
         assert self._window is not None
@@ -71,6 +82,10 @@ class Track:
         window, options, first = self._window, self._options, self._vocabulary.first_timestamp
         assert window is not None
         parts, resume = split_at_timestamps(result.tokens, first) if options.timestamps else ([result.tokens], None)
+        if resume is not None and result.ended and (owed := self.owed()) is not None:
+            rest = result.tokens[sum(map(len, parts)) :]
+            if len(rest) > 1 or rest[0] >= owed:  # The piece's end cut nothing off.
+                parts, resume = [*parts, rest], None
         if result.overflowed and resume is None and len(window.samples) > _SHORTEST_SPLIT:
             # The rest of the text has no timestamp to go on from, so about half of the window is tried again.
             head = window.samples[: len(window.samples) * 3 // 5]
