@@ -4,6 +4,8 @@ from transformers import pipeline
 
 from shardwright import StorageError
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def adapter(tiny):

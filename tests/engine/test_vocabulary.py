@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from shardwright.engine.assets import Assets
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny):

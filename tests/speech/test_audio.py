@@ -146,13 +146,14 @@ def test_a_few_bad_packets_are_a_warning_and_many_an_error(tmp_path, caplog, mon
     ("source", "cause"),
     [
         (np.array([0.0, np.nan]), "NaN"),
+        (np.array([0.0, 9000.0]), "32768"),
         (np.zeros(0), "no sound"),
         (np.zeros((80, 3000)), "shape"),
         (np.zeros(9, np.int64), "int16"),
         (b"RIFF", "not a bytes"),
         (io.StringIO("RIFF"), "'rb'"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_not_audio_is_refused(source, cause):
     with pytest.raises(AudioError, match=cause):

@@ -103,6 +103,8 @@ class Recording:
             self._reader.close()
             self._length = self._tape.length
             del self._tape, self._tapes, self._tracks
+            if self.error is None:
+                del self.source  # It may be a large array, and its turn may be far off.
 
     def transcript(self) -> Transcript:
         """The result, once it is finished."""

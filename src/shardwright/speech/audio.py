@@ -24,6 +24,7 @@ SAMPLE_RATE = 16_000
 AudioSource: TypeAlias = "str | os.PathLike[str] | BinaryIO | np.ndarray | torch.Tensor"
 
 _MAX_CHANNELS = 64
+_UNSCALED = 100  # Floats this large are integers that were cast without scaling.
 # Encoders and tag editors leave a bad packet or two in many good files. Past this much, speech is being lost.
 _TOLERATED_LOSS_SECONDS = 1.0
 # Other containers only estimate their length, from the bit rate or from their longest track.
@@ -203,6 +204,10 @@ def _slice_array(source: Any, offset: float) -> Iterator[np.ndarray]:
         raise AudioError(f"The array has shape {source.shape}. Use [samples] or [channels, samples], at 16 kHz.")
     if source.size == 0:
         return
+    if source.dtype.kind == "f" and _UNSCALED < source.max() < math.inf:
+        raise AudioError(
+            f"The array reaches {source.max():g}, but floats run from -1 to 1. Divide 16-bit values by 32768."
+        )
     samples = source[:, None] if source.ndim == 1 else source.T if source.shape[0] < source.shape[1] else source
     scale = 1.0 if source.dtype.kind == "f" else 1 / (np.iinfo(source.dtype).max + 1)
     for start in range(round(offset * SAMPLE_RATE), len(samples), SAMPLE_RATE):
