@@ -107,7 +107,12 @@ def compiled_for_sm90(check, dtype, arguments):
         values = dict(zip(kernel.arg_names, values, strict=False)) | named
         fixed = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
         signature = {name: "constexpr" if name in fixed else mangle_type(values[name]) for name in kernel.arg_names}
-        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
+        aligned = {
+            (p.num,): [["tt.divisibility", 16]]
+            for p in kernel.params
+            if p.name not in fixed and not p.do_not_specialize
+            if torch.is_tensor(values[p.name]) or values[p.name] % 16 == 0
+        }
         source = ASTSource(kernel, signature, fixed, aligned)
         binary = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": num_stages})
         assert binary.asm["cubin"]

@@ -113,8 +113,9 @@ def _linear_kernel(
         if gain is not None:
             mean, inverse = _statistics(x + tl.program_id(1) * K, K, WHOLE_K)
         sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-        for first in range(0, K, BLOCK_K):
-            at = first + tl.arange(0, BLOCK_K)[None, :]
+        for first in tl.static_range(0, K, BLOCK_K):  # Unrolled, so that a load need not wait for the one before.
+            # In the tile's own shape: a row that is spread over the threads afterwards goes through shared memory.
+            at = tl.broadcast_to(first + tl.arange(0, BLOCK_K)[None, :], (BLOCK_N, BLOCK_K))
             inputs = tl.load(x + tl.program_id(1) * K + at, at < K, 0.0).to(tl.float32)
             if gain is not None:
                 inputs = _normed(inputs, mean, inverse, gain + at, shift + at, at < K)
