@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import subprocess
 import sys
 
@@ -33,3 +34,13 @@ def test_a_taken_folder_is_refused_before_the_model_is_read(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(StorageError, match="not an empty folder"):
         CliRunner().invoke(app, ["export", "./no-such-model", str(tmp_path)], catch_exceptions=False)
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch, request):
+    page = (request.config.rootpath / "docs" / "export.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert names["logits"].shape == (2, 51865) and names["logits"].isfinite().all()
+    assert names["cache"][..., 0, :].any() and not names["cache"][..., 1:, :].any()

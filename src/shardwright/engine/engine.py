@@ -198,7 +198,9 @@ class WhisperEngine:
             batch_size: The windows that it decodes together.
             max_length: Its longest sequence, prompt included. None is the model's.
         """
-        self._runtime.export(Path(folder), batch_size=batch_size, max_length=max_length, save_files=self._assets.save)
+        from shardwright.engine.runtime.export import write_export  # It imports torch's tracer, which takes seconds.
+
+        write_export(self._runtime, Path(folder), batch_size, max_length, self._assets.save)
 
     def as_transformers(self) -> Any:
         """This engine as a model for `transformers`' own `generate` and speech pipeline. It shares the weights."""

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwright.engine.runtime import RuntimeOptions, placement, workspace
+from shardwright.engine.runtime.export import write_export
 from shardwright.engine.runtime.graphs import bucket_size
 from shardwright.engine.runtime.runtime import Runtime
 from shardwright.engine.runtime.shape import parts
@@ -126,7 +127,7 @@ def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, q
         return sides[side].kernels.restore(held) if part.is_matrix else held
 
     held = {part: read(part) for part in parts(source.shape)}
-    options = replace(source.options, device=cuda, encoder_device=cuda, cuda_graphs=False)
+    options = replace(source.options, device=cuda, encoder_device=torch.device("cuda", 1), cuda_graphs=False)
     # With no shape environment, reading a value or making a shape depend on one raises an error.
     with FakeTensorMode(), CudaIndexing(), torch.inference_mode():
 
@@ -134,7 +135,9 @@ def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, q
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=cuda)
 
         runtime = Runtime(source.shape, lambda part: held[part].map(fake), options)
-        decoding = runtime.start(runtime.encode(fake(random_features(model))))
+        encoded = runtime.encode(fake(random_features(model)))
+        assert (runtime.encoder.weights["conv1"].data.device, encoded.device) == (options.encoder_device, cuda)
+        decoding = runtime.start(encoded)
         decoding.reset(beams)
         rows, traces = torch.zeros(3 * beams, dtype=torch.int64, device=cuda), []
         for _ in range(3):
@@ -181,7 +184,7 @@ def test_the_encoders_output_lands_on_the_decoders_device(model, device, encoder
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_a_gpu_export_loads_on_the_gpu_and_on_the_cpu(model, quantize, tmp_path):
     source = runtime_of(model, device="cuda", dtype="fp16", quantize=quantize)
-    source.export(tmp_path, batch_size=2)
+    write_export(source, tmp_path, batch_size=2)
     for device in ("cuda", "cpu"):
         runtime = Runtime.load(tmp_path, RuntimeOptions(device=device))
         assert search_error(runtime, rounded_model(model, source), 2) < 3e-2

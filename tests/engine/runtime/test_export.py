@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwright.engine.runtime import Runtime, RuntimeOptions, export, manifest
+from shardwright.engine.runtime.export import write_export
 from shardwright.errors import DataError, OptionError, StorageError
 from shardwright.kernels.processor import instruction_set
 from tests.engine.runtime.models import PROMPTS, random_features, relative_error, runtime_of, search_error
@@ -20,7 +21,7 @@ needs_avx2 = pytest.mark.skipif(instruction_set() is None, reason="the compiled 
 @pytest.fixture(scope="module")
 def original(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "a new" / "folder"
-    runtime_of(model).export(folder, batch_size=2, max_length=16)
+    write_export(runtime_of(model), folder, batch_size=2, max_length=16)
     return folder
 
 
@@ -57,7 +58,7 @@ def test_an_export_runs_its_own_compiled_code_at_any_batch_size(model, folder, m
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4", "quantize_scope": "all"}], ids=str)
 def test_quantised_weights_stay_packed_and_load_unchanged(model, original, tmp_path, options):
     source = runtime_of(model, compile=True, **options)
-    source.export(tmp_path)
+    write_export(source, tmp_path)
     share = (tmp_path / manifest.WEIGHTS).stat().st_size / (original / manifest.WEIGHTS).stat().st_size
     assert share < {"int8": 0.36, "int4": 0.29}[options["quantize"]]
     logits = [r.start(r.encode(random_features(model))).prefill(PROMPTS)[0] for r in (source, load(tmp_path))]
@@ -158,9 +159,9 @@ def test_conflicts_and_a_taken_folder_are_refused(model, folder, tmp_path):
         load(folder, quantize="int8")
     runtime = runtime_of(model)
     with pytest.raises(StorageError, match="not an empty folder"):
-        runtime.export(folder)
+        write_export(runtime, folder)
     with pytest.raises(OptionError, match="at most the model's 24"):
-        runtime.export(tmp_path / "new", max_length=25)
+        write_export(runtime, tmp_path / "new", max_length=25)
 
 
 def test_an_export_that_fails_its_check_leaves_nothing(model, tmp_path, monkeypatch):
@@ -169,5 +170,5 @@ def test_an_export_that_fails_its_check_leaves_nothing(model, tmp_path, monkeypa
 
     monkeypatch.setattr(export, "save_file", save_wrongly)
     with pytest.raises(StorageError, match="failed its check"):
-        runtime_of(model, quantize="int8").export(tmp_path / "new")
+        write_export(runtime_of(model, quantize="int8"), tmp_path / "new")
     assert not list(tmp_path.iterdir())

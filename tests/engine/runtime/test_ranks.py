@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from shardwright.engine.runtime.export import write_export
 from shardwright.errors import OptionError
 from tests.engine.runtime.models import (
     random_features,
@@ -37,7 +38,7 @@ def _refusals(folder):
     with pytest.raises(OptionError, match="group_size=32 conflicts with tp=2"):
         runtime_of(random_model(decoder_attention_heads=6), quantize="int4")
     with pytest.raises(OptionError, match="export conflicts with tp=2"):
-        runtime_of(random_model()).export(folder)
+        write_export(runtime_of(random_model()), folder)
 
 
 def test_what_cannot_be_split_is_refused(tmp_path):

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -23,13 +23,11 @@ from shardwright.config import require_count
 from shardwright.engine.runtime.manifest import FORMAT, LIBRARY, MANIFEST, QUANTIZATION, VERSION, WEIGHTS, Compiled
 from shardwright.engine.runtime.options import DTYPES
 from shardwright.engine.runtime.programs import EncoderProgram, StepProgram, trace
+from shardwright.engine.runtime.runtime import Runtime
 from shardwright.engine.runtime.shape import Shape, parts
 from shardwright.errors import OptionError, StorageError
 from shardwright.kernels.native.build import Unavailable, build
 from shardwright.kernels.processor import instruction_set, processor_name
-
-if TYPE_CHECKING:
-    from shardwright.engine.runtime.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -55,12 +53,24 @@ def require_free(folder: Path) -> None:
 
 
 def write_export(
-    runtime: Runtime, folder: Path, batch_size: int, max_length: int | None, save_files: Callable[[Path], None] | None
+    runtime: Runtime,
+    folder: Path,
+    batch_size: int = 1,
+    max_length: int | None = None,
+    save_files: Callable[[Path], None] | None = None,
 ) -> None:
-    """See `Runtime.export`."""
+    """Write a self-contained folder, and check it against the eager model.
+
+    Args:
+        runtime: The model.
+        folder: A new or empty folder.
+        batch_size: The windows that it decodes together.
+        max_length: Its longest sequence, prompt included. None is the model's.
+        save_files: Writes the configs and the tokenizer into a folder. None copies them from `runtime.folder`.
+    """
     shape, options = _exported_shape(runtime, batch_size, max_length), runtime.options
     on_gpu = runtime.device.type == "cuda"
-    with _staging(folder) as stage:
+    with _staging(folder.expanduser()) as stage:
         if save_files is not None:
             save_files(stage)
         elif runtime.folder is not None:
@@ -194,7 +204,7 @@ def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tenso
     eager = run_programs(EncoderProgram(shape, dtype), StepProgram(shape, dtype), 1)
     results = {
         "source": run_engine(runtime),
-        "loaded": run_engine(type(runtime).load(stage, dataclasses.replace(runtime.options, trust_compiled=True))),
+        "loaded": run_engine(Runtime.load(stage, dataclasses.replace(runtime.options, trust_compiled=True))),
         "programs": run_programs(load_program("encoder.pt2"), load_program("step.pt2"), windows),
     }
     exact = dtype == torch.float32 and runtime.options.quantize is None

@@ -138,22 +138,3 @@ class Runtime:
                 if (space := self._idle.pop()).windows >= windows:
                     return space
         return None
-
-    def export(
-        self,
-        folder: Path,
-        batch_size: int = 1,
-        max_length: int | None = None,
-        save_files: Callable[[Path], None] | None = None,
-    ) -> None:
-        """Write a self-contained folder, and check it against the eager model.
-
-        Args:
-            folder: A new or empty folder.
-            batch_size: The windows that it decodes together.
-            max_length: Its longest sequence, prompt included. None is the model's.
-            save_files: Writes the configs and the tokenizer into a folder. None copies them from `self.folder`.
-        """
-        from shardwright.engine.runtime.export import write_export  # It imports torch's tracer, which takes seconds.
-
-        write_export(self, folder.expanduser(), batch_size, max_length, save_files)
