@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import importlib.util
 import json
@@ -136,12 +137,12 @@ def _transcription(config: Any, settings: Settings) -> Transcription:
         raise OptionError("--window is for classifiers, and the data has no label column. Leave it out.")
     if "WhisperForAudioClassification" in (config.architectures or ()):
         raise ModelError(f"{settings.model} is a classifier, with no decoder to train. Give data with a label column.")
-    tokenizer = json.loads(load_part(transformers.WhisperTokenizer, settings.model).backend_tokenizer.to_str())
+    tokenizer = load_part(transformers.WhisperTokenizer, settings.model).backend_tokenizer.to_str()
     try:
         generation = transformers.GenerationConfig.from_pretrained(settings.model).to_dict()
     except OSError:  # Older checkpoints keep these settings in the config.
         generation = config.to_dict()
-    vocabulary = Vocabulary(tokenizer, generation, config.vocab_size)
+    vocabulary = Vocabulary(functools.partial(json.loads, tokenizer), generation, config.vocab_size)
     if settings.task == "translate" and not vocabulary.multilingual:
         raise OptionError(f"{settings.model} knows only English, so it cannot translate. Use one without '.en'.")
     given = settings.language or (None if vocabulary.multilingual else "en")
