@@ -15,6 +15,8 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.utils import cached_file
 
 from shardwright.checkpoint.shards import Shards, local
@@ -30,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 _PIECE = 2**22  # Elements read at once. The file is mapped anew for each, so its pages do not add up in memory.
 _ADAPTER_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 def stock_name(path: str) -> str:
@@ -107,12 +108,24 @@ class Pretrained:
         # As transformers' loader leaves them, even Whisper's position table.
         self.model = self._adapt(model.requires_grad_(True)).eval()
 
+    def _current_names(self, model: Any) -> dict[str, str]:
+        """What this release of transformers calls each key in the files, such as an old `LayerNorm.gamma`."""
+        names = {key: key for key in sorted(self._files.shapes)}
+        for change in get_model_conversion_mapping(model):
+            for key, name in names.items():
+                names[key], matched = change.rename_source_key(name)
+                if matched and not isinstance(change, WeightRenaming):
+                    raise ModelError(
+                        f"transformers rearranges {key} when it loads {self._name!r}, so it cannot be read in parts. "
+                        "Load the model with transformers, and use parallelize."
+                    )
+        return names
+
     def _match(self, model: Any) -> dict[str, str]:
         """The key in the files of each path that has one. Unties what the files hold different values for."""
         prefix, keys = f"{model.base_model_prefix}.", {}
         paths = model.state_dict().keys()
-        for key in self._files.shapes:
-            name = next((key.removesuffix(old) + new for old, new in _OLD_NAMES.items() if key.endswith(old)), key)
+        for key, name in self._current_names(model).items():
             # The last is for a base model that goes under another prefix than the head it was saved with.
             for path in (name, prefix + name, name.removeprefix(prefix), prefix + name.removeprefix("model.")):
                 if path in paths:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
+import pickle
 import shutil
 import warnings
 import zlib
@@ -22,10 +24,11 @@ from shardwright.errors import StorageError
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
+_EXTRA = "extra.pt"
 _SHARDED = "sharded"  # In the manifest: a value of the optimiser's state that is cut like its parameter.
 
 
-def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
+def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any], extra: Any) -> None:
     """Write under another name and then rename, so that `folder` appears whole or not at all. Collective."""
     world, action = shards.mesh.world, f"write the checkpoint {folder}"
     staging = folder.with_name(f".{folder.name}.partial")
@@ -35,7 +38,6 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
         groups = [
             {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups
         ]
-        progress = _as_json(progress, "extra")
         for placement in filter(shards.is_first_holder, shards.held):
             parameter, boxes = shards.model.get_parameter(placement.name), shards.boxes(placement)
             parts[f"model/{placement.name}"] = Part(local(parameter), placement.shape, boxes)
@@ -57,6 +59,8 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
     try:
         with shards.together(action):
             _require_shared(staging)
+            if world.rank == 0:
+                _write_extra(staging / _EXTRA, extra)
         with shards.together(action), _plain_errors(action, staging):
             dcp.save(
                 {}, storage_writer=dcp.FileSystemWriter(staging), planner=PartSaver(parts), no_dist=world.size == 1
@@ -84,8 +88,8 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Check the whole checkpoint, and only then read it. Returns its manifest. Collective."""
+def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], Any]:
+    """Check the whole checkpoint, and only then read it. Returns its manifest and `extra`. Collective."""
     world, action = shards.mesh.world, f"read the checkpoint {folder}"
     with shards.together(action):
         manifest = _read_manifest(folder)
@@ -113,7 +117,20 @@ def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> dict
         kept = {key: value for key, value in saved.items() if key not in ("fused", "foreach", "capturable")}
         group.update({key: tuple(value) if isinstance(value, list) else value for key, value in kept.items()})
     optimizer.load_state_dict({"state": states, "param_groups": groups})
-    return manifest
+    return manifest, torch.load(folder / _EXTRA, map_location="cpu", weights_only=True)
+
+
+def _write_extra(path: Path, extra: Any) -> None:
+    data = io.BytesIO()
+    try:
+        torch.save(extra, data)
+        torch.load(io.BytesIO(data.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise StorageError(
+            "extra may hold only numbers, text, tensors, and lists, tuples and dicts of them."
+        ) from error
+    path.write_bytes(data.getvalue())
+    _sync(path)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

@@ -49,6 +49,7 @@ def _sum_own_part(parts: Tensor, group: Group, wire: _Wire) -> Tensor:
     if wire is None:
         return group.exchange(parts).sum(0, dtype=parts.dtype)
     received = fp8.decode(group.exchange(fp8.encode(parts.flatten(1), wire)), wire, parts[0].numel())
+    received[group.rank] = parts[group.rank].flatten()  # It never left, so it need not be rounded.
     return received.sum(0).view(parts.shape[1:]).to(parts.dtype)
 
 

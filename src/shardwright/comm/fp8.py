@@ -1,4 +1,9 @@
-"""Tensors as 8-bit floats for the wire. Each block of values has its own scale, so one outlier costs little."""
+"""Tensors as 8-bit floats for the wire. Each block of values has its own scale, so one outlier costs little.
+
+Once scaled, a block needs far less range than these types have, and more precision. So a code holds the value's signed
+square, which halves both the range and the rounding error. Without that, whisper-tiny's gradient at tp=2 has a cosine of
+only 0.98 with the exact one.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +28,9 @@ def encode(values: Tensor, kind: torch.dtype) -> Tensor:
     A value that is not finite makes its block so, and an overflow is still seen at the other end.
     """
     blocks = F.pad(values.float(), (0, -values.shape[-1] % _BLOCK)).unflatten(-1, (-1, _BLOCK))
-    largest = torch.finfo(kind).max
-    scales = (blocks.abs().amax(-1, keepdim=True) / largest).clamp_(min=torch.finfo(torch.float32).tiny)
-    codes = (blocks / scales).clamp_(-largest, largest).to(kind)
+    scales = blocks.abs().amax(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
+    blocks = blocks / scales
+    codes = (blocks * blocks.abs() * torch.finfo(kind).max).to(kind)
     return torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], -1).flatten(-2)
 
 
@@ -33,4 +38,5 @@ def decode(data: Tensor, kind: torch.dtype, count: int) -> Tensor:
     """The `[..., count]` fp32 values that `encode` was given, rounded."""
     blocks = data.unflatten(-1, (-1, _BLOCK + _SCALE_BYTES))
     scales = blocks[..., :_SCALE_BYTES].view(torch.float32)
-    return (blocks[..., _SCALE_BYTES:].view(kind).float() * scales).flatten(-2)[..., :count]
+    squares = blocks[..., _SCALE_BYTES:].view(kind).float() / torch.finfo(kind).max
+    return (squares.abs().sqrt_().copysign_(squares) * scales).flatten(-2)[..., :count]

@@ -95,8 +95,8 @@ class Mesh:
 
 def offline_mesh(layout: Layout, tp_rank: int = 0) -> Mesh:
     """A mesh with no processes behind it, for rewriting a model on the meta device."""
-    sizes = world_size(layout), layout.pp, layout.dp
-    return Mesh(torch.device("meta"), *(Group(0, size) for size in sizes), Group(tp_rank, layout.tp))
+    world, pp, dp = (Group(0, size) for size in (world_size(layout), layout.pp, layout.dp))
+    return Mesh(torch.device("meta"), world, pp, dp, Group(tp_rank, layout.tp))
 
 
 def process_count() -> int:

@@ -30,8 +30,8 @@ class VocabularyHead(nn.Linear):
     widths: tuple[int, ...]  # Each rank's tokens; a single entry if the vocabulary is not split.
     multiple: int
     sliced: bool
-    holding = False
-    held: Tensor | None = None
+    holding: bool
+    held: Tensor | None
 
     def forward(self, hidden: Tensor) -> Tensor:
         split, group = len(self.widths) > 1, self.state.mesh.tp

@@ -1,4 +1,4 @@
-"""Stand-ins for modules that do not run here: zeros of the shapes that they would return."""
+"""Stand-ins for modules that do not run here. They return NaN of the right shapes, so that a leak cannot hide."""
 
 from __future__ import annotations
 
@@ -22,19 +22,20 @@ class Ghosts:
         """What the module at `path` would return."""
         args, kwargs = map_tensors(_to_meta, without_cache(args, kwargs))
         with torch.no_grad():
-            return map_tensors(self._zeros, self._twin.get_submodule(path)(*args, **kwargs))
+            return map_tensors(self._blank, self._twin.get_submodule(path)(*args, **kwargs))
 
     def layer(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
         """What the layer at `path` would return."""
         if path in self._plain:
-            return self._zeros(hidden_input(args, kwargs))
+            return self._blank(hidden_input(args, kwargs))
         output = self.unit(path, *args, **kwargs)
         if isinstance(output, Tensor):
             self._plain.add(path)
         return output
 
-    def _zeros(self, like: Tensor) -> Tensor:
-        return _to_meta(like).new_zeros((), device=self._device).expand(like.shape)
+    def _blank(self, like: Tensor) -> Tensor:
+        value = torch.nan if like.is_floating_point() else 0
+        return _to_meta(like).new_full((), value, device=self._device).expand(like.shape)
 
 
 def _to_meta(tensor: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class Work:
 @dataclass(frozen=True)
 class _Cut:
     keys: list[Key]
-    shapes: list[list[Any]]  # For each microbatch, zeros laid out like the value of each key.
+    shapes: list[list[Any]]  # For each microbatch, blanks laid out like the value of each key.
     trained: list[bool]  # For each key.
     length: int
 

@@ -46,7 +46,7 @@ class StageRoute:
     def __init__(self, design: Design, state: RunState, ghosts: Ghosts, stage: int, received: Record) -> None:
         self._design, self._every_layer, self._ghosts = design, state.every_layer, ghosts
         self._stage, self._layers = stage, design.stages.layers[stage]
-        self._live = stage == 0  # Whether real values are flowing, rather than stand-ins' zeros.
+        self._live = stage == 0  # Whether real values are flowing, rather than stand-ins' blanks.
         self._ran = 0
         self.record = received
 
@@ -108,7 +108,7 @@ class StageRoute:
         return outputs
 
     def _put_back_ends(self, stack: Layers, outputs: Any) -> None:
-        """Replace the zeros that the stand-ins for an earlier stage's stem and tail gave."""
+        """Replace the blanks that the stand-ins for an earlier stage's stem and tail gave."""
         first, done = stack.indices.start, stack.indices.stop <= self._layers.start
         if done:
             outputs["last_hidden_state"] = self.record["result", first]
@@ -118,7 +118,7 @@ class StageRoute:
 
 
 class ShapeRoute:
-    """Runs nothing but stand-ins, and fills `record` with zeros shaped like all that any stage could pass on."""
+    """Runs nothing but stand-ins, and fills `record` with blanks shaped like all that any stage could pass on."""
 
     def __init__(self, design: Design, state: RunState, ghosts: Ghosts) -> None:
         self._design, self._state, self._ghosts = design, state, ghosts

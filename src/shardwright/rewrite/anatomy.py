@@ -98,7 +98,8 @@ def find_anatomy(model: Any, policy: Policy) -> Anatomy:
         raise finder.misfit(f"it has no list of layers at {' or '.join(stack.path for stack in policy.stacks)}")
     layers = {stack.layer_path(index): index for stack in stacks for index in stack.indices}
     blocks = []
-    for role in (*policy.attention, *policy.mlp):
+    roles: list[Attention | Mlp] = [*policy.attention, *policy.mlp]
+    for role in roles:
         paths = finder.matches(role.path)
         if not paths and not role.optional:
             raise finder.misfit(f"it has no module at {role.path}, the policy's {type(role).__name__}")

@@ -52,7 +52,14 @@ def convert_head(
     if isinstance(head, torch.nn.Linear) and is_plain_linear(head) and (splits.tokens or options.fuse):
         widths = tuple(map(len, splits.tokens)) if splits.tokens else (len(head.weight),)
         editor.become(
-            head, VocabularyHead, state=state, widths=widths, multiple=options.vocab_multiple, sliced=options.fuse
+            head,
+            VocabularyHead,
+            state=state,
+            widths=widths,
+            multiple=options.vocab_multiple,
+            sliced=options.fuse,
+            holding=False,
+            held=None,
         )
 
 

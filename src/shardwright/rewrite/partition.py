@@ -94,8 +94,9 @@ def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
     ranks = [min(stage, count - 1 - stage) if layout.schedule == "zbv" else stage % layout.pp for stage in range(count)]
     stages = Stages(runs, tuple(ranks), tuple(sum(costs[run.start : run.stop]) for run in runs), {})
     for stack in anatomy.stacks:
-        stages.units.update(dict.fromkeys(stack.stem, stages.stage_of(stack.indices[0])))
-        stages.units.update(dict.fromkeys(stack.tail, stages.stage_of(stack.indices[-1])))
+        for paths, layer in ((stack.stem, stack.indices[0]), (stack.tail, stack.indices[-1])):
+            # What has no parameters, such as a rotary embedding, runs on every stage.
+            stages.units.update({path: stages.stage_of(layer) for path in paths if _has_parameters(model, path)})
     named = {*stages.units, *(stack.path for stack in anatomy.stacks)}
     above = {path for name in named for path in ancestors(name)}
     pending = sorted(above)
@@ -105,9 +106,13 @@ def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
                 continue
             if isinstance(child, nn.ModuleList | nn.ModuleDict):  # Never called, so its children are the units.
                 pending.append(child_path)
-            elif next(child.parameters(), None) is not None:
+            elif _has_parameters(model, child_path):
                 stages.units[child_path] = count - 1
     return stages
+
+
+def _has_parameters(model: nn.Module, path: str) -> bool:
+    return next(model.get_submodule(path).parameters(), None) is not None
 
 
 def _layer_costs(model: nn.Module, anatomy: Anatomy) -> list[float]:

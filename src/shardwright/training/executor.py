@@ -46,13 +46,18 @@ class Executor:
         weight = scale * dp_shards(self.rewritten.design.layout)
         work = Work(objective.rows, lambda index: objective.loss(index) * weight, self._around)
         earlier = self.gradients.set_aside()
-        with torch.enable_grad(), self._pass(objective.batch, step=True), self._sharding.step(backward=True):
-            if self.rewritten.pipeline:
-                self.rewritten.pipeline.train(work)
-            else:
-                for index in range(len(work.rows)):
-                    if (loss := self._around(index, 0, partial(work.loss, index))).requires_grad:
-                        loss.backward()
+        try:
+            with torch.enable_grad(), self._pass(objective.batch, step=True), self._sharding.step(backward=True):
+                if self.rewritten.pipeline:
+                    self.rewritten.pipeline.train(work)
+                else:
+                    for index in range(len(work.rows)):
+                        if (loss := self._around(index, 0, partial(work.loss, index))).requires_grad:
+                            loss.backward()
+        except BaseException:
+            self.gradients.clear()
+            self.gradients.add(earlier)
+            raise
         loss, factor = objective.finish()
         self.gradients.sum_terms()
         self.gradients.scale(factor / scale)

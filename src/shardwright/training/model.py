@@ -161,20 +161,23 @@ class ParallelModel:
     def save_checkpoint(
         self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer, extra: Any = None
     ) -> None:
-        """Write all that training needs to go on, with the JSON data `extra`, to a new folder that all ranks see."""
+        """Write all that training needs to go on, to a new folder that all ranks see.
+
+        Rank 0's `extra` is kept with it: numbers, text and tensors, in any nesting of lists, tuples and dicts.
+        """
         executor = self._executor
         scale = executor.scale and dataclasses.asdict(executor.scale)
-        progress = {"seed": executor.seed, "draws": executor.draws, "loss_scale": scale, "extra": extra}
-        resume.save(Path(folder), executor.shards, optimizer, progress)
+        progress = {"seed": executor.seed, "draws": executor.draws, "loss_scale": scale}
+        resume.save(Path(folder), executor.shards, optimizer, progress, extra)
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> Any:
         """Read a checkpoint that was written under any layout. Returns its `extra`."""
         executor = self._executor
-        progress = resume.load(Path(folder), executor.shards, optimizer)
+        progress, extra = resume.load(Path(folder), executor.shards, optimizer)
         executor.seed, executor.draws = progress["seed"], progress["draws"]
         if executor.scale and progress["loss_scale"]:
             executor.scale = LossScale(**progress["loss_scale"])
-        return progress["extra"]
+        return extra
 
 
 def take_apart(parallel: ParallelModel) -> None:

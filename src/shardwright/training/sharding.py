@@ -17,7 +17,7 @@ from shardwright.rewrite.placement import Placement, dp_shards
 from shardwright.training.transforms import Rewritten
 
 # What FSDP leaves on the modules whose parameters it manages.
-_FSDP_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+_FSDP_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _FSDP_FLAGS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 
