@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that is tested by default. The package itself takes any from 2.11 on.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: setup demo test test-slow lint test-oldest test-triton matrix gpu-check
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	rm -rf out/demo
+	$(BIN)/shardwright finetune examples/speech --model openai/whisper-tiny --tp 2 --steps 4 --batch-size 2 --output out/demo
+	$(BIN)/shardwright transcribe examples/speech/*.flac --model out/demo
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Uses the Python that is active, and installs nothing.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(PARTS)
+
+# Triton's interpreter runs the GPU kernels on a CPU. It stays out of site-packages, where torch would import it.
+test-triton: $(READY)
+	test -d $(VENV)/triton || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/triton triton==3.7.1
+	PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest tests/kernels/gpu
+
+# Each of these is TORCH_TRANSFORMERS, and gets an environment of its own.
+MATRIX ?= 2.11.0_5.0.0 2.13.0_5.17.0 2.14.1_newest
+MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/families tests/engine
+
+.PRECIOUS: .venv-%/.ready
+.venv-%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==$(firstword $(subst _, ,$*)) \
+		$(subst ==newest,,transformers==$(lastword $(subst _, ,$*))) --editable ".[dev]"
+	touch $@
+
+test-on-%: .venv-%/.ready
+	.venv-$*/bin/python -m pytest $(MATRIX_TESTS)
+
+matrix: $(addprefix test-on-,$(MATRIX))
+
+test-oldest:
+	$(MAKE) test-on-2.13.0_5.0.0 MATRIX_TESTS="-m quick"
