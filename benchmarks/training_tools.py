@@ -52,6 +52,5 @@ def speech_batch(name: str, rows: int, tokens: int = 96) -> dict[str, torch.Tens
 def verdict(measure: str, value: float, target: float, at_least: bool) -> None:
     """Print a ratio beside its target."""
     met = value >= target if at_least else value <= target
-    print(
-        f"{measure}: {value:.2f} (target: at {'least' if at_least else 'most'} {target:g}; {'met' if met else 'MISSED'})"
-    )
+    bound = "least" if at_least else "most"
+    print(f"{measure}: {value:.2f} (target: at {bound} {target:g}; {'met' if met else 'MISSED'})")

@@ -71,5 +71,5 @@ def test_the_command_catches_a_wrong_policy(tmp_path):
     assert done.returncode == 1, done.stderr
     assert "MISMATCH" in done.stdout
     assert "attention.query_key_value" in done.stdout
-    with pytest.raises(PolicyError, match="no policy named 'NEO'. It has: NEOX"):
+    with pytest.raises(PolicyError, match=r"no policy named 'NEO'. It has: NEOX"):
         run_check(Check(str(tmp_path), Layout(), Options(), policy=policy[:-1]))

@@ -87,5 +87,5 @@ def test_an_adapters_dropout_is_shared_only_where_its_input_is():
 
 
 def test_adapters_that_cannot_be_split_are_refused():
-    with pytest.raises(sw.PolicyError, match="lora_magnitude_vector.* must be plain LoRA"):
+    with pytest.raises(sw.PolicyError, match=r"lora_magnitude_vector.* must be plain LoRA"):
         sw.plan(with_lora(zoo.build(WHISPER), use_dora=True), Layout(tp=2))

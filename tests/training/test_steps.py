@@ -120,7 +120,7 @@ def test_mixed_precision_keeps_fp32_weights_and_unscaled_gradients(name, layout,
 
 
 def _traffic(layout):
-    """The bytes that this rank hands to the backend in one step, the widest of its tensors, and the gradient's cosine."""
+    """The bytes that this rank hands to the backend in a step, its widest tensor, and the gradient's cosine."""
     stock, parallel = _pair(layout, d_model=96, max_source_positions=64)
     batch = zoo.batch_for(WHISPER, rows=8, length=16) | {"input_features": torch.randn(8, 8, 128)}
     with torch.profiler.profile(record_shapes=True) as profile:
