@@ -1,0 +1,100 @@
+"""The manual's examples run. Those of the transcription and export pages are with the tests of those subjects."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import typer
+
+from shardwright import Layout, Options
+from shardwright.cli.main import app
+from shardwright.jobs.verify import Check, run_check
+from tests.ranks import run_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def run(example):
+    exec(example, names := {})
+    return names
+
+
+def test_the_readme_transcribes_and_trains(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    names = run(*blocks("README.md"))
+    assert "late again" in capsys.readouterr().out
+    assert names["optimizer"].state
+
+
+def _train_in_python():
+    names = run(blocks("docs/layouts.md")[0])
+    return names["ids"], names["tokens"]
+
+
+def test_the_layouts_page_trains_generates_and_saves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ids, tokens = run_ranks(2, _train_in_python)[0]
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert torch.equal(saved.generate(ids, max_new_tokens=5), tokens)
+
+
+def test_the_layouts_page_accelerates():
+    ids = torch.arange(8)[None]
+    outputs = run(blocks("docs/layouts.md")[1])["model"].train()(input_ids=ids, labels=ids)
+    assert outputs.logits is None and outputs.loss.isfinite()
+
+
+@pytest.mark.parametrize("head", ["DistilBertForMaskedLM", "DistilBertForSequenceClassification"])
+def test_the_policy_pages_family_passes_verify(tmp_path, head):
+    (tmp_path / "my_policy.py").write_text(blocks("docs/policies.md")[0])
+    transformers.DistilBertConfig(vocab_size=300, architectures=[head]).save_pretrained(tmp_path)
+    layout, policy = Layout(tp=2, pp=2, sequence_parallel=True), f"{tmp_path}/my_policy.py:DISTILBERT"
+    assert run_ranks(4, run_check, Check(str(tmp_path), layout, Options(), shrink=True, policy=policy))[0].passed
+
+
+def test_the_policy_pages_rules_apply():
+    model = run(blocks("docs/policies.md")[1])["model"].model
+    assert model.encoder.layers[0].activation_fn.approximate == "tanh"
+    assert model.decoder.layers[0].dropout == 0.1
+
+
+def test_the_text_example_learns_under_torchrun(tmp_path):
+    config = transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "small")
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path / "small")
+    (tmp_path / "lines.txt").write_text("The ferry leaves at noon.\n\nIt rained all night, and the garden is green.\n")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    example = [ROOT / "examples/train_text.py", "small", "lines.txt", "tuned", "--tp=2", "--steps=4", "--batch-size=2"]
+    output = subprocess.check_output([*launch, *example], cwd=tmp_path, text=True)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert len(losses) == 4 and losses[-1] < losses[0]
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").config.n_embd == 16
+
+
+def test_every_command_in_the_manual_parses():
+    commands = typer.main.get_command(app).commands
+    scripts = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
+    lines = re.findall(r"(?:^|-m )shardwright ([^>\n]*)", scripts, re.MULTILINE)
+    assert len(lines) > 15
+    for name, *words in (shlex.split(line, comments=True) for line in lines):
+        commands[name].make_context(name, words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
