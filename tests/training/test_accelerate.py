@@ -113,3 +113,11 @@ def test_it_logs_its_replacements_and_refuses_a_precision(caplog, monkeypatch):
     assert "LlamaRMSNorm FusedRmsNorm 9" in " ".join(caplog.text.split())
     with pytest.raises(sw.OptionError, match="leaves precision to its caller"):
         sw.accelerate(zoo.build(WHISPER), sw.Options(precision="bf16"))
+
+
+def test_a_batch_without_any_label_gives_zero_gradients_as_the_stock_model_does():
+    model, batch = sw.accelerate(zoo.build("BertForMaskedLM")), zoo.batch_for("BertForMaskedLM")
+    loss = model(**batch | {"labels": torch.full_like(batch["labels"], -100)}).loss
+    loss.backward()
+    assert loss == 0
+    assert not any(gradient.any() for gradient in gradients(model).values())

@@ -76,8 +76,9 @@ class Criterion:
         total = batch.get("num_items_in_batch") if self.loss.loss_kwargs else None
         losses: dict[str, Any] = {}
         for term, target in targets.items():
-            count = self.count(term, target) if total is None else torch.as_tensor(total, device=target.device)
-            losses[term.output] = losses.get(term.output, 0) + term.weight * sums[term] / count
+            count = torch.as_tensor(self.count(term, target) if total is None else total, device=target.device)
+            # With no labels the stock gradients are zero, and dividing by the count would make them NaN.
+            losses[term.output] = losses.get(term.output, 0) + term.weight * sums[term] / count.where(count > 0, 1)
         outputs = type(outputs)(**{**outputs, **losses})
         as_dict = batch.get("return_dict")
         return outputs if (self.model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
