@@ -1,4 +1,5 @@
 import copy
+import inspect
 import logging
 
 import peft
@@ -121,3 +122,20 @@ def test_a_batch_without_any_label_gives_zero_gradients_as_the_stock_model_does(
     loss.backward()
     assert loss == 0
     assert not any(gradient.any() for gradient in gradients(model).values())
+
+
+def test_a_deep_copy_is_its_own_after_trainers_mixed_precision(tmp_path):
+    model, batch = sw.accelerate(zoo.build("LlamaForCausalLM")), zoo.batch_for("LlamaForCausalLM")
+    signature = inspect.signature(model.forward)
+    arguments = transformers.TrainingArguments(tmp_path, bf16=True, use_cpu=True, report_to=[])
+    accelerator = transformers.Trainer(model, arguments).accelerator
+    try:
+        second = copy.deepcopy(accelerator.prepare_model(model))
+    finally:
+        type(accelerator.state)._reset_state(reset_partial_state=True)
+    outputs = second(**batch)
+    outputs.loss.backward()
+    assert outputs.logits is None
+    assert inspect.signature(second.forward) == signature
+    assert model.lm_head.weight.grad is None
+    assert second.lm_head.weight.grad is not None

@@ -67,6 +67,22 @@ def slice_loss(model: Any, criterion: Criterion, editor: Editor) -> None:
     """Make the model's own `forward` compute its loss in slices."""
     if any(term.kind == "tokens" for term in criterion.loss.terms):
         editor.wrap(model, criterion.sliced_forward, inspect.signature(model.forward))
+        _let_rebind(model, editor)
+
+
+def _let_rebind(model: Any, editor: Editor) -> None:
+    """Give `forward` a method's `__func__`, which Trainer's mixed precision wraps and binds to the model again.
+
+    Without one it closes over `forward`, and a deep copy of the model would go on running the original.
+    """
+    unbound: Any = partial(_run_own_forward)
+    unbound.__signature__ = inspect.signature(type(model).forward)
+    model.forward.__func__ = unbound
+    editor.set(model, "_shardwright_forward", model.forward)
+
+
+def _run_own_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return model._shardwright_forward(*args, **kwargs)
 
 
 def compile_layers(model: Any, anatomy: Anatomy, editor: Editor) -> None:
