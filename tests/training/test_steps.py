@@ -281,3 +281,10 @@ def test_a_step_that_fails_leaves_the_earlier_gradients():
     with pytest.raises(sw.DataError):
         parallel.forward_backward(zoo.batch_for(WHISPER), fail_on_the_second)
     assert_close(whole_gradients(parallel), before, "kept", tolerance=0)
+
+
+def test_labels_that_every_microbatch_would_count_again_are_refused():
+    _, parallel = _pair(Layout(microbatches=3), name="LlamaForCausalLM")
+    packed = zoo.batch_for("LlamaForCausalLM", rows=1) | {"cu_seq_lens_q": torch.tensor([0, 3, 7])}
+    with pytest.raises(sw.DataError, match=r"3 rows, but its 'labels' have shape \[1, 7\]"):
+        parallel.forward_backward(packed)

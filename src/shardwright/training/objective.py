@@ -67,7 +67,14 @@ class Objective:
                 f"{type(self._model).__name__} has no loss that its policy describes. Pass loss_fn(outputs, "
                 "microbatch), which returns a sum and a count."
             )
-        return rows, {term: self._criterion.count(term, t) for term, t in self._criterion.targets(batch).items()}
+        targets = self._criterion.targets(batch)
+        for term, target in targets.items() if microbatch_count(rewritten.design.layout) > 1 else ():
+            if rows > 1 and target.shape[:1] != (rows,):  # Each microbatch would get, and count, all of them.
+                raise DataError(
+                    f"The batch has a tensor with {rows} rows, but its {term.labels!r} have shape "
+                    f"{list(target.shape)}, so it cannot be cut into microbatches. Give each row its labels."
+                )
+        return rows, {term: self._criterion.count(term, target) for term, target in targets.items()}
 
     def loss(self, index: int) -> Tensor:
         """Run the model on a microbatch. Returns its part of the loss, which `finish` may have to rescale."""
