@@ -156,3 +156,17 @@ def test_any_content_gives_rows_or_a_data_error(tmp_path_factory, start, rest):
         assert str(path) in str(error)
     else:
         assert manifest.clips or manifest.problems
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "expected"),
+    [
+        ("start,duration", "1,2", (1, 2)),
+        ("offset,end", "1,3", (1, 2)),
+        ("start,end", "1", (1, None)),
+        ("end", "3", (0, 3)),
+    ],
+)
+def test_a_slice_may_be_given_by_any_of_its_ends_and_its_length(tmp_path, header, cells, expected):
+    write(tmp_path, "metadata.csv", f"file_name,text,{header}\na.wav,x,{cells}\n")
+    assert rows(tmp_path, fields=("offset", "duration")) == [("a.wav", *expected)]

@@ -102,15 +102,7 @@ def _clip(fields: dict[str, str], folder: str, index: str, row: int) -> Clip:
     text, label, language = fields.get("text"), fields.get("label"), fields.get("language", "").strip()
     if text is not None:
         text = " ".join(text.split())
-    # Without an offset, a duration only describes the file, often rounded: cutting to it would lose speech.
-    offset, duration = _seconds(fields, "offset"), None
-    if offset is not None:
-        duration = _seconds(fields, "duration") or None
-    elif "start" in fields and "end" in fields:
-        offset, end = _seconds(fields, "start") or 0.0, _seconds(fields, "end")
-        duration = None if end is None else end - offset
-        if duration is not None and duration <= 0:
-            raise DataError(f"it ends at {end:g} s, which is not after its start at {offset:g} s.")
+    offset, duration = _slice(fields)
     code, objection = _language(language) if language else (None, None)
     if objection:
         raise DataError(objection)
@@ -119,11 +111,25 @@ def _clip(fields: dict[str, str], folder: str, index: str, row: int) -> Clip:
         text,
         None if label is None else sys.intern(label.strip()),
         code,
-        offset or 0.0,
+        offset,
         duration,
         index,
         row,
     )
+
+
+def _slice(fields: dict[str, str]) -> tuple[float, float | None]:
+    """Where a row's audio starts, and how long it lasts if not to the end."""
+    if (offset := _seconds(fields, "offset")) is not None and (duration := _seconds(fields, "duration")):
+        return offset, duration
+    start, end = _seconds(fields, "start") if offset is None else offset, _seconds(fields, "end")
+    if end is None:
+        # Without a start, a duration only describes the file, often rounded: cutting to it would lose speech.
+        return (0.0, None) if start is None else (start, _seconds(fields, "duration") or None)
+    start = start or 0.0
+    if end <= start:
+        raise DataError(f"it ends at {end:g} s, which is not after its start at {start:g} s.")
+    return start, end - start
 
 
 @functools.lru_cache(maxsize=256)
