@@ -37,3 +37,9 @@ def test_empty_texts_count_their_insertions_and_deletions():
     assert count_errors("", "so so", "en") == Errors(2, 0, 5, 0)
     assert count_errors("so so", "", "en") == Errors(2, 2, 5, 5)
     assert count_errors("...", "", "en") == pooled([]) == Errors()
+
+
+def test_a_wrongly_detected_language_does_not_change_the_references_length():
+    assert count_errors("Fire fox", "火狐", "zh")[:2] == (2, 2)
+    assert count_errors("今日は晴れ。", "Kyowa", "en").words == 5
+    assert count_errors("用 iPhone", "用iPhone", "zh") == Errors(0, 7, 0, 7)

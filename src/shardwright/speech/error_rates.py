@@ -9,6 +9,8 @@ from typing import NamedTuple
 from shardwright.speech.languages import UNSPACED
 from shardwright.speech.normalize import normalize
 
+_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR")
+
 
 class Errors(NamedTuple):
     """Edits needed to reach a reference, and the reference's length, in words and in characters."""
@@ -35,7 +37,7 @@ def count_errors(reference: str, hypothesis: str, language: str | None) -> Error
 
     texts = [normalize(text, language) for text in (reference, hypothesis)]
     words = texts
-    if language in UNSPACED:
+    if _is_unspaced(texts[0], language):
         texts = [text.replace(" ", "") for text in texts]
         words = [_spaced(text) for text in texts]
     counts = []
@@ -48,6 +50,14 @@ def count_errors(reference: str, hypothesis: str, language: str | None) -> Error
 def pooled(errors: Iterable[Errors]) -> Errors:
     """The totals over clips, so that a long clip counts for more than a short one."""
     return Errors(*map(sum, zip(*errors, strict=True)))
+
+
+def _is_unspaced(reference: str, language: str | None) -> bool:
+    """Whether to score by letter. The language may be a model's wrong guess, so the reference's script overrules it."""
+    letters = [unicodedata.name(letter, "").startswith(_UNSPACED_SCRIPTS) for letter in reference if letter.isalpha()]
+    if language in UNSPACED:
+        return any(letters) or not letters
+    return 2 * sum(letters) > len(letters)
 
 
 def _spaced(text: str) -> str:
