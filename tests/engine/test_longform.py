@@ -62,7 +62,7 @@ def test_an_unfinished_segment_is_decoded_again_after_the_text_before_it(scripte
     assert asked == [(0, []), (2, [at(0), 64, at(2)])]
     assert [(s.id, s.seek, s.start, s.end, s.text) for s in transcript.segments] == [
         (0, 0, 0, 2, "a"),
-        (1, 200, 2.2, 4.5, "c"),
+        (1, 200, 2.2, 4.5, " c"),
     ]
 
 
@@ -89,7 +89,7 @@ def test_the_initial_prompt_scrolls_away_unless_it_is_carried(scripted):
 
 def test_a_piece_that_the_model_left_unfinished_is_resumed_in_order(scripted):
     script = [[at(0), 64, at(1), at(1)], [at(0), 66, at(1)], [at(0), 65, at(1)]]
-    assert scripted(script, 4, mode="chunked")[0].text == "abc"
+    assert scripted(script, 4, mode="chunked")[0].text == "a b c"
 
 
 @pytest.mark.parametrize(("ending", "text"), [([at(1), at(1), 65], "ab"), ([at(2.8), at(2.8)], "a")])
@@ -101,7 +101,7 @@ def test_a_piece_whose_end_cut_nothing_off_takes_one_window(scripted, ending, te
 def test_a_window_with_more_text_than_fits_is_split_and_not_cut_short(scripted):
     transcript, _ = scripted([{"tokens": [64] * 9, "overflowed": True}, [64], [65]], 3, timestamps=False)
     first, second = transcript.segments
-    assert transcript.text == "ab" and 0 == first.start < 1 < first.end == second.start < 2 < second.end == 3
+    assert transcript.text == "a b" and 0 == first.start < 1 < first.end == second.start < 2 < second.end == 3
 
 
 def test_a_model_tuned_without_timestamps_is_cut_into_pieces_that_cover_the_audio(scripted):
@@ -162,3 +162,8 @@ def test_segments_are_reported_as_they_come_and_equal_the_result():
     transcript = toy_engine().transcribe(RECORDINGS[0], on_segment=seen.append, timestamps=False, mode="sequential")
     assert len(seen) > 2 and tuple(seen) == transcript.segments
     assert dataclasses.asdict(seen[-1])["id"] == len(seen) - 1
+
+
+def test_windows_are_kept_apart_where_the_model_writes_no_first_space(scripted):
+    transcript, _ = scripted([[64], [65]], 4, timestamps=False)
+    assert transcript.text == "".join(segment.text for segment in transcript.segments) == "a b"

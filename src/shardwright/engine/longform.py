@@ -16,6 +16,7 @@ from shardwright.engine.words import add_words
 from shardwright.errors import AudioError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, stream_audio
 from shardwright.speech.features import HOP, log_mel
+from shardwright.speech.languages import UNSPACED
 from shardwright.speech.transcript import Segment, Transcript
 from shardwright.speech.windows import ReadAhead, Tape, Window
 
@@ -87,7 +88,7 @@ class Recording:
         while self._tracks:
             track = self._tracks[0]
             for segment in track.segments:
-                self._segments.append(dataclasses.replace(segment, id=len(self._segments)))
+                self._segments.append(dataclasses.replace(self._spaced(segment), id=len(self._segments)))
                 if self._job.on_segment:
                     self._job.on_segment(self._index, self._segments[-1])
             track.segments.clear()
@@ -96,6 +97,18 @@ class Recording:
             if track.window():
                 return
             self._tracks.popleft()
+
+    def _spaced(self, segment: Segment) -> Segment:
+        """Many tuned models start a window's text with no space, which would join it to the word before."""
+        if not self._segments or (last := self._segments[-1]).seek == segment.seek:
+            return segment
+        unspaced = self.language in UNSPACED and self._job.search.options.task != "translate"
+        if unspaced or last.text[-1].isspace() or segment.text[0].isspace():
+            return segment
+        words = segment.words
+        if words:
+            words = (dataclasses.replace(words[0], word=" " + words[0].word), *words[1:])
+        return dataclasses.replace(segment, text=" " + segment.text, words=words)
 
     def close(self) -> None:
         """Stop reading, and let go of the audio."""
