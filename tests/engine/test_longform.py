@@ -167,3 +167,8 @@ def test_segments_are_reported_as_they_come_and_equal_the_result():
 def test_windows_are_kept_apart_where_the_model_writes_no_first_space(scripted):
     transcript, _ = scripted([[64], [65]], 4, timestamps=False)
     assert transcript.text == "".join(segment.text for segment in transcript.segments) == "a b"
+
+
+def test_a_window_that_fills_the_models_positions_still_gets_word_times(scripted):
+    transcript, _ = scripted([{"tokens": [64] * 36, "ended": False}], 1, timestamps=False, word_timestamps=True)
+    assert [word.word for word in transcript.segments[0].words] == ["a" * 36]

@@ -181,8 +181,10 @@ def _decode(job: Job, batch: list[tuple[Recording, Track, Window]]) -> None:
 
     def time_words(row: int, segments: list[Segment], last_speech: float) -> list[Segment]:
         span = batch[row][2].start / SAMPLE_RATE, batch[row][2].end / SAMPLE_RATE
-        decoding = encoded.select([row])
-        return add_words(segments, decoding, vocabulary, job.heads, languages[row], options.task, span, last_speech)
+        decoding, positions = encoded.select([row]), runtime.shape.text_positions
+        return add_words(
+            segments, decoding, vocabulary, job.heads, positions, languages[row], options.task, span, last_speech
+        )
 
     for row, ((_, track, _), result) in enumerate(zip(batch, results, strict=True)):
         if search.is_silence(result):

@@ -38,6 +38,7 @@ def add_words(
     decoding: Decoding,
     vocabulary: Vocabulary,
     heads: Sequence[tuple[int, int]],
+    positions: int,
     language: str,
     task: str,
     window: tuple[float, float],
@@ -50,6 +51,7 @@ def add_words(
         decoding: The caches of that window alone.
         vocabulary: The model's tokens.
         heads: The cross-attention heads that follow the speech, as (layer, head).
+        positions: The most tokens that the decoder holds.
         language: The spoken language.
         task: What the model was asked to do.
         window: When the window's audio starts and ends.
@@ -58,7 +60,7 @@ def add_words(
     texts = [vocabulary.text_tokens(segment.tokens) for segment in segments]
     tokens, prompt = list(itertools.chain(*texts)), vocabulary.prompt(language, task, timestamps=False)
     frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
-    onsets, probabilities = _align(decoding, prompt, tokens, vocabulary.end, heads, frames)
+    onsets, probabilities = _align(decoding, prompt, tokens, vocabulary.end, heads, frames, positions)
     times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
 
     groups, first = [], 0
@@ -89,13 +91,20 @@ def add_words(
 
 
 def _align(
-    decoding: Decoding, prompt: list[int], tokens: list[int], end: int, heads: Sequence[tuple[int, int]], frames: int
+    decoding: Decoding,
+    prompt: list[int],
+    tokens: list[int],
+    end: int,
+    heads: Sequence[tuple[int, int]],
+    frames: int,
+    positions: int,
 ) -> tuple[list[int], list[float]]:
     """The frame at which each token starts, the end token included, and each token's probability."""
     decoding.reset()
-    logits, scores = decoding.feed(torch.tensor([[*prompt, *tokens, end]]), heads)
+    # Nothing is predicted from the end token, so it is left out where the text fills the decoder.
+    logits, scores = decoding.feed(torch.tensor([[*prompt, *tokens, end][:positions]]), heads)
     assert scores is not None
-    predicting = slice(len(prompt) - 1, -1)
+    predicting = slice(len(prompt) - 1, len(prompt) + len(tokens))
     text_logits = logits[0, predicting][:-1, :end]
     chosen = text_logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
     peak = text_logits.amax(1)
