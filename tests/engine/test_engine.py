@@ -8,7 +8,7 @@ import pytest
 
 from shardwright import ModelError, OptionError, WhisperEngine
 from shardwright.speech.error_rates import count_errors
-from tests.engine.toy import toy_audio, toy_engine, toy_model
+from tests.engine.toy import toy_audio, toy_engine, toy_features, toy_model
 
 
 def wer(reference, transcript):
@@ -119,3 +119,9 @@ def test_a_folder_without_a_tokenizer_says_what_to_add(tmp_path):
     toy_model().save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="processor's save_pretrained"):
         WhisperEngine.from_pretrained(tmp_path)
+
+
+def test_a_model_tuned_to_translate_does_so_unless_told_otherwise():
+    tuned, features = toy_engine(toy_model(task="translate")), toy_features(3)
+    translated, transcribed = (tuned.generate(features, "de", task=task) for task in ("translate", "transcribe"))
+    assert tuned.generate(features, "de") == translated != transcribed

@@ -78,7 +78,7 @@ MODEL_FLAGS: Flags = {
 
 _DECODING_FLAGS: Flags = {
     "language": (_LANGUAGE, "The spoken language, such as de or German. Default: detected."),
-    "task": (NAME, "transcribe, or translate into English."),
+    "task": (NAME, "transcribe, or translate into English. Default: transcribe, unless tuned to translate."),
     "initial_prompt": (TEXT, "Text that the model reads first, for names, spelling and style."),
     "carry_initial_prompt": (SWITCH, "Give the initial prompt to every window."),
     "beam_size": (_WIDTH, "Beams. 1 is greedy search."),

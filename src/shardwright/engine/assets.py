@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.options import Task, TranscribeOptions
 from shardwright.engine.runtime.weights import read_json
 from shardwright.engine.vocabulary import Vocabulary
 from shardwright.errors import ModelError, OptionError
@@ -78,8 +78,12 @@ class Assets:
         name = given or self.generation.get("language") or (None if self.vocabulary.multilingual else "en")
         return None if name is None else self.vocabulary.language(name)
 
+    def task(self, given: Task | None) -> Task:
+        """The `given` task, else the one that the model was tuned for."""
+        return given or ("translate" if self.generation.get("task") == "translate" else "transcribe")
+
     def settle(self, options: TranscribeOptions) -> TranscribeOptions:
-        """`options` with this model's `timestamps` and `mode` where they are open. Refuses what it cannot do."""
+        """`options` with this model's `task`, `timestamps` and `mode` where open. Refuses what it cannot do."""
         if options.task == "translate" and self.generation.get("task") != "translate":
             turbo = all(self.config[key] == value for key, value in _TURBO.items())
             if turbo or not self.vocabulary.multilingual:
@@ -91,4 +95,4 @@ class Assets:
         if timestamps is None:
             timestamps = not self.generation.get("trained_without_timestamps")
         mode = options.mode or ("sequential" if timestamps else "chunked")
-        return dataclasses.replace(options, timestamps=timestamps, mode=mode)
+        return dataclasses.replace(options, task=self.task(options.task), timestamps=timestamps, mode=mode)

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardwright.config import require_count
 from shardwright.engine.assets import Assets
 from shardwright.engine.longform import Job, transcribe_all
-from shardwright.engine.options import SEARCH_OPTIONS, TranscribeOptions, from_keywords, full_model_name
+from shardwright.engine.options import SEARCH_OPTIONS, Task, TranscribeOptions, from_keywords, full_model_name
 from shardwright.engine.runtime import Runtime, RuntimeOptions
 from shardwright.engine.search import Encoded, Search
 from shardwright.errors import AudioError, OptionError
@@ -183,7 +183,7 @@ class WhisperEngine:
             encoded = Encoded(self._runtime, features[start : start + self._batch_size])
             codes = given[start : start + self._batch_size]
             prompts = [
-                self._vocabulary.prompt(code, settings.task, bool(settings.timestamps), context)
+                self._vocabulary.prompt(code, str(settings.task), bool(settings.timestamps), context)
                 for code, _ in search.fill_languages(encoded, codes)
             ]
             tokens += [result.tokens for result in search.decode(encoded, prompts, [0] * len(prompts))]
@@ -226,6 +226,11 @@ class WhisperEngine:
         if isinstance(items, Sized) and len(items) != len(language):
             raise OptionError(f"There are {len(language)} languages for {len(items)} inputs. Give one, or one each.")
         return zip(items, [self._assets.language(name) for name in language], strict=True)
+
+
+def translates(engine: WhisperEngine, task: Task | None) -> bool:
+    """Whether `engine` writes English when it is given this `task`."""
+    return engine._assets.task(task) == "translate"
 
 
 def _is_waveform(value: object) -> bool:

@@ -26,7 +26,7 @@ _WAITING_BATCHES = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What all the recordings of one call share. In the search's options, `mode` and `timestamps` are settled.
+    """What all the recordings of one call share. In the search's options, `task`, `mode` and `timestamps` are set.
 
     Attributes:
         prompt: The initial prompt's tokens.
@@ -171,9 +171,9 @@ def _decode(job: Job, batch: list[tuple[Recording, Track, Window]]) -> None:
     for (recording, *_), language in zip(batch, found, strict=True):
         if recording.language is None:  # Its first window speaks for all its pieces.
             recording.language, recording.language_probability = language
-    languages = [str(recording.language) for recording, *_ in batch]
+    languages, task = [str(recording.language) for recording, *_ in batch], str(options.task)
     prompts = [
-        vocabulary.prompt(language, options.task, bool(options.timestamps), track.context())
+        vocabulary.prompt(language, task, bool(options.timestamps), track.context())
         for language, (_, track, _) in zip(languages, batch, strict=True)
     ]
     owed = [token for _, track, _ in batch if (token := track.owed()) is not None]
@@ -182,9 +182,7 @@ def _decode(job: Job, batch: list[tuple[Recording, Track, Window]]) -> None:
     def time_words(row: int, segments: list[Segment], last_speech: float) -> list[Segment]:
         span = batch[row][2].start / SAMPLE_RATE, batch[row][2].end / SAMPLE_RATE
         decoding, positions = encoded.select([row]), runtime.shape.text_positions
-        return add_words(
-            segments, decoding, vocabulary, job.heads, positions, languages[row], options.task, span, last_speech
-        )
+        return add_words(segments, decoding, vocabulary, job.heads, positions, languages[row], task, span, last_speech)
 
     for row, ((_, track, _), result) in enumerate(zip(batch, results, strict=True)):
         if search.is_silence(result):

@@ -16,6 +16,7 @@ from shardwright.config import require_choice, require_count
 from shardwright.errors import OptionError
 
 T = TypeVar("T")
+Task = Literal["transcribe", "translate"]
 
 MAX_HYPOTHESES = 64
 DEFAULT_MODEL = "openai/whisper-large-v3-turbo"
@@ -38,7 +39,7 @@ def full_model_name(name: str | Path) -> str | Path:
 class TranscribeOptions:
     """How recordings become text. docs/transcribing.md describes each field."""
 
-    task: Literal["transcribe", "translate"] = "transcribe"
+    task: Task | None = None
     initial_prompt: str | None = None
 
     beam_size: int = 1
@@ -73,7 +74,7 @@ class TranscribeOptions:
         return self.temperature if isinstance(self.temperature, Sequence) else (self.temperature,)
 
     def __post_init__(self) -> None:
-        require_choice("task", self.task, ("transcribe", "translate"))
+        require_choice("task", self.task, ("transcribe", "translate", None))
         require_choice("mode", self.mode, ("sequential", "chunked", None))
         require_choice("timestamps", self.timestamps, (True, False, None))
         for field in dataclasses.fields(self):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardwright.config import require_choice, require_count
-from shardwright.engine.engine import WhisperEngine
+from shardwright.engine.engine import WhisperEngine, translates
 from shardwright.engine.options import full_model_name
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.jobs.pretrained import load_part, window_frames, window_seconds
@@ -58,8 +58,9 @@ def score_transcripts(
         on_progress(len(transcripts), len(clips))
     seconds = time.perf_counter() - started
 
+    english = translates(engine, decoding.get("task"))
     errors = [
-        count_errors(clip.text or "", text, "en" if decoding.get("task") == "translate" else given or heard)
+        count_errors(clip.text or "", text, "en" if english else given or heard)
         for clip, given, (text, heard, _) in zip(clips, languages, transcripts, strict=True)
     ]
     total = pooled(errors)
