@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from shardwright import ModelError, OptionError, WhisperEngine
+from shardwright import DataError, ModelError, OptionError, WhisperEngine
 from shardwright.speech.error_rates import count_errors
 from tests.engine.toy import toy_audio, toy_engine, toy_features, toy_model
 
@@ -125,3 +125,8 @@ def test_a_model_tuned_to_translate_does_so_unless_told_otherwise():
     tuned, features = toy_engine(toy_model(task="translate")), toy_features(3)
     translated, transcribed = (tuned.generate(features, "de", task=task) for task in ("translate", "transcribe"))
     assert tuned.generate(features, "de") == translated != transcribed
+
+
+def test_generate_says_which_part_of_a_processors_output_it_takes():
+    with pytest.raises(DataError, match=r"\.input_features"):
+        toy_engine().generate({"input_features": toy_features(1)})

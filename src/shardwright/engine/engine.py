@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, overload
 
@@ -18,7 +18,7 @@ from shardwright.engine.longform import Job, transcribe_all
 from shardwright.engine.options import SEARCH_OPTIONS, Task, TranscribeOptions, from_keywords, full_model_name
 from shardwright.engine.runtime import Runtime, RuntimeOptions
 from shardwright.engine.search import Encoded, Search
-from shardwright.errors import AudioError, OptionError
+from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import AudioSource
 from shardwright.speech.transcript import Segment, Transcript
 
@@ -175,6 +175,8 @@ class WhisperEngine:
         defaults = {"timestamps": False, "temperature": 0.0}
         settings = self._assets.settle(from_keywords(TranscribeOptions, defaults | options, SEARCH_OPTIONS))
         search, (context, _) = Search(self._runtime, self._vocabulary, settings), self._initial_prompt(settings)
+        if isinstance(input_features, Mapping):
+            raise DataError("generate takes the features alone. Pass the .input_features of the processor's output.")
         features = torch.as_tensor(input_features)
         features = features[None] if features.dim() == 2 else features
         given = [code for _, code in self._with_languages(features, language)]
