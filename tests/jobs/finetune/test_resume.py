@@ -123,3 +123,13 @@ def test_two_runs_cannot_share_a_folder(flags, monkeypatch):
     monkeypatch.setattr(folder, "_LOCK_SECONDS", 0)
     with folder.RunFolder(flags["output"]).held(), pytest.raises(StorageError, match="Another run is using"):
         finetune(flags | {"overwrite": True})
+
+
+def test_a_resume_follows_a_new_weight_decay(flags, tmp_path):
+    finetune(flags | {"steps": 1})
+    other = shutil.copytree(flags["output"], tmp_path / "decayed")
+    finetune(flags | {"steps": 2, "resume": True})
+    finetune(flags | {"steps": 2, "resume": True, "output": other, "weight_decay": 1.0})
+    plain, decayed = (load_file(output / "model.safetensors") for output in (flags["output"], other))
+    assert decayed["model.encoder.conv1.weight"].norm() < plain["model.encoder.conv1.weight"].norm()
+    assert torch.equal(decayed["model.encoder.conv1.bias"], plain["model.encoder.conv1.bias"])

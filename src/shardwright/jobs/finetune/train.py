@@ -89,6 +89,7 @@ class _Run:
             self.objective.language = extra.get("language") or self._detect_language(self.objective)
 
     def _load_newest(self, checkpoints: list[Any]) -> dict[str, Any]:
+        decays = [group["weight_decay"] for group in self.optimizer.param_groups]
         for path in checkpoints:
             try:
                 extra = self.parallel.load_checkpoint(path, self.optimizer)
@@ -97,6 +98,8 @@ class _Run:
                     raise StorageError(f"{error} No checkpoint of this run loads; --overwrite starts again.") from None
                 logger.warning("%s Trying the checkpoint before it.", error)
                 continue
+            for group, decay in zip(self.optimizer.param_groups, decays, strict=True):
+                group["weight_decay"] = decay  # Loading put the checkpoint's in place of the flag's.
             self.step = extra["step"]
             logger.info("Resuming after step %d.", self.step)
             if extra["total"] != self.total:
