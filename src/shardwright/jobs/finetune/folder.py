@@ -52,7 +52,8 @@ class RunFolder:
         with writing(self.path):
             if not self.path.exists() or not set(self.path.iterdir()) - {self._lock, self._new_record} or overwrite:
                 return None
-        if not self.record.exists():
+        record, checkpoints = self._read_record(), self.checkpoints()
+        if record is None and not (checkpoints and self.record.exists()):
             raise OptionError(
                 f"{self.path} is not empty, and holds no run to resume. "
                 "Choose another --output, or add --overwrite to write into it."
@@ -62,21 +63,26 @@ class RunFolder:
                 f"{self.path} holds another run. Add --resume to continue it or --overwrite to discard it, "
                 "or choose another --output."
             )
-        if not self.checkpoints():
+        if not checkpoints:
             if self._weights.exists():
                 raise OptionError(
                     f"The run in {self.path} has finished, and has no checkpoint to go on from. "
                     f"To train it further, give --model {self.path} and another --output."
                 )
             return None
-        try:
-            record = json.loads(self.record.read_bytes())
-            version = record["version"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise StorageError(f"{self.record} is damaged. Restore it, or start again with --overwrite.") from None
-        if version != _VERSION:
+        if record is None:
+            raise StorageError(f"{self.record} is damaged. Restore it, or start again with --overwrite.")
+        if (version := record["version"]) != _VERSION:
             raise StorageError(f"{self.record} has format {version}, and this release reads {_VERSION}. Upgrade.")
         return record
+
+    def _read_record(self) -> dict[str, Any] | None:
+        """None if it is missing, damaged, or another program's file of that name."""
+        try:
+            record = json.loads(self.record.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return record if isinstance(record, dict) and {"version", "settings"} <= record.keys() else None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -99,8 +105,11 @@ class RunFolder:
             if self.record.exists():
                 for checkpoint in self.checkpoints():
                     _remove(checkpoint)
-                for folder in (self._checkpoints, self.tensorboard, self.adapter):
-                    shutil.rmtree(folder, ignore_errors=True)
+                for damaged in self._checkpoints.glob("step-*.damaged"):
+                    shutil.rmtree(damaged)
+                self._remove_partial_saves()
+                for file in (*self.tensorboard.glob("events.out.tfevents.*"), *self.adapter.glob("adapter_*")):
+                    file.unlink()
                 self._weights.unlink(missing_ok=True)
             _write_through(self._new_record, json.dumps({"version": _VERSION, **record}), "w")
             self._new_record.replace(self.record)
@@ -118,8 +127,7 @@ class RunFolder:
         """Forget what came after `step`: metrics, half-written saves, and checkpoints that would not load."""
         with writing(self.path):
             self._checkpoints.mkdir(exist_ok=True)
-            for partial in (*self._checkpoints.glob(".step-*"), *self.path.glob(".saving-*")):
-                shutil.rmtree(partial)
+            self._remove_partial_saves()
             for path in self.checkpoints():
                 if int(path.name.removeprefix("step-")) > step:
                     aside = path.with_name(f"{path.name}.damaged")
@@ -128,6 +136,14 @@ class RunFolder:
             with open(self.metrics, "a+b") as file:
                 file.seek(0)
                 file.truncate(sum(len(line) for _, line in zip(range(step), file, strict=False)))
+
+    def _remove_partial_saves(self) -> None:
+        for partial in (
+            *self._checkpoints.glob(".step-*"),
+            *self.path.glob(".saving-*"),
+            *self.adapter.glob(".saving-*"),
+        ):
+            shutil.rmtree(partial)
 
     def log(self, metrics: Mapping[str, Any], durable: bool) -> None:
         """Add a step's line. It must be `durable` before a checkpoint, since a resume will not write it again."""
