@@ -8,6 +8,7 @@ import pytest
 from shardwright import DataError, Layout, ModelError, OptionError, Options
 from shardwright.jobs.finetune.prepare import prepare
 from shardwright.jobs.finetune.settings import Settings
+from shardwright.speech.manifest_columns import Columns
 from tests.jobs.small import LONGEST, TOKENS, finetune, write_tone
 
 
@@ -129,3 +130,11 @@ def test_a_resume_with_other_data_or_another_order_is_refused(flags, tmp_path):
     (tmp_path / "other.csv").write_text(f"file_name,text\n{flags['data']}/clip-1.flac,x\n")
     with pytest.raises(DataError, match="not those of the run"):
         prepared(flags | {"resume": True, "data": tmp_path / "other.csv"})
+
+
+def test_a_resume_may_not_turn_from_transcripts_to_labels(flags, tones, tmp_path):
+    (tmp_path / "both.csv").write_text(f"file_name,text,label\n{tones}/200.wav,x,low\n{tones}/3000.wav,y,high\n")
+    flags |= {"data": tmp_path / "both.csv", "steps": 1}
+    finetune(flags | {"columns": Columns(text="text")})
+    with pytest.raises(OptionError, match="must resume with --text-column"):
+        prepared(flags | {"resume": True})

@@ -64,7 +64,9 @@ def prepare(settings: Settings, layout: Layout, options: Options, on_check: OnPr
     if not data.clips:
         refuse_or_skip(data.problems, settings.skip_bad_rows)
         usable_clips(data, data.problems)
-    record: dict[str, Any] = {"settings": {name: getattr(settings, name) for name in _FIXED}, "data": _digest(data)}
+    labelled = settings.columns.text is None and any(clip.label is not None for clip in data.clips)
+    fixed = {name: getattr(settings, name) for name in _FIXED}
+    record: dict[str, Any] = {"settings": fixed, "data": _digest(data), "classifier": labelled}
     if earlier:
         _require_same_run(earlier, record, settings)
 
@@ -74,7 +76,6 @@ def prepare(settings: Settings, layout: Layout, options: Options, on_check: OnPr
             f"finetune trains Whisper, and {settings.model} is a {config.model_type} model. "
             "Use one such as openai/whisper-small, or train this one with ParallelModel in Python."
         )
-    labelled = settings.columns.text is None and any(clip.label is not None for clip in data.clips)
     objective = _classification(data, config, settings) if labelled else _transcription(config, settings)
     config.architectures = [objective.model_class]
     if settings.dropout is not None:
@@ -130,6 +131,9 @@ def _require_same_run(earlier: dict[str, Any], record: dict[str, Any], settings:
             )
     if earlier["data"] != record["data"]:
         raise DataError(f"The rows of {settings.data} are not those of the run in {settings.output}. {instead}")
+    if earlier["classifier"] != record["classifier"]:
+        learns, how = ("labels", "without") if earlier["classifier"] else ("transcripts", "with")
+        raise OptionError(f"The run in {settings.output} learns {learns}, and must resume {how} --text-column.")
 
 
 def _transcription(config: Any, settings: Settings) -> Transcription:
