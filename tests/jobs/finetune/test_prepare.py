@@ -138,3 +138,9 @@ def test_a_resume_may_not_turn_from_transcripts_to_labels(flags, tones, tmp_path
     finetune(flags | {"columns": Columns(text="text")})
     with pytest.raises(OptionError, match="must resume with --text-column"):
         prepared(flags | {"resume": True})
+
+
+def test_a_short_name_is_not_taken_for_a_folder_that_holds_no_model(flags, tones, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny").mkdir()
+    assert prepared(flags | {"model": "tiny", "data": tones}).settings.model == "openai/whisper-tiny"

@@ -54,7 +54,8 @@ def prepare(settings: Settings, layout: Layout, options: Options, on_check: OnPr
     """Check the output folder, the model, the layout and every row. Under torchrun it is collective."""
     in_group = joins_group(world_size(layout))
     _require_extras(settings)
-    model = Path(settings.model).resolve() if Path(settings.model).is_dir() else full_model_name(settings.model)
+    model = full_model_name(settings.model)
+    model = Path(model).resolve() if Path(model).is_dir() else model
     if model == settings.output.resolve():
         raise OptionError("--output is the folder of --model, which a resumed run needs unchanged. Choose another.")
     settings = dataclasses.replace(settings, model=str(model))
