@@ -158,16 +158,27 @@ def _transcription(config: Any, settings: Settings) -> Transcription:
 def _classification(data: Manifest, config: Any, settings: Settings) -> Classification:
     if settings.task != "transcribe":
         raise OptionError("--task is for transcripts, and the data has a label column. Name a --text-column to use.")
+    if settings.lora and settings.freeze_encoder:
+        raise OptionError("--lora adapts a classifier's encoder, and --freeze-encoder leaves it as it is. Give one.")
     if data.clips[0].text is not None:
         logger.warning("the data has labels and transcripts: training a classifier. --text-column picks the text.")
     labels = {clip.label for clip in data.clips if clip.label}
     known = [str(config.id2label[number]) for number in sorted(config.id2label)]
-    trained = Classification.model_class in (config.architectures or ()) and labels <= set(known)
-    names = known if trained else sorted(labels, key=lambda name: (len(name) * name.isdecimal(), name))
+    has_head = Classification.model_class in (config.architectures or ())
+    names = (
+        known
+        if has_head and labels <= set(known)
+        else sorted(labels, key=lambda name: (len(name) * name.isdecimal(), name))
+    )
     if len(names) < 2:
         raise DataError(
             f"A classifier needs two labels or more, and {data.path} has {len(names)}. "
             "To train on transcripts, name their column with --text-column."
+        )
+    if has_head and len(names) != len(known):
+        raise ModelError(
+            f"{settings.model} is a classifier of {len(known)} labels, and {data.path} has {len(names)}, "
+            "some of them new. Give --model the Whisper model that it was trained from."
         )
     config.id2label = dict(enumerate(names))
     config.label2id = {name: number for number, name in enumerate(names)}
