@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 from shardwright import WhisperEngine
 from shardwright.cli import main
@@ -119,3 +120,12 @@ def test_a_mistake_is_one_message_before_the_model_is_loaded(run, calls, clip, t
 def test_cues_cut_inside_segments_turn_word_timestamps_on(run, calls, clip):
     status, output, _ = run(clip, "-f", "vtt", "--max-words-per-line", "1")
     assert status == 0 and output.startswith("WEBVTT\n\n") and calls["options"]["word_timestamps"]
+
+
+def test_running_out_of_gpu_memory_says_which_flags_help(run, clip, monkeypatch):
+    def load(name):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
+
+    monkeypatch.setattr(WhisperEngine, "from_pretrained", load)
+    status, _, messages = run(clip)
+    assert status == 1 and "--batch-size" in messages and len(messages.splitlines()) == 1

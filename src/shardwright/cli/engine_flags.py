@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardwright.cli.terminal import memory_advice
 from shardwright.config import require_count
 from shardwright.engine.options import DEFAULT_MODEL, TranscribeOptions
 from shardwright.errors import OptionError
@@ -192,7 +193,8 @@ def with_engine_flags(command: Command) -> Command:
         TranscribeOptions(**decoding)  # A mistake is refused before a model is fetched.
         values |= {"model": model} if "model" in own else {}
         load_engine = functools.partial(_load_engine, model, **placement)
-        command(**values, load_engine=load_engine, decoding={"language": language, **decoding})
+        with memory_advice("Lower --batch-size, or use a smaller --model."):
+            command(**values, load_engine=load_engine, decoding={"language": language, **decoding})
 
     parameters = [parameter for name, parameter in own.items() if name not in ("load_engine", "decoding", "model")]
     bare = _with_parameters(run, command, parameters)

@@ -20,7 +20,7 @@ from shardwright.cli.data_flags import (
     with_column_flags,
 )
 from shardwright.cli.layout_flags import with_layout_flags
-from shardwright.cli.terminal import console, is_first_rank, progress_bar, show_log
+from shardwright.cli.terminal import console, is_first_rank, memory_advice, progress_bar, show_log
 from shardwright.config import Layout, Options, world_size
 from shardwright.jobs.finetune.settings import Settings
 
@@ -107,7 +107,8 @@ def _train(job: Job) -> Outcome:
     quiet_transformers()
     display = _Display()
     try:
-        return train(job, display.show)
+        with memory_advice("Add --microbatches N, --recompute 1 or --precision bf16, or use more GPUs; then --resume."):
+            return train(job, display.show)
     finally:
         if display.progress.live.is_started:
             display.progress.stop()

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from shardwright.errors import JobError
 
 # Messages quote users' file names and text, so nothing in them may be read as markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -29,6 +33,19 @@ def progress_bar() -> Progress:
         redirect_stdout=False,
         disable=not is_first_rank(),
     )
+
+
+@contextlib.contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    """Turn a GPU's running out of memory into one message that ends with `advice`."""
+    try:
+        yield
+    except RuntimeError as error:
+        import torch
+
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise JobError(f"The GPU ran out of memory. {advice}") from None
 
 
 class _Handler(logging.Handler):
