@@ -13,6 +13,7 @@ import torch
 from shardwright.config import require_choice, require_count
 from shardwright.engine.engine import WhisperEngine, translates
 from shardwright.engine.options import full_model_name
+from shardwright.engine.runtime.options import DTYPES
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.jobs.pretrained import load_part, window_frames, window_seconds
 from shardwright.jobs.rows import OnProgress, find_problems, load_clip, refuse_or_skip, usable_clips
@@ -20,8 +21,6 @@ from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.error_rates import count_errors, pooled
 from shardwright.speech.features import log_mel
 from shardwright.speech.manifest import Clip, Manifest
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def is_classifier(model: str) -> bool:
@@ -141,7 +140,7 @@ def _load_classifier(
 
     if others:
         raise OptionError(f"--{next(iter(others)).replace('_', '-')} is for transcription, and this scores labels.")
-    require_choice("dtype", dtype, list(_DTYPES))
+    require_choice("dtype", dtype, list(DTYPES))
     require_count("batch_size", batch_size)
     if threads:
         require_count("threads", threads)
@@ -151,9 +150,11 @@ def _load_classifier(
             f"The data has labels and no transcripts, but {name} is not a classifier. "
             "Give --model the output of `shardwright finetune` on labelled data, or name a --text-column."
         )
-    classifier = load_part(WhisperForAudioClassification, name, dtype=_DTYPES[dtype])
+    classifier = load_part(WhisperForAudioClassification, name, dtype=DTYPES[dtype])
     try:
         return classifier.to(device or ("cuda" if torch.cuda.is_available() else "cpu")), batch_size
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, AssertionError):
         raise OptionError(f"This machine cannot run on device {device!r}. Use --device cpu.") from None
 
