@@ -288,3 +288,14 @@ def test_labels_that_every_microbatch_would_count_again_are_refused():
     packed = zoo.batch_for("LlamaForCausalLM", rows=1) | {"cu_seq_lens_q": torch.tensor([0, 3, 7])}
     with pytest.raises(sw.DataError, match=r"3 rows, but its 'labels' have shape \[1, 7\]"):
         parallel.forward_backward(packed)
+
+
+def _stock_checkpointing():
+    _, parallel = _pair(Layout(tp=2), dropout=0.2)
+    parallel.module.gradient_checkpointing_enable()
+    with pytest.raises(sw.OptionError, match=r"use Options\(recompute=1.0\)"):
+        parallel.forward_backward(zoo.batch_for(WHISPER))
+
+
+def test_transformers_own_checkpointing_is_refused_where_it_would_draw_other_masks():
+    run_ranks(2, _stock_checkpointing)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwright.checkpoint.shards import Shards
 from shardwright.comm import random
-from shardwright.errors import ModelError
+from shardwright.errors import ModelError, OptionError
 from shardwright.pipeline.runner import Work
 from shardwright.rewrite.placement import dp_shards
 from shardwright.training import batches
@@ -40,6 +40,7 @@ class Executor:
 
     def train(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
         """Add the batch's gradients. Returns its loss, and whether all was finite; if not, no gradient is left."""
+        self._refuse_stock_checkpointing()
         objective = Objective(self.rewritten, batch, loss_fn)
         scale = self.scale.value if self.scale else 1.0
         # FSDP takes the mean over its ranks, and each rank's loss is already a term of the whole.
@@ -91,6 +92,15 @@ class Executor:
         run = self._sharding.run_gathered if search else self._sharding.run
         with self._pass(kwargs, step=False), self._sharding.step(backward=False), self._seeded(0, 0), self._autocast():
             return run(partial(function, *moved["args"], **moved["kwargs"]))
+
+    def _refuse_stock_checkpointing(self) -> None:
+        """Its second run of a layer would have another layer's dropout seed, or take another route."""
+        layout, modules = self.rewritten.design.layout, self.rewritten.model.modules()
+        if layout.tp * layout.pp > 1 and any(vars(module).get("gradient_checkpointing") for module in modules):
+            raise OptionError(
+                "transformers' gradient checkpointing does not work under tp or pp. Leave it off, and use "
+                "Options(recompute=1.0)."
+            )
 
     def _around(self, microbatch: int, stage: int, function: Callable[[], Tensor]) -> Tensor:
         with self._seeded(microbatch, stage), self._autocast():
