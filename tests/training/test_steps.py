@@ -299,3 +299,18 @@ def _stock_checkpointing():
 
 def test_transformers_own_checkpointing_is_refused_where_it_would_draw_other_masks():
     run_ranks(2, _stock_checkpointing)
+
+
+def _use_the_model_itself(folder):
+    model, batch = zoo.build(WHISPER), zoo.batch_for(WHISPER)
+    parallel = sw.parallelize(model, Layout(tp=2))
+    with pytest.raises(sw.ModelError, match="forward_backward"):
+        model(**batch)
+    with pytest.raises(sw.ModelError, match="only one rank's share"):
+        model.save_pretrained(folder)
+    sw.restore(parallel)(**batch).loss.backward()
+    model.save_pretrained(folder)
+
+
+def test_the_model_itself_neither_trains_nor_saves_until_it_is_restored(tmp_path):
+    run_ranks(2, _use_the_model_itself, tmp_path)

@@ -121,7 +121,8 @@ def _write_model(module: Any, shards: Shards, kept: list[Placement], tensors: It
 def _write_adapter(module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path) -> None:
     prefix = next(path for path, child in module.named_modules() if child is shards.model)
     state = {f"{prefix}.{path}": t.cpu() for p, t in zip(kept, tensors, strict=True) for path in p.paths[:1]}
-    module.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+    # The instance's own method refuses, as it would save one rank's share.
+    type(module).save_pretrained(module, str(folder), state_dict=state, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
 
 

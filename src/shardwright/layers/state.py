@@ -13,6 +13,7 @@ class RunState:
     """The mesh, and how the current pass runs. Between training steps all is off, and results are whole and exact.
 
     Attributes:
+        running: A `ParallelModel` is running the model.
         by_position: The layers' hidden states are split by position.
         lossy: Activations and their gradients are sent in 8 bits.
         every_layer: The caller reads each layer's output, so each must be whole and reach the last stage.
@@ -22,6 +23,7 @@ class RunState:
     """
 
     mesh: Mesh
+    running: bool = False
     by_position: bool = False
     lossy: bool = False
     every_layer: bool = False

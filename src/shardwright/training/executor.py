@@ -127,6 +127,7 @@ class Executor:
             or any(getattr(each, "output_hidden_states", False) for each in settings)
             or any(getattr(model.config, stack.role.every_layer or "", False) for stack in design.anatomy.stacks)
         )
+        state.running = True
         state.by_position = step and design.layout.sequence_parallel
         state.lossy = step and design.layout.fp8_communication
         if model.training:
@@ -137,5 +138,5 @@ class Executor:
         try:
             yield
         finally:
-            state.by_position = state.lossy = state.every_layer = False
+            state.running = state.by_position = state.lossy = state.every_layer = False
             state.dropped, state.deferred = frozenset(), None

@@ -16,6 +16,8 @@ from shardwright.checkpoint import resume, saving
 from shardwright.checkpoint.loading import Pretrained
 from shardwright.config import Layout, Options
 from shardwright.errors import ModelError, OptionError
+from shardwright.layers.calls import Forward
+from shardwright.layers.state import RunState
 from shardwright.policy import Policy
 from shardwright.rewrite.skeleton import core_of
 from shardwright.training.executor import Executor
@@ -45,6 +47,10 @@ class ParallelModel:
         self.skipped = False
         self._running: Executor | None = Executor(rewritten, allocate)
         rewritten.owner = self
+        if mesh.world.size > 1:
+            rewritten.editor.wrap(rewritten.model, _refuse_own_training, rewritten.state)
+            for each in {module, rewritten.model}:
+                rewritten.editor.set(each, "save_pretrained", _refuse_own_saving)
 
     @classmethod
     def from_pretrained(
@@ -178,6 +184,22 @@ class ParallelModel:
         if executor.scale and progress["loss_scale"]:
             executor.scale = LossScale(**progress["loss_scale"])
         return extra
+
+
+def _refuse_own_training(state: RunState, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_grad_enabled() and not state.running:
+        raise ModelError(
+            "This model is spread over ranks, and its own backward pass would give only terms of the gradients. Use "
+            "the ParallelModel: forward_backward(batch) to train, or call it for outputs."
+        )
+    return forward(*args, **kwargs)
+
+
+def _refuse_own_saving(*args: Any, **kwargs: Any) -> None:
+    raise ModelError(
+        "This model holds only one rank's share of the weights. Call save_pretrained on the ParallelModel, on every "
+        "rank, or restore the model first."
+    )
 
 
 def take_apart(parallel: ParallelModel) -> None:
