@@ -98,14 +98,18 @@ class Transcription:
     def judge(self, parallel: ParallelModel, features: Tensor, clips: Sequence[Clip]) -> list[Any]:
         """The errors of greedy search on each clip. Collective."""
         steering = {"language": [f"<|{self._spoken(clip)}|>" for clip in clips], "task": self.task}
+        # Half of the positions is Whisper's own bound on a loop, but some scripts need more for their text.
+        room = self.longest - len(self.vocabulary.prompt(self._spoken(clips[0]), self.task, timestamps=False))
+        limits = [min(max(self.longest // 2, self.count(clip) * 5 // 4), room) for clip in clips]
         tokens = parallel.generate(
             input_features=features,
-            max_new_tokens=self.longest // 2,
+            max_new_tokens=max(limits),
             return_timestamps=False,
             force_unique_generate_call=True,
             **(steering if self.vocabulary.multilingual else {}),
         )
-        texts = map(self.vocabulary.decode, tokens.tolist())
+        rows = map(self.vocabulary.text_tokens, tokens.tolist())
+        texts = (self.vocabulary.decode(row[:limit]) for row, limit in zip(rows, limits, strict=True))
         return [count_errors(c.text or "", text, self._written(c)) for c, text in zip(clips, texts, strict=True)]
 
     def summary(self, verdicts: Sequence[Errors]) -> dict[str, float]:
