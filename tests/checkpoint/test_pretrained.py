@@ -175,3 +175,17 @@ def _one_rank_of_many(folder):
 def test_one_rank_of_512_is_built_on_a_fake_process_group(tmp_path):
     zoo.build("LlamaForCausalLM").save_pretrained(tmp_path)
     run_ranks(1, _one_rank_of_many, tmp_path)
+
+
+def _save_with_bad_settings(folder):
+    parallel = sw.parallelize(zoo.build("LlamaForCausalLM"), Layout(tp=2))
+    parallel.module.generation_config.temperature = 0.5
+    parallel.save_pretrained(folder)
+    assert transformers.GenerationConfig.from_pretrained(folder).temperature == 0.5
+    parallel.module.generation_config.max_new_tokens = -1
+    with pytest.raises(sw.StorageError, match="max_new_tokens"):
+        parallel.save_pretrained(folder)
+
+
+def test_generation_settings_that_load_are_saved_and_others_fail_on_every_rank(tmp_path):
+    run_ranks(2, _save_with_bad_settings, tmp_path)

@@ -115,7 +115,16 @@ def _write_model(module: Any, shards: Shards, kept: list[Placement], tensors: It
     config.architectures, config.dtype = [type(model).__name__], torch.float32
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        _write_generation_config(model.generation_config, folder)
+
+
+def _write_generation_config(config: Any, folder: Path) -> None:
+    try:
+        config.save_pretrained(folder)
+    except ValueError:
+        # transformers loads settings that have no effect, such as a temperature without sampling, but saves none.
+        config.validate()
+        config.to_json_file(folder / "generation_config.json")
 
 
 def _write_adapter(module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path) -> None:

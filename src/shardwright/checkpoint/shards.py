@@ -97,8 +97,9 @@ class Shards:
             yield
         except ShardwrightError as error:
             failure = error
-        except OSError as error:
-            failure = StorageError(f"Cannot {action}: {error}.")
+        except Exception as error:  # Whatever it is, the other ranks are waiting to hear of it.
+            failure = StorageError(f"Cannot {action}: {str(error).rstrip('.') or type(error).__name__}.")
+            failure.__cause__ = error
         for found in self.mesh.world.gather_objects(failure):
             if found is not None:
                 raise found
