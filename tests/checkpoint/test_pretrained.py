@@ -189,3 +189,12 @@ def _save_with_bad_settings(folder):
 
 def test_generation_settings_that_load_are_saved_and_others_fail_on_every_rank(tmp_path):
     run_ranks(2, _save_with_bad_settings, tmp_path)
+
+
+def test_generation_settings_are_read_from_an_older_models_config(tmp_path):
+    zoo.build("LlamaForCausalLM").save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_beams": 3}))
+    sw.ParallelModel.from_pretrained(tmp_path).save_pretrained(tmp_path / "out")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").num_beams == 3

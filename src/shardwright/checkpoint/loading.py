@@ -103,10 +103,18 @@ class Pretrained:
             if path in self._keys and path in model.state_dict():
                 buffer.copy_(self._files.whole(self._keys[path], buffer.shape))
         if model.can_generate():
-            with contextlib.suppress(OSError):  # A model need not have the file.
-                model.generation_config = transformers.GenerationConfig.from_pretrained(self._name)
+            model.generation_config = self._generation_config() or model.generation_config
         # As transformers' loader leaves them, even Whisper's position table.
         self.model = self._adapt(model.requires_grad_(True)).eval()
+
+    def _generation_config(self) -> Any:
+        """The saved settings, or None. Older models keep them in config.json, which a model's config passes over."""
+        read = transformers.GenerationConfig.from_pretrained
+        with contextlib.suppress(OSError):
+            return read(self._name)
+        with contextlib.suppress(OSError):
+            return read(self._name, config_file_name="config.json", _from_model_config=True)
+        return None
 
     def _current_names(self, model: Any) -> dict[str, str]:
         """What this release of transformers calls each key in the files, such as an old `LayerNorm.gamma`."""
