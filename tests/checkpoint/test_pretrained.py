@@ -198,3 +198,15 @@ def test_generation_settings_are_read_from_an_older_models_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_beams": 3}))
     sw.ParallelModel.from_pretrained(tmp_path).save_pretrained(tmp_path / "out")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").num_beams == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"quantization_config": {"quant_method": "fp8"}}, "is quantised"), ({"vocab_size": 100}, r"shape \[203, 20\]")],
+)
+def test_weights_that_would_lose_their_scales_or_tokens_are_refused(change, message, tmp_path):
+    zoo.build("GPT2LMHeadModel").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(sw.ModelError, match=message):
+        sw.ParallelModel.from_pretrained(tmp_path)

@@ -147,7 +147,8 @@ class Pretrained:
             keys.update({path: keys[found[0]] for path in tied if found and path not in keys})
         for path, parameter in model.named_parameters():
             saved = self._files.shapes[keys[path]] if path in keys else parameter.shape
-            table = isinstance(model.get_submodule(path.rpartition(".")[0]), nn.Embedding)
+            module = model.get_submodule(path.rpartition(".")[0])
+            table = isinstance(module, nn.Embedding) and len(parameter) != getattr(model.config, "vocab_size", None)
             # A config may ask for fewer positions than were saved.
             shortened = table and saved[1:] == parameter.shape[1:] and saved[0] > len(parameter)
             if saved != parameter.shape and not shortened:

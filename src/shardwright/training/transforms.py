@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwright.comm.mesh import Mesh, offline_mesh
 from shardwright.config import Layout, Options
-from shardwright.errors import PolicyError
+from shardwright.errors import ModelError, PolicyError
 from shardwright.layers.criterion import Criterion
 from shardwright.layers.regions import refuse_attention_weights
 from shardwright.layers.state import RunState
@@ -69,6 +69,11 @@ def rewrite(
 
     `alone` is for a model that the user will call, with no `ParallelModel` around it.
     """
+    if not alone and getattr(model.config, "quantization_config", None):
+        raise ModelError(
+            f"This {type(model).__name__} is quantised, and its codes cannot be cut and trained as fp32 weights. Use "
+            "the model's unquantised release."
+        )
     editor = Editor()
     try:
         pending = apply_rules(model, policy.rules, editor)
