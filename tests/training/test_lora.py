@@ -4,6 +4,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import shardwright as sw
 from shardwright import Layout, Options
@@ -89,3 +90,26 @@ def test_an_adapters_dropout_is_shared_only_where_its_input_is():
 def test_adapters_that_cannot_be_split_are_refused():
     with pytest.raises(sw.PolicyError, match=r"lora_magnitude_vector.* must be plain LoRA"):
         sw.plan(with_lora(zoo.build(WHISPER), use_dora=True), Layout(tp=2))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.IA3Config(target_modules=["query"], feedforward_modules=[]),
+        peft.LoraConfig(target_modules=["query"], lora_bias=True),
+        peft.LoraConfig(target_modules=["query"], use_dora=True),
+    ],
+    ids=["IA3", "bias", "DoRA"],
+)
+def test_only_plain_lora_is_merged(config, tmp_path):
+    parallel = sw.parallelize(peft.get_peft_model(zoo.build("BertModel"), config))
+    with pytest.raises(sw.OptionError, match="is not plain LoRA"):
+        parallel.save_pretrained(tmp_path, merge_lora=True)
+
+
+def test_an_adapter_that_is_merged_already_is_not_added_again(tmp_path):
+    model = with_lora(zoo.build(WHISPER))
+    model.merge_adapter()
+    expected = model.get_base_model().model.encoder.layers[0].fc1.weight.detach().clone()
+    sw.parallelize(model).save_pretrained(tmp_path, merge_lora=True)
+    assert torch.equal(load_file(tmp_path / "model.safetensors")["model.encoder.layers.0.fc1.weight"], expected)

@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -39,6 +40,8 @@ _PROCESSOR_FILES = [
 ]
 # An earlier model's files, which transformers could pick in place of the new ones.
 _STALE_FILES = ["model.safetensors.index.json", "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*"]
+# Within an adapted module: the module's own parameters, and LoRA's two factors.
+_MERGEABLE = re.compile(r"\.(base_layer\.\w+|lora_[AB]\.[^.]+\.weight|lora_embedding_[AB]\.[^.]+)$")
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float64: "F64"}
 _TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
 
@@ -82,8 +85,13 @@ def _stock_placements(shards: Shards) -> list[Placement]:
             raise OptionError(
                 f"The adapter of {placement.name} cannot be merged, as that weight is tied. Save it apart."
             )
-    if dora := [name for name in adapters if "magnitude" in name]:
-        raise OptionError(f"{dora[0]} is DoRA's, which cannot be merged here. Save the adapter and merge it in PEFT.")
+    wrapped = tuple(
+        path.removesuffix("base_layer") for path, _ in shards.model.named_modules() if path.endswith(".base_layer")
+    )
+    if other := [p.name for p in shards.placements if p.name.startswith(wrapped) and not _MERGEABLE.search(p.name)]:
+        raise OptionError(
+            f"{other[0]} is not plain LoRA, so it cannot be merged here. Save the adapter and merge it in PEFT."
+        )
     return [p for p in shards.placements if ".lora_" not in p.name and ".original_module." not in p.name]
 
 
@@ -94,7 +102,7 @@ def _merged(shards: Shards, placement: Placement) -> Tensor | None:
     if not found:
         return whole
     layer = shards.model.get_submodule(path)
-    for adapter in layer.active_adapters:
+    for adapter in (name for name in layer.active_adapters if name not in layer.merged_adapters):
         factors = [p for p in shards.placements if p.name.startswith(f"{path}.lora_") and adapter in p.name.split(".")]
         down, up = [shards.gather(p) for p in sorted(factors, key=lambda p: p.name)] or (None, None)
         if whole is not None and down is not None and up is not None:
