@@ -1,4 +1,5 @@
 import copy
+import sys
 from functools import partial
 
 import peft
@@ -113,3 +114,18 @@ def test_an_adapter_that_is_merged_already_is_not_added_again(tmp_path):
     expected = model.get_base_model().model.encoder.layers[0].fc1.weight.detach().clone()
     sw.parallelize(model).save_pretrained(tmp_path, merge_lora=True)
     assert torch.equal(load_file(tmp_path / "model.safetensors")["model.encoder.layers.0.fc1.weight"], expected)
+
+
+def test_a_lora_that_cannot_be_added_is_refused_with_its_cause(tmp_path, monkeypatch):
+    zoo.build(WHISPER).save_pretrained(tmp_path)
+
+    def load(**settings):
+        sw.ParallelModel.from_pretrained(tmp_path, lora=peft.LoraConfig(**settings))
+
+    with pytest.raises(sw.OptionError, match=r"does not fit .*'query'"):
+        load(target_modules=["query"])
+    with pytest.raises(sw.OptionError, match="starts from the whole weights"):
+        load(target_modules=["fc1"], trainable_token_indices=[3])
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(sw.OptionError, match=r"pip install 'shardwright\[peft\]'"):
+        sw.ParallelModel.from_pretrained(tmp_path, lora=object())

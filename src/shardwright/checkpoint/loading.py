@@ -175,14 +175,21 @@ class Pretrained:
     def _adapt(self, model: Any) -> Any:
         if self._lora is None:
             return model
-        import peft
+        try:
+            import peft
+        except ImportError as error:
+            raise OptionError("lora needs the peft package: pip install 'shardwright[peft]'") from error
 
         if not isinstance(self._lora, peft.LoraConfig):
             raise OptionError(f"lora must be a peft.LoraConfig, not {self._lora!r}.")
-        if self._lora.use_dora or self._lora.init_lora_weights not in (True, "gaussian"):
+        copies = self._lora.use_dora or self._lora.trainable_token_indices or self._lora.layer_replication
+        if copies or self._lora.init_lora_weights not in (True, "gaussian"):
             raise OptionError("This LoRA starts from the whole weights. Load the model, add it, and use parallelize.")
-        with torch.random.fork_rng(devices=[]):
-            return peft.get_peft_model(model, self._lora)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return peft.get_peft_model(model, self._lora)
+        except ValueError as error:
+            raise OptionError(f"lora does not fit {type(model).__name__}: {error}") from error
 
     def _new_values(self, shards: Shards) -> dict[str, Tensor]:
         """Starting values for what the files lack, the same under every layout."""
