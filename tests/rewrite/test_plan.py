@@ -153,3 +153,10 @@ def test_a_stem_that_the_policy_leaves_out_is_an_error_and_not_a_wrong_loss():
 def test_bad_fields_are_refused(kind, fields, message):
     with pytest.raises(sw.OptionError, match=message):
         kind(**fields)
+
+
+def test_a_stack_that_reads_another_must_name_the_argument():
+    decoder = sw.Stack("decoder.block", stem=["embed_tokens"], reads="encoder.block", memory="context")
+    policy = sw.Policy(model_type="t5", extends="t5", stacks=[decoder])
+    with pytest.raises(sw.PolicyError, match="decoder takes no argument 'context'"):
+        sw.plan(zoo.build("T5Model"), Layout(tp=2), policy=policy)

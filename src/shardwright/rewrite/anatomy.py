@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -160,6 +161,9 @@ class _Finder:
         if len(set(layers)) != len(layers) or not layers:
             raise self.misfit(f"{path} is empty, or has one layer in it several times")
         home = next(above for above in ancestors(path) if isinstance(self.modules[above], PreTrainedModel))
+        # Under tp, the gradient of what the stack attends to is summed at this argument.
+        if role.reads and role.memory not in inspect.signature(self.modules[home].forward).parameters:
+            raise self.misfit(f"{home or 'it'} takes no argument {role.memory!r}, the `memory` of the stack {path}")
         if role.layerdrop:
             self.attribute(home, role.layerdrop)
         positions = (
