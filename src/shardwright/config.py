@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -63,6 +63,8 @@ class Layout:
         require_choice("zero", self.zero, (0, 2, 3))
         require_choice("schedule", self.schedule, get_args(Schedule))
         if self.layers_per_stage is not None:
+            if not isinstance(self.layers_per_stage, Iterable):
+                raise OptionError(f"layers_per_stage is a list, such as [3, -1], not {self.layers_per_stage!r}.")
             object.__setattr__(self, "layers_per_stage", tuple(self.layers_per_stage))
         if self.sequence_parallel and self.tp == 1:
             raise OptionError("sequence_parallel splits positions over the tp ranks, but tp is 1. Use tp=2 or more.")

@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 import torch
@@ -146,6 +147,7 @@ def test_a_stem_that_the_policy_leaves_out_is_an_error_and_not_a_wrong_loss():
         (Layout, dict(fp8_communication=True, dp=2), "tp and pp are both 1"),
         (Layout, dict(pp=2, schedule="zbv", stages_per_rank=3), "Use stages_per_rank=2"),
         (Layout, dict(layers_per_stage=[1]), "needs a pipeline"),
+        (Layout, dict(pp=2, layers_per_stage=3), "is a list"),
         (sw.Options, dict(recompute=2), "from 0 to 1"),
         (sw.Options, dict(precision="int8"), "fp32, bf16, fp16"),
     ],
@@ -160,3 +162,12 @@ def test_a_stack_that_reads_another_must_name_the_argument():
     policy = sw.Policy(model_type="t5", extends="t5", stacks=[decoder])
     with pytest.raises(sw.PolicyError, match="decoder takes no argument 'context'"):
         sw.plan(zoo.build("T5Model"), Layout(tp=2), policy=policy)
+
+
+def test_a_class_that_cannot_be_built_is_named(caplog, monkeypatch):
+    config = transformers.T5Config(**zoo.CONFIGS["T5"], architectures=["T5WithLMHeadModel"])
+    with pytest.raises(sw.ModelError, match="model_class must be a class"):
+        sw.plan(config, model_class="T5Model")
+    monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
+    assert sw.plan(config).model == "T5Model"
+    assert "no T5WithLMHeadModel, so this is the base model" in caplog.text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import os
 from typing import Any
 
@@ -11,6 +12,8 @@ import transformers
 from torch import nn
 
 from shardwright.errors import ModelError
+
+logger = logging.getLogger(__name__)
 
 
 def skeleton_of(model: nn.Module) -> Any:
@@ -28,6 +31,10 @@ def build_skeleton(config: Any, model_class: Any = None) -> Any:
     if model_class is None:
         saved = (config.architectures or ["AutoModel"])[0]
         model_class = getattr(transformers, saved, transformers.AutoModel)
+        if not hasattr(transformers, saved):
+            logger.warning("transformers has no %s, so this is the base model. Give model_class for a head.", saved)
+    elif not _is_model_class(model_class):
+        raise ModelError(f"model_class must be a class, such as transformers.BertForMaskedLM, not {model_class!r}.")
     try:
         with torch.device("meta"):
             # The Auto classes are factories.
@@ -39,9 +46,13 @@ def build_skeleton(config: Any, model_class: Any = None) -> Any:
 def class_named(name: str | None) -> Any:
     """The model class, or Auto class, that transformers has under `name`."""
     found = getattr(transformers, name, None) if name else None
-    if name and not (isinstance(found, type) and (issubclass(found, nn.Module) or hasattr(found, "from_config"))):
+    if name and not _is_model_class(found):
         raise ModelError(f"transformers has no model class {name!r}. Give one such as BertForTokenClassification.")
     return found
+
+
+def _is_model_class(kind: Any) -> bool:
+    return isinstance(kind, type) and (issubclass(kind, nn.Module) or hasattr(kind, "from_config"))
 
 
 def read_config(name: str | os.PathLike[str]) -> Any:
