@@ -116,3 +116,10 @@ def _compare_with_layers_removed(layout):
 
 def test_layerdrop_skips_whole_layers_for_the_whole_batch():
     run_ranks(4, _compare_with_layers_removed, Layout(pp=2, dp=2, zero=0))
+
+
+def test_layerdrop_spares_a_stack_in_evaluation_mode():
+    stock, batch = zoo.build(WHISPER), zoo.batch_for(WHISPER)
+    parallel = sw.parallelize(zoo.build(WHISPER, encoder_layerdrop=1.0))
+    parallel.module.model.encoder.eval()
+    assert_close({"loss": parallel.forward_backward(batch)}, {"loss": oracle_loss(stock, batch).detach()}, "LayerDrop")

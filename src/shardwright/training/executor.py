@@ -133,7 +133,8 @@ class Executor:
         if model.training:
             self.draws += 1
             # As in the stock model, one draw decides for the whole batch.
-            chances = self.rewritten.layerdrop.items()
+            layers = design.anatomy.layers
+            chances = [(i, p) for i, p in self.rewritten.layerdrop.items() if model.get_submodule(layers[i]).training]
             state.dropped = frozenset(i for i, p in chances if random.mix(self.seed, self.draws, "drop", i) < p * 2**63)
         try:
             yield
