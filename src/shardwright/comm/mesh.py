@@ -135,8 +135,10 @@ def join_processes(on_gpu: bool = False) -> torch.device:
     return device
 
 
-def connect(layout: Layout, on_gpu: bool = False) -> Mesh:
-    """Join the other processes and lay `layout` over them."""
+def connect(layout: Layout, model_device: torch.device) -> Mesh:
+    """Join the other processes and lay `layout` over them, for a model that is now on `model_device`."""
+    if on_gpu := model_device.type == "cuda":
+        torch.cuda.set_device(model_device)  # Moving a model to a GPU does not make that the current one.
     device = join_processes(on_gpu)
     if world_size(layout) == 1:
         return Mesh(device, Group(), Group(), Group(), Group())

@@ -49,7 +49,7 @@ def plan_and_rewrite(model: Any, policy: Policy | None, layout: Layout, options:
     """Check the rewrite, join the other ranks, and make it."""
     policy = policy_for(model, policy)
     plan = dry_run(model, policy, layout, options, None if alone else process_count(), alone)
-    mesh = offline_mesh(layout) if alone else connect(layout, on_gpu=model.device.type == "cuda")
+    mesh = offline_mesh(layout) if alone else connect(layout, model.device)
     rewritten = rewrite(model, policy, layout, options, mesh, None, alone)
     if process_rank() == 0:
         logger.info("Rewrote %s:\n%s", plan.model, replacement_table(plan))

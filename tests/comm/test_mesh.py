@@ -1,0 +1,14 @@
+import torch
+
+from shardwright import Layout
+from shardwright.comm.mesh import connect
+
+
+def test_a_model_stays_on_the_gpu_that_it_was_moved_to(monkeypatch):
+    chosen = [torch.device("cuda", 0)]
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen[-1].index)
+    assert connect(Layout(), torch.device("cuda", 1)).device == torch.device("cuda", 1)
