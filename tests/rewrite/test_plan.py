@@ -171,3 +171,9 @@ def test_a_class_that_cannot_be_built_is_named(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
     assert sw.plan(config).model == "T5Model"
     assert "no T5WithLMHeadModel, so this is the base model" in caplog.text
+
+
+def test_a_norm_without_a_weight_is_left_as_it_is():
+    model = zoo.build("LlamaModel")
+    del model.norm.weight
+    assert [change.count for change in sw.plan(model).replacements if change.new == "FusedRmsNorm"] == [8]

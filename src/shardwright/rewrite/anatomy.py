@@ -108,7 +108,12 @@ def find_anatomy(model: Any, policy: Policy) -> Anatomy:
     vocabulary = policy.vocabulary
     embeddings = [path for pattern in vocabulary.embedding for path in finder.matches(pattern)] if vocabulary else []
     heads = finder.matches(vocabulary.head) if vocabulary and vocabulary.head else []
-    norms = [(path, norm) for norm in policy.norms for path, m in model.named_modules() if _runs_as(m, norm.owner)]
+    norms = [
+        (path, norm)
+        for norm in policy.norms
+        for path, module in model.named_modules()
+        if _runs_as(module, norm.owner) and getattr(module, "weight", None) is not None  # Some are made without one.
+    ]
     for path, norm in norms:
         finder.attribute(path, norm.eps)
     loss = next((loss for loss in reversed(policy.losses) if _runs_as(model, loss.owner)), None)
