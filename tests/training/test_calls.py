@@ -113,3 +113,13 @@ def _refusals():
 
 def test_what_cannot_be_whole_is_refused():
     run_ranks(2, _refusals)
+
+
+def _generate_by_the_clock():
+    parallel = sw.parallelize(zoo.build("LlamaForCausalLM"), sw.Layout(tp=2))
+    with pytest.raises(sw.OptionError, match="Use max_new_tokens"):
+        parallel.generate(input_ids=torch.ones(1, 2).long(), max_time=1.0)
+
+
+def test_a_time_limit_that_each_rank_would_measure_alone_is_refused():
+    run_ranks(2, _generate_by_the_clock)

@@ -158,6 +158,10 @@ class ParallelModel:
         model = self._executor.rewritten.model
         if not model.can_generate():
             raise ModelError(f"{type(model).__name__} does not generate.")
+        mesh, settings = self._executor.mesh, (model.generation_config, inputs.get("generation_config"))
+        timed = inputs.get("max_time") or any(getattr(each, "max_time", None) for each in settings)
+        if timed and mesh.tp.size * mesh.pp.size > 1:
+            raise OptionError("max_time would stop the ranks at different tokens, and hang. Use max_new_tokens.")
         return self._executor.call(model.generate, args, {"synced_gpus": False, **inputs}, search=True)
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, merge_lora: bool = False) -> None:
