@@ -36,7 +36,9 @@ def without_randomness(config: Any) -> Any:
 def shrunken(config: Any, layout: Layout) -> Any:
     """A narrow, shallow `config` that keeps what a layout has to cut: the heads, the vocabulary and enough layers."""
     fields = config.to_dict()
-    width = config.num_attention_heads * _HEAD
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        raise ModelError(f"Cannot shrink a {type(config).__name__}, which has no num_attention_heads. Drop --shrink.")
+    width = heads * _HEAD
     sizes = dict.fromkeys(("hidden_size", "d_model", "n_embd", "dim", "word_embed_proj_dim"), width)
     sizes |= dict.fromkeys(_INNER_WIDTHS, 2 * width) | {"head_dim": _HEAD, "d_kv": _HEAD, "max_source_positions": 25}
     if layout.layers_per_stage is None:
