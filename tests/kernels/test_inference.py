@@ -80,6 +80,17 @@ def test_int8_products_do_not_saturate_and_zero_rows_give_the_bias(kernels, sign
     assert error(y, REFERENCE.linear(x, weight)) < 1e-2
 
 
+@pytest.mark.parametrize("per_token", [False, True])
+def test_no_pair_of_large_activations_saturates(kernels, per_token):
+    x = torch.randint(-1, 2, (200, 16)) * (torch.rand(200, 16) < torch.rand(200, 1))
+    weight = Weight(torch.tensor([[127], [-127]], dtype=torch.int8).repeat(8, 16), None, torch.full((16,), 1 / 127))
+    y = kernels.linear(x.to(kernels.activations), kernels.prepare(weight, per_token))
+    assert (
+        (y.float() - x.sum(1, keepdim=True) * torch.tensor([1, -1]).repeat(8)).abs()
+        <= x.abs().sum(1, keepdim=True) / 100 + 1e-3
+    ).all()
+
+
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_a_prepared_weight_is_restored_exactly_and_serves_as_an_embedding(kernels, packing):
     weight = make_weight(kernels, packing, 203, 96)

@@ -53,7 +53,7 @@ struct ByteHead {
     to_levels(from, stride, levels, (float*)head, offsets);
     for (i64 first = 0; first < padded; first += PANEL) {
       for (i64 i = 0; i < PANEL * channels; i += LANES) {
-        write((uint8_t*)block + i, to_bytes(nearest(load(levels + first * channels + i)) + 128 - BYTE_OFFSET));
+        write((uint8_t*)block + i, to_bytes(nearest(load(levels + first * channels + i)) + 128));
       }
       Word* to = head + keys_at + first * key_words;
       for (i64 k = 0; k < key_words; k++) {
@@ -75,10 +75,20 @@ struct ByteHead {
     }
   }
 
+  // The score in a span that gets the weight 255. A weight doubles for each `octave` of score.
+  INLINE float peak_of(const float* scores, float octave) {
+    Floats highs = all(-INFINITY), blends = highs;
+    UNROLL for (i64 i = 0; i < SPAN; i += 2 * LANES) {
+      const Floats a = load(scores + i), b = load(scores + i + LANES), high = larger(a, b);
+      highs = larger(highs, high), blends = larger(blends, 3 * high + smaller(a, b));
+    }
+    // Where a pair's two weights must share the 255: log2(1 + 2^d) <= max(1 / 8, 1 + d / 4) for d <= 0.
+    return max_of(PAIRS_SATURATE ? larger(highs + octave / 8, blends / 4 + octave) : highs);
+  }
+
   // At most tile_rows(INT8) queries. `scale` turns their products with the keys into powers of two.
   void attend(const Word* head, const float* q, i64 stride, i64 count, float scale, float* out, i64 out_stride) const {
     constexpr i64 ROWS = tile_rows(INT8);
-    constexpr float TOP = 255 - BYTE_OFFSET;  // The weight of a span's best position.
     const i64 spans = padded / SPAN, span_stride = round_up(spans, LANES), weight_stride = padded / 4 + 16;
     float* scores = scratch(ROWS * (SPAN + PANEL + channels + weight_stride + span_stride + spans * LANES));
     float *mixed = scores + ROWS * SPAN, *peaks = mixed + ROWS * PANEL, *totals = peaks + ROWS * span_stride;
@@ -89,7 +99,10 @@ struct ByteHead {
     for (i64 r = 0; r < count; r++) {
       const auto scaled = [&](i64 c) { return load(q + r * stride + c, width - c) * load(key_scales + c); };
       Floats most = all(1e-30f);
-      for (i64 c = 0; c < width; c += LANES) most = larger(most, larger(scaled(c), -scaled(c)));
+      for (i64 c = 0; c < width; c += LANES) {
+        most = larger(most, absolute(scaled(c)));
+        if (PAIRS_SATURATE) most = larger(most, absolute(pair_sums(scaled(c))));
+      }
       const float step = max_of(most) / 127;
       for (i64 c = 0; c < width; c += LANES) {
         write((uint8_t*)(queries + r * channels) + c, to_bytes(nearest(scaled(c) * (1 / step))));
@@ -105,9 +118,7 @@ struct ByteHead {
       for (i64 r = 0; r < count; r++) {
         float* row = scores + r * SPAN;
         if (first + SPAN > positions) std::fill(row + positions - first, row + SPAN, -INFINITY);
-        Floats highs = load(row);
-        UNROLL for (i64 i = LANES; i < SPAN; i += LANES) highs = larger(highs, load(row + i));
-        peaks[r * span_stride + span] = max_of(highs);
+        peaks[r * span_stride + span] = peak_of(row, 1 / steps[r]);
       }
       for (i64 r = 0; r < count; r++) {
         const float peak = peaks[r * span_stride + span], step = steps[r];
@@ -115,7 +126,7 @@ struct ByteHead {
         UNROLL for (i64 i = 0; i < SPAN; i += 4 * LANES) {
           Ints parts[4];
           UNROLL for (int j = 0; j < 4; j++) {
-            parts[j] = nearest(two_to<uint8_t>((load(scores + r * SPAN + i + j * LANES) - peak) * step, TOP));
+            parts[j] = nearest(two_to<uint8_t>((load(scores + r * SPAN + i + j * LANES) - peak) * step, 255));
             total += parts[j];
           }
           write(weights + r * weight_stride + (first + i) / 4, join(parts));

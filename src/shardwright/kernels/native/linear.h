@@ -24,11 +24,35 @@ static void normalize(const float* x, i64 count, const float* gain, const float*
   }
 }
 
-constexpr float FINE = 254;  // Steps of a second term in one step of the first.
+// A second term has FINE steps in one step of the first, and is zero at MIDDLE.
+constexpr int MIDDLE = PAIRS_SATURATE ? 64 : 128;
+constexpr float FINE = 2 * MIDDLE - 2;
 
 struct Range {
   float step, base;  // A quantised activation q stands for base + step * q.
 };
+
+// The step and the zero point that fit a row into bytes. Zero lies on the grid: most of a GELU's output is next to it,
+// and a shared rounding error would add up.
+template <bool BOUND_PAIRS>
+INLINE std::pair<float, float> grid(const float* x, i64 count) {
+  Floats lows = {}, highs = {}, pair_lows = {}, pair_highs = {};
+  for (i64 i = 0; i < count; i += LANES) {
+    const Floats values = load(x + i, count - i), pairs = pair_sums(values);
+    lows = smaller(lows, values), highs = larger(highs, values);
+    if (BOUND_PAIRS) pair_lows = smaller(pair_lows, pairs), pair_highs = larger(pair_highs, pairs);
+  }
+  const float below = max_of(-lows), above = max_of(highs);
+  float step = std::max((above + below) / 254, 1e-30f);
+  if constexpr (BOUND_PAIRS) {
+    // A lone large value costs half as much at the top of the grid, so the grid may run downwards. Rounding adds at
+    // most 3 to a pair's sum.
+    const float upwards = max_of(pair_highs) + 2 * below, downwards = max_of(-pair_lows) + 2 * above;
+    step = std::max(step, std::min(upwards, downwards) / 255);
+    if (downwards < upwards) return {-step, std::ceil(above * (1 / step))};
+  }
+  return {step, std::ceil(below * (1 / step))};
+}
 
 // Write one row of activations as the words that a tile of KIND reads, in whole vectors. `errors` gets a second term.
 template <Kind KIND>
@@ -38,26 +62,20 @@ static Range encode(const float* x, i64 count, Word* out, Word* errors) {
     for (i64 i = 0; i < count; i += LANES) store(values + i, load(x + i, count - i));
     return {};
   } else {
-    Floats lows = {}, highs = {};
-    for (i64 i = 0; i < count; i += LANES) {
-      Floats values = load(x + i, count - i);
-      lows = smaller(lows, values), highs = larger(highs, values);
-    }
-    // Zero lies on the grid: most of a GELU's output is next to it, and a shared rounding error would add up.
-    const float low = -max_of(-lows), step = std::max((max_of(highs) - low) / 254, 1e-30f), inverse = 1 / step;
-    const float zero = std::ceil(-low * inverse);
+    const auto [step, zero] = grid<PAIRS_SATURATE && KIND == INT8>(x, count);
+    const float inverse = 1 / step;
     uint8_t* bytes = (uint8_t*)out;
     for (i64 i = 0; i < count; i += LANES) {
       Floats level = smaller(larger(load(x + i, count - i) * inverse + zero, Floats{}), all(255.f));
       const Ints whole = nearest(level);
-      write(bytes + i, to_bytes(whole - BYTE_OFFSET));
-      if (errors) write((uint8_t*)errors + i, to_bytes(nearest((level - to_floats(whole)) * FINE) + 128 - BYTE_OFFSET));
+      write(bytes + i, to_bytes(whole));
+      if (errors) write((uint8_t*)errors + i, to_bytes(nearest((level - to_floats(whole)) * FINE) + MIDDLE));
     }
     if constexpr (KIND == INT4) {  // Even inputs meet a word's low nibbles, and odd ones its high nibbles.
       const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
       for (i64 i = 0; i < count; i += 16) write(bytes + i, _mm_shuffle_epi8(read<__m128i>(bytes + i), order));
     }
-    return {step, (BYTE_OFFSET - zero + (errors ? (BYTE_OFFSET - 128) / FINE : 0)) * step};
+    return {step, (-zero - (errors ? MIDDLE / FINE : 0)) * step};
   }
 }
 

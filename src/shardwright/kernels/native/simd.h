@@ -18,16 +18,19 @@ using Half = uint16_t;  // bf16
 
 #ifdef __AVX512VNNI__
 constexpr int LANES = 16, VECTORS = 4;
-constexpr int BYTE_OFFSET = 0;  // Quantised activations are 0 to 255, less this.
+constexpr bool PAIRS_SATURATE = false;
 #else
 constexpr int LANES = 8, VECTORS = 2;
-constexpr int BYTE_OFFSET = 128;
+// dot_bytes adds two neighbouring products in 16 bits. It is exact only while the two unsigned bytes sum to at most
+// 258, or the two signed ones to between -128 and 128. Quantising to suit that is 1.4 times as fast as avoiding it.
+constexpr bool PAIRS_SATURATE = true;
 #endif
 constexpr int PANEL = LANES * VECTORS;  // The outputs that one tile computes.
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint64_t Pairs __attribute__((vector_size(4 * LANES)));
 typedef int8_t Bytes __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint8_t Narrow __attribute__((vector_size(LANES)));
@@ -60,7 +63,9 @@ INLINE void write(void* to, Vector value, i64 count = LANES) {
 
 INLINE Floats all(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
-INLINE Narrow to_bytes(Ints value) { return __builtin_convertvector(value, Narrow); }
+INLINE Floats absolute(Floats value) { return (Floats)((Ints)value & 0x7fffffff); }
+// Each lane plus its neighbour in dot_bytes' pairs.
+INLINE Floats pair_sums(Floats value) { return value + (Floats)((Pairs)value << 32 | (Pairs)value >> 32); }
 // bf16, rounded to nearest even, in the high half of each lane.
 INLINE Bits rounded_bits(Floats value) { return ((Bits)value + 0x7fff + ((Bits)value >> 16 & 1)) & 0xffff0000; }
 
@@ -70,6 +75,7 @@ INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE float sum_of(Floats value) { return _mm512_reduce_add_ps(value); }
 INLINE float max_of(Floats value) { return _mm512_reduce_max_ps(value); }
 INLINE Ints nearest(Floats value) { return (Ints)_mm512_cvtps_epi32(value); }
+INLINE Narrow to_bytes(Ints value) { return __builtin_convertvector(value, Narrow); }
 INLINE Ints widen(Halves value) { return (Ints)_mm512_cvtepu16_epi32((__m256i)value); }
 INLINE Ints widen_bytes(const void* from) { return (Ints)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
 INLINE Floats round_down(Floats value) { return _mm512_roundscale_ps(value, _MM_FROUND_FLOOR | _MM_FROUND_NO_EXC); }
@@ -91,15 +97,18 @@ INLINE float max_of(Floats value) {
   return std::max({four[0], four[1], four[2], four[3]});
 }
 INLINE Ints nearest(Floats value) { return (Ints)_mm256_cvtps_epi32(value); }
+INLINE Narrow to_bytes(Ints value) {
+  const __m256i lows = _mm256_shuffle_epi8((__m256i)value, _mm256_set1_epi32(0x0c080400));
+  return (Narrow)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(lows), _mm256_extracti128_si256(lows, 1)));
+}
 INLINE Ints widen(Halves value) { return (Ints)_mm256_cvtepu16_epi32((__m128i)value); }
 INLINE Ints widen_bytes(const void* from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE Floats round_down(Floats value) { return _mm256_floor_ps(value); }
 INLINE Floats times_two_to(Floats value, Floats power) { return (Floats)((Ints)value + (nearest(power) << 23)); }
 INLINE Ints dot_bytes(Ints sum, Ints activations, Ints weights) {
-  // Moving the sign to the weight keeps a pair's sum, at most 2 * 128 * 127, from saturating in 16 bits.
-  __m256i a = (__m256i)activations;
-  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8((__m256i)weights, a));
-  return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)activations, (__m256i)weights);
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  return sum;
 }
 #endif
 
@@ -140,7 +149,7 @@ INLINE Floats two_to(Floats x, float top = 1) {
 
 // The exact GELU, by Abramowitz and Stegun's formula 7.1.26 for erf, which errs by at most 1.5e-7.
 INLINE Floats gelu(Floats x) {
-  Floats size = (Floats)((Ints)x & 0x7fffffff), t = 1.f / (1.f + 0.23164189f * size);
+  Floats size = absolute(x), t = 1.f / (1.f + 0.23164189f * size);
   Floats p = ((((0.5307027145f * t - 0.7265760135f) * t + 0.7107068705f) * t - 0.142248368f) * t + 0.127414796f) * t;
   return larger(Floats{}, x) - size * p * two_to<float>(x * x * -0.72134752f);
 }
