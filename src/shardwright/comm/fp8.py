@@ -1,8 +1,7 @@
 """Tensors as 8-bit floats for the wire. Each block of values has its own scale, so one outlier costs little.
 
 Once scaled, a block needs far less range than these types have, and more precision. So a code holds the value's signed
-square, which halves both the range and the rounding error. Without that, whisper-tiny's gradient at tp=2 has a
-cosine of only 0.98 with the exact one.
+square, which halves both the range and the rounding error.
 """
 
 from __future__ import annotations

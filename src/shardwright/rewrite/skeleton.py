@@ -34,7 +34,7 @@ def build_skeleton(config: Any, model_class: Any = None) -> Any:
         if not hasattr(transformers, saved):
             logger.warning("transformers has no %s, so this is the base model. Give model_class for a head.", saved)
     elif not _is_model_class(model_class):
-        raise ModelError(f"model_class must be a class, such as transformers.BertForMaskedLM, not {model_class!r}.")
+        raise ModelError(f"model_class must be a class, such as transformers.AutoModel, not {model_class!r}.")
     try:
         with torch.device("meta"):
             # The Auto classes are factories.
