@@ -25,6 +25,7 @@ from shardwright.engine.runtime.options import DTYPES
 from shardwright.engine.runtime.programs import EncoderProgram, StepProgram, trace
 from shardwright.engine.runtime.runtime import Runtime
 from shardwright.engine.runtime.shape import Shape, parts
+from shardwright.engine.runtime.weights import read_config
 from shardwright.errors import OptionError, StorageError
 from shardwright.kernels.native.build import Unavailable, build
 from shardwright.kernels.processor import instruction_set, processor_name
@@ -184,6 +185,8 @@ def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tenso
     frames, bins = torch.arange(2 * shape.audio_positions), torch.arange(shape.mel_bins)[:, None]
     features = (0.5 * torch.sin(frames / 9 + bins / 5) * torch.cos(frames / 70))[None].to(device)
     tokens = (torch.arange(1, _CHECKED_STEPS + 1, device=device) * 263 % shape.vocab_size)[:, None]
+    if (stage / "config.json").exists():  # Without its start token, a trained decoder magnifies rounding tenfold.
+        tokens[0] = (read_config(stage).get("decoder_start_token_id") or 0) % shape.vocab_size
     weights = {name: tensor.to(device) for name, tensor in tensors.items()}
 
     def run_programs(encoder: Callable[..., Any], step: Callable[..., Tensor], rows: int) -> Tensor:
