@@ -60,7 +60,7 @@ class Kernels:
         """`gelu(norm(x) @ weight.T + bias) + add`, each part if asked for. `add` has the result's shape."""
         y = self.product(x if norm is None else self.norm(x, norm), weight)
         if gelu:
-            y = F.gelu(y)
+            y = torch.ops.aten.gelu_(y)
         if add is not None:
             y = y.add_(add)
             if y.dtype == torch.float16:  # Whisper's residual stream overflows fp16.
