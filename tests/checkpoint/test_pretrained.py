@@ -87,6 +87,7 @@ def _half(tensors):
         (WHISPER, "WhisperForCausalLM", _half),
     ],
 )
+@pytest.mark.quick
 def test_files_are_read_as_transformers_reads_them(saved, loaded, change, tmp_path):
     zoo.build(saved).save_pretrained(tmp_path)
     _rewrite_file(tmp_path, change)

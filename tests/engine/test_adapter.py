@@ -22,6 +22,7 @@ def encoded(stock, features):
     return stock.get_encoder()(features)
 
 
+@pytest.mark.quick
 def test_the_encoder_and_forward_give_the_stock_numbers(adapter, stock, features, encoded):
     torch.testing.assert_close(adapter.get_encoder()(features[:1])[0], encoded[0][:1], atol=1e-3, rtol=1e-3)
     tokens = torch.tensor([[50258, 50259, 50359, 50363, 1664]])

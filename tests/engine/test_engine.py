@@ -16,6 +16,7 @@ def wer(reference, transcript):
 
 
 @pytest.mark.quick
+@pytest.mark.quick
 def test_greedy_tokens_equal_those_of_transformers_from_a_live_model(stock, processor, spoken):
     features = processor([spoken[7][0], spoken[4][0]], sampling_rate=16000, return_tensors="pt").input_features
     expected = [[token for token in row if token != 50257] for row in stock.generate(features, language="en").tolist()]
@@ -130,3 +131,11 @@ def test_a_model_tuned_to_translate_does_so_unless_told_otherwise():
 def test_generate_says_which_part_of_a_processors_output_it_takes():
     with pytest.raises(DataError, match=r"\.input_features"):
         toy_engine().generate({"input_features": toy_features(1)})
+
+
+def test_auto_detects_the_language_even_for_a_model_tuned_on_one():
+    audio = toy_audio(2)
+    detected = toy_engine().transcribe(audio, temperature=0).language
+    saved = "de" if detected == "en" else "en"
+    tuned = toy_engine(toy_model(language=saved))
+    assert [tuned.transcribe(audio, name, temperature=0).language for name in (None, "auto")] == [saved, detected]

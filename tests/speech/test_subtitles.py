@@ -143,7 +143,7 @@ def test_lines_keep_their_limits_unless_one_word_is_wider(words, limits, timed):
 def test_no_text_breaks_a_row_a_line_or_json(transcript):
     segments = [segment for segment in transcript.segments if visible(segment.text)]
     _, *rows = csv.reader(io.StringIO(render(transcript, "tsv"), newline=""), delimiter="\t")
-    assert [(int(start), int(end), visible(text)) for start, end, text in rows] == [
+    assert [(int(start), int(end), visible(re.sub("^\u2060(?=[-+=@])", "", text))) for start, end, text in rows] == [
         (round(segment.start * 1000), round(segment.end * 1000), visible(segment.text)) for segment in segments
     ]
     assert list(map(visible, render(transcript, "txt").splitlines())) == [visible(s.text) for s in segments]
@@ -169,3 +169,8 @@ def test_japanese_is_wrapped_without_spaces():
 def test_a_limit_of_zero_is_refused():
     with pytest.raises(OptionError, match="max_line_width"):
         CueLimits(max_line_width=0)
+
+
+@pytest.mark.parametrize("text", ["- Yes.", "=1+1", "+44 20", "@home"])
+def test_a_spreadsheet_finds_no_formula_in_a_tsv(text):
+    assert render(transcript_of([(f" {text}", 0, 1)]), "tsv").endswith(f"\t\u2060{text}\n")

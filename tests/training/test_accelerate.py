@@ -22,6 +22,7 @@ def compare(stock, model, name, **extra):
 
 
 @pytest.mark.parametrize("name", zoo.CLASSES)
+@pytest.mark.quick
 def test_every_class_keeps_its_numbers_and_keys(name):
     stock = zoo.build(name, attn_implementation="eager")
     model = sw.accelerate(copy.deepcopy(stock), sw.Options(recompute=0.5))

@@ -67,6 +67,7 @@ def test_generate_gives_the_stock_tokens(name, layout):
 
 
 @pytest.mark.parametrize("layout", [Layout(dp=2), Layout(pp=2, schedule="zbv"), Layout(tp=2, pp=2)], ids=label)
+@pytest.mark.quick
 def test_whisper_generates_under_other_layouts(layout):
     run_ranks(world_size(layout), _compare_searches, WHISPER, layout)
 

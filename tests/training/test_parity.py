@@ -11,6 +11,7 @@ WHISPERS = [name for name in zoo.CLASSES if name.startswith("Whisper")]
 
 
 @pytest.mark.parametrize("family", zoo.HEADS)
+@pytest.mark.quick
 def test_the_zoo_has_every_class_of_each_family(family):
     module = getattr(getattr(transformers.models, family.lower()), f"modeling_{family.lower()}")
     classes = {name for name in module.__all__ if isinstance(getattr(module, name), type)}
@@ -35,6 +36,7 @@ def test_heads_need_not_divide_and_key_heads_may_be_fewer_than_ranks(name):
     ids=label,
 )
 @pytest.mark.parametrize("name", [*zoo.LEADERS, "WhisperForAudioClassification", "WhisperModel", "WhisperForCausalLM"])
+@pytest.mark.quick
 def test_every_family_matches_under_each_kind_of_parallelism(name, layout):
     four_stages = dict(encoder_layers=4, decoder_layers=4) if name.startswith("Whisper") else None
     check_parity(name, layout, config=four_stages)

@@ -50,7 +50,7 @@ SWITCH = Kind("", "True or False", lambda text: {"true": True, "false": False}[t
 _WIDTH = Kind("N", "a whole number", _or_none(int, 1))
 _NUMBER = Kind("X", "a number, such as 0.5", float)
 _LIMIT = Kind("X|none", "a number, such as 0.5, or none", _or_none(float))
-_LANGUAGE = Kind("NAME", "a language", lambda text: None if text.lower() in ("none", "auto") else language_code(text))
+_LANGUAGE = Kind("NAME", "a language", lambda text: "auto" if text.lower() in ("none", "auto") else language_code(text))
 
 # A flag without help is left out of it.
 Flags = Mapping[str, tuple[Kind, str]]
@@ -78,7 +78,7 @@ MODEL_FLAGS: Flags = {
 }
 
 _DECODING_FLAGS: Flags = {
-    "language": (_LANGUAGE, "The spoken language, such as de or German. Default: detected."),
+    "language": (_LANGUAGE, "The spoken language, such as de or German, or auto. Default: a tuned model's, else auto."),
     "task": (NAME, "transcribe, or translate into English. Default: transcribe, unless tuned to translate."),
     "initial_prompt": (TEXT, "Text that the model reads first, for names, spelling and style."),
     "carry_initial_prompt": (SWITCH, "Give the initial prompt to every window."),

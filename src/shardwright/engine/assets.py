@@ -74,8 +74,9 @@ class Assets:
         return [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
 
     def language(self, given: str | None) -> str | None:
-        """The code of the `given` language, else of the one that the model was tuned for, else None."""
-        name = given or self.generation.get("language") or (None if self.vocabulary.multilingual else "en")
+        """The code of the `given` language, else of the one that the model was tuned for. None means: detect it."""
+        name = None if given == "auto" else given or self.generation.get("language")
+        name = name or (None if self.vocabulary.multilingual else "en")
         return None if name is None else self.vocabulary.language(name)
 
     def task(self, given: Task | None) -> Task:

@@ -91,7 +91,7 @@ class WhisperEngine:
 
         Args:
             audio: A path, a binary file object, or an array of samples at 16 kHz.
-            language: A name or a code. None detects it.
+            language: A name, a code, or "auto" to detect it. None is the one that the model was tuned for, else "auto".
             on_segment: Called with each segment, in order, as soon as it is known.
             options: `beam_size`, `task`, `word_timestamps` and the others in docs/transcribing.md.
 
@@ -128,7 +128,7 @@ class WhisperEngine:
             sources: What `transcribe` takes, any number of times.
             on_error: Called with a source that cannot be read and its error; None is then yielded in its place.
                 Without it, the error is raised in that source's turn.
-            language: One for all, or one for each source. None detects it.
+            language: One for all, or one for each source, as in `transcribe`.
             on_segment: Called with a source's index and each of its segments, as soon as it is known.
             on_progress: Called with a source's index and the seconds of it that are done.
             options: As for `transcribe`.
@@ -169,7 +169,7 @@ class WhisperEngine:
 
         Args:
             input_features: Log-mel windows from the model's processor, `[windows, mel_bins, 3000]`.
-            language: One for all, or one for each window. None detects it.
+            language: One for all, or one for each window, as in `transcribe`.
             options: The search options of `transcribe`. Here the defaults are no timestamps and no retries.
         """
         defaults = {"timestamps": False, "temperature": 0.0}

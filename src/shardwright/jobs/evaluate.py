@@ -59,8 +59,8 @@ def score_transcripts(
 
     english = translates(engine, decoding.get("task"))
     errors = [
-        count_errors(clip.text or "", text, "en" if english else given or heard)
-        for clip, given, (text, heard, _) in zip(clips, languages, transcripts, strict=True)
+        count_errors(clip.text or "", text, "en" if english else language)
+        for clip, (text, language, _) in zip(clips, transcripts, strict=True)
     ]
     total = pooled(errors)
     ranked = sorted(range(len(clips)), key=lambda index: (-errors[index].word_errors, -errors[index].wer))

@@ -77,8 +77,8 @@ def _flatten(text: str) -> str:
 
 
 def _cell(text: str) -> str:
-    """Quoted where a reader would otherwise take an opening quote to swallow the rows after it."""
-    text = one_line(text)
+    """Guarded where a reader would see a formula, or an opening quote that swallows the rows after it."""
+    text = re.sub("^(?=[-+=@])", "\u2060", one_line(text))
     return '"' + text.replace('"', '""') + '"' if text.startswith('"') else text
 
 

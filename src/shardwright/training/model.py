@@ -181,7 +181,10 @@ class ParallelModel:
         resume.save(Path(folder), executor.shards, optimizer, progress, extra)
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> Any:
-        """Read a checkpoint that was written under any layout. Returns its `extra`."""
+        """Read a checkpoint that was written under any layout. Returns its `extra`.
+
+        As in torch, the optimiser's settings, such as its learning rate, become the saved ones.
+        """
         executor = self._executor
         progress, extra = resume.load(Path(folder), executor.shards, optimizer)
         executor.seed, executor.draws = progress["seed"], progress["draws"]

@@ -30,6 +30,7 @@ def test_ragged_prompts_steps_and_reordered_beams_give_the_stock_logits(model, c
 
 
 @pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.quick
 def test_the_reference_kernels_give_the_stock_logits(model, beams, monkeypatch):
     monkeypatch.setattr(placement, "EagerKernels", Kernels)
     assert search_error(runtime_of(model), model, beams) < 1e-5
