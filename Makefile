@@ -40,7 +40,7 @@ test-triton: $(READY)
 	PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest tests/kernels/gpu
 
 # Each of these is TORCH_TRANSFORMERS, and gets an environment of its own.
-MATRIX ?= 2.11.0_5.0.0 2.13.0_5.17.0 2.14.1_newest
+MATRIX ?= 2.13.0_5.0.0 2.11.0_5.17.0 2.14.1_newest
 MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/families tests/engine
 
 .PRECIOUS: .venv-%/.ready

@@ -45,3 +45,20 @@ def real_speech():
     if not os.environ.get("SHARDWRIGHT_SPEECH"):
         pytest.skip("needs the real recordings that SHARDWRIGHT_SPEECH names")
     return Path(os.environ["SHARDWRIGHT_SPEECH"])
+
+
+@pytest.fixture
+def working_pipeline(monkeypatch):
+    """In transformers 5.0.0 the speech pipeline fails on any short clip, as it wants a key that nothing gives it."""
+    import transformers
+
+    if transformers.__version__ == "5.0.0":
+        extract = transformers.WhisperFeatureExtractor.__call__
+
+        def with_frames(self, *args, return_token_timestamps=False, **keywords):
+            features = extract(self, *args, **keywords)
+            if return_token_timestamps:
+                features["num_frames"] = features["attention_mask"].sum(1)
+            return features
+
+        monkeypatch.setattr(transformers.WhisperFeatureExtractor, "__call__", with_frames)

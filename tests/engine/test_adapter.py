@@ -22,7 +22,6 @@ def encoded(stock, features):
     return stock.get_encoder()(features)
 
 
-@pytest.mark.quick
 def test_the_encoder_and_forward_give_the_stock_numbers(adapter, stock, features, encoded):
     torch.testing.assert_close(adapter.get_encoder()(features[:1])[0], encoded[0][:1], atol=1e-3, rtol=1e-3)
     tokens = torch.tensor([[50258, 50259, 50359, 50363, 1664]])
@@ -57,6 +56,7 @@ def test_padding_before_a_prompt_changes_nothing(adapter, encoded):
         torch.testing.assert_close(last, alone[length - 3], atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("working_pipeline")
 def test_the_speech_pipeline_gives_the_stock_words_and_times(adapter, stock, processor, spoken):
     parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor, "device": "cpu"}
     ours, theirs = (

@@ -16,7 +16,6 @@ def wer(reference, transcript):
 
 
 @pytest.mark.quick
-@pytest.mark.quick
 def test_greedy_tokens_equal_those_of_transformers_from_a_live_model(stock, processor, spoken):
     features = processor([spoken[7][0], spoken[4][0]], sampling_rate=16000, return_tensors="pt").input_features
     expected = [[token for token in row if token != 50257] for row in stock.generate(features, language="en").tolist()]

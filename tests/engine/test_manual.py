@@ -11,6 +11,7 @@ PAGE = (ROOT / "docs" / "transcribing.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=lambda _: "")
+@pytest.mark.usefixtures("working_pipeline")
 def test_the_pages_examples_transcribe(example, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec(example, {})

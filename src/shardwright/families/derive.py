@@ -12,6 +12,7 @@ from shardwright.errors import PolicyError
 from shardwright.families.registry import supported
 from shardwright.families.terms import CLASSES, SEQUENCE, SPAN
 from shardwright.policy import Attention, Loss, Mlp, Policy, RmsNorm, Stack, Term, Vocabulary
+from shardwright.trees import map_tensors
 
 _STYLES = {
     "colwise": "column",
@@ -127,6 +128,9 @@ def _as_rms_norm(kind: type) -> RmsNorm | None:
 def _trace(model: Any, base: nn.Module, first: nn.Module, head: nn.Module | None) -> tuple[list[str], list[Loss]]:
     """Run the model without weights, to see what runs before the first layer and what its loss is made of."""
     ran: dict[nn.Module, Any] = {}
+    for module in base.children():
+        if list(module.buffers()) and not list(module.parameters()):
+            _run_on_cpu(module)
     for module in (*base.children(), first, *([head] if head is not None else [])):
         module.register_forward_hook(lambda module, _, output: ran.__setitem__(module, output))
     ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
@@ -146,3 +150,11 @@ def _trace(model: Any, base: nn.Module, first: nn.Module, head: nn.Module | None
         kind: Any = "tokens" if head is not None and outputs.logits is ran.get(head) else "classes"
         return stem, [Loss(type(model), [Term(kind, shift=True)], loss_kwargs=True)]
     return stem, [Loss(name, terms) for name, terms in _GENERIC_HEADS.items()]
+
+
+def _run_on_cpu(module: nn.Module) -> None:
+    """A rotary embedding may read its positions or enter autocast, and the meta device allows neither."""
+    module.to_empty(device="cpu").register_forward_pre_hook(
+        lambda _, *inputs: map_tensors(lambda tensor: torch.zeros_like(tensor, device="cpu"), inputs), with_kwargs=True
+    )
+    module.register_forward_hook(lambda _, __, output: map_tensors(lambda tensor: tensor.to("meta"), output))

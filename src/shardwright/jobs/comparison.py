@@ -24,7 +24,7 @@ def relative_errors(found: Mapping[str, Tensor | None], expected: Mapping[str, T
         if ours is None or theirs is None or ours.shape != theirs.shape:
             errors[name] = 0.0 if ours is theirs else math.inf
         else:
-            error = float((ours.to(theirs) - theirs).double().norm())
+            error = float((ours.to(theirs).double() - theirs.double()).norm())
             error /= norms[name] if norms[name] > _NOISE * largest else _SCALE_FOR_NOISE * largest
             errors[name] = error if math.isfinite(error) else math.inf
     return dict(sorted(errors.items(), key=lambda item: -item[1]))

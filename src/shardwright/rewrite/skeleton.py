@@ -38,9 +38,11 @@ def build_skeleton(config: Any, model_class: Any = None) -> Any:
     try:
         with torch.device("meta"):
             # The Auto classes are factories.
-            return model_class(config) if issubclass(model_class, nn.Module) else model_class.from_config(config)
+            model = model_class(config) if issubclass(model_class, nn.Module) else model_class.from_config(config)
     except (ValueError, TypeError, AttributeError) as error:
         raise ModelError(f"{model_class.__name__} cannot be built from a {type(config).__name__}: {error}") from error
+    core_of(model).tie_weights()  # transformers 5.0 ties nothing on the meta device.
+    return model
 
 
 def class_named(name: str | None) -> Any:

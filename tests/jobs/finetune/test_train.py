@@ -80,6 +80,7 @@ def test_a_layout_changes_neither_the_curve_nor_the_scores(flags, tmp_path, layo
         assert spread == pytest.approx(alone, rel=1e-4)
 
 
+@pytest.mark.usefixtures("working_pipeline")
 def test_a_learned_clip_comes_back_from_the_pipeline_and_the_engine(flags, tmp_path):
     clip = flags["data"] / "clip-5.flac"
     (tmp_path / "one.csv").write_text(f"file_name,text,language\n{clip},Ja <|de|>,German\n")
