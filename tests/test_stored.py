@@ -1,0 +1,43 @@
+"""Files written by a released format open, whole. Never write them again: a new version gets a folder beside them.
+
+In `stored/v1`, a small Whisper took one AdamW step at tp=2 on the batch in `values.safetensors` and left `checkpoint`.
+It took another and left `model`. The exports are of `model`, without their compiled code and portable programs, and
+`values.safetensors` has the stock model's logits with the weights of each.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import shardwright as sw
+from shardwright.engine.runtime import Runtime, RuntimeOptions
+from tests.engine.runtime.models import relative_error, rounded_model
+from tests.parity import assert_close, weights
+
+pytestmark = pytest.mark.quick
+V1 = Path(__file__).parent / "stored" / "v1"
+
+
+def test_a_version_1_checkpoint_takes_the_step_that_its_run_took():
+    values = load_file(V1 / "values.safetensors")
+    final = transformers.WhisperForConditionalGeneration.from_pretrained(V1 / "model")
+    parallel = sw.parallelize(type(final)(final.config).requires_grad_(True), sw.Layout()).train()
+    optimizer = torch.optim.AdamW(parallel.parameter_groups(0.1))
+    assert parallel.load_checkpoint(V1 / "checkpoint", optimizer) == {"step": 1}
+    parallel.forward_backward({name: values[name] for name in ("input_features", "labels")})
+    optimizer.step()
+    assert_close(weights(sw.restore(parallel)), weights(final), "resumed")
+
+
+@pytest.mark.parametrize("name", ["export-fp32", "export-int8", "export-int4"])
+def test_a_version_1_export_holds_the_model_that_it_held(name):
+    values, runtime = load_file(V1 / "values.safetensors"), Runtime.load(V1 / name, RuntimeOptions(device="cpu"))
+    inputs = {"input_features": values["input_features"], "decoder_input_ids": values["labels"]}
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(V1 / "model").requires_grad_(False)
+    assert relative_error(rounded_model(model, runtime)(**inputs).logits, values[name]) < 1e-5
+    if name == "export-fp32":  # Quantised products round their activations, each processor in its own way.
+        logits, _ = runtime.start(runtime.encode(values["input_features"])).feed(values["labels"])
+        assert relative_error(logits, values[name]) < 1e-5
