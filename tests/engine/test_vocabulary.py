@@ -1,8 +1,13 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwright import ModelError
 from shardwright.engine.assets import Assets
+from shardwright.engine.filters import banned_by_phase
+from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.quick
 
@@ -48,3 +53,15 @@ def test_a_folder_from_before_tokenizer_json_gives_the_same_tokens(tiny, vocabul
     assert old.prompt("de", "translate", False, old.encode(" Hallo")) == vocabulary.prompt(
         "de", "translate", False, vocabulary.encode(" Hallo")
     )
+
+
+def test_tokens_added_after_the_timestamps_are_never_taken_for_one(vocabulary):
+    def with_token(content, special):
+        tokenizer = vocabulary._read()
+        added = [*tokenizer["added_tokens"], {"id": vocabulary.size, "content": content, "special": special}]
+        return Vocabulary(lambda: tokenizer | {"added_tokens": added}, {}, vocabulary.size + 1)
+
+    with pytest.raises(ModelError, match="text token 'ŋ' was added"):
+        with_token("ŋ", special=False)
+    banned = banned_by_phase(with_token("<|kab|>", True), TranscribeOptions(timestamps=True), torch.device("cpu"))
+    assert banned[:, vocabulary.size].isinf().all() and banned[:, vocabulary.size - 1].isfinite().any()

@@ -30,7 +30,7 @@ def banned_by_phase(vocabulary: Vocabulary, options: TranscribeOptions, device: 
         suppressed += vocabulary.non_speech
     table = torch.zeros(5, (vocabulary.size // BLOCK + 1) * BLOCK)
     table[:, [token for token in suppressed if token < vocabulary.size]] = -math.inf
-    table[:, vocabulary.size :] = -math.inf
+    table[:, min(vocabulary.size, vocabulary.last_timestamp + 1) :] = -math.inf
     if options.suppress_blank:
         table[_START, vocabulary.blank] = -math.inf
     if options.timestamps:

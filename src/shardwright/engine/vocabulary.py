@@ -15,6 +15,7 @@ from shardwright.errors import ModelError, OptionError
 from shardwright.speech.languages import LANGUAGES, UNSPACED, language_code
 
 SECONDS_PER_TIMESTAMP = 0.02
+_TIMESTAMPS = 1501
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -25,7 +26,8 @@ _ENGLISH_ONLY_SIZE = 51_864
 class Vocabulary:
     """The tokens of one checkpoint.
 
-    Ids run: text, `end`, the other special tokens, `no_timestamps`, then the timestamps from `first_timestamp`.
+    Ids run: text, `end`, the other special tokens, `no_timestamps`, then the timestamps from `first_timestamp`
+    up to `last_timestamp`. Control tokens that were added later follow.
 
     Args:
         read: Gives the content of its tokenizer.json.
@@ -49,9 +51,16 @@ class Vocabulary:
             ) from None
         if self.no_timestamps >= size:
             raise ModelError(f"The tokenizer has over {self.no_timestamps} tokens, but the model only {size}.")
+        for token in tokenizer["added_tokens"]:
+            if self.no_timestamps < token["id"] < size and not (token["special"] or token["content"].startswith("<|")):
+                raise ModelError(
+                    f"The text token {token['content']!r} was added to the tokenizer after Whisper's own, where it "
+                    "would be taken for a timestamp and lost. Run this model with transformers."
+                )
         self.size = size
         self.no_speech = self.no_timestamps - 1  # Its name differs between releases; its place does not.
         self.first_timestamp = self.no_timestamps + 1
+        self.last_timestamp = self.no_timestamps + _TIMESTAMPS
         multilingual = generation.get("is_multilingual")
         self.multilingual: bool = size != _ENGLISH_ONLY_SIZE if multilingual is None else multilingual
         self.languages = {code: special[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in special}
