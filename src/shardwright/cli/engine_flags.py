@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardwright.cli.terminal import memory_advice
-from shardwright.config import require_count
 from shardwright.engine.options import DEFAULT_MODEL, TranscribeOptions
 from shardwright.errors import OptionError
 from shardwright.speech.languages import language_code
@@ -210,13 +209,10 @@ def _temperatures(first: float, step: float | None) -> list[float]:
 
 
 def _load_engine(model: str, threads: int | None = None, fp16: bool = True, **placement: Any) -> WhisperEngine:
-    import torch
-
     from shardwright.engine.engine import WhisperEngine
+    from shardwright.kernels.processor import use_threads
 
-    if threads:
-        require_count("threads", threads)
-        torch.set_num_threads(threads)
+    use_threads(threads)
     if not fp16:
         placement.setdefault("dtype", "fp32")
     return WhisperEngine.from_pretrained(model, **placement)

@@ -17,6 +17,7 @@ from shardwright.engine.runtime.options import DTYPES
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.jobs.pretrained import load_part, window_frames, window_seconds
 from shardwright.jobs.rows import OnProgress, find_problems, load_clip, refuse_or_skip, usable_clips
+from shardwright.kernels.processor import use_threads
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.error_rates import count_errors, pooled
 from shardwright.speech.features import log_mel
@@ -142,9 +143,7 @@ def _load_classifier(
         raise OptionError(f"--{next(iter(others)).replace('_', '-')} is for transcription, and this scores labels.")
     require_choice("dtype", dtype, list(DTYPES))
     require_count("batch_size", batch_size)
-    if threads:
-        require_count("threads", threads)
-        torch.set_num_threads(threads)
+    use_threads(threads)
     if "WhisperForAudioClassification" not in (read_config(name).architectures or ()):
         raise ModelError(
             f"The data has labels and no transcripts, but {name} is not a classifier. "

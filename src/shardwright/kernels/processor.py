@@ -6,6 +6,8 @@ import functools
 
 import torch
 
+from shardwright.config import require_count
+
 INSTRUCTION_SETS = ("avx2", "avx512_vnni", "avx512_bf16")
 """The levels that kernels are built for. Each includes those before it."""
 
@@ -33,3 +35,10 @@ def has_bf16() -> bool:
 def processor_name() -> str:
     """The name that the processor gives itself."""
     return str(torch.cpu.get_capabilities().get("cpu_name", "unknown"))
+
+
+def use_threads(threads: int | None) -> None:
+    """Set the threads that torch and our kernels use. None or 0 keeps torch's choice."""
+    if threads:
+        require_count("threads", threads)
+        torch.set_num_threads(threads)

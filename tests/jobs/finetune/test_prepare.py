@@ -146,11 +146,12 @@ def test_a_short_name_is_not_taken_for_a_folder_that_holds_no_model(flags, tones
     assert prepared(flags | {"model": "tiny", "data": tones}).settings.model == "openai/whisper-tiny"
 
 
-def test_what_a_classifier_cannot_do_is_refused_with_the_cause(flags, tones, tmp_path):
+def test_what_a_classifier_cannot_do_is_refused_with_the_cause(flags, tones, tmp_path, caplog):
     flags |= {"data": tones, "steps": 1, "window": 1}
     with pytest.raises(OptionError, match=r"--lora.*--freeze-encoder"):
         prepared(flags | {"lora": 2, "freeze_encoder": True})
     finetune(flags)
+    assert "--language has no effect" in caplog.text
     (tmp_path / "more.csv").write_text("\n".join(["file_name,label", *(f"{tones}/200.wav,{name}" for name in "abc")]))
     with pytest.raises(ModelError, match=r"classifier of 2 labels.* has 3"):
         prepared(flags | {"data": tmp_path / "more.csv", "model": str(flags["output"]), "output": tmp_path / "next"})

@@ -160,6 +160,8 @@ def _classification(data: Manifest, config: Any, settings: Settings) -> Classifi
         raise OptionError("--task is for transcripts, and the data has a label column. Name a --text-column to use.")
     if settings.lora and settings.freeze_encoder:
         raise OptionError("--lora adapts a classifier's encoder, and --freeze-encoder leaves it as it is. Give one.")
+    if settings.language:
+        logger.warning("--language has no effect: the data has a label column, so this trains a classifier.")
     if data.clips[0].text is not None:
         logger.warning("the data has labels and transcripts: training a classifier. --text-column picks the text.")
     labels = {clip.label for clip in data.clips if clip.label}
