@@ -42,6 +42,12 @@ def test_planning_needs_no_weights_and_leaves_the_config(tmp_path):
     assert config.to_dict() == before
 
 
+def test_the_plan_of_a_saved_model_is_that_of_the_loaded_one(tmp_path):
+    zoo.build(WHISPER).save_pretrained(tmp_path)
+    loaded = transformers.WhisperForConditionalGeneration.from_pretrained(tmp_path)
+    assert sw.plan(tmp_path, Layout(tp=2)).ranks == sw.plan(loaded, Layout(tp=2)).ranks
+
+
 def test_cuts_balance_cost_and_not_layers():
     config = transformers.WhisperConfig(**TURBO | {"decoder_layers": 32})
     first, second = sw.plan(config, Layout(pp=2)).stages

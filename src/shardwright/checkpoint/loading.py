@@ -104,8 +104,7 @@ class Pretrained:
                 buffer.copy_(self._files.whole(self._keys[path], buffer.shape))
         if model.can_generate():
             model.generation_config = self._generation_config() or model.generation_config
-        # As transformers' loader leaves them, even Whisper's position table.
-        self.model = self._adapt(model.requires_grad_(True)).eval()
+        self.model = self._adapt(model).eval()
 
     def _generation_config(self) -> Any:
         """The saved settings, or None. Older models keep them in config.json, which a model's config passes over."""

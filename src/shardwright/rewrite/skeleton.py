@@ -25,7 +25,10 @@ def skeleton_of(model: nn.Module) -> Any:
 
 
 def build_skeleton(config: Any, model_class: Any = None) -> Any:
-    """The model that `config` describes, in fp32 on the meta device. By default it has the class that was saved."""
+    """The model that `config` describes, in fp32 on the meta device. By default it has the class that was saved.
+
+    Every parameter trains, even Whisper's position table, as when transformers loads a saved model.
+    """
     config = copy.deepcopy(config)  # Some classes edit the config that they are given.
     config.dtype = torch.float32
     if model_class is None:
@@ -42,7 +45,7 @@ def build_skeleton(config: Any, model_class: Any = None) -> Any:
     except (ValueError, TypeError, AttributeError) as error:
         raise ModelError(f"{model_class.__name__} cannot be built from a {type(config).__name__}: {error}") from error
     core_of(model).tie_weights()  # transformers 5.0 ties nothing on the meta device.
-    return model
+    return model.requires_grad_(True)
 
 
 def class_named(name: str | None) -> Any:
