@@ -4,6 +4,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+WORKERS ?= 2
+# Workers share the cores, so their idle threads must sleep and not spin.
+PYTEST = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 .PHONY: setup demo test test-slow lint test-oldest test-triton matrix gpu-check
 
@@ -20,7 +23,7 @@ demo: $(READY)
 	$(BIN)/shardwright transcribe examples/speech/*.flac --model out/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(call PYTEST,$(VENV))
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow
@@ -41,7 +44,7 @@ test-triton: $(READY)
 
 # Each of these is TORCH_TRANSFORMERS, and gets an environment of its own.
 MATRIX ?= 2.13.0_5.0.0 2.11.0_5.17.0 2.14.1_newest
-MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/families tests/engine
+MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/families tests/engine tests/test_stored.py
 
 .PRECIOUS: .venv-%/.ready
 .venv-%/.ready: pyproject.toml
@@ -51,7 +54,7 @@ MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/families tes
 	touch $@
 
 test-on-%: .venv-%/.ready
-	.venv-$*/bin/python -m pytest $(MATRIX_TESTS)
+	$(call PYTEST,.venv-$*) $(MATRIX_TESTS)
 
 matrix: $(addprefix test-on-,$(MATRIX))
 

@@ -125,6 +125,7 @@ def test_the_loss_falls_on_held_out_speakers(base, tmp_path):
     held_out = {"eval_data": base["data"].with_name("test.csv"), "batch_size": 4, "language": "en"}
     finetune(base | held_out | {"output": tmp_path})
     first, *_, last = metrics(tmp_path)
+    print(first, last)
     assert last["eval_loss"] < first["initial_eval_loss"]
 
 
@@ -134,4 +135,6 @@ def test_a_classifier_learns_spoken_digits(real_speech, tmp_path):
         {"data": digits / "train.csv", "model": MODEL, "output": tmp_path, "window": 3, "epochs": 5, "batch_size": 16}
     )
     command = [sys.executable, "-m", "shardwright", "evaluate", digits / "test.csv", "--model", tmp_path, "--json"]
-    assert json.loads(subprocess.check_output(command))["accuracy"] >= 0.9
+    accuracy = json.loads(subprocess.check_output(command))["accuracy"]
+    print(f"accuracy {accuracy:.3f}")
+    assert accuracy >= 0.9
