@@ -38,7 +38,14 @@ def _train(name, layout, steps, load=None, save=None, options=None, config=None)
     return losses, parallel.loss_scale, weights(sw.restore(parallel))
 
 
-@pytest.mark.parametrize("name", [WHISPER, "GPT2LMHeadModel", "LlamaForCausalLM", "T5ForConditionalGeneration"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        WHISPER,
+        "GPT2LMHeadModel",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("LlamaForCausalLM", "T5ForConditionalGeneration")),
+    ],
+)
 def test_a_run_goes_on_under_any_other_layout(name, tmp_path):
     expected, _, final = _train(name, Layout(), range(5))
     layouts = [Layout(pp=2), Layout(tp=4), Layout(tp=2, dp=2), Layout(pp=2, dp=2, schedule="zbv"), Layout()]

@@ -94,11 +94,14 @@ def test_it_trains_in_trainer_as_the_stock_model_does(name, tmp_path):
     assert not torch.equal(saved.get_input_embeddings().weight, zoo.build(name).get_input_embeddings().weight)
 
 
-def test_compiled_layers_keep_the_numbers():
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiled_layers_keep_the_numbers(backend):
+    torch.compiler.reset()
     stock = zoo.build("LlamaForCausalLM")
     model = sw.accelerate(copy.deepcopy(stock), sw.Options(compile=True, recompute=1.0))
     torch._dynamo.utils.counters.clear()
-    compare(stock, model, "LlamaForCausalLM", use_cache=False)
+    with torch.compiler.set_stance(force_backend=backend):
+        compare(stock, model, "LlamaForCausalLM", use_cache=False)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 

@@ -27,7 +27,7 @@ def skeleton_of(model: nn.Module) -> Any:
 def build_skeleton(config: Any, model_class: Any = None) -> Any:
     """The model that `config` describes, in fp32 on the meta device. By default it has the class that was saved.
 
-    Every parameter trains, even Whisper's position table, as when transformers loads a saved model.
+    Every parameter trains, even a table that its class builds frozen, as when transformers loads a saved model.
     """
     config = copy.deepcopy(config)  # Some classes edit the config that they are given.
     config.dtype = torch.float32
