@@ -72,6 +72,16 @@ def test_linear_with_and_without_its_fused_parts(kernels, packing, rows, per_tok
     assert error(kernels.norm(x, norm), REFERENCE.norm(x.float(), norm.to(torch.float32))) < LIMITS[kernels.dtype]
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(800, 768), (700, 1024)])
+def test_eager_int8_products_at_the_width_of_larger_models(dtype, outputs, inputs):
+    torch.manual_seed(0)
+    kernels = eager.EagerKernels(dtype)
+    weight, x = make_weight(kernels, "int8", outputs, inputs), torch.randn(1, 70, inputs).to(dtype)
+    ours = kernels.linear(x, kernels.prepare(weight, per_token=False))
+    assert ours.dtype == dtype
+    assert error(ours, REFERENCE.linear(x.float(), weight.to(torch.float32))) < 1.2e-2
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_int8_products_do_not_saturate_and_zero_rows_give_the_bias(kernels, sign):
     weight = Weight(torch.full((16, 512), 127 * sign, dtype=torch.int8), torch.ones(16), torch.ones(16))

@@ -28,6 +28,7 @@ class _Int8:
 
     def __call__(self, x: Tensor) -> Tensor:
         assert self.weight.scale is not None
+        x = x.float()
         low, high = x.amin(1, keepdim=True).clamp_(max=0), x.amax(1, keepdim=True).clamp_(min=1e-30)
         step = high.sub_(low).div_(254)  # One level is spare, so that zero can lie on the grid.
         middle = low.div_(step).round_().add_(127)
@@ -90,6 +91,17 @@ class _Int4:
         return replace(self.weight, data=pack_nibbles(nibbles[: self.weight.outputs].to(torch.uint8)))
 
 
+def _dense_in_blocks(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """As `Weight.dense`. A whole fp32 copy on the way would cost thousands of page faults at each call."""
+    if weight.scale is None or dtype == torch.float32:
+        return weight.dense(dtype)
+    matrix, step = torch.empty(weight.outputs, weight.inputs, dtype=dtype), max(2**18 // weight.inputs, 1)
+    for first in range(0, weight.outputs, step):
+        rows = slice(first, first + step)
+        matrix[rows] = weight.rows(rows).dense(torch.float32)
+    return matrix
+
+
 Prepared = Weight | _Int8 | _Int8Weights | _Int4
 
 
@@ -103,8 +115,9 @@ class EagerKernels(Kernels):
             return weight
         if weight.zero is not None:
             return _Int4.of(weight) if per_token and weight.inputs // weight.zero.shape[1] >= 32 else weight
-        # Unfused, quantising the activations costs more than it saves over bf16. Without VNNI `_int_mm` is slow.
-        if self.dtype == torch.float32 and can_run("avx512_vnni"):
+        # Unfused, quantising the activations beats bf16 only for a large matrix that has no more inputs than outputs.
+        pays = self.dtype == torch.float32 or (not per_token and weight.outputs >= weight.inputs >= 768)
+        if pays and can_run("avx512_vnni"):  # Without VNNI `_int_mm` is slow.
             sums = torch._int_mm(torch.ones(1, weight.inputs, dtype=torch.int8), weight.data.T)
             return _Int8(weight, sums[0].float())
         if per_token and weight.inputs % 16 == 0:
@@ -118,7 +131,7 @@ class EagerKernels(Kernels):
 
     def product(self, x: Tensor, weight: Prepared) -> Tensor:
         if isinstance(weight, Weight):
-            return super().product(x, weight)
+            return F.linear(x, _dense_in_blocks(weight, x.dtype), weight.bias)
         return weight(x.reshape(-1, x.shape[-1])).to(x.dtype).view(*x.shape[:-1], -1)
 
     def attention(self, qkv: Tensor, heads: int, queries_at_once: int | None = None) -> Tensor:
@@ -138,12 +151,12 @@ class EagerKernels(Kernels):
     def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
         """Rows of one length at a time, so that no result depends on another window's length."""
         packed, count, slots = split_heads(qkv, 3, cache.shape[2]), qkv.shape[1], cache.shape[3]
-        new = packed[:, 1:]
-        cache.scatter_(3, token_slots(starts, count, slots)[:, None, None, :, None].expand_as(new), new)
+        at = token_slots(starts, count, slots)
         lengths, runs = starts.unique_consecutive(return_counts=True)
         parts, first = [], 0
         for start, run in zip(lengths.tolist(), runs.tolist(), strict=True):
             rows, filled = slice(first, first + run), min(start + count, slots)
+            cache[rows].index_copy_(3, at[first], packed[rows, 1:])  # In bf16, `scatter_` copies the whole cache.
             if origins is None:
                 seen = cache[rows, :, :, :filled]
             else:
