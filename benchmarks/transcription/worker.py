@@ -16,6 +16,11 @@ Transcribe = Callable[[str, int, str], str]
 """From a path, a number of beams and a mode ("clip", "sequential" or "batched") to text."""
 
 
+def temperatures(mode: str) -> tuple[float, ...]:
+    """Sequential decoding keeps everyone's default retries: without them, one loop spreads to every later window."""
+    return (0.0, 0.2, 0.4, 0.6, 0.8, 1.0) if mode == "sequential" else (0.0,)
+
+
 def shardwright(model: str, threads: int, eager: bool = False) -> Transcribe:
     import torch
 
@@ -26,7 +31,7 @@ def shardwright(model: str, threads: int, eager: bool = False) -> Transcribe:
 
     def transcribe(path: str, beams: int, mode: str) -> str:
         options = {"timestamps": mode != "clip", "mode": "chunked" if mode == "batched" else None}
-        return engine.transcribe(path, "en", beam_size=beams, temperature=0.0, **options).text
+        return engine.transcribe(path, "en", beam_size=beams, temperature=temperatures(mode), **options).text
 
     return transcribe
 
@@ -44,7 +49,8 @@ def faster_whisper(model: str, threads: int) -> Transcribe:
 
     def transcribe(path: str, beams: int, mode: str) -> str:
         runner = BatchedInferencePipeline(whisper) if mode == "batched" else whisper
-        segments, _ = runner.transcribe(path, "en", beam_size=beams, temperature=0.0, without_timestamps=mode == "clip")
+        options = {"temperature": temperatures(mode), "best_of": 1, "without_timestamps": mode == "clip"}
+        segments, _ = runner.transcribe(path, "en", beam_size=beams, **options)
         return "".join(segment.text for segment in segments)
 
     return transcribe
