@@ -31,3 +31,16 @@ def test_no_tensor_is_as_large_as_the_logits():
     with torch.profiler.profile(profile_memory=True) as profile:
         run(sliced_cross_entropy, Slicing(rows=50), rows=1000)
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 1000 * 101 * 4 / 4
+
+
+@pytest.mark.parametrize("rows", [1, 3, 7])
+def test_a_few_rows_are_summed_over_a_real_vocabulary_without_losing_digits(rows):
+    torch.manual_seed(0)
+    hidden, labels = torch.randn(rows, 256, requires_grad=True), torch.arange(rows)
+    weight = torch.randn(256) / 2 + torch.randn(50_000, 256) / 8  # Trained embeddings share a large mean.
+    exact = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, labels, reduction="sum")
+    found, expected = (
+        torch.autograd.grad(loss, hidden)[0]
+        for loss in (sliced_cross_entropy(hidden, weight, None, labels, Slicing()), exact)
+    )
+    assert_close({"hidden": found}, {"hidden": expected}, "few rows", tolerance=1e-5)

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_TOKENS_AT_ONCE = 512
+
 
 @dataclass(frozen=True, kw_only=True)
 class Slicing:
@@ -51,6 +53,16 @@ def _cast(tensor: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
     return padded
 
 
+def _sum_over_tokens(d_logits: Tensor, table: Tensor) -> Tensor:
+    """`d_logits @ table`. Given few rows a thread, a CPU's BLAS adds all tokens in one run and loses two digits."""
+    if not table.is_cpu or table.dtype != torch.float32:
+        return d_logits @ table
+    total = table.new_zeros(len(d_logits), table.shape[1])
+    for left, right in zip(d_logits.split(_TOKENS_AT_ONCE, 1), table.split(_TOKENS_AT_ONCE), strict=True):
+        total += left @ right
+    return total
+
+
 class _SlicedCrossEntropy(torch.autograd.Function):
     """Takes each slice's gradients while its logits exist, so there are three products and no recomputation."""
 
@@ -83,7 +95,7 @@ class _SlicedCrossEntropy(torch.autograd.Function):
             total += _loss_and_gradient(logits, labels[rows] - slicing.first_token, tokens, slicing)
             d_logits = logits.to(dtype)
             if d_hidden is not None:
-                d_hidden[rows] = d_logits @ table
+                d_hidden[rows] = _sum_over_tokens(d_logits, table)
             if d_weight is not None and dtype == exact:
                 d_weight.addmm_(d_logits.T[:tokens], x)
             elif d_weight is not None:
