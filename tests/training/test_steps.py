@@ -126,12 +126,13 @@ def _traffic(layout):
     with torch.profiler.profile(record_shapes=True) as profile:
         parallel.forward_backward(batch)
     sizes = {"float": 4, "unsigned char": 1, "double": 8, "int": 4, "long int": 8}
-    sent = [e for e in profile.events() if e.name.startswith("gloo:") and e.name != "gloo:recv"]
+    events = profile.profiler.kineto_results.events()  # In torch 2.11 only these give their types.
+    sent = [e for e in events if e.name().startswith("gloo:") and e.name() != "gloo:recv"]
     stock(**batch).loss.backward()
-    total = sum(math.prod(e.input_shapes[0]) * sizes[e.input_dtypes[0]] for e in sent)
+    total = sum(math.prod(e.shapes()[0]) * sizes[e.dtypes()[0]] for e in sent)
     return (
         total,
-        {e.input_shapes[0][-1] for e in sent if e.input_shapes[0]},
+        {e.shapes()[0][-1] for e in sent if e.shapes()[0]},
         _cosine(whole_gradients(parallel), gradients(stock)),
     )
 

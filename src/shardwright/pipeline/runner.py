@@ -58,6 +58,13 @@ class _Stage(nn.Module):
         return self.function(int(microbatch), carrier)
 
 
+class _PipelineStage(pipelining.PipelineStage):
+    """Leaves out the greeting to a neighbour on its own rank, as at the tip of a V: torch 2.11's gloo fails on it."""
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
+
 class Pipeline:
     """This rank's stages."""
 
@@ -87,7 +94,7 @@ class Pipeline:
             return torch.empty(shape, device="meta", requires_grad=True)
 
         stages = [
-            pipelining.PipelineStage(
+            _PipelineStage(
                 _Stage(partial(self._run_stage, work, cuts, stage)),
                 stage,
                 self._last + 1,
