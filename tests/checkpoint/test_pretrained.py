@@ -154,6 +154,7 @@ def _save_to_a_full_disk(folder):
     parallel = sw.parallelize(zoo.build(WHISPER), Layout(tp=2))
     parallel.save_pretrained(folder)
     before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    torch.distributed.barrier()  # Or rank 0 starts the next save while its peer still reads.
     saving._stream_safetensors = fill_up
     with pytest.raises(sw.StorageError, match="No space left"):
         parallel.save_pretrained(folder)
