@@ -7,6 +7,7 @@ from shardwright import ModelError
 from shardwright.engine.assets import Assets
 from shardwright.engine.filters import banned_by_phase
 from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.runtime.files import ModelFiles
 from shardwright.engine.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.quick
@@ -49,7 +50,7 @@ def test_a_folder_from_before_tokenizer_json_gives_the_same_tokens(tiny, vocabul
     for path in tiny._runtime.folder.iterdir():
         if path.name not in ("tokenizer.json", "generation_config.json"):
             (tmp_path / path.name).symlink_to(path)
-    old = Assets.from_folder(tmp_path).vocabulary
+    old = Assets.from_files(ModelFiles(tmp_path)).vocabulary
     assert old.prompt("de", "translate", False, old.encode(" Hallo")) == vocabulary.prompt(
         "de", "translate", False, vocabulary.encode(" Hallo")
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.engine.options import Task, TranscribeOptions
+from shardwright.engine.runtime.files import ModelFiles
 from shardwright.engine.runtime.weights import read_json
 from shardwright.engine.vocabulary import Vocabulary
 from shardwright.errors import ModelError, OptionError
@@ -32,8 +33,9 @@ class Assets:
     save: Callable[[Path], None] | None = None
 
     @classmethod
-    def from_folder(cls, folder: Path) -> Assets:
+    def from_files(cls, files: ModelFiles) -> Assets:
         """Read what `save_pretrained` wrote. Only a folder from before tokenizer.json needs `transformers`."""
+        folder = files.folder
         config = read_json(folder / "config.json")
         # Checkpoints from before generation configs keep those settings in the config.
         generation = read_json(path) if (path := folder / "generation_config.json").exists() else config

@@ -70,9 +70,9 @@ class WhisperEngine:
         keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **placement}
         source = full_model_name(name_or_folder) if isinstance(name_or_folder, str) else Path(name_or_folder)
         runtime = Runtime.load(source, from_keywords(RuntimeOptions, keywords))
-        assert runtime.folder is not None
+        assert runtime.files is not None
         engine = cls.__new__(cls)
-        engine._set_up(runtime, Assets.from_folder(runtime.folder), batch_size)
+        engine._set_up(runtime, Assets.from_files(runtime.files), batch_size)
         return engine
 
     def _set_up(self, runtime: Runtime, assets: Assets, batch_size: int | None) -> None:

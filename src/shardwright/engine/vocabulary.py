@@ -51,16 +51,15 @@ class Vocabulary:
             ) from None
         if self.no_timestamps >= size:
             raise ModelError(f"The tokenizer has over {self.no_timestamps} tokens, but the model only {size}.")
-        for token in tokenizer["added_tokens"]:
-            if self.no_timestamps < token["id"] < size and not (token["special"] or token["content"].startswith("<|")):
-                raise ModelError(
-                    f"The text token {token['content']!r} was added to the tokenizer after Whisper's own, where it "
-                    "would be taken for a timestamp and lost. Run this model with transformers."
-                )
         self.size = size
         self.no_speech = self.no_timestamps - 1  # Its name differs between releases; its place does not.
         self.first_timestamp = self.no_timestamps + 1
         self.last_timestamp = self.no_timestamps + _TIMESTAMPS
+        self.added_text: list[int] = sorted(
+            token["id"]
+            for token in tokenizer["added_tokens"]
+            if self.last_timestamp < token["id"] < size and not (token["special"] or token["content"].startswith("<|"))
+        )
         multilingual = generation.get("is_multilingual")
         self.multilingual: bool = size != _ENGLISH_ONLY_SIZE if multilingual is None else multilingual
         self.languages = {code: special[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in special}
@@ -84,6 +83,14 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, all of them text tokens."""
         return self._encoder.encode(text.encode(errors="replace").decode()).ids
+
+    def is_timestamp(self, token: int) -> bool:
+        """Whether `token` stands for a time."""
+        return self.first_timestamp <= token <= self.last_timestamp
+
+    def is_text(self, token: int) -> bool:
+        """Whether `token` spells text: one of Whisper's own, or one of `added_text`."""
+        return token < self.end or token in self.added_text
 
     def text_tokens(self, tokens: Iterable[int]) -> list[int]:
         """`tokens` without the special ones and the timestamps."""

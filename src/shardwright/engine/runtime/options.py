@@ -29,7 +29,9 @@ class RuntimeOptions:
         tp: Ranks that split each layer. None is all of torchrun's ranks; 1 gives each rank a whole model.
         attention_slice: Bound memory by attending from this many of the encoder's positions at a time.
         vocabulary_slice: Bound memory by projecting onto this many tokens at a time.
-        trust_compiled: Run the compiled code of an export that came from a hub.
+        trust_compiled: Has no effect: an export's compiled code is never run.
+        revision: The branch, tag or commit of a hub model. None is the main branch.
+        subfolder: The folder that holds the model, within its repository or the folder that was named.
     """
 
     device: str | torch.device | None = None
@@ -44,6 +46,8 @@ class RuntimeOptions:
     attention_slice: int | None = None
     vocabulary_slice: int | None = None
     trust_compiled: bool = False
+    revision: str | None = None
+    subfolder: str | None = None
 
     def __post_init__(self) -> None:
         for name, dtype in DTYPES.items():

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +14,14 @@ from torch import Tensor
 from shardwright.engine.runtime import weights
 from shardwright.engine.runtime.decoding import Decoding
 from shardwright.engine.runtime.graphs import bucket_size
-from shardwright.engine.runtime.manifest import MANIFEST, Export
+from shardwright.engine.runtime.loading import Source, open_live, open_saved
 from shardwright.engine.runtime.network import Decoder, Encoder
 from shardwright.engine.runtime.options import RuntimeOptions
-from shardwright.engine.runtime.placement import choose_kernels, settle
+from shardwright.engine.runtime.placement import choose_kernels
 from shardwright.engine.runtime.ranks import Ranks
-from shardwright.engine.runtime.shape import Part, Shape, parts
+from shardwright.engine.runtime.shape import Part, parts
 from shardwright.engine.runtime.workspace import Workspace
-from shardwright.errors import DataError, ModelError
+from shardwright.errors import DataError
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.weight import Weight
 
@@ -38,26 +36,27 @@ class Runtime:
         options: The options in force, with none left open.
         device: The decoder's device, where the encoder's output and all logits are.
         encoder_device: Where features are best computed.
-        folder: Where the model's `config.json`, `generation_config.json`, `preprocessor_config.json` and tokenizer
-            files are. None for a live model.
+        folder: The folder that was named or fetched. None for a live model.
+        files: Where the model's configs and tokenizer are. None for a live model.
         batch_size: The number of windows that an export was made for, else None.
     """
 
-    def __init__(
-        self, shape: Shape, read: Callable[[Part], Weight], options: RuntimeOptions, library: Path | None = None
-    ) -> None:
+    def __init__(self, source: Source) -> None:
+        shape = source.shape
+        options = source.options
         assert isinstance(options.device, torch.device) and isinstance(options.encoder_device, torch.device)
         self.shape, self.options = shape, options
         self.device, self.encoder_device = options.device, options.encoder_device
-        self.folder: Path | None = None
-        self.batch_size: int | None = None
+        self.folder = source.folder
+        self.files = source.files
+        self.batch_size = source.batch_size
         self.ranks = Ranks.join(options.tp or 1, self.device)
-        kernels = {device: choose_kernels(options, device, library) for device in {self.encoder_device, self.device}}
+        kernels = {device: choose_kernels(options, device) for device in {self.encoder_device, self.device}}
         held: dict[str, dict[str, Any]] = {"encoder": {}, "decoder": {}}
         for part in parts(shape):
             side, name = part.name.split(".", 1)
             device = self.encoder_device if part.in_encoder else self.device
-            held[side][name] = self._place(part, read(part), kernels[device], device)
+            held[side][name] = self._place(part, source.read(part), kernels[device], device)
         self.encoder = Encoder(
             shape, held["encoder"], kernels[self.encoder_device], self.ranks, options.attention_slice
         )
@@ -78,32 +77,12 @@ class Runtime:
     @classmethod
     def load(cls, source: str | Path, options: RuntimeOptions | None = None) -> Runtime:
         """Load a hub name, a `save_pretrained` folder or an export, without importing `transformers`."""
-        options = options or RuntimeOptions()
-        settled = settle(options)  # A mistake is refused before anything is fetched.
-        folder, from_hub = weights.find_folder(source)
-        if (folder / MANIFEST).exists():
-            export = Export(folder)
-            settled = export.settle(options)
-            runtime = cls(export.shape, export.weight, settled, export.library(settled, from_hub))
-            runtime.batch_size = export.batch_size
-        else:
-            shape = Shape.from_config(weights.read_config(folder), str(source))
-            read = weights.checkpoint_reader(folder)
-            shape = dataclasses.replace(shape, tied=weights.is_tied(read))
-            runtime = cls(shape, lambda part: weights.convert(part, read, settled, str(source)), settled)
-        runtime.folder = folder
-        return runtime
+        return cls(open_saved(source, options or RuntimeOptions()))
 
     @classmethod
     def from_model(cls, model: Any, options: RuntimeOptions | None = None) -> Runtime:
         """Copy the weights of a live `WhisperForConditionalGeneration`, which is left as it is."""
-        source = type(model).__name__
-        if not hasattr(model, "state_dict") or not hasattr(model, "config"):
-            raise ModelError(f"The engine needs a WhisperForConditionalGeneration, not a {source}.")
-        settled = settle(options or RuntimeOptions())
-        shape, read = Shape.from_config(model.config.to_dict(), source), weights.model_reader(model)
-        shape = dataclasses.replace(shape, tied=weights.is_tied(read))
-        return cls(shape, lambda part: weights.convert(part, read, settled, source), settled)
+        return cls(open_live(model, options or RuntimeOptions()))
 
     @torch.inference_mode()
     def encode(self, features: Tensor) -> Tensor:
