@@ -7,26 +7,46 @@ READY := $(VENV)/.ready
 WORKERS ?= 2
 # Workers share the cores, so their idle threads must sleep and not spin.
 PYTEST = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
 
-.PHONY: setup demo test test-slow lint test-oldest test-triton matrix gpu-check
+.PHONY: setup kernels wheel demo test test-slow test-arm lint test-oldest test-triton matrix gpu-check
 
 setup: $(READY)
+	@$(MAKE) --no-print-directory kernels
+
+# Compiles what has changed into src/, where every environment finds it. LEVELS=avx2 builds that instruction set alone.
+kernels:
+	@$(CMAKE) -S . -B build/kernels -DLEVELS="$(LEVELS)" -DCMAKE_RULE_MESSAGES=OFF --log-level=WARNING >/dev/null
+	@$(CMAKE) --build build/kernels --parallel $(WORKERS) -- --no-print-directory
+	@$(CMAKE) --install build/kernels >/dev/null
+
+# From the source package, so that a file missing there shows. auditwheel gives it the oldest tag that it has earned.
+wheel:
+	test -x build/tools/bin/auditwheel || \
+		{ $(PYTHON) -m venv build/tools && build/tools/bin/pip install --quiet build auditwheel patchelf; }
+	rm -rf build/wheel
+	SKBUILD_CMAKE_DEFINE=REQUIRE_KERNELS=ON build/tools/bin/python -m build --outdir build/wheel
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
 
-demo: $(READY)
+demo: setup
 	rm -rf out/demo
 	$(BIN)/shardwright finetune examples/speech --model openai/whisper-tiny --tp 2 --steps 4 --batch-size 2 --output out/demo
 	$(BIN)/shardwright transcribe examples/speech/*.flac --model out/demo
 
-test: $(READY)
+test: setup
 	$(call PYTEST,$(VENV))
 
-test-slow: $(READY)
+test-slow: setup
 	$(BIN)/python -m pytest -m slow
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -m emulated tests/kernels
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -53,10 +73,10 @@ MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/families tes
 		$(subst ==newest,,transformers==$(lastword $(subst _, ,$*))) --editable ".[dev]"
 	touch $@
 
-test-on-%: .venv-%/.ready
+test-on-%: .venv-%/.ready setup
 	$(call PYTEST,.venv-$*) $(MATRIX_TESTS)
 
 matrix: $(addprefix test-on-,$(MATRIX))
 
-test-oldest:
-	$(MAKE) test-on-2.13.0_5.0.0 MATRIX_TESTS="-m quick"
+test-oldest: MATRIX_TESTS = -m quick
+test-oldest: test-on-2.13.0_5.0.0

@@ -17,15 +17,6 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """Compiled kernels go to a folder of the run's own. Downloaded models stay where the user keeps them."""
-    from huggingface_hub.constants import HF_HOME
-
-    os.environ.setdefault("HF_HOME", HF_HOME)
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-
-
 @pytest.fixture(scope="session")
 def example_speech():
     """The project's own synthetic clips: an audiofolder with `metadata.csv` (file_name, text)."""

@@ -7,10 +7,8 @@ import torch
 
 from shardwright.kernels import eager
 from shardwright.kernels.inference import Kernels
-from shardwright.kernels.native.backend import NativeKernels
-from shardwright.kernels.native.build import build
-from shardwright.kernels.processor import INSTRUCTION_SETS, can_run
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
+from tests.kernels.native.levels import LEVELS, native_kernels
 
 REFERENCE = Kernels(torch.float32)
 LIMITS = {torch.float32: 3e-6, torch.bfloat16: 1.2e-2}
@@ -27,16 +25,14 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["eager", "eager without VNNI", *INSTRUCTION_SETS])
+@pytest.fixture(params=["eager", "eager without VNNI", *LEVELS])
 def kernels(request, dtype, monkeypatch):
     torch.manual_seed(0)
     if request.param == "eager without VNNI":
         monkeypatch.setattr(eager, "can_run", lambda level: False)
     if request.param.startswith("eager"):
         return eager.EagerKernels(dtype)
-    if not can_run(request.param):
-        pytest.skip(f"this processor has no {request.param}")
-    return NativeKernels(dtype, build(request.param))
+    return native_kernels(request.param, dtype)
 
 
 @pytest.fixture(autouse=True)
@@ -119,13 +115,11 @@ def test_attention_at_lengths_and_widths_that_fill_no_tile(kernels, positions, w
         assert error(kernels.attention(qkv, 3, queries_at_once), expected) < 2 * LIMITS[kernels.dtype]
 
 
-@pytest.mark.parametrize("level", INSTRUCTION_SETS)
+@pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(("positions", "width"), [(1500, 64), (129, 64), (75, 5), (256, 80)])
 def test_int8_attention_stays_near_the_reference_and_keeps_weak_positions(level, positions, width):
-    if not can_run(level):
-        pytest.skip(f"this processor has no {level}")
     torch.manual_seed(0)
-    kernels, qkv = NativeKernels(torch.float32, build(level), int8_attention=True), torch.randn(2, positions, 6 * width)
+    kernels, qkv = native_kernels(level, torch.float32, int8_attention=True), torch.randn(2, positions, 6 * width)
     qkv[..., 2 * width : 4 * width] += 20  # An offset in the keys must cost no precision.
     assert error(kernels.attention(qkv, 2), REFERENCE.attention(qkv, 2)) < 5e-2
     # One position weighs 1,000 times each of the others. Only those in its own span may round to zero.

@@ -8,14 +8,18 @@ import torch
 
 from shardwright.config import require_count
 
-INSTRUCTION_SETS = ("avx2", "avx512_vnni", "avx512_bf16")
-"""The levels that kernels are built for. Each includes those before it."""
+_X86 = ("avx2", "avx512_vnni", "avx512_bf16")  # Each includes those before it.
+INSTRUCTION_SETS = (*_X86, "neon_dot")
+"""The levels that CMakeLists.txt builds kernels for."""
 
 
 @functools.cache
 def instruction_set() -> str | None:
     """The best of `INSTRUCTION_SETS` that runs here, if any."""
-    cap, has = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
+    has = torch.cpu.get_capabilities()
+    if has.get("neon") and has.get("dot"):
+        return "neon_dot"
+    cap = torch.backends.cpu.get_cpu_capability()
     if cap == "AVX512" and has.get("avx512_vnni"):
         return "avx512_bf16" if has.get("avx512_bf16") else "avx512_vnni"
     return "avx2" if cap in ("AVX2", "AVX512") else None
@@ -24,7 +28,7 @@ def instruction_set() -> str | None:
 def can_run(level: str) -> bool:
     """Whether code built for `level` runs here."""
     best = instruction_set()
-    return best is not None and level in INSTRUCTION_SETS[: INSTRUCTION_SETS.index(best) + 1]
+    return level in _X86[: _X86.index(best) + 1] if best in _X86 else level == best
 
 
 def has_bf16() -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.util
 import logging
 import os
-from pathlib import Path
 
 import torch
 
@@ -15,7 +15,7 @@ from shardwright.errors import OptionError
 from shardwright.kernels.eager import EagerKernels
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.native.backend import NativeKernels
-from shardwright.kernels.native.build import Unavailable, build
+from shardwright.kernels.native.library import Unavailable, library_path
 from shardwright.kernels.processor import has_bf16
 
 logger = logging.getLogger(__name__)
@@ -46,24 +46,30 @@ def settle(options: RuntimeOptions) -> RuntimeOptions:
     )
 
 
-def choose_kernels(options: RuntimeOptions, device: torch.device, library: Path | None = None) -> Kernels:
-    """The fastest kernels that `options` allow on `device`. `library` is an export's own build."""
+def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:
+    """The fastest kernels that `options` allow on `device`."""
     dtype = DTYPES[str(options.dtype)]
     if device.type == "cuda":
+        # Triton's kernels have not been proved on a GPU, so they run only when asked for.
         if options.compile and importlib.util.find_spec("triton"):
             from shardwright.kernels.gpu.backend import TritonKernels
 
             return TritonKernels(dtype)
         if options.compile:
-            logger.warning("Running without compiled kernels, which is slower: Triton is not installed.")
+            _say_why_slower("Triton is not installed")
         return Kernels(dtype)
-    if options.compile or library:
+    if options.compile is not False and dtype != torch.float16:
         try:
             int8_attention = (options.quantize, options.quantize_scope) == ("int8", "all")
-            return NativeKernels(dtype, library or build(), int8_attention)
+            return NativeKernels(dtype, library_path(), int8_attention)
         except Unavailable as reason:
-            logger.warning("Running without compiled kernels, which is slower: %s.", reason)
+            _say_why_slower(str(reason))
     return EagerKernels(dtype)
+
+
+@functools.cache  # Once in a process, however many models it loads.
+def _say_why_slower(reason: str) -> None:
+    logger.warning("Running without compiled kernels, which is slower: %s.", reason)
 
 
 def _device(option: str, name: str | torch.device | None) -> torch.device:

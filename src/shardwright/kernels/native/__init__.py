@@ -1,1 +1,1 @@
-"""C++ inference kernels for x86-64, built on the user's machine."""
+"""C++ inference kernels for x86-64 and 64-bit ARM, built with the package."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwright.kernels.inference import Kernels
-from shardwright.kernels.native.build import load
+from shardwright.kernels.native.library import load
 from shardwright.kernels.native.memory import Pool, allocate
 from shardwright.kernels.native.panels import KINDS, Panels, pack, unpack
 from shardwright.kernels.weight import Weight

@@ -72,8 +72,7 @@ static Range encode(const float* x, i64 count, Word* out, Word* errors) {
       if (errors) write((uint8_t*)errors + i, to_bytes(nearest((level - to_floats(whole)) * FINE) + MIDDLE));
     }
     if constexpr (KIND == INT4) {  // Even inputs meet a word's low nibbles, and odd ones its high nibbles.
-      const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
-      for (i64 i = 0; i < count; i += 16) write(bytes + i, _mm_shuffle_epi8(read<__m128i>(bytes + i), order));
+      for (i64 i = 0; i < count; i += 16) evens_first(bytes + i);
     }
     return {step, (-zero - (errors ? MIDDLE / FINE : 0)) * step};
   }

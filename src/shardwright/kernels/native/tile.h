@@ -31,6 +31,8 @@ struct Tile {
   i64 ahead_step = 0;
 };
 
+// Where dot_bytes has a BYTE_BIAS, `biases` gathers what it makes of activations that are all zero. Taking that from
+// the sums leaves the exact products, for one more product that a whole row or column of the tile shares.
 template <Kind KIND, int ROWS>
 __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
   using Sum = std::conditional_t<KIND == INT8 || KIND == KEYS, Ints, Floats>;
@@ -44,6 +46,7 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
       const Word* header = panel;
       panel += GROUP_HEADER;
       Ints group[ROWS][VECTORS], zeros[VECTORS];
+      [[maybe_unused]] Ints biases[VECTORS] = {};
       UNROLL for (int v = 0; v < VECTORS; v++) {
         zeros[v] = widen_bytes((const uint8_t*)(header + PANEL) + v * LANES) * 0x01010101;
         UNROLL for (int r = 0; r < ROWS; r++) group[r][v] = Ints{};
@@ -53,6 +56,7 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
           Ints packed = read<Ints>(panel + v * LANES);
           Ints even = (Ints)((Bytes)(packed & 0x0f0f0f0f) - (Bytes)zeros[v]);
           Ints odd = (Ints)((Bytes)(packed >> 4 & 0x0f0f0f0f) - (Bytes)zeros[v]);
+          if constexpr (BYTE_BIAS != 0) biases[v] = dot_bytes(biases[v], Ints{}, (Ints)((Bytes)even + (Bytes)odd));
           UNROLL for (int r = 0; r < ROWS; r++) {
             group[r][v] = dot_bytes(group[r][v], rows[r * stride + k] + Ints{}, even);
             group[r][v] = dot_bytes(group[r][v], rows[r * stride + k + 1] + Ints{}, odd);
@@ -60,10 +64,13 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
         }
       }
       UNROLL for (int v = 0; v < VECTORS; v++) UNROLL for (int r = 0; r < ROWS; r++) {
+        if constexpr (BYTE_BIAS != 0) group[r][v] -= biases[v];
         sums[r][v] += to_floats(group[r][v]) * read<Floats>(header + v * LANES);
       }
     }
   } else {
+    constexpr bool BIASED = BYTE_BIAS != 0 && (KIND == INT8 || KIND == KEYS);
+    [[maybe_unused]] Ints biases[KIND == KEYS ? ROWS : VECTORS] = {};
     for (i64 k = 0; k < words; k++, panel += PANEL) {
       if (ROWS > 2 && ahead) {
         UNROLL for (int line = 0; line < PANEL / 16; line++) {
@@ -72,14 +79,23 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
       }
       Ints weights[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = read<Ints>(panel + v * LANES);
+      if constexpr (BIASED && KIND == INT8) {
+        UNROLL for (int v = 0; v < VECTORS; v++) biases[v] = dot_bytes(biases[v], Ints{}, weights[v]);
+      }
       UNROLL for (int r = 0; r < ROWS; r++) {
         Ints a = rows[r * stride + k] + Ints{};
+        if constexpr (BIASED && KIND == KEYS) biases[r] = dot_bytes(biases[r], Ints{}, a);
         UNROLL for (int v = 0; v < VECTORS; v++) {
           if constexpr (KIND == FP32) sums[r][v] += (Floats)a * (Floats)weights[v];
           if constexpr (KIND == BF16) sums[r][v] = dot_halves(sums[r][v], a, weights[v]);
           if constexpr (KIND == INT8) sums[r][v] = dot_bytes(sums[r][v], a, weights[v]);
           if constexpr (KIND == KEYS) sums[r][v] = dot_bytes(sums[r][v], weights[v], a);
         }
+      }
+    }
+    if constexpr (BIASED) {
+      UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
+        sums[r][v] -= biases[KIND == KEYS ? r : v];
       }
     }
   }

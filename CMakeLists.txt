@@ -1,0 +1,91 @@
+# The CPU kernels: one shared library for each instruction set, which kernels/native/library.py chooses among.
+#
+# A library that this machine has no compiler for is left out, and the package runs on torch's operators. An error in
+# the kernels' own source stops the build.
+cmake_minimum_required(VERSION 3.18)
+project(shardwright LANGUAGES NONE)
+include(CheckCXXSourceCompiles)
+include(CheckLanguage)
+
+option(REQUIRE_KERNELS "Fail instead of leaving a library out" OFF)
+set(LEVELS "" CACHE STRING "The instruction sets to build for. Empty means all of this architecture's")
+
+set(native "${PROJECT_SOURCE_DIR}/src/shardwright/kernels/native")
+set(destination "${native}/lib")
+if(SKBUILD_STATE STREQUAL "wheel")
+  set(destination shardwright/kernels/native/lib)
+elseif(SKBUILD_STATE STREQUAL "editable")
+  file(WRITE "${PROJECT_BINARY_DIR}/shardwright.pth" "${PROJECT_SOURCE_DIR}/src\n")
+  install(FILES "${PROJECT_BINARY_DIR}/shardwright.pth" DESTINATION .)
+endif()
+
+function(leave_out what why)
+  if(REQUIRE_KERNELS)
+    message(FATAL_ERROR "Cannot build ${what}: ${why}.")
+  endif()
+  message(WARNING "Leaving out ${what}: ${why}.")
+endfunction()
+
+# Clang's OpenMP calls are ones that torch's libgomp does not have.
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+else()
+  unset(CMAKE_CXX_COMPILER CACHE)  # Look again next time.
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 9)
+  leave_out("the kernels" "they need g++ 9 or newer, on the path or named in CXX")
+  return()
+endif()
+
+# A library's name holds the digest of its source, as library.py computes it, so a stale one is never found.
+file(GLOB sources CONFIGURE_DEPENDS "${native}/*.h" "${native}/*.cpp")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+set(hashes "")
+foreach(source IN LISTS sources)
+  file(SHA256 "${source}" hash)
+  string(APPEND hashes "${hash}")
+endforeach()
+string(SHA256 digest "${hashes}")
+string(SUBSTRING "${digest}" 0 16 digest)
+
+if(IS_ABSOLUTE "${destination}")
+  install(CODE "
+    file(GLOB stale [[${destination}/*.so]])
+    list(FILTER stale EXCLUDE REGEX ${digest})
+    foreach(library IN LISTS stale)
+      file(REMOVE \"\${library}\")
+    endforeach()")
+endif()
+
+# `instruction` is the newest that the level needs, since the assembler may be older than the compiler.
+function(add_kernels level instruction)
+  if(LEVELS AND NOT level IN_LIST LEVELS)
+    return()
+  endif()
+  # -fopenmp is not passed to the linker. The OpenMP calls stay unresolved until loading, and then find torch's runtime.
+  set(flags -O3 -std=c++17 -fopenmp -fno-strict-aliasing -fno-math-errno -fno-sized-deallocation ${ARGN})
+  list(JOIN flags " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("#include <omp.h>\nint main() { asm(\"${instruction}\"); }" compiles_${level})
+  if(NOT compiles_${level})
+    leave_out("the ${level} kernels" "${CMAKE_CXX_COMPILER} lacks OpenMP or these instructions")
+    return()
+  endif()
+  add_library(${level} MODULE "${native}/kernels.cpp")
+  target_compile_options(${level} PRIVATE ${flags})
+  target_compile_definitions(${level} PRIVATE SOURCE_DIGEST=${digest})  # Recompiles whatever the files' times say.
+  set_target_properties(${level} PROPERTIES PREFIX "" OUTPUT_NAME "${level}-${digest}")
+  install(TARGETS ${level} LIBRARY DESTINATION "${destination}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set(avx2 -mavx2 -mfma)
+  set(vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_kernels(avx2 "vpmaddubsw %ymm0, %ymm0, %ymm0" ${avx2})
+  add_kernels(avx512_vnni "vpdpbusd %zmm0, %zmm0, %zmm0" ${vnni})
+  add_kernels(avx512_bf16 "vdpbf16ps %zmm0, %zmm0, %zmm0" ${vnni} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_kernels(neon_dot "sdot v0.4s, v0.16b, v0.16b" -march=armv8.2-a+dotprod)
+else()
+  leave_out("the kernels" "there are none for ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
