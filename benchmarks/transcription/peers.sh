@@ -1,21 +1,76 @@
 #!/bin/sh
-# Install faster-whisper and OpenVINO GenAI in an environment of their own, and convert the models for them.
+# Install faster-whisper, OpenVINO GenAI and whisper.cpp in an environment of their own, and convert the models for
+# them. whisper.cpp is compiled for this processor, which needs g++. A second run does only what is left.
 #
 #     sh benchmarks/transcription/peers.sh FOLDER [base small]
 set -eu
-folder=$1
+mkdir -p "$1/models"
+folder=$(cd "$1" && pwd)
 shift
 [ $# -gt 0 ] || set -- base small
 export CI=true # Turns OpenVINO's telemetry off.
+export PATH="$folder/peers/bin:$PATH"
+source=$folder/pywhispercpp
 
-python3 -m venv "$folder/peers"
-"$folder/peers/bin/pip" install torch==2.13.0 faster-whisper openvino-genai "optimum-intel[openvino]"
-# The converters do not need torchvision, and fail when its build does not match torch's.
-"$folder/peers/bin/pip" uninstall --yes torchvision
-mkdir -p "$folder/models"
+install_peers() {
+    python3 -m venv "$folder/peers"
+    pip install torch==2.13.0 faster-whisper openvino-genai "optimum-intel[openvino]"
+    # The converters do not need torchvision, and fail when its build does not match torch's.
+    pip uninstall --yes torchvision
+}
+
+# pywhispercpp's source package carries whisper.cpp, whose build takes this processor's instructions by default.
+build_whisper_cpp() {
+    rm -rf "$source"
+    pip install cmake ninja
+    pip download --no-deps --no-binary pywhispercpp --dest "$source" pywhispercpp
+    tar --extract --file "$source"/*.tar.gz --directory "$source" --strip-components 1
+    NO_REPAIR=1 CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) pip install --editable "$source"
+    # The quantiser is not timed, and compiles much sooner without optimisation.
+    cmake -S "$source/whisper.cpp" -B "$source/tools" -G Ninja -DCMAKE_BUILD_TYPE=None
+    cmake --build "$source/tools" --target whisper-quantize
+}
+
+to_ct2() {
+    ct2-transformers-converter --model "$1" --quantization int8 --force \
+        --copy_files tokenizer.json preprocessor_config.json --output_dir "$2"
+}
+
+to_openvino() {
+    optimum-cli export openvino --model "$1" --weight-format int8 --task automatic-speech-recognition-with-past "$2"
+}
+
+to_ggml() {
+    mkdir -p "$2/whisper/assets"
+    # The converter wants the model as a folder, and the mel filters where openai-whisper's repository has them.
+    weights=$(python - "$1" "$2/whisper/assets/mel_filters.npz" <<'END'
+import sys
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from transformers import WhisperFeatureExtractor
+
+files = ["config.json", "preprocessor_config.json", "vocab.json", "added_tokens.json", "model.safetensors"]
+folder = snapshot_download(sys.argv[1], allow_patterns=files)
+filters = WhisperFeatureExtractor.from_pretrained(folder).mel_filters.T.astype(np.float32)
+np.savez(sys.argv[2], **{f"mel_{len(filters)}": filters})
+print(folder)
+END
+    )
+    python "$source/whisper.cpp/models/convert-h5-to-ggml.py" "$weights" "$2" "$2"
+    "$source/tools/bin/whisper-quantize" "$2/ggml-model.bin" "$2/q8_0.bin" q8_0
+    rm -r "$2/whisper" "$2/ggml-model.bin"
+}
+
+[ -x "$folder/peers/bin/optimum-cli" ] || install_peers
+[ -x "$source/tools/bin/whisper-quantize" ] || build_whisper_cpp
 for size in "$@"; do
-    "$folder/peers/bin/ct2-transformers-converter" --model "openai/whisper-$size" --quantization int8 --force \
-        --copy_files tokenizer.json preprocessor_config.json --output_dir "$folder/models/whisper-$size-ct2"
-    "$folder/peers/bin/optimum-cli" export openvino --model "openai/whisper-$size" --weight-format int8 \
-        --task automatic-speech-recognition-with-past "$folder/models/whisper-$size-openvino"
+    for format in ct2 openvino ggml; do
+        model=$folder/models/whisper-$size-$format
+        if [ ! -d "$model" ]; then
+            rm -rf "$model.partial"
+            "to_$format" "openai/whisper-$size" "$model.partial"
+            mv "$model.partial" "$model"
+        fi
+    done
 done

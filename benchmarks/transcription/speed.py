@@ -1,7 +1,9 @@
-"""CPU transcription beside faster-whisper, OpenVINO GenAI and transformers, taking turns on the same files.
+"""CPU transcription beside faster-whisper, OpenVINO GenAI, whisper.cpp and transformers, taking turns on each file.
 
     sh benchmarks/transcription/peers.sh FOLDER
     python benchmarks/transcription/speed.py FOLDER CLIPS --size base
+    python benchmarks/transcription/speed.py FOLDER CLIPS --parts greedy --contenders faster-whisper whisper.cpp-cut
+    python benchmarks/transcription/speed.py FOLDER CLIPS --parts turbo --released CHECKOUT_OF_0.1.0
 
 CLIPS is an audiofolder of English clips under 30 s. All but transformers run int8 weights. Linux only.
 """
@@ -21,65 +23,109 @@ import time
 import wave
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from clips import Clip, print_header, print_row, read_clips, word_error_rate
 from floor import Floor
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import shardwright as sw
-from shardwright.engine.runtime.manifest import Export
-from shardwright.kernels.processor import instruction_set, processor_name
+from shardwright.engine.runtime import Shape
+from shardwright.kernels.native.library import library_path
+from shardwright.kernels.processor import can_run, instruction_set, processor_name
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
 
-OURS, EAGER, FASTER = "Shardwright", "Shardwright, eager", "faster-whisper"
-OPENVINO, STOCK = "OpenVINO GenAI", "transformers fp32"
-Ask = Callable[[str, int, str], dict[str, Any]]
+OURS = "ours"
+LABELS = {
+    OURS: "Shardwright",
+    "full-windows": "Shardwright on full windows",
+    "torch": "Shardwright on torch's operators",
+    "export": "Shardwright from an export",
+    "released": "Shardwright 0.1.0, compiled",
+    "faster-whisper": "faster-whisper",
+    "openvino": "OpenVINO GenAI",
+    "whisper.cpp": "whisper.cpp",
+    "whisper.cpp-cut": "whisper.cpp, audio_ctx cut to the clip",
+    "transformers": "transformers fp32",
+}
+PEER_FORMATS = {"faster-whisper": "ct2", "openvino": "openvino", "whisper.cpp": "ggml", "whisper.cpp-cut": "ggml"}
+TURBO = "large-v3-turbo"
+
+# The least that each contender's time should be over ours: with AVX2 alone, and with VNNI.
+Targets = dict[str, tuple[float, float]]
+GREEDY_TARGETS: Targets = {
+    "faster-whisper": (5.5, 7),
+    "openvino": (4, 4),
+    "whisper.cpp": (8, 8),
+    "whisper.cpp-cut": (2.5, 2.5),
+}
+BEAM_TARGETS: Targets = {"faster-whisper": (4.5, 6)}
+TURBO_TARGETS: Targets = {"released": (2, 2)}
+FLOOR_TARGET = 0.6
+
+
+class Answer(NamedTuple):
+    text: str
+    seconds: float
+    peak: int
+
+
+class Result(NamedTuple):
+    """One contender's work on all the files."""
+
+    seconds: float
+    tokens: int
+    error_rate: str
+
+
+Ask = Callable[[str, int, str], Answer]
+Entry = tuple[str, str]
+"""A contender and a mode."""
 
 
 class Benchmark:
-    def __init__(self, folder: Path, speech: Path, size: str, count: int, threads: int) -> None:
-        self.speech, self.clips, self.threads = speech, read_clips(speech, count), threads
-        hub_name, stem, peers = (
-            f"openai/whisper-{size}",
-            folder / "models" / f"whisper-{size}",
-            folder / "peers/bin/python",
-        )
-        export = Path(f"{stem}-shardwright")
-        if not export.exists():
-            sw.WhisperEngine.from_pretrained(hub_name, "cpu", quantize="int8", compile=True).export(export)
-        self.commands = {
-            OURS: (sys.executable, export),
-            EAGER: (sys.executable, hub_name),
-            STOCK: (sys.executable, hub_name),
-            FASTER: (peers, f"{stem}-ct2"),
-            OPENVINO: (peers, f"{stem}-openvino"),
-        }
-        self.tokenizer = Tokenizer.from_file(str(export / "tokenizer.json"))
-        self.floor = Floor(Export(export).shape, threads)
-        print(f"{hub_name} on {threads} threads of {processor_name()} ({instruction_set()}). {self.floor}")
+    def __init__(self, arguments: argparse.Namespace, size: str) -> None:
+        self.arguments = arguments
+        self.clips = read_clips(arguments.speech, arguments.clips)
+        self.hub_name = f"openai/whisper-{size}"
+        self.stem = arguments.folder.resolve() / "models" / f"whisper-{size}"
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(self.hub_name, "tokenizer.json"))
+        print(f"\n{self.hub_name} on {arguments.threads} threads of {processor_name()} ({instruction_set()}).")
+
+    def chosen(self, *names: str) -> list[str]:
+        """Ours, and those of `names` that were asked for."""
+        return [OURS, *(name for name in names if name in self.arguments.contenders)]
 
     @contextlib.contextmanager
-    def worker(self, name: str) -> Iterator[Ask]:
-        python, model = self.commands[name]
-        command = [python, Path(__file__).with_name("worker.py"), name, model, str(self.threads)]
+    def worker(self, name: str, model: str | None = None) -> Iterator[Ask]:
+        python = sys.executable
+        if name in PEER_FORMATS:
+            python = self.arguments.folder / "peers/bin/python"
+            model = f"{self.stem}-{PEER_FORMATS[name]}"
+        threads = str(self.arguments.threads)
+        command = [python, Path(__file__).with_name("worker.py"), name, model or self.hub_name, threads]
         quiet = {"CI": "true", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        environment = {**os.environ, **quiet, "OMP_NUM_THREADS": str(self.threads)}
+        environment = {**os.environ, **quiet, "OMP_NUM_THREADS": threads}
+        if name == "released":
+            environment["PYTHONPATH"] = str(self.arguments.released.resolve() / "src")
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         ) as child:
 
-            def ask(*request: Any) -> dict[str, Any]:
-                print(json.dumps(request), file=child.stdin, flush=True)
-                return json.loads(child.stdout.readline())
+            def ask(path: str, beams: int, mode: str) -> Answer:
+                print(json.dumps([path, beams, mode]), file=child.stdin, flush=True)
+                if not (line := child.stdout.readline()):
+                    sys.exit(f"{LABELS[name]} stopped with status {child.wait()}.")
+                return Answer(**json.loads(line))
 
             yield ask
 
-    def race(self, title: str, entries: list[tuple[str, str]], clips: list[Clip], beams: int, windows: float) -> None:
-        """Each (contender, mode) transcribes each clip in turn."""
-        answers: dict[tuple[str, str], list[dict[str, Any]]] = {entry: [] for entry in entries}
+    def race(self, entries: list[Entry], clips: list[Clip], beams: int) -> dict[Entry, Result]:
+        """After one clip to warm up, each entry transcribes each clip in turn."""
+        answers: dict[Entry, list[Answer]] = {entry: [] for entry in entries}
         with contextlib.ExitStack() as stack:
             workers = {name: stack.enter_context(self.worker(name)) for name in dict(entries)}
             for name, mode in entries:
@@ -87,72 +133,113 @@ class Benchmark:
             for clip, (name, mode) in itertools.product(clips, entries):
                 time.sleep(0.05)  # The last contender's threads stop spinning.
                 answers[name, mode].append(workers[name](clip.path, beams, mode))
-        seconds = {entry: sum(answer["seconds"] for answer in found) for entry, found in answers.items()}
-        ours = min(value for (name, _), value in seconds.items() if name == OURS)
-        print_header(title, "Seconds a file", "Times our best", "Share of floor", "Text tokens", "WER %")
-        for (name, mode), found in answers.items():
-            texts, took = [answer["text"] for answer in found], seconds[name, mode]
-            tokens = sum(len(self.tokenizer.encode(text, add_special_tokens=False)) for text in texts)
-            share = self.floor.seconds(windows, tokens, 8 if mode == "batched" else 1) / took
-            label = name if mode == "clip" else f"{name}, {mode}"
-            cells = (f"{took / len(clips):.3f}", f"{took / ours:.2f}", f"{share:.0%}", tokens)
-            print_row(label, *cells, word_error_rate(clips, texts))
+        return {entry: self.sum_up(clips, found) for entry, found in answers.items()}
+
+    def sum_up(self, clips: list[Clip], answers: list[Answer]) -> Result:
+        texts = [answer.text for answer in answers]
+        tokens = sum(len(self.tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+        return Result(sum(answer.seconds for answer in answers), tokens, word_error_rate(clips, texts))
+
+    def short(self, title: str, names: list[str], beams: int, targets: Targets) -> None:
+        results = self.race([(name, "clip") for name in names], self.clips, beams)
+        print_header(title, "Seconds a file", "Times ours", "Target", "Text tokens", "WER %")
+        for (name, _), result in results.items():
+            ratio = result.seconds / results[OURS, "clip"].seconds
+            goal = verdict(ratio, targets[name][can_run("avx512_vnni")], "g") if name in targets else ""
+            took = f"{result.seconds / len(self.clips):.3f}"
+            print_row(LABELS[name], took, f"{ratio:.2f}", goal, result.tokens, result.error_rate)
 
     def greedy(self) -> None:
-        entries = [(name, "clip") for name in (OURS, EAGER, OPENVINO, FASTER, STOCK)]
-        self.race("Greedy", entries, self.clips, 1, len(self.clips))
+        self.short("Greedy", self.chosen("full-windows", "torch", *PEER_FORMATS, "transformers"), 1, GREEDY_TARGETS)
 
     def beams(self) -> None:
-        self.race("Beam 5", [(OURS, "clip"), (FASTER, "clip")], self.clips, 5, len(self.clips))
+        self.short("Beam 5", self.chosen("faster-whisper"), 5, BEAM_TARGETS)
 
-    def long(self, modes: tuple[str, ...] = ("sequential", "batched")) -> None:
-        """Ten minutes: the clips end to end, again and again, half a second apart."""
-        pieces, texts = [], []
-        for clip in itertools.cycle(read_clips(self.speech)):
-            pieces += [load_audio(clip.path), np.zeros(SAMPLE_RATE // 2, np.float32)]
-            texts.append(clip.text)
-            if (duration := sum(map(len, pieces)) / SAMPLE_RATE) >= 600:
-                break
+    def turbo(self) -> None:
+        self.short("Greedy", [OURS, "released"], 1, TURBO_TARGETS)
+
+    def long(self, modes: tuple[str, ...] = ("sequential", "chunked")) -> None:
+        """Ten minutes. The plain command is sequential."""
+        config = json.loads(Path(hf_hub_download(self.hub_name, "config.json")).read_text())
+        floor = Floor(Shape.from_config(config, self.hub_name), self.arguments.threads)
+        print(f"\n{floor}")
         with tempfile.TemporaryDirectory() as folder:
-            with wave.open(f"{folder}/long.wav", "wb") as file:
-                file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
-                file.writeframes((np.concatenate(pieces) * 32767).astype("<i2").tobytes())
-            entries = [(name, mode) for mode in modes for name in (OURS, FASTER)]
-            self.race("Ten minutes", entries, [Clip(f"{folder}/long.wav", " ".join(texts))], 1, duration / 30)
+            clip, duration = ten_minutes(self.arguments.speech, f"{folder}/long.wav")
+            results = self.race([(name, mode) for mode in modes for name in self.chosen("faster-whisper")], [clip], 1)
+        print_header("Ten minutes", "Seconds", "Times ours", "Share of floor", "Target", "Text tokens", "WER %")
+        for (name, mode), result in results.items():
+            share = floor.seconds(duration / 30, result.tokens, 8 if mode == "chunked" else 1) / result.seconds
+            ratio = result.seconds / results[OURS, mode].seconds
+            goal = verdict(share, FLOOR_TARGET, ".0%") if name == OURS else ""
+            cells = (f"{result.seconds:.1f}", f"{ratio:.2f}", f"{share:.0%}", goal, result.tokens, result.error_rate)
+            print_row(f"{LABELS[name]}, {mode}", *cells)
 
-    def long_batched(self) -> None:
-        self.long(("batched",))
+    def sequential(self) -> None:
+        self.long(("sequential",))
+
+    def chunked(self) -> None:
+        self.long(("chunked",))
 
     def start(self) -> None:
         """From a new process to the first clip's text, with the files in the system's cache."""
-        runs: dict[str, list[tuple[float, int]]] = {OURS: [], FASTER: []}
-        for _, name in itertools.product(range(4), runs):
-            began = time.perf_counter()
-            with self.worker(name) as ask:
-                peak = ask(self.clips[0].path, 1, "clip")["peak"]
-                runs[name].append((time.perf_counter() - began, peak))
-        medians = {
-            name: [statistics.median(column) for column in zip(*found[1:], strict=True)] for name, found in runs.items()
-        }
-        print_header("New process", "Seconds to text", "Times faster-whisper's", "Peak MB", "Times faster-whisper's")
-        for name, (took, peak) in medians.items():
-            their_time, their_peak = medians[FASTER]
-            print_row(name, f"{took:.2f}", f"{took / their_time:.2f}", f"{peak / 1e6:.0f}", f"{peak / their_peak:.2f}")
+        runs: dict[str, list[tuple[float, int]]] = {name: [] for name in self.chosen("export", "faster-whisper")}
+        with tempfile.TemporaryDirectory() as folder:
+            models = {"export": f"{folder}/export"}
+            if "export" in runs:
+                sw.WhisperEngine.from_pretrained(self.hub_name, "cpu", quantize="int8").export(models["export"])
+            for _, name in itertools.product(range(4), runs):
+                began = time.perf_counter()
+                with self.worker(name, models.get(name)) as ask:
+                    peak = ask(self.clips[0].path, 1, "clip").peak
+                    runs[name].append((time.perf_counter() - began, peak))
+        print_header("New process", "Seconds to text", "Peak MB")
+        for name, found in runs.items():
+            took, peak = (statistics.median(column) for column in zip(*found[1:], strict=True))
+            print_row(LABELS[name], f"{took:.2f}", f"{peak / 1e6:.0f}")
+
+
+def verdict(value: float, target: float, style: str) -> str:
+    """The target and whether it is met. Only x86-64 has targets."""
+    if not can_run("avx2"):
+        return ""
+    return f"{target:{style}}: {'met' if value >= target else 'missed'}"
+
+
+def ten_minutes(speech: Path, path: str) -> tuple[Clip, float]:
+    """Write the clips end to end, again and again, half a second apart. Also returns the seconds."""
+    pieces = []
+    texts = []
+    for clip in itertools.cycle(read_clips(speech)):
+        pieces += [load_audio(clip.path), np.zeros(SAMPLE_RATE // 2, np.float32)]
+        texts.append(clip.text)
+        if (duration := sum(map(len, pieces)) / SAMPLE_RATE) >= 600:
+            break
+    with wave.open(path, "wb") as file:
+        file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+        file.writeframes((np.concatenate(pieces) * 32767).astype("<i2").tobytes())
+    return Clip(path, " ".join(texts)), duration
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("speech", type=Path)
-    parser.add_argument("--size", default="base")
+    parser.add_argument("--size", default="base", help=f"for every part but turbo, which runs {TURBO}")
     parser.add_argument("--clips", type=int, default=10)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parts = ["greedy", "beams", "long", "start"]
-    parser.add_argument("--parts", nargs="*", choices=[*parts, "long_batched"], default=parts)
+    parser.add_argument("--parts", nargs="+", choices=[*parts, "sequential", "chunked", "turbo"], default=parts)
+    names = [name for name in LABELS if name != "released"]
+    parser.add_argument("--contenders", nargs="+", choices=names, default=names, help="ours always runs")
+    parser.add_argument("--released", type=Path, help="a checkout of 0.1.0, for the part turbo")
     arguments = parser.parse_args()
-    benchmark = Benchmark(arguments.folder, arguments.speech, arguments.size, arguments.clips, arguments.threads)
-    for part in arguments.parts:
-        getattr(benchmark, part)()
+    if "turbo" in arguments.parts and not (arguments.released and (arguments.released / "src/shardwright").is_dir()):
+        parser.error("the part turbo needs --released to name a checkout of 0.1.0")
+    library_path()  # Missing or stale kernels must not be timed as ours.
+    for size, group in itertools.groupby(arguments.parts, lambda part: TURBO if part == "turbo" else arguments.size):
+        benchmark = Benchmark(arguments, size)
+        for part in group:
+            getattr(benchmark, part)()
 
 
 if __name__ == "__main__":

@@ -1,39 +1,63 @@
 """One contender in a process of its own. It reads requests and writes answers, as JSON lines.
 
 The time runs from a file's name to its text, so reading the audio and computing the log-mel count for everyone.
+Everyone is told the language, and writes timestamps.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 Transcribe = Callable[[str, int, str], str]
-"""From a path, a number of beams and a mode ("clip", "sequential" or "batched") to text."""
+"""From a path, a number of beams and a mode ("clip", "sequential" or "chunked") to text."""
+
+SAMPLES_A_POSITION = 320
+POSITIONS = 1500
+MARGIN = 64
+"""The positions of silence that whisper.cpp keeps after a clip when it cuts the window."""
 
 
 def temperatures(mode: str) -> tuple[float, ...]:
-    """Sequential decoding keeps everyone's default retries: without them, one loop spreads to every later window."""
+    """Everyone in a table retries alike.
+
+    OpenVINO cannot retry, nor can faster-whisper in batches, so on clips and in chunks nobody does. Sequential decoding
+    keeps the default retries: without them, one loop spreads to every later window.
+    """
     return (0.0, 0.2, 0.4, 0.6, 0.8, 1.0) if mode == "sequential" else (0.0,)
 
 
-def shardwright(model: str, threads: int, eager: bool = False) -> Transcribe:
+def shardwright(model: str, threads: int, **options: object) -> Transcribe:
     import torch
 
     import shardwright as sw
 
     torch.set_num_threads(threads)
-    engine = sw.WhisperEngine.from_pretrained(model, "cpu", quantize="int8", compile=not eager, batch_size=8)
+    engine = sw.WhisperEngine.from_pretrained(model, "cpu", quantize="int8", **options)
 
     def transcribe(path: str, beams: int, mode: str) -> str:
-        options = {"timestamps": mode != "clip", "mode": "chunked" if mode == "batched" else None}
+        options = {"timestamps": True, "mode": "chunked" if mode == "chunked" else None}
         return engine.transcribe(path, "en", beam_size=beams, temperature=temperatures(mode), **options).text
 
     return transcribe
+
+
+def released(model: str, threads: int) -> Transcribe:
+    """0.1.0 at its best, from the source that PYTHONPATH names."""
+    import shardwright as sw
+
+    if sw.__version__ != "0.1.0" or not Path(sw.__file__).is_relative_to(os.environ["PYTHONPATH"]):
+        sys.exit(f"Wanted 0.1.0 from {os.environ['PYTHONPATH']}, and imported {sw.__version__} from {sw.__file__}.")
+    from shardwright.kernels.native.build import build
+
+    build()  # Fails here, where the engine would go on without its kernels and flatter us.
+    return shardwright(model, threads, compile=True)
 
 
 def without_torch() -> None:
@@ -48,8 +72,8 @@ def faster_whisper(model: str, threads: int) -> Transcribe:
     whisper = WhisperModel(model, device="cpu", compute_type="int8", cpu_threads=threads)
 
     def transcribe(path: str, beams: int, mode: str) -> str:
-        runner = BatchedInferencePipeline(whisper) if mode == "batched" else whisper
-        options = {"temperature": temperatures(mode), "best_of": 1, "without_timestamps": mode == "clip"}
+        runner = BatchedInferencePipeline(whisper) if mode == "chunked" else whisper
+        options = {"temperature": temperatures(mode), "best_of": 1, "without_timestamps": False}
         segments, _ = runner.transcribe(path, "en", beam_size=beams, **options)
         return "".join(segment.text for segment in segments)
 
@@ -62,9 +86,30 @@ def openvino(model: str, threads: int) -> Transcribe:
     from faster_whisper.audio import decode_audio  # OpenVINO reads no audio files.
 
     pipeline = openvino_genai.WhisperPipeline(model, "CPU", INFERENCE_NUM_THREADS=threads)
-    return lambda path, beams, mode: pipeline.generate(decode_audio(path), language="<|en|>", task="transcribe").texts[
-        0
-    ]
+
+    def transcribe(path: str, beams: int, mode: str) -> str:
+        result = pipeline.generate(decode_audio(path), language="<|en|>", task="transcribe", return_timestamps=True)
+        return result.texts[0]
+
+    return transcribe
+
+
+def whisper_cpp(model: str, threads: int, cut: bool = False) -> Transcribe:
+    without_torch()
+    from faster_whisper.audio import decode_audio  # pywhispercpp would start ffmpeg for each file.
+    from pywhispercpp.model import Model
+
+    # Its flash attention reads on to a multiple of 256 positions with no mask. Past a cut lie an earlier clip's keys.
+    context = {"flash_attn": False} if cut else None
+    options = {"language": "en", "n_threads": threads, "temperature_inc": 0.0, "print_progress": False}
+    whisper = Model(f"{model}/q8_0.bin", redirect_whispercpp_logs_to=None, context_params=context, **options)
+
+    def transcribe(path: str, beams: int, mode: str) -> str:
+        audio = decode_audio(path)
+        positions = min(len(audio) // SAMPLES_A_POSITION + MARGIN, POSITIONS) if cut else 0
+        return " ".join(segment.text for segment in whisper.transcribe(audio, audio_ctx=positions))
+
+    return transcribe
 
 
 def transformers(model: str, threads: int) -> Transcribe:
@@ -79,18 +124,23 @@ def transformers(model: str, threads: int) -> Transcribe:
 
     def transcribe(path: str, beams: int, mode: str) -> str:
         features = processor(load_audio(path), sampling_rate=16000, return_tensors="pt").input_features
-        tokens = whisper.generate(features, language="en", task="transcribe", num_beams=beams)
+        tokens = whisper.generate(features, language="en", task="transcribe", num_beams=beams, return_timestamps=True)
         return processor.batch_decode(tokens, skip_special_tokens=True)[0]
 
     return transcribe
 
 
 CONTENDERS: dict[str, Callable[[str, int], Transcribe]] = {
-    "Shardwright": shardwright,
-    "Shardwright, eager": lambda model, threads: shardwright(model, threads, eager=True),
+    "ours": shardwright,
+    "full-windows": partial(shardwright, merge_padding=False),
+    "torch": partial(shardwright, compile=False),
+    "export": shardwright,
+    "released": released,
     "faster-whisper": faster_whisper,
-    "OpenVINO GenAI": openvino,
-    "transformers fp32": transformers,
+    "openvino": openvino,
+    "whisper.cpp": whisper_cpp,
+    "whisper.cpp-cut": partial(whisper_cpp, cut=True),
+    "transformers": transformers,
 }
 
 
