@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from shardwright.engine.assets import Assets
-from shardwright.engine.runtime import Runtime
+from shardwright.engine.runtime import Encoded, Runtime, Slots
 from shardwright.errors import DataError, OptionError, StorageError
 
 
@@ -36,7 +36,9 @@ class _Encoder(nn.Module):
         """As in the stock encoder, `attention_mask` has no effect."""
         if output_hidden_states:
             raise OptionError("The engine keeps no hidden states. Use the stock model for output_hidden_states.")
-        return BaseModelOutput(last_hidden_state=self._runtime.encode(input_features).clone())
+        # A merged key weighs as much as its copies, so those give `transformers` its shape and us the same numbers.
+        windows = [window.spread(window.states, 0) for window in self._runtime.encode(input_features)]
+        return BaseModelOutput(last_hidden_state=torch.stack(windows))
 
 
 class _Memory:
@@ -46,38 +48,45 @@ class _Memory:
     So its own cache classes, which change between releases, play no part.
     """
 
-    def __init__(self, runtime: Runtime, states: Tensor) -> None:
+    def __init__(self, runtime: Runtime, states: Tensor, spare: Slots | None) -> None:
+        size = (runtime.shape.audio_positions, runtime.shape.width)
+        if states.dim() != 3 or states.shape[1:] != size or not len(states):
+            raise DataError(f"The encoder's output must be [windows, {size[0]}, {size[1]}], not {list(states.shape)}.")
         # Beam search repeats each window's states. Those rows share one cross cache.
         same = int((states == states[:1]).flatten(1).all(1).cumprod(0).sum())
         repeated = same and len(states) % same == 0 and torch.equal(states, states[::same].repeat_interleave(same, 0))
         self.states, self._beams = states, same if repeated else 1
-        self._decoding, self._device = runtime.start(states[:: self._beams]), runtime.device
+        self.slots = spare if spare is not None and spare.beams == self._beams else runtime.slots(self._beams)
+        while len(self.slots):
+            self.slots.free(len(self.slots) - 1)
+        self._used = self.slots.add([Encoded(window) for window in states[:: self._beams]])
         self._cached: Tensor | None = None
 
+    @torch.inference_mode()
     def extend(self, tokens: Tensor, kept: Tensor, heads: list[tuple[int, int]]) -> tuple[Tensor, Tensor | None]:
         """Logits after the last of `tokens`, and cross-attention scores for those that were not cached."""
         by_window = tokens.unflatten(0, (-1, self._beams))
         if self._cached is not None and self._cached.shape[2] == tokens.shape[1] - 1:
             found, parents = (by_window[:, :, None, :-1] == self._cached[:, None]).all(3).max(2)
             if found.all():
-                first_rows = torch.arange(0, len(tokens), self._beams, device=self._device)[:, None]
-                self._decoding.reorder((first_rows + parents).flatten())
+                self.slots.reorder(self._used, parents)
                 self._cached = by_window.clone()
                 if heads:
-                    return self._decoding.feed(tokens[:, -1:], heads)
-                return self._decoding.step(tokens[:, -1])[:, None], None
+                    return self.slots.feed(self._used, tokens[:, -1:], heads)
+                self.slots.tokens[self._used] = by_window[..., -1]
+                return self.slots.step()[self._used].flatten(0, 1)[:, None], None
         if heads or not (by_window == by_window[:, :1]).all():
             return self.read(tokens, kept, heads)
         prompts = [row[mask].tolist() for row, mask in zip(tokens[:: self._beams], kept[:: self._beams], strict=True)]
-        logits, _ = self._decoding.prefill(prompts, self._beams)
+        (logits,) = self.slots.prefill(self._used, prompts)
         self._cached = by_window.clone()
-        return logits[:, None], None
+        return logits.repeat_interleave(self._beams, 0)[:, None], None
 
     def read(self, tokens: Tensor, kept: Tensor, heads: list[tuple[int, int]]) -> tuple[Tensor, Tensor | None]:
         """Logits and scores for all of `tokens`, from empty caches. Padding is moved to the end and back."""
         order = (~kept).int().argsort(dim=1, stable=True)
-        self._decoding.reset(self._beams)
-        logits, scores = self._decoding.feed(tokens.gather(1, order), heads)
+        self.slots.truncate(self._used)
+        logits, scores = self.slots.feed(self._used, tokens.gather(1, order), heads)
         self._cached = tokens.unflatten(0, (-1, self._beams)).clone() if kept.all() else None
         if self._cached is None:
             back = order.argsort(1)[:, :, None]
@@ -154,8 +163,7 @@ class WhisperForConditionalGeneration(WhisperGenerationMixin, WhisperPreTrainedM
             raise DataError(f"There are {len(states)} windows for {len(decoder_input_ids)} rows of decoder_input_ids.")
         stepping, shape = logits_to_keep == 1, self._runtime.shape
         if self._memory is None or self._memory.states is not states or not stepping:
-            self._memory = None  # Hands its buffers back, for the next one to use.
-            self._memory = _Memory(self._runtime, states)
+            self._memory = _Memory(self._runtime, states, self._memory and self._memory.slots)
 
         tokens = decoder_input_ids.to(self.device)
         mask = torch.ones_like(tokens) if decoder_attention_mask is None else decoder_attention_mask

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from shardwright.config import require_count
 from shardwright.engine.assets import Assets
-from shardwright.engine.longform import Job, transcribe_all
+from shardwright.engine.clients import Finished, Progress, Spoken, generate_tokens, transcribe_all
 from shardwright.engine.options import SEARCH_OPTIONS, Task, TranscribeOptions, from_keywords, full_model_name
 from shardwright.engine.runtime import Runtime, RuntimeOptions
-from shardwright.engine.search import Encoded, Search
+from shardwright.engine.scheduler import Scheduler
+from shardwright.engine.search import Rules
 from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import AudioSource
 from shardwright.speech.transcript import Segment, Transcript
@@ -50,7 +51,7 @@ class WhisperEngine:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         quantize: str | None = None,
-        compile: bool = False,
+        compile: bool | None = None,
         batch_size: int | None = None,
         **placement: Any,
     ) -> WhisperEngine:
@@ -61,7 +62,7 @@ class WhisperEngine:
             device: None is the GPU if there is one, else the CPU.
             dtype: "fp32", "bf16" or "fp16". None is fp16 on a GPU, bf16 on a processor that has it, else fp32.
             quantize: "int8" or "int4" weights. Lossy.
-            compile: Run on kernels built for this machine, once, and kept in the user's cache folder.
+            compile: Run on our own kernels. None is wherever they can be used on a CPU, and not on a GPU.
             batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
             placement: `encoder_device`, `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice`,
                 `vocabulary_slice` and `trust_compiled`, which docs/export.md describes.
@@ -76,8 +77,10 @@ class WhisperEngine:
         return engine
 
     def _set_up(self, runtime: Runtime, assets: Assets, batch_size: int | None) -> None:
-        self._runtime, self._assets, self._vocabulary = runtime, assets, assets.vocabulary
-        self._batch_size = batch_size or runtime.batch_size or _DEFAULT_BATCH[runtime.device.type]
+        self._runtime = runtime
+        self._assets = assets
+        batch_size = batch_size or runtime.batch_size or _DEFAULT_BATCH[runtime.device.type]
+        self._scheduler = Scheduler(runtime, assets.vocabulary, batch_size)
 
     def transcribe(
         self,
@@ -101,6 +104,20 @@ class WhisperEngine:
         relay = None if on_segment is None else lambda _, segment: on_segment(segment)
         (transcript,) = self.transcribe_many([audio], language=[language], on_segment=relay, **options)
         return transcript
+
+    def segments(self, audio: AudioSource, language: str | None = None, **options: Any) -> Generator[Segment, None, None]:
+        """As `transcribe`, but lazily: each segment comes as soon as it is known, and closing it stops the work."""
+        events = transcribe_all(self._scheduler, self._rules(options), self._with_languages([audio], [language]))
+
+        def spoken() -> Generator[Segment, None, None]:
+            with contextlib.closing(events):
+                for event in events:
+                    if isinstance(event, Spoken):
+                        yield event.segment
+                    elif isinstance(event, Finished) and isinstance(event.outcome, Exception):
+                        raise event.outcome
+
+        return spoken()
 
     @overload
     def transcribe_many(
@@ -137,33 +154,26 @@ class WhisperEngine:
             raise OptionError("transcribe_many takes a list of recordings. For one, use transcribe.")
         if on_error is not None and not callable(on_error):
             raise OptionError(f"on_error must be a function of the source and its error, or None, not {on_error!r}.")
-        settings = self._assets.settle(from_keywords(TranscribeOptions, options))
-        prompt, room = self._initial_prompt(settings)
-        job = Job(
-            search=Search(self._runtime, self._vocabulary, settings),
-            batch_size=self._batch_size,
-            prompt=prompt,
-            room=room,
-            heads=self._assets.alignment_heads,
-            on_segment=on_segment,
-            on_progress=on_progress,
-        )
-        inputs = self._with_languages(sources, language)
+        events = transcribe_all(self._scheduler, self._rules(options), self._with_languages(sources, language))
 
         def results() -> Iterator[Transcript | None]:
-            with contextlib.closing(transcribe_all(job, inputs)) as recordings:
-                for recording in recordings:
-                    if recording.error is None:
-                        yield recording.transcript()
-                    elif on_error is None:
-                        raise recording.error
-                    else:
-                        on_error(recording.source, recording.error)
-                        yield None
+            with contextlib.closing(events):
+                for event in events:
+                    match event:
+                        case Spoken(index, segment) if on_segment:
+                            on_segment(index, segment)
+                        case Progress(index, seconds) if on_progress:
+                            on_progress(index, seconds)
+                        case Finished(_, Transcript() as transcript):
+                            yield transcript
+                        case Finished(source, AudioError() as error) if on_error and source is not None:
+                            on_error(source, error)
+                            yield None
+                        case Finished(_, Exception() as error):
+                            raise error
 
         return results()
 
-    @torch.inference_mode()
     def generate(self, input_features: Tensor, language: Languages = None, **options: Any) -> list[list[int]]:
         """The tokens of each window, without the prompt and the end token, as `transformers`' `generate` gives.
 
@@ -172,25 +182,14 @@ class WhisperEngine:
             language: One for all, or one for each window, as in `transcribe`.
             options: The search options of `transcribe`. Here the defaults are no timestamps and no retries.
         """
-        defaults = {"timestamps": False, "temperature": 0.0}
-        settings = self._assets.settle(from_keywords(TranscribeOptions, defaults | options, SEARCH_OPTIONS))
-        search, (context, _) = Search(self._runtime, self._vocabulary, settings), self._initial_prompt(settings)
+        rules = self._rules({"timestamps": False, "temperature": 0.0} | options, SEARCH_OPTIONS)
         if isinstance(input_features, Mapping):
             raise DataError("generate takes the features alone. Pass the .input_features of the processor's output.")
         features = torch.as_tensor(input_features)
         features = features[None] if features.dim() == 2 else features
-        given = [code for _, code in self._with_languages(features, language)]
-        tokens: list[list[int]] = []
-        for start in range(0, len(features), self._batch_size):
-            encoded = Encoded(self._runtime, features[start : start + self._batch_size])
-            codes = given[start : start + self._batch_size]
-            prompts = [
-                self._vocabulary.prompt(code, str(settings.task), bool(settings.timestamps), context)
-                for code, _ in search.fill_languages(encoded, codes)
-            ]
-            tokens += [result.tokens for result in search.decode(encoded, prompts, [0] * len(prompts))]
-            del encoded  # Hands its caches to the next batch.
-        return tokens
+        if len(features):
+            self._runtime.check_features(features)
+        return generate_tokens(self._scheduler, rules, list(self._with_languages(features, language)))
 
     def export(self, folder: str | os.PathLike[str], *, batch_size: int = 1, max_length: int | None = None) -> None:
         """Write a self-contained folder that `from_pretrained` loads offline, with no compiler.
@@ -210,14 +209,8 @@ class WhisperEngine:
 
         return WhisperForConditionalGeneration(self._runtime, self._assets)
 
-    def _initial_prompt(self, options: TranscribeOptions) -> tuple[list[int], int]:
-        """Its tokens, and the most tokens of earlier text that a window may read."""
-        room = self._runtime.shape.text_positions // 2 - 1
-        text = (options.initial_prompt or "").strip()
-        prompt = self._vocabulary.encode(" " + text) if text else []
-        if len(prompt) > room:
-            raise OptionError(f"initial_prompt has {len(prompt)} tokens, and this model takes {room}. Shorten it.")
-        return prompt, room
+    def _rules(self, options: Mapping[str, Any], known: list[str] | None = None) -> Rules:
+        return Rules(self._runtime, self._assets, from_keywords(TranscribeOptions, options, known))
 
     def _with_languages(self, items: Iterable[Any], language: Languages) -> Iterator[tuple[Any, str | None]]:
         """Each item with its language's code. What can be checked is checked before the first is asked for."""

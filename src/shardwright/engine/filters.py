@@ -1,26 +1,25 @@
-"""The rules on which token may come next, as tensor operations with no wait for the host."""
+"""Logit filters (logits processors): the rules on which token may come next.
+
+They are tensor operations on a `SearchState`, with no wait for the host, so a CUDA graph can replay them.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.state import CLOSED, OPENED, PHASES, REOPENED, START, TEXT, SearchState, padded_size
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.errors import OptionError
 
-BLOCK = 128
-"""Scores are padded to a multiple of this, so that the best can be sought block by block."""
 
-# A sequence runs `<t> text <t> <t> text <t> ...`. Its phase says where in that pattern it stands.
-_START, _OPENED, _TEXT, _CLOSED, _REOPENED = range(5)
-_PHASE_AFTER_TIMESTAMP = [_OPENED, _OPENED, _CLOSED, _REOPENED, _REOPENED]
-
-
-def banned_by_phase(vocabulary: Vocabulary, options: TranscribeOptions, device: torch.device) -> Tensor:
-    """What is added to the logits in each phase, `[5, padded size]`: 0, or -inf for a token that may not come."""
+def suppression_table(vocabulary: Vocabulary, options: TranscribeOptions) -> Tensor:
+    """What is added to the logits in each phase, `[phases, padded size]`: 0, or -inf for a token that may not come."""
     suppressed = [token for token in options.suppress_tokens if token >= 0]
     if suppressed and max(suppressed) >= vocabulary.size:
         raise OptionError(f"suppress_tokens has {max(suppressed)}, but this model's ids end at {vocabulary.size - 1}.")
@@ -28,94 +27,144 @@ def banned_by_phase(vocabulary: Vocabulary, options: TranscribeOptions, device: 
         raise OptionError(f"suppress_tokens has {vocabulary.end}, the end token, so text could never end. Remove it.")
     if -1 in options.suppress_tokens:
         suppressed += vocabulary.non_speech
-    table = torch.zeros(5, (vocabulary.size // BLOCK + 1) * BLOCK)
-    table[:, [token for token in suppressed if token < vocabulary.size]] = -math.inf
-    table[:, min(vocabulary.size, vocabulary.last_timestamp + 1) :] = -math.inf
+    first, after = vocabulary.first_timestamp, min(vocabulary.size, vocabulary.last_timestamp + 1)
+    row = torch.zeros(padded_size(vocabulary.size))
+    row[after:] = -math.inf
+    row[vocabulary.added_text] = 0
+    row[[token for token in suppressed if token < vocabulary.size]] = -math.inf
+    table = row.repeat(len(PHASES), 1)
     if options.suppress_blank:
-        table[_START, vocabulary.blank] = -math.inf
+        table[START, vocabulary.blank] = -math.inf
     if options.timestamps:
-        first = vocabulary.first_timestamp
         table[:, vocabulary.no_timestamps] = -math.inf
-        table[_START, :first] = table[[_OPENED, _REOPENED], first:] = table[_CLOSED, :first] = -math.inf
-        table[_CLOSED, vocabulary.end] = 0
+        for phase in (START, CLOSED):
+            table[phase, :first] = table[phase, after:] = -math.inf
+        table[CLOSED, vocabulary.end] = 0
+        for phase in (OPENED, REOPENED):
+            table[phase, first:after] = -math.inf
         if options.max_initial_timestamp is not None:
-            table[_START, first + round(options.max_initial_timestamp / SECONDS_PER_TIMESTAMP) + 1 :] = -math.inf
-    return table.to(device)
+            table[START, first + round(options.max_initial_timestamp / SECONDS_PER_TIMESTAMP) + 1 :] = -math.inf
+    return table
+
+
+class LogitFilter:
+    """One rule. It leaves alone the slots whose options do not ask for it."""
+
+    def __init__(self, vocabulary: Vocabulary, state: SearchState, scores: Tensor) -> None:
+        self.vocabulary = vocabulary
+        self.state = state
+        self.scores = scores
+
+    @staticmethod
+    def is_needed(options: TranscribeOptions) -> bool:
+        """Whether a search with `options` uses it."""
+        raise NotImplementedError
+
+    def apply(self) -> None:
+        """Change `scores [slots, width, padded size]`."""
+        raise NotImplementedError
+
+    def record(self, tokens: Tensor, parents: Tensor | None) -> None:
+        """Note that each row is now the row that `parents` names, followed by its token. Both are `[slots, width]`."""
+        raise NotImplementedError
+
+
+class RepetitionRules(LogitFilter):
+    """`repetition_penalty` and `no_repeat_ngram_size`. Free places name the spare column, where a ban does no harm."""
+
+    @staticmethod
+    def is_needed(options: TranscribeOptions) -> bool:
+        return options.repetition_penalty != 1 or options.no_repeat_ngram_size > 0
+
+    def apply(self) -> None:
+        state, scores = self.state, self.scores
+        seen, penalty = scores.gather(2, state.history), state.repetition_penalty
+        scores.scatter_(2, state.history, torch.where(seen < 0, seen * penalty, seen / penalty))
+        scores.scatter_(
+            2, torch.where(state.matches >= state.ngram_prefix, state.history, self.vocabulary.size), -math.inf
+        )
+
+    def record(self, tokens: Tensor, parents: Tensor | None) -> None:
+        history, matches, new = self.state.history, self.state.matches, tokens[..., None]
+        if parents is not None:
+            history, matches = (column.take_along_dim(parents[..., None], 1) for column in (history, matches))
+        is_text = (new < self.vocabulary.end) | (new > self.vocabulary.last_timestamp)
+        # The text moves one place to the left, so what stood at a place now comes just before it.
+        self.state.matches.copy_(torch.where(is_text, (matches + 1) * (history == new), matches))
+        self.state.history.copy_(torch.where(is_text, torch.cat([history[..., 1:], new], 2), history))
+
+
+class TimestampRules(LogitFilter):
+    """Timestamps come in pairs and never go back, and one is due when together they are likelier than any word.
+
+    Whisper leaves a window's last sentence for the next window, by opening a segment and then ending. Where no window
+    follows, a segment opened before `min_end_timestamp` must be written.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, state: SearchState, scores: Tensor) -> None:
+        super().__init__(vocabulary, state, scores)
+        first, after = vocabulary.first_timestamp, min(vocabulary.size, vocabulary.last_timestamp + 1)
+        self._texts = [scores[..., :first], *([scores[..., after:]] if vocabulary.added_text else [])]
+        self._times = scores[..., first:after]
+        self._end = scores[..., vocabulary.end]
+        self._ids = torch.arange(first, after, device=scores.device)
+        self._phase_after = torch.tensor([OPENED, OPENED, CLOSED, REOPENED, REOPENED], device=scores.device)
+
+    @staticmethod
+    def is_needed(options: TranscribeOptions) -> bool:
+        return bool(options.timestamps)
+
+    def apply(self) -> None:
+        state = self.state
+        self._times.masked_fill_(self._ids < state.earliest_timestamp[..., None], -math.inf)
+        self._end.masked_fill_(
+            (state.phase == REOPENED) & (state.earliest_timestamp <= state.min_end_timestamp), -math.inf
+        )
+        best_word = functools.reduce(torch.maximum, (text.amax(2) for text in self._texts))
+        due = (self._times.logsumexp(2) > best_word) & state.timestamps
+        for text in self._texts:
+            text.add_(torch.where(due, -math.inf, 0.0)[..., None])
+
+    def record(self, tokens: Tensor, parents: Tensor | None) -> None:
+        phase, earliest = self.state.phase, self.state.earliest_timestamp
+        if parents is not None:
+            phase, earliest = phase.gather(1, parents), earliest.gather(1, parents)
+        timed = (tokens >= self.vocabulary.first_timestamp) & self.state.timestamps
+        if self.vocabulary.added_text:
+            timed &= tokens <= self.vocabulary.last_timestamp
+        # A segment may open at the time that the last one closed, but must close later than it opened.
+        torch.where(timed, tokens + (phase != TEXT), earliest, out=self.state.earliest_timestamp)
+        self.state.phase.copy_(torch.where(timed, self._phase_after[phase], TEXT))
+
+
+FILTERS: tuple[type[LogitFilter], ...] = (RepetitionRules, TimestampRules)
 
 
 class Filters:
-    """Suppression, the timestamp rules and the rules against repetition, for `rows` sequences.
+    """Suppression, and then each of the `needed` filters, for the slots of `state`."""
 
-    All state is in tensors that change in place, so a CUDA graph can replay both methods.
-
-    Whisper leaves a window's last sentence for the next window, by opening a segment and then ending. Where no window
-    follows, `owed` gives each row a timestamp token: a segment opened before it must be written.
-    """
-
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        options: TranscribeOptions,
-        banned: Tensor,
-        rows: int,
-        steps: int,
-        owed: Tensor | None = None,
-    ) -> None:
-        device, first = banned.device, vocabulary.first_timestamp
-        self._options, self._banned, self._end, self._first = options, banned, vocabulary.end, first
-        self._owed = owed
-        self._scores = banned.new_empty(rows, banned.shape[1])
-        self._logits, self._text, self._times = (
-            self._scores[:, span] for span in (slice(vocabulary.size), slice(first), slice(first, None))
-        )
-        self._state = torch.zeros(2, rows, dtype=torch.int64, device=device)
-        self._phase, self._earliest = self._state
-        self._time_ids = torch.arange(first, banned.shape[1], device=device)
-        self._after_timestamp = torch.tensor(_PHASE_AFTER_TIMESTAMP, device=device)
-        # The text so far, aligned to the right. Free slots name a padding column, where a ban does no harm.
-        self._free = vocabulary.size
-        self._history = None
-        if options.repetition_penalty != 1 or options.no_repeat_ngram_size:
-            self._history = torch.full((rows, steps), self._free, device=device)
+    def __init__(self, vocabulary: Vocabulary, state: SearchState, needed: Collection[type[LogitFilter]]) -> None:
+        slots, width = state.phase.shape
+        self._phase = state.phase
+        self._tables = state.suppressed.flatten(0, 1)
+        self._first_tables = torch.arange(slots, device=state.phase.device)[:, None] * len(PHASES)
+        self._scores = self._tables.new_empty(slots, width, self._tables.shape[1])
+        self._rows = self._scores.flatten(0, 1)
+        self._logits = self._scores[..., : vocabulary.size]
+        self._filters = [kind(vocabulary, state, self._scores) for kind in FILTERS if kind in needed]
+        self._follows_phases = TimestampRules in needed
 
     def apply(self, logits: Tensor) -> Tensor:
-        """`logits [rows, size]` under the rules, padded with -inf to whole blocks. The next call overwrites them."""
-        torch.index_select(self._banned, 0, self._phase, out=self._scores)
+        """`logits [slots, width, size]` under the rules, padded with -inf. The next call overwrites them."""
+        torch.index_select(self._tables, 0, (self._first_tables + self._phase).view(-1), out=self._rows)
         self._logits.add_(logits)
-        if self._history is not None:
-            self._discourage_repeats(self._history)
-        if self._options.timestamps:
-            self._times.masked_fill_(self._time_ids < self._earliest[:, None], -math.inf)
-            if self._owed is not None:
-                unfinished = (self._phase == _REOPENED) & (self._earliest <= self._owed)
-                self._scores[:, self._end].masked_fill_(unfinished, -math.inf)
-            # Probability is spread over many neighbouring timestamps, so their sum competes with the best word.
-            due = self._times.logsumexp(1, keepdim=True) > self._text.amax(1, keepdim=True)
-            self._text.add_(torch.where(due, -math.inf, 0.0))
+        for rule in self._filters:
+            rule.apply()
         return self._scores
 
     def record(self, tokens: Tensor, parents: Tensor | None = None) -> None:
-        """Note that row `r` is now row `parents[r]` followed by `tokens[r]`."""
-        if self._options.timestamps:
-            if parents is not None:
-                self._state.copy_(self._state[:, parents])
-            timed = tokens >= self._first
-            # A segment may open at the time that the last one closed, but must close later than it opened.
-            torch.where(timed, tokens + (self._phase != _TEXT), self._earliest, out=self._earliest)
-            self._phase.copy_(torch.where(timed, self._after_timestamp[self._phase], _TEXT))
-        else:
-            self._phase.fill_(_TEXT)
-        if self._history is not None:
-            history = self._history if parents is None else self._history[parents]
-            longer = torch.cat([history[:, 1:], tokens[:, None]], 1)
-            self._history.copy_(torch.where(tokens[:, None] < self._end, longer, history))
-
-    def _discourage_repeats(self, history: Tensor) -> None:
-        penalty, size = self._options.repetition_penalty, self._options.no_repeat_ngram_size
-        if penalty != 1:
-            seen = self._scores.gather(1, history)
-            self._scores.scatter_(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
-        if 0 < size <= history.shape[1]:
-            grams = history.unfold(1, size, 1)
-            again = (grams[..., :-1] == grams[:, -1:, 1:]).all(2)
-            self._scores.scatter_(1, torch.where(again, grams[..., -1], self._free), -math.inf)
+        """As `LogitFilter.record`."""
+        for rule in self._filters:
+            rule.record(tokens, parents)
+        if not self._follows_phases:
+            self._phase.fill_(TEXT)

@@ -1,26 +1,29 @@
-"""From a batch of encoded windows to their tokens: language detection, one search, and retries."""
+"""One window's search: what it is asked, what it found, and whether to believe that."""
 
 from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.engine.choosers import Beams, Hypothesis, Independent
-from shardwright.engine.filters import Filters, banned_by_phase
+from shardwright.engine.assets import Assets
+from shardwright.engine.decoders import Hypothesis
+from shardwright.engine.filters import suppression_table
 from shardwright.engine.options import TranscribeOptions
-from shardwright.engine.runtime import Decoding, Runtime
-from shardwright.engine.vocabulary import Vocabulary
-from shardwright.errors import ModelError
+from shardwright.engine.runtime import Encoded, Runtime
+from shardwright.engine.state import SearchState
+from shardwright.errors import ModelError, OptionError
+from shardwright.speech.features import HOP, log_mel
 
-# A GPU runs ahead of the host until it is asked whether the search is over. A CPU has nothing to run ahead of.
-_CHECK_EVERY = {"cuda": 8, "cpu": 1}
 _WINDOW_TOKENS = 224
+
+Reread = Callable[[list[int], Sequence[tuple[int, int]]], tuple[Tensor, Tensor]]
+"""Reads tokens against a window that is still in its slot. Gives their logits, and the scores of some heads."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,62 +42,37 @@ class Result:
     no_speech_prob: float
 
 
-class Encoded:
-    """The encoder's output for a batch of windows, and the decoder's caches for those in use."""
+class Rules:
+    """One call's options as they apply to one model. In `options`, `task`, `mode` and `timestamps` are settled.
 
-    def __init__(self, runtime: Runtime, features: Tensor) -> None:
-        self._runtime, self._states = runtime, runtime.encode(features)
-        self._selected: list[int] = []
-        self._decoding: Decoding | None = None
+    Attributes:
+        heads: The cross-attention heads that follow the speech, as (layer, head).
+        window_size: The most samples in a window.
+        suppressed: The tokens that may not come, by phase.
+        initial_prompt: Its tokens.
+        max_context: The most tokens of earlier text that a window may read.
+    """
 
-    def __len__(self) -> int:
-        return len(self._states)
+    def __init__(self, runtime: Runtime, assets: Assets, options: TranscribeOptions) -> None:
+        self.runtime = runtime
+        self.vocabulary = assets.vocabulary
+        self.options = assets.settle(options)
+        self.heads = assets.alignment_heads
+        self.window_size = 2 * runtime.shape.audio_positions * HOP
+        self.suppressed = suppression_table(self.vocabulary, self.options).to(runtime.device)
+        self.max_context = runtime.shape.text_positions // 2 - 1
+        self.initial_prompt = self._encode("initial_prompt", options.initial_prompt, self.max_context)
 
-    def select(self, windows: Sequence[int]) -> Decoding:
-        """Caches for `windows`. They are filled anew only when the selection changes."""
-        if self._decoding is None or list(windows) != self._selected:
-            self._decoding = None  # Hands its buffers back, for the next one to use.
-            self._selected = list(windows)
-            whole = self._selected == list(range(len(self)))
-            self._decoding = self._runtime.start(self._states if whole else self._states[self._selected])
-        return self._decoding
+    def _encode(self, name: str, text: str | None, most: int) -> list[int]:
+        tokens = self.vocabulary.encode(" " + text.strip()) if text and text.strip() else []
+        if len(tokens) > most:
+            raise OptionError(f"{name} has {len(tokens)} tokens, and this model takes {most}. Shorten it.")
+        return tokens
 
-
-class Search:
-    """Decodes windows under one set of options, in which `timestamps` is settled."""
-
-    def __init__(self, runtime: Runtime, vocabulary: Vocabulary, options: TranscribeOptions) -> None:
-        self.runtime, self.vocabulary, self.options = runtime, vocabulary, options
-        self._banned = banned_by_phase(vocabulary, options, runtime.device)
-
-    def fill_languages(self, encoded: Encoded, given: Sequence[str | None]) -> list[tuple[str, float | None]]:
-        """Each window's `given` language or, where there is none, its likeliest and the probability of that."""
-        if all(given):
-            return [(str(code), None) for code in given]
-        logits, _ = encoded.select(range(len(encoded))).prefill([[self.vocabulary.start]] * len(encoded))
-        codes = list(self.vocabulary.languages)
-        shares, likeliest = logits[:, list(self.vocabulary.languages.values())].softmax(1).max(1)
-        found = zip(given, likeliest.tolist(), shares.tolist(), strict=True)
-        return [(code, None) if code else (codes[best], share) for code, best, share in found]
-
-    def decode(
-        self, encoded: Encoded, prompts: Sequence[list[int]], seeds: Sequence[int], owed: Sequence[int] = ()
-    ) -> list[Result]:
-        """Search each window, and again at each higher temperature while its text is repetitive or unlikely.
-
-        A window's random draws follow from its entry in `seeds`, so they do not depend on the rest of the batch.
-        `owed` is empty, or has each window's timestamp token as `Filters` takes it.
-        """
-        results: dict[int, Result] = {}
-        windows = list(range(len(encoded)))
-        for attempt, temperature in enumerate(self.options.temperatures):
-            keys = [(self.options.seed, attempt, seeds[window]) for window in windows]
-            own_prompts, own_owed = [prompts[w] for w in windows], [owed[w] for w in windows if owed]
-            found = self._search(encoded.select(windows), own_prompts, own_owed, temperature, keys)
-            results.update(zip(windows, found, strict=True))
-            if not (windows := [window for window in windows if self._needs_retry(results[window])]):
-                break
-        return list(results.values())
+    def features(self, samples: np.ndarray) -> Tensor:
+        """The log-mel of a window's samples."""
+        waveform = torch.from_numpy(samples).to(self.runtime.encoder_device)
+        return log_mel(waveform, self.runtime.shape.mel_bins, self.window_size // HOP)
 
     def is_silence(self, result: Result) -> bool:
         """Whether the model expected no speech, and then wrote nothing that it was sure of."""
@@ -102,67 +80,115 @@ class Search:
         expected = options.no_speech_threshold is not None and result.no_speech_prob > options.no_speech_threshold
         return expected and (options.logprob_threshold is None or result.avg_logprob < options.logprob_threshold)
 
-    def _needs_retry(self, result: Result) -> bool:
+    def needs_fallback(self, result: Result) -> bool:
+        """Whether the text is so repetitive or unlikely that a higher temperature should be tried."""
         ratio, logprob = self.options.compression_ratio_threshold, self.options.logprob_threshold
         repetitive = ratio is not None and result.compression_ratio > ratio
         unlikely = logprob is not None and result.avg_logprob < logprob
         return (repetitive or unlikely) and not self.is_silence(result)
 
-    def _search(
-        self,
-        decoding: Decoding,
-        prompts: list[list[int]],
-        owed: list[int],
-        temperature: float,
-        keys: list[tuple[int, int, int]],
-    ) -> list[Result]:
-        options, vocabulary, device = self.options, self.vocabulary, self.runtime.device
-        positions = self.runtime.shape.text_positions
-        limits = [min(options.max_new_tokens or _WINDOW_TOKENS, positions - len(prompt)) for prompt in prompts]
-        steps, width = max(limits), options.best_of if temperature else options.beam_size
 
-        _, at_start = decoding.prefill(prompts, width, [prompt.index(vocabulary.start) for prompt in prompts])
-        assert at_start is not None
-        no_speech = at_start.softmax(1)[:, vocabulary.no_speech]
-        owed_by_row = torch.tensor(owed, device=device).repeat_interleave(width) if owed else None
-        filters = Filters(vocabulary, options, self._banned, len(prompts) * width, steps, owed_by_row)
-        common = (filters, decoding.active, width, steps, vocabulary.end)
-        chooser: Beams | Independent
-        if temperature:
-            draws = np.concatenate([np.random.default_rng(key).random((steps, width)) for key in keys], axis=1)
-            chooser = Independent(*common, temperature, torch.from_numpy(draws).to(device))
-        else:
-            chooser = Beams(*common, round(width * options.patience)) if width > 1 else Independent(*common)
+@dataclass(eq=False, kw_only=True)
+class Search:
+    """A window on its way through the scheduler.
 
-        stride = options.check_every or _CHECK_EVERY[device.type]
-        for done in range(0, steps, stride):
-            decoding.advance(chooser, min(stride, steps - done))
-            if not decoding.active.any():
-                break
-        return [
-            self._result(max(found, key=self._rank), limit, temperature, probability)
-            for found, limit, probability in zip(chooser.hypotheses(limits), limits, no_speech.tolist(), strict=True)
-        ]
+    Attributes:
+        features: Makes its log-mel `[mel_bins, frames]`, when its turn comes.
+        on_result: Called with the result of its last attempt.
+        language: Its code. If it is None, it is detected and `on_language` gets it, with its probability.
+        context: The earlier text that it reads.
+        seed: Its random draws follow from this, so they do not depend on the rest of the batch.
+        min_end_timestamp: As `TimestampRules` takes it.
+        attempt: Which of the temperatures is next.
+        encoded: Kept between attempts.
+    """
 
-    def _rank(self, hypothesis: Hypothesis) -> float:
-        length, alpha = len(hypothesis.tokens), self.options.length_penalty
-        return hypothesis.logprob / (max(length, 1) if alpha is None else ((5 + length) / 6) ** alpha)
+    rules: Rules
+    features: Callable[[], Tensor]
+    on_result: Callable[[Result, Reread], None]
+    language: str | None = None
+    on_language: Callable[[str, float], None] = lambda language, probability: None
+    context: list[int] = field(default_factory=list)
+    seed: int = 0
+    min_end_timestamp: int | None = None
+    attempt: int = 0
+    encoded: Encoded | None = None
 
-    def _result(self, best: Hypothesis, limit: int, temperature: float, no_speech_prob: float) -> Result:
+    @property
+    def temperature(self) -> float:
+        """Of this attempt."""
+        return float(self.rules.options.temperatures[self.attempt])
+
+    @property
+    def width(self) -> int:
+        """Its rows in this attempt: beams, or samples."""
+        return self.rules.options.best_of if self.temperature else self.rules.options.beam_size
+
+    @property
+    def uses_beams(self) -> bool:
+        """Whether this attempt is a beam search."""
+        return self.width > 1 and not self.temperature
+
+    @property
+    def prompt(self) -> list[int]:
+        """What the decoder reads first, once the language is known."""
+        options = self.rules.options
+        return self.rules.vocabulary.prompt(
+            str(self.language), str(options.task), bool(options.timestamps), self.context
+        )
+
+    @property
+    def max_tokens(self) -> int:
+        """The most that it may write."""
+        room = self.rules.runtime.shape.text_positions - len(self.prompt)
+        return min(self.rules.options.max_new_tokens or _WINDOW_TOKENS, room)
+
+    def begin(self, state: SearchState) -> None:
+        """Put this attempt's options into one slot's `state`, and clear its progress."""
+        options, steps = self.rules.options, state.history.shape[1]
+        state.suppressed.copy_(self.rules.suppressed)
+        state.timestamps.fill_(bool(options.timestamps))
+        state.min_end_timestamp.fill_(-1 if self.min_end_timestamp is None else self.min_end_timestamp)
+        state.repetition_penalty.fill_(options.repetition_penalty)
+        state.ngram_prefix.fill_(min(options.no_repeat_ngram_size or steps, steps) - 1)
+        state.temperature.fill_(self.temperature)
+        if self.temperature:
+            draws = np.random.default_rng((options.seed, self.attempt, self.seed)).random((steps, self.width))
+            state.draws.copy_(torch.from_numpy(draws).T)
+        state.max_tokens.fill_(self.max_tokens)
+        state.max_finished.fill_(round(self.width * options.patience))
+        for column in (state.step, state.finished, state.phase, state.earliest_timestamp, state.matches):
+            column.zero_()
+        state.running.fill_(True)
+        state.history.fill_(self.rules.vocabulary.size)
+        state.sum_logprobs.fill_(-math.inf)
+        state.sum_logprobs[0] = 0  # All beams start alike, so one stands for them.
+
+    def result(self, hypotheses: list[Hypothesis], no_speech_prob: float) -> Result:
+        """The best of this attempt's `hypotheses`."""
+        rules, best = self.rules, max(hypotheses, key=self._rank)
         if math.isnan(best.logprob):
             raise ModelError(
-                f"The model's output is not finite in {self.runtime.options.dtype}. "
+                f"The model's output is not finite in {rules.runtime.options.dtype}. "
                 "Its weights or the features hold NaN, or it overflows; dtype='fp32' has the widest range."
             )
-        text = self.vocabulary.decode(best.tokens).strip().encode()
+        text = rules.vocabulary.decode(best.tokens).strip().encode()
         result = Result(
             tokens=best.tokens,
-            ended=len(best.tokens) < limit,
-            temperature=float(temperature),
+            ended=len(best.tokens) < self.max_tokens,
+            temperature=self.temperature,
             avg_logprob=best.logprob / (len(best.tokens) + 1),
             compression_ratio=len(text) / len(zlib.compress(text)),
             no_speech_prob=no_speech_prob,
         )
         # A loop also runs to the limit, and a limit that the user set is meant.
-        full = not result.ended and self.options.max_new_tokens is None
-        return replace(result, overflowed=full and not self._needs_retry(result))
+        full = not result.ended and rules.options.max_new_tokens is None
+        return replace(result, overflowed=full and not rules.needs_fallback(result))
+
+    def falls_back(self, result: Result) -> bool:
+        """Whether another attempt should follow `result`."""
+        return self.attempt + 1 < len(self.rules.options.temperatures) and self.rules.needs_fallback(result)
+
+    def _rank(self, hypothesis: Hypothesis) -> float:
+        length, alpha = len(hypothesis.tokens), self.rules.options.length_penalty
+        return hypothesis.logprob / (max(length, 1) if alpha is None else ((5 + length) / 6) ** alpha)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.engine.runtime import Decoding
-from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.engine.search import Reread, Rules
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP
 from shardwright.speech.transcript import Segment, Word
 
 _OPENING = "\"'“¿([{-"
@@ -35,12 +34,9 @@ class _Span:
 
 def add_words(
     segments: list[Segment],
-    decoding: Decoding,
-    vocabulary: Vocabulary,
-    heads: Sequence[tuple[int, int]],
-    positions: int,
+    reread: Reread,
+    rules: Rules,
     language: str,
-    task: str,
     window: tuple[float, float],
     last_speech: float,
 ) -> list[Segment]:
@@ -48,19 +44,17 @@ def add_words(
 
     Args:
         segments: At least one, each with text.
-        decoding: The caches of that window alone.
-        vocabulary: The model's tokens.
-        heads: The cross-attention heads that follow the speech, as (layer, head).
-        positions: The most tokens that the decoder holds.
+        reread: Runs the decoder on that window.
+        rules: The model, and the options.
         language: The spoken language.
-        task: What the model was asked to do.
         window: When the window's audio starts and ends.
         last_speech: When the last word before it ended.
     """
+    vocabulary, task = rules.vocabulary, str(rules.options.task)
     texts = [vocabulary.text_tokens(segment.tokens) for segment in segments]
     tokens, prompt = list(itertools.chain(*texts)), vocabulary.prompt(language, task, timestamps=False)
     frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
-    onsets, probabilities = _align(decoding, prompt, tokens, vocabulary.end, heads, frames, positions)
+    onsets, probabilities = _align(reread, rules, prompt, tokens, frames)
     times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
 
     groups, first = [], 0
@@ -91,32 +85,28 @@ def add_words(
 
 
 def _align(
-    decoding: Decoding,
-    prompt: list[int],
-    tokens: list[int],
-    end: int,
-    heads: Sequence[tuple[int, int]],
-    frames: int,
-    positions: int,
+    reread: Reread, rules: Rules, prompt: list[int], tokens: list[int], frames: int
 ) -> tuple[list[int], list[float]]:
     """The frame at which each token starts, the end token included, and each token's probability."""
-    decoding.reset()
+    vocabulary = rules.vocabulary
     # Nothing is predicted from the end token, so it is left out where the text fills the decoder.
-    logits, scores = decoding.feed(torch.tensor([[*prompt, *tokens, end][:positions]]), heads)
-    assert scores is not None
+    logits, scores = reread([*prompt, *tokens, vocabulary.end][: rules.runtime.shape.text_positions], rules.heads)
     predicting = slice(len(prompt) - 1, len(prompt) + len(tokens))
-    text_logits = logits[0, predicting][:-1, :end]
-    chosen = text_logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    logits = logits[predicting][:-1]
+    chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    text_logits = logits[:, : vocabulary.end]
+    if vocabulary.added_text:
+        text_logits = torch.cat([text_logits, logits[:, vocabulary.added_text]], 1)
     peak = text_logits.amax(1)
     probabilities = (chosen - peak).exp() / text_logits.sub_(peak[:, None]).exp_().sum(1)
 
     affinity = scores.new_zeros(len(tokens) + 1, min(frames, scores.shape[-1]))
-    for head in scores[0]:
+    for head in scores:
         attention = head[:, :frames].softmax(1)
         centred = attention - attention.mean(0)
         spread = centred.square().mean(0).sqrt().clamp_(min=1e-30)
         affinity += median_of_seven(centred[predicting] / spread)
-    return first_columns(-affinity.cpu().double().numpy()), probabilities.tolist()
+    return dtw_onsets(-affinity.cpu().double().numpy()), probabilities.tolist()
 
 
 def median_of_seven(rows: Tensor) -> Tensor:
@@ -130,8 +120,8 @@ def median_of_seven(rows: Tensor) -> Tensor:
     return values[3]
 
 
-def first_columns(costs: np.ndarray) -> list[int]:
-    """Where the cheapest path through `costs` enters each row, moving right, down or diagonally between corners."""
+def dtw_onsets(costs: np.ndarray) -> list[int]:
+    """Dynamic time warping (DTW): where the cheapest path between the corners of `costs` enters each row."""
     rows, columns = costs.shape
     total = np.full((rows + 1, columns + 1), np.inf)
     total[0, 0] = 0

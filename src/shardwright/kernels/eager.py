@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.inference import Kernels, merge_heads, split_heads, token_slots
+from shardwright.kernels.inference import Kernels, MergedKeys, merge_heads, split_heads, token_slots
 from shardwright.kernels.processor import can_run
 from shardwright.kernels.weight import Weight, pack_nibbles
 
@@ -91,17 +91,6 @@ class _Int4:
         return replace(self.weight, data=pack_nibbles(nibbles[: self.weight.outputs].to(torch.uint8)))
 
 
-def _dense_in_blocks(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """As `Weight.dense`. A whole fp32 copy on the way would cost thousands of page faults at each call."""
-    if weight.scale is None or dtype == torch.float32:
-        return weight.dense(dtype)
-    matrix, step = torch.empty(weight.outputs, weight.inputs, dtype=dtype), max(2**18 // weight.inputs, 1)
-    for first in range(0, weight.outputs, step):
-        rows = slice(first, first + step)
-        matrix[rows] = weight.rows(rows).dense(torch.float32)
-    return matrix
-
-
 Prepared = Weight | _Int8 | _Int8Weights | _Int4
 
 
@@ -131,12 +120,14 @@ class EagerKernels(Kernels):
 
     def product(self, x: Tensor, weight: Prepared) -> Tensor:
         if isinstance(weight, Weight):
-            return F.linear(x, _dense_in_blocks(weight, x.dtype), weight.bias)
+            return super().product(x, weight)
         return weight(x.reshape(-1, x.shape[-1])).to(x.dtype).view(*x.shape[:-1], -1)
 
-    def attention(self, qkv: Tensor, heads: int, queries_at_once: int | None = None) -> Tensor:
+    def attention(
+        self, qkv: Tensor, heads: int, queries_at_once: int | None = None, key_bias: Tensor | None = None
+    ) -> Tensor:
         if self.dtype != torch.bfloat16:
-            return super().attention(qkv, heads, queries_at_once)
+            return super().attention(qkv, heads, queries_at_once, key_bias)
         # In bf16, two products and a softmax for each head take half the time of torch's fused attention.
         q, k, v = split_heads(qkv, 3, heads).unbind(1)
         q, size = q * q.shape[-1] ** -0.5, min(queries_at_once or q.shape[2], q.shape[2])
@@ -145,6 +136,8 @@ class EagerKernels(Kernels):
             for head in range(heads):
                 for part, target in zip(q[window, head].split(size), out[window, head].split(size), strict=True):
                     scores = torch.mm(part, k[window, head].T, out=room[: len(part)])
+                    if key_bias is not None:
+                        scores += key_bias
                     torch.mm(torch.softmax(scores, 1, out=scores), v[window, head], out=target)
         return merge_heads(out)
 
@@ -166,12 +159,21 @@ class EagerKernels(Kernels):
             first += run
         return merge_heads(parts[0] if len(parts) == 1 else torch.cat(parts))
 
-    def cross_attention(self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor) -> Tensor:
+    def fill_cross_cache(self, kv: Tensor, cache: Tensor, heads: int) -> None:
+        cache[..., : kv.shape[1], :] = split_heads(kv, 2, heads)
+
+    def cross_attention(
+        self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor, merged: MergedKeys | None = None
+    ) -> Tensor:
         width = cache.shape[-1]
         queries = (q * width**-0.5).view(len(cache), -1, heads, width).transpose(1, 2)
         out = torch.zeros(len(cache), queries.shape[2], heads, width, dtype=self.dtype)
         for window, wanted in enumerate(active.tolist()):
             if wanted:
-                keys, values = cache[window]
-                out[window] = torch.bmm(torch.bmm(queries[window], keys.mT).softmax(2), values).transpose(0, 1)
+                length = positions if merged is None else int(merged.lengths[window])
+                keys, values = cache[window, :, :, :length]
+                scores = torch.bmm(queries[window], keys.mT)
+                if merged is not None:
+                    scores += merged.bias[window, :length]
+                out[window] = torch.bmm(scores.softmax(2), values).transpose(0, 1)
         return out.view(q.shape)

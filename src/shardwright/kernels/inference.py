@@ -7,7 +7,7 @@ tensor on the host, so they run on any device, under CUDA graphs and through `to
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,18 @@ from shardwright.kernels.weight import Weight
 
 NORM_EPSILON = 1e-5
 FP16_LIMIT = torch.finfo(torch.float16).max - 1000
+
+
+class MergedKeys(NamedTuple):
+    """For cross caches that are filled to different lengths, and whose keys may each stand for several.
+
+    Attributes:
+        lengths: int64 `[windows]`.
+        bias: fp32 `[windows, positions]`, added to the scores. It is -inf past a window's length.
+    """
+
+    lengths: Tensor
+    bias: Tensor
 
 
 class Kernels:
@@ -76,10 +88,13 @@ class Kernels:
         words = self.restore(table).rows(tokens.flatten()).dense(self.activations).unflatten(0, tokens.shape)
         return words + positions[token_slots(starts, tokens.shape[1], len(positions))]
 
-    def attention(self, qkv: Tensor, heads: int, queries_at_once: int | None = None) -> Tensor:
-        """Unmasked self-attention: `[windows, n, 3 * width]` to `[windows, n, width]`."""
+    def attention(
+        self, qkv: Tensor, heads: int, queries_at_once: int | None = None, key_bias: Tensor | None = None
+    ) -> Tensor:
+        """Self-attention: `[windows, n, 3 * width]` to `[windows, n, width]`. fp32 `key_bias [n]` adds to the scores."""
         q, k, v = split_heads(qkv, 3, heads).unbind(1)
-        parts = [F.scaled_dot_product_attention(part, k, v) for part in q.split(queries_at_once or q.shape[2], 2)]
+        bias = None if key_bias is None else key_bias.to(q.dtype)[None]
+        parts = [F.scaled_dot_product_attention(part, k, v, bias) for part in q.split(queries_at_once or q.shape[2], 2)]
         return merge_heads(parts[0] if len(parts) == 1 else torch.cat(parts, 2))
 
     def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
@@ -107,16 +122,20 @@ class Kernels:
         return torch.zeros(windows, 2, heads, positions, width, dtype=self.dtype, device=device)
 
     def fill_cross_cache(self, kv: Tensor, cache: Tensor, heads: int) -> None:
-        """Store `kv [windows, positions, 2 * width]`."""
-        cache.copy_(split_heads(kv, 2, heads))
+        """Store `kv [windows, n, 2 * width]`, where `n` is at most the cache's positions."""
+        unused = cache.shape[3] - kv.shape[1]
+        cache.copy_(split_heads(F.pad(kv, (0, 0, 0, unused)) if unused else kv, 2, heads))
 
-    def cross_attention(self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor) -> Tensor:
+    def cross_attention(
+        self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor, merged: MergedKeys | None = None
+    ) -> Tensor:
         """Attend from `q [windows * beams, n, width]` to each window's cache, which its beams share.
 
         A backend may skip the windows where `active [windows]` is false, and give their rows any finite value.
         """
         queries = split_heads(q.reshape(len(cache), -1, q.shape[-1]), 1, heads)[:, 0]
-        return merge_heads(F.scaled_dot_product_attention(queries, cache[:, 0], cache[:, 1])).reshape(q.shape)
+        bias = None if merged is None else merged.bias.to(q.dtype)[:, None, None]
+        return merge_heads(F.scaled_dot_product_attention(queries, cache[:, 0], cache[:, 1], bias)).reshape(q.shape)
 
 
 def token_slots(starts: Tensor, count: int, slots: int) -> Tensor:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import queue
 import sys
-import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.silence import FRAME, last_pause, loud, silences, sounding
-
-T = TypeVar("T")
 
 _MARGIN = SAMPLE_RATE // 2  # Kept on either side of a silence that is left out.
 _LONGEST_LEAD = SAMPLE_RATE * 3 // 2  # A window's first timestamp is at most 1 s, so a longer lead would be mistimed.
@@ -37,78 +32,92 @@ class Window:
         return self.start + len(self.samples)
 
 
-class Tape:
-    """Audio that is read forwards only.
+class WindowCutter:
+    """Takes audio as it arrives, and cuts it into windows, forwards only.
 
     Args:
-        blocks: The samples.
         size: The most samples in a window.
         gate: Leave long silences out.
         at_pauses: End a window at a pause, if audio follows it.
         clips: Seconds at which the parts to read start and end, in turn. Empty for all.
         origin: The index in the recording of the first sample.
+
+    Attributes:
+        seek: Where the next window may start. After a window it is that window's end; set it to hear a part again.
+        complete: Set it when no more audio will come.
     """
 
-    def __init__(
-        self,
-        blocks: Iterator[np.ndarray],
-        size: int,
-        *,
-        gate: bool,
-        at_pauses: bool,
-        clips: Sequence[float] = (),
-        origin: int = 0,
-    ) -> None:
-        self._blocks, self._size, self._gate, self._at_pauses = blocks, size, gate, at_pauses
+    def __init__(self, size: int, *, gate: bool, at_pauses: bool, clips: Sequence[float] = (), origin: int = 0) -> None:
+        self.seek = origin
+        self.complete = False
+        self._size = size
+        self._gate = gate
+        self._at_pauses = at_pauses
         edges = [round(seconds * SAMPLE_RATE) for seconds in clips] or [origin]
         self._clips = list(itertools.zip_longest(edges[::2], edges[1::2], fillvalue=sys.maxsize))
-        self._held = Window(origin, np.empty(0, np.float32))
+        self._blocks: deque[np.ndarray] = deque()
+        self._first = self._end = origin
 
     @property
     def length(self) -> int:
-        """How far the recording has been read, up to the end of the last clip."""
-        return min(self._held.end, self._clips[-1][1])
+        """How much audio has come, up to the end of the last clip."""
+        return min(self._end, self._clips[-1][1])
 
-    def window(self, seek: int) -> Window | None:
-        """The first window at or after the sample `seek`, which may not go back. None if nothing is left."""
+    @property
+    def ahead(self) -> int:
+        """The samples held from the next window's start on."""
+        return self._end - self._span()[0]
+
+    @property
+    def needs_audio(self) -> bool:
+        """Whether the next cut must wait for more. One sample past a window shows whether audio follows it."""
+        start, stop = self._span()
+        return not self.complete and start < stop and self._end < min(start + self._size + 1, stop)
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether no window is left."""
+        start, stop = self._span()
+        return start >= stop or (self.complete and start >= self._end)
+
+    def append(self, samples: np.ndarray) -> None:
+        """Take the next samples. Those that no window can need any more are let go."""
+        self._blocks.append(samples)
+        self._end += len(samples)
+        while self._blocks and self._first + len(self._blocks[0]) <= self._span()[0] - _CONTEXT:
+            self._first += len(self._blocks.popleft())
+
+    def cut(self) -> Window | None:
+        """The next window, or None if it only passed over some silence. It must not need audio, nor be exhausted."""
+        seek, stop = self._span()
+        before, samples = self._read(seek, min(seek + self._size + 1, stop))
+        samples, more = samples[: self._size], len(samples) > self._size
+        gaps = _gaps(before, samples) if self._gate else []
+        lead = gaps.pop(0)[1] if gaps and gaps[0][0] == 0 else 0
+        if lead > _LONGEST_LEAD or lead >= len(samples):
+            self.seek = seek + (len(samples) if lead >= len(samples) and not more else max(lead - _MARGIN, lead // 2))
+            return None
+        if cuts := [begin + _MARGIN for begin, end in gaps if end - begin >= _LONGEST_GAP]:
+            samples = samples[: cuts[0]]
+        elif more and self._at_pauses:
+            samples = samples[: last_pause(samples)]
+        self.seek = seek + len(samples)
+        return Window(seek, samples)
+
+    def _span(self) -> tuple[int, int]:
+        """What is left of the clip that `seek` is in or before. It is empty after the last."""
         for start, stop in self._clips:
-            seek = max(seek, start)
-            while seek < stop:
-                # One sample more shows whether audio follows the window.
-                before, samples = self._read(seek, min(seek + self._size + 1, stop))
-                samples, more = samples[: self._size], len(samples) > self._size
-                if not len(samples):
-                    return None
-                gaps = _gaps(before, samples) if self._gate else []
-                lead = gaps.pop(0)[1] if gaps and gaps[0][0] == 0 else 0
-                if lead >= len(samples) and not more:
-                    seek += len(samples)
-                elif lead > _LONGEST_LEAD or lead >= len(samples):
-                    seek += max(lead - _MARGIN, lead // 2)
-                elif cuts := [begin + _MARGIN for begin, end in gaps if end - begin >= _LONGEST_GAP]:
-                    return Window(seek, samples[: cuts[0]])
-                else:
-                    return Window(seek, samples[: last_pause(samples)] if more and self._at_pauses else samples)
-        return None
-
-    def pieces(self) -> Generator[Window, None, None]:
-        """All windows, each starting where the last one ended."""
-        seek = 0
-        while window := self.window(seek):
-            seek = window.end
-            yield window
+            if max(self.seek, start) < stop:
+                return max(self.seek, start), stop
+        return self.seek, self.seek
 
     def _read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Whole frames just before `start`, and the samples from there to `stop`. Earlier ones are let go."""
-        first, end, blocks = self._held.start, self._held.end, [self._held.samples]
-        while end < stop and (block := next(self._blocks, None)) is not None:
-            if end <= start - _CONTEXT:
-                first, blocks = end, []
-            blocks.append(block)
-            end += len(block)
-        keep = min(start - min(_CONTEXT, start - first) // FRAME * FRAME, end)
-        self._held = Window(keep, np.concatenate(blocks)[keep - first :])
-        return self._held.samples[: start - keep], self._held.samples[start - keep : stop - keep]
+        """Whole frames just before `start`, and the samples from there to `stop`."""
+        keep = start - min(_CONTEXT, start - self._first) // FRAME * FRAME
+        held = np.concatenate(self._blocks)[keep - self._first :]
+        self._blocks = deque([held])
+        self._first = keep
+        return held[: start - keep], held[start - keep : stop - keep]
 
 
 def _gaps(before: np.ndarray, samples: np.ndarray) -> list[tuple[int, int]]:
@@ -119,39 +128,3 @@ def _gaps(before: np.ndarray, samples: np.ndarray) -> list[tuple[int, int]]:
     return silences(sounding(np.append(before, samples))[len(before) // FRAME :])
 
 
-class ReadAhead(Generic[T]):
-    """An iterator that a thread keeps up to `depth` items ahead, so that audio is decoded while the model works."""
-
-    def __init__(self, items: Generator[T, None, None], depth: int) -> None:
-        self._ready: queue.Queue[T | BaseException] = queue.Queue(max(depth, 2))
-        self._closed = False
-        self._thread = threading.Thread(target=self._fill, args=(items,), name="shardwright-audio", daemon=True)
-        self._thread.start()
-
-    def _fill(self, items: Generator[T, None, None]) -> None:
-        try:
-            with contextlib.closing(items):
-                for item in items:
-                    self._ready.put(item)
-                    if self._closed:
-                        return
-            self._ready.put(StopIteration())
-        except BaseException as error:  # Raised in the reader's thread, in its turn.
-            self._ready.put(error)
-
-    def __iter__(self) -> ReadAhead[T]:
-        return self
-
-    def __next__(self) -> T:
-        item = StopIteration() if self._closed else self._ready.get()
-        if isinstance(item, BaseException):
-            self._closed = True
-            raise item
-        return item
-
-    def close(self) -> None:
-        """Stop reading, and let go of what was read."""
-        self._closed = True
-        while not self._ready.empty():
-            self._ready.get()
-        self._thread.join(timeout=1)  # It may be waiting on a pipe that never delivers.

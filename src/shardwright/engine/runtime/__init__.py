@@ -1,8 +1,9 @@
-"""Whisper below the search: weights, the encoder, the decoder's caches and step, and export folders."""
+"""Whisper below the search: weights, the encoder, the decoder's KV caches and step, and export folders."""
 
-from shardwright.engine.runtime.decoding import Chooser, Decoding
 from shardwright.engine.runtime.options import RuntimeOptions
+from shardwright.engine.runtime.padding import Encoded
 from shardwright.engine.runtime.runtime import Runtime
 from shardwright.engine.runtime.shape import Shape
+from shardwright.engine.runtime.slots import Slots
 
-__all__ = ["Chooser", "Decoding", "Runtime", "RuntimeOptions", "Shape"]
+__all__ = ["Encoded", "Runtime", "RuntimeOptions", "Shape", "Slots"]

@@ -196,8 +196,13 @@ def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tenso
         return torch.stack([step(weights, row, torch.full_like(row, i), cache, cross) for i, row in enumerate(batch)])
 
     def run_engine(engine: Runtime) -> Tensor:
-        decoding = engine.start(engine.encode(features))
-        return torch.stack([decoding.step(token).clone() for token in tokens])
+        slots, steps = engine.slots(), []
+        slots.add(engine.encode(features))
+        with torch.inference_mode():
+            for token in tokens:
+                slots.tokens[0] = token
+                steps.append(slots.step()[0].clone())
+        return torch.stack(steps)
 
     def load_program(file: str) -> Callable[..., Any]:
         with (stage / file).open("rb") as stream:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwright.engine.runtime.padding import Groups
 from shardwright.engine.runtime.ranks import Ranks
 from shardwright.engine.runtime.shape import Shape
-from shardwright.kernels.inference import Kernels, split_heads
+from shardwright.kernels.inference import Kernels, MergedKeys, split_heads
 
 
 @dataclass(frozen=True)
 class Caches:
     """What a pass of the decoder reads and writes. `Kernels` gives each tensor's layout."""
 
-    own: Sequence[Tensor]
-    cross: Sequence[Tensor]
+    self_kv: Sequence[Tensor]
+    cross_kv: Sequence[Tensor]
     starts: Tensor
     origins: Tensor | None
     active: Tensor
+    merged: MergedKeys | None = None
 
 
 @dataclass(frozen=True)
@@ -51,18 +54,40 @@ class _Side:
 class Encoder(_Side):
     """Log-mel windows to the positions that the decoder attends to."""
 
-    def __call__(self, features: Tensor) -> Tensor:
-        """`[windows, mel_bins, frames]` to `[windows, audio_positions, width]`."""
+    def __call__(self, features: Tensor, groups: Groups | None = None) -> Tensor:
+        """`[windows, mel_bins, frames]` to `[windows, n, width]`: a state for each position, or each of `groups`."""
+        kernels, heads = self.kernels, len(self.ranks.portion(self.shape.encoder_heads))
+        if groups is None:
+            x, key_bias = self._convolve(features, self.weights["positions"].data), None
+        else:
+            x, key_bias = self._merge(features, groups)
+        for layer in range(self.shape.encoder_layers):
+            attended = kernels.attention(self._project(x, layer, "self", "qkv"), heads, self.slice_size, key_bias)
+            x = self._mlp(self._add(x, attended, f"{layer}.self_out"), layer)
+        return kernels.norm(x, self.weights["norm"])
+
+    def _convolve(self, features: Tensor, positions: Tensor | None = None) -> Tensor:
         kernels, weights = self.kernels, self.weights
-        heads = len(self.ranks.portion(self.shape.encoder_heads))
         x = features.transpose(1, 2).to(kernels.activations)
         x = kernels.linear(_neighbours(x, 1), weights["conv1"], gelu=True)
-        positions = weights["positions"].data.expand(len(x), -1, -1)
-        x = kernels.linear(_neighbours(x, 2), weights["conv2"], gelu=True, add=positions)
-        for layer in range(self.shape.encoder_layers):
-            attended = kernels.attention(self._project(x, layer, "self", "qkv"), heads, self.slice_size)
-            x = self._mlp(self._add(x, attended, f"{layer}.self_out"), layer)
-        return kernels.norm(x, weights["norm"])
+        add = None if positions is None else positions.expand(len(x), -1, -1)
+        return kernels.linear(_neighbours(x, 2), weights["conv2"], gelu=True, add=add)
+
+    def _merge(self, features: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
+        """The mean of each group's inputs, and the bias of its key."""
+        # In the padding the convolutions give one constant row, so the merged stretch is left out of their input.
+        x = self._convolve(features[..., : 2 * (groups.head + groups.tail)])
+        head, tail = x.split([groups.head, groups.tail], 1)
+        table, sizes = self.weights["positions"].data, groups.sizes(x.device)
+        merged = sizes[groups.head : -groups.tail]
+        sums = self._summed_positions[sizes.cumsum(0)[groups.head - 1 : -groups.tail] - 1]
+        means = (sums.diff(dim=0) / merged[:, None]).to(x.dtype)
+        parts = [head + table[: groups.head], head[:, -1:] + means, tail + table[-groups.tail :]]
+        return torch.cat(parts, 1), sizes.log()
+
+    @functools.cached_property
+    def _summed_positions(self) -> Tensor:
+        return self.weights["positions"].data.cumsum(0, dtype=torch.float32)
 
 
 class Decoder(_Side):
@@ -82,14 +107,16 @@ class Decoder(_Side):
     def __call__(self, tokens: Tensor, caches: Caches, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
         """`[rows, n]` to `[rows, n, width]`. `watch` sees each layer's cross-attention queries."""
         kernels = self.kernels
+        heads = len(self.heads)
+        positions = self.shape.audio_positions
         x = self._embed(tokens, caches.starts)
-        for layer, (own, cross) in enumerate(zip(caches.own, caches.cross, strict=True)):
+        for layer, (self_kv, cross_kv) in enumerate(zip(caches.self_kv, caches.cross_kv, strict=True)):
             qkv = self._project(x, layer, "self", "qkv")
-            x = self._add(x, kernels.self_attention(qkv, own, caches.starts, caches.origins), f"{layer}.self_out")
+            x = self._add(x, kernels.self_attention(qkv, self_kv, caches.starts, caches.origins), f"{layer}.self_out")
             q = self._project(x, layer, "cross", "q")
             if watch is not None:
                 watch(layer, q)
-            attended = kernels.cross_attention(q, cross, len(self.heads), self.shape.audio_positions, caches.active)
+            attended = kernels.cross_attention(q, cross_kv, heads, positions, caches.active, caches.merged)
             x = self._mlp(self._add(x, attended, f"{layer}.cross_out"), layer)
         return x
 
@@ -111,15 +138,15 @@ class Decoder(_Side):
                 ours[..., start : start + size] = kernels.linear(x, piece, norm=norm)
         return self.ranks.sum(logits)
 
-    def cross_scores(self, layer: int, q: Tensor, encoded: Tensor, heads: Sequence[int]) -> Tensor:
-        """Scaled scores before the softmax, fp32 `[windows, len(heads), n, audio_positions]`."""
-        kv = self.kernels.linear(encoded, self.weights[f"{layer}.cross_kv"])
-        queries, keys = split_heads(q, 1, len(self.heads))[:, 0], split_heads(kv, 2, len(self.heads))[:, 0]
-        scores = q.new_zeros(len(q), len(heads), q.shape[1], kv.shape[1], dtype=torch.float32)
+    def cross_scores(self, layer: int, q: Tensor, states: Tensor, heads: Sequence[int]) -> Tensor:
+        """One window's scaled scores before the softmax and any bias, fp32 `[rows, len(heads), n, len(states)]`."""
+        kv = self.kernels.linear(states[None].to(q), self.weights[f"{layer}.cross_kv"])
+        queries, keys = split_heads(q, 1, len(self.heads))[:, 0], split_heads(kv, 2, len(self.heads))[0, 0]
+        scores = q.new_zeros(len(q), len(heads), q.shape[1], len(states), dtype=torch.float32)
         for index, head in enumerate(heads):
             if head in self.heads:
                 ours = head - self.heads.start
-                scores[:, index] = queries[:, ours].float() @ keys[:, ours].float().mT * keys.shape[-1] ** -0.5
+                scores[:, index] = queries[:, ours].float() @ keys[ours].float().mT * keys.shape[-1] ** -0.5
         return self.ranks.sum(scores)
 
     def _embed(self, tokens: Tensor, starts: Tensor) -> Tensor:

@@ -24,7 +24,8 @@ class RuntimeOptions:
         quantize: "int8" or "int4" weights. Lossy.
         quantize_scope: "decoder" or "all". None is "all" for int8 and "decoder" for int4.
         group_size: The int4 weights that share a scale: 16, 32, 64 or 128. None is 32.
-        compile: Run on kernels built for this machine, once, and kept in the user's cache folder.
+        merge_padding: Merge the positions of a short window's padding. Lossy. None is on for quantised weights.
+        compile: Run on our own kernels. None is wherever they can be used on a CPU, and not on a GPU.
         cuda_graphs: On a GPU, replay each step as a CUDA graph.
         tp: Ranks that split each layer. None is all of torchrun's ranks; 1 gives each rank a whole model.
         attention_slice: Bound memory by attending from this many of the encoder's positions at a time.
@@ -40,7 +41,8 @@ class RuntimeOptions:
     quantize: str | None = None
     quantize_scope: str | None = None
     group_size: int | None = None
-    compile: bool = False
+    merge_padding: bool | None = None
+    compile: bool | None = None
     cuda_graphs: bool = True
     tp: int | None = None
     attention_slice: int | None = None
@@ -62,7 +64,9 @@ class RuntimeOptions:
         for name, values in choices.items():
             if getattr(self, name) is not None:
                 require_choice(name, getattr(self, name), values)
-        for name in ("compile", "cuda_graphs", "trust_compiled"):
+        for name in ("merge_padding", "compile"):
+            require_choice(name, getattr(self, name), (True, False, None))
+        for name in ("cuda_graphs", "trust_compiled"):
             require_choice(name, getattr(self, name), (True, False))
         for name in ("tp", "group_size", "attention_slice", "vocabulary_slice"):
             if getattr(self, name) is not None:

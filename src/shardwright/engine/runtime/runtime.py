@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import logging
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,14 @@ import torch
 from torch import Tensor
 
 from shardwright.engine.runtime import weights
-from shardwright.engine.runtime.decoding import Decoding
-from shardwright.engine.runtime.graphs import bucket_size
 from shardwright.engine.runtime.loading import Source, open_live, open_saved
 from shardwright.engine.runtime.network import Decoder, Encoder
 from shardwright.engine.runtime.options import RuntimeOptions
+from shardwright.engine.runtime.padding import Encoded, Groups, grouping_for, sound_positions
 from shardwright.engine.runtime.placement import choose_kernels
 from shardwright.engine.runtime.ranks import Ranks
 from shardwright.engine.runtime.shape import Part, parts
-from shardwright.engine.runtime.workspace import Workspace
+from shardwright.engine.runtime.slots import Slots
 from shardwright.errors import DataError
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.weight import Weight
@@ -39,6 +37,7 @@ class Runtime:
         folder: The folder that was named or fetched. None for a live model.
         files: Where the model's configs and tokenizer are. None for a live model.
         batch_size: The number of windows that an export was made for, else None.
+        grouping: How the padding is merged, if it is.
     """
 
     def __init__(self, source: Source) -> None:
@@ -61,7 +60,8 @@ class Runtime:
             shape, held["encoder"], kernels[self.encoder_device], self.ranks, options.attention_slice
         )
         self.decoder = Decoder(shape, held["decoder"], kernels[self.device], self.ranks, options.vocabulary_slice)
-        self._idle: list[Workspace] = []
+        merging = options.quantize is not None if options.merge_padding is None else options.merge_padding
+        self.grouping = grouping_for(shape) if merging else None
         self._graphed = options.cuda_graphs and self.device.type == "cuda"
         if self._graphed and self.ranks.size > 1:
             self._graphed = False
@@ -85,35 +85,31 @@ class Runtime:
         return cls(open_live(model, options or RuntimeOptions()))
 
     @torch.inference_mode()
-    def encode(self, features: Tensor) -> Tensor:
-        """Log-mel `[windows, mel_bins, frames]`, on any device, to `[windows, audio_positions, width]`."""
+    def encode(self, features: Tensor) -> list[Encoded]:
+        """Run the encoder on log-mel windows `[windows, mel_bins, frames]`, which may be on any device."""
+        self.check_features(features)
+        features = features.to(self.encoder_device, non_blocking=self.encoder_device.type == "cuda")
+        layouts: list[Groups | None] = [None] * len(features)
+        if self.grouping is not None:
+            layouts = [self.grouping.groups(sound, self.shape.audio_positions) for sound in sound_positions(features)]
+        # On a CPU one window already fills the cores, and its activations stay in cache.
+        most = 1 if self.encoder_device.type == "cpu" else self.batch_size or len(features)
+        encoded: list[Encoded] = []
+        for groups, alike in itertools.groupby(layouts):
+            sizes = None if groups is None else groups.sizes(self.device)
+            for batch in features[len(encoded) : len(encoded) + len(list(alike))].split(most):
+                states = self.encoder(batch, groups).to(self.device, self.decoder.kernels.activations)
+                encoded += [Encoded(window, sizes) for window in states]
+        return encoded
+
+    def check_features(self, features: Tensor) -> None:
+        """Refuse what `encode` cannot take."""
         size = (self.shape.mel_bins, 2 * self.shape.audio_positions)
         if features.dim() != 3 or features.shape[1:] != size or not len(features):
             raise DataError(
                 f"Features must have the shape [windows, {size[0]}, {size[1]}], not {list(features.shape)}."
             )
-        features = features.to(self.encoder_device, non_blocking=self.encoder_device.type == "cuda")
-        # On a CPU one window already fills the cores, and its activations stay in cache.
-        batches = features.split(1 if self.encoder_device.type == "cpu" else self.batch_size or len(features))
-        encoded = [self.encoder(batch).to(self.device, self.decoder.kernels.activations) for batch in batches]
-        return encoded[0] if len(encoded) == 1 else torch.cat(encoded)
 
-    @torch.inference_mode()
-    def start(self, encoded: Tensor) -> Decoding:
-        """Fill the cross cache from `encode`'s result. The buffers are used again once the `Decoding` is dropped."""
-        size = (self.shape.audio_positions, self.shape.width)
-        if encoded.dim() != 3 or encoded.shape[1:] != size or not len(encoded):
-            raise DataError(f"The encoder's output must be [windows, {size[0]}, {size[1]}], not {list(encoded.shape)}.")
-        bucket = bucket_size(len(encoded)) if self._graphed else len(encoded)
-        space = self._reuse(bucket) or Workspace(self.decoder, self.device, bucket, self._graphed)
-        decoding = Decoding(space, encoded.to(self.device, self.decoder.kernels.activations), bucket)
-        weakref.finalize(decoding, self._idle.append, space)
-        return decoding
-
-    def _reuse(self, windows: int) -> Workspace | None:
-        """Take the idle buffers that hold `windows`. Smaller ones met on the way are freed."""
-        with contextlib.suppress(IndexError):
-            while True:
-                if (space := self._idle.pop()).windows >= windows:
-                    return space
-        return None
+    def slots(self, beams: int = 1) -> Slots:
+        """New, empty KV caches for windows with `beams` rows of text each."""
+        return Slots(self.decoder, self.device, beams, self.grouping is not None, self._graphed)

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwright.kernels.inference import MergedKeys
+
 _KEYS = 64
 _QUERIES = 16  # The fewest rows that a tensor-core product takes.
 _BUSY_PROGRAMS = 256  # About two for each multiprocessor of a large GPU.
@@ -60,6 +62,8 @@ def _cross_attention_kernel(
     q: tl.tensor,
     cache: tl.tensor,
     active: tl.tensor,
+    lengths: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     levels: tl.tensor,
     queries: int,
@@ -77,8 +81,9 @@ def _cross_attention_kernel(
     vector, asked = (window * queries + query) * HEADS + head, (query < queries)[:, None] & (d < WIDTH)
     asking = tl.load(q + vector[:, None] * WIDTH + d, asked, 0.0)
     keys = cache + (window * 2 * HEADS + head) * POSITIONS * WIDTH
-    wanted = tl.load(active + window) != 0
-    end = tl.where(wanted, tl.minimum((part + 1) * SPAN, POSITIONS), 0)
+    length = POSITIONS if lengths is None else tl.load(lengths + window).to(tl.int32)
+    wanted = (tl.load(active + window) != 0) & (part * SPAN < length)
+    end = tl.where(wanted, tl.minimum((part + 1) * SPAN, length), 0)
 
     peak = tl.full((BLOCK_Q,), -float("inf"), tl.float32)
     total, sums = tl.zeros((BLOCK_Q,), tl.float32), tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
@@ -86,6 +91,8 @@ def _cross_attention_kernel(
         position = first + tl.arange(0, BLOCK_S)
         at, inside = keys + position[:, None] * WIDTH + d, (position < end)[:, None] & (d < WIDTH)
         scores = tl.dot(asking, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee") * WIDTH**-0.5
+        if bias is not None:
+            scores += tl.load(bias + window * POSITIONS + position, position < end, 0.0)[None, :]
         scores = tl.where((position < end)[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
@@ -95,7 +102,7 @@ def _cross_attention_kernel(
     total, vector = tl.where(wanted, total, 1.0), vector * tl.num_programs(2) + part
     tl.store(out + vector[:, None] * WIDTH + d, (sums / total[:, None]).to(out.dtype.element_ty), asked)
     if levels is not None:
-        tl.store(levels + vector, tl.where(wanted, peak + tl.log(total), 0.0), query < queries)
+        tl.store(levels + vector, tl.where(wanted, peak + tl.log(total), -1e30), query < queries)
 
 
 @triton.jit
@@ -131,7 +138,7 @@ def self_attention(qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor |
     return out
 
 
-def cross_attention(q: Tensor, cache: Tensor, active: Tensor) -> Tensor:
+def cross_attention(q: Tensor, cache: Tensor, active: Tensor, merged: MergedKeys | None = None) -> Tensor:
     """`Kernels.cross_attention`, for contiguous tensors. A small batch is split by position, to fill the GPU."""
     windows, _, heads, positions, width = cache.shape
     out, vectors = torch.empty_like(q), q.numel() // width
@@ -142,8 +149,9 @@ def cross_attention(q: Tensor, cache: Tensor, active: Tensor) -> Tensor:
     parts, levels = out, None
     if count > 1:
         parts, levels = (q.new_empty(vectors, count, size, dtype=torch.float32) for size in (width, 1))
+    tensors = (q, cache, active, *(merged or (None, None)), parts, levels)
     _cross_attention_kernel[(*grid, count)](
-        q, cache, active, parts, levels, queries, heads, positions, width, span, _QUERIES, _padded(width), _KEYS
+        *tensors, queries, heads, positions, width, span, _QUERIES, _padded(width), _KEYS
     )
     if count > 1:
         _merge_kernel[(vectors,)](parts, levels, out, count, width, triton.next_power_of_2(count), _padded(width))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwright.kernels.gpu import attention, linear
-from shardwright.kernels.inference import Kernels
+from shardwright.kernels.inference import Kernels, MergedKeys
 from shardwright.kernels.weight import Weight
 
 # With more rows a floating-point product is left to cuBLAS, and only what follows it is fused.
@@ -44,6 +44,8 @@ class TritonKernels(Kernels):
         with torch.cuda.device_of(qkv):
             return attention.self_attention(qkv.contiguous(), cache, starts.contiguous(), origins)
 
-    def cross_attention(self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor) -> Tensor:
+    def cross_attention(
+        self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor, merged: MergedKeys | None = None
+    ) -> Tensor:
         with torch.cuda.device_of(q):
-            return attention.cross_attention(q.contiguous(), cache.contiguous(), active.contiguous())
+            return attention.cross_attention(q.contiguous(), cache.contiguous(), active.contiguous(), merged)

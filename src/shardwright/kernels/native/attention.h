@@ -4,7 +4,6 @@
 
 template <class T>
 constexpr Kind kind_of = sizeof(T) == 4 ? FP32 : sizeof(T) == 2 ? BF16 : INT8;
-constexpr float LOG2_E = 1.44269504f;
 
 // One head's keys and values as panels: the keys' outputs are positions, and the values' are the head's channels.
 template <class T>
@@ -46,6 +45,7 @@ struct PackHeads {
   const float* kv;  // [windows, positions, keys then values], with rows `stride` apart.
   i64 stride, windows, positions, heads, width;
   Word* cache;
+  i64 head_stride;
 
   template <class T>
   void run() const {
@@ -58,7 +58,7 @@ struct PackHeads {
         for (i64 head = 0; head < heads; head++) {
           const i64 first = panel * PANEL, count = std::min<i64>(PANEL, positions - first);
           const float *keys = kv + (window * positions + first) * stride + head * width, *values = keys + heads * width;
-          Word* to = cache + (window * heads + head) * layout.size;
+          Word* to = cache + (window * heads + head) * head_stride;
           for (i64 p = 0; p < PANEL; p++) {
             for (i64 c = 0; c < width; c += LANES) {
               store((T*)(block + p * key_stride) + c, load(keys + p * stride + c, p < count ? width - c : 0));
@@ -89,7 +89,7 @@ struct PackHeads {
 #pragma omp for schedule(dynamic)
     for (i64 task = 0; task < 2 * windows * heads; task++) {
       const float* keys = kv + task / 2 / heads * positions * stride + task / 2 % heads * width;
-      Word* to = cache + task / 2 * layout.size;
+      Word* to = cache + task / 2 * head_stride;
       task % 2 ? layout.pack_values(keys + heads * width, stride, to) : layout.pack_keys(keys, stride, to);
     }
   }
@@ -103,8 +103,14 @@ struct Attend {
   const float* q;  // [windows, queries, heads * width], with rows `stride` apart.
   i64 stride, windows, queries, positions, heads, width;
   const Word* cache;
+  i64 head_stride;
   const bool* active;
+  const i64* lengths;  // Each window's own number of positions, if they differ.
+  const float* bias;   // What is added to each position's scores, if anything.
+  i64 bias_stride;
   float* out;
+
+  i64 length(i64 window) const { return lengths ? lengths[window] : positions; }
 
   static constexpr i64 BLOCK = 192;  // The queries in one thread's task.
 
@@ -112,8 +118,9 @@ struct Attend {
   void tile(i64 window, i64 head, i64 first, i64 count) const {
     constexpr Kind KIND = kind_of<T>;
     constexpr i64 ROWS = tile_rows(KIND);
+    const i64 positions = length(window);
     const HeadLayout<T> layout(positions, width);
-    const Word* keys = cache + (window * heads + head) * layout.size;
+    const Word* keys = cache + (window * heads + head) * head_stride;
     const i64 span = round_up(layout.padded, 32) + 16, q_span = round_up(width, 16);
     float* scores = scratch(ROWS * (span + q_span + PANEL));
     float *scaled = scores + ROWS * span, *mixed = scaled + ROWS * q_span, totals[ROWS];
@@ -125,6 +132,10 @@ struct Attend {
     }
     for (i64 p = 0; p < layout.padded; p += PANEL) {
       multiply<KIND>({(Word*)scaled, q_span, keys + p * layout.key_words, layout.key_words, scores + p, span}, count);
+    }
+    for (i64 p = 0; bias && p < positions; p += LANES) {
+      const Floats added = load(bias + window * bias_stride + p, positions - p) * LOG2_E;
+      for (i64 r = 0; r < count; r++) store(scores + r * span + p, load(scores + r * span + p) + added);
     }
     for (i64 r = 0; r < count; r++) totals[r] = exponentiate(scores + r * span, positions, (T*)(scores + r * span));
     for (i64 panel = 0; panel < layout.value_panels; panel++) {
@@ -141,10 +152,10 @@ struct Attend {
   }
 
   void byte_tile(i64 window, i64 head, i64 first, i64 count) const {
-    const ByteHead layout(positions, width);
+    const ByteHead layout(length(window), width);
     const i64 row = window * queries + first;
-    layout.attend(cache + (window * heads + head) * layout.size, q + row * stride + head * width, stride, count,
-                  LOG2_E / std::sqrt((float)width), out + (row * heads + head) * width, heads * width);
+    layout.attend(cache + (window * heads + head) * head_stride, q + row * stride + head * width, stride, count,
+                  bias ? bias + window * bias_stride : nullptr, out + (row * heads + head) * width, heads * width);
   }
 
   template <class T>

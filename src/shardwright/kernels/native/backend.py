@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwright.kernels.inference import Kernels
+from shardwright.kernels.inference import Kernels, MergedKeys
 from shardwright.kernels.native.library import load
 from shardwright.kernels.native.memory import Pool, allocate
 from shardwright.kernels.native.panels import KINDS, Panels, pack, unpack
@@ -98,12 +98,14 @@ class NativeKernels(Kernels):
         self._call(_Operation.EMBED, *table.arguments(), tokens, starts, *tokens.shape, positions, len(positions), out)
         return out
 
-    def attention(self, qkv: Tensor, heads: int, queries_at_once: int | None = None) -> Tensor:
+    def attention(
+        self, qkv: Tensor, heads: int, queries_at_once: int | None = None, key_bias: Tensor | None = None
+    ) -> Tensor:
         windows, positions, width = *qkv.shape[:2], qkv.shape[2] // 3
         words = self._library.head_words(self._packed_kind, positions, width // heads)
         cache = self._pool.empty((windows, heads, words), torch.int32)
         self.fill_cross_cache(qkv[..., width:], cache, heads)
-        return self._attend(qkv[..., :width], cache, positions, None)
+        return self._attend(qkv[..., :width], cache, positions, None, None, key_bias, 0)
 
     def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
         (rows, count, _), (_, _, heads, slots, width) = qkv.shape, cache.shape
@@ -117,15 +119,19 @@ class NativeKernels(Kernels):
 
     def fill_cross_cache(self, kv: Tensor, cache: Tensor, heads: int) -> None:
         rows, sizes = _rows(kv), (*kv.shape[:2], heads, kv.shape[2] // 2 // heads)
-        self._call(_Operation.PACK_HEADS, self._packed_kind, rows, rows.stride(0), *sizes, cache)
+        self._call(_Operation.PACK_HEADS, self._packed_kind, rows, rows.stride(0), *sizes, cache, cache.stride(1))
 
-    def cross_attention(self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor) -> Tensor:
-        return self._attend(q, cache, positions, active)
+    def cross_attention(
+        self, q: Tensor, cache: Tensor, heads: int, positions: int, active: Tensor, merged: MergedKeys | None = None
+    ) -> Tensor:
+        lengths, bias = merged or (None, None)
+        return self._attend(q, cache, positions, active, lengths, bias, positions)
 
-    def _attend(self, q: Tensor, cache: Tensor, positions: int, active: Tensor | None) -> Tensor:
-        rows, out, (windows, heads, _) = _rows(q), self._pool.empty(q.shape), cache.shape
+    def _attend(self, q: Tensor, cache: Tensor, positions: int, *keys: Tensor | int | None) -> Tensor:
+        """`keys` are the fields of `Attend` from `active` to `bias_stride`."""
+        rows, out, (windows, heads, words) = _rows(q), self._pool.empty(q.shape), cache.shape
         sizes = (windows, len(rows) // windows, positions, heads, q.shape[2] // heads)
-        self._call(_Operation.ATTEND, self._packed_kind, rows, rows.stride(0), *sizes, cache, active, out)
+        self._call(_Operation.ATTEND, self._packed_kind, rows, rows.stride(0), *sizes, cache, words, *keys, out)
         return out
 
     def _call(self, *arguments: Tensor | int | None) -> None:

@@ -6,6 +6,8 @@
 #pragma once
 #include "tile.h"
 
+constexpr float LOG2_E = 1.44269504f;
+
 struct ByteHead {
   static constexpr i64 SPAN = 128;
   i64 positions, width, padded, channels, key_words, keys_at, values_at, size;
@@ -86,8 +88,10 @@ struct ByteHead {
     return max_of(PAIRS_SATURATE ? larger(highs + octave / 8, blends / 4 + octave) : highs);
   }
 
-  // At most tile_rows(INT8) queries. `scale` turns their products with the keys into powers of two.
-  void attend(const Word* head, const float* q, i64 stride, i64 count, float scale, float* out, i64 out_stride) const {
+  // At most tile_rows(INT8) queries. `bias`, if there is one, is added to each position's scores.
+  void attend(const Word* head, const float* q, i64 stride, i64 count, const float* bias, float* out,
+              i64 out_stride) const {
+    const float scale = LOG2_E / std::sqrt((float)width);  // From products with the keys to powers of two.
     constexpr i64 ROWS = tile_rows(INT8);
     const i64 spans = padded / SPAN, span_stride = round_up(spans, LANES), weight_stride = padded / 4 + 16;
     float* scores = scratch(ROWS * (SPAN + PANEL + channels + weight_stride + span_stride + spans * LANES));
@@ -117,6 +121,9 @@ struct ByteHead {
       }
       for (i64 r = 0; r < count; r++) {
         float* row = scores + r * SPAN;
+        for (i64 p = 0; bias && p < SPAN; p += LANES) {
+          store(row + p, load(row + p) + load(bias + first + p, positions - first - p) * (LOG2_E / steps[r]));
+        }
         if (first + SPAN > positions) std::fill(row + positions - first, row + SPAN, -INFINITY);
         peaks[r * span_stride + span] = peak_of(row, 1 / steps[r]);
       }

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from shardwright.engine.options import TranscribeOptions
-from shardwright.engine.search import Result
+from shardwright.engine.search import Result, Rules
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.features import HOP
 from shardwright.speech.silence import last_pause, sounding
 from shardwright.speech.transcript import Segment
-from shardwright.speech.windows import Tape, Window
+from shardwright.speech.windows import Window
 
 _SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
 # Text that was sampled above this temperature is too doubtful to lead the next window.
@@ -22,74 +21,70 @@ _LONGEST_TAIL = 5 * SAMPLE_RATE  # Of silence: the gate has cut off a longer one
 _TIMESTAMP_SLACK = 15  # Sound often outlasts a closing timestamp by up to 0.3 s, which is less than a word.
 
 
-def split_at_timestamps(tokens: list[int], first_timestamp: int) -> tuple[list[list[int]], int | None]:
+def split_at_timestamps(tokens: list[int], vocabulary: Vocabulary) -> tuple[list[list[int]], int | None]:
     """A window's tokens as segments, and the timestamp to go on from, or None to go on from the window's end.
 
     Two timestamps in a row close one segment and open the next. Text after the last pair was cut off by the window's
     end, and is left for the next window, unless a lone timestamp closes it.
     """
-    timed = [token >= first_timestamp for token in tokens]
+    timed = [vocabulary.is_timestamp(token) for token in tokens]
     edges = [0, *(index for index in range(1, len(tokens)) if timed[index - 1] and timed[index])]
     whole = len(edges) == 1 or timed[-2:] == [False, True]
     segments = [tokens[start:end] for start, end in itertools.pairwise([*edges, len(tokens)] if whole else edges)]
-    return segments, None if whole else segments[-1][-1] - first_timestamp
+    return segments, None if whole else segments[-1][-1] - vocabulary.first_timestamp
 
 
-class Track:
+class Passage:
     """A whole recording in sequential mode, or one of its pieces in chunked mode.
 
     Attributes:
+        window: The one that is being decoded, if any.
         segments: What has been decoded, for the recording to collect.
         seek: The sample that decoding has reached.
     """
 
-    def __init__(
-        self, tape: Tape, vocabulary: Vocabulary, options: TranscribeOptions, prompt: list[int], room: int
-    ) -> None:
-        """`prompt` is the initial prompt, and `room` the most tokens of earlier text that a window may read."""
-        self._tape, self._vocabulary, self._options, self._room = tape, vocabulary, options, room
-        self._carried, self._previous = (prompt, []) if options.carry_initial_prompt else ([], prompt)
-        self._window: Window | None = None
-        self._last_speech = 0.0
+    def __init__(self, rules: Rules, seek: int = 0) -> None:
+        self.window: Window | None = None
         self.segments: list[Segment] = []
-        self.seek = 0
-
-    def window(self) -> Window | None:
-        """The window to decode next, or None at the end."""
-        self._window = self._window or self._tape.window(self.seek)
-        return self._window
+        self.seek = seek
+        self._rules = rules
+        self._vocabulary = rules.vocabulary
+        self._options = rules.options
+        self._carried = rules.initial_prompt if rules.options.carry_initial_prompt else []
+        self._previous = [] if rules.options.carry_initial_prompt else rules.initial_prompt
+        self._last_speech = 0.0
 
     def context(self) -> list[int]:
         """The earlier text that the next window reads."""
         return self._carried + self._previous
 
-    def owed(self) -> int | None:
+    def min_end_timestamp(self) -> int | None:
         """For a piece, which ends at a pause: the timestamp token up to which it certainly has sound to transcribe."""
-        if self._window is None or self._options.mode != "chunked" or not self._options.timestamps:
+        if self.window is None or self._options.mode != "chunked" or not self._options.timestamps:
             return None
-        samples = self._window.samples
+        samples = self.window.samples
         sound = sounding(samples[-_LONGEST_TAIL:])
         silent = int(sound[::-1].argmax()) if sound.any() else len(sound)
         return self._vocabulary.first_timestamp + len(samples) // _SAMPLES_PER_TIMESTAMP - silent - _TIMESTAMP_SLACK
 
-    def skip(self) -> None:
-        """Pass over the window, which holds no speech."""
-        assert self._window is not None
-        self.seek, self._window = self._window.end, None
-
     def accept(self, result: Result, add_words: Callable[[list[Segment], float], list[Segment]]) -> None:
-        """Turn the window's result into segments, and move on."""
-        window, options, first = self._window, self._options, self._vocabulary.first_timestamp
+        """Turn the window's result into segments, and move on. `window` is left set if a part must be tried again."""
+        window, options = self.window, self._options
         assert window is not None
-        parts, resume = split_at_timestamps(result.tokens, first) if options.timestamps else ([result.tokens], None)
-        if resume is not None and result.ended and (owed := self.owed()) is not None:
+        if self._rules.is_silence(result):
+            self._move_to(window.end)
+            return
+        parts, resume = [result.tokens], None
+        if options.timestamps:
+            parts, resume = split_at_timestamps(result.tokens, self._vocabulary)
+        if resume is not None and result.ended and (earliest := self.min_end_timestamp()) is not None:
             rest = result.tokens[sum(map(len, parts)) :]
-            if len(rest) > 1 or rest[0] >= owed:  # The piece's end cut nothing off.
+            if len(rest) > 1 or rest[0] >= earliest:  # The piece's end cut nothing off.
                 parts, resume = [*parts, rest], None
         if result.overflowed and resume is None and len(window.samples) > _SHORTEST_SPLIT:
             # The rest of the text has no timestamp to go on from, so about half of the window is tried again.
             head = window.samples[: len(window.samples) * 3 // 5]
-            self._window = Window(window.start, head[: last_pause(head)])
+            self.window = Window(window.start, head[: last_pause(head)])
             return
         segments = [self._segment(window, result, tokens) for tokens in parts]
         segments = [segment for segment in segments if segment.text.strip()]
@@ -102,16 +97,22 @@ class Track:
 
         if options.condition_on_previous_text and result.temperature <= _TRUSTED_TEMPERATURE:
             previous = [*self._previous, *(token for segment in segments for token in segment.tokens)]
-            self._previous = previous[max(0, len(self._carried) + len(previous) - self._room) :]
+            self._previous = previous[max(0, len(self._carried) + len(previous) - self._rules.max_context) :]
         else:
             self._previous = []
         self.segments += segments
-        self.seek, self._window = seek, None
+        self._move_to(seek)
+
+    def _move_to(self, seek: int) -> None:
+        self.seek = seek
+        self.window = None
 
     def _segment(self, window: Window, result: Result, tokens: list[int]) -> Segment:
         def seconds(token: list[int], otherwise: int) -> float:
-            step = token[0] - self._vocabulary.first_timestamp if token and self._options.timestamps else -1
-            sample = otherwise if step < 0 else min(window.start + step * _SAMPLES_PER_TIMESTAMP, window.end)
+            sample = otherwise
+            if token and self._options.timestamps and self._vocabulary.is_timestamp(token[0]):
+                step = token[0] - self._vocabulary.first_timestamp
+                sample = min(window.start + step * _SAMPLES_PER_TIMESTAMP, window.end)
             return round(sample / SAMPLE_RATE, 3)
 
         return Segment(

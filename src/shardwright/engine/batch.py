@@ -1,0 +1,147 @@
+"""The searches that take their steps together."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwright.engine.decoders import BeamSearchDecoder, GreedyDecoder, SamplingDecoder, TokenDecoder
+from shardwright.engine.filters import FILTERS, Filters, LogitFilter
+from shardwright.engine.runtime import Runtime
+from shardwright.engine.search import Result, Search
+from shardwright.engine.state import SearchState
+from shardwright.engine.vocabulary import Vocabulary
+
+# A GPU runs ahead of the host until it is asked which searches are over. A CPU has nothing to run ahead of.
+_CHECK_EVERY = {"cuda": 8, "cpu": 1}
+
+_Needs = tuple[type[TokenDecoder], frozenset[type[LogitFilter]]]
+
+
+class Batch:
+    """Searches of `width` rows each, in any mixture of options: all with beams, or all without.
+
+    Attributes:
+        searches: The one in each slot.
+    """
+
+    def __init__(self, runtime: Runtime, vocabulary: Vocabulary, width: int) -> None:
+        self.searches: list[Search] = []
+        self._runtime = runtime
+        self._vocabulary = vocabulary
+        self._slots = runtime.slots(width)
+        self._state = self._new_state()
+        self._choose: Callable[[Tensor], None] | None = None
+        self._recorded: dict[tuple[int, _Needs], Callable[[Tensor], None]] = {}
+
+    def admit(self, searches: Sequence[Search]) -> None:
+        """Give each search a slot, and its first token."""
+        if new := [search for search in searches if search.encoded is None]:
+            features = torch.stack([search.features() for search in new])
+            for search, encoded in zip(new, self._runtime.encode(features), strict=True):
+                search.encoded = encoded
+        slots = self._slots.add([search.encoded for search in searches if search.encoded is not None])
+        if len(self._state.step) < self._slots.capacity:
+            held, self._state = self._state, self._new_state()
+            self._state[: slots.start].copy_(held[: slots.start])
+            self._recorded.clear()
+        self.searches += searches
+        self._choose = None
+        if not all(search.language for search in searches):
+            self._detect_languages(slots)
+
+        prompts = [search.prompt for search in searches]
+        starts = [prompt.index(self._vocabulary.start) for prompt in prompts]
+        logits, at_start = self._slots.prefill(slots, prompts, starts)
+        for slot, search in enumerate(searches, slots.start):
+            search.begin(self._state[slot])
+        self._state.no_speech_prob[slots] = at_start.softmax(1)[:, self._vocabulary.no_speech]
+        self._chooser(slots, _needs(searches))(logits[:, None])
+
+    def _detect_languages(self, slots: slice) -> None:
+        searches, languages = self.searches[slots], self._vocabulary.languages
+        (logits,) = self._slots.prefill(slots, [[self._vocabulary.start]] * len(searches))
+        shares, likeliest = logits[:, list(languages.values())].softmax(1).max(1)
+        for search, best, share in zip(searches, likeliest.tolist(), shares.tolist(), strict=True):
+            if search.language is None:
+                search.language = list(languages)[best]
+                search.on_language(search.language, share)
+
+    def step(self) -> list[int]:
+        """Choose a token for each row, or a few on a GPU. Gives the slots that have finished, the last one first."""
+        if self._choose is None:
+            self._choose = self._step_chooser()
+        default = _CHECK_EVERY[self._runtime.device.type]
+        for _ in range(min(search.rules.options.check_every or default for search in self.searches)):
+            self._choose(self._slots.step())
+        active = self._slots.active[: len(self.searches)].tolist()
+        return [slot for slot in reversed(range(len(active))) if not active[slot]]
+
+    def result(self, slot: int) -> Result:
+        """What a finished slot found."""
+        search, state = self.searches[slot], self._state[slot]
+        decoder = BeamSearchDecoder if search.uses_beams else GreedyDecoder
+        return search.result(decoder.hypotheses(state, self._vocabulary.end), float(state.no_speech_prob))
+
+    def reread(self, slot: int, tokens: list[int], heads: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        """A finished slot's `Reread`: logits `[n, vocab_size]`, and scores `[len(heads), n, audio_positions]`."""
+        self._slots.truncate(slice(slot, slot + 1))
+        logits, scores = self._slots.feed(slice(slot, slot + 1), torch.tensor([tokens]), heads)
+        assert scores is not None
+        return logits[0], scores[0]
+
+    def free(self, slot: int) -> None:
+        """Let a search leave. The last one moves into its slot."""
+        last = len(self.searches) - 1
+        self._slots.free(slot)
+        if slot != last:
+            self._state[slot].copy_(self._state[last])
+            self.searches[slot] = self.searches[last]
+        del self.searches[last]
+        self._choose = None
+
+    def _new_state(self) -> SearchState:
+        runtime, slots = self._runtime, self._slots
+        steps = runtime.shape.text_positions + 1
+        return SearchState.zeros(slots.capacity, slots.beams, steps, self._vocabulary.size, runtime.device)
+
+    def _chooser(self, slots: slice, needs: _Needs) -> Callable[[Tensor], None]:
+        """What turns the logits of `slots` into the next step's input."""
+        (kind, filters), state, caches = needs, self._state[slots], self._slots
+        decoder = kind(state, Filters(self._vocabulary, state, filters), caches.active[slots], self._vocabulary.end)
+        inputs = caches.tokens[slots]
+
+        def choose(logits: Tensor) -> None:
+            tokens, parents = decoder(logits)
+            inputs.copy_(tokens)
+            if parents is not None:
+                caches.reorder(slots, parents)
+
+        return choose
+
+    def _step_chooser(self) -> Callable[[Tensor], None]:
+        slots, needs, graphs = self._slots.stepped, _needs(self.searches), self._slots.graphs
+        if graphs is None:
+            return self._chooser(slots, needs)
+        if (slots.stop, needs) not in self._recorded:
+            choose = self._chooser(slots, needs)
+            replays: list[Callable[[], None]] = []
+
+            def replay(logits: Tensor) -> None:  # A step of this size always leaves them at the same address.
+                if not replays:
+                    replays.append(graphs.capture(functools.partial(choose, logits), warm_up=False))
+                replays[0]()
+
+            self._recorded[slots.stop, needs] = replay
+        return self._recorded[slots.stop, needs]
+
+
+def _needs(searches: Sequence[Search]) -> _Needs:
+    """The least that serves all of `searches`."""
+    filters = frozenset(kind for kind in FILTERS if any(kind.is_needed(search.rules.options) for search in searches))
+    if searches[0].uses_beams:
+        return BeamSearchDecoder, filters
+    return SamplingDecoder if any(search.temperature for search in searches) else GreedyDecoder, filters

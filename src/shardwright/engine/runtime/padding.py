@@ -1,0 +1,92 @@
+"""Merged padding: a short clip's 30 s window in far fewer than 1,500 positions.
+
+Whisper needs its padding, and goes wrong when that is cut off. But neighbouring positions of the padding are nearly
+alike, so their mean can stand for a group of them. Attention adds log(size) to that key's score, which equals
+repeating the key.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardwright.engine.runtime.shape import Shape
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One window after the encoder.
+
+    Attributes:
+        states: `[n, width]`.
+        sizes: int64 `[n]`: how many of the window's positions each state stands for. None if nothing was merged.
+    """
+
+    states: Tensor
+    sizes: Tensor | None = None
+
+    def spread(self, values: Tensor, dim: int) -> Tensor:
+        """`values`, which have an entry for each state along `dim`, with one for each of the window's positions."""
+        return values if self.sizes is None else values.repeat_interleave(self.sizes, dim)
+
+
+@dataclass(frozen=True)
+class Groups:
+    """One window's positions: `head` single ones, then groups of the sizes in `merged`, then `tail` single ones."""
+
+    head: int
+    merged: tuple[int, ...]
+    tail: int
+
+    def sizes(self, device: torch.device) -> Tensor:
+        """How many of the window's positions each stands for."""
+        return torch.tensor([1] * self.head + [*self.merged] + [1] * self.tail, device=device)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How a model's padding is merged.
+
+    Attributes:
+        margin: Positions after the sound that stay single. At least 3, so that the last of them hears no sound.
+        runs: Each is a number of groups and their size, from the sound outwards.
+        size: Of the groups after those.
+        tail: Positions at the window's end that stay single. The convolutions see the edge there.
+    """
+
+    margin: int
+    runs: tuple[tuple[int, int], ...]
+    size: int
+    tail: int = 4
+
+    def groups(self, sound: int, positions: int) -> Groups | None:
+        """The groups for a window whose first `sound` positions hold sound, or None if it has too little padding."""
+        head = sound + self.margin
+        left = positions - head - self.tail
+        merged: list[int] = []
+        for count, size in (*self.runs, (positions, self.size)):
+            whole = min(count, max(left, 0) // size)
+            merged += [size] * whole
+            left -= whole * size
+        if not merged:
+            return None
+        return Groups(head, (left, *merged) if left else tuple(merged), self.tail)
+
+
+CAREFUL = Grouping(16, (), 4)
+# By width, encoder layers and decoder layers. benchmarks/transcription/padding.py measures them.
+_MEASURED: dict[tuple[int, int, int], Grouping] = {}
+
+
+def grouping_for(shape: Shape) -> Grouping:
+    """The grouping that was measured for a model of this shape, else the careful one."""
+    return _MEASURED.get((shape.width, shape.encoder_layers, shape.decoder_layers), CAREFUL)
+
+
+def sound_positions(features: Tensor) -> list[int]:
+    """For each log-mel window `[windows, mel_bins, frames]`, the positions before its frames stop changing."""
+    changing = (features - features[:, :, -1:]).abs_().amax(1) != 0
+    frames = (changing * torch.arange(1, features.shape[2] + 1, device=features.device)).amax(1)
+    return [(count + 1) // 2 for count in frames.tolist()]

@@ -1,0 +1,28 @@
+"""State that has a row for each slot of a batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T", bound="Table")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A dataclass of tensors whose first dimension is the slot. They change in place, so a CUDA graph can use them."""
+
+    def __getitem__(self: T, slots: int | slice) -> T:
+        """Views of some slots."""
+        return type(self)(**{name: column[slots] for name, column in self.columns().items()})
+
+    def columns(self) -> dict[str, Tensor]:
+        """Its tensors, by name."""
+        return vars(self)
+
+    def copy_(self: T, source: T) -> None:
+        """Take the values of `source`, which has as many slots."""
+        for name, column in self.columns().items():
+            column.copy_(source.columns()[name])

@@ -1,0 +1,62 @@
+"""Reading a source in a thread, so that audio is decoded while the model works and a slow source blocks nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Generator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class ReadAhead(Generic[T]):
+    """Keeps up to `depth` of `items` ready, and calls `on_item` after each of them and at their end.
+
+    Attributes:
+        exhausted: `take` has met the end.
+    """
+
+    def __init__(self, items: Generator[T, None, None], depth: int, on_item: Callable[[], None]) -> None:
+        self.exhausted = False
+        self._ready: queue.Queue[T | BaseException] = queue.Queue(max(depth, 2))
+        self._on_item = on_item
+        self._closed = False
+        threading.Thread(target=self._fill, args=(items,), name="shardwright-audio", daemon=True).start()
+
+    def _fill(self, items: Generator[T, None, None]) -> None:
+        try:
+            with contextlib.closing(items):
+                for item in items:
+                    self._put(item)
+                    if self._closed:
+                        return
+            self._put(StopIteration())
+        except BaseException as error:  # Raised in the taker's thread, in its turn.
+            self._put(error)
+
+    def _put(self, item: T | BaseException) -> None:
+        if not self._closed:
+            self._ready.put(item)
+            self._on_item()
+
+    def take(self) -> T | None:
+        """The next item, or None if there is none now."""
+        try:
+            item = self._ready.get_nowait()
+        except queue.Empty:
+            return None
+        if isinstance(item, StopIteration):
+            self.exhausted = True
+            return None
+        if isinstance(item, BaseException):
+            raise item
+        return item
+
+    def close(self) -> None:
+        """Stop reading, and let go of what was read. It does not wait for the thread, which a pipe may hold up."""
+        self._closed = True
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._ready.get_nowait()
