@@ -3,8 +3,11 @@
 In `stored/v1`, a small Whisper took one AdamW step at tp=2 on the batch in `values.safetensors` and left `checkpoint`.
 It took another and left `model`. The exports are of `model`, without their compiled code and portable programs, and
 `values.safetensors` has the stock model's logits with the weights of each.
+
+`stored/v2` has the same three exports in version 2, which added checksums, again without their portable programs.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,7 +21,8 @@ from tests.engine.runtime.models import relative_error, rounded_model
 from tests.parity import assert_close, weights
 
 pytestmark = pytest.mark.quick
-V1 = Path(__file__).parent / "stored" / "v1"
+STORED = Path(__file__).parent / "stored"
+V1 = STORED / "v1"
 
 
 def test_a_version_1_checkpoint_takes_the_step_that_its_run_took():
@@ -33,11 +37,23 @@ def test_a_version_1_checkpoint_takes_the_step_that_its_run_took():
 
 
 @pytest.mark.parametrize("name", ["export-fp32", "export-int8", "export-int4"])
-def test_a_version_1_export_holds_the_model_that_it_held(name):
-    values, runtime = load_file(V1 / "values.safetensors"), Runtime.load(V1 / name, RuntimeOptions(device="cpu"))
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_an_export_holds_the_model_that_it_held(version, name):
+    values = load_file(V1 / "values.safetensors")
+    runtime = Runtime.load(STORED / version / name, RuntimeOptions(device="cpu"))
     inputs = {"input_features": values["input_features"], "decoder_input_ids": values["labels"]}
     model = transformers.WhisperForConditionalGeneration.from_pretrained(V1 / "model").requires_grad_(False)
     assert relative_error(rounded_model(model, runtime)(**inputs).logits, values[name]) < 1e-5
     if name == "export-fp32":  # Quantised products round their activations, each processor in its own way.
         logits, _ = runtime.start(runtime.encode(values["input_features"])).feed(values["labels"])
         assert relative_error(logits, values[name]) < 1e-5
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_the_compiled_code_of_a_version_1_export_is_passed_over(tmp_path, caplog, trust):
+    folder = shutil.copytree(V1 / "export-int8", tmp_path / "export")
+    (folder / "kernels.so").write_bytes(b"no library")
+    features = load_file(V1 / "values.safetensors")["input_features"]
+    options = RuntimeOptions(device="cpu", trust_compiled=trust)
+    assert torch.equal(*(Runtime.load(each, options).encode(features) for each in (folder, V1 / "export-int8")))
+    assert "compiled" not in caplog.text

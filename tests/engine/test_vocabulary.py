@@ -1,12 +1,9 @@
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwright import ModelError
+from shardwright import OptionError
 from shardwright.engine.assets import Assets
-from shardwright.engine.filters import banned_by_phase
-from shardwright.engine.options import TranscribeOptions
 from shardwright.engine.runtime.files import ModelFiles
 from shardwright.engine.vocabulary import Vocabulary
 
@@ -56,13 +53,42 @@ def test_a_folder_from_before_tokenizer_json_gives_the_same_tokens(tiny, vocabul
     )
 
 
-def test_tokens_added_after_the_timestamps_are_never_taken_for_one(vocabulary):
-    def with_token(content, special):
-        tokenizer = vocabulary._read()
-        added = [*tokenizer["added_tokens"], {"id": vocabulary.size, "content": content, "special": special}]
-        return Vocabulary(lambda: tokenizer | {"added_tokens": added}, {}, vocabulary.size + 1)
+def extended(vocabulary, added, generation=None, timestamps=True):
+    """With tokens added after the last, each as (content, special). Older tokenizers do not list the timestamps."""
+    tokenizer = vocabulary._read()
+    listed = [token for token in tokenizer["added_tokens"] if timestamps or not vocabulary.is_timestamp(token["id"])]
+    for content, special in added:
+        listed.append(listed[-1] | {"id": listed[-1]["id"] + 1, "content": content, "special": special})
+    return Vocabulary(lambda: tokenizer | {"added_tokens": listed}, generation or {}, listed[-1]["id"] + 1)
 
-    with pytest.raises(ModelError, match="text token 'ŋ' was added"):
-        with_token("ŋ", special=False)
-    banned = banned_by_phase(with_token("<|kab|>", True), TranscribeOptions(timestamps=True), torch.device("cpu"))
-    assert banned[:, vocabulary.size].isinf().all() and banned[:, vocabulary.size - 1].isfinite().any()
+
+def test_added_tokens_are_text_or_control_and_never_timestamps(vocabulary):
+    size = vocabulary.size
+    added = [("<|kab|>", False), ("ŋ", False), ("[PAD]", True), ("café", False)]
+    ours = extended(vocabulary, added, {"lang_to_id": {"<|kab|>": size}})
+    assert ours.added_text == [size + 1, size + 3] and vocabulary.added_text == []
+    assert [ours.is_timestamp(token) for token in range(size - 1, size + 4)] == [True, False, False, False, False]
+    assert [ours.is_text(token) for token in range(size - 1, size + 4)] == [False, False, True, False, True]
+    tokens = ours.encode(" siŋ café [PAD] <|kab|>")
+    assert [token for token in tokens if token >= ours.end] == ours.added_text
+    assert ours.decode([size, *tokens, size + 2]) == " siŋ café [PAD] <|kab|>"
+    assert [word for word, _ in ours.split_words(ours.encode(" siŋer café."), "en")] == [" siŋer", " café", "."]
+
+
+def test_tokens_added_to_an_older_tokenizer_take_the_place_of_the_timestamps(vocabulary):
+    ours = extended(vocabulary, [("ŋ", False)], timestamps=False)
+    assert ours.encode("ŋ") == ours.added_text == [ours.first_timestamp]
+    assert not ours.is_timestamp(ours.first_timestamp)
+
+
+def test_added_languages_can_be_named_and_those_of_lang_to_id_detected(vocabulary):
+    size = vocabulary.size
+    listed = {"<|nb|>": size, "<|zh-TW|>": size + 1, "<|yue|>": vocabulary.tasks["translate"], "<|zu|>": size + 9}
+    ours = extended(vocabulary, [("<|nb|>", True), ("<|zh-TW|>", True), ("<|kab|>", True)], {"lang_to_id": listed})
+    assert ours.languages == vocabulary.languages | {"nb": size, "zh-tw": size + 1}
+    names = ["nb", "zh-TW", "zh-CN", "<|kab|>", "kab_DZ", "Norwegian"]
+    assert [ours.language(name) for name in names] == ["nb", "zh-tw", "zh", "kab", "kab", "no"]
+    assert ours.prompt("kab", "transcribe", True) == [ours.start, size + 2, ours.tasks["transcribe"]]
+    for lacking in ("yue", "zu"):
+        with pytest.raises(OptionError, match=lacking):
+            ours.language(lacking)

@@ -12,7 +12,8 @@ from typing import Any
 
 from shardwright.engine.options import Task, TranscribeOptions
 from shardwright.engine.runtime.files import ModelFiles
-from shardwright.engine.runtime.weights import read_json
+from shardwright.engine.tokenizer_folder import find_tokenizer, tokenizer_reader
+from shardwright.engine.tuning import Tuning, tuned_for
 from shardwright.engine.vocabulary import Vocabulary
 from shardwright.errors import ModelError, OptionError
 
@@ -24,30 +25,23 @@ class Assets:
     """A model's config, generation config and tokens.
 
     Attributes:
-        save: For a live model, writes them and its processor to a folder. None if they came from one.
+        save: Writes them and the processor to a folder.
     """
 
     config: dict[str, Any]
     generation: dict[str, Any]
     vocabulary: Vocabulary
-    save: Callable[[Path], None] | None = None
+    save: Callable[[Path], None]
 
     @classmethod
     def from_files(cls, files: ModelFiles) -> Assets:
-        """Read what `save_pretrained` wrote. Only a folder from before tokenizer.json needs `transformers`."""
-        folder = files.folder
-        config = read_json(folder / "config.json")
+        """Read what `save_pretrained` wrote."""
+        config = files.config()
         # Checkpoints from before generation configs keep those settings in the config.
-        generation = read_json(path) if (path := folder / "generation_config.json").exists() else config
-        if (folder / "tokenizer.json").exists():
-            read = functools.partial(read_json, folder.resolve() / "tokenizer.json")
-        elif (folder / "vocab.json").exists():
-            from transformers import WhisperTokenizer
-
-            read = functools.partial(json.loads, WhisperTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
-        else:
-            raise ModelError(f"{folder} has no tokenizer.json. Add it with the processor's save_pretrained.")
-        return cls(config, generation, Vocabulary(read, generation, config["vocab_size"]))
+        generation = files.generation() or config
+        folder = find_tokenizer(files, config, generation)
+        vocabulary = Vocabulary(tokenizer_reader(folder), generation, config["vocab_size"])
+        return cls(config, generation, vocabulary, functools.partial(files.save, tokenizer_folder=folder))
 
     @classmethod
     def from_objects(cls, model: Any, processor: Any) -> Assets:
@@ -75,19 +69,23 @@ class Assets:
             return named
         return [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
 
+    @functools.cached_property
+    def _tuned_for(self) -> Tuning:
+        return tuned_for(self.config, self.generation, self.vocabulary)
+
     def language(self, given: str | None) -> str | None:
         """The code of the `given` language, else of the one that the model was tuned for. None means: detect it."""
-        name = None if given == "auto" else given or self.generation.get("language")
+        name = None if given == "auto" else given or self._tuned_for.language
         name = name or (None if self.vocabulary.multilingual else "en")
         return None if name is None else self.vocabulary.language(name)
 
     def task(self, given: Task | None) -> Task:
         """The `given` task, else the one that the model was tuned for."""
-        return given or ("translate" if self.generation.get("task") == "translate" else "transcribe")
+        return given or ("translate" if self._tuned_for.task == "translate" else "transcribe")
 
     def settle(self, options: TranscribeOptions) -> TranscribeOptions:
         """`options` with this model's `task`, `timestamps` and `mode` where open. Refuses what it cannot do."""
-        if options.task == "translate" and self.generation.get("task") != "translate":
+        if options.task == "translate" and self.task(None) != "translate":
             turbo = all(self.config[key] == value for key, value in _TURBO.items())
             if turbo or not self.vocabulary.multilingual:
                 raise OptionError(
@@ -95,7 +93,13 @@ class Assets:
                     "which was not trained for it. Use openai/whisper-large-v3 or openai/whisper-medium."
                 )
         timestamps = options.timestamps
+        has_timestamps = self.vocabulary.is_timestamp(self.vocabulary.first_timestamp)
         if timestamps is None:
-            timestamps = not self.generation.get("trained_without_timestamps")
+            timestamps = has_timestamps and not self.generation.get("trained_without_timestamps")
+        if timestamps and not has_timestamps:
+            raise OptionError(
+                "timestamps=True does not work with this model, whose added tokens took the timestamps' ids. "
+                "Use word_timestamps for times."
+            )
         mode = options.mode or ("sequential" if timestamps else "chunked")
         return dataclasses.replace(options, task=self.task(options.task), timestamps=timestamps, mode=mode)

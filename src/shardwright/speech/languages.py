@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+from collections.abc import Iterable
 
 from shardwright.errors import OptionError
 
@@ -38,16 +39,26 @@ _CODES = {code: code for code in LANGUAGES} | {name: code for code, name in _pai
 UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
 
 
-def language_code(name_or_code: str) -> str:
+def bare_name(name_or_token: str) -> str:
+    """A language's name, code or token ("<|de|>"), in lower case and without a token's brackets."""
+    return str(name_or_token).strip().lower().removeprefix("<|").removesuffix("|>")
+
+
+def language_code(name_or_code: str, added: Iterable[str] = ()) -> str:
     """Whisper's code for a language given as a name ("German"), a code ("de") or a locale ("de-DE", "zh_CN").
+
+    Args:
+        name_or_code: The language.
+        added: The codes that a model has beyond Whisper's. They win over aliases: "nb" is otherwise "no".
 
     Raises:
         OptionError: Whisper has no such language.
     """
-    spelled = str(name_or_code).strip().lower().removeprefix("<|").removesuffix("|>")
+    codes = _CODES | {code: code for code in added}
+    spelled = bare_name(name_or_code)
     for candidate in (spelled, re.split("[-_]", spelled)[0]):
-        if candidate in _CODES:
-            return _CODES[candidate]
-    close = difflib.get_close_matches(spelled, _CODES, n=1)
+        if candidate in codes:
+            return codes[candidate]
+    close = difflib.get_close_matches(spelled, codes, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else "Use a code such as 'de', or a name such as 'German'."
     raise OptionError(f"Whisper has no language {name_or_code!r}. {hint}")

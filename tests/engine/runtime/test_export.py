@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,11 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from shardwright.engine.runtime import Runtime, RuntimeOptions, export, manifest
 from shardwright.engine.runtime.export import write_export
-from shardwright.errors import DataError, OptionError, StorageError
-from shardwright.kernels.processor import instruction_set
-from tests.engine.runtime.models import PROMPTS, random_features, relative_error, runtime_of, search_error
-
-needs_avx2 = pytest.mark.skipif(instruction_set() is None, reason="the compiled kernels need AVX2")
+from shardwright.errors import OptionError, StorageError
+from tests.engine.runtime.models import random_features, relative_error, runtime_of, search_error
 
 
 @pytest.fixture(scope="module")
@@ -34,25 +30,22 @@ def load(folder, **options):
     return Runtime.load(folder, RuntimeOptions(device="cpu", **options))
 
 
-def is_compiled(runtime):
-    return runtime.decoder.kernels.tiled
-
-
 def change_manifest(folder, change):
     content = json.loads((folder / manifest.MANIFEST).read_text())
     change(content)
     (folder / manifest.MANIFEST).write_text(json.dumps(content))
 
 
-@needs_avx2
-def test_an_export_runs_its_own_compiled_code_at_any_batch_size(model, folder, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("CXX", "no-such-compiler")
+def without_checksums(folder):
+    """As version 1 was, where only the checks of each tensor stand between damage and the kernels."""
+    change_manifest(folder, lambda content: content.update(version=1, checksums=None))
+
+
+def test_an_export_holds_no_code_and_runs_at_any_batch_size(model, folder):
     runtime = load(folder)
-    assert is_compiled(runtime) and runtime.batch_size == 2
+    assert runtime.batch_size == 2 and runtime.shape.text_positions == 16
     assert search_error(runtime, model, 2) < 1e-5
-    with pytest.raises(DataError, match=r"17 tokens is too long.*at most 16"):
-        runtime.start(runtime.encode(random_features(model, 1))).prefill([[1] * 17])
+    assert sorted(os.listdir(folder)) == ["encoder.pt2", "shardwright.json", "step.pt2", "weights.safetensors"]
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4", "quantize_scope": "all"}], ids=str)
@@ -61,8 +54,9 @@ def test_quantised_weights_stay_packed_and_load_unchanged(model, original, tmp_p
     write_export(source, tmp_path)
     share = (tmp_path / manifest.WEIGHTS).stat().st_size / (original / manifest.WEIGHTS).stat().st_size
     assert share < {"int8": 0.36, "int4": 0.29}[options["quantize"]]
-    logits = [r.start(r.encode(random_features(model))).prefill(PROMPTS)[0] for r in (source, load(tmp_path))]
-    assert torch.equal(*logits)
+    loaded = load(tmp_path, compile=True)
+    torch.testing.assert_close(*(export.stored_tensors(r, r.shape) for r in (source, loaded)), rtol=0, atol=0)
+    assert search_error(loaded, model) == search_error(source, model)
 
 
 PORTABLE = """
@@ -90,45 +84,10 @@ def test_the_portable_programs_need_only_torch(model, folder):
     assert os.fsencode(os.path.dirname(export.__file__)) not in (folder / "step.pt2").read_bytes()
 
 
-@needs_avx2
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ({"instruction_set": "avx1024"}, "it needs .* with avx1024"),
-        ({"system": "other-arm64"}, "it needs other-arm64"),
-        ({"source": "0"}, "another release"),
-        ({"sha256": "0"}, "missing or damaged"),
-    ],
-)
-def test_compiled_code_that_does_not_suit_is_named_and_the_weights_run(model, folder, caplog, change, reason):
-    change_manifest(folder, lambda content: content["compiled"].update(change))
-    runtime = load(folder)
-    assert not is_compiled(runtime) and search_error(runtime, model, steps=2) < 1e-5
-    assert re.search(f"from its weights.*{reason}", caplog.text)
-    assert is_compiled(load(folder, compile=True))
-
-
-@needs_avx2
-@pytest.mark.parametrize("given", ["name", "cached folder", "downloaded folder"])
-def test_compiled_code_from_a_hub_runs_only_when_trusted(folder, tmp_path, monkeypatch, caplog, given):
-    if given == "name":
-        monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: str(folder))
-        source = "someone/export"
-    elif given == "cached folder":
-        source = shutil.copytree(folder, tmp_path / "models--someone--export" / "snapshots" / "0")
-    else:
-        source = folder
-        (folder / ".cache" / "huggingface" / "download").mkdir(parents=True)
-    assert not is_compiled(load(source))
-    assert "trust_compiled" in caplog.text
-    assert load(source, compile=True).decoder.kernels.path.name != manifest.LIBRARY
-    assert load(source, trust_compiled=True).decoder.kernels.path.name == manifest.LIBRARY
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda content: content.update(version=2), "version 2.*Upgrade"),
+        (lambda content: content.update(version=3), "version 3.*Upgrade"),
         (lambda content: content.pop("shape"), "damaged.*shape"),
         (lambda content: content.update(batch_size=0), "damaged.*batch_size"),
         (lambda content: content.update(dtype=None), "damaged.*dtype"),
@@ -137,12 +96,36 @@ def test_compiled_code_from_a_hub_runs_only_when_trusted(folder, tmp_path, monke
     ],
 )
 def test_a_manifest_that_is_newer_damaged_or_untrue_is_refused(folder, change, message):
+    without_checksums(folder)
     change_manifest(folder, change)
     with pytest.raises(StorageError, match=message):
         load(folder)
 
 
-def test_damaged_weights_are_refused(folder):
+def test_a_zeroed_stretch_of_the_weights_is_refused(folder):
+    with (folder / manifest.WEIGHTS).open("r+b") as file:
+        file.seek(-300_000, os.SEEK_END)
+        file.write(bytes(64))
+    with pytest.raises(StorageError, match=r"weights\.safetensors does not match its checksum"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content["shape"].update(decoder_heads=2), r"shardwright\.json does not match"),
+        (lambda content: content.pop("checksums"), "damaged.*checksums"),
+        (lambda content: content.update(checksums=None), "damaged"),
+    ],
+)
+def test_a_changed_manifest_is_refused(folder, change, message):
+    change_manifest(folder, change)
+    with pytest.raises(StorageError, match=message):
+        load(folder)
+
+
+def test_damaged_weights_are_refused_without_checksums_too(folder):
+    without_checksums(folder)
     path = folder / manifest.WEIGHTS
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     tensors["decoder.norm.bias"][3] = torch.nan

@@ -57,8 +57,8 @@ def change_config(folder, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "config.json").unlink(), "Cannot read .*config.json"),
-        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "only an adapter"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "Cannot read .*config.json"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot read the weights"),
         (lambda folder: change_config(folder, model_type="bert"), "'bert' model"),
@@ -72,6 +72,60 @@ def test_a_damaged_folder_is_refused_with_the_cause(model, tmp_path, damage, mes
     damage(tmp_path)
     with pytest.raises(ModelError, match=message):
         Runtime.load(tmp_path, FP32)
+
+
+def test_pickled_shards_load_and_a_missing_one_is_named(model, tmp_path):
+    model.config.save_pretrained(tmp_path)
+    homes = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(model.state_dict())}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    for shard in set(homes.values()):
+        torch.save(
+            {name: value for name, value in model.state_dict().items() if homes[name] == shard}, tmp_path / shard
+        )
+    assert search_error(Runtime.load(tmp_path, FP32), model, steps=1) < 1e-5
+    (tmp_path / "pytorch_model-1.bin").unlink()
+    with pytest.raises(ModelError, match=r"has no pytorch_model-1\.bin"):
+        Runtime.load(tmp_path, FP32)
+
+
+def test_layers_that_the_config_does_not_count_are_named(model, tmp_path, caplog):
+    model.save_pretrained(tmp_path)
+    Runtime.load(tmp_path, FP32)
+    assert "not used" not in caplog.text
+    change_config(tmp_path, decoder_layers=1)
+    assert Runtime.load(tmp_path, FP32).shape.decoder_layers == 1
+    assert "(decoder_layers=1). These weights are not used: decoder.layers.1.*." in caplog.text
+    live = copy.deepcopy(model)
+    live.config.encoder_layers = 1
+    runtime_of(live)
+    assert "not used: encoder.layers.1.*." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("held", "named", "message"),
+    [
+        (
+            ["faster-whisper-small/model.bin", "faster-whisper-small/config.json"],
+            "faster-whisper-small",
+            "CTranslate2.*give openai/whisper-small instead",
+        ),
+        (["tuned-ct2/model.bin"], "tuned-ct2/model.bin", "CTranslate2.*the one that it was converted from"),
+        (["ggml-base.en-q5_1.bin"], "ggml-base.en-q5_1.bin", r"whisper\.cpp.*give openai/whisper-base\.en instead"),
+        (["models/ggml-tiny.bin"], "models", r"whisper\.cpp.*give openai/whisper-tiny instead"),
+        (["large-v3.pt"], "large-v3.pt", "openai-whisper.*give openai/whisper-large-v3 instead"),
+        (["small-hindi.pt"], "small-hindi.pt", "openai-whisper.*the one that it was converted from"),
+        (["m/model.safetensors"], "m/model.safetensors", "Give the folder that holds it"),
+        (["m/adapter_model.bin"], "m", "no adapter_config.json"),
+        (["m/config.json", "m/weights.safetensors"], "m", "no shardwright.json"),
+        (["run/optimizer.pt", "run/checkpoint-5/config.json"], "run", "no config.json and no model.*checkpoint-5"),
+    ],
+)
+def test_what_is_no_checkpoint_is_told_from_one_with_what_to_name_instead(tmp_path, held, named, message):
+    for name in held:
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(ModelError, match=message):
+        Runtime.load(tmp_path / named, FP32)
 
 
 def test_a_missing_folder_and_a_wrong_object_are_refused(tmp_path):

@@ -2,55 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import logging
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.export.passes import move_to_device_pass
 
 import shardwright
 from shardwright.config import require_count
-from shardwright.engine.runtime.manifest import FORMAT, LIBRARY, MANIFEST, QUANTIZATION, VERSION, WEIGHTS, Compiled
+from shardwright.engine.runtime.files import CONFIG, MANIFEST, WEIGHTS, read_json
+from shardwright.engine.runtime.manifest import FORMAT, QUANTIZATION, VERSION, checksums
 from shardwright.engine.runtime.options import DTYPES
 from shardwright.engine.runtime.programs import EncoderProgram, StepProgram, trace
 from shardwright.engine.runtime.runtime import Runtime
 from shardwright.engine.runtime.shape import Shape, parts
-from shardwright.engine.runtime.weights import read_config
+from shardwright.engine.runtime.staging import require_free, staging
 from shardwright.errors import OptionError, StorageError
-from shardwright.kernels.native.build import Unavailable, build
-from shardwright.kernels.processor import instruction_set, processor_name
+from shardwright.kernels.processor import processor_name
+
+__all__ = ["require_free", "write_export"]
 
 logger = logging.getLogger(__name__)
 
 MAX_BATCH, MIN_LENGTH = 256, 16
-_MODEL_FILES = (
-    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "normalizer.json"),
-)
 _CHECKED_STEPS = 4
 # Rounding alone stays well under these shares of the logits' spread, and a wrong weight or kernel is well over them.
 _EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 0.25
-
-
-def require_free(folder: Path) -> None:
-    """Refuse a target that holds anything."""
-    try:
-        taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-    except OSError as error:
-        raise StorageError(f"Cannot write an export to {folder}: {error}.") from error
-    if taken:
-        raise StorageError(f"{folder} already exists and is not an empty folder. Export to a new one, or remove it.")
 
 
 def write_export(
@@ -67,21 +51,18 @@ def write_export(
         folder: A new or empty folder.
         batch_size: The windows that it decodes together.
         max_length: Its longest sequence, prompt included. None is the model's.
-        save_files: Writes the configs and the tokenizer into a folder. None copies them from `runtime.folder`.
+        save_files: Writes the configs and the tokenizer into a folder. None copies them from `runtime.files`.
     """
     shape, options = _exported_shape(runtime, batch_size, max_length), runtime.options
     on_gpu = runtime.device.type == "cuda"
-    with _staging(folder.expanduser()) as stage:
+    with staging(folder.expanduser()) as stage:
         if save_files is not None:
             save_files(stage)
-        elif runtime.folder is not None:
-            for name in _MODEL_FILES:
-                if (runtime.folder / name).exists():
-                    shutil.copyfile(runtime.folder / name, stage / name)
+        elif runtime.files is not None:
+            runtime.files.save(stage)
         logger.info("Writing the weights.")
         tensors = stored_tensors(runtime, shape)
         save_file(tensors, stage / WEIGHTS)
-        compiled = _copy_library(runtime, stage)
         logger.info("Tracing the encoder and the decode step.")
         manifest = {
             "format": FORMAT,
@@ -91,9 +72,9 @@ def write_export(
             **{name: getattr(options, name) for name in ("dtype", *QUANTIZATION)},
             "versions": {"shardwright": shardwright.__version__, "torch": str(torch.__version__)},
             "hardware": torch.cuda.get_device_name(runtime.device) if on_gpu else processor_name(),
-            "compiled": compiled and dataclasses.asdict(compiled),
             "programs": _write_programs(stage, shape, DTYPES[str(options.dtype)], tensors, batch_size),
         }
+        manifest["checksums"] = checksums(stage, manifest)
         (stage / MANIFEST).write_text(json.dumps(manifest))
         logger.info("Checking the export against the eager model.")
         manifest["check"] = _check(runtime, stage, shape, tensors, batch_size)
@@ -115,25 +96,6 @@ def _exported_shape(runtime: Runtime, batch_size: int, max_length: int | None) -
     return dataclasses.replace(runtime.shape, text_positions=max_length)
 
 
-@contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """A place to write in. Its files move to `folder` if all goes well, the manifest last."""
-    require_free(folder)
-    existed = folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as name:
-            yield Path(name)
-            for path in sorted(Path(name).iterdir(), key=lambda path: path.name == MANIFEST):
-                path.rename(folder / path.name)
-    except (OSError, SafetensorError) as error:
-        raise StorageError(f"Cannot write an export to {folder}: {error}.") from error
-    finally:
-        if not existed:
-            with contextlib.suppress(OSError):
-                folder.rmdir()  # Succeeds only if nothing was written.
-
-
 def stored_tensors(runtime: Runtime, shape: Shape) -> dict[str, Tensor]:
     """The contents of the weights file, whatever layout the kernels hold them in."""
     tensors = {}
@@ -145,19 +107,6 @@ def stored_tensors(runtime: Runtime, shape: Shape) -> dict[str, Tensor]:
             small = field == "bias" or not part.is_matrix
             tensors[f"{part.name}.{field}"] = tensor.to("cpu", torch.float32 if small else None).contiguous()
     return dict(sorted(tensors.items()))
-
-
-def _copy_library(runtime: Runtime, stage: Path) -> Compiled | None:
-    if "cpu" not in (runtime.device.type, runtime.encoder_device.type):
-        return None
-    try:
-        if runtime.options.dtype == "fp16":
-            raise Unavailable("the CPU kernels do not compute in fp16")
-        shutil.copyfile(build(), stage / LIBRARY)
-    except Unavailable as reason:
-        logger.warning("The export will have no compiled code, and will run slower: %s.", reason)
-        return None
-    return Compiled.of(stage / LIBRARY, str(instruction_set()))
 
 
 def _write_programs(
@@ -185,8 +134,8 @@ def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tenso
     frames, bins = torch.arange(2 * shape.audio_positions), torch.arange(shape.mel_bins)[:, None]
     features = (0.5 * torch.sin(frames / 9 + bins / 5) * torch.cos(frames / 70))[None].to(device)
     tokens = (torch.arange(1, _CHECKED_STEPS + 1, device=device) * 263 % shape.vocab_size)[:, None]
-    if (stage / "config.json").exists():  # Without its start token, a trained decoder magnifies rounding tenfold.
-        tokens[0] = (read_config(stage).get("decoder_start_token_id") or 0) % shape.vocab_size
+    if (stage / CONFIG).exists():  # Without its start token, a trained decoder magnifies rounding tenfold.
+        tokens[0] = (read_json(stage / CONFIG).get("decoder_start_token_id") or 0) % shape.vocab_size
     weights = {name: tensor.to(device) for name, tensor in tensors.items()}
 
     def run_programs(encoder: Callable[..., Any], step: Callable[..., Tensor], rows: int) -> Tensor:
@@ -212,7 +161,7 @@ def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tenso
     eager = run_programs(EncoderProgram(shape, dtype), StepProgram(shape, dtype), 1)
     results = {
         "source": run_engine(runtime),
-        "loaded": run_engine(Runtime.load(stage, dataclasses.replace(runtime.options, trust_compiled=True))),
+        "loaded": run_engine(Runtime.load(stage, dataclasses.replace(runtime.options, revision=None, subfolder=None))),
         "programs": run_programs(load_program("encoder.pt2"), load_program("step.pt2"), windows),
     }
     exact = dtype == torch.float32 and runtime.options.quantize is None

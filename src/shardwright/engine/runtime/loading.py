@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardwright.engine.runtime import weights
-from shardwright.engine.runtime.files import ModelFiles
-from shardwright.engine.runtime.manifest import MANIFEST, Export
+from shardwright.engine.options import full_model_name
+from shardwright.engine.runtime import hub, weights
+from shardwright.engine.runtime.files import (
+    ADAPTER_CONFIG,
+    CHECKPOINT_FILES,
+    CONFIG,
+    MANIFEST,
+    ModelFiles,
+    first_with,
+    require_checkpoint,
+)
+from shardwright.engine.runtime.lora import Adapter, Merged
+from shardwright.engine.runtime.manifest import Export
 from shardwright.engine.runtime.options import RuntimeOptions
 from shardwright.engine.runtime.placement import settle
 from shardwright.engine.runtime.shape import Part, Shape
-from shardwright.errors import ModelError
+from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,29 +49,69 @@ class Source:
     @property
     def folder(self) -> Path | None:
         """The folder that was named or fetched. None for a live model."""
-        return self.files and self.files.folder
+        return None if self.files is None else self.files.folder
+
+
+def is_export(source: str | Path, revision: str | None = None, subfolder: str | None = None) -> bool:
+    """Whether `from_pretrained` would find an export. It reads no weights, and leaves every refusal to the load."""
+    try:
+        return hub.has_manifest(full_model_name(source), revision, subfolder)
+    except (ModelError, OptionError):
+        return False
 
 
 def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
-    """Open a hub name, a `save_pretrained` folder or an export, without importing `transformers`."""
+    """Open a checkpoint, an adapter or an export, by its hub name or folder, without importing `transformers`."""
     settled = settle(options)  # A mistake is refused before anything is fetched.
-    folder, _ = weights.find_folder(source)
+    folder = hub.find_folder(source, options.revision, options.subfolder)
+    name = f"{source}/{options.subfolder}" if options.subfolder else str(source)
     if (folder / MANIFEST).exists():
         export = Export(folder)
-        return Source(export.shape, export.weight, export.settle(options), ModelFiles(folder), export.batch_size)
-    shape = Shape.from_config(weights.read_config(folder), str(source))
-    read = weights.checkpoint_reader(folder)
-    shape = dataclasses.replace(shape, tied=weights.is_tied(read))
-    return Source(shape, lambda part: weights.convert(part, read, settled, str(source)), settled, ModelFiles(folder))
+        settled = export.settle(options)
+        export.verify()
+        return Source(export.shape, export.weight, settled, ModelFiles(folder), export.batch_size)
+    if (folder / ADAPTER_CONFIG).exists():
+        if not ((folder / CONFIG).exists() and first_with([folder], CHECKPOINT_FILES)):
+            return _open_adapter(folder, name, settled)
+        logger.warning("%s holds a whole model and an adapter. Using the whole model, without the adapter.", name)
+    require_checkpoint(folder, name)
+    files = ModelFiles(folder)
+    shape = Shape.from_config(files.config(), name)
+    return _converting(shape, weights.checkpoint_tensors(folder), settled, name, files)
 
 
 def open_live(model: Any, options: RuntimeOptions) -> Source:
     """Open a live `WhisperForConditionalGeneration`, which is left as it is."""
-    source = type(model).__name__
+    name = type(model).__name__
     if not hasattr(model, "state_dict") or not hasattr(model, "config"):
-        raise ModelError(f"The engine needs a WhisperForConditionalGeneration, not a {source}.")
+        raise ModelError(f"The engine needs a WhisperForConditionalGeneration, not a {name}.")
+    if options.revision or options.subfolder:
+        raise OptionError("revision and subfolder say where to find a model, and this one is loaded. Leave them out.")
     settled = settle(options)
-    shape = Shape.from_config(model.config.to_dict(), source)
-    read = weights.model_reader(model)
-    shape = dataclasses.replace(shape, tied=weights.is_tied(read))
-    return Source(shape, lambda part: weights.convert(part, read, settled, source), settled)
+    return _converting(Shape.from_config(model.config.to_dict(), name), weights.model_tensors(model), settled, name)
+
+
+def _open_adapter(folder: Path, name: str, options: RuntimeOptions) -> Source:
+    adapter = Adapter(folder, name)
+    try:
+        base = hub.find_folder(adapter.base, adapter.revision)
+        require_checkpoint(base, adapter.base)
+    except (ModelError, OptionError) as error:
+        raise ModelError(
+            f"The adapter {name} needs its base model, which base_model_name_or_path in {ADAPTER_CONFIG} names. {error}"
+        ) from error
+    files = ModelFiles(folder, base)
+    shape = Shape.from_config(files.config(), adapter.base)
+    tensors = Merged(weights.checkpoint_tensors(base), adapter)
+    if (tokens := tensors.vocab_size()) not in (None, shape.vocab_size):
+        files = dataclasses.replace(files, vocab_size=tokens)
+        shape = Shape.from_config(files.config(), adapter.base)
+    return _converting(shape, tensors, options, f"{adapter.base} with the adapter {name}", files)
+
+
+def _converting(
+    shape: Shape, tensors: weights.Tensors, options: RuntimeOptions, name: str, files: ModelFiles | None = None
+) -> Source:
+    weights.warn_of_unused_layers(tensors, {"encoder": shape.encoder_layers, "decoder": shape.decoder_layers}, name)
+    shape = dataclasses.replace(shape, tied=weights.is_tied(tensors))
+    return Source(shape, lambda part: weights.convert(part, tensors, options, name), options, files)

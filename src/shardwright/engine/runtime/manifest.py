@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
+import json
 import logging
-from dataclasses import dataclass
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,34 +14,37 @@ import torch
 
 from shardwright.config import require_choice, require_count
 from shardwright.engine.runtime import weights
+from shardwright.engine.runtime.files import CONFIG, GENERATION, MANIFEST, TOKENIZER_FILES, WEIGHTS, read_json
 from shardwright.engine.runtime.options import DTYPES, RuntimeOptions
 from shardwright.engine.runtime.placement import settle
 from shardwright.engine.runtime.shape import Part, Shape
 from shardwright.errors import ModelError, OptionError, StorageError
-from shardwright.kernels.native import build
-from shardwright.kernels.processor import can_run, has_bf16, instruction_set
+from shardwright.kernels.processor import has_bf16
 from shardwright.kernels.weight import Weight
 
 logger = logging.getLogger(__name__)
 
-FORMAT, VERSION = "shardwright-export", 1
-MANIFEST, WEIGHTS, LIBRARY = "shardwright.json", "weights.safetensors", "kernels.so"
+FORMAT = "shardwright-export"
+VERSION = 2
 QUANTIZATION = ("quantize", "quantize_scope", "group_size")
+_CHECKED_FILES = (WEIGHTS, CONFIG, GENERATION, *TOKENIZER_FILES)
+_CHECKED_SETTINGS = ("shape", "batch_size", "dtype", *QUANTIZATION)
+_PIECE = 2**18  # It stays in the processor's cache between being read and being summed.
 
 
-@dataclass(frozen=True)
-class Compiled:
-    """What an export's library was built from, and for."""
+def checksums(folder: Path, manifest: Mapping[str, Any]) -> dict[str, int]:
+    """The CRC-32 of each file in `folder` that decides the text, and of the manifest's settings that do."""
+    settings = json.dumps({name: manifest[name] for name in _CHECKED_SETTINGS}, sort_keys=True)
+    sums = {name: _crc32(folder / name) for name in _CHECKED_FILES if (folder / name).exists()}
+    return sums | {MANIFEST: zlib.crc32(settings.encode())}
 
-    system: str
-    instruction_set: str
-    source: str
-    sha256: str
 
-    @classmethod
-    def of(cls, library: Path, level: str) -> Compiled:
-        """Describe a library that was built here."""
-        return cls(build.system(), level, build.source_digest(), hashlib.sha256(library.read_bytes()).hexdigest())
+def _crc32(path: Path) -> int:
+    total = 0
+    with path.open("rb", buffering=0) as file:
+        while piece := file.read(_PIECE):
+            total = zlib.crc32(piece, total)
+    return total
 
 
 class Export:
@@ -49,18 +53,20 @@ class Export:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            content: dict[str, Any] = weights.read_json(folder / MANIFEST)
-            if (content["format"], content["version"]) != (FORMAT, VERSION):
+            content: dict[str, Any] = read_json(folder / MANIFEST)
+            if content["format"] != FORMAT or content["version"] not in range(1, VERSION + 1):
                 raise StorageError(
                     f"{folder} has format {content['format']!r} version {content['version']!r}, and this release "
-                    f"reads {FORMAT!r} version {VERSION}. Upgrade Shardwright, or export the model again."
+                    f"reads {FORMAT!r} up to version {VERSION}. Upgrade Shardwright, or export the model again."
                 )
-            self.shape, self.batch_size = Shape(**content["shape"]), content["batch_size"]
+            self.shape = Shape(**content["shape"])
+            self.batch_size = content["batch_size"]
             require_count("batch_size", self.batch_size)
             require_choice("dtype", content["dtype"], tuple(DTYPES))
             self.stored = RuntimeOptions(**{name: content[name] for name in ("dtype", *QUANTIZATION)})
-            self.compiled = content["compiled"] and Compiled(**content["compiled"])
-            self._read = weights.file_reader([folder / WEIGHTS])
+            self._content = content
+            self._checksums = None if content["version"] == 1 else {**content["checksums"]}
+            self._tensors = weights.read_tensors([folder / WEIGHTS])
         except (KeyError, TypeError, OptionError) as error:
             raise StorageError(f"{folder / MANIFEST} is damaged ({error!r}). Export the model again.") from error
         except ModelError as error:
@@ -83,40 +89,27 @@ class Export:
             logger.info("This processor has no fast %s, so the export computes in fp32.", self.stored.dtype)
         return dataclasses.replace(settled, dtype="fp32" if slow else self.stored.dtype)
 
-    def library(self, options: RuntimeOptions, from_hub: bool) -> Path | None:
-        """The export's compiled kernels, if they may and can run here. If not, it says why."""
-        if not self.compiled or torch.device("cpu") not in (options.device, options.encoder_device):
-            return None
+    def verify(self) -> None:
+        """Refuse an export that has changed since it was written. Version 1 has no checksums."""
+        if self._checksums is None:
+            return
         try:
-            if from_hub and not options.trust_compiled:
-                raise build.Unavailable("it came from a hub, and runs only with trust_compiled (--trust-compiled)")
-            self._check_library(self.compiled, options)
-        except build.Unavailable as reason:
-            then = "" if options.compile else " compile (--compile) builds kernels for this machine."
-            logger.warning("Running %s from its weights, without its compiled code: %s.%s", self.folder, reason, then)
-            return None
-        return self.folder / LIBRARY
-
-    def _check_library(self, built: Compiled, options: RuntimeOptions) -> None:
-        path = self.folder / LIBRARY
-        if built.system != build.system() or not can_run(built.instruction_set):
-            raise build.Unavailable(
-                f"it needs {built.system} with {built.instruction_set}, "
-                f"and this is {build.system()} with {instruction_set() or 'no AVX2'}"
-            )
-        if built.source != build.source_digest():
-            raise build.Unavailable("it was built by another release of Shardwright")
-        if options.dtype == "fp16":
-            raise build.Unavailable("it does not compute in fp16")
-        if not path.is_file() or Compiled.of(path, built.instruction_set) != built:
-            raise build.Unavailable(f"{LIBRARY} is missing or damaged")
-        build.load(path)
+            found = checksums(self.folder, self._content)
+        except OSError as error:
+            raise StorageError(f"Cannot read the export in {self.folder}: {error}.") from error
+        for name in sorted(found.keys() | self._checksums.keys()):
+            if found.get(name) != self._checksums.get(name):
+                fault = "does not match its checksum" if name in self._checksums else "was not part of it"
+                raise StorageError(
+                    f"The export in {self.folder} is damaged or was edited: {name} "
+                    f"{fault if name in found else 'is missing'}. Copy it again, or export the model again."
+                )
 
     def weight(self, part: Part) -> Weight:
         """One weight. Kernels read by address, so each tensor must be exactly what the manifest implies."""
         tensors = {}
         for field, (dtype, size) in self._fields(part).items():
-            tensor = self._read(f"{part.name}.{field}")
+            tensor = self._tensors.get(f"{part.name}.{field}")
             if tensor is None or tensor.dtype != dtype or tensor.shape != size:
                 raise StorageError(
                     f"{self.folder / WEIGHTS} does not match its manifest: {part.name}.{field} must be "

@@ -3,145 +3,123 @@
 from __future__ import annotations
 
 import dataclasses
-import json
-from collections.abc import Callable, Mapping
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from shardwright.engine.runtime import files
 from shardwright.engine.runtime.options import DTYPES, GROUP_SIZES, RuntimeOptions
 from shardwright.engine.runtime.shape import Part
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 
-_PICKLED = "pytorch_model.bin"
-_FETCHED_FILES = [
-    "*.json",
-    "merges.txt",
-    "model.safetensors",
-    "model-*.safetensors",
-    "weights.safetensors",
-    "kernels.so",
-]
-_NEEDED_FILES = [
-    ["model.safetensors"],
-    ["tokenizer.json"],
-    ["generation_config.json"],
-    ["preprocessor_config.json", "processor_config.json"],
-]
+logger = logging.getLogger(__name__)
 
-Reader = Callable[[str], Tensor | None]
-"""Gives the tensor of a name, or None. The tensor may be shared with its source."""
+HEAD = "proj_out.weight"
+TABLE = "model.decoder.embed_tokens.weight"
+_LAYER = re.compile(r"(?:model\.)?(?P<side>encoder|decoder)\.layers\.(?P<index>\d+)\.")
+
+Tensors = Mapping[str, Tensor]
+"""A model's tensors by name. Each may be read only when asked for, and may be shared with its source."""
 
 
-def find_folder(source: str | Path) -> tuple[Path, bool]:
-    """The local folder of a model, downloaded if `source` is a hub name, and whether it came from a hub."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        in_hub_cache = any(parent.name.startswith("models--") for parent in folder.resolve().parents)
-        return folder, in_hub_cache or (folder / ".cache" / "huggingface" / "download").exists()
-    if folder.exists() or isinstance(source, Path) or source.startswith((".", "/", "~")):
-        raise ModelError(f"{source} is not a folder. Give a model's folder, or a hub name like openai/whisper-base.")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+class _Safetensors(Mapping[str, Tensor]):
+    """The tensors of several files."""
 
-    try:
-        # A model that was fetched before, and not just in part, starts without a word to the hub.
-        if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
-            folder = Path(config).parent
-            if all(any((folder / name).exists() for name in names) for names in _NEEDED_FILES):
-                return folder, True
-        folder = Path(snapshot_download(source, allow_patterns=_FETCHED_FILES))
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(source, allow_patterns=[_PICKLED])
-        return folder, True
-    except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(
-            f"{source} is neither a folder nor a model that can be fetched ({reason}). "
-            "Give a model's folder, or a hub name like openai/whisper-base."
-        ) from error
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._homes: dict[str, Path] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._homes.update(dict.fromkeys(file.keys(), path))
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"Cannot read the weights in {path}: {error}. Copy or download it again.") from error
 
+    def __len__(self) -> int:
+        return len(self._homes)
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in one of a model's JSON files."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read {path}: {error}. A model's folder is what save_pretrained writes.") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object.")
-    return content
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._homes
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The contents of a checkpoint's `config.json`."""
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise ModelError(f"{folder} holds only an adapter. Merge it with PEFT's merge_and_unload, and save the result.")
-    return read_json(folder / "config.json")
-
-
-def file_reader(paths: list[Path]) -> Reader:
-    """Read from safetensors files."""
-    homes: dict[str, Path] = {}
-    for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                homes.update(dict.fromkeys(file.keys(), path))
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"Cannot read the weights in {path}: {error}. Copy or download it again.") from error
-
-    def read(name: str) -> Tensor | None:
-        if name not in homes:
-            return None
+    def __getitem__(self, name: str) -> Tensor:
         # A mapping of its own for each tensor: its pages leave our memory as soon as the tensor is converted.
-        with safe_open(homes[name], "pt") as file:
+        with safe_open(self._homes[name], "pt") as file:
             return file.get_tensor(name)
 
-    return read
+
+def read_tensors(paths: list[Path]) -> Tensors:
+    """Read from safetensors files, or from torch's own, as many fine-tuned models are older than safetensors."""
+    if all(path.suffix != ".bin" for path in paths):
+        return _Safetensors(paths)
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        try:
+            tensors.update(torch.load(path, "cpu", weights_only=True))
+        except Exception as error:  # The unpickler's errors share no base.
+            raise ModelError(f"{path} is damaged, or holds more than tensors. Download it again.") from error
+    return tensors
 
 
-def checkpoint_reader(folder: Path) -> Reader:
-    """Read from the files that `save_pretrained` writes."""
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists():
-        return file_reader([folder / "model.safetensors"])
-    if index.exists():
-        return file_reader([folder / Path(name).name for name in set(read_json(index).get("weight_map", {}).values())])
-    if not (folder / _PICKLED).exists():
-        raise ModelError(
-            f"{folder} has no model.safetensors. Load it with transformers, and save it with save_pretrained."
-        )
-    try:  # Many fine-tuned models are older than safetensors.
-        return dict(torch.load(folder / _PICKLED, "cpu", weights_only=True)).get
-    except Exception as error:  # The unpickler's errors share no base.
-        raise ModelError(f"{folder / _PICKLED} is damaged, or holds more than tensors. Download it again.") from error
+def checkpoint_tensors(folder: Path) -> Tensors:
+    """Read from the files that `save_pretrained` writes, of which `folder` has one."""
+    path = next(folder / name for name in files.CHECKPOINT_FILES if (folder / name).exists())
+    if not path.name.endswith(files.INDEX_SUFFIX):
+        return read_tensors([path])
+    shards = sorted({Path(name).name for name in files.read_json(path).get("weight_map", {}).values()})
+    if missing := [name for name in shards if not (folder / name).exists()]:
+        raise ModelError(f"{folder} has no {', '.join(missing)}, which {path.name} lists. Copy or download it again.")
+    return read_tensors([folder / name for name in shards])
 
 
-def model_reader(model: torch.nn.Module) -> Reader:
+def model_tensors(model: torch.nn.Module) -> Tensors:
     """Read from a live model."""
-    state: Mapping[str, Tensor] = model.state_dict()
+    state: Tensors = model.state_dict()
     if any(".lora_" in name for name in state):
         raise ModelError("The model has a LoRA adapter. Pass model.merge_and_unload() instead.")
     if any(type(tensor).__name__ == "DTensor" for tensor in state.values()):
         raise ModelError("The model is split over ranks. Pass shardwright.restore(model) instead.")
-    return state.get
+    return state
 
 
-def is_tied(read: Reader) -> bool:
+def find(tensors: Tensors, name: str) -> Tensor | None:
+    """A tensor, whether or not the model was saved with its head."""
+    short = name.removeprefix("model.")
+    return next((tensors[key] for key in (f"model.{short}", short) if key in tensors), None)
+
+
+def is_tied(tensors: Tensors) -> bool:
     """Whether the head is the embedding. The weights decide, as the config's flag is not always true to them."""
-    head, table = read("proj_out.weight"), read("model.decoder.embed_tokens.weight")
+    head = find(tensors, HEAD)
+    table = find(tensors, TABLE)
     return head is None or table is None or torch.equal(head, table)
 
 
-def convert(part: Part, read: Reader, options: RuntimeOptions, source: str) -> Weight:
+def warn_of_unused_layers(names: Iterable[str], layers: Mapping[str, int], source: str) -> None:
+    """Name the weights of layers past those that the config counts. `layers` has "encoder", "decoder" or both."""
+    held = {(found["side"], int(found["index"])) for name in names if (found := _LAYER.match(name))}
+    unused = {(side, index) for side, index in held if side in layers and index >= layers[side]}
+    if unused:
+        logger.warning(
+            "%s has more layers than its config counts (%s). These weights are not used: %s.",
+            source,
+            ", ".join(f"{side}_layers={layers[side]}" for side in sorted({side for side, _ in unused})),
+            ", ".join(f"{side}.layers.{index}.*" for side, index in sorted(unused)),
+        )
+
+
+def convert(part: Part, tensors: Tensors, options: RuntimeOptions, source: str) -> Weight:
     """Make one weight from a checkpoint's tensors. `options` has no open choices."""
 
     def take(name: str, size: tuple[int, ...]) -> Tensor:
-        tensor = read(f"model.{name}")
-        tensor = read(name) if tensor is None else tensor
+        tensor = find(tensors, name)
         if tensor is None:
             raise ModelError(f"{source} has no weight {name!r}. The engine needs a WhisperForConditionalGeneration.")
         if tensor.shape != size or not tensor.is_floating_point():

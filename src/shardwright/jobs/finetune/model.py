@@ -7,9 +7,12 @@ from typing import Any
 import torch
 import transformers
 
+from shardwright.engine.runtime.weights import warn_of_unused_layers
 from shardwright.jobs.finetune.folder import RunFolder, writing
 from shardwright.jobs.finetune.objectives import Transcription
 from shardwright.jobs.finetune.prepare import Job
+from shardwright.jobs.pretrained import weight_names
+from shardwright.speech.languages import LANGUAGES
 from shardwright.training.model import ParallelModel
 
 
@@ -25,6 +28,10 @@ def load_model(job: Job) -> ParallelModel:
         config=job.config,
         lora=_lora(job) if settings.lora else None,
     )
+    layers = {"encoder": job.config.encoder_layers}
+    if isinstance(job.objective, Transcription):  # A classifier has no use for any of the decoder.
+        layers["decoder"] = job.config.decoder_layers
+    warn_of_unused_layers(weight_names(settings.model), layers, settings.model)
     # The encoder's positions are a fixed table, which loading leaves trainable.
     parallel.freeze("*encoder.*" if settings.freeze_encoder else "*encoder.embed_positions.*")
     return parallel
@@ -51,7 +58,10 @@ def save_model(job: Job, parallel: ParallelModel, folder: RunFolder, first_rank:
         generation.trained_without_timestamps = True
         if objective.vocabulary.multilingual:
             # A language that was only detected is not forced on the model's users.
-            given = {clip.language or job.settings.language for clip in job.clips}
+            stated = job.settings.language
+            if objective.language is not None and objective.language not in LANGUAGES:
+                stated = f"<|{objective.language}|>"  # The only spelling of an added language that `generate` takes.
+            given = {clip.language or stated for clip in job.clips}
             generation.language = given.pop() if len(given) == 1 else None
             generation.task = objective.task
             generation.forced_decoder_ids = None

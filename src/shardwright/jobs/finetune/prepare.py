@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -18,6 +19,7 @@ import transformers
 from shardwright.comm.mesh import Group, join_processes, world_group
 from shardwright.config import Layout, Options, world_size
 from shardwright.engine.options import full_model_name
+from shardwright.engine.tuning import tuned_for
 from shardwright.engine.vocabulary import Vocabulary
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.jobs.finetune.folder import RunFolder
@@ -27,6 +29,7 @@ from shardwright.jobs.launch import joins_group
 from shardwright.jobs.pretrained import POSITIONS_PER_SECOND, load_part, window_seconds
 from shardwright.jobs.rows import OnProgress, find_problems, refuse_or_skip, usable_clips
 from shardwright.rewrite.skeleton import read_config
+from shardwright.speech.languages import LANGUAGES
 from shardwright.speech.manifest import Clip, Manifest, Problem, read_manifest
 from shardwright.training.api import plan
 
@@ -150,9 +153,28 @@ def _transcription(config: Any, settings: Settings) -> Transcription:
     vocabulary = Vocabulary(functools.partial(json.loads, tokenizer), generation, config.vocab_size)
     if settings.task == "translate" and not vocabulary.multilingual:
         raise OptionError(f"{settings.model} knows only English, so it cannot translate. Use one without '.en'.")
-    given = settings.language or (None if vocabulary.multilingual else "en")
+    given = settings.language or _unstated_language(config, generation, vocabulary)
     language = vocabulary.language(given) if given else None
     return Transcription(vocabulary, config.max_target_positions, settings.task, language, settings.allow_empty_text)
+
+
+def _unstated_language(config: Any, generation: dict[str, Any], vocabulary: Vocabulary) -> str | None:
+    """The language of rows that name none, or None to detect it among Whisper's own."""
+    if not vocabulary.multilingual:
+        return "en"
+    # Neither a flag nor a column can name a language that was added to the model, so the model's own word holds.
+    with contextlib.suppress(OptionError):  # It names one that it lacks, which is no reason not to train it.
+        tuned = tuned_for(config.to_dict(), generation, vocabulary).language
+        if tuned is not None and (code := vocabulary.language(tuned)) not in LANGUAGES:
+            return code
+    if added := sorted(vocabulary.languages.keys() - LANGUAGES.keys()):
+        logger.warning(
+            "No row is trained as %s, which Whisper's list lacks. To train rows without a language as one of them, "
+            "name it as the language in the model's generation_config.json.",
+            ", ".join(added),
+        )
+        vocabulary.languages = {code: token for code, token in vocabulary.languages.items() if code in LANGUAGES}
+    return None
 
 
 def _classification(data: Manifest, config: Any, settings: Settings) -> Classification:

@@ -1,0 +1,127 @@
+"""From a model's name to a folder on this machine. Only the files that are read are fetched."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from shardwright.engine.runtime import files
+from shardwright.errors import ModelError, OptionError
+
+_PROCESSOR = [*files.TOKENIZER_FILES, files.NORMALIZER, *files.PROCESSOR_FILES]
+_MODEL = [
+    *_PROCESSOR,
+    files.CONFIG,
+    files.GENERATION,
+    files.SAFETENSORS,
+    files.SAFETENSORS + files.INDEX_SUFFIX,
+    "model-*.safetensors",
+    files.ADAPTER_CONFIG,
+    files.ADAPTER_SAFETENSORS,
+    files.MANIFEST,
+    files.WEIGHTS,
+    "vocabulary.*",  # It tells a CTranslate2 model, without its weights.
+]
+_PICKLED = [files.PICKLED, files.PICKLED + files.INDEX_SUFFIX, "pytorch_model-*.bin"]
+_WHOLE = [[files.SAFETENSORS], [files.TOKENIZER], [files.GENERATION], files.PROCESSOR_FILES]
+
+
+def find_folder(source: str | Path, revision: str | None = None, subfolder: str | None = None) -> Path:
+    """The local folder of a model, downloaded if `source` is a hub name."""
+    inner = _inner(subfolder)
+    if _is_local(source):
+        return _local_folder(source, revision, inner)
+    name = str(source)
+    if (folder := _cached(name, revision, inner)) is not None:
+        return folder
+    # A Trainer leaves the tokenizer in the folder above its checkpoints.
+    folder = _download(name, revision, [*_within(inner, _MODEL), *_within(inner.parent, _PROCESSOR)]) / inner
+    if not files.first_with([folder], [*files.CHECKPOINT_FILES[:2], files.WEIGHTS]):
+        adapter = [] if (folder / files.ADAPTER_SAFETENSORS).exists() else [files.ADAPTER_PICKLED]
+        _download(name, revision, _within(inner, [*_PICKLED, *adapter]))
+    if inner.parts and not folder.is_dir():
+        raise ModelError(f"{source} has no model in a subfolder {subfolder!r}.")
+    return folder
+
+
+def has_manifest(source: str | Path, revision: str | None, subfolder: str | None) -> bool:
+    """Whether a model has an export's manifest. No other file is fetched."""
+    inner = _inner(subfolder)
+    if _is_local(source):
+        return (_local_folder(source, revision, inner) / files.MANIFEST).exists()
+    if (folder := _cached(str(source), revision, inner)) is not None:
+        return (folder / files.MANIFEST).exists()
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(str(source), str(inner / files.MANIFEST), revision=revision)
+    except Exception:  # It is not there, or the hub fails, which the load that follows will explain.
+        return False
+    return True
+
+
+def find_tokenizer(name: str) -> Path:
+    """A folder with the tokenizer of a hub model."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, files.TOKENIZER)
+    return Path(cached).parent if isinstance(cached, str) else _download(name, None, _PROCESSOR)
+
+
+def _inner(subfolder: str | None) -> PurePosixPath:
+    if isinstance(subfolder, str | Path | None):
+        inner = PurePosixPath(subfolder or "")
+        if not inner.is_absolute() and ".." not in inner.parts:
+            return inner
+    raise OptionError(f"subfolder must name a folder within the model's, such as 'checkpoint-500', not {subfolder!r}.")
+
+
+def _within(inner: PurePosixPath, patterns: Iterable[str]) -> list[str]:
+    return [str(PurePosixPath(glob.escape(str(inner)), pattern)) for pattern in patterns]
+
+
+def _is_local(source: str | Path) -> bool:
+    return isinstance(source, Path) or source.startswith((".", "/", "~")) or Path(source).exists()
+
+
+def _local_folder(source: str | Path, revision: str | None, inner: PurePosixPath) -> Path:
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        raise files.refusal_of_file(folder)
+    if revision not in (None, "main"):
+        raise OptionError(f"revision={revision!r} is for a hub name, and {source} is a folder. Leave revision out.")
+    if not (folder / inner).is_dir():
+        raise ModelError(f"{source} has no subfolder {str(inner)!r}.")
+    return (folder / inner).absolute()
+
+
+def _cached(name: str, revision: str | None, inner: PurePosixPath) -> Path | None:
+    """A model that was fetched before, and not just in part, starts without a word to the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, str(inner / files.CONFIG), revision=revision)
+    except (OSError, ValueError, TypeError) as error:
+        raise _not_fetched(name, revision, error) from error
+    if isinstance(config, str) and all(files.first_with([Path(config).parent], names) for names in _WHOLE):
+        return Path(config).parent
+    return None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
+        raise _not_fetched(name, revision, error) from error
+
+
+def _not_fetched(name: str, revision: str | None, error: Exception) -> ModelError:
+    reason = str(error).strip().partition("\n")[0]
+    at = "" if revision is None else f" at revision {revision!r}"
+    return ModelError(
+        f"{name} is neither a folder nor a model that can be fetched{at} ({reason}). "
+        "Give a model's folder, or a hub name like openai/whisper-base."
+    )
