@@ -14,6 +14,9 @@ from torch import Tensor
 
 from shardwright.engine.runtime.shape import Shape
 
+_MARGIN = 16  # Positions after the sound that stay single. At least 3, so that the last of them hears no sound.
+_TAIL = 4  # Those at the window's end that do. The convolutions see the edge there.
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -47,35 +50,28 @@ class Groups:
 
 @dataclass(frozen=True)
 class Grouping:
-    """How a model's padding is merged.
+    """How a model's padding is merged. The less sound a window has, the more the padding counts, so the finer it stays.
 
     Attributes:
-        margin: Positions after the sound that stay single. At least 3, so that the last of them hears no sound.
-        runs: Each is a number of groups and their size, from the sound outwards.
-        size: Of the groups after those.
-        tail: Positions at the window's end that stay single. The convolutions see the edge there.
+        smallest: The size of the groups after the shortest sounds.
+        largest: Their size after long ones.
+        sound_per_member: Between those, a group has a member for each so many positions of sound, of 20 ms each.
     """
 
-    margin: int
-    runs: tuple[tuple[int, int], ...]
-    size: int
-    tail: int = 4
+    smallest: int
+    largest: int
+    sound_per_member: int = 25
 
     def groups(self, sound: int, positions: int) -> Groups | None:
         """The groups for a window whose first `sound` positions hold sound, or None if it has too little padding."""
-        head = sound + self.margin
-        left = positions - head - self.tail
-        merged: list[int] = []
-        for count, size in (*self.runs, (positions, self.size)):
-            whole = min(count, max(left, 0) // size)
-            merged += [size] * whole
-            left -= whole * size
-        if not merged:
+        size = min(max(sound // self.sound_per_member, self.smallest), self.largest)
+        count, rest = divmod(positions - sound - _MARGIN - _TAIL, size)
+        if count <= 0:
             return None
-        return Groups(head, (left, *merged) if left else tuple(merged), self.tail)
+        return Groups(sound + _MARGIN, (rest,) * bool(rest) + (size,) * count, _TAIL)
 
 
-CAREFUL = Grouping(16, (), 4)
+CAREFUL = Grouping(2, 4, 50)
 # By width, encoder layers and decoder layers. benchmarks/transcription/padding.py measures them.
 _MEASURED: dict[tuple[int, int, int], Grouping] = {}
 

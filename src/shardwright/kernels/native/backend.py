@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwright.kernels.inference import Kernels, MergedKeys
 from shardwright.kernels.native.library import load
-from shardwright.kernels.native.memory import Pool, allocate
+from shardwright.kernels.native.memory import Arena, Pool, allocate
 from shardwright.kernels.native.panels import KINDS, Panels, pack, unpack
 from shardwright.kernels.weight import Weight
 
@@ -51,11 +51,13 @@ class NativeKernels(Kernels):
         self.activations, self.path = torch.float32, path
         self._library, self._kind = load(path), KINDS[dtype]
         self._packed_kind = KINDS[torch.int8 if int8_attention else dtype]
-        self._pool, self._recording = Pool(), threading.local()
+        self._arena = Arena()
+        self._pool = Pool()
+        self._recording = threading.local()
 
     def prepare(self, weight: Weight, per_token: bool) -> Panels:
         # A step waits for memory, so its activations can have twice the bits at little cost.
-        panels = pack(weight, self._library.panel_width(), terms=2 if per_token else 1)
+        panels = pack(weight, self._library.panel_width(), terms=2 if per_token else 1, arena=self._arena)
         if panels.sums is not None:
             self._call(_Operation.SUM_WEIGHTS, *panels.arguments())
         return panels

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.kernels.native.memory import allocate
+from shardwright.kernels.native.memory import Arena
 from shardwright.kernels.weight import Weight
 
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2, torch.uint8: 3}
@@ -35,14 +35,14 @@ class Panels:
         return [KINDS[self.dtype], self.words, *sizes, self.scale, self.sums, self.bias]
 
 
-def pack(weight: Weight, width: int, terms: int) -> Panels:
+def pack(weight: Weight, width: int, terms: int, arena: Arena) -> Panels:
     """Lay `weight` out in panels of `width` outputs. Its `sums` are left for the library to fill."""
     count = -(-weight.outputs // width)
     groups = 1 if weight.zero is None else weight.zero.shape[1]
     data = weight.data.contiguous().view(torch.uint8)
     data = (F.pad(data, (0, -data.shape[1] % 4)) if data.shape[1] % 4 else data).view(torch.int32)
     header = 0 if weight.zero is None else width + width // 4
-    words = allocate((count, groups, header + data.shape[1] // groups * width), torch.int32)
+    words = arena.empty((count, groups, header + data.shape[1] // groups * width), torch.int32)
     words[-1] = 0
     sources = [data.unflatten(1, (groups, -1)), weight.scale, weight.zero]
     whole, rest = divmod(weight.outputs, width)
