@@ -1,0 +1,153 @@
+"""Recordings of any container, rate and channel count, read at 16 kHz on their own clock."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Generator
+from numbers import Integral
+
+import numpy as np
+
+from shardwright.errors import AudioError, OptionError
+from shardwright.speech.audio.arrays import Resampler, read_array
+from shardwright.speech.audio.files import file_seconds, read_file
+from shardwright.speech.audio.mixing import mix
+from shardwright.speech.audio.source import SAMPLE_RATE, AudioSource, Block, Request, is_file, source_name
+
+__all__ = [
+    "SAMPLE_RATE",
+    "AudioSource",
+    "Resampler",
+    "audio_seconds",
+    "load_audio",
+    "source_name",
+    "stream_audio",
+    "stream_channels",
+]
+
+logger = logging.getLogger(__name__)
+
+
+def stream_audio(
+    source: AudioSource,
+    *,
+    offset: float = 0.0,
+    track: int | None = None,
+    sample_rate: int = SAMPLE_RATE,
+    allow_damage: bool = False,
+    block_seconds: float = 1.0,
+) -> Generator[np.ndarray, None, None]:
+    """Yield `source` from `offset` seconds on, as float32 mono at 16 kHz, in blocks of at most `block_seconds`.
+
+    Blocks of under a second also keep the wait for a pipe short. The other keywords are those of `load_audio`.
+
+    Raises:
+        AudioError: It is missing, empty or damaged. Damage is found when the reading reaches it.
+    """
+    if not 0 <= offset < math.inf:
+        raise OptionError(f"offset must be 0 or more seconds, not {offset}.")
+    if not 0.01 <= block_seconds <= 60:
+        raise OptionError(f"block_seconds must be from 0.01 to 60, not {block_seconds}.")
+    request = Request(offset, _checked_track(track), allow_damage, round(block_seconds * SAMPLE_RATE))
+    with contextlib.closing(_blocks(source, request, sample_rate)) as blocks:
+        yield from map(mix, blocks)
+
+
+def stream_channels(
+    source: AudioSource, *, track: int | None = None, sample_rate: int = SAMPLE_RATE, allow_damage: bool = False
+) -> Generator[np.ndarray, None, None]:
+    """Yield `source` in float32 blocks of [channels, samples] at 16 kHz, of about a second.
+
+    Every block has the channels that the recording starts with. A stretch with another number of them is mixed into
+    the first channel, so that its words are neither lost nor heard twice.
+    """
+    request = Request(track=_checked_track(track), allow_damage=allow_damage)
+    count = 0
+    warned = False
+    with contextlib.closing(_blocks(source, request, sample_rate)) as blocks:
+        for block in blocks:
+            length, channels = block.samples.shape
+            count = count or channels
+            if channels == count:
+                yield np.ascontiguousarray(block.samples.T)
+                continue
+            if not warned:
+                message = "%s changes from %d to %d channels midway. Such stretches are mixed into the first channel."
+                logger.warning(message, source_name(source), count, channels)
+                warned = True
+            planes = np.zeros((count, length), np.float32)
+            planes[0] = mix(block)
+            yield planes
+
+
+def load_audio(
+    source: AudioSource,
+    *,
+    offset: float = 0.0,
+    duration: float | None = None,
+    track: int | None = None,
+    sample_rate: int = SAMPLE_RATE,
+    allow_damage: bool = False,
+) -> np.ndarray:
+    """Read a path, a binary file object or an array as float32 mono at 16 kHz.
+
+    Args:
+        source: The recording.
+        offset: Where the slice to read starts, in seconds.
+        duration: How long the slice is, in seconds.
+        track: Which of a file's sound tracks, from 0. By default the one flagged as default, else the first.
+        sample_rate: The rate of an array. A file has its own.
+        allow_damage: Go on past any damage, with a warning.
+
+    Raises:
+        AudioError: The recording is missing, empty or damaged.
+    """
+    if not 0 <= offset < math.inf or not (duration is None or 0 < duration < math.inf):
+        raise OptionError(f"offset must be 0 or more and duration above 0 seconds, not {offset} and {duration}.")
+    wanted = None if duration is None else round(duration * SAMPLE_RATE)
+    request = Request(offset, _checked_track(track), allow_damage, end=offset + (duration or math.inf))
+    blocks = []
+    count = 0
+    with contextlib.closing(_blocks(source, request, sample_rate)) as stream:
+        for block in stream:
+            blocks.append(mix(block))
+            count += len(block.samples)
+            if wanted is not None and count >= wanted:
+                break
+    return np.concatenate(blocks)[:wanted]
+
+
+def audio_seconds(path: str | os.PathLike[str], *, track: int | None = None) -> float:
+    """Where a recording's sound ends on its clock. It logs nothing: that is left to the reading.
+
+    Raises:
+        AudioError: The recording is missing or empty, its header is damaged, or it has no such track.
+    """
+    seconds = file_seconds(path, _checked_track(track))
+    if seconds <= 0:
+        raise AudioError(f"{source_name(path)} holds no sound.")
+    return seconds
+
+
+def _checked_track(track: object) -> int | None:
+    if track is None:
+        return None
+    if isinstance(track, bool) or not isinstance(track, Integral):
+        raise OptionError(f"track must be a whole number, counted from 0, not {track!r}.")
+    return int(track)
+
+
+def _blocks(source: AudioSource, request: Request, sample_rate: int) -> Generator[Block, None, None]:
+    blocks = read_file(source, request) if is_file(source) else read_array(source, request, sample_rate)
+    empty = True
+    with contextlib.closing(blocks):
+        for block in blocks:
+            if len(block.samples):
+                empty = False
+                yield block
+    if empty:
+        after = f" after {request.offset:g} s" if request.offset else ""
+        raise AudioError(f"{source_name(source)} holds no sound{after}.")

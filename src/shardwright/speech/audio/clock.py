@@ -1,0 +1,112 @@
+"""Where each frame belongs on the clock that a player shows."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from shardwright.speech.audio.container import Track
+from shardwright.speech.audio.losses import Losses
+from shardwright.speech.audio.packets import BARE_FORMATS, Decoded
+
+if TYPE_CHECKING:
+    import av
+
+# Encoder delay, rounded stamps and a busy recorder stay under this. Smaller gaps are made up once they add up to it.
+JITTER_SECONDS = 0.2
+MAX_GAP_SECONDS = 1800.0
+
+_SILENCE_PER_SOUND = 10  # Or a few packets, each half an hour after the last, would make days of silence.
+_CONFIRM_SECONDS = 0.5
+_RESTART_SECONDS = 1.0
+_ROUNDING_SECONDS = 0.002
+# These have a timeline that starts at 0. A start later than this is a broadcast's clock, and no lead-in.
+_TIMELINE_FORMATS = frozenset({"mp4", "matroska"})
+_MAX_LEAD_IN_SECONDS = 60.0
+
+
+def origin(track: Track) -> float:
+    """The timestamp, in seconds, that a player shows as 0."""
+    zero = (track.container.start_time or 0) / 1e6
+    if track.formats & _TIMELINE_FORMATS and zero <= _MAX_LEAD_IN_SECONDS:
+        zero = 0.0
+    return track.start if abs(track.start - zero) <= JITTER_SECONDS else zero
+
+
+class Clock:
+    """Follows a track's timestamps, with silence where they run ahead of its sound. No sound is ever dropped."""
+
+    def __init__(self, track: Track, losses: Losses) -> None:
+        self.now = 0.0
+        self._first_origin = self._origin = origin(track)
+        self._losses = losses
+        self._lossless = "flac" in track.formats  # Its stamps count samples, so any gap is damage.
+        self._bare = bool(track.formats & BARE_FORMATS)
+        self._silence = 0.0
+        self._closed: list[tuple[float, float]] = []
+
+    @property
+    def stamp(self) -> float:
+        """`now`, as one of the container's timestamps."""
+        return self.now + self._origin
+
+    def resume(self, first: Decoded, latest: float) -> None:
+        """Start at `first`, the frame that a seek led to, but no later than `latest`."""
+        self.now = latest if first.stamp is None else min(first.stamp - self._origin, latest)
+
+    def place(self, decoded: Iterator[Decoded]) -> Iterator[tuple[float, av.AudioFrame | None]]:
+        """Each frame, with the seconds of silence that go before it."""
+        jitter = _ROUNDING_SECONDS if self._lossless else JITTER_SECONDS
+        ahead: deque[Decoded] = deque()
+        while item := ahead.popleft() if ahead else next(decoded, None):
+            silence = 0.0
+            if item.lost or (item.stamp is not None and abs(item.stamp - self._origin - self.now) > jitter):
+                silence = self._fill(item, self._lead(item, ahead, decoded), jitter)
+            self.now += silence + item.seconds
+            yield silence, item.frame
+
+    def note_closed_gaps(self) -> None:
+        """Tell the losses of the gaps that were too long to keep."""
+        if self._closed:
+            self._losses.note(
+                f"has timestamps that jump by {sum(gap for _, gap in self._closed):,.0f} s, starting at "
+                f"{self._closed[0][0]:.1f} s. That is too long to keep as silence, so later times leave it out"
+            )
+
+    def _lead(self, item: Decoded, ahead: deque[Decoded], decoded: Iterator[Decoded]) -> float:
+        """How far the stamps run ahead of the sound from `item` on. A few stray ones prove nothing."""
+        if item.stamp is None:
+            return item.lost
+        while sum(later.seconds for later in ahead) < _CONFIRM_SECONDS and (more := next(decoded, None)):
+            ahead.append(more)
+        leads = []
+        due = self.stamp
+        for later in (item, *ahead):
+            if later.stamp is not None:
+                leads.append(later.stamp - due)
+            due += later.seconds
+        return max(min(leads), 0.0) if leads[0] > 0 else min(max(leads), 0.0)
+
+    def _fill(self, item: Decoded, lead: float, jitter: float) -> float:
+        """The silence that `lead` calls for."""
+        if item.stamp is not None:
+            if abs(item.stamp - self._first_origin - self.now) <= jitter:  # Stamps that had strayed are back.
+                self._origin = self._first_origin
+                lead = item.stamp - self.stamp
+            elif lead < -_RESTART_SECONDS:  # Another file was joined on.
+                self._origin += lead
+        if lead <= (_ROUNDING_SECONDS if item.lost else jitter):
+            return 0.0
+        allowance = MAX_GAP_SECONDS + _SILENCE_PER_SOUND * (self.now - self._silence) - self._silence
+        if lead > min(MAX_GAP_SECONDS, allowance):
+            self._closed.append((self.now, lead))
+            self._origin += lead
+            return 0.0
+        if item.lost or (self._lossless and self.now):
+            # Players step over the junk in an MP3, whose length is often an estimate, so it is never refused.
+            self._losses.damage(self.now, lead, lead if self._lossless else 0.0 if self._bare else item.lost)
+        elif self.now:
+            self._losses.gap(self.now, lead)
+        self._silence += lead
+        return lead

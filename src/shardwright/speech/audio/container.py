@@ -1,0 +1,152 @@
+"""Opening a file or a pipe, and choosing its sound track."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+from shardwright.errors import AudioError
+from shardwright.speech.audio.headers import Reader, all_samples, counts_all, peek_header
+from shardwright.speech.audio.losses import Losses
+from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, Request, source_name
+
+if TYPE_CHECKING:
+    import av
+
+# FFmpeg gets bytes and no protocol to fetch more with, so a playlist cannot make it open a file or a URL.
+_OPTIONS = {"protocol_whitelist": "none"}
+# By default FFmpeg studies up to 5 s of a stream before it gives the first packet.
+_LIVE_OPTIONS = {"analyzeduration": "100000", "probesize": "32768", "max_probe_packets": "1"}
+
+
+class Track(NamedTuple):
+    """A sound track of an open file."""
+
+    container: av.container.InputContainer
+    stream: av.AudioStream
+    formats: frozenset[str]
+    file: BinaryIO | None  # None if it can only be read forwards.
+    wav_seconds: float  # What a WAV header promises. FFmpeg gives the length of what is there instead.
+
+    @property
+    def tick(self) -> float:
+        """The unit of its timestamps, in seconds."""
+        return float(self.stream.time_base or 0)
+
+    @property
+    def start(self) -> float:
+        """Its first timestamp, in seconds."""
+        return (self.stream.start_time or 0) * self.tick
+
+    @property
+    def seconds(self) -> float:
+        """Its length by the header, which may be an estimate, or 0."""
+        return float((self.stream.duration or 0) * (self.stream.time_base or 0))
+
+
+class _Pipe:
+    """Pieces of bytes as a file that FFmpeg reads forwards."""
+
+    def __init__(self, pieces: Iterator[bytes], name: str) -> None:
+        self.name = name  # Its extension helps FFmpeg to tell the format.
+        self._pieces = pieces
+        self._rest = b""
+
+    def read(self, size: int) -> bytes:
+        piece = self._rest or next(self._pieces, b"")
+        self._rest = piece[size:]
+        return piece[:size]
+
+
+@contextlib.contextmanager
+def open_track(source: AudioFile, request: Request, losses: Losses) -> Iterator[Track]:
+    """Open the track that `request` asks for. Errors of FFmpeg and of the system, later ones too, become ours."""
+    import av
+
+    name = source_name(source)
+    hint = ""
+    try:
+        with contextlib.ExitStack() as stack:
+            file = _binary_file(source, stack)
+            seekable = getattr(file, "seekable", bool)()
+            if not seekable:
+                hint = " Most MP4 and M4A files cannot be read from a pipe: give the file's path."
+            yield _open(file, seekable, request, losses, stack)
+    except av.FFmpegError as error:
+        raise AudioError(f"{name} is damaged, or is not a recording: {error.strerror}.{hint}") from None
+    except (OSError, ValueError) as error:
+        raise AudioError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _binary_file(source: AudioFile, stack: contextlib.ExitStack) -> BinaryIO:
+    name = source_name(source)
+    if not isinstance(source, str | os.PathLike):
+        if not isinstance(source.read(0), bytes):
+            raise AudioError(f"{name} is open as text. Open it with mode 'rb'.")
+        return source
+    if "://" in name and not os.path.exists(source):
+        raise AudioError(f"{name} is a URL. Download it, and give the file's path.")
+    file = stack.enter_context(open(source, "rb"))  # noqa: SIM115
+    if not file.peek(1):
+        raise AudioError(f"{name} is empty.")
+    return file
+
+
+def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stack: contextlib.ExitStack) -> Track:
+    import av
+
+    name = source_name(file)
+    start = file.tell() if seekable else 0
+    reader = Reader(file)
+    header = peek_header(reader)
+    as_it_is = seekable and (header is None or counts_all(file, header, start))
+    if seekable:
+        file.seek(start)
+        reader = Reader(file)
+    live = not seekable and request.block_samples < SAMPLE_RATE
+    options = _OPTIONS | (_LIVE_OPTIONS if live else {})
+    format_name = None
+    if header is None:
+        pieces = reader.pieces()
+    elif live and (raw := header.as_raw_pcm()):  # As a WAV, its first 64 kB would be searched for compressed sound.
+        format_name = raw[0]
+        options |= raw[1]
+        pieces = all_samples(reader, header, losses.refuse)
+    else:
+        pieces = itertools.chain([header.unbounded], all_samples(reader, header, losses.refuse))
+    opened = file if as_it_is else _Pipe(pieces, name)
+    container = stack.enter_context(
+        av.open(opened, "r", format=format_name, container_options=options, metadata_errors="ignore")
+    )
+    stream = _choose(container, request.track, name)
+    formats = frozenset(container.format.name.split(","))
+    return Track(container, stream, formats, file if as_it_is else None, header.seconds if header else 0.0)
+
+
+def _choose(container: av.container.InputContainer, track: int | None, name: str) -> av.AudioStream:
+    streams = container.streams.audio
+    if not streams:
+        raise AudioError(f"{name} has no sound track.")
+    if track is None:
+        flagged = (number for number, s in enumerate(streams) if s.disposition & type(s.disposition).default)
+        track = next(flagged, 0)
+    if not 0 <= track < len(streams):
+        raise AudioError(f"{name} has no sound track {track}. It has: {list_tracks(container)}.")
+    if streams[track].codec_context is None:
+        raise AudioError(f"FFmpeg has no decoder for sound track {track} of {name}. It has: {list_tracks(container)}.")
+    return streams[track]
+
+
+def list_tracks(container: av.container.InputContainer) -> str:
+    """Each sound track's number, with its language and title where it has them."""
+    entries = []
+    for number, stream in enumerate(container.streams.audio):
+        tags = {key.lower(): value for key, value in stream.metadata.items()}
+        labels = [tags.get("language", "und"), tags.get("title") or tags.get("name", "")]
+        # A file's tags must not break the line, or steer the terminal.
+        text = "".join(filter(str.isprintable, ", ".join(label for label in labels if label not in ("", "und"))))
+        entries.append(f"{number} ({text[:80]})" if text else str(number))
+    return ", ".join(entries)

@@ -1,0 +1,207 @@
+"""A file's sound track, from its packets to blocks at 16 kHz."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shardwright.errors import AudioError
+from shardwright.speech.audio.clock import JITTER_SECONDS, Clock, origin
+from shardwright.speech.audio.container import Track, list_tracks, open_track
+from shardwright.speech.audio.losses import TOLERATED_SECONDS, Losses
+from shardwright.speech.audio.packets import BARE_FORMATS, Decoded, decode, decode_bare, demux
+from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioFile, Block, Request, source_name
+from shardwright.speech.audio.survey import counts_frames, seconds_per_lost_byte, survey
+
+if TYPE_CHECKING:
+    import av
+
+logger = logging.getLogger(__name__)
+
+# Other containers only estimate their length, from the bit rate or from their longest track.
+_EXACT_LENGTH_FORMATS = frozenset({"flac", "aiff", "mp4"})
+_COUNTED_FORMATS = frozenset({"wav", "aiff"})  # A sample's place in the file is its time.
+# A decoder needs some packets before a seek target to produce the right samples at it.
+_SEEK_MARGIN_SECONDS = 2.0
+_MAX_MEASURED_BYTES = 256 << 20  # A film is not read through just to check its header.
+
+
+def read_file(source: AudioFile, request: Request) -> Generator[Block, None, None]:
+    """The blocks of a path or a file object. What was lost is logged when the reading ends or is closed."""
+    name = source_name(source)
+    losses = Losses(name, request)
+    with contextlib.ExitStack() as stack:
+        track = stack.enter_context(open_track(source, request, losses))
+        _mention_other_tracks(track, request, name)
+        packets = demux(track, losses)
+        seeking = _can_seek(source, track, request)
+        if seeking and (landed := _seek(track, packets, request.offset)):
+            packets = itertools.chain([landed], packets)
+        elif seeking:
+            seeking = False
+            track = stack.enter_context(open_track(source, request, losses))
+            packets = demux(track, losses)
+        clock = Clock(track, losses)
+        decoded = _decode(track, packets)
+        if seeking and (first := next(decoded, None)):
+            clock.resume(first, request.offset)
+            decoded = itertools.chain([first], decoded)
+        with contextlib.suppress(GeneratorExit):
+            yield from _checked(_from_offset(clock, decoded, request), track, request, losses, name)
+            _check_length(track, clock, losses)
+        clock.note_closed_gaps()
+        losses.report()
+
+
+def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
+    """The length of a track, by the cheapest way that agrees with the reading."""
+    request = Request(track=number, allow_damage=True)
+    losses = Losses(source_name(path), request)
+    with open_track(path, request, losses) as track:
+        if track.file is not None:
+            stated = track.start + track.seconds - origin(track) if track.seconds else 0.0
+            if stated and "wav" in track.formats:
+                return stated
+            whole = stated or (track.container.duration or 0) / 1e6
+            if whole > 0 and os.path.getsize(path) > _MAX_MEASURED_BYTES:
+                return whole
+            steady, end = survey(path, number)
+            if steady:
+                return stated if stated and abs(stated - end) < JITTER_SECONDS else end
+        clock = Clock(track, losses)
+        for _ in clock.place(_decode(track, demux(track, losses))):
+            pass
+        return clock.now
+
+
+def _mention_other_tracks(track: Track, request: Request, name: str) -> None:
+    indices = [stream.index for stream in track.container.streams.audio]
+    if request.track is None and len(indices) > 1:
+        logger.warning(
+            "%s has %d sound tracks: %s. Track %d is used; choose another with track (--track).",
+            name,
+            len(indices),
+            list_tracks(track.container),
+            indices.index(track.stream.index),
+        )
+
+
+def _can_seek(source: AudioFile, track: Track, request: Request) -> bool:
+    if request.offset <= _SEEK_MARGIN_SECONDS or not isinstance(source, str | os.PathLike):
+        return False
+    if track.file is None or not track.tick:
+        return False
+    return bool(track.formats & _COUNTED_FORMATS) or survey(source, request.track).steady
+
+
+def _seek(track: Track, packets: Iterator[av.Packet], offset: float) -> av.Packet | None:
+    """The first packet after a seek to just before `offset`, or None if it did not land there."""
+    import av
+
+    target = origin(track) + offset
+    try:
+        track.container.seek(int((target - _SEEK_MARGIN_SECONDS) / track.tick), stream=track.stream)
+        packet = next(packets, None)
+    except (av.FFmpegError, OverflowError):
+        return None
+    if packet is None or packet.pts is None or packet.pts * track.tick > target - JITTER_SECONDS:
+        return None
+    return packet
+
+
+def _decode(track: Track, packets: Iterator[av.Packet]) -> Iterator[Decoded]:
+    if track.formats & BARE_FORMATS:
+        return decode_bare(track, packets, functools.cache(lambda: seconds_per_lost_byte(track)))
+    return decode(track, packets)
+
+
+def _from_offset(clock: Clock, decoded: Iterator[Decoded], request: Request) -> Iterator[Block]:
+    skip = round(request.offset * SAMPLE_RATE) - round(clock.now * SAMPLE_RATE)
+    for block in _resample(clock, decoded, request.block_samples):
+        if skip < len(block.samples):
+            yield Block(block.samples[skip:], block.layout) if skip > 0 else block
+        skip -= len(block.samples)
+
+
+def _resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[Block]:
+    import av
+
+    resampler = av.AudioResampler()
+    setup = None
+    channels = 1
+    layout = ""
+    position = round(clock.now * SAMPLE_RATE)
+
+    def convert(frame: av.AudioFrame | None) -> Iterator[Block]:
+        nonlocal position
+        for output in resampler.resample(frame):
+            position += output.samples
+            yield Block(output.to_ndarray().reshape(output.samples, -1), layout)
+
+    for silence, frame in clock.place(decoded):
+        # Joined files and broadcasts change their rate or channels midway.
+        current = None if frame is None else (frame.sample_rate, frame.format.name, frame.layout.name)
+        if silence or current != setup:
+            yield from convert(None)
+            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=size)
+            setup = current
+            if frame is not None:
+                channels = len(frame.layout.channels)
+                layout = frame.layout.name
+        if silence and (position or frame is not None):
+            # Up to the clock, and not by `silence`, so that rounding does not add up over many gaps.
+            end = round((clock.now - (0 if frame is None else frame.samples / frame.sample_rate)) * SAMPLE_RATE)
+            for start in range(position, end, size):
+                yield Block(np.zeros((min(size, end - start), channels), np.float32), layout)
+            position = max(position, end)
+        if frame is not None:
+            frame.pts = None
+            yield from convert(frame)
+    yield from convert(None)
+
+
+def _checked(blocks: Iterator[Block], track: Track, request: Request, losses: Losses, name: str) -> Iterator[Block]:
+    """Refuse samples that no recording has."""
+    stores_floats = track.stream.codec_context.name.startswith(("pcm_f", "wavpack"))
+    now = request.offset
+    for block in blocks:
+        samples = block.samples
+        if not np.isfinite(samples).all():
+            if not request.allow_damage:
+                losses.refuse("has samples that are NaN or infinite")
+            bad = ~np.isfinite(samples).all(axis=1)
+            losses.damage(now + bad.argmax() / SAMPLE_RATE, bad.sum() / SAMPLE_RATE, 0.0)
+            samples = np.nan_to_num(samples, posinf=0.0, neginf=0.0)
+        if stores_floats and (np.abs(samples) > UNSCALED).mean() > 0.01:  # More than a click.
+            raise AudioError(
+                f"{name} holds floats at the scale of integers: they reach {np.abs(samples).max():g}, but should run "
+                "from -1 to 1. Divide 16-bit values by 32768, and save it again."
+            )
+        now += len(samples) / SAMPLE_RATE
+        yield Block(samples, block.layout)
+
+
+def _check_length(track: Track, clock: Clock, losses: Losses) -> None:
+    """Compare where the sound ended with where the header said that it would."""
+    exact = bool(track.formats & _EXACT_LENGTH_FORMATS)
+    if exact or (counts_frames(track) and track.file is not None):
+        promised = track.start + track.seconds
+    else:
+        promised = track.wav_seconds or _matroska_end(track)
+    missing = promised - max(clock.stamp, clock.now + origin(track))
+    if clock.now and missing > TOLERATED_SECONDS:
+        fault = f"is cut short: it holds {clock.now:.1f} s of its {clock.now + missing:.1f} s"
+        (losses.refuse if exact else losses.note)(fault)
+
+
+def _matroska_end(track: Track) -> float:
+    """A Matroska file states only the length of its longest track, so that tells of the sound only if it is alone."""
+    alone = "matroska" in track.formats and len(track.container.streams) == 1
+    return (track.container.duration or 0) / 1e6 if alone and not track.seconds else 0.0

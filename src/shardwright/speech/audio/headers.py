@@ -1,0 +1,183 @@
+"""WAV, RF64 and AIFF files that hold more samples than their header counts.
+
+A recorder that is stopped, or that writes to a stream, never goes back to correct the count, and FFmpeg stops at it.
+FFmpeg can be told to ignore a WAV's count, but then plays the tags at the end of a good file as noise.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, Literal, NamedTuple
+
+_SIGNATURE = re.compile(rb"(RIFF|RF64|BW64)....WAVE|FORM....AIF[FC]", re.DOTALL)
+_CHUNK_ID = re.compile(rb"[\w ]{4}")
+# Taggers append these without raising the size of the whole.
+_APPENDED_CHUNKS = (b"LIST", b"id3 ", b"ID3 ", b"cue ", b"JUNK", b"bext", b"iXML", b"_PMX", b"smpl", b"ANNO")
+_BARE_TAG = re.compile(rb"TAG|ID3[\x02-\x04]\x00|APETAGEX")
+_STRAY_BYTES = 256
+_MAX_HEADER_BYTES = 1 << 24
+_PLACEHOLDER_BYTES = 0x7F000000  # Writers to a stream put about 2 or 4 GB for "unknown".
+_PIECE_BYTES = 1 << 16
+
+
+class Reader:
+    """Reads forwards, with look-ahead, and takes from a pipe what has come without waiting for more."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
+        self._ahead = b""
+        self.position = 0
+
+    def peek(self, size: int) -> bytes:
+        """The next `size` bytes, or as many as there are."""
+        while len(self._ahead) < size and (more := self._read(size - len(self._ahead))):
+            self._ahead += more
+        return self._ahead[:size]
+
+    def pieces(self, size: int = 1 << 62) -> Iterator[bytes]:
+        """Consume `size` bytes, or all that are left."""
+        while size > 0 and (piece := self._ahead[:size] or self._read(min(size, _PIECE_BYTES))):
+            self._ahead = self._ahead[len(piece) :]
+            self.position += len(piece)
+            size -= len(piece)
+            yield piece
+
+    def skip(self, size: int) -> None:
+        """Drop `size` bytes."""
+        for _ in self.pieces(size):
+            pass
+
+
+class Header(NamedTuple):
+    """All of a file before its samples."""
+
+    unbounded: bytes  # The header itself, with the count set to "unknown".
+    order: Literal["little", "big"]
+    encoding: bytes  # The chunk that gives the samples' rate and type.
+    sample_bytes: int
+    file_bytes: int
+
+    @property
+    def seconds(self) -> float:
+        """The length that a WAV header promises, or 0."""
+        byte_rate = self._field(8, 12) if self.order == "little" else 0
+        return self.sample_bytes / byte_rate if byte_rate and self.sample_bytes < _PLACEHOLDER_BYTES else 0.0
+
+    def as_raw_pcm(self) -> tuple[str, dict[str, str]] | None:
+        """FFmpeg's format and options for reading a plain mono or stereo WAV's samples without their header."""
+        name = {8: "u8", 16: "s16le", 24: "s24le", 32: "s32le"}.get(self._field(14, 16))
+        layout = {1: "mono", 2: "stereo"}.get(self._field(2, 4))
+        packed = self._field(12, 14) * 8 == self._field(2, 4) * self._field(14, 16)
+        if self.order != "little" or self._field(0, 2) != 1 or not (name and layout and packed):
+            return None
+        return name, {"sample_rate": str(self._field(4, 8)), "ch_layout": layout}
+
+    def _field(self, start: int, end: int) -> int:
+        return int.from_bytes(self.encoding[start:end], self.order)
+
+
+def peek_header(reader: Reader) -> Header | None:
+    """The header that `reader` is at, or None for any other kind of file."""
+    if not _SIGNATURE.match(start := reader.peek(12)):
+        return None
+    order: Literal["little", "big"] = "big" if start.startswith(b"FORM") else "little"
+    chunks: dict[bytes, slice] = {}
+    at = 12
+    while at < _MAX_HEADER_BYTES and len(head := reader.peek(at + 8)) == at + 8:
+        size = int.from_bytes(head[-4:], order)
+        chunks[head[-8:-4]] = slice(at + 8, at + 8 + size)
+        if head[-8:-4] in (b"data", b"SSND"):
+            return _aiff(reader.peek(at + 16), chunks) if order == "big" else _wav(head, chunks)
+        at += 8 + size + size % 2
+    return None
+
+
+def _wav(head: bytes, chunks: dict[bytes, slice]) -> Header | None:
+    if b"fmt " not in chunks:
+        return None
+    unbounded = bytearray(head[:-4] + b"\xff" * 4)
+    sizes = [head[4:8], head[-4:]]
+    if b"ds64" in chunks:
+        at = chunks[b"ds64"].start
+        sizes = [head[at : at + 8], head[at + 8 : at + 16]]
+        unbounded[at + 8 : at + 16] = (1 << 48).to_bytes(8, "little")
+    whole, samples = (int.from_bytes(size, "little") for size in sizes)
+    return Header(bytes(unbounded), "little", head[chunks[b"fmt "]], samples, whole + 8)
+
+
+def _aiff(head: bytes, chunks: dict[bytes, slice]) -> Header | None:
+    if b"COMM" not in chunks:
+        return None
+    sound = chunks[b"SSND"]
+    common = head[chunks[b"COMM"]]
+    unbounded = head[: sound.start - 4] + b"\xff\xff\xff\xfe" + head[sound.start :]
+    encoding = common[:2] + common[6:]  # Without the count of frames.
+    whole = int.from_bytes(head[4:8], "big")
+    return Header(unbounded, "big", encoding, max(sound.stop - sound.start - 8, 0), whole + 8)
+
+
+def counts_all(file: BinaryIO, header: Header, start: int) -> bool:
+    """Whether only tags and padding follow the samples that the header at `start` of a seekable file counts."""
+    end = start + len(header.unbounded) + header.sample_bytes
+    file.seek(0, os.SEEK_END)
+    if file.tell() - end < _STRAY_BYTES:
+        return True
+    file.seek(end)
+    reader = Reader(file)
+    reader.position = end
+    _skip_chunks(reader, header, start)
+    return next(_uncounted(reader), None) is None
+
+
+def all_samples(reader: Reader, header: Header, refuse: Callable[[str], None]) -> Iterator[bytes]:
+    """The samples under `header`, those past its count, and those of files joined on. `refuse` hears of the rest."""
+    while True:
+        start = reader.position
+        reader.skip(len(header.unbounded))
+        yield from reader.pieces(header.sample_bytes)
+        _skip_chunks(reader, header, start)
+        joined = peek_header(reader)
+        if joined is None:
+            yield from _uncounted(reader)
+            return
+        if joined.encoding != header.encoding:
+            rest = sum(map(len, reader.pieces()))
+            refuse(f"is files of different rates or sample types joined together: its last {rest:,} bytes are unread")
+            return
+        header = joined
+
+
+def _skip_chunks(reader: Reader, header: Header, start: int) -> None:
+    """Pass the chunks after the samples of the file that began at `start`."""
+    odd = header.sample_bytes % 2
+    while True:
+        ahead = reader.peek(13)
+        pad = int(odd and ahead[:1] == b"\0")  # Not every writer pads to an even size.
+        chunk = ahead[pad:]
+        if _SIGNATURE.match(chunk):
+            reader.skip(pad)
+            return
+        size = int.from_bytes(chunk[4:8], header.order)
+        inside = reader.position + pad + 8 + size <= start + header.file_bytes + 8 and size < _MAX_HEADER_BYTES
+        if not (chunk.startswith(_APPENDED_CHUNKS) or (inside and _CHUNK_ID.match(chunk))):
+            return
+        reader.skip(pad + 8 + size)
+        odd = size % 2
+
+
+def _uncounted(reader: Reader) -> Iterator[bytes]:
+    """The rest of the file, unless it is a tag, a few stray bytes or zeros."""
+    ahead = reader.peek(_STRAY_BYTES)
+    if len(ahead) < _STRAY_BYTES or _BARE_TAG.match(ahead.removeprefix(b"\0")):
+        return
+    zeros = 0
+    for piece in reader.pieces():
+        if piece.count(0) == len(piece):
+            zeros += len(piece)
+            continue
+        for start in range(0, zeros, _PIECE_BYTES):
+            yield bytes(min(_PIECE_BYTES, zeros - start))
+        yield piece
+        yield from reader.pieces()

@@ -1,0 +1,139 @@
+"""A track's packets and frames, with what was lost between them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardwright.speech.audio.container import Track
+from shardwright.speech.audio.losses import Losses
+
+if TYPE_CHECKING:
+    import av
+
+# These are bare frames with no timestamps. FFmpeg numbers the frames that it finds, so its times skip what is lost.
+BARE_FORMATS = frozenset({"mp3", "aac"})
+
+_MAX_RETRIES = 1000
+_ID3 = re.compile(rb"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)
+_SMALL_TAG_BYTES = 256
+
+
+class Decoded(NamedTuple):
+    """A frame, or None for the end of a track that ends in damage."""
+
+    frame: av.AudioFrame | None
+    seconds: float
+    stamp: float | None  # Its time by the container.
+    lost: float  # The seconds just before it that could not be decoded.
+
+
+def demux(track: Track, losses: Losses) -> Iterator[av.Packet]:
+    """The track's packets. Where the container is broken, FFmpeg is asked again, and often finds the next one."""
+    import av
+
+    failures = 0
+    found = False
+    while True:
+        try:
+            for packet in track.container.demux(track.stream):
+                if packet.size:
+                    found = True
+                    failures = 0
+                yield packet
+            return
+        except av.FFmpegError as error:
+            if not found:
+                raise
+            failures += 1
+            if failures == _MAX_RETRIES:
+                losses.refuse(f"is damaged: FFmpeg cannot read it to its end ({error.strerror})")
+                return
+
+
+def decode(track: Track, packets: Iterable[av.Packet]) -> Iterator[Decoded]:
+    """The frames of a container with timestamps."""
+    import av
+
+    tick = track.tick
+    lost = 0.0
+    for packet in packets:
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            lost += (packet.duration or 0) * tick or 0.02
+            continue
+        for frame in frames:
+            assert isinstance(frame, av.AudioFrame)
+            stamp = None if frame.pts is None else frame.pts * tick
+            yield Decoded(frame, frame.samples / frame.sample_rate, stamp, lost)
+            lost = 0.0
+    if lost:
+        yield Decoded(None, 0.0, None, lost)
+
+
+def decode_bare(
+    track: Track, packets: Iterable[av.Packet], seconds_per_lost_byte: Callable[[], float | None]
+) -> Iterator[Decoded]:
+    """The frames of one of `BARE_FORMATS`. Only the first has a stamp, and losses are measured in bytes.
+
+    Bytes before the first frame and after the last are tags or padding as often as not, and do not count.
+    """
+    import av
+
+    junk = Junk()
+    stamped = False
+    good_bytes = 0
+    good_seconds = 0.0
+    lost_bytes = 0
+    for packet in packets:
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            lost_bytes += junk.measure(packet, decoded=False)
+            continue
+        lost_bytes += junk.measure(packet, decoded=True)
+        for frame in frames:
+            assert isinstance(frame, av.AudioFrame)
+            lost = 0.0
+            if lost_bytes and good_bytes:
+                scale = seconds_per_lost_byte()
+                lost = lost_bytes * (good_seconds / good_bytes if scale is None else scale)
+            stamp = None if stamped or frame.pts is None else frame.pts * track.tick
+            seconds = frame.samples / frame.sample_rate
+            yield Decoded(frame, seconds, stamp, lost)
+            stamped = True
+            lost_bytes = 0
+            good_seconds += seconds
+        good_bytes += junk.frame_bytes
+
+
+class Junk:
+    """Counts the bytes of bare frames that are neither sound nor tags."""
+
+    def __init__(self) -> None:
+        self.frame_bytes = 0
+        self._next: int | None = None
+        self._tag_end = 0
+
+    def measure(self, packet: av.Packet, decoded: bool) -> int:
+        """The junk in `packet`, and between it and the one before."""
+        size = self.frame_bytes = packet.size
+        position = packet.pos
+        if not size or position is None:
+            return 0
+        skipped = 0 if self._next is None else position - self._next
+        self._next = position + size
+        # FFmpeg drops the tags between the parts of an AAC broadcast unseen.
+        skipped = skipped if skipped > _SMALL_TAG_BYTES else 0
+        if decoded and memoryview(packet)[0] == 0xFF:
+            return skipped
+        content = bytes(packet)
+        if tag := _ID3.search(content, 0, _SMALL_TAG_BYTES):
+            length = sum(byte << shift for byte, shift in zip(tag[1], (21, 14, 7, 0), strict=True))
+            self._tag_end = position + tag.end() + length + 1
+        if position < self._tag_end or content.startswith((b"TAG", b"APETAGEX")):
+            return 0
+        self.frame_bytes = len(content.lstrip(b"\0")) if decoded else 0  # The MP3 decoder steps over zeros.
+        return skipped + size - self.frame_bytes

@@ -1,0 +1,116 @@
+"""What a pass over a file's packets tells without decoding them."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import NamedTuple
+
+from shardwright.speech.audio.clock import JITTER_SECONDS, MAX_GAP_SECONDS, origin
+from shardwright.speech.audio.container import Track, open_track
+from shardwright.speech.audio.losses import Losses
+from shardwright.speech.audio.packets import BARE_FORMATS, Junk, demux
+from shardwright.speech.audio.source import Request, source_name
+
+_STEADY_SECONDS = 0.03  # Vorbis stamps wander by part of a block.
+_QUIET = Request(allow_damage=True)
+
+
+class Survey(NamedTuple):
+    """A track, as its packets describe it."""
+
+    steady: bool  # Its timestamps are its clock, so a seek lands where reading from the start would.
+    end: float  # Where a steady track ends.
+
+
+def survey(path: str | os.PathLike[str], track: int | None) -> Survey:
+    """Remembered while the file is unchanged, since fine-tuning reads many slices of each."""
+    status = os.stat(path)
+    return _survey(os.fspath(path), track, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _survey(path: str, number: int | None, _version: tuple[int, ...]) -> Survey:
+    losses = Losses(path, _QUIET)
+    with open_track(path, _QUIET._replace(track=number), losses) as track:
+        return _survey_bare(track, losses) if track.formats & BARE_FORMATS else _survey_stamped(track, losses)
+
+
+def _survey_stamped(track: Track, losses: Losses) -> Survey:
+    tick = track.tick
+    zero = origin(track)
+    codec = track.stream.codec_context
+    # MP4 stretches a packet's duration over the gap after it.
+    fixed = codec.frame_size / codec.sample_rate if codec.name == "aac" and codec.sample_rate else 0.0
+    due = None
+    silence = max(track.start - zero, 0.0)
+    for packet in demux(track, losses):
+        if not packet.size:
+            continue
+        if packet.pts is None:
+            return Survey(False, 0.0)
+        stamp = packet.pts * tick
+        if due is None or stamp - due > JITTER_SECONDS:
+            silence += max(stamp - (track.start if due is None else due), 0.0)
+            due = stamp
+        if abs(stamp - due) > _STEADY_SECONDS or silence > MAX_GAP_SECONDS:
+            return Survey(False, 0.0)
+        seconds = fixed or (packet.duration or 0) * tick
+        # Matroska rounds durations to a millisecond, which must not add up.
+        due = (stamp if not fixed and abs(stamp - due) < 1.5 * tick else due) + seconds
+    return Survey(True, 0.0 if due is None else due - zero)
+
+
+def _survey_bare(track: Track, losses: Losses) -> Survey:
+    junk = Junk()
+    rate_bits = 0x3C if "aac" in track.formats else 0x0C
+    rates = set()
+    ticks = 0
+    broken = False
+    for packet in demux(track, losses):
+        if packet.size < 4:
+            continue
+        start = memoryview(packet)
+        if start[0] == 0xFF:
+            rates.add(start[2] & rate_bits)
+            ticks += packet.duration or 0
+        # Junk matters only with frames after it.
+        if broken or len(rates) > 1 or (start[0] == 0xFF and junk.measure(packet, decoded=True)):
+            return Survey(False, 0.0)
+        broken = start[0] != 0xFF
+    return Survey(True, ticks * track.tick - track.start)
+
+
+def seconds_per_lost_byte(track: Track) -> float | None:
+    """For an MP3 whose header counts its frames: the time that is missing, shared among the bytes of junk.
+
+    At a variable bit rate, the bytes alone give only an estimate.
+    """
+    if track.file is None or not counts_frames(track):
+        return None
+    position = track.file.tell()
+    track.file.seek(0)
+    losses = Losses(source_name(track.file), _QUIET)
+    junk = Junk()
+    found = 0.0
+    good_bytes = 0
+    lost_bytes = 0
+    with open_track(track.file, _QUIET, losses) as again:
+        for packet in filter(lambda packet: packet.size, demux(again, losses)):
+            content = bytes(packet).lstrip(b"\0")
+            whole = content[:2] >= b"\xff\xe0"
+            lost_bytes += junk.measure(packet, decoded=whole)
+            found += (packet.duration or 0) * track.tick if whole else 0.0
+            good_bytes += junk.frame_bytes
+    track.file.seek(position)
+    if not lost_bytes or not good_bytes:
+        return None
+    missing = track.start + track.seconds - found
+    # Far from the estimate, the count is of another file: this one was cut, or joined to more.
+    plausible = -JITTER_SECONDS < missing < 3 * lost_bytes * found / good_bytes
+    return max(missing, 0.0) / lost_bytes if plausible else None
+
+
+def counts_frames(track: Track) -> bool:
+    """Whether `track` is an MP3 with an encoder's own header, which gives both its delay and its length."""
+    return "mp3" in track.formats and track.start > 0
