@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from shardwright.speech.audio.bare import BARE_FORMATS
 from shardwright.speech.audio.container import Track
 from shardwright.speech.audio.losses import Losses
-from shardwright.speech.audio.packets import BARE_FORMATS, Decoded
+from shardwright.speech.audio.packets import Decoded
 
 if TYPE_CHECKING:
     import av
@@ -26,20 +27,22 @@ _TIMELINE_FORMATS = frozenset({"mp4", "matroska"})
 _MAX_LEAD_IN_SECONDS = 60.0
 
 
-def origin(track: Track) -> float:
-    """The timestamp, in seconds, that a player shows as 0."""
+def origin(track: Track, first: Decoded | None = None) -> float:
+    """The timestamp, in seconds, that a player shows as 0. The `first` frame tells the encoder's delay best."""
     zero = (track.container.start_time or 0) / 1e6
     if track.formats & _TIMELINE_FORMATS and zero <= _MAX_LEAD_IN_SECONDS:
         zero = 0.0
-    return track.start if abs(track.start - zero) <= JITTER_SECONDS else zero
+    start = track.start if first is None or first.stamp is None or first.lost else first.stamp
+    return start if abs(start - zero) <= JITTER_SECONDS else zero
 
 
 class Clock:
     """Follows a track's timestamps, with silence where they run ahead of its sound. No sound is ever dropped."""
 
-    def __init__(self, track: Track, losses: Losses) -> None:
-        self.now = 0.0
-        self._first_origin = self._origin = origin(track)
+    def __init__(self, track: Track, losses: Losses, zero: float, now: float = 0.0) -> None:
+        self.now = now
+        self._first_origin = zero
+        self._origin = zero
         self._losses = losses
         self._lossless = "flac" in track.formats  # Its stamps count samples, so any gap is damage.
         self._bare = bool(track.formats & BARE_FORMATS)
@@ -51,9 +54,9 @@ class Clock:
         """`now`, as one of the container's timestamps."""
         return self.now + self._origin
 
-    def resume(self, first: Decoded, latest: float) -> None:
-        """Start at `first`, the frame that a seek led to, but no later than `latest`."""
-        self.now = latest if first.stamp is None else min(first.stamp - self._origin, latest)
+    def seconds_to(self, stamp: float) -> float:
+        """How far off `stamp` is, whether it was counted with the jumps that were closed or without."""
+        return stamp - self.now - max(self._origin, self._first_origin)
 
     def place(self, decoded: Iterator[Decoded]) -> Iterator[tuple[float, av.AudioFrame | None]]:
         """Each frame, with the seconds of silence that go before it."""

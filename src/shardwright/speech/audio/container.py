@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from shardwright.errors import AudioError
+from shardwright.speech.audio.bare import counted_mp3_seconds, is_aac, peek_first_frame
 from shardwright.speech.audio.headers import Reader, all_samples, counts_all, peek_header
 from shardwright.speech.audio.losses import Losses
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, Request, source_name
@@ -29,7 +31,7 @@ class Track(NamedTuple):
     stream: av.AudioStream
     formats: frozenset[str]
     file: BinaryIO | None  # None if it can only be read forwards.
-    wav_seconds: float  # What a WAV header promises. FFmpeg gives the length of what is there instead.
+    counted_seconds: float  # What a WAV or MP3 header promises, or 0. FFmpeg may give an estimate instead.
 
     @property
     def tick(self) -> float:
@@ -45,6 +47,16 @@ class Track(NamedTuple):
     def seconds(self) -> float:
         """Its length by the header, which may be an estimate, or 0."""
         return float((self.stream.duration or 0) * (self.stream.time_base or 0))
+
+    @property
+    def tagged_end(self) -> float:
+        """Where a Matroska file says that the track ends, or 0. Its own length is that of its longest track."""
+        if "matroska" not in self.formats:
+            return 0.0
+        whole = (self.container.duration or 0) / 1e6
+        if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", self.stream.metadata.get("DURATION", "")):
+            return min(whole, int(tag[1]) * 3600 + int(tag[2]) * 60 + float(tag[3]))
+        return whole if len(self.container.streams) == 1 and not self.seconds else 0.0
 
 
 class _Pipe:
@@ -102,12 +114,15 @@ def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stac
     start = file.tell() if seekable else 0
     reader = Reader(file)
     header = peek_header(reader)
+    first_frame = b"" if header else peek_first_frame(reader)
     as_it_is = seekable and (header is None or counts_all(file, header, start))
     if seekable:
         file.seek(start)
         reader = Reader(file)
     live = not seekable and request.block_samples < SAMPLE_RATE
     options = _OPTIONS | (_LIVE_OPTIONS if live else {})
+    if is_aac(first_frame):  # The parser would number the bytes anew, and so hide those that were skipped.
+        options["fflags"] = "+noparse"
     format_name = None
     if header is None:
         pieces = reader.pieces()
@@ -123,7 +138,8 @@ def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stac
     )
     stream = _choose(container, request.track, name)
     formats = frozenset(container.format.name.split(","))
-    return Track(container, stream, formats, file if as_it_is else None, header.seconds if header else 0.0)
+    counted = header.seconds if header else counted_mp3_seconds(first_frame)
+    return Track(container, stream, formats, file if as_it_is else None, counted)
 
 
 def _choose(container: av.container.InputContainer, track: int | None, name: str) -> av.AudioStream:

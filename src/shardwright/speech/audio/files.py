@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardwright.errors import AudioError
+from shardwright.speech.audio.bare import BARE_FORMATS
 from shardwright.speech.audio.clock import JITTER_SECONDS, Clock, origin
 from shardwright.speech.audio.container import Track, list_tracks, open_track
 from shardwright.speech.audio.losses import TOLERATED_SECONDS, Losses
-from shardwright.speech.audio.packets import BARE_FORMATS, Decoded, decode, decode_bare, demux
+from shardwright.speech.audio.packets import Decoded, decode, decode_bare, demux
 from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioFile, Block, Request, source_name
-from shardwright.speech.audio.survey import counts_frames, seconds_per_lost_byte, survey
+from shardwright.speech.audio.survey import seconds_per_lost_byte, survey
 
 if TYPE_CHECKING:
     import av
@@ -40,19 +41,11 @@ def read_file(source: AudioFile, request: Request) -> Generator[Block, None, Non
     with contextlib.ExitStack() as stack:
         track = stack.enter_context(open_track(source, request, losses))
         _mention_other_tracks(track, request, name)
-        packets = demux(track, losses)
-        seeking = _can_seek(source, track, request)
-        if seeking and (landed := _seek(track, packets, request.offset)):
-            packets = itertools.chain([landed], packets)
-        elif seeking:
-            seeking = False
+        zero = _seekable_origin(source, track, request)
+        started = None if zero is None else _start_near(track, losses, zero, request.offset)
+        if zero is not None and started is None:  # Then the samples before the offset are decoded and dropped.
             track = stack.enter_context(open_track(source, request, losses))
-            packets = demux(track, losses)
-        clock = Clock(track, losses)
-        decoded = _decode(track, packets)
-        if seeking and (first := next(decoded, None)):
-            clock.resume(first, request.offset)
-            decoded = itertools.chain([first], decoded)
+        clock, decoded = started or _start(track, losses)
         with contextlib.suppress(GeneratorExit):
             yield from _checked(_from_offset(clock, decoded, request), track, request, losses, name)
             _check_length(track, clock, losses)
@@ -69,14 +62,14 @@ def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
             stated = track.start + track.seconds - origin(track) if track.seconds else 0.0
             if stated and "wav" in track.formats:
                 return stated
-            whole = stated or (track.container.duration or 0) / 1e6
+            whole = stated or track.tagged_end or (track.container.duration or 0) / 1e6
             if whole > 0 and os.path.getsize(path) > _MAX_MEASURED_BYTES:
                 return whole
-            steady, end = survey(path, number)
+            steady, _, end = survey(path, number)
             if steady:
                 return stated if stated and abs(stated - end) < JITTER_SECONDS else end
-        clock = Clock(track, losses)
-        for _ in clock.place(_decode(track, demux(track, losses))):
+        clock, decoded = _start(track, losses)
+        for _frame in clock.place(decoded):
             pass
         return clock.now
 
@@ -93,27 +86,37 @@ def _mention_other_tracks(track: Track, request: Request, name: str) -> None:
         )
 
 
-def _can_seek(source: AudioFile, track: Track, request: Request) -> bool:
+def _seekable_origin(source: AudioFile, track: Track, request: Request) -> float | None:
+    """The timestamp of the clock's 0, if the offset is worth a seek and timestamps can be trusted to find it."""
     if request.offset <= _SEEK_MARGIN_SECONDS or not isinstance(source, str | os.PathLike):
-        return False
+        return None
     if track.file is None or not track.tick:
-        return False
-    return bool(track.formats & _COUNTED_FORMATS) or survey(source, request.track).steady
+        return None
+    if track.formats & _COUNTED_FORMATS:
+        return 0.0
+    found = survey(source, request.track)
+    return found.origin if found.steady else None
 
 
-def _seek(track: Track, packets: Iterator[av.Packet], offset: float) -> av.Packet | None:
-    """The first packet after a seek to just before `offset`, or None if it did not land there."""
+def _start(track: Track, losses: Losses) -> tuple[Clock, Iterator[Decoded]]:
+    decoded = _decode(track, demux(track, losses))
+    first = next(decoded, None)
+    return Clock(track, losses, origin(track, first)), itertools.chain([first] if first else [], decoded)
+
+
+def _start_near(track: Track, losses: Losses, zero: float, offset: float) -> tuple[Clock, Iterator[Decoded]] | None:
+    """Seek to a little before `offset`. None if the first frame there is not before it."""
     import av
 
-    target = origin(track) + offset
     try:
-        track.container.seek(int((target - _SEEK_MARGIN_SECONDS) / track.tick), stream=track.stream)
-        packet = next(packets, None)
+        track.container.seek(int((zero + offset - _SEEK_MARGIN_SECONDS) / track.tick), stream=track.stream)
+        decoded = _decode(track, demux(track, losses))
+        first = next(decoded, None)
     except (av.FFmpegError, OverflowError):
         return None
-    if packet is None or packet.pts is None or packet.pts * track.tick > target - JITTER_SECONDS:
+    if first is None or first.stamp is None or first.stamp - zero > offset - JITTER_SECONDS:
         return None
-    return packet
+    return Clock(track, losses, zero, first.stamp - zero), itertools.chain([first], decoded)
 
 
 def _decode(track: Track, packets: Iterator[av.Packet]) -> Iterator[Decoded]:
@@ -191,17 +194,8 @@ def _checked(blocks: Iterator[Block], track: Track, request: Request, losses: Lo
 def _check_length(track: Track, clock: Clock, losses: Losses) -> None:
     """Compare where the sound ended with where the header said that it would."""
     exact = bool(track.formats & _EXACT_LENGTH_FORMATS)
-    if exact or (counts_frames(track) and track.file is not None):
-        promised = track.start + track.seconds
-    else:
-        promised = track.wav_seconds or _matroska_end(track)
-    missing = promised - max(clock.stamp, clock.now + origin(track))
+    promised = track.start + track.seconds if exact else track.counted_seconds or track.tagged_end
+    missing = clock.seconds_to(promised)
     if clock.now and missing > TOLERATED_SECONDS:
         fault = f"is cut short: it holds {clock.now:.1f} s of its {clock.now + missing:.1f} s"
         (losses.refuse if exact else losses.note)(fault)
-
-
-def _matroska_end(track: Track) -> float:
-    """A Matroska file states only the length of its longest track, so that tells of the sound only if it is alone."""
-    alone = "matroska" in track.formats and len(track.container.streams) == 1
-    return (track.container.duration or 0) / 1e6 if alone and not track.seconds else 0.0

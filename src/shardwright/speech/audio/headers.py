@@ -17,7 +17,7 @@ _CHUNK_ID = re.compile(rb"[\w ]{4}")
 _APPENDED_CHUNKS = (b"LIST", b"id3 ", b"ID3 ", b"cue ", b"JUNK", b"bext", b"iXML", b"_PMX", b"smpl", b"ANNO")
 _BARE_TAG = re.compile(rb"TAG|ID3[\x02-\x04]\x00|APETAGEX")
 _STRAY_BYTES = 256
-_MAX_HEADER_BYTES = 1 << 24
+MAX_HEADER_BYTES = 1 << 24
 _PLACEHOLDER_BYTES = 0x7F000000  # Writers to a stream put about 2 or 4 GB for "unknown".
 _PIECE_BYTES = 1 << 16
 
@@ -85,7 +85,7 @@ def peek_header(reader: Reader) -> Header | None:
     order: Literal["little", "big"] = "big" if start.startswith(b"FORM") else "little"
     chunks: dict[bytes, slice] = {}
     at = 12
-    while at < _MAX_HEADER_BYTES and len(head := reader.peek(at + 8)) == at + 8:
+    while at < MAX_HEADER_BYTES and len(head := reader.peek(at + 8)) == at + 8:
         size = int.from_bytes(head[-4:], order)
         chunks[head[-8:-4]] = slice(at + 8, at + 8 + size)
         if head[-8:-4] in (b"data", b"SSND"):
@@ -160,7 +160,7 @@ def _skip_chunks(reader: Reader, header: Header, start: int) -> None:
             reader.skip(pad)
             return
         size = int.from_bytes(chunk[4:8], header.order)
-        inside = reader.position + pad + 8 + size <= start + header.file_bytes + 8 and size < _MAX_HEADER_BYTES
+        inside = reader.position + pad + 8 + size <= start + header.file_bytes + 8 and size < MAX_HEADER_BYTES
         if not (chunk.startswith(_APPENDED_CHUNKS) or (inside and _CHUNK_ID.match(chunk))):
             return
         reader.skip(pad + 8 + size)

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from shardwright.speech.audio.bare import Junk
 from shardwright.speech.audio.container import Track
 from shardwright.speech.audio.losses import Losses
 
 if TYPE_CHECKING:
     import av
 
-# These are bare frames with no timestamps. FFmpeg numbers the frames that it finds, so its times skip what is lost.
-BARE_FORMATS = frozenset({"mp3", "aac"})
-
 _MAX_RETRIES = 1000
-_ID3 = re.compile(rb"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)
-_SMALL_TAG_BYTES = 256
 
 
 class Decoded(NamedTuple):
@@ -76,7 +71,7 @@ def decode(track: Track, packets: Iterable[av.Packet]) -> Iterator[Decoded]:
 def decode_bare(
     track: Track, packets: Iterable[av.Packet], seconds_per_lost_byte: Callable[[], float | None]
 ) -> Iterator[Decoded]:
-    """The frames of one of `BARE_FORMATS`. Only the first has a stamp, and losses are measured in bytes.
+    """The frames of an MP3 or AAC file. Only the first has a stamp, and losses are measured in bytes.
 
     Bytes before the first frame and after the last are tags or padding as often as not, and do not count.
     """
@@ -84,7 +79,7 @@ def decode_bare(
 
     junk = Junk()
     stamped = False
-    good_bytes = 0
+    good_bytes = 0.0
     good_seconds = 0.0
     lost_bytes = 0
     for packet in packets:
@@ -103,37 +98,8 @@ def decode_bare(
             stamp = None if stamped or frame.pts is None else frame.pts * track.tick
             seconds = frame.samples / frame.sample_rate
             yield Decoded(frame, seconds, stamp, lost)
+            if stamped:  # The first frame is trimmed by the encoder's delay.
+                good_seconds += seconds
+                good_bytes += junk.frame_bytes / len(frames)
             stamped = True
             lost_bytes = 0
-            good_seconds += seconds
-        good_bytes += junk.frame_bytes
-
-
-class Junk:
-    """Counts the bytes of bare frames that are neither sound nor tags."""
-
-    def __init__(self) -> None:
-        self.frame_bytes = 0
-        self._next: int | None = None
-        self._tag_end = 0
-
-    def measure(self, packet: av.Packet, decoded: bool) -> int:
-        """The junk in `packet`, and between it and the one before."""
-        size = self.frame_bytes = packet.size
-        position = packet.pos
-        if not size or position is None:
-            return 0
-        skipped = 0 if self._next is None else position - self._next
-        self._next = position + size
-        # FFmpeg drops the tags between the parts of an AAC broadcast unseen.
-        skipped = skipped if skipped > _SMALL_TAG_BYTES else 0
-        if decoded and memoryview(packet)[0] == 0xFF:
-            return skipped
-        content = bytes(packet)
-        if tag := _ID3.search(content, 0, _SMALL_TAG_BYTES):
-            length = sum(byte << shift for byte, shift in zip(tag[1], (21, 14, 7, 0), strict=True))
-            self._tag_end = position + tag.end() + length + 1
-        if position < self._tag_end or content.startswith((b"TAG", b"APETAGEX")):
-            return 0
-        self.frame_bytes = len(content.lstrip(b"\0")) if decoded else 0  # The MP3 decoder steps over zeros.
-        return skipped + size - self.frame_bytes

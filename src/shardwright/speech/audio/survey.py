@@ -6,13 +6,14 @@ import functools
 import os
 from typing import NamedTuple
 
+from shardwright.speech.audio.bare import BARE_FORMATS, Junk
 from shardwright.speech.audio.clock import JITTER_SECONDS, MAX_GAP_SECONDS, origin
 from shardwright.speech.audio.container import Track, open_track
 from shardwright.speech.audio.losses import Losses
-from shardwright.speech.audio.packets import BARE_FORMATS, Junk, demux
+from shardwright.speech.audio.packets import Decoded, decode, demux
 from shardwright.speech.audio.source import Request, source_name
 
-_STEADY_SECONDS = 0.03  # Vorbis stamps wander by part of a block.
+_STEADY_SECONDS = 0.01
 _QUIET = Request(allow_damage=True)
 
 
@@ -20,7 +21,8 @@ class Survey(NamedTuple):
     """A track, as its packets describe it."""
 
     steady: bool  # Its timestamps are its clock, so a seek lands where reading from the start would.
-    end: float  # Where a steady track ends.
+    origin: float = 0.0
+    end: float = 0.0  # Where a steady track ends, on its clock.
 
 
 def survey(path: str | os.PathLike[str], track: int | None) -> Survey:
@@ -38,27 +40,33 @@ def _survey(path: str, number: int | None, _version: tuple[int, ...]) -> Survey:
 
 def _survey_stamped(track: Track, losses: Losses) -> Survey:
     tick = track.tick
-    zero = origin(track)
+    first: Decoded | None = None
     codec = track.stream.codec_context
     # MP4 stretches a packet's duration over the gap after it.
     fixed = codec.frame_size / codec.sample_rate if codec.name == "aac" and codec.sample_rate else 0.0
+    # Vorbis stamps are off by part of a block wherever the size of its blocks changes, and right again after it.
+    wanders = codec.name == "vorbis"
+    tolerance = JITTER_SECONDS if wanders else _STEADY_SECONDS
     due = None
-    silence = max(track.start - zero, 0.0)
+    silence = max(track.start - origin(track), 0.0)
     for packet in demux(track, losses):
         if not packet.size:
             continue
         if packet.pts is None:
-            return Survey(False, 0.0)
+            return Survey(False)
+        first = first or next(decode(track, [packet]), None)
         stamp = packet.pts * tick
         if due is None or stamp - due > JITTER_SECONDS:
             silence += max(stamp - (track.start if due is None else due), 0.0)
             due = stamp
-        if abs(stamp - due) > _STEADY_SECONDS or silence > MAX_GAP_SECONDS:
-            return Survey(False, 0.0)
-        seconds = fixed or (packet.duration or 0) * tick
+        if abs(stamp - due) > tolerance or silence > MAX_GAP_SECONDS:
+            return Survey(False)
         # Matroska rounds durations to a millisecond, which must not add up.
-        due = (stamp if not fixed and abs(stamp - due) < 1.5 * tick else due) + seconds
-    return Survey(True, 0.0 if due is None else due - zero)
+        if wanders or (not fixed and abs(stamp - due) < 1.5 * tick):
+            due = stamp
+        due += fixed or (packet.duration or 0) * tick
+    zero = origin(track, first)
+    return Survey(True, zero, 0.0 if due is None else due - zero)
 
 
 def _survey_bare(track: Track, losses: Losses) -> Survey:
@@ -76,9 +84,9 @@ def _survey_bare(track: Track, losses: Losses) -> Survey:
             ticks += packet.duration or 0
         # Junk matters only with frames after it.
         if broken or len(rates) > 1 or (start[0] == 0xFF and junk.measure(packet, decoded=True)):
-            return Survey(False, 0.0)
+            return Survey(False)
         broken = start[0] != 0xFF
-    return Survey(True, ticks * track.tick - track.start)
+    return Survey(True, track.start, ticks * track.tick - track.start)
 
 
 def seconds_per_lost_byte(track: Track) -> float | None:
@@ -86,7 +94,7 @@ def seconds_per_lost_byte(track: Track) -> float | None:
 
     At a variable bit rate, the bytes alone give only an estimate.
     """
-    if track.file is None or not counts_frames(track):
+    if track.file is None or not track.counted_seconds:
         return None
     position = track.file.tell()
     track.file.seek(0)
@@ -105,12 +113,7 @@ def seconds_per_lost_byte(track: Track) -> float | None:
     track.file.seek(position)
     if not lost_bytes or not good_bytes:
         return None
-    missing = track.start + track.seconds - found
+    missing = track.counted_seconds - found
     # Far from the estimate, the count is of another file: this one was cut, or joined to more.
     plausible = -JITTER_SECONDS < missing < 3 * lost_bytes * found / good_bytes
     return max(missing, 0.0) / lost_bytes if plausible else None
-
-
-def counts_frames(track: Track) -> bool:
-    """Whether `track` is an MP3 with an encoder's own header, which gives both its delay and its length."""
-    return "mp3" in track.formats and track.start > 0

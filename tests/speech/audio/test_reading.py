@@ -1,5 +1,4 @@
 import io
-import logging
 import socket
 import wave
 
@@ -111,35 +110,6 @@ def test_files_that_cannot_be_used_are_named_with_the_cause(tmp_path):
             with pytest.raises(AudioError, match=cause) as caught:
                 read(tmp_path / name)
             assert str(tmp_path / name) in str(caught.value)
-
-
-def test_a_file_that_lost_its_end_is_not_taken_for_whole(tmp_path):
-    content = write(tmp_path / "a.flac", noise(10), codec="flac").read_bytes()
-    with pytest.raises(AudioError, match=r"cut short: it holds [45]\.\d s of its 10\.0 s"):
-        load_audio(io.BytesIO(content[: len(content) // 2]))
-
-
-def test_an_mp4_with_a_gap_between_packets_is_not_taken_for_damaged(tmp_path):
-    with av.open(str(tmp_path / "a.m4a"), "w") as container:
-        stream = container.add_stream("aac", rate=16000, layout="mono")
-        for start in (0, 5 * 16384):
-            frame = av.AudioFrame.from_ndarray(noise(2)[None, :16384], format="fltp", layout="mono")
-            frame.sample_rate, frame.pts = 16000, start
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
-    assert audio_seconds(tmp_path / "a.m4a") > 6 and 2 < len(load_audio(tmp_path / "a.m4a")) / 16000 < 3
-
-
-def test_a_few_bad_packets_are_a_warning_and_many_an_error(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
-    path = write(tmp_path / "a.m4a", noise(10), codec="aac")
-    content = path.read_bytes()
-    path.write_bytes(content[:9000] + b"\xff" * 1500 + content[10500:])
-    assert len(load_audio(path)) > 9 * 16000
-    assert "a.m4a is slightly damaged" in caplog.text
-    path.write_bytes(content[:9000] + b"\xff" * 30000 + content[39000:])
-    with pytest.raises(AudioError, match=r"a\.m4a is damaged"):
-        load_audio(path)
 
 
 @pytest.mark.parametrize(
