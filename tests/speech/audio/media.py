@@ -9,6 +9,7 @@ import numpy as np
 RATE = 16000
 CODECS = {
     "aac": "aac",
+    "ac3": "ac3",
     "aiff": "pcm_s16be",
     "flac": "flac",
     "m4a": "aac",
@@ -42,7 +43,8 @@ def encode(stream, samples):
 def record(path, samples, delay=lambda time: 0, *, picture=None, codec=None, layout="mono", options=None, coding=None):
     """Write `samples`, each packet `delay(its time)` seconds late, beside a picture that starts at `picture`."""
     with av.open(str(path), "w", options=options or {}) as container:
-        stream = container.add_stream(codec or CODECS[path.suffix[1:]], rate=RATE, layout=layout, options=coding)
+        codec = codec or CODECS[path.suffix[1:]]
+        stream = container.add_stream(codec, rate=48000 if codec == "ac3" else RATE, layout=layout, options=coding)
         packets = []
         if picture is not None:
             video = container.add_stream("libvpx" if path.suffix == ".webm" else "mpeg2video", rate=25)

@@ -112,8 +112,30 @@ def test_joined_files_follow_one_another(tmp_path, speech, log, name):
     assert_slices_and_length_agree(path, whole, [3, 9])
 
 
+def test_a_chained_ogg_file_may_change_its_channels(tmp_path, speech, log):
+    path = tmp_path / "a.ogg"
+    first, second, third = np.split(speech, 3)
+    links = [(first, "mono"), (np.stack([second, second]), "stereo"), (third, "mono")]
+    path.write_bytes(b"".join(record(path, samples, layout=layout).read_bytes() for samples, layout in links))
+    for source in sources(path):
+        whole = load_audio(source)
+        assert [time_of(part, whole) for part in (first, second, third)] == pytest.approx([0, 4, 8], abs=0.02)
+    assert not log.text
+    assert_slices_and_length_agree(path, whole, [3, 9])
+
+
+def test_a_container_that_cannot_be_read_to_its_end_is_refused(tmp_path, speech, log):
+    content = record(tmp_path / "a.ogg", speech).read_bytes()
+    content = content[: len(content) // 2] + garbage(200_000)
+    with pytest.raises(AudioError, match=r"cannot be read past [56]\.\d s.*allow_damage"):
+        load_audio(io.BytesIO(content))
+    left = load_audio(io.BytesIO(content), allow_damage=True)
+    assert np.array_equal(seconds(left, 0, 4.9), load_audio(tmp_path / "a.ogg", duration=4.9))
+    assert "cannot be read past" in log.text
+
+
 @pytest.mark.parametrize("fill", [bytes, garbage])
-@pytest.mark.parametrize("name", ["a.mp3", "a.aac", "a.m4a", "a.flac", "a.ogg", "a.ts", "a.webm"])
+@pytest.mark.parametrize("name", ["a.mp3", "a.aac", "a.ac3", "a.m4a", "a.flac", "a.ogg", "a.ts", "a.webm"])
 def test_damage_keeps_its_length_and_the_warning_gives_it(tmp_path, speech, log, name, fill):
     options = {"m4a": FASTSTART, "webm": {"cluster_time_limit": "500"}}.get(name[2:])
     path = record(tmp_path / name, speech, options=options)

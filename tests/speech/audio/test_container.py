@@ -67,7 +67,7 @@ def test_short_blocks_follow_a_pipe_closely(tmp_path, speech, name):
         blocks.append(block)
     assert max(map(len, blocks)) == 1600
     assert np.array_equal(np.concatenate(blocks), load_audio(Pipe(path.read_bytes())))
-    assert max(delays) < 1.5
+    assert max(delays) < {"a.flac": 1.5, "a.mp3": 0.8, "a.aiff": 0.6}.get(name, 0.4)
 
 
 def test_a_file_object_needs_only_a_read_method(tmp_path, speech):

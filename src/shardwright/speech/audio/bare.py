@@ -1,4 +1,4 @@
-"""MP3 and AAC files: bare frames with no timestamps.
+"""MP3, AAC and AC-3 files: bare frames with no timestamps.
 
 FFmpeg numbers the frames that it finds, so its times skip whatever is lost between them. The loss is measured in bytes.
 """
@@ -13,12 +13,11 @@ from shardwright.speech.audio.headers import MAX_HEADER_BYTES, Reader
 if TYPE_CHECKING:
     import av
 
-BARE_FORMATS = frozenset({"mp3", "aac"})
-
 _ID3 = re.compile(rb"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)
 _AAC_SYNC = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
 _MP3_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _FRAME_COUNT = re.compile(rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f]|VBRI.{10})(.{4})", re.DOTALL)
+_FRAME_STARTS = (0xFF, 0x0B)  # MPEG audio, and AC-3.
 _FIRST_FRAME_BYTES = 64
 _SMALL_TAG_BYTES = 256
 
@@ -45,6 +44,11 @@ def counted_mp3_seconds(first_frame: bytes) -> float:
     return int.from_bytes(count[1], "big") * samples / rate if rate else 0.0
 
 
+def starts_with_frame(packet: av.Packet) -> bool:
+    """False where there is junk or a tag before the frame."""
+    return memoryview(packet)[0] in _FRAME_STARTS
+
+
 def _tag_end(tag: re.Match[bytes]) -> int:
     return tag.end() + sum(byte << shift for byte, shift in zip(tag[1], (21, 14, 7, 0), strict=True))
 
@@ -56,6 +60,7 @@ class Junk:
         self.frame_bytes = 0
         self._next: int | None = None
         self._tag_end = 0
+        self._last_size = 0
 
     def measure(self, packet: av.Packet, decoded: bool) -> int:
         """The junk in `packet`, and between it and the one before."""
@@ -68,8 +73,12 @@ class Junk:
         self._next = position + size
         # FFmpeg drops the tags between the parts of an AAC broadcast unseen.
         skipped = skipped if skipped > _SMALL_TAG_BYTES else 0
-        if decoded and memoryview(packet)[0] == 0xFF:
-            return skipped
+        if decoded and starts_with_frame(packet):
+            # AC-3 has its junk after the frame before it, and frames of one size.
+            if memoryview(packet)[0] != 0xFF and size > 4 * self._last_size > 0:
+                self.frame_bytes = self._last_size
+            self._last_size = self.frame_bytes
+            return skipped + size - self.frame_bytes
         content = bytes(packet)
         if tag := _ID3.search(content, 0, _SMALL_TAG_BYTES):
             self._tag_end = position + _tag_end(tag) + 1  # The packet that ends the tag holds the next header too.

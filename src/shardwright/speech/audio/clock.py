@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shardwright.speech.audio.bare import BARE_FORMATS
 from shardwright.speech.audio.container import Track
 from shardwright.speech.audio.losses import Losses
 from shardwright.speech.audio.packets import Decoded
@@ -45,7 +44,7 @@ class Clock:
         self._origin = zero
         self._losses = losses
         self._lossless = "flac" in track.formats  # Its stamps count samples, so any gap is damage.
-        self._bare = bool(track.formats & BARE_FORMATS)
+        self._bare = track.is_bare
         self._silence = 0.0
         self._closed: list[tuple[float, float]] = []
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from shardwright.errors import AudioError
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 _OPTIONS = {"protocol_whitelist": "none"}
 # By default FFmpeg studies up to 5 s of a stream before it gives the first packet.
 _LIVE_OPTIONS = {"analyzeduration": "100000", "probesize": "32768", "max_probe_packets": "1"}
+_BARE_FORMATS = frozenset({"mp3", "aac", "ac3", "eac3"})
+_FIRST_OGG_PAGE = b"OggS\0\x02"
+_RECENT_BYTES = 1 << 18  # Over two Ogg pages and FFmpeg's read-ahead.
 
 
 class Track(NamedTuple):
@@ -32,6 +36,17 @@ class Track(NamedTuple):
     formats: frozenset[str]
     file: BinaryIO | None  # None if it can only be read forwards.
     counted_seconds: float  # What a WAV or MP3 header promises, or 0. FFmpeg may give an estimate instead.
+    bytes_from: Callable[[int], Iterator[bytes]]  # The rest of the file, from a position that was read lately.
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is frames with no timestamps, which FFmpeg finds by their first bytes."""
+        return bool(self.formats & _BARE_FORMATS) or ("wav" in self.formats and self.codec.startswith("mp3"))
+
+    @property
+    def codec(self) -> str:
+        """FFmpeg's name for its decoder."""
+        return self.stream.codec_context.name
 
     @property
     def tick(self) -> float:
@@ -66,11 +81,21 @@ class _Pipe:
         self.name = name  # Its extension helps FFmpeg to tell the format.
         self._pieces = pieces
         self._rest = b""
+        self._recent = bytearray()
+        self._position = 0
 
     def read(self, size: int) -> bytes:
         piece = self._rest or next(self._pieces, b"")
         self._rest = piece[size:]
-        return piece[:size]
+        piece = piece[:size]
+        self._position += len(piece)
+        self._recent += piece
+        del self._recent[:-_RECENT_BYTES]
+        return piece
+
+    def bytes_from(self, position: int) -> Iterator[bytes]:
+        recent = self._recent[max(len(self._recent) - (self._position - position), 0) :]
+        return itertools.chain(filter(None, [bytes(recent) + self._rest]), self._pieces)
 
 
 @contextlib.contextmanager
@@ -108,8 +133,6 @@ def _binary_file(source: AudioFile, stack: contextlib.ExitStack) -> BinaryIO:
 
 
 def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stack: contextlib.ExitStack) -> Track:
-    import av
-
     name = source_name(file)
     start = file.tell() if seekable else 0
     reader = Reader(file)
@@ -120,7 +143,7 @@ def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stac
         file.seek(start)
         reader = Reader(file)
     live = not seekable and request.block_samples < SAMPLE_RATE
-    options = _OPTIONS | (_LIVE_OPTIONS if live else {})
+    options = dict(_LIVE_OPTIONS) if live else {}
     if is_aac(first_frame):  # The parser would number the bytes anew, and so hide those that were skipped.
         options["fflags"] = "+noparse"
     format_name = None
@@ -132,14 +155,40 @@ def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stac
         pieces = all_samples(reader, header, losses.refuse)
     else:
         pieces = itertools.chain([header.unbounded], all_samples(reader, header, losses.refuse))
-    opened = file if as_it_is else _Pipe(pieces, name)
-    container = stack.enter_context(
-        av.open(opened, "r", format=format_name, container_options=options, metadata_errors="ignore")
-    )
-    stream = _choose(container, request.track, name)
+    track = _track(file if as_it_is else _Pipe(pieces, name), request.track, format_name, options)
+    stack.callback(track.container.close)
+    return track._replace(counted_seconds=header.seconds if header else counted_mp3_seconds(first_frame))
+
+
+def open_next_link(track: Track, position: int) -> Track | None:
+    """The Ogg stream that is chained on after `position`, if there is one. The caller closes its container."""
+    pieces = track.bytes_from(position)
+    seen = b""
+    for piece in pieces:
+        seen = seen[-len(_FIRST_OGG_PAGE) :] + piece
+        if (at := seen.find(_FIRST_OGG_PAGE)) >= 0:
+            return _track(_Pipe(itertools.chain([seen[at:]], pieces), track.container.name), None, "ogg", {})
+    return None
+
+
+def _track(file: BinaryIO | _Pipe, number: int | None, format_name: str | None, options: dict[str, str]) -> Track:
+    import av
+
+    container = av.open(file, "r", format=format_name, container_options=options | _OPTIONS, metadata_errors="ignore")
+    try:
+        stream = _choose(container, number, file.name if isinstance(file, _Pipe) else source_name(file))
+    except AudioError:
+        container.close()
+        raise
     formats = frozenset(container.format.name.split(","))
-    counted = header.seconds if header else counted_mp3_seconds(first_frame)
-    return Track(container, stream, formats, file if as_it_is else None, counted)
+    if isinstance(file, _Pipe):
+        return Track(container, stream, formats, None, 0.0, file.bytes_from)
+    return Track(container, stream, formats, file, 0.0, functools.partial(_bytes_from, file))
+
+
+def _bytes_from(file: BinaryIO, position: int) -> Iterator[bytes]:
+    file.seek(position)
+    return Reader(file).pieces()
 
 
 def _choose(container: av.container.InputContainer, track: int | None, name: str) -> av.AudioStream:

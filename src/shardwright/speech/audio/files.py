@@ -8,21 +8,17 @@ import itertools
 import logging
 import os
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardwright.errors import AudioError
-from shardwright.speech.audio.bare import BARE_FORMATS
 from shardwright.speech.audio.clock import JITTER_SECONDS, Clock, origin
-from shardwright.speech.audio.container import Track, list_tracks, open_track
+from shardwright.speech.audio.container import Track, list_tracks, open_next_link, open_track
 from shardwright.speech.audio.losses import TOLERATED_SECONDS, Losses
-from shardwright.speech.audio.packets import Decoded, decode, decode_bare, demux
+from shardwright.speech.audio.packets import Decoded, NextLinkError, decode, decode_bare, demux
+from shardwright.speech.audio.resampling import resample
 from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioFile, Block, Request, source_name
 from shardwright.speech.audio.survey import seconds_per_lost_byte, survey
-
-if TYPE_CHECKING:
-    import av
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +56,7 @@ def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
     with open_track(path, request, losses) as track:
         if track.file is not None:
             stated = track.start + track.seconds - origin(track) if track.seconds else 0.0
-            if stated and "wav" in track.formats:
+            if stated and "wav" in track.formats and not track.is_bare:
                 return stated
             whole = stated or track.tagged_end or (track.container.duration or 0) / 1e6
             if whole > 0 and os.path.getsize(path) > _MAX_MEASURED_BYTES:
@@ -92,14 +88,14 @@ def _seekable_origin(source: AudioFile, track: Track, request: Request) -> float
         return None
     if track.file is None or not track.tick:
         return None
-    if track.formats & _COUNTED_FORMATS:
+    if track.formats & _COUNTED_FORMATS and not track.is_bare:
         return 0.0
     found = survey(source, request.track)
     return found.origin if found.steady else None
 
 
 def _start(track: Track, losses: Losses) -> tuple[Clock, Iterator[Decoded]]:
-    decoded = _decode(track, demux(track, losses))
+    decoded = _decode(track, losses)
     first = next(decoded, None)
     return Clock(track, losses, origin(track, first)), itertools.chain([first] if first else [], decoded)
 
@@ -110,7 +106,7 @@ def _start_near(track: Track, losses: Losses, zero: float, offset: float) -> tup
 
     try:
         track.container.seek(int((zero + offset - _SEEK_MARGIN_SECONDS) / track.tick), stream=track.stream)
-        decoded = _decode(track, demux(track, losses))
+        decoded = _decode(track, losses)
         first = next(decoded, None)
     except (av.FFmpegError, OverflowError):
         return None
@@ -119,60 +115,38 @@ def _start_near(track: Track, losses: Losses, zero: float, offset: float) -> tup
     return Clock(track, losses, zero, first.stamp - zero), itertools.chain([first], decoded)
 
 
-def _decode(track: Track, packets: Iterator[av.Packet]) -> Iterator[Decoded]:
-    if track.formats & BARE_FORMATS:
-        return decode_bare(track, packets, functools.cache(lambda: seconds_per_lost_byte(track)))
-    return decode(track, packets)
+def _decode(track: Track, losses: Losses) -> Iterator[Decoded]:
+    if track.is_bare:
+        return decode_bare(track, demux(track, losses), functools.cache(lambda: seconds_per_lost_byte(track)))
+    return _decode_links(track, losses) if "ogg" in track.formats else decode(track, demux(track, losses))
+
+
+def _decode_links(track: Track, losses: Losses) -> Iterator[Decoded]:
+    link: Track | None = track
+    while link:
+        current = link
+        link = None
+        try:
+            yield from decode(current, demux(current, losses))
+        except NextLinkError as error:
+            link = open_next_link(current, error.position)
+            losses.dead_end = None if link else "its streams change midway"
+        finally:
+            if current is not track:
+                current.container.close()
 
 
 def _from_offset(clock: Clock, decoded: Iterator[Decoded], request: Request) -> Iterator[Block]:
     skip = round(request.offset * SAMPLE_RATE) - round(clock.now * SAMPLE_RATE)
-    for block in _resample(clock, decoded, request.block_samples):
+    for block in resample(clock, decoded, request.block_samples):
         if skip < len(block.samples):
             yield Block(block.samples[skip:], block.layout) if skip > 0 else block
         skip -= len(block.samples)
 
 
-def _resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[Block]:
-    import av
-
-    resampler = av.AudioResampler()
-    setup = None
-    channels = 1
-    layout = ""
-    position = round(clock.now * SAMPLE_RATE)
-
-    def convert(frame: av.AudioFrame | None) -> Iterator[Block]:
-        nonlocal position
-        for output in resampler.resample(frame):
-            position += output.samples
-            yield Block(output.to_ndarray().reshape(output.samples, -1), layout)
-
-    for silence, frame in clock.place(decoded):
-        # Joined files and broadcasts change their rate or channels midway.
-        current = None if frame is None else (frame.sample_rate, frame.format.name, frame.layout.name)
-        if silence or current != setup:
-            yield from convert(None)
-            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=size)
-            setup = current
-            if frame is not None:
-                channels = len(frame.layout.channels)
-                layout = frame.layout.name
-        if silence and (position or frame is not None):
-            # Up to the clock, and not by `silence`, so that rounding does not add up over many gaps.
-            end = round((clock.now - (0 if frame is None else frame.samples / frame.sample_rate)) * SAMPLE_RATE)
-            for start in range(position, end, size):
-                yield Block(np.zeros((min(size, end - start), channels), np.float32), layout)
-            position = max(position, end)
-        if frame is not None:
-            frame.pts = None
-            yield from convert(frame)
-    yield from convert(None)
-
-
 def _checked(blocks: Iterator[Block], track: Track, request: Request, losses: Losses, name: str) -> Iterator[Block]:
     """Refuse samples that no recording has."""
-    stores_floats = track.stream.codec_context.name.startswith(("pcm_f", "wavpack"))
+    stores_floats = track.codec.startswith(("pcm_f", "wavpack"))
     now = request.offset
     for block in blocks:
         samples = block.samples
@@ -194,8 +168,11 @@ def _checked(blocks: Iterator[Block], track: Track, request: Request, losses: Lo
 def _check_length(track: Track, clock: Clock, losses: Losses) -> None:
     """Compare where the sound ended with where the header said that it would."""
     exact = bool(track.formats & _EXACT_LENGTH_FORMATS)
-    promised = track.start + track.seconds if exact else track.counted_seconds or track.tagged_end
+    stated = exact or "avi" in track.formats
+    promised = track.start + track.seconds if stated else track.counted_seconds or track.tagged_end
     missing = clock.seconds_to(promised)
     if clock.now and missing > TOLERATED_SECONDS:
         fault = f"is cut short: it holds {clock.now:.1f} s of its {clock.now + missing:.1f} s"
         (losses.refuse if exact else losses.note)(fault)
+    elif losses.dead_end:
+        losses.refuse(f"is damaged: it cannot be read past {clock.now:.1f} s ({losses.dead_end})")

@@ -20,6 +20,7 @@ class Losses:
     """The faults of one reading. Those outside the slice that was asked for do not count."""
 
     def __init__(self, name: str, request: Request) -> None:
+        self.dead_end: str | None = None  # FFmpeg's complaint, if it has found no packet since.
         self._name = name
         self._request = request
         self._totals: dict[str, tuple[float, float]] = {}

@@ -24,27 +24,35 @@ class Decoded(NamedTuple):
     lost: float  # The seconds just before it that could not be decoded.
 
 
+class NextLinkError(Exception):
+    """A chained Ogg file goes on at another rate or channel count, which FFmpeg does not follow."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position  # Of the last packet before the change.
+
+
 def demux(track: Track, losses: Losses) -> Iterator[av.Packet]:
     """The track's packets. Where the container is broken, FFmpeg is asked again, and often finds the next one."""
     import av
 
     failures = 0
-    found = False
-    while True:
+    position = None
+    while failures < _MAX_RETRIES:
         try:
             for packet in track.container.demux(track.stream):
                 if packet.size:
-                    found = True
+                    position = packet.pos or position or 0
                     failures = 0
+                    losses.dead_end = None
                 yield packet
             return
         except av.FFmpegError as error:
-            if not found:
+            if position is None:
                 raise
+            if "ogg" in track.formats and isinstance(error, av.error.PatchWelcomeError):
+                raise NextLinkError(position) from None
             failures += 1
-            if failures == _MAX_RETRIES:
-                losses.refuse(f"is damaged: FFmpeg cannot read it to its end ({error.strerror})")
-                return
+            losses.dead_end = error.strerror
 
 
 def decode(track: Track, packets: Iterable[av.Packet]) -> Iterator[Decoded]:
@@ -71,7 +79,7 @@ def decode(track: Track, packets: Iterable[av.Packet]) -> Iterator[Decoded]:
 def decode_bare(
     track: Track, packets: Iterable[av.Packet], seconds_per_lost_byte: Callable[[], float | None]
 ) -> Iterator[Decoded]:
-    """The frames of an MP3 or AAC file. Only the first has a stamp, and losses are measured in bytes.
+    """The frames of a bare track. Only the first has a stamp, and losses are measured in bytes.
 
     Bytes before the first frame and after the last are tags or padding as often as not, and do not count.
     """

@@ -6,11 +6,11 @@ import functools
 import os
 from typing import NamedTuple
 
-from shardwright.speech.audio.bare import BARE_FORMATS, Junk
+from shardwright.speech.audio.bare import Junk, starts_with_frame
 from shardwright.speech.audio.clock import JITTER_SECONDS, MAX_GAP_SECONDS, origin
 from shardwright.speech.audio.container import Track, open_track
 from shardwright.speech.audio.losses import Losses
-from shardwright.speech.audio.packets import Decoded, decode, demux
+from shardwright.speech.audio.packets import Decoded, NextLinkError, decode, demux
 from shardwright.speech.audio.source import Request, source_name
 
 _STEADY_SECONDS = 0.01
@@ -35,7 +35,10 @@ def survey(path: str | os.PathLike[str], track: int | None) -> Survey:
 def _survey(path: str, number: int | None, _version: tuple[int, ...]) -> Survey:
     losses = Losses(path, _QUIET)
     with open_track(path, _QUIET._replace(track=number), losses) as track:
-        return _survey_bare(track, losses) if track.formats & BARE_FORMATS else _survey_stamped(track, losses)
+        try:
+            return _survey_bare(track, losses) if track.is_bare else _survey_stamped(track, losses)
+        except NextLinkError:
+            return Survey(False)
 
 
 def _survey_stamped(track: Track, losses: Losses) -> Survey:
@@ -71,21 +74,21 @@ def _survey_stamped(track: Track, losses: Losses) -> Survey:
 
 def _survey_bare(track: Track, losses: Losses) -> Survey:
     junk = Junk()
-    rate_bits = 0x3C if "aac" in track.formats else 0x0C
+    rate_bits = {"aac": 0x3C, "mp3": 0x0C}.get(track.codec[:3], 0)  # In a frame's third byte.
     rates = set()
     ticks = 0
     broken = False
     for packet in demux(track, losses):
         if packet.size < 4:
             continue
-        start = memoryview(packet)
-        if start[0] == 0xFF:
-            rates.add(start[2] & rate_bits)
+        whole = starts_with_frame(packet)
+        if whole:
+            rates.add(memoryview(packet)[2] & rate_bits)
             ticks += packet.duration or 0
         # Junk matters only with frames after it.
-        if broken or len(rates) > 1 or (start[0] == 0xFF and junk.measure(packet, decoded=True)):
+        if broken or len(rates) > 1 or (whole and junk.measure(packet, decoded=True)):
             return Survey(False)
-        broken = start[0] != 0xFF
+        broken = not whole
     return Survey(True, track.start, ticks * track.tick - track.start)
 
 
@@ -94,7 +97,7 @@ def seconds_per_lost_byte(track: Track) -> float | None:
 
     At a variable bit rate, the bytes alone give only an estimate.
     """
-    if track.file is None or not track.counted_seconds:
+    if track.file is None or "mp3" not in track.formats or not track.counted_seconds:
         return None
     position = track.file.tell()
     track.file.seek(0)

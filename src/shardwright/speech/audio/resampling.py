@@ -1,0 +1,82 @@
+"""Decoded frames, and the silence between them, as blocks at 16 kHz."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shardwright.speech.audio.clock import Clock
+from shardwright.speech.audio.packets import Decoded
+from shardwright.speech.audio.source import SAMPLE_RATE, Block
+
+if TYPE_CHECKING:
+    import av
+
+
+class _Stretch:
+    """Unbroken frames of one rate, sample format and layout."""
+
+    def __init__(self, first: av.AudioFrame, size: int) -> None:
+        import av
+
+        self.channels = len(first.layout.channels)
+        self.layout = first.layout.name
+        self._setup = (first.sample_rate, first.format.name, self.layout)
+        self._resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=size)
+        # A call to the resampler costs as much as decoding a frame, so it gets a quarter of a block at a time.
+        self._queue = av.AudioFifo()
+        self._batch = size * first.sample_rate // (4 * SAMPLE_RATE)
+
+    def takes(self, frame: av.AudioFrame) -> bool:
+        return self._setup == (frame.sample_rate, frame.format.name, frame.layout.name)
+
+    def add(self, frame: av.AudioFrame) -> list[Block]:
+        frame.pts = None
+        self._queue.write(frame)
+        return self._drain() if self._queue.samples >= self._batch else []
+
+    def finish(self) -> list[Block]:
+        return self._drain() + self._convert(None)
+
+    def _drain(self) -> list[Block]:
+        frame = self._queue.read()
+        if frame is None:
+            return []
+        frame.pts = None
+        return self._convert(frame)
+
+    def _convert(self, frame: av.AudioFrame | None) -> list[Block]:
+        outputs = self._resampler.resample(frame)
+        return [Block(output.to_ndarray().reshape(output.samples, -1), self.layout) for output in outputs]
+
+
+def resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[Block]:
+    """Blocks of at most `size` samples, from where `clock` stands."""
+    stretch = None
+    position = round(clock.now * SAMPLE_RATE)
+    for silence, frame in clock.place(decoded):
+        # Joined files and broadcasts change their rate or channels midway.
+        if frame is not None and (stretch is None or silence or not stretch.takes(frame)):
+            ended = stretch
+            stretch = _Stretch(frame, size)
+        else:
+            ended = stretch if frame is None else None
+        for block in ended.finish() if ended else ():
+            position += len(block.samples)
+            yield block
+        if silence and stretch:
+            # Up to the clock, and not by `silence`, so that rounding does not add up over many gaps.
+            end = round((clock.now - (0 if frame is None else frame.samples / frame.sample_rate)) * SAMPLE_RATE)
+            for start in range(position, end, size):
+                yield Block(np.zeros((min(size, end - start), stretch.channels), np.float32), stretch.layout)
+            position = max(position, end)
+        if frame is None or stretch is None:
+            stretch = None
+            continue
+        for block in stretch.add(frame):
+            position += len(block.samples)
+            yield block
+    if stretch:
+        yield from stretch.finish()
