@@ -17,7 +17,7 @@ def resampled(pieces, rate):
 def test_an_array_at_any_rate_keeps_its_pitch_and_length(rate):
     samples = load_audio(np.sin(2 * np.pi * 440 * np.arange(3 * rate) / rate), sample_rate=rate)
     assert len(samples) == 3 * RATE
-    assert samples[200:-200] == pytest.approx(np.sin(2 * np.pi * 440 * np.arange(3 * RATE) / RATE)[200:-200], abs=2e-3)
+    assert np.abs(samples[200:-200] - np.sin(2 * np.pi * 440 * np.arange(3 * RATE) / RATE)[200:-200]).max() <= 2e-3
 
 
 def test_a_slice_of_a_resampled_array_is_that_part_of_the_whole(speech):
@@ -45,7 +45,7 @@ def test_the_resamplers_output_does_not_depend_on_the_cuts(speech, rate, channel
     whole = resampled([samples], rate)
     assert np.array_equal(resampled(np.split(samples, cuts, axis=-1), rate), whole)
     assert np.array_equal(resampled(np.split(samples.T, cuts), rate), whole)
-    assert whole == pytest.approx(load_audio(samples, sample_rate=rate), abs=1e-6)
+    assert np.abs(whole - load_audio(samples, sample_rate=rate)).max() <= 1e-6
 
 
 @pytest.mark.parametrize("rate", [8000, 44100])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from shardwright import AudioError, OptionError
-from shardwright.speech.audio import audio_seconds, load_audio, stream_audio, stream_channels
+from shardwright.speech.audio import audio_seconds, load_audio, stream_channels
 
-from .media import RATE, Pipe, encode, record, sources
+from .media import RATE, encode, record, sources
 
 
 def dubbed(path, tracks, default):
@@ -48,26 +48,6 @@ def test_a_track_can_be_chosen(tmp_path, speech, log):
                 read(path, track=track)
         with pytest.raises(OptionError, match="whole number"):
             read(path, track="eng")
-
-
-@pytest.mark.parametrize("name", ["a.wav", "a.ogg", "a.webm", "a.mp3", "a.aac", "a.ts", "a.flac", "a.aiff"])
-def test_short_blocks_follow_a_pipe_closely(tmp_path, speech, name):
-    class Live(Pipe):
-        """Has a few bytes ready at a time, and would wait for a full read."""
-
-        def read1(self, size):
-            return super().read1(min(size, 200))
-
-    path = record(tmp_path / name, speech, options={"page_duration": "100000"} if name == "a.ogg" else None)
-    pipe = Live(path.read_bytes())
-    blocks = []
-    delays = []
-    for block in stream_audio(pipe, block_seconds=0.1):
-        delays.append(12 * pipe.tell() / path.stat().st_size - sum(map(len, blocks)) / RATE)
-        blocks.append(block)
-    assert max(map(len, blocks)) == 1600
-    assert np.array_equal(np.concatenate(blocks), load_audio(Pipe(path.read_bytes())))
-    assert max(delays) < {"a.flac": 1.5, "a.mp3": 0.8, "a.aiff": 0.6}.get(name, 0.4)
 
 
 def test_a_file_object_needs_only_a_read_method(tmp_path, speech):

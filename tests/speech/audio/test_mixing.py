@@ -17,7 +17,7 @@ def test_surround_is_mixed_down_as_ffmpeg_does_it(tmp_path, speech, name, layout
     with av.open(str(path)) as container:
         resampler = av.AudioResampler("s16", "mono")
         frames = [out.to_ndarray()[0] for frame in container.decode() for out in resampler.resample(frame)]
-    assert load_audio(path) == pytest.approx(np.concatenate(frames) / 32768, abs=1e-4)
+    assert np.abs(load_audio(path) - np.concatenate(frames) / 32768).max() <= 1e-4
 
 
 def test_speech_that_is_only_in_the_bass_channel_is_kept(tmp_path, speech):
@@ -31,7 +31,7 @@ def test_channels_with_no_stated_places_are_averaged(tmp_path, speech):
     with wave.open(str(tmp_path / "a.wav"), "wb") as file:
         file.setparams((6, 2, RATE, 0, "NONE", ""))
         file.writeframes((planes.T * 32768).astype(np.int16).tobytes())
-    assert load_audio(tmp_path / "a.wav") == pytest.approx(planes.mean(axis=0), abs=1e-6)
+    assert np.abs(load_audio(tmp_path / "a.wav") - planes.mean(axis=0)).max() <= 1e-6
 
 
 def test_channels_come_apart_from_files_and_arrays(tmp_path, speech):
@@ -40,6 +40,14 @@ def test_channels_come_apart_from_files_and_arrays(tmp_path, speech):
         assert np.array_equal(np.concatenate(list(stream_channels(source)), axis=1), planes)
     slow = np.concatenate(list(stream_channels(planes, sample_rate=8000)), axis=1)
     assert np.array_equal(slow[1], load_audio(planes[1], sample_rate=8000))
+
+
+def test_split_channels_start_at_an_offset_and_come_in_short_blocks(tmp_path, speech):
+    planes = speech.reshape(2, -1)
+    for source in (*sources(record(tmp_path / "a.flac", planes, layout="stereo")), planes):
+        blocks = list(stream_channels(source, offset=3.5, block_seconds=0.25))
+        assert max(block.shape[1] for block in blocks) == 4000
+        assert np.array_equal(np.concatenate(blocks, axis=1), planes[:, 56000:])
 
 
 def test_split_channels_keep_the_clock(tmp_path, speech):

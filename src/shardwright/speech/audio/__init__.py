@@ -12,7 +12,7 @@ from numbers import Integral
 import numpy as np
 
 from shardwright.errors import AudioError, OptionError
-from shardwright.speech.audio.arrays import Resampler, read_array
+from shardwright.speech.audio.arrays import Resampler, checked_rate, read_array
 from shardwright.speech.audio.files import file_seconds, read_file
 from shardwright.speech.audio.mixing import mix
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioSource, Block, Request, is_file, source_name
@@ -39,32 +39,37 @@ def stream_audio(
     sample_rate: int = SAMPLE_RATE,
     allow_damage: bool = False,
     block_seconds: float = 1.0,
+    raw: bool = False,
 ) -> Generator[np.ndarray, None, None]:
     """Yield `source` from `offset` seconds on, as float32 mono at 16 kHz, in blocks of at most `block_seconds`.
 
-    Blocks of under a second also keep the wait for a pipe short. The other keywords are those of `load_audio`.
+    Blocks of under a second also keep the wait for a pipe short. With `raw`, a file that has no WAV or AIFF header is
+    16-bit little-endian mono samples at `sample_rate`. The other keywords are those of `load_audio`.
 
     Raises:
         AudioError: It is missing, empty or damaged. Damage is found when the reading reaches it.
     """
-    if not 0 <= offset < math.inf:
-        raise OptionError(f"offset must be 0 or more seconds, not {offset}.")
-    if not 0.01 <= block_seconds <= 60:
-        raise OptionError(f"block_seconds must be from 0.01 to 60, not {block_seconds}.")
-    request = Request(offset, _checked_track(track), allow_damage, round(block_seconds * SAMPLE_RATE))
+    request = _stream_request(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
     with contextlib.closing(_blocks(source, request, sample_rate)) as blocks:
         yield from map(mix, blocks)
 
 
 def stream_channels(
-    source: AudioSource, *, track: int | None = None, sample_rate: int = SAMPLE_RATE, allow_damage: bool = False
+    source: AudioSource,
+    *,
+    offset: float = 0.0,
+    track: int | None = None,
+    sample_rate: int = SAMPLE_RATE,
+    allow_damage: bool = False,
+    block_seconds: float = 1.0,
+    raw: bool = False,
 ) -> Generator[np.ndarray, None, None]:
-    """Yield `source` in float32 blocks of [channels, samples] at 16 kHz, of about a second.
+    """As `stream_audio`, but unmixed, in blocks of [channels, samples].
 
-    Every block has the channels that the recording starts with. A stretch with another number of them is mixed into
-    the first channel, so that its words are neither lost nor heard twice.
+    Every block has the channels that the first has. A stretch with another number of them is mixed into the first
+    channel, so that its words are neither lost nor heard twice.
     """
-    request = Request(track=_checked_track(track), allow_damage=allow_damage)
+    request = _stream_request(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
     count = 0
     warned = False
     with contextlib.closing(_blocks(source, request, sample_rate)) as blocks:
@@ -130,6 +135,16 @@ def audio_seconds(path: str | os.PathLike[str], *, track: int | None = None) -> 
     if seconds <= 0:
         raise AudioError(f"{source_name(path)} holds no sound.")
     return seconds
+
+
+def _stream_request(
+    offset: float, track: int | None, allow_damage: bool, block_seconds: float, raw_rate: int | None
+) -> Request:
+    if not 0 <= offset < math.inf:
+        raise OptionError(f"offset must be 0 or more seconds, not {offset}.")
+    if not 0.01 <= block_seconds <= 60:
+        raise OptionError(f"block_seconds must be from 0.01 to 60, not {block_seconds}.")
+    return Request(offset, _checked_track(track), allow_damage, round(block_seconds * SAMPLE_RATE), raw_rate=raw_rate)
 
 
 def _checked_track(track: object) -> int | None:

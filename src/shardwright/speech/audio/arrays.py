@@ -32,7 +32,7 @@ class Resampler:
     """
 
     def __init__(self, sample_rate: int) -> None:
-        self._rate = _checked_rate(sample_rate)
+        self._rate = checked_rate(sample_rate)
         self._converter = _RateConverter(self._rate)
         self._width = _Int32Width()
         self._channel_axis = 0
@@ -81,7 +81,7 @@ class Resampler:
 
 def read_array(source: object, request: Request, sample_rate: int) -> Generator[Block, None, None]:
     """The blocks of a whole array, whose shorter axis is its channels."""
-    rate = _checked_rate(sample_rate)
+    rate = checked_rate(sample_rate)
     array = _as_array(source)
     if request.track not in (None, 0):
         raise AudioError(f"The array has no sound track {request.track}: an array is one track, numbered 0.")
@@ -168,7 +168,8 @@ class _Int32Width:
             )
 
 
-def _checked_rate(rate: object) -> int:
+def checked_rate(rate: object) -> int:
+    """`rate` as an int, if it is one that a recording may have."""
     if not isinstance(rate, Real) or not _MIN_RATE <= float(rate) <= _MAX_RATE or float(rate) % 1:
         raise OptionError(f"sample_rate must be a whole number from {_MIN_RATE:,} to {_MAX_RATE:,} Hz, not {rate!r}.")
     return int(float(rate))

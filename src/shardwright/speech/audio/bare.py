@@ -8,7 +8,8 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from shardwright.speech.audio.headers import MAX_HEADER_BYTES, Reader
+from shardwright.speech.audio.headers import MAX_HEADER_BYTES
+from shardwright.speech.audio.pipes import Reader
 
 if TYPE_CHECKING:
     import av

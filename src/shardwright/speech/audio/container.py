@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from shardwright.errors import AudioError
 from shardwright.speech.audio.bare import counted_mp3_seconds, is_aac, peek_first_frame
-from shardwright.speech.audio.headers import Reader, all_samples, counts_all, peek_header
+from shardwright.speech.audio.headers import all_samples, counts_all, peek_header
 from shardwright.speech.audio.losses import Losses
+from shardwright.speech.audio.pipes import InterruptError, Pipe, Reader
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, Request, source_name
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ _OPTIONS = {"protocol_whitelist": "none"}
 _LIVE_OPTIONS = {"analyzeduration": "100000", "probesize": "32768", "max_probe_packets": "1"}
 _BARE_FORMATS = frozenset({"mp3", "aac", "ac3", "eac3"})
 _FIRST_OGG_PAGE = b"OggS\0\x02"
-_RECENT_BYTES = 1 << 18  # Over two Ogg pages and FFmpeg's read-ahead.
 
 
 class Track(NamedTuple):
@@ -74,30 +74,6 @@ class Track(NamedTuple):
         return whole if len(self.container.streams) == 1 and not self.seconds else 0.0
 
 
-class _Pipe:
-    """Pieces of bytes as a file that FFmpeg reads forwards."""
-
-    def __init__(self, pieces: Iterator[bytes], name: str) -> None:
-        self.name = name  # Its extension helps FFmpeg to tell the format.
-        self._pieces = pieces
-        self._rest = b""
-        self._recent = bytearray()
-        self._position = 0
-
-    def read(self, size: int) -> bytes:
-        piece = self._rest or next(self._pieces, b"")
-        self._rest = piece[size:]
-        piece = piece[:size]
-        self._position += len(piece)
-        self._recent += piece
-        del self._recent[:-_RECENT_BYTES]
-        return piece
-
-    def bytes_from(self, position: int) -> Iterator[bytes]:
-        recent = self._recent[max(len(self._recent) - (self._position - position), 0) :]
-        return itertools.chain(filter(None, [bytes(recent) + self._rest]), self._pieces)
-
-
 @contextlib.contextmanager
 def open_track(source: AudioFile, request: Request, losses: Losses) -> Iterator[Track]:
     """Open the track that `request` asks for. Errors of FFmpeg and of the system, later ones too, become ours."""
@@ -112,6 +88,8 @@ def open_track(source: AudioFile, request: Request, losses: Losses) -> Iterator[
             if not seekable:
                 hint = " Most MP4 and M4A files cannot be read from a pipe: give the file's path."
             yield _open(file, seekable, request, losses, stack)
+    except InterruptError as error:
+        raise error.__cause__ or error from None
     except av.FFmpegError as error:
         raise AudioError(f"{name} is damaged, or is not a recording: {error.strerror}.{hint}") from None
     except (OSError, ValueError) as error:
@@ -126,19 +104,19 @@ def _binary_file(source: AudioFile, stack: contextlib.ExitStack) -> BinaryIO:
         return source
     if "://" in name and not os.path.exists(source):
         raise AudioError(f"{name} is a URL. Download it, and give the file's path.")
-    file = stack.enter_context(open(source, "rb"))  # noqa: SIM115
-    if not file.peek(1):
-        raise AudioError(f"{name} is empty.")
-    return file
+    return stack.enter_context(open(source, "rb"))
 
 
 def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stack: contextlib.ExitStack) -> Track:
     name = source_name(file)
     start = file.tell() if seekable else 0
     reader = Reader(file)
+    if not reader.peek(1):
+        raise AudioError(f"{name} is empty.")
     header = peek_header(reader)
-    first_frame = b"" if header else peek_first_frame(reader)
-    as_it_is = seekable and (header is None or counts_all(file, header, start))
+    raw_rate = None if header else request.raw_rate  # Recorders such as arecord write a header unless told not to.
+    first_frame = b"" if header or raw_rate else peek_first_frame(reader)
+    as_it_is = seekable and not raw_rate and (header is None or counts_all(file, header, start))
     if seekable:
         file.seek(start)
         reader = Reader(file)
@@ -146,16 +124,17 @@ def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stac
     options = dict(_LIVE_OPTIONS) if live else {}
     if is_aac(first_frame):  # The parser would number the bytes anew, and so hide those that were skipped.
         options["fflags"] = "+noparse"
-    format_name = None
-    if header is None:
-        pieces = reader.pieces()
-    elif live and (raw := header.as_raw_pcm()):  # As a WAV, its first 64 kB would be searched for compressed sound.
-        format_name = raw[0]
-        options |= raw[1]
-        pieces = all_samples(reader, header, losses.refuse)
+    pieces = all_samples(reader, header, losses.refuse) if header else reader.pieces()
+    if raw_rate:
+        options |= {"sample_rate": str(raw_rate), "ch_layout": "mono"}
+        format_name = "s16le"
+    elif header and live and (pcm := header.as_raw_pcm()):  # A WAV's first 64 kB are searched for compressed sound.
+        options |= pcm[1]
+        format_name = pcm[0]
     else:
-        pieces = itertools.chain([header.unbounded], all_samples(reader, header, losses.refuse))
-    track = _track(file if as_it_is else _Pipe(pieces, name), request.track, format_name, options)
+        pieces = itertools.chain([header.unbounded], pieces) if header else pieces
+        format_name = None
+    track = _track(file if as_it_is else Pipe(pieces, name), request.track, format_name, options)
     stack.callback(track.container.close)
     return track._replace(counted_seconds=header.seconds if header else counted_mp3_seconds(first_frame))
 
@@ -167,21 +146,21 @@ def open_next_link(track: Track, position: int) -> Track | None:
     for piece in pieces:
         seen = seen[-len(_FIRST_OGG_PAGE) :] + piece
         if (at := seen.find(_FIRST_OGG_PAGE)) >= 0:
-            return _track(_Pipe(itertools.chain([seen[at:]], pieces), track.container.name), None, "ogg", {})
+            return _track(Pipe(itertools.chain([seen[at:]], pieces), track.container.name), None, "ogg", {})
     return None
 
 
-def _track(file: BinaryIO | _Pipe, number: int | None, format_name: str | None, options: dict[str, str]) -> Track:
+def _track(file: BinaryIO | Pipe, number: int | None, format_name: str | None, options: dict[str, str]) -> Track:
     import av
 
     container = av.open(file, "r", format=format_name, container_options=options | _OPTIONS, metadata_errors="ignore")
     try:
-        stream = _choose(container, number, file.name if isinstance(file, _Pipe) else source_name(file))
+        stream = _choose(container, number, file.name if isinstance(file, Pipe) else source_name(file))
     except AudioError:
         container.close()
         raise
     formats = frozenset(container.format.name.split(","))
-    if isinstance(file, _Pipe):
+    if isinstance(file, Pipe):
         return Track(container, stream, formats, None, 0.0, file.bytes_from)
     return Track(container, stream, formats, file, 0.0, functools.partial(_bytes_from, file))
 

@@ -11,43 +11,18 @@ import re
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
+from shardwright.speech.audio.pipes import PIECE_BYTES, Reader
+
 _SIGNATURE = re.compile(rb"(RIFF|RF64|BW64)....WAVE|FORM....AIF[FC]", re.DOTALL)
 _CHUNK_ID = re.compile(rb"[\w ]{4}")
 # Taggers append these without raising the size of the whole.
 _APPENDED_CHUNKS = (b"LIST", b"id3 ", b"ID3 ", b"cue ", b"JUNK", b"bext", b"iXML", b"_PMX", b"smpl", b"ANNO")
 _BARE_TAG = re.compile(rb"TAG|ID3[\x02-\x04]\x00|APETAGEX")
 _STRAY_BYTES = 256
+_INTEGER_PCM = 1
+_EXTENSIBLE = 0xFFFE
 MAX_HEADER_BYTES = 1 << 24
 _PLACEHOLDER_BYTES = 0x7F000000  # Writers to a stream put about 2 or 4 GB for "unknown".
-_PIECE_BYTES = 1 << 16
-
-
-class Reader:
-    """Reads forwards, with look-ahead, and takes from a pipe what has come without waiting for more."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
-        self._ahead = b""
-        self.position = 0
-
-    def peek(self, size: int) -> bytes:
-        """The next `size` bytes, or as many as there are."""
-        while len(self._ahead) < size and (more := self._read(size - len(self._ahead))):
-            self._ahead += more
-        return self._ahead[:size]
-
-    def pieces(self, size: int = 1 << 62) -> Iterator[bytes]:
-        """Consume `size` bytes, or all that are left."""
-        while size > 0 and (piece := self._ahead[:size] or self._read(min(size, _PIECE_BYTES))):
-            self._ahead = self._ahead[len(piece) :]
-            self.position += len(piece)
-            size -= len(piece)
-            yield piece
-
-    def skip(self, size: int) -> None:
-        """Drop `size` bytes."""
-        for _ in self.pieces(size):
-            pass
 
 
 class Header(NamedTuple):
@@ -70,7 +45,8 @@ class Header(NamedTuple):
         name = {8: "u8", 16: "s16le", 24: "s24le", 32: "s32le"}.get(self._field(14, 16))
         layout = {1: "mono", 2: "stereo"}.get(self._field(2, 4))
         packed = self._field(12, 14) * 8 == self._field(2, 4) * self._field(14, 16)
-        if self.order != "little" or self._field(0, 2) != 1 or not (name and layout and packed):
+        kind = self._field(24, 26) if self._field(0, 2) == _EXTENSIBLE else self._field(0, 2)
+        if self.order != "little" or kind != _INTEGER_PCM or not (name and layout and packed):
             return None
         return name, {"sample_rate": str(self._field(4, 8)), "ch_layout": layout}
 
@@ -177,7 +153,7 @@ def _uncounted(reader: Reader) -> Iterator[bytes]:
         if piece.count(0) == len(piece):
             zeros += len(piece)
             continue
-        for start in range(0, zeros, _PIECE_BYTES):
-            yield bytes(min(_PIECE_BYTES, zeros - start))
+        for start in range(0, zeros, PIECE_BYTES):
+            yield bytes(min(PIECE_BYTES, zeros - start))
         yield piece
         yield from reader.pieces()

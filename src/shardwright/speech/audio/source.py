@@ -26,6 +26,7 @@ class Request(NamedTuple):
     allow_damage: bool = False
     block_samples: int = SAMPLE_RATE
     end: float = math.inf
+    raw_rate: int | None = None  # The file is 16-bit mono samples at this rate, with no header.
 
 
 class Block(NamedTuple):

@@ -1,0 +1,87 @@
+"""Bytes that can only be read forwards, and may be slow to come."""
+
+from __future__ import annotations
+
+import functools
+import io
+import itertools
+import select
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+PIECE_BYTES = 1 << 16
+_RECENT_BYTES = 1 << 18  # Over two Ogg pages and FFmpeg's read-ahead.
+
+
+class InterruptError(Exception):
+    """Carries its cause, such as a KeyboardInterrupt, through PyAV, which would take that for the end of the file."""
+
+
+class Reader:
+    """Reads forwards, with look-ahead, and takes from a pipe what has come without waiting for more."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
+        if isinstance(getattr(file, "raw", file), io.FileIO) and not file.seekable() and hasattr(select, "poll"):
+            self._read = functools.partial(_read_when_ready, file, self._read)
+        self._ahead = b""
+        self.position = 0
+
+    def peek(self, size: int) -> bytes:
+        """The next `size` bytes, or as many as there are."""
+        while len(self._ahead) < size and (more := self._read(size - len(self._ahead))):
+            self._ahead += more
+        return self._ahead[:size]
+
+    def pieces(self, size: int = 1 << 62) -> Iterator[bytes]:
+        """Consume `size` bytes, or all that are left."""
+        while size > 0 and (piece := self._ahead[:size] or self._read(min(size, PIECE_BYTES))):
+            self._ahead = self._ahead[len(piece) :]
+            self.position += len(piece)
+            size -= len(piece)
+            yield piece
+
+    def skip(self, size: int) -> None:
+        """Drop `size` bytes."""
+        for _ in self.pieces(size):
+            pass
+
+
+class Pipe:
+    """Pieces of bytes as a file that FFmpeg reads forwards."""
+
+    def __init__(self, pieces: Iterator[bytes], name: str) -> None:
+        self.name = name  # Its extension helps FFmpeg to tell the format.
+        self._pieces = pieces
+        self._rest = b""
+        self._recent = bytearray()
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        """Up to `size` bytes."""
+        try:
+            piece = self._rest or next(self._pieces, b"")
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            raise InterruptError from interrupt
+        self._rest = piece[size:]
+        piece = piece[:size]
+        self._position += len(piece)
+        self._recent += piece
+        del self._recent[:-_RECENT_BYTES]
+        return piece
+
+    def bytes_from(self, position: int) -> Iterator[bytes]:
+        """The rest, from a position that was read lately."""
+        recent = self._recent[max(len(self._recent) - (self._position - position), 0) :]
+        return itertools.chain(filter(None, [bytes(recent) + self._rest]), self._pieces)
+
+
+def _read_when_ready(file: BinaryIO, read: Callable[[int], bytes], size: int) -> bytes:
+    """Wait outside `read`, which holds the file's lock: Python aborts if it exits while a thread holds that of stdin.
+
+    A pipe that was left non-blocking would also seem to end at its first pause.
+    """
+    poll = select.poll()
+    poll.register(file, select.POLLIN)
+    poll.poll()
+    return read(size)
