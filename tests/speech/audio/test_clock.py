@@ -152,6 +152,25 @@ def test_damage_keeps_its_length_and_the_warning_gives_it(tmp_path, speech, log,
     assert_slices_and_length_agree(path, whole, [1, 10])
 
 
+@pytest.mark.parametrize("name", ["a.flac", "a.m4a"])
+def test_damage_to_the_first_frames_keeps_its_length(tmp_path, speech, log, name):
+    path = record(tmp_path / name, speech)
+    with av.open(str(path)) as container:
+        start = next(container.demux()).pos / path.stat().st_size
+    whole = load_audio(spoil(path, start + 1e-6, start + 0.2), allow_damage=True)
+    assert time_of(seconds(speech, 8, 10), whole) == pytest.approx(8, abs=0.002)
+    (message,) = log.messages
+    said = re.search(r"(\d\.\d\d) s of it cannot be decoded, starting at 0.0 s", message)[1]
+    assert -0.01 < np.flatnonzero(whole)[0] / RATE - float(said) < 1024 / RATE  # AAC fades in over its first frame.
+    assert_slices_and_length_agree(path, whole, [1, 8])
+
+
+def test_a_file_that_lost_under_a_second_of_its_end_is_read_with_a_warning(tmp_path, speech, log):
+    content = record(tmp_path / "a.aiff", speech).read_bytes()
+    assert np.array_equal(load_audio(io.BytesIO(content[:-RATE])), seconds(speech, 0, 11.5))
+    assert "holds 11.5 s of its 12.0 s" in log.text
+
+
 def test_the_loss_in_a_variable_rate_mp3_comes_from_its_count_of_frames(tmp_path, speech):
     quiet_then_loud = np.concatenate([np.zeros(6 * RATE, np.float32), speech])
     path = record(tmp_path / "a.mp3", quiet_then_loud, coding={"flags": "+qscale", "global_quality": "236"})

@@ -28,6 +28,8 @@ _MAX_LEAD_IN_SECONDS = 60.0
 
 def origin(track: Track, first: Decoded | None = None) -> float:
     """The timestamp, in seconds, that a player shows as 0. The `first` frame tells the encoder's delay best."""
+    if "flac" in track.formats and first and first.lost and track.start < track.seconds:
+        return 0.0  # Its frames are numbered from 0, and the first ones are damaged.
     zero = (track.container.start_time or 0) / 1e6
     if track.formats & _TIMELINE_FORMATS and zero <= _MAX_LEAD_IN_SECONDS:
         zero = 0.0
@@ -40,7 +42,7 @@ class Clock:
 
     def __init__(self, track: Track, losses: Losses, zero: float, now: float = 0.0) -> None:
         self.now = now
-        self._first_origin = zero
+        self.first_origin = zero
         self._origin = zero
         self._losses = losses
         self._lossless = "flac" in track.formats  # Its stamps count samples, so any gap is damage.
@@ -55,7 +57,7 @@ class Clock:
 
     def seconds_to(self, stamp: float) -> float:
         """How far off `stamp` is, whether it was counted with the jumps that were closed or without."""
-        return stamp - self.now - max(self._origin, self._first_origin)
+        return stamp - self.now - max(self._origin, self.first_origin)
 
     def place(self, decoded: Iterator[Decoded]) -> Iterator[tuple[float, av.AudioFrame | None]]:
         """Each frame, with the seconds of silence that go before it."""
@@ -93,8 +95,8 @@ class Clock:
     def _fill(self, item: Decoded, lead: float, jitter: float) -> float:
         """The silence that `lead` calls for."""
         if item.stamp is not None:
-            if abs(item.stamp - self._first_origin - self.now) <= jitter:  # Stamps that had strayed are back.
-                self._origin = self._first_origin
+            if abs(item.stamp - self.first_origin - self.now) <= jitter:  # Stamps that had strayed are back.
+                self._origin = self.first_origin
                 lead = item.stamp - self.stamp
             elif lead < -_RESTART_SECONDS:  # Another file was joined on.
                 self._origin += lead

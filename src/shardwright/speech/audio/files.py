@@ -169,10 +169,10 @@ def _check_length(track: Track, clock: Clock, losses: Losses) -> None:
     """Compare where the sound ended with where the header said that it would."""
     exact = bool(track.formats & _EXACT_LENGTH_FORMATS)
     stated = exact or "avi" in track.formats
-    promised = track.start + track.seconds if stated else track.counted_seconds or track.tagged_end
-    missing = clock.seconds_to(promised)
-    if clock.now and missing > TOLERATED_SECONDS:
+    start = clock.first_origin if "flac" in track.formats else track.start  # FLAC counts frames that were lost, too.
+    missing = clock.seconds_to(start + track.seconds if stated else track.counted_seconds or track.tagged_end)
+    if clock.now and missing > (JITTER_SECONDS if exact else TOLERATED_SECONDS):
         fault = f"is cut short: it holds {clock.now:.1f} s of its {clock.now + missing:.1f} s"
-        (losses.refuse if exact else losses.note)(fault)
+        (losses.refuse if exact and missing > TOLERATED_SECONDS else losses.note)(fault)
     elif losses.dead_end:
         losses.refuse(f"is damaged: it cannot be read past {clock.now:.1f} s ({losses.dead_end})")
