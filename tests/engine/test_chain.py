@@ -9,7 +9,7 @@ import torch
 from shardwright import OptionError, WhisperEngine
 from shardwright.speech.error_rates import count_errors
 from shardwright.speech.features import log_mel
-from tests.speech.test_audio import write
+from tests.speech.audio.test_reading import write
 
 
 def shardwright(*arguments):
