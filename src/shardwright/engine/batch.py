@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from shardwright.engine.decoders import BeamSearchDecoder, GreedyDecoder, SamplingDecoder, TokenDecoder
-from shardwright.engine.filters import FILTERS, Filters, LogitFilter
+from shardwright.engine.filters import FILTERS, Filters, LogitFilter, RepetitionRules
+from shardwright.engine.fused_filters import FusedFilters
 from shardwright.engine.runtime import Runtime
 from shardwright.engine.search import Result, Search
 from shardwright.engine.state import SearchState
 from shardwright.engine.vocabulary import Vocabulary
+from shardwright.kernels.native.backend import NativeKernels
 
 # A GPU runs ahead of the host until it is asked which searches are over. A CPU has nothing to run ahead of.
 _CHECK_EVERY = {"cuda": 8, "cpu": 1}
@@ -110,8 +112,13 @@ class Batch:
 
     def _chooser(self, slots: slice, needs: _Needs) -> Callable[[Tensor], None]:
         """What turns the logits of `slots` into the next step's input."""
-        (kind, filters), state, caches = needs, self._state[slots], self._slots
-        decoder = kind(state, Filters(self._vocabulary, state, filters), caches.active[slots], self._vocabulary.end)
+        (kind, needed), state, caches = needs, self._state[slots], self._slots
+        kernels = self._runtime.decoder.kernels
+        if isinstance(kernels, NativeKernels) and RepetitionRules not in needed:
+            filters: Filters = FusedFilters(self._vocabulary, state, needed, kernels)
+        else:
+            filters = Filters(self._vocabulary, state, needed)
+        decoder = kind(state, filters, caches.active[slots], self._vocabulary.end)
         inputs = caches.tokens[slots]
 
         def choose(logits: Tensor) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwright.engine.filters import Filters
-from shardwright.engine.state import BLOCK, SearchState
+from shardwright.engine.state import SearchState
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class TokenDecoder:
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """From logits `[slots, width, size]` to tokens `[slots, width]` and, for beams, the beam that each continues."""
-        tokens, parents, unfinished = self._choose(self._filters.apply(logits).log_softmax(2), logits.shape[2])
+        tokens, parents, unfinished = self._choose(logits)
         self._note(self._state.tokens, tokens)
         self._filters.record(tokens, parents)
         self._state.step.add_(self._active)
         self._active.logical_and_(unfinished).logical_and_(self._state.step < self._state.max_tokens)
         return tokens, parents
 
-    def _choose(self, logprobs: Tensor, size: int) -> tuple[Tensor, Tensor | None, Tensor]:
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         raise NotImplementedError
 
     def _note(self, notes: Tensor, values: Tensor) -> None:
@@ -58,18 +58,14 @@ class TokenDecoder:
 class GreedyDecoder(TokenDecoder):
     """Each row takes its likeliest token."""
 
-    def _choose(self, logprobs: Tensor, size: int) -> tuple[Tensor, None, Tensor]:
-        column = self._pick(logprobs, size)
-        self._state.logprobs.scatter_(2, self._column, logprobs.gather(2, column))
+    def _choose(self, logits: Tensor) -> tuple[Tensor, None, Tensor]:
+        logprobs, column = self._pick(logits)
+        self._state.logprobs.scatter_(2, self._column, logprobs)
         tokens = column[..., 0]
         return tokens, None, self._state.running.logical_and_(tokens != self._end).any(1)
 
-    def _pick(self, logprobs: Tensor, size: int) -> Tensor:
-        # On a CPU `amax` is vectorised and `argmax` is not, so the best block is found first.
-        blocks = logprobs.unflatten(2, (-1, BLOCK))
-        block = blocks.amax(3).argmax(2, keepdim=True)
-        best = blocks.gather(2, block[..., None].expand(-1, -1, -1, BLOCK))
-        return best.argmax(3).add_(block, alpha=BLOCK)
+    def _pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self._filters.best(logits, 1)[:2]
 
     @staticmethod
     def hypotheses(state: SearchState, end: int) -> list[Hypothesis]:
@@ -83,12 +79,13 @@ class GreedyDecoder(TokenDecoder):
 class SamplingDecoder(GreedyDecoder):
     """Each row samples at its slot's temperature, by its own draws. At temperature 0 it is greedy."""
 
-    def _pick(self, logprobs: Tensor, size: int) -> Tensor:
-        warm = self._state.temperature > 0
+    def _pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs, warm = self._filters.apply(logits).log_softmax(2), self._state.temperature > 0
         mass = (logprobs / torch.where(warm, self._state.temperature, 1.0)).softmax(2).cumsum(2, dtype=torch.float64)
         target = self._state.draws.gather(2, self._column) * mass[..., -1:]
-        sampled = torch.searchsorted(mass, target, right=True).clamp_(max=size - 1)
-        return torch.where(warm, sampled, super()._pick(logprobs, size))
+        sampled = torch.searchsorted(mass, target, right=True).clamp_(max=logits.shape[2] - 1)
+        tokens = torch.where(warm, sampled, logprobs.argmax(2, keepdim=True))
+        return logprobs.gather(2, tokens), tokens
 
 
 class BeamSearchDecoder(TokenDecoder):
@@ -97,20 +94,13 @@ class BeamSearchDecoder(TokenDecoder):
     A sequence ends when it scores higher with the end token than the last of the open ones does.
     """
 
-    def _choose(self, logprobs: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-        state, width = self._state, logprobs.shape[1]
-        ending = state.sum_logprobs + logprobs[..., self._end]
-        logprobs[..., self._end].fill_(-math.inf)
-
-        # The best `width` continuations lie in the best `width` blocks, and `topk` over all tokens is slow.
-        blocks = logprobs.unflatten(2, (-1, BLOCK))
-        best = blocks.amax(3).add_(state.sum_logprobs[..., None]).flatten(1).topk(width).indices
-        beam, block = best // blocks.shape[2], best % blocks.shape[2]
-        candidates = blocks.flatten(1, 2).gather(1, best[..., None].expand(-1, -1, BLOCK))
-        sums, picked = candidates.add_(state.sum_logprobs.gather(1, beam)[..., None]).flatten(1).topk(width)
-        parents = beam.gather(1, picked // BLOCK)
-        # With fewer allowed tokens than beams, the spare beams score -inf and may land on padding.
-        tokens = (picked % BLOCK).add_(block.gather(1, picked // BLOCK), alpha=BLOCK).clamp_(max=size - 1)
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        state, width = self._state, self._state.phase.shape[1]
+        best = self._filters.best(logits, width, end_apart=True)
+        assert best.ending is not None
+        ending = state.sum_logprobs + best.ending
+        sums, picked = (best.logprobs + state.sum_logprobs[..., None]).flatten(1).topk(width)
+        tokens, parents = best.tokens.flatten(1).gather(1, picked), picked // width
 
         ends = ending > sums[:, -1:]
         self._note(state.parents, parents)

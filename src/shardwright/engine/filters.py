@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwright.engine.options import TranscribeOptions
-from shardwright.engine.state import CLOSED, OPENED, PHASES, REOPENED, START, TEXT, SearchState, padded_size
+from shardwright.engine.state import BLOCK, CLOSED, OPENED, PHASES, REOPENED, START, TEXT, SearchState, padded_size
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.errors import OptionError
 
@@ -140,11 +141,20 @@ class TimestampRules(LogitFilter):
 FILTERS: tuple[type[LogitFilter], ...] = (RepetitionRules, TimestampRules)
 
 
+class Best(NamedTuple):
+    """Each row's likeliest tokens, `[slots, width, count]`, and the end token's log-probability if it is kept apart."""
+
+    logprobs: Tensor
+    tokens: Tensor
+    ending: Tensor | None
+
+
 class Filters:
     """Suppression, and then each of the `needed` filters, for the slots of `state`."""
 
     def __init__(self, vocabulary: Vocabulary, state: SearchState, needed: Collection[type[LogitFilter]]) -> None:
         slots, width = state.phase.shape
+        self._vocabulary = vocabulary
         self._phase = state.phase
         self._tables = state.suppressed.flatten(0, 1)
         self._first_tables = torch.arange(slots, device=state.phase.device)[:, None] * len(PHASES)
@@ -162,9 +172,27 @@ class Filters:
             rule.apply()
         return self._scores
 
+    def best(self, logits: Tensor, count: int, end_apart: bool = False) -> Best:
+        """The `count` likeliest tokens under the rules. Where fewer are allowed, the others score -inf."""
+        logprobs, ending = self.apply(logits).log_softmax(2), None
+        if end_apart:
+            ending = logprobs[..., self._vocabulary.end].clone()
+            logprobs[..., self._vocabulary.end].fill_(-math.inf)
+        # The best lie in the best blocks. On a CPU `amax` is vectorised, and a search of all tokens is not.
+        blocks = logprobs.unflatten(2, (-1, BLOCK))
+        _, chosen = _top(blocks.amax(3), min(count, blocks.shape[2]))
+        values, at = _top(blocks.gather(2, chosen[..., None].expand(-1, -1, -1, BLOCK)).flatten(2), count)
+        tokens = (at % BLOCK).add_(chosen.gather(2, at // BLOCK), alpha=BLOCK)
+        return Best(values, tokens.clamp_(max=self._vocabulary.size - 1), ending)
+
     def record(self, tokens: Tensor, parents: Tensor | None = None) -> None:
         """As `LogitFilter.record`."""
         for rule in self._filters:
             rule.record(tokens, parents)
         if not self._follows_phases:
             self._phase.fill_(TEXT)
+
+
+def _top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Unlike `topk`, `max` takes the first of equals."""
+    return values.max(2, keepdim=True) if count == 1 else values.topk(count)

@@ -73,7 +73,10 @@ class Grouping:
 
 CAREFUL = Grouping(2, 4, 50)
 # By width, encoder layers and decoder layers. benchmarks/transcription/padding.py measures them.
-_MEASURED: dict[tuple[int, int, int], Grouping] = {}
+_MEASURED: dict[tuple[int, int, int], Grouping] = {
+    (512, 6, 6): Grouping(2, 8),
+    (768, 12, 12): Grouping(2, 8),
+}
 
 
 def grouping_for(shape: Shape) -> Grouping:

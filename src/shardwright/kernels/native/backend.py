@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import enum
+import functools
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ from shardwright.kernels.native.panels import KINDS, Panels, pack, unpack
 from shardwright.kernels.weight import Weight
 
 _RECORD = 24
-_Operation = enum.IntEnum("_Operation", "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND", start=0)
+_Operation = enum.IntEnum("_Operation", "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND BEST_TOKENS", start=0)
 
 
 class _Tape:
@@ -128,6 +129,12 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         lengths, bias = merged or (None, None)
         return self._attend(q, cache, positions, active, lengths, bias, positions)
+
+    def best_tokens(self, *fields: Tensor | int | None) -> Callable[[], None]:
+        """What runs `BestTokens` with these fields, as often as it is called."""
+        tape = _Tape()
+        tape.add(_Operation.BEST_TOKENS, *fields)
+        return functools.partial(self._run, tape)
 
     def _attend(self, q: Tensor, cache: Tensor, positions: int, *keys: Tensor | int | None) -> Tensor:
         """`keys` are the fields of `Attend` from `active` to `bias_stride`."""

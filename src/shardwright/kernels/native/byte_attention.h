@@ -6,8 +6,6 @@
 #pragma once
 #include "tile.h"
 
-constexpr float LOG2_E = 1.44269504f;
-
 struct ByteHead {
   static constexpr i64 SPAN = 128;
   i64 positions, width, padded, channels, key_words, keys_at, values_at, size;

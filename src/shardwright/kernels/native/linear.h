@@ -143,7 +143,8 @@ struct Linear {
   void run() const {
     const i64 threads = omp_get_num_threads(), panels = ceil_div(matrix.outputs, PANEL);
     if (rows >= std::min<i64>(48 * threads, 512)) {  // Bound by arithmetic: threads take rows.
-      const i64 blocks = round_up(ceil_div(rows, BLOCK), threads), height = round_up(ceil_div(rows, blocks), 12);
+      const i64 blocks = round_up(ceil_div(rows, BLOCK), threads);
+      const i64 height = round_up(ceil_div(rows, blocks), tile_rows(KIND) / TERMS);
 #pragma omp for schedule(dynamic)
       for (i64 row = 0; row < rows; row += height) {
         block<KIND, TERMS>(row, std::min(height, rows - row), 0, panels);

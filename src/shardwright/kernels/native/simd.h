@@ -31,6 +31,8 @@ INLINE Floats load(const Half* from, i64 count = LANES) { return (Floats)(widen(
 INLINE void store(float* to, Floats value, i64 count = LANES) { write(to, value, count); }
 INLINE void store(Half* to, Floats value, i64 count = LANES) { write(to, to_halves(value), count); }
 
+constexpr float LOG2_E = 1.44269504f;
+
 // 2^x for x <= 0, as precise as type T can show. For bytes it is scaled by `top`, which it never exceeds.
 template <class T>
 INLINE Floats two_to(Floats x, float top = 1) {

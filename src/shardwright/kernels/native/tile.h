@@ -10,6 +10,8 @@
 // KEYS is INT8 with the roles swapped: the panel is coded as activations are, and the rows are -127 to 127.
 enum Kind : i64 { FP32, BF16, INT8, INT4, KEYS };
 
+#define AHEAD 1024
+#define HINT 2
 constexpr int GROUP_HEADER = PANEL + PANEL / 4;  // In words.
 
 // The most rows whose sums fit in registers.
@@ -76,6 +78,9 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
         UNROLL for (int line = 0; line < PANEL / 16; line++) {
           if (16 * line < ahead_step) __builtin_prefetch(ahead + k * ahead_step + 16 * line, 0, 2);
         }
+      }
+      if constexpr (ROWS <= 2) {  // These wait for memory, and the processor's own look-ahead is too short.
+        UNROLL for (int line = 0; line < PANEL / 16; line++) __builtin_prefetch(panel + AHEAD + 16 * line, 0, HINT);
       }
       Ints weights[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = read<Ints>(panel + v * LANES);
