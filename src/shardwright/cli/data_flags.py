@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from rich.progress import Progress, TaskID
 
-from shardwright.cli.engine_flags import TEXT, with_flags
+from shardwright.cli.flags import ON, TEXT, Flag, Given, Group
 from shardwright.speech.manifest_columns import Columns
 
 Data = Annotated[
@@ -18,24 +18,20 @@ Data = Annotated[
         help="An audiofolder, NeMo, Common Voice, LJSpeech or LibriSpeech index, or its folder.", show_default=False
     ),
 ]
-SkipBadRows = Annotated[
-    bool, typer.Option("--skip-bad-rows", help="Leave out rows that cannot be used, and count them.")
-]
+SKIP_BAD_ROWS = Flag("skip_bad_rows", ON, "Leave out rows that cannot be used, and count them.")
 
-with_column_flags = with_flags(
-    "column_flags",
-    {
-        "audio_column": (TEXT, "The column of file names. Default: file_name, audio_filepath or path."),
-        "text_column": (TEXT, "The column of transcripts. Default: text, transcription or sentence."),
-        "label_column": (TEXT, "The column of class labels. Default: label."),
-        "language_column": (TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
-    },
+COLUMNS = Group(
+    "Columns",
+    Flag("audio_column", TEXT, "The column of file names. Default: file_name, audio_filepath or path."),
+    Flag("text_column", TEXT, "The column of transcripts. Default: text, transcription or sentence."),
+    Flag("label_column", TEXT, "The column of class labels. Default: label."),
+    Flag("language_column", TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
 )
 
 
-def columns_from(column_flags: dict[str, str]) -> Columns:
-    """What `with_column_flags` collected."""
-    return Columns(**{name.removesuffix("_column"): value for name, value in column_flags.items()})
+def columns_from(given: Given) -> Columns:
+    """The columns that the flags of `COLUMNS` name."""
+    return Columns(**{name.removesuffix("_column"): value for name, value in given.items()})
 
 
 def row_counter(progress: Progress, description: str) -> Callable[[int, int], None]:

@@ -3,63 +3,52 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
-
-from shardwright.cli.data_flags import (
-    Data,
-    SkipBadRows,
-    columns_from,
-    quiet_transformers,
-    row_counter,
-    with_column_flags,
-)
-from shardwright.cli.engine_flags import with_engine_flags
-from shardwright.cli.terminal import is_first_rank, progress_bar
+from shardwright.cli.data_flags import COLUMNS, SKIP_BAD_ROWS, Data, columns_from, quiet_transformers, row_counter
+from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
+from shardwright.cli.flags import COMMON, ON, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
+from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout
 from shardwright.config import require_count
 from shardwright.speech.manifest import read_manifest
 
-if TYPE_CHECKING:
-    from shardwright.engine.engine import WhisperEngine
+_WORST = 5
+
+_REPORT = Group(
+    COMMON,
+    Flag("json", ON, "Print one JSON object, with rates as fractions."),
+    Flag("worst", WHOLE, f"List this many of the worst clips. Default: {_WORST}."),
+    SKIP_BAD_ROWS,
+)
 
 
-@with_engine_flags
-@with_column_flags
-def evaluate(
-    data: Data,
-    *,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with rates as fractions.")] = False,
-    worst: Annotated[int, typer.Option(metavar="N", help="List this many of the worst clips.")] = 5,
-    skip_bad_rows: SkipBadRows = False,
-    column_flags: dict[str, str],
-    model: str,
-    load_engine: Callable[[], WhisperEngine],
-    decoding: dict[str, Any],
-) -> None:
+@with_flags(own=_REPORT, columns=COLUMNS, model=MODEL, recording=RECORDING, search=SEARCH)
+def evaluate(data: Data, *, own: Given, columns: Given, model: Given, recording: Given, search: Given) -> None:
     """Score a model on recordings: word and character error rates, or a classifier's accuracy."""
-    require_count("--worst", worst, 0)
-    manifest = read_manifest(data, columns_from(column_flags))
+    decoding = decoding_options(recording | search)
+    require_count("--worst", own.get("worst", _WORST), 0)
+    require_stdout()
+    manifest = read_manifest(data, columns_from(columns))
 
     from shardwright.jobs.evaluate import is_classifier, score_labels, score_transcripts
 
     labelled = bool(manifest.clips) and all(clip.text is None for clip in manifest.clips)
-    with progress_bar() as progress:
+    with engine_memory_advice(), progress_bar() as progress:
         shared: dict[str, Any] = {
-            "skip_bad_rows": skip_bad_rows,
-            "worst": worst,
+            "skip_bad_rows": own.get("skip_bad_rows", False),
+            "worst": own.get("worst", _WORST),
             "on_check": row_counter(progress, "Checking"),
             "on_progress": row_counter(progress, "Scoring"),
         }
-        if labelled or "label_column" in column_flags or is_classifier(model):
+        if labelled or "label_column" in columns or is_classifier(model_name(model)):
             quiet_transformers()
-            given = {name: value for name, value in decoding.items() if value is not None}
-            report = score_labels(manifest, model, load_engine.keywords | given, **shared)  # type: ignore[attr-defined]
+            given = {name: value for name, value in (model | decoding).items() if name != "model" and value is not None}
+            report = score_labels(manifest, model_name(model), given, **shared)
         else:
-            report = score_transcripts(manifest, load_engine, decoding, **shared)
+            report = score_transcripts(manifest, lambda: load_engine(model), decoding, **shared)
     if is_first_rank():
-        typer.echo((json.dumps(report, ensure_ascii=False) if as_json else _summary(report)).encode(errors="replace"))
+        emit((json.dumps(report, ensure_ascii=False) if own.get("json") else _summary(report)) + "\n")
 
 
 def _summary(report: dict[str, Any]) -> str:

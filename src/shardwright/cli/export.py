@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from shardwright.cli.engine_flags import COUNT, MODEL_FLAGS, with_flags
+from shardwright.cli.flags import COMMON, WHOLE_OR_NONE, Flag, Given, Group, with_flags
+from shardwright.cli.model_flags import MODEL
+from shardwright.cli.terminal import emit
+from shardwright.speech.files import expand_home
 
-_FLAGS = {
-    **{name: MODEL_FLAGS[name] for name in ("device", "dtype", "quantize", "quantize_scope", "group_size")},
-    "batch_size": (COUNT, "Windows that the export decodes together. Default: 1."),
-    "max_length": (COUNT, "Its longest sequence of tokens, prompt included. Default: the model's, 448."),
-}
+_WEIGHTS = Group(
+    COMMON,
+    *(MODEL.flags[name] for name in ("device", "dtype", "quantize", "quantize_scope", "group_size")),
+)
+_SIZES = Group(
+    COMMON,
+    Flag("batch_size", WHOLE_OR_NONE, "Windows that the export decodes together. Default: 1."),
+    Flag("max_length", WHOLE_OR_NONE, "Its longest sequence of tokens, prompt included. Default: the model's, 448."),
+)
 
 
-@with_flags("flags", _FLAGS)
+@with_flags(weights=_WEIGHTS, sizes=_SIZES)
 def export(
     model: Annotated[str, typer.Argument(help="A hub name, a short name such as small, or a model's folder.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     *,
-    flags: dict[str, Any],
+    weights: Given,
+    sizes: Given,
 ) -> None:
     """Write a Whisper model as one folder that starts fast, offline and with no compiler."""
     from shardwright.engine.engine import WhisperEngine
     from shardwright.engine.runtime.export import require_free
 
-    folder = folder.expanduser()
+    folder = expand_home(folder)
     require_free(folder)
-    sizes = {name: value for name in ("batch_size", "max_length") if (value := flags.pop(name, None)) is not None}
-    WhisperEngine.from_pretrained(model, **flags).export(folder, **sizes)
-    print(folder)
+    sizes = {name: value for name, value in sizes.items() if value is not None}
+    WhisperEngine.from_pretrained(model, **weights).export(folder, **sizes)
+    emit(f"{folder}\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import sys
 from typing import Annotated
 
@@ -9,17 +10,18 @@ import typer
 
 import shardwright
 from shardwright.cli import evaluate, export, finetune, plan, transcribe, verify
-from shardwright.cli.terminal import console, show_log
+from shardwright.cli.flags import GroupedHelp
+from shardwright.cli.terminal import abandon_stdout, console, emit, show_log
 from shardwright.errors import ShardwrightError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (transcribe.transcribe, evaluate.evaluate, finetune.finetune, plan.plan, verify.verify, export.export):
-    app.command()(command)
+    app.command(cls=GroupedHelp)(command)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"shardwright {shardwright.__version__}")
+        emit(f"shardwright {shardwright.__version__}\n")
         raise typer.Exit
 
 
@@ -39,4 +41,10 @@ def main() -> None:
         app(prog_name="shardwright")
     except ShardwrightError as error:
         console.print(f"Error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        abandon_stdout()  # Typer prints the help itself, and not through `emit`.
+        console.print(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}.")
         sys.exit(1)

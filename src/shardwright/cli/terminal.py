@@ -1,16 +1,18 @@
-"""Progress, warnings and errors: on standard error, from rank 0."""
+"""Results go to standard output. Progress, warnings and errors go to standard error, from rank 0."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from shardwright.errors import JobError
+from shardwright.errors import JobError, StorageError
 
 # Messages quote users' file names and text, so nothing in them may be read as markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -19,6 +21,38 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 def is_first_rank() -> bool:
     """Whether this process is the one that talks to the user."""
     return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Tell the user something, once however many ranks there are."""
+    if is_first_rank():
+        console.print(message)
+
+
+def require_stdout() -> None:
+    """Refuse to work for a standard output that is closed."""
+    if sys.stdout is None:
+        raise StorageError("Cannot write to standard output: it is closed.")
+
+
+def emit(text: str) -> None:
+    """Put a result on standard output, as UTF-8 and at once."""
+    require_stdout()
+    content = text.encode(errors="backslashreplace")
+    try:
+        if sys.stdout.isatty() and console.is_terminal:
+            console.print(content.decode(), end="")  # Above the progress bar, which would otherwise overwrite it.
+        else:
+            typer.echo(content, nl=False)
+    except OSError as error:
+        abandon_stdout()
+        raise StorageError(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+def abandon_stdout() -> None:
+    """Drop what standard output could not take. Python would try it again at exit, and report that too."""
+    with contextlib.suppress(OSError):
+        sys.stdout.close()
 
 
 def progress_bar() -> Progress:

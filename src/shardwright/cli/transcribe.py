@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwright.cli.engine_flags import COUNT, NAME, SWITCH, TEXT, with_engine_flags, with_flags
+from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
+from shardwright.cli.flags import FOLDER, NAME, SWITCH, TRUTH, WHOLE_OR_NONE, Flag, Given, Group, with_flags
+from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine
 from shardwright.cli.terminal import console, is_first_rank, progress_bar
 from shardwright.config import require_choice
 from shardwright.errors import AudioError, OptionError, ShardwrightError, StorageError
@@ -24,32 +26,31 @@ from shardwright.speech.transcript import Segment, Transcript
 if TYPE_CHECKING:
     from shardwright.engine.engine import WhisperEngine
 
-_OUTPUT_FLAGS = {
-    "output_dir": (TEXT, "Write a file for each recording and format here. Default: print the result."),
-    "output_format": (
-        NAME,
-        "txt, srt, vtt, tsv, json, several with commas, or all. Default: all in a folder, else txt.",
-    ),
-    "max_line_width": (COUNT, "Subtitles: characters on a line."),
-    "max_line_count": (COUNT, "Subtitles: lines in a cue."),
-    "max_words_per_line": (COUNT, "Subtitles: words on a line."),
-    "highlight_words": (SWITCH, "Subtitles: underline each word as it is spoken."),
-    "verbose": (SWITCH, ""),
-}
+_OUTPUT = Group(
+    "Output",
+    Flag("output_dir", FOLDER, "Write files here. Default: print the result.", short="-o", common=True),
+    Flag("output_format", NAME, "txt, srt, vtt, tsv, json, several with commas, or all.", short="-f", common=True),
+    Flag("max_line_width", WHOLE_OR_NONE, "Characters on a line."),
+    Flag("max_line_count", WHOLE_OR_NONE, "Lines in a cue."),
+    Flag("max_words_per_line", WHOLE_OR_NONE, "Words on a line."),
+    Flag("highlight_words", SWITCH, "Underline each word as it is spoken."),
+    Flag("verbose", TRUTH),
+)
 
 
-@with_engine_flags
-@with_flags("output", _OUTPUT_FLAGS, short={"output_dir": "-o", "output_format": "-f"})
+@with_flags(output=_OUTPUT, model=MODEL, recording=RECORDING, search=SEARCH)
 def transcribe(
     audio: Annotated[list[str], typer.Argument(help="Audio or video files. - is standard input.", show_default=False)],
     *,
-    output: dict[str, Any],
-    load_engine: Callable[[], WhisperEngine],
-    decoding: dict[str, Any],
+    output: Given,
+    model: Given,
+    recording: Given,
+    search: Given,
 ) -> None:
     """Turn recordings into text or subtitles."""
     from shardwright.speech.audio import audio_seconds
 
+    decoding = decoding_options(recording | search)
     writer = _Writer(audio, **output)
     if writer.limits.need_words:
         decoding["word_timestamps"] = True
@@ -70,7 +71,8 @@ def transcribe(
         except AudioError as error:
             fail(error)
     if lengths:
-        _run(load_engine(), lengths, decoding, writer, fail)
+        with engine_memory_advice():
+            _run(load_engine(model), lengths, decoding, writer, fail)
     if failures:
         if len(audio) > 1 and is_first_rank():
             console.print(f"{len(failures)} of {len(set(audio))} recordings failed.")

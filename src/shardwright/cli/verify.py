@@ -2,46 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
 import typer
 
-from shardwright.cli.layout_flags import MODEL, MODEL_CLASS, with_layout_flags
-from shardwright.cli.terminal import console, is_first_rank
+from shardwright.cli.flags import COMMON, NUMBER, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.layout_flags import LAYOUT, MODEL_CLASS, OPTIONS, ModelName
+from shardwright.cli.terminal import emit, is_first_rank, say
 from shardwright.config import Layout, Options, world_size
+from shardwright.errors import OptionError
 
 _SHOWN = 5
 
+_CHECK = Group(
+    COMMON,
+    MODEL_CLASS,
+    Flag("policy", TEXT, "A policy of your own, as FILE.py:NAME or MODULE:NAME. That code is run."),
+    Flag("shrink", ON, "Use a small random copy of the config, and download no weights."),
+    Flag("tolerance", NUMBER, "The largest relative error. Default: 1e-4, or more for lossy options."),
+    Flag("seed", WHOLE, "Seeds the batch and any random weights. Default: 0."),
+)
 
-@with_layout_flags
-def verify(
-    model: MODEL,
-    model_class: MODEL_CLASS = None,
-    policy: Annotated[
-        str | None, typer.Option(help="A policy of your own, as FILE.py:NAME or MODULE:NAME. That code is run.")
-    ] = None,
-    shrink: Annotated[
-        bool, typer.Option("--shrink", help="Use a small random copy of the config, and download no weights.")
-    ] = False,
-    tolerance: Annotated[
-        float | None, typer.Option(min=0, help="The largest relative error. Default: 1e-4, or more for lossy options.")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="Seeds the batch and any random weights.")] = 0,
-    *,
-    layout: Layout,
-    options: Options,
-) -> None:
+
+@with_flags(own=_CHECK, layout=LAYOUT, options=OPTIONS)
+def verify(model: ModelName, *, own: Given, layout: Given, options: Given) -> None:
     """Run one training step beside the stock model, and compare the loss and every gradient."""
+    if not own.get("tolerance", 0) >= 0:
+        raise OptionError(f"--tolerance must be 0 or more, not {own['tolerance']}.")
+
     from shardwright.jobs.verify import Check, run_check
 
+    check = Check(model, Layout(**layout), Options(**options), **own)
+    say(f"Running one step of {model} on {world_size(check.layout)} rank(s), and one of the stock model.")
+    report = run_check(check)
     if is_first_rank():
-        console.print(f"Running one step of {model} on {world_size(layout)} rank(s), and one of the stock model.")
-    report = run_check(Check(model, layout, options, model_class, policy, shrink, tolerance, seed))
-    if is_first_rank():
-        print(f"Loss: {report.loss:.6f}, stock {report.stock_loss:.6f}, relative error {report.loss_error:.1e}")
-        print(f"The worst of {len(report.errors)} gradients, by relative L2 error:")
+        emit(f"Loss: {report.loss:.6f}, stock {report.stock_loss:.6f}, relative error {report.loss_error:.1e}\n")
+        emit(f"The worst of {len(report.errors)} gradients, by relative L2 error:\n")
         for name, error in list(report.errors.items())[:_SHOWN]:
-            print(f"  {error:.1e}  {name}")
-        print(f"{'Passed' if report.passed else 'MISMATCH'}: the limit is {report.tolerance:.0e}.")
+            emit(f"  {error:.1e}  {name}\n")
+        emit(f"{'Passed' if report.passed else 'MISMATCH'}: the limit is {report.tolerance:.0e}.\n")
     if not report.passed:
         raise typer.Exit(1)

@@ -1,0 +1,206 @@
+"""How every command gets its flags.
+
+A flag is one line in a `Group`. `with_flags` hands a command each of its groups as a dict of the flags that were given,
+parsed, so defaults live in the Python that is called and a command can tell a given flag from a default:
+
+    SHOUTING = Group("Shouting", Flag("times", WHOLE, "How often."), defaults=ShoutOptions)
+
+    @with_flags(shouting=SHOUTING)
+    def shout(text: Annotated[str, typer.Argument()], *, shouting: Given) -> None: ...
+
+Each flag also has openai-whisper's spelling, hidden from the help: underscores, and True or False after a switch.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, TypeAlias
+
+import typer
+from typer.core import TyperCommand
+
+from shardwright.errors import OptionError
+from shardwright.speech.files import expand_home
+
+Command: TypeAlias = Callable[..., None]
+# Values by flag name, each of the type that its kind parses to.
+Given: TypeAlias = dict[str, Any]
+
+COMMON = "Common options"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a flag takes: its placeholder in the help (none for a switch), its description in errors, and its parser."""
+
+    metavar: str
+    expected: str
+    parse: Callable[[str], object]
+    negatable: bool = False
+
+
+def or_none(parse: Callable[[str], object], none: object = None) -> Callable[[str], object]:
+    """A parser that also takes the word none."""
+    return lambda text: none if text.strip().lower() == "none" else parse(text)
+
+
+def list_of(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """A parser of items between commas or spaces."""
+    return lambda text: [parse(item) for item in text.strip("[]() ").replace(",", " ").split()]
+
+
+TEXT = Kind("TEXT", "text", str)
+NAME = Kind("NAME", "a name", str.lower)
+FILE = Kind("FILE", "a path", expand_home)
+FOLDER = Kind("DIR", "a path", expand_home)
+WHOLE = Kind("N", "a whole number", int)
+WHOLE_OR_NONE = Kind("N", "a whole number", or_none(int))
+NUMBER = Kind("X", "a number, such as 0.5", float)
+TRUTH = Kind("True|False", "True or False", lambda text: {"true": True, "false": False}[text.lower()])
+ON = Kind("", TRUTH.expected, TRUTH.parse)  # --name
+SWITCH = Kind("", TRUTH.expected, TRUTH.parse, negatable=True)  # --name and --no-name
+
+
+@dataclass(frozen=True)
+class Flag:
+    """One flag.
+
+    Attributes:
+        name: Its keyword in Python. The flag has dashes for the underscores.
+        kind: What it takes.
+        help: Without one, the flag is hidden.
+        common: List it at the top of the help, and not with its group.
+        short: Another spelling, such as "-o".
+        required: The command cannot run without it.
+        envvar: An environment variable that counts as giving it.
+    """
+
+    name: str
+    kind: Kind
+    help: str = ""
+    _: KW_ONLY
+    common: bool = False
+    short: str | None = None
+    required: bool = False
+    envvar: str | None = None
+
+
+class Group:
+    """Flags that share a heading in the help and reach a command together.
+
+    Args:
+        title: The heading. Groups with one title are listed as one.
+        flags: In the order of the help.
+        defaults: A class whose attributes are the defaults to show, where a flag's help states none.
+    """
+
+    def __init__(self, title: str, *flags: Flag, defaults: type | None = None) -> None:
+        self.title = title
+        self.flags = {flag.name: flag for flag in flags}
+        self.defaults = defaults
+
+
+def dashed(name: str) -> str:
+    """The flag for a keyword."""
+    return "--" + name.replace("_", "-")
+
+
+def with_flags(**groups: Group) -> Callable[[Command], Command]:
+    """Fill each of a command's parameters named in `groups` with that group's given flags. The rest are typer's."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def run(**values: object) -> None:
+            given = {keyword: _take(group, keyword, values) for keyword, group in groups.items()}
+            command(**values, **given)
+
+        own = inspect.signature(command, eval_str=True).parameters.values()
+        arguments = [parameter for parameter in own if parameter.name not in groups]
+        options = [parameter for keyword, group in groups.items() for parameter in _parameters(group, keyword)]
+        # A signature is typer's only public way to declare options: its own classes change between releases.
+        run.__signature__ = inspect.Signature([*arguments, *options])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+class GroupedHelp(TyperCommand):
+    """A command whose plain help has a section for each group. Typer's own does that only in boxes."""
+
+    # The arguments' classes are click's or typer's private copies, depending on the release.
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Write the arguments, the common flags, and then each group."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], COMMON: []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                title = getattr(parameter, "rich_help_panel", None) or COMMON
+                sections.setdefault("Arguments" if parameter.param_type_name == "argument" else title, []).append(
+                    record
+                )
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
+def _keys(keyword: str, flag: Flag) -> tuple[str, str]:
+    """What typer calls the values of a flag's two spellings."""
+    return f"{keyword}_{flag.name}", f"{keyword}_{flag.name}_underscored"
+
+
+def _parameters(group: Group, keyword: str) -> Iterator[inspect.Parameter]:
+    for flag in group.flags.values():
+        ours, theirs = _keys(keyword, flag)
+        spelling = dashed(flag.name) + (f"/{dashed('no_' + flag.name)}" if flag.kind.negatable else "")
+        option = typer.Option(
+            *filter(None, (spelling, flag.short)),
+            help=_help(flag, group),
+            hidden=not flag.help,
+            metavar=flag.kind.metavar or None,
+            envvar=flag.envvar,
+            show_default=False,
+            rich_help_panel=COMMON if flag.common else group.title,
+        )
+        yield _parameter(
+            ours, Annotated[str | None, option] if flag.kind.metavar else Annotated[bool | None, option], flag
+        )
+        if "_" in flag.name and not flag.required:
+            yield _parameter(theirs, Annotated[str | None, typer.Option(f"--{flag.name}", hidden=True)], flag)
+
+
+def _parameter(key: str, annotation: object, flag: Flag) -> inspect.Parameter:
+    default = inspect.Parameter.empty if flag.required else None
+    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _help(flag: Flag, group: Group) -> str:
+    default = getattr(group.defaults, flag.name, None)
+    if "Default:" in flag.help or flag.kind is ON or not isinstance(default, str | int | float):
+        return flag.help
+    return f"{flag.help} Default: {('on' if default else 'off') if isinstance(default, bool) else default}."
+
+
+def _take(group: Group, keyword: str, values: dict[str, object]) -> Mapping[str, object]:
+    """Remove a group's flags from typer's `values`, and parse those that were given."""
+    given = {}
+    for flag in group.flags.values():
+        for key in _keys(keyword, flag):
+            if (value := values.pop(key, None)) is not None:
+                given[flag.name] = _parse(flag, value) if isinstance(value, str) else value
+    return given
+
+
+def _parse(flag: Flag, text: str) -> object:
+    try:
+        return flag.kind.parse(text)
+    except OptionError:
+        raise
+    except (ValueError, KeyError):
+        if flag.kind.metavar:
+            raise OptionError(f"{dashed(flag.name)} takes {flag.kind.expected}, not {text!r}.") from None
+        raise OptionError(
+            f"--{flag.name} takes {flag.kind.expected}, not {text!r}. {dashed(flag.name)} takes nothing."
+        ) from None

@@ -1,0 +1,85 @@
+"""Writing results: each file appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+from shardwright.errors import OptionError, StorageError
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """`path` with a leading `~` or `~user` as that home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise OptionError(f"{path} starts with an unknown home folder. If ~ is part of a name, use ./{path}.") from None
+
+
+def file_identity(file: str | os.PathLike[str] | int) -> tuple[int, int] | None:
+    """What all names of one file share, whatever links and spellings lead to it. None if there is no such file."""
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def make_writable_folder(folder: Path) -> None:
+    """Make `folder`, or raise the `OSError` that a new file in it would meet."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+def require_writable(path: Path) -> None:
+    """Refuse now, before the work, a `path` that `write_whole` would refuse after it."""
+    try:
+        make_writable_folder(_target(path).parent)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write `text` as UTF-8, making the folders above it. If that fails, an earlier file is left as it was."""
+    content = text.encode(errors="backslashreplace")  # A file name that is not UTF-8 stays valid in JSON.
+    try:
+        target = _target(path)
+        if target.exists() and not target.is_file():
+            target.write_bytes(content)  # A pipe or a device must not be replaced.
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _replace(target, content)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _target(path: Path) -> Path:
+    """The file behind any links. A rename would ignore its protection, so that is checked here."""
+    target = Path(os.path.realpath(path))
+    with contextlib.suppress(FileNotFoundError):
+        target.stat()
+        if target.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if not os.access(target, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    return target
+
+
+def _replace(target: Path, content: bytes) -> None:
+    # Not tempfile's, which only their owner may read.
+    partial = target.with_name(f".shardwright-{secrets.token_hex(8)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
