@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import html
 import io
 import json
@@ -10,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwright import OptionError, Segment, Transcript, Word
-from shardwright.speech.subtitles import CueLimits, render
+from shardwright.speech.cue_limits import CueLimits, SubtitleOptions
+from shardwright.speech.subtitles import render
 
 MEASURES = {"temperature": 0.0, "avg_logprob": -0.25, "compression_ratio": 1.5, "no_speech_prob": 0.125}
 CLOCKS = {"srt": r"(\d\d+):(\d\d):(\d\d),(\d{3})", "vtt": r"(?:(\d\d+):)?(\d\d):(\d\d)\.(\d{3})"}
@@ -174,3 +176,45 @@ def test_a_limit_of_zero_is_refused():
 @pytest.mark.parametrize("text", ["- Yes.", "=1+1", "+44 20", "@home"])
 def test_a_spreadsheet_finds_no_formula_in_a_tsv(text):
     assert render(transcript_of([(f" {text}", 0, 1)]), "tsv").endswith(f"\t\u2060{text}\n")
+
+
+def test_json_has_a_segments_language_and_channel_where_they_are_known():
+    transcript = transcript_of([(" Ja", 0, 1)])
+    segment = dataclasses.replace(transcript.segments[0], language="de", channel=0)
+    content = json.loads(dataclasses.replace(transcript, segments=(segment,), language=None).render("json"))
+    assert (content["language"], content["segments"][0]["language"], content["segments"][0]["channel"]) == (
+        None,
+        "de",
+        0,
+    )
+
+
+def test_an_edited_segment_is_shown_as_edited():
+    transcript = transcript_of([(" Mr", 0, 1), (" Hail", 1, 2)])
+    edited = dataclasses.replace(transcript.segments[0], text=" Mr Hale")
+    assert parse(dataclasses.replace(transcript, segments=(edited,)).render("srt"), "srt") == [(0, 2, ["Mr Hale"])]
+
+
+def test_save_takes_its_format_from_the_suffix_and_expands_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    transcript = transcript_of([(" Grüß", 0, 1), (" Gott", 1, 2)])
+    transcript.save("~/talks/a.VTT", max_line_width=4)
+    assert (tmp_path / "talks/a.VTT").read_bytes().decode() == "WEBVTT\n\n00:00.000 --> 00:02.000\nGrüß\nGott\n\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("a.docx", {}, r"\.txt, \.srt"),
+        ("a.srt", {"width": 4}, "max_line_width"),
+        ("a.srt", {"broadcast": "no"}, "True"),
+    ],
+)
+def test_save_refuses_a_mistake_and_writes_nothing(tmp_path, name, options, message):
+    with pytest.raises(OptionError, match=message):
+        transcript_of([(" a", 0, 1)]).save(tmp_path / name, **options)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_typed_keywords_are_the_limits():
+    assert list(SubtitleOptions.__annotations__) == [field.name for field in dataclasses.fields(CueLimits)]

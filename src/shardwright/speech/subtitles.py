@@ -3,97 +3,134 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
-from shardwright.config import require_choice, require_count
-from shardwright.speech.transcript import Segment, Transcript, Word
+from shardwright.config import require_choice
+from shardwright.speech.cue_limits import CueLimits
+from shardwright.speech.cues import Cue, make_cues, milliseconds
+from shardwright.speech.pieces import Piece, one_line
+from shardwright.speech.segment import Segment
 
 FORMATS = ("txt", "srt", "vtt", "tsv", "json")
 
-# A cue that spans segments ends at a pause of this length, so that text is not on screen long before it is spoken.
-_PAUSE_SECONDS = 3.0
 # Players render these in SRT, which has no way to escape them.
 _SRT_MARKUP = re.compile(r"<(?=[/A-Za-z])|\{(?=\\)")
+# A segment has these in json only where they are known.
+_OPTIONAL_FIELDS = ("words", "language", "channel")
 
 
-@dataclass(frozen=True, kw_only=True)
-class CueLimits:
-    """How srt and vtt cues are laid out. With no limit, a cue is one segment on one line.
+class _Transcript(Protocol):
+    """A `Transcript`, whose own module imports this one."""
 
-    Attributes:
-        max_line_width: Characters on a line. A longer word has a line to itself.
-        max_line_count: Lines in a cue. With a width too, cues are filled across segments.
-        max_words_per_line: Words on a line. Without a count, each line is a cue.
-        highlight_words: Repeat each cue word by word, underlining the one being spoken.
-    """
-
-    max_line_width: int | None = None
-    max_line_count: int | None = None
-    max_words_per_line: int | None = None
-    highlight_words: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("max_line_width", "max_line_count", "max_words_per_line"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     @property
-    def need_words(self) -> bool:
-        """Whether cues start or end inside segments, and so are only exact with word timestamps."""
-        return bool(self.max_line_count or self.max_words_per_line or self.highlight_words)
+    def segments(self) -> Sequence[Segment]: ...
+
+    @property
+    def duration(self) -> float: ...
 
 
-def render(transcript: Transcript, format: str, limits: CueLimits | None = None) -> str:
-    """The content of a file of `format`, one of `FORMATS`."""
+def render(transcript: _Transcript, format: str, limits: CueLimits | None = None, file: str | None = None) -> str:
+    """The content of a file of `format`, one of `FORMATS`. json names the recording, if `file` is given."""
     require_choice("output_format", format, FORMATS)
     if format == "json":
-        return _json(transcript)
-    segments = [segment for segment in transcript.segments if one_line(segment.text)]
+        return _json(transcript, file)
+    segments = [segment for segment in transcript.segments if one_line(segment.text).strip()]
     if format == "txt":
-        return "".join(one_line(segment.text) + "\n" for segment in segments)
+        return "".join(map(text_line, segments))
     if format == "tsv":
-        rows = (f"{round(s.start * 1000)}\t{round(s.end * 1000)}\t{_cell(s.text)}\n" for s in segments)
-        return "start\tend\ttext\n" + "".join(rows)
-    blocks = ["WEBVTT"] if format == "vtt" else []
-    for number, (start, end, text) in enumerate(_timed_texts(segments, format, limits or CueLimits()), 1):
-        cue = f"{_clock(start, format)} --> {_clock(max(start, end), format)}\n{text}"
-        blocks.append(f"{number}\n{cue}" if format == "srt" else cue)
-    return "".join(block + "\n\n" for block in blocks)
+        return _tsv(segments)
+    return _subtitles(segments, format, limits or CueLimits(), transcript.duration)
 
 
-def one_line(text: str) -> str:
-    """`text` with each run of spaces, line breaks and control characters as one space, and none at its ends."""
-    return _flatten(text).strip(" ")
+def text_line(segment: Segment) -> str:
+    """A segment's line in txt."""
+    return f"{_label(segment.channel)}{one_line(segment.text)}\n"
 
 
-def _flatten(text: str) -> str:
-    breaks = {"Cc", "Zl", "Zp"}
-    return re.sub(" +", " ", "".join(" " if unicodedata.category(char) in breaks else char for char in text))
+def spreadsheet_text(text: str) -> str:
+    """`text` on one line, with an invisible word joiner in front if a spreadsheet would take it for a formula."""
+    return re.sub("^(?=[-+=@])", "\u2060", one_line(text))
+
+
+def _label(channel: int | None) -> str:
+    return "" if channel is None else f"[ch{channel}] "
+
+
+def _tsv(segments: Sequence[Segment]) -> str:
+    split = any(segment.channel is not None for segment in segments)
+    rows: list[list[object]] = [["start", "end", "text", "channel"]]
+    for segment in segments:
+        channel = "" if segment.channel is None else segment.channel
+        rows.append([milliseconds(segment.start), milliseconds(segment.end), _cell(segment.text), channel])
+    return "".join("\t".join(map(str, row if split else row[:-1])) + "\n" for row in rows)
 
 
 def _cell(text: str) -> str:
-    """Guarded where a reader would see a formula, or an opening quote that swallows the rows after it."""
-    text = re.sub("^(?=[-+=@])", "\u2060", one_line(text))
+    """Quoted where a reader would see an opening quote, which swallows the rows after it."""
+    text = spreadsheet_text(text)
     return '"' + text.replace('"', '""') + '"' if text.startswith('"') else text
 
 
-def _json(transcript: Transcript) -> str:
+def _json(transcript: _Transcript, file: str | None) -> str:
     def fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        kept = ((name, value) for name, value in pairs if name != "words" or value is not None)
-        return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in kept}
+        return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in pairs}
 
-    return json.dumps(dataclasses.asdict(transcript, dict_factory=fields), ensure_ascii=False) + "\n"
+    content: dict[str, Any] = dataclasses.asdict(transcript, dict_factory=fields)
+    for segment in content["segments"]:
+        for name in _OPTIONAL_FIELDS:
+            if segment[name] is None:
+                del segment[name]
+    return json.dumps(content if file is None else {"file": file} | content, ensure_ascii=False) + "\n"
 
 
-def _clock(seconds: float, format: str) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+def _subtitles(segments: Sequence[Segment], format: str, limits: CueLimits, duration: float) -> str:
+    # A vtt voice is markup, and takes no room.
+    indents = {segment.channel: len(_label(segment.channel)) if format == "srt" else 0 for segment in segments}
+    blocks = ["WEBVTT"] if format == "vtt" else []
+    for cue in make_cues(segments, limits, duration, indents):
+        for start, end, marked in _highlights(cue) if limits.highlight_words else [(cue.start, cue.end, None)]:
+            block = f"{_clock(start, format)} --> {_clock(end, format)}\n{_show(cue, marked, format)}"
+            blocks.append(f"{len(blocks) + 1}\n{block}" if format == "srt" else block)
+    return "".join(block + "\n\n" for block in blocks)
+
+
+def _highlights(cue: Cue) -> Iterator[tuple[int, int, Piece | None]]:
+    """A cue's time in parts, each with the piece that is being spoken, if any is."""
+    shown_until = cue.start
+    for piece in itertools.chain(*cue.lines):
+        start = max(milliseconds(piece.start), shown_until)
+        end = min(milliseconds(piece.end), cue.end)
+        if start < end:
+            if shown_until < start:
+                yield shown_until, start, None
+            yield start, end, piece
+            shown_until = end
+    if shown_until < cue.end:
+        yield shown_until, cue.end, None
+
+
+def _show(cue: Cue, marked: Piece | None, format: str) -> str:
+    # Lines are escaped whole, since an arrow or a tag can form across words. Control characters mark the word.
+    texts = (
+        "".join(re.sub("[^ ].*", "\x02\\g<0>\x03", piece.text) if piece is marked else piece.text for piece in line)
+        for line in cue.lines
+    )
+    escaped = "\n".join(_escape(re.sub(" +", " ", text).strip(" "), format) for text in texts)
+    label = f"<v ch{cue.channel}>" if format == "vtt" and cue.channel is not None else _label(cue.channel)
+    return label + escaped.replace("\x02", "<u>").replace("\x03", "</u>")
+
+
+def _clock(time: int, format: str) -> str:
+    minutes, rest = divmod(time, 60_000)
     hours, minutes = divmod(minutes, 60)
-    clock = f"{minutes:02}:{milliseconds // 1000:02}{',' if format == 'srt' else '.'}{milliseconds % 1000:03}"
+    clock = f"{minutes:02}:{rest // 1000:02}{',' if format == 'srt' else '.'}{rest % 1000:03}"
     return f"{hours:02}:{clock}" if hours or format == "srt" else clock
 
 
@@ -102,63 +139,3 @@ def _escape(text: str, format: str) -> str:
         return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     # A word joiner is invisible, and stops a tag from being one.
     return re.sub("-{2,}>", "->", _SRT_MARKUP.sub("\\g<0>\u2060", text))
-
-
-def _timed_texts(segments: Sequence[Segment], format: str, limits: CueLimits) -> Iterator[tuple[float, float, str]]:
-    def show(lines: list[list[Word]], marked: Word | None = None) -> str:
-        # Lines are escaped whole, since an arrow or a tag can form across words. Control characters mark the word.
-        texts = (
-            "".join(re.sub("[^ ].*", "\x02\\g<0>\x03", w.word) if w is marked else w.word for w in line)
-            for line in lines
-        )
-        escaped = "\n".join(_escape(re.sub(" +", " ", text).strip(" "), format) for text in texts)
-        return escaped.replace("\x02", "<u>").replace("\x03", "</u>")
-
-    for lines in _cues(segments, limits):
-        words = [word for line in lines for word in line]
-        if not limits.highlight_words:
-            yield words[0].start, words[-1].end, show(lines)
-            continue
-        shown_until = words[0].start
-        for word in words:
-            if word.start > shown_until:
-                yield shown_until, word.start, show(lines)
-            yield word.start, word.end, show(lines, word)
-            shown_until = word.end
-
-
-def _cues(segments: Sequence[Segment], limits: CueLimits) -> Iterator[list[list[Word]]]:
-    """Cues, as lines of words."""
-    width, per_line = limits.max_line_width or math.inf, limits.max_words_per_line or math.inf
-    count = limits.max_line_count or (1 if limits.max_words_per_line else math.inf)
-    across_segments = limits.max_line_width and limits.max_line_count
-    lines: list[list[Word]] = []
-    for segment in segments:
-        for index, word in enumerate(_words(segment)):
-            if lines:
-                line = lines[-1]
-                full = len(line) >= per_line or len(("".join(w.word for w in line) + word.word).strip(" ")) > width
-                apart = word.start - line[-1].end > _PAUSE_SECONDS if across_segments else index == 0
-                if not (full or apart):
-                    line.append(word)
-                    continue
-                if apart or len(lines) >= count:
-                    yield lines
-                    lines = []
-            lines.append([word])
-    if lines:
-        yield lines
-
-
-def _words(segment: Segment) -> list[Word]:
-    """The segment's words. Without word timestamps, they share its time by their lengths."""
-    words = [dataclasses.replace(word, word=_flatten(word.word)) for word in segment.words or ()]
-    if not words:
-        text = _flatten(segment.text).rstrip(" ")
-        pace = (segment.end - segment.start) / len(text)
-        # Chinese and Japanese lines may break before any ideograph or kana.
-        for match in re.finditer(" ?[^ ][^ \u3041-\u30fa\u4e00-\u9fff]*", text):
-            start, end = (segment.start + pace * offset for offset in match.span())
-            words.append(Word(word=match.group(), start=start, end=end, probability=1.0))
-        words[-1] = dataclasses.replace(words[-1], end=segment.end)
-    return [word for word in words if word.word.strip(" ")]

@@ -2,55 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
+from typing_extensions import Unpack
 
-@dataclass(frozen=True, kw_only=True)
-class Word:
-    """One word and when it is spoken.
+from shardwright.errors import OptionError
+from shardwright.speech import subtitles
+from shardwright.speech.cue_limits import CueLimits, SubtitleOptions
+from shardwright.speech.files import expand_home, write_whole
+from shardwright.speech.segment import Segment, Word
 
-    Attributes:
-        word: Its text, with the space before it and the punctuation around it.
-        start: When it starts.
-        end: When it ends.
-        probability: The mean probability of its tokens.
-    """
-
-    word: str
-    start: float
-    end: float
-    probability: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Segment:
-    """A phrase or a few sentences. The four measures are those of the whole window that it was decoded in.
-
-    Attributes:
-        id: Its place in the transcript, from 0.
-        seek: Where its window starts, in frames of 10 ms.
-        start: When it starts.
-        end: When it ends.
-        text: Its text, with the space before it, so that segments join into the transcript.
-        tokens: Its token ids, timestamps included.
-        temperature: The temperature of the attempt that was kept.
-        avg_logprob: The mean log-probability of the tokens.
-        compression_ratio: How many times zlib shrinks the text. Repetition makes it high.
-        no_speech_prob: The model's probability that there is no speech.
-        words: Its words, if word timestamps were asked for.
-    """
-
-    id: int
-    seek: int
-    start: float
-    end: float
-    text: str
-    tokens: tuple[int, ...]
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    no_speech_prob: float
-    words: tuple[Word, ...] | None = None
+__all__ = ["Segment", "Transcript", "Word"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +22,7 @@ class Transcript:
 
     Attributes:
         text: All of its text.
-        segments: The same text in timed pieces.
+        segments: The same text in timed pieces, by their starts. Those of different channels may overlap.
         language: The code of the spoken language, given or detected. None if it was all silence and none was given.
         duration: The length of the recording, up to the end of `clip_timestamps` if there are any.
         language_probability: If the language was detected, how likely the model found it.
@@ -70,3 +33,26 @@ class Transcript:
     language: str | None
     duration: float
     language_probability: float | None = None
+
+    def render(self, format: str, **options: Unpack[SubtitleOptions]) -> str:
+        """The content of a file, as the command writes it.
+
+        Args:
+            format: "txt", "srt", "vtt", "tsv" or "json".
+            options: For srt and vtt: `broadcast`, `max_line_width`, `max_line_count`, `max_words_per_line` and
+                `highlight_words`, which docs/subtitles.md describes. Without word timestamps, cues that start or end
+                inside a segment get estimated times.
+        """
+        return subtitles.render(self, format, CueLimits.from_options(options))
+
+    def save(self, path: str | os.PathLike[str], **options: Unpack[SubtitleOptions]) -> None:
+        """Write what `render` gives, in the format that the suffix of `path` names, whole or not at all.
+
+        Raises:
+            StorageError: The file cannot be written. An earlier one is then left as it was.
+        """
+        target = expand_home(path)
+        format = target.suffix.lower().removeprefix(".")
+        if format not in subtitles.FORMATS:
+            raise OptionError(f"{path} must end in one of .{', .'.join(subtitles.FORMATS)}, which gives its format.")
+        write_whole(target, self.render(format, **options))

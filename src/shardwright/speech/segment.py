@@ -1,0 +1,57 @@
+"""The timed parts of a transcript. Times are in seconds from the start of the recording."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word:
+    """One word and when it is spoken.
+
+    Attributes:
+        word: Its text, with the space before it and the punctuation around it.
+        start: When it starts.
+        end: When it ends.
+        probability: The mean probability of its tokens.
+    """
+
+    word: str
+    start: float
+    end: float
+    probability: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """A phrase or a few sentences. The four measures are those of the whole window that it was decoded in.
+
+    Attributes:
+        id: Its place in the transcript, from 0.
+        seek: Where its window starts, in frames of 10 ms.
+        start: When it starts.
+        end: When it ends.
+        text: Its text, with the space before it, so that segments join into the transcript.
+        tokens: Its token ids, timestamps included.
+        temperature: The temperature of the attempt that was kept.
+        avg_logprob: The mean log-probability of the tokens.
+        compression_ratio: How many times zlib shrinks the text. Repetition makes it high.
+        no_speech_prob: The model's probability that there is no speech.
+        words: Its words, if word timestamps were asked for.
+        language: The code of its own language, where that is known.
+        channel: The channel that it was heard on, from 0, if the channels were split.
+    """
+
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: tuple[int, ...]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+    words: tuple[Word, ...] | None = None
+    language: str | None = None
+    channel: int | None = None
