@@ -10,7 +10,9 @@ from shardwright.cli import finetune, main
 from shardwright.cli.decoding_flags import RECORDING, SEARCH
 from shardwright.cli.flags import ON, SWITCH, WHOLE, WHOLE_OR_NONE, Flag, Given, Group, GroupedHelp, with_flags
 from shardwright.cli.layout_flags import LAYOUT, OPTIONS
+from shardwright.cli.model_flags import MODEL
 from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.runtime import RuntimeOptions
 from shardwright.jobs.finetune.settings import Settings
 
 # Every spelling of 0.1.0. Those that end in = take a value. Add to these lists, and never remove.
@@ -133,7 +135,8 @@ def test_the_help_has_common_flags_first_then_groups_with_defaults(toy):
 
 
 @pytest.mark.parametrize(
-    ("kind", "groups"), [(Layout, [LAYOUT]), (Options, [OPTIONS]), (TranscribeOptions, [RECORDING, SEARCH])]
+    ("kind", "groups"),
+    [(Layout, [LAYOUT]), (Options, [OPTIONS]), (TranscribeOptions, [RECORDING, SEARCH]), (RuntimeOptions, [MODEL])],
 )
 def test_every_keyword_has_its_flag(kind, groups):
     assert {field.name for field in dataclasses.fields(kind)} <= {name for group in groups for name in group.flags}

@@ -16,6 +16,7 @@ def run(monkeypatch, capfd, tmp_path):
     """Run the command in a fresh folder. Gives its exit status, its output and its messages."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(main, "show_log", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["shardwright", "transcribe", *map(str, arguments)])
@@ -54,9 +55,11 @@ def test_standard_output_holds_the_text_and_nothing_else(run, clip):
     assert status == 0 and re.fullmatch(r"[Cc]an you call me back after lunch.\n", output)
 
 
-def test_the_defaults_are_pythons(run, calls, clip):
-    assert run(clip)[0] == 0
-    assert calls == {"model": "openai/whisper-large-v3-turbo", "placement": {}, "options": {"language": None}}
+def test_the_defaults_are_pythons_but_for_int8(run, calls, clip):
+    status, _, messages = run(clip)
+    assert status == 0 and messages.count("int8") == 1
+    placement = {"quantize": "int8"}
+    assert calls == {"model": "openai/whisper-large-v3-turbo", "placement": placement, "options": {"language": None}}
 
 
 def test_openai_whispers_spellings_mean_the_same_as_ours(run, calls, clip, tmp_path):
@@ -123,7 +126,7 @@ def test_cues_cut_inside_segments_turn_word_timestamps_on(run, calls, clip):
 
 
 def test_running_out_of_gpu_memory_says_which_flags_help(run, clip, monkeypatch):
-    def load(name):
+    def load(name, **placement):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
 
     monkeypatch.setattr(WhisperEngine, "from_pretrained", load)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE_OR_NONE, Flag, Given, Group, Kind, list_of, or_none
-from shardwright.engine.options import TranscribeOptions
+from shardwright.engine.options import TranscribeOptions, from_keywords
 from shardwright.errors import OptionError
 from shardwright.speech.languages import language_code
 
@@ -11,18 +11,25 @@ _WIDTH = Kind("N", "a whole number", or_none(int, 1))
 _FACTOR = Kind("X", "a number", or_none(float, 1.0))
 _LIMIT = Kind("X|none", "a number, such as 0.5, or none", or_none(float))
 _LANGUAGE = Kind("NAME", "a language", lambda text: "auto" if text.lower() in ("none", "auto") else language_code(text))
+_CHANNELS = Kind("mix|split", "mix or split", str.lower)
 _SECONDS = Kind("S,S,...", "seconds, such as 30,90", list_of(float))
 _TOKENS = Kind("ID,ID,...", "token ids, such as -1,13", list_of(int))
 
 RECORDING = Group(
     "Recordings and their text",
     Flag("language", _LANGUAGE, "Such as de or German, or auto. Default: a tuned model's, else auto.", common=True),
+    Flag("multilingual", SWITCH, "Detect the language of each stretch of speech."),
     Flag("task", NAME, "transcribe, or translate into English. Default: transcribe, unless tuned to translate."),
     Flag("initial_prompt", TEXT, "Text that the model reads first, for names, spelling and style."),
     Flag("carry_initial_prompt", SWITCH, "Give the initial prompt to every window."),
+    Flag("hotwords", TEXT, "Names and terms that the model reads before every window."),
     Flag("word_timestamps", SWITCH, "Time each word."),
     Flag("timestamps", SWITCH, "Have the model time its segments. Default: on, unless it was tuned without."),
     Flag("clip_timestamps", _SECONDS, "Only these parts: start,end,..."),
+    Flag("channels", _CHANNELS, "Mix the channels, or transcribe each alone and label its text."),
+    Flag("track", WHOLE_OR_NONE, "Which sound track, from 0. Default: the one that the file flags as its default."),
+    Flag("allow_damage", SWITCH, "Go on past a damaged stretch, with a warning."),
+    Flag("vad_filter", SWITCH, "Skip sound with no voice unheard, or never. Default: Whisper checks it if loud."),
     Flag("energy_gate", SWITCH, "Keep silence from the model."),
     Flag("mode", NAME, "sequential, or chunked: cut at pauses and batch the pieces. Default: what the model needs."),
     Flag("condition_on_previous_text", SWITCH, "In sequential mode, let each window read the text before it."),
@@ -59,7 +66,7 @@ def decoding_options(given: Given) -> Given:
     if "temperature" in options or "temperature_increment_on_fallback" in options:
         step = options.pop("temperature_increment_on_fallback", 0.2)
         options["temperature"] = _temperatures(options.get("temperature", 0.0), step)
-    TranscribeOptions(**options)
+    from_keywords(TranscribeOptions, options)
     return {"language": language, **options}
 
 

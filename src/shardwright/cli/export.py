@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.flags import COMMON, WHOLE_OR_NONE, Flag, Given, Group, with_flags
-from shardwright.cli.model_flags import MODEL
+from shardwright.cli.model_flags import MODEL, WEIGHT_FORMAT
 from shardwright.cli.terminal import emit
 from shardwright.speech.files import expand_home
 
 _WEIGHTS = Group(
     COMMON,
-    *(MODEL.flags[name] for name in ("device", "dtype", "quantize", "quantize_scope", "group_size")),
+    Flag("quantize", WEIGHT_FORMAT, "Smaller, faster and lossy weights. Default: none."),
+    *(MODEL.flags[name] for name in ("quantize_scope", "group_size", "dtype", "device", "revision", "subfolder")),
 )
 _SIZES = Group(
     COMMON,

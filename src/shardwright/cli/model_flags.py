@@ -5,22 +5,27 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from shardwright.cli.flags import NAME, SWITCH, TEXT, TRUTH, WHOLE_OR_NONE, Flag, Given, Group
-from shardwright.cli.terminal import memory_advice
+from shardwright.cli.flags import NAME, SWITCH, TEXT, TRUTH, WHOLE_OR_NONE, Flag, Given, Group, Kind, or_none
+from shardwright.cli.terminal import memory_advice, say
 from shardwright.engine.options import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from shardwright.engine.engine import WhisperEngine
 
+WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
+
 MODEL = Group(
     "Model and device",
     Flag("model", TEXT, f"A hub name, short name (small), folder or export. Default: {DEFAULT_MODEL}.", common=True),
+    Flag("revision", TEXT, "The branch, tag or commit of a hub model. Default: main."),
+    Flag("subfolder", TEXT, "The folder that holds the model, within --model."),
     Flag("device", NAME, "cpu, cuda or cuda:N. Default: the GPU if there is one."),
     Flag("dtype", NAME, "fp32, bf16 or fp16. Default: fp16 on a GPU, bf16 on a processor that has it, else fp32."),
-    Flag("quantize", NAME, "int8 or int4 weights: smaller and faster, and lossy."),
+    Flag("quantize", WEIGHT_FORMAT, "Smaller, faster and lossy weights. Default: int8 on a CPU, without --dtype."),
     Flag("quantize_scope", NAME, "What is quantised: decoder or all. Default: all for int8, decoder for int4."),
     Flag("group_size", WHOLE_OR_NONE, "int4 weights that share a scale: 16, 32, 64 or 128. Default: 32."),
-    Flag("compile", SWITCH, "Build kernels for this machine once, and use that build from then on."),
+    Flag("merge_padding", SWITCH, "Merge a short window's padding: faster, and lossy. Default: on if quantised."),
+    Flag("compile", SWITCH, "Run on our own kernels. Default: on for a CPU that they support, off on a GPU."),
     Flag("batch_size", WHOLE_OR_NONE, "Windows decoded together. Default: an export's, else 8 on a CPU, 16 on a GPU."),
     Flag("threads", WHOLE_OR_NONE, "CPU threads. Default: one a core."),
     Flag("encoder_device", NAME, "Run the encoder on another device than --device."),
@@ -28,7 +33,7 @@ MODEL = Group(
     Flag("cuda_graphs", SWITCH, "Replay each step as a CUDA graph. Default: on."),
     Flag("attention_slice", WHOLE_OR_NONE, "Bound memory: attend from this many of the encoder's positions at a time."),
     Flag("vocabulary_slice", WHOLE_OR_NONE, "Bound memory: project onto this many tokens at a time."),
-    Flag("trust_compiled", SWITCH, "Run the compiled code of an export that came from a hub."),
+    Flag("trust_compiled", SWITCH),
     Flag("fp16", TRUTH),
 )
 
@@ -39,7 +44,7 @@ def model_name(given: Given) -> str:
 
 
 def load_engine(given: Given) -> WhisperEngine:
-    """The engine that the flags of `MODEL` ask for."""
+    """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default."""
     from shardwright.engine.engine import WhisperEngine
     from shardwright.kernels.processor import use_threads
 
@@ -47,7 +52,31 @@ def load_engine(given: Given) -> WhisperEngine:
     keywords = {name: value for name, value in given.items() if name not in ("model", "threads", "fp16")}
     if given.get("fp16") is False:
         keywords.setdefault("dtype", "fp32")
-    return WhisperEngine.from_pretrained(model_name(given), **keywords)
+    int8 = _defaults_to_int8(given)
+    if int8:
+        keywords["quantize"] = "int8"
+    engine = WhisperEngine.from_pretrained(model_name(given), **keywords)
+    if int8:
+        say("Using int8 weights, for speed on a CPU. --quantize none keeps the model's own.")
+    elif "quantize" in given and given["quantize"] is None and _is_export(given):
+        say("Warning: --quantize none has no effect on an export, which keeps the weights that it was written with.")
+    return engine
+
+
+def _defaults_to_int8(given: Given) -> bool:
+    from shardwright.engine.runtime.options import RuntimeOptions
+    from shardwright.engine.runtime.placement import settle
+
+    if given.keys() & {"dtype", "fp16", "quantize"}:
+        return False
+    placed = settle(RuntimeOptions(**{name: given.get(name) for name in ("device", "encoder_device", "tp")}))
+    return str(placed.device) == str(placed.encoder_device) == "cpu" and not _is_export(given)
+
+
+def _is_export(given: Given) -> bool:
+    from shardwright.engine.runtime.loading import is_export
+
+    return is_export(model_name(given), given.get("revision"), given.get("subfolder"))
 
 
 def engine_memory_advice() -> contextlib.AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import ModelError, OptionError
+from shardwright.speech.graphemes import join_clusters
 from shardwright.speech.languages import LANGUAGES, UNSPACED, bare_name, language_code
 
 if TYPE_CHECKING:
@@ -145,7 +146,7 @@ class Vocabulary:
     def split_words(self, tokens: Sequence[int], language: str) -> list[tuple[str, int]]:
         """Text tokens as words and punctuation marks, each with its number of tokens.
 
-        In a language without spaces, a word is the shortest run of tokens that spells whole characters.
+        In a language without spaces, a word is the shortest run of tokens that spells whole grapheme clusters.
         """
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         words: list[tuple[str, int]] = []
@@ -159,7 +160,7 @@ class Vocabulary:
                 text, count = start + text, before + count
             words.append((text, count))
             text, count = "", 0
-        return words
+        return join_clusters(words)
 
     def language(self, name_or_code: str) -> str:
         """The code of a language that this model has."""
