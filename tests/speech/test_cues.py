@@ -121,7 +121,7 @@ def test_broadcast_cues_keep_the_limits_and_are_brief_or_fast_only_for_want_of_r
     "marked",
     [
         "We left before the sun was up.|Then it rained for the rest of the day.",
-        "When the ferry had finally left/the small harbour behind,|we went below deck/and looked for something to eat.",
+        "When the ferry had finally/left the small harbour behind,|we went below deck and looked/for something to eat.",
         "we walked along the river/for most of the morning ~|and then we took the train/back into the old town",
         "They had all come to see Mr. Hale/and Dr. Watson at the station.",
         "Yes. I think that it was on Monday.",  # Alone, the first sentence would be gone too soon.

@@ -189,6 +189,10 @@ def test_json_has_a_segments_language_and_channel_where_they_are_known():
     )
 
 
+def test_the_spaces_around_a_word_are_not_underlined():
+    assert "\n<u>a</u>\n" in transcript_of([(" a\n", 0, 1)]).render("vtt", highlight_words=True)
+
+
 def test_an_edited_segment_is_shown_as_edited():
     transcript = transcript_of([(" Mr", 0, 1), (" Hail", 1, 2)])
     edited = dataclasses.replace(transcript.segments[0], text=" Mr Hale")

@@ -15,6 +15,7 @@ _JOINED = regex.compile(
     | (?<= [\p{InSC=Invisible_Stacker}\u200d] ) (?= \p{L} )        # Inside a stack of consonants, or a conjunct.
     | (?<= [\u0e31\u0eb1\u0ebb] \p{M}* ) (?= \p{L} )               # After a Thai or Lao vowel that needs a final.
     | (?<= \S ) (?= \p{L} \p{M}? [\u0e4c\u0ecc\u103a\u17cb\u17cd] )  # Before a consonant marked as final or silent.
+    | (?<= \S ) (?= [\u0e01-\u0e2e]{2} \p{M}? \u0e4c )             # Before a Thai final that has a silent one after it.
     | (?<= \S ) (?= [\u0e2f\u0e46\u0ebd\u0ec6\u17d7\u0f0b] )       # Before a sign that ends or repeats a syllable.
     """,
     regex.VERBOSE | regex.V1,
