@@ -1,53 +1,11 @@
 import json
 import re
 import shutil
-import sys
 
 import pytest
 import torch
 
 from shardwright import WhisperEngine
-from shardwright.cli import main
-from tests.engine.toy import toy_engine
-
-
-@pytest.fixture
-def run(monkeypatch, capfd, tmp_path):
-    """Run the command in a fresh folder. Gives its exit status, its output and its messages."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(main, "show_log", lambda: None)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["shardwright", "transcribe", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main.main()
-        return (stop.value.code, *capfd.readouterr())
-
-    return run
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Puts the toy model in place of any other, and notes what the command asks of the library."""
-    noted, transcribe_many = {}, WhisperEngine.transcribe_many
-
-    def load(name, **placement):
-        noted.update(model=name, placement=placement)
-        return toy_engine()
-
-    def spy(self, sources, **options):
-        noted["options"] = {name: value for name, value in options.items() if not name.startswith("on_")}
-        return transcribe_many(self, sources, **options)
-
-    monkeypatch.setattr(WhisperEngine, "from_pretrained", load)
-    monkeypatch.setattr(WhisperEngine, "transcribe_many", spy)
-    return noted
-
-
-@pytest.fixture
-def clip(example_speech):
-    return example_speech / "clip-5.flac"
 
 
 def test_standard_output_holds_the_text_and_nothing_else(run, clip):

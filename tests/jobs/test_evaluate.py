@@ -38,7 +38,9 @@ def test_a_classifier_gets_its_accuracy(evaluate, flags, tones, tmp_path):
     (tmp_path / "test.csv").write_text("\n".join(["file_name,label", *rows]))
     words = [tmp_path / "test.csv", "--model", flags["output"]]
     assert json.loads(evaluate(*words, "--json"))["accuracy"] == 0.75
-    text = evaluate(*words)
+    text = evaluate(*words, "-o", tmp_path / "clips.jsonl")
+    clips = map(json.loads, (tmp_path / "clips.jsonl").read_text().splitlines())
+    assert [(clip["hypothesis"], clip["errors"]) for clip in clips] == [("low", 0)] * 3 + [("high", 1)]
     assert text.startswith("Accuracy 75.00%")
     assert text.endswith("3000.wav (row 5)\n  expected  low\n  got       high\n")
     with pytest.raises(OptionError, match="--quantize is for transcription"):

@@ -1,4 +1,5 @@
 import pytest
+from transformers import WhisperTokenizer
 
 from shardwright.speech.error_rates import Errors, count_errors, pooled
 from shardwright.speech.normalize import normalize
@@ -17,6 +18,21 @@ from shardwright.speech.normalize import normalize
 )
 def test_text_is_normalised_by_its_language(text, language, expected):
     assert normalize(text, language) == expected
+
+
+def test_british_and_american_spellings_are_alike_in_english_alone():
+    british = "The grey neighbour apologised at the centre for archaeology."
+    american = "The gray neighbor apologized at the center for archeology."
+    assert count_errors(british, american, "en").word_errors == count_errors(american, british, "en").word_errors == 0
+    assert count_errors("centre", "center", "fr").word_errors == 1
+
+
+def test_english_is_normalised_as_by_whispers_own_tokenizer():
+    tokenizer = WhisperTokenizer.from_pretrained("openai/whisper-tiny")
+    words = [word for word in tokenizer.english_spelling_normalizer if word != "archaeology"]
+    assert (
+        len(words) > 1700 and normalize(", ".join(words), "en").split() == tokenizer.normalize(", ".join(words)).split()
+    )
 
 
 def test_a_wrong_vowel_sign_is_an_error():

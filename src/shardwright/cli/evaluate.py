@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
+from shardwright.cli.clip_results import check_results_path, write_results
 from shardwright.cli.data_flags import COLUMNS, SKIP_BAD_ROWS, Data, columns_from, quiet_transformers, row_counter
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
-from shardwright.cli.flags import COMMON, ON, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.flags import COMMON, FILE, ON, WHOLE, Flag, Given, Group, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
-from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout
+from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
 from shardwright.config import require_count
 from shardwright.speech.manifest import read_manifest
 
@@ -18,6 +20,7 @@ _WORST = 5
 _REPORT = Group(
     COMMON,
     Flag("json", ON, "Print one JSON object, with rates as fractions."),
+    Flag("output", FILE, "Write each clip's reference, hypothesis and errors: a .jsonl, .csv or .tsv.", short="-o"),
     Flag("worst", WHOLE, f"List this many of the worst clips. Default: {_WORST}."),
     SKIP_BAD_ROWS,
 )
@@ -30,6 +33,8 @@ def evaluate(data: Data, *, own: Given, columns: Given, model: Given, recording:
     require_count("--worst", own.get("worst", _WORST), 0)
     require_stdout()
     manifest = read_manifest(data, columns_from(columns))
+    if output := own.get("output"):
+        check_results_path(output, manifest)
 
     from shardwright.jobs.evaluate import is_classifier, score_labels, score_transcripts
 
@@ -47,8 +52,13 @@ def evaluate(data: Data, *, own: Given, columns: Given, model: Given, recording:
             report = score_labels(manifest, model_name(model), given, **shared)
         else:
             report = score_transcripts(manifest, lambda: load_engine(model), decoding, **shared)
+    results = report.pop("results")
     if is_first_rank():
         emit((json.dumps(report, ensure_ascii=False) if own.get("json") else _summary(report)) + "\n")
+        if output:
+            verb = "Replaced" if os.path.isfile(output) else "Wrote"
+            write_results(output, results)
+            say(f"{verb} {output} for {data}")
 
 
 def _summary(report: dict[str, Any]) -> str:

@@ -42,7 +42,10 @@ def score_transcripts(
     on_check: OnProgress,
     on_progress: OnProgress,
 ) -> dict[str, Any]:
-    """Transcribe every row and pool the errors. A row's own language comes before the one in `decoding`."""
+    """Transcribe every row and pool the errors. A row's own language comes before the one in `decoding`.
+
+    The report's `results` has an entry for each clip, in order.
+    """
 
     def check_text(clip: Clip) -> None:
         if clip.text is None:
@@ -59,10 +62,12 @@ def score_transcripts(
     seconds = time.perf_counter() - started
 
     english = translates(engine, decoding.get("task"))
-    errors = [
-        count_errors(clip.text or "", text, "en" if english else language)
-        for clip, (text, language, _) in zip(clips, transcripts, strict=True)
-    ]
+    errors = []
+    results = []
+    for clip, (text, spoken, _) in zip(clips, transcripts, strict=True):
+        language = "en" if english else spoken
+        errors.append(count_errors(clip.text or "", text, language))
+        results.append(_entry(clip, clip.text, text) | {"language": language} | errors[-1]._asdict())
     total = pooled(errors)
     ranked = sorted(range(len(clips)), key=lambda index: (-errors[index].word_errors, -errors[index].wer))
     return {
@@ -70,12 +75,8 @@ def score_transcripts(
         "cer": total.cer,
         **total._asdict(),
         **_totals(clips, skipped, sum(duration for *_, duration in transcripts), seconds),
-        "worst": [
-            _entry(clips[index], clips[index].text, transcripts[index][0])
-            | {"word_errors": errors[index].word_errors, "words": errors[index].words}
-            for index in ranked[:worst]
-            if errors[index].word_errors
-        ],
+        "worst": [results[index] for index in ranked[:worst] if errors[index].word_errors],
+        "results": results,
     }
 
 
@@ -97,7 +98,7 @@ def score_labels(
     clips, skipped = _checked(
         manifest, lambda clip: class_of(clip, classes), window_seconds(config), skip_bad_rows, on_check
     )
-    started, samples, wrong = time.perf_counter(), 0, []
+    started, samples, results = time.perf_counter(), 0, []
     for start in range(0, len(clips), batch_size):
         batch = clips[start : start + batch_size]
         waves = [torch.from_numpy(load_clip(clip)) for clip in batch]
@@ -106,14 +107,16 @@ def score_labels(
         chances = classifier(features.to(classifier.device, classifier.dtype)).logits.float().softmax(-1).cpu()
         for clip, row in zip(batch, chances, strict=True):
             right, chosen = class_of(clip, classes), int(row.argmax())
-            if chosen != right:
-                wrong.append(_entry(clip, clip.label, config.id2label[chosen]) | {"probability": float(row[right])})
+            scores = {"errors": int(chosen != right), "probability": float(row[right])}
+            results.append(_entry(clip, clip.label, config.id2label[chosen]) | scores)
         on_progress(start + len(batch), len(clips))
+    wrong = [result for result in results if result["errors"]]
     return {
         "accuracy": 1 - len(wrong) / len(clips),
         "errors": len(wrong),
         **_totals(clips, skipped, samples / SAMPLE_RATE, time.perf_counter() - started),
         "worst": sorted(wrong, key=lambda entry: entry["probability"])[:worst],
+        "results": results,
     }
 
 

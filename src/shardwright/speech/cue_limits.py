@@ -25,7 +25,7 @@ class CueLimits:
     """How srt and vtt cues are laid out. With no limit, a cue is one segment on one line.
 
     Attributes:
-        broadcast: Keep broadcasters' usual limits, and break where the sense does. A width or a count overrides its own.
+        broadcast: Keep broadcasters' usual limits, and break where the sense does. A width or a count comes first.
         max_line_width: Characters on a line. A longer word of a script with spaces has a line to itself.
         max_line_count: Lines in a cue. With a width too, cues are filled across segments.
         max_words_per_line: Words on a line. Without a count, each line is a cue.

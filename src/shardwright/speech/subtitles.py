@@ -119,7 +119,9 @@ def _highlights(cue: Cue) -> Iterator[tuple[int, int, Piece | None]]:
 def _show(cue: Cue, marked: Piece | None, format: str) -> str:
     # Lines are escaped whole, since an arrow or a tag can form across words. Control characters mark the word.
     texts = (
-        "".join(re.sub("[^ ](.*[^ ])?", "\x02\\g<0>\x03", piece.text) if piece is marked else piece.text for piece in line)
+        "".join(
+            re.sub("[^ ](.*[^ ])?", "\x02\\g<0>\x03", piece.text) if piece is marked else piece.text for piece in line
+        )
         for line in cue.lines
     )
     escaped = "\n".join(_escape(re.sub(" +", " ", text).strip(" "), format) for text in texts)

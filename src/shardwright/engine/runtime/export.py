@@ -26,6 +26,7 @@ from shardwright.engine.runtime.shape import Shape, parts
 from shardwright.engine.runtime.staging import require_free, staging
 from shardwright.errors import OptionError, StorageError
 from shardwright.kernels.processor import processor_name
+from shardwright.speech.files import expand_home
 
 __all__ = ["require_free", "write_export"]
 
@@ -55,7 +56,7 @@ def write_export(
     """
     shape, options = _exported_shape(runtime, batch_size, max_length), runtime.options
     on_gpu = runtime.device.type == "cuda"
-    with staging(folder.expanduser()) as stage:
+    with staging(expand_home(folder)) as stage:
         if save_files is not None:
             save_files(stage)
         elif runtime.files is not None:

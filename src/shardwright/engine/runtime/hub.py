@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from shardwright.engine.runtime import files
 from shardwright.errors import ModelError, OptionError
+from shardwright.speech.files import expand_home
 
 _PROCESSOR = [*files.TOKENIZER_FILES, files.NORMALIZER, *files.PROCESSOR_FILES]
 _MODEL = [
@@ -86,7 +87,7 @@ def _is_local(source: str | Path) -> bool:
 
 
 def _local_folder(source: str | Path, revision: str | None, inner: PurePosixPath) -> Path:
-    folder = Path(source).expanduser()
+    folder = expand_home(source)
     if not folder.is_dir():
         raise files.refusal_of_file(folder)
     if revision not in (None, "main"):

@@ -1,0 +1,43 @@
+import csv
+import json
+
+import pytest
+
+REFERENCES = ["=Can you call me back after lunch?", 'Can you, "please", call me back after lunch']
+
+
+@pytest.fixture
+def index(tmp_path, clip):
+    with open(tmp_path / "index.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("file_name", "text"), *((clip, text) for text in REFERENCES)])
+    return "index.csv"
+
+
+def test_the_output_has_every_clip_and_its_errors_add_up_to_the_scores(command, index, clip, tmp_path):
+    status, output, messages = command("evaluate", index, "--model", "tiny", "--json", "-o", "new/clips.jsonl")
+    assert status == 0 and messages.count("int8") == 1 and "Wrote new/clips.jsonl" in messages
+    clips = [json.loads(line) for line in (tmp_path / "new/clips.jsonl").read_text().splitlines()]
+    assert [(c["file"], c["row"], c["reference"], c["word_errors"], c["words"]) for c in clips] == [
+        (str(clip), 2, REFERENCES[0], 0, 7),
+        (str(clip), 3, REFERENCES[1], 1, 8),
+    ]
+    assert all("call me back" in c["hypothesis"] for c in clips)
+    assert json.loads(output)["wer"] == 1 / 15 and "results" not in json.loads(output)
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("clips.csv", ","), ("clips.TSV", "\t")])
+def test_a_table_keeps_text_as_text(command, calls, index, tmp_path, name, delimiter):
+    (tmp_path / name).write_text("old")
+    assert f"Replaced {name}" in command("evaluate", index, "--output", name)[2]
+    with open(tmp_path / name, newline="", encoding="utf-8") as file:
+        references = [row["reference"] for row in csv.DictReader(file, delimiter=delimiter)]
+    assert references == ["\u2060" + REFERENCES[0], REFERENCES[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("./index.csv", "an input"), ("a.xlsx", ".jsonl"), ("index.csv/a.csv", "Cannot write")]
+)
+def test_a_bad_output_is_refused_before_the_model_is_loaded(command, calls, index, name, message):
+    status, output, messages = command("evaluate", index, "-o", name)
+    assert (status, output, calls) == (1, "", {})
+    assert message in messages and len(messages.splitlines()) == 1
