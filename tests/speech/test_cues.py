@@ -77,9 +77,10 @@ def test_times_that_are_out_of_order_still_give_cues_in_turn(times, limits):
     assert " ".join(line for *_, lines in cues for line in lines) == transcript.text
 
 
-def test_a_cue_of_no_length_takes_the_silence_after_it_or_else_a_frame():
-    transcript = transcript_of([(" a", 1, 1)], [(" b", 5, 5)], [(" c", 5, 6)])
-    assert cues_of(transcript) == [(1, 1.834, ["a"]), (5, 5.04, ["b"]), (5.04, 6, ["c"])]
+def test_a_cue_of_no_length_takes_the_silence_after_it_or_before_it_or_else_a_neighbours_time():
+    times = [(1, 1), (5, 5), (5, 8), (8, 8), (8, 11)]
+    cues = cues_of(transcript_of(*([(" a", start, end)] for start, end in times)))
+    assert [cue[:2] for cue in cues] == [(1, 1.834), (4.64, 5.04), (5.04, 8), (8, 8.4), (8.4, 11)]
 
 
 @pytest.mark.parametrize("text", UNSPACED.values(), ids=UNSPACED)

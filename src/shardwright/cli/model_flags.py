@@ -69,7 +69,7 @@ def _defaults_to_int8(given: Given) -> bool:
 
     if given.keys() & {"dtype", "fp16", "quantize"}:
         return False
-    placed = settle(RuntimeOptions(**{name: given.get(name) for name in ("device", "encoder_device", "tp")}))
+    placed = settle(RuntimeOptions(**{name: given[name] for name in given.keys() & {"device", "encoder_device", "tp"}}))
     return str(placed.device) == str(placed.encoder_device) == "cpu" and not _is_export(given)
 
 

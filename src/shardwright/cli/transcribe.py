@@ -84,8 +84,9 @@ class _Job:
 
         if name == STDIN and sys.stdin is None:
             raise AudioError("Cannot read standard input: it is closed.")
-        # A pipe can be read only once.
-        return 0.0 if name == STDIN or (os.path.exists(name) and Path(name).is_fifo()) else audio_seconds(name)
+        if name == STDIN or (os.path.exists(name) and Path(name).is_fifo()):
+            return 0.0  # A pipe can be read only once.
+        return audio_seconds(name, **{key: value for key, value in self._decoding.items() if key == "track"})
 
     def run(self, engine: WhisperEngine) -> None:
         """Transcribe what `lengths` holds, and put each result out as it comes."""

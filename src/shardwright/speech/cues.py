@@ -18,8 +18,9 @@ from shardwright.speech.segment import Segment
 _PAUSE_SECONDS = 3.0
 # A channel that another talks over is cut there, unless that leaves it less than this on one side.
 _TURN_SECONDS = 1.0
-# In milliseconds: a frame of video, and broadcasters' limits.
+# In milliseconds: a frame of video, the time to take in a word, and broadcasters' limits.
 _FRAME = 40
+_GLANCE = 400
 _SHORTEST = math.ceil(1000 * broadcast.SHORTEST_SECONDS)
 _LONGEST = round(1000 * broadcast.LONGEST_SECONDS)
 
@@ -135,6 +136,7 @@ def _separate(cues: Sequence[Cue]) -> None:
         if cue.end <= cue.start:
             cue.end = cue.start + _FRAME
             cue.wanted = max(cue.wanted, _SHORTEST)
+            cue.needed = max(cue.needed, _GLANCE)
 
 
 def _share(before: Cue, cue: Cue) -> None:
