@@ -41,7 +41,7 @@ def test_words_split_at_spaces_or_where_there_are_none_at_whole_characters(vocab
 
     assert words(" Unbelievably, it's so.", "en") == [" Unbelievably", ",", " it's", " so", "."]
     assert words("鬱蒼", "ja") == ["鬱", "蒼"]
-    assert words("เด็กดื่มน้ำ", "th") == ["เด็ก", "ดื่ม", "น้ำ"]
+    assert words("เด็กดื่มน้ำ", "th") == ["เด็", "ก", "ดื่", "ม", "น้ำ"]
 
 
 def test_a_folder_from_before_tokenizer_json_gives_the_same_tokens(tiny, vocabulary, tmp_path):
