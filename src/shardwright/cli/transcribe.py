@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -86,7 +86,7 @@ class _Job:
             raise AudioError("Cannot read standard input: it is closed.")
         if name == STDIN or (os.path.exists(name) and Path(name).is_fifo()):
             return 0.0  # A pipe can be read only once.
-        return audio_seconds(name, **{key: value for key, value in self._decoding.items() if key == "track"})
+        return audio_seconds(name, track=self._decoding.get("track"))
 
     def run(self, engine: WhisperEngine) -> None:
         """Transcribe what `lengths` holds, and put each result out as it comes."""
@@ -99,7 +99,7 @@ class _Job:
             reached[index] = max(seconds, reached[index])
 
         transcripts = engine.transcribe_many(
-            [_standard_input() if recording.name == STDIN else recording.name for recording in self.lengths],
+            [sys.stdin.buffer if recording.name == STDIN else recording.name for recording in self.lengths],
             on_error=lambda _, error: self._fail(error),
             on_segment=lambda _, segment: self._outputs.stream(segment),
             on_progress=advance,
@@ -126,8 +126,3 @@ class _Job:
     def _fail(self, error: ShardwrightError) -> None:
         self.failures += 1
         say(f"Error: {error}")
-
-
-def _standard_input() -> BinaryIO:
-    """Unbuffered: a thread that waits in a buffered read holds a lock, and Python aborts if it meets that at exit."""
-    return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
