@@ -1,6 +1,7 @@
 """Small random Whisper models, and the stock model's answers for them."""
 
 import copy
+import itertools
 
 import torch
 from transformers import WhisperConfig, WhisperForConditionalGeneration
@@ -52,20 +53,44 @@ def relative_error(ours, theirs):
     return float((ours.double().cpu() - theirs.double().cpu()).norm() / theirs.double().norm())
 
 
-def search_error(runtime, model, beams=1, steps=5):
+def started(runtime, features, beams=1):
+    """Slots that hold the windows of `features`, and the slice of those in use."""
+    slots = runtime.slots(beams)
+    return slots, slots.add(runtime.encode(features))
+
+
+def fed(runtime, features, tokens, heads=()):
+    """The logits after each of `tokens [windows, n]`, and the cross-attention scores of `heads`."""
+    slots, used = started(runtime, features)
+    return slots.feed(used, tokens, heads)
+
+
+@torch.inference_mode()
+def step(slots, tokens):
+    """The logits `[slots, beams, vocab_size]` after one more token for each row."""
+    slots.tokens[: len(slots)] = torch.as_tensor(tokens, device=slots.device).view(len(slots), -1)
+    return slots.step()[: len(slots)].clone()
+
+
+def search_error(runtime, model, beams=1, steps=5, features=None, oracle=stock_logits):
     """The worst error in any row's logits, over a search with random tokens and random parents."""
-    features, generator = random_features(model), torch.Generator().manual_seed(2)
-    decoding = runtime.start(runtime.encode(features))
-    logits, _ = decoding.prefill(PROMPTS, beams)
-    rows, errors = [prompt for prompt in PROMPTS for _ in range(beams)], []
+    features = random_features(model) if features is None else features
+    generator = torch.Generator().manual_seed(2)
+    slots, used = started(runtime, features, beams)
+    logits = slots.prefill(used, PROMPTS)[0][:, None].expand(-1, beams, -1)
+    rows = [[prompt] * beams for prompt in PROMPTS]
+    errors = []
     for _ in range(steps):
-        for row, tokens in enumerate(rows):
-            errors.append(relative_error(logits[row], stock_logits(model, features[row // beams], tokens)[-1]))
-        tokens = torch.randint(model.config.vocab_size, (len(rows),), generator=generator)
-        parents = torch.arange(len(rows)) // beams * beams + torch.randint(beams, (len(rows),), generator=generator)
-        rows = [[*rows[parent], int(token)] for parent, token in zip(parents, tokens, strict=True)]
-        decoding.reorder(parents.to(runtime.device))
-        logits = decoding.step(tokens.to(runtime.device))
+        for slot, beam in itertools.product(range(len(rows)), range(beams)):
+            errors.append(relative_error(logits[slot, beam], oracle(model, features[slot], rows[slot][beam])[-1]))
+        tokens = torch.randint(model.config.vocab_size, (len(rows), beams), generator=generator)
+        parents = torch.randint(beams, (len(rows), beams), generator=generator)
+        rows = [
+            [[*row[parents[slot, beam]], int(tokens[slot, beam])] for beam in range(beams)]
+            for slot, row in enumerate(rows)
+        ]
+        slots.reorder(used, parents.to(runtime.device))
+        logits = step(slots, tokens)
     return float(torch.tensor(errors).max())
 
 
