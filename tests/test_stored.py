@@ -7,6 +7,7 @@ It took another and left `model`. The exports are of `model`, without their comp
 `stored/v2` has the same three exports in version 2, which added checksums, again without their portable programs.
 """
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,10 @@ from safetensors.torch import load_file
 
 import shardwright as sw
 from shardwright.engine.runtime import Runtime, RuntimeOptions
-from tests.engine.runtime.models import relative_error, rounded_model
+from shardwright.engine.runtime.padding import Grouping
+from shardwright.kernels.native.backend import NativeKernels
+from shardwright.kernels.processor import instruction_set
+from tests.engine.runtime.models import fed, relative_error, rounded_model
 from tests.parity import assert_close, weights
 
 pytestmark = pytest.mark.quick
@@ -45,15 +49,31 @@ def test_an_export_holds_the_model_that_it_held(version, name):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(V1 / "model").requires_grad_(False)
     assert relative_error(rounded_model(model, runtime)(**inputs).logits, values[name]) < 1e-5
     if name == "export-fp32":  # Quantised products round their activations, each processor in its own way.
-        logits, _ = runtime.start(runtime.encode(values["input_features"])).feed(values["labels"])
+        logits, _ = fed(runtime, values["input_features"], values["labels"])
         assert relative_error(logits, values[name]) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["export-fp32", "export-int8", "export-int4"])
+def test_a_version_1_export_merges_padding_as_its_model_does(name):
+    values = load_file(V1 / "values.safetensors")
+    features = values["input_features"].clone()
+    features[..., 4:] = -1
+    export = Runtime.load(V1 / name, RuntimeOptions(device="cpu", merge_padding=name == "export-fp32" or None))
+    source = Runtime.load(V1 / "model", dataclasses.replace(export.options, merge_padding=True))
+    assert export.grouping == source.grouping is not None
+    export.grouping = source.grouping = Grouping(3, (), 2, tail=2)  # This window is shorter than a real margin.
+    assert all(len(window.states) < export.shape.audio_positions for window in export.encode(features))
+    ours, expected = (fed(runtime, features, values["labels"])[0] for runtime in (export, source))
+    assert relative_error(ours, expected) < 1e-5
+
+
 @pytest.mark.parametrize("trust", [False, True])
-def test_the_compiled_code_of_a_version_1_export_is_passed_over(tmp_path, caplog, trust):
+def test_a_version_1_export_runs_on_the_packages_kernels_and_not_its_own(tmp_path, caplog, trust):
     folder = shutil.copytree(V1 / "export-int8", tmp_path / "export")
     (folder / "kernels.so").write_bytes(b"no library")
-    features = load_file(V1 / "values.safetensors")["input_features"]
+    values = load_file(V1 / "values.safetensors")
     options = RuntimeOptions(device="cpu", trust_compiled=trust)
-    assert torch.equal(*(Runtime.load(each, options).encode(features) for each in (folder, V1 / "export-int8")))
-    assert "compiled" not in caplog.text
+    runtimes = [Runtime.load(each, options) for each in (folder, V1 / "export-int8")]
+    assert torch.equal(*(fed(runtime, values["input_features"], values["labels"])[0] for runtime in runtimes))
+    if instruction_set() is not None:
+        assert isinstance(runtimes[0].decoder.kernels, NativeKernels) and not caplog.text

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.quick
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny):
-    return tiny._vocabulary
+    return tiny._assets.vocabulary
 
 
 @given(st.lists(st.integers(0, 50256), max_size=20))
@@ -80,6 +80,10 @@ def test_tokens_added_to_an_older_tokenizer_take_the_place_of_the_timestamps(voc
     ours = extended(vocabulary, [("ŋ", False)], timestamps=False)
     assert ours.encode("ŋ") == ours.added_text == [ours.first_timestamp]
     assert not ours.is_timestamp(ours.first_timestamp)
+    padded = extended(vocabulary, [("[PAD]", True)], timestamps=False)
+    assert not padded.is_timestamp(padded.first_timestamp)
+    never_resized = Vocabulary(padded._read, {}, vocabulary.size)
+    assert never_resized.last_timestamp == vocabulary.last_timestamp
 
 
 def test_added_languages_can_be_named_and_those_of_lang_to_id_detected(vocabulary):

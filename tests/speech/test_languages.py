@@ -2,7 +2,7 @@ import pytest
 from transformers.models.whisper import tokenization_whisper
 
 from shardwright import OptionError
-from shardwright.speech.languages import LANGUAGES, language_code
+from shardwright.speech.languages import LANGUAGES, language_code, possible_language
 
 
 def test_every_language_and_name_of_transformers_is_known():
@@ -20,3 +20,10 @@ def test_codes_and_locales_are_understood(spelled, code):
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(OptionError, match="Did you mean 'german'"):
         language_code("Germna")
+
+
+def test_before_a_model_is_loaded_only_a_misspelt_name_is_refused():
+    typed = ["kab", "nb", "zh-TW", "<|kabyle|>", "German"]
+    assert [possible_language(text) for text in typed] == [*typed[:4], "de"]
+    with pytest.raises(OptionError, match="Did you mean 'german'"):
+        possible_language("Germna")

@@ -31,6 +31,7 @@ from shardwright.rewrite.skeleton import build_skeleton, read_config
 logger = logging.getLogger(__name__)
 
 _PIECE = 2**22  # Elements read at once. The file is mapped anew for each, so its pages do not add up in memory.
+_INDEX = re.compile(r"\.(\d+)(?=\.)")
 _ADAPTER_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
@@ -132,12 +133,17 @@ class Pretrained:
         """The key in the files of each path that has one. Unties what the files hold different values for."""
         prefix, keys = f"{model.base_model_prefix}.", {}
         paths = model.state_dict().keys()
+        unused: list[str] = []
         for key, name in self._current_names(model).items():
             # The last is for a base model that goes under another prefix than the head it was saved with.
-            for path in (name, prefix + name, name.removeprefix(prefix), prefix + name.removeprefix("model.")):
+            spellings = (name, prefix + name, name.removeprefix(prefix), prefix + name.removeprefix("model."))
+            for path in spellings:
                 if path in paths:
                     keys[path] = key
                     break
+            else:
+                unused += spellings
+        self._warn_of_unused_layers(model, unused)
         for parameter, tied in parameter_paths(model).items():
             found = [path for path in tied if path in keys]
             for path in found[1:]:
@@ -160,6 +166,18 @@ class Pretrained:
         if missing:
             logger.warning("%s lacks these weights, which start at random: %s", self._name, ", ".join(missing))
         return keys
+
+    def _warn_of_unused_layers(self, model: nn.Module, unused: Sequence[str]) -> None:
+        """Name the saved layers past the end of a stack. Other weights, such as an unused head, may be spare."""
+        stacks = {path: len(module) for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+        numbered = {(path[: found.start()], int(found[1])) for path in unused for found in _INDEX.finditer(path)}
+        past = sorted((stack, index) for stack, index in numbered if stack in stacks and index >= stacks[stack])
+        if past:
+            logger.warning(
+                "%s has more layers than its config counts. These weights are not used: %s.",
+                self._name,
+                ", ".join(f"{stack}.{index}.*" for stack, index in past),
+            )
 
     def _initialise(self, model: Any, paths: Sequence[str]) -> None:
         """Give values to the buffers and to the parameters at `paths`. The rest stays on the meta device."""

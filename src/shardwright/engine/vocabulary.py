@@ -82,6 +82,8 @@ class Vocabulary:
         self.added_text: list[int] = sorted(self._added)
         # Older tokenizers do not list the timestamps, and so give their ids to what is added.
         taken = [token for token in (*self._added, *listed.values()) if token > self.no_timestamps]
+        if added and size == max(token["id"] for token in added) + 1:  # The model was resized to its tokenizer.
+            taken += [token["id"] for token in added]
         self.last_timestamp = min([self.first_timestamp + TIMESTAMPS, *taken]) - 1
         multilingual = generation.get("is_multilingual")
         self.multilingual: bool = size != _ENGLISH_ONLY_SIZE if multilingual is None else multilingual

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from shardwright.engine.runtime.files import CONFIG
-from shardwright.engine.runtime.weights import checkpoint_tensors
 from shardwright.errors import ModelError
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.features import HOP
@@ -23,13 +20,6 @@ def load_part(kind: Any, name: str, **keywords: Any) -> Any:
         return kind.from_pretrained(name, **keywords)
     except (OSError, ValueError, SafetensorError) as error:
         raise ModelError(f"Cannot read the {kind.__name__} of {name}: {str(error).splitlines()[0]}") from None
-
-
-def weight_names(name: str) -> list[str]:
-    """The names in the weight files of a model that `transformers` has fetched."""
-    from transformers.utils import cached_file
-
-    return list(checkpoint_tensors(Path(str(cached_file(name, CONFIG, local_files_only=True))).parent))
 
 
 def window_frames(config: Any) -> int:

@@ -37,11 +37,21 @@ _CODES = {code: code for code in LANGUAGES} | {name: code for code, name in _pai
 
 # Written without spaces between words.
 UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
+_CODE_OR_TOKEN = re.compile(r"[A-Za-z]{2,3}([-_]\w+)*|<\|.+\|>")
 
 
 def bare_name(name_or_token: str) -> str:
     """A language's name, code or token ("<|de|>"), in lower case and without a token's brackets."""
     return str(name_or_token).strip().lower().removeprefix("<|").removesuffix("|>")
+
+
+def possible_language(text: str) -> str:
+    """`text`, for a model that is not loaded yet to settle. A name must be Whisper's, but a code may have been added.
+
+    Raises:
+        OptionError: It is neither one of Whisper's languages, nor spelled like a code ("kab") or a token.
+    """
+    return text if _CODE_OR_TOKEN.fullmatch(text.strip()) else language_code(text)
 
 
 def language_code(name_or_code: str, added: Iterable[str] = ()) -> str:

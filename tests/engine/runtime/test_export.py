@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shardwright import WhisperEngine
 from shardwright.engine.runtime import Runtime, RuntimeOptions, export, manifest
 from shardwright.engine.runtime.export import write_export
 from shardwright.errors import OptionError, StorageError
@@ -57,6 +58,40 @@ def test_quantised_weights_stay_packed_and_load_unchanged(model, original, tmp_p
     loaded = load(tmp_path, compile=True)
     torch.testing.assert_close(*(export.stored_tensors(r, r.shape) for r in (source, loaded)), rtol=0, atol=0)
     assert search_error(loaded, model) == search_error(source, model)
+
+
+@pytest.fixture(scope="module")
+def tiny_int8(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-int8")
+    WhisperEngine.from_pretrained("tiny", "cpu", quantize="int8").export(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("merge_padding", "merged"), [(None, True), (True, True), (False, False)])
+def test_an_int8_export_gives_the_tokens_of_its_engine(tiny_int8, spoken, merge_padding, merged):
+    source = WhisperEngine.from_pretrained("tiny", "cpu", quantize="int8", merge_padding=merged)
+    loaded = WhisperEngine.from_pretrained(tiny_int8, "cpu", merge_padding=merge_padding, batch_size=8)
+    assert (loaded._runtime.grouping is not None) == merged
+    clips = [samples for samples, _ in spoken[:2]]
+    ours, expected = (list(engine.transcribe_many(clips, word_timestamps=True)) for engine in (loaded, source))
+    assert ours == expected and all(transcript.text for transcript in ours)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("tokenizer.json", lambda text: text.replace("late", "lame"), "does not match its checksum"),
+        ("generation_config.json", None, "is missing"),
+    ],
+)
+def test_a_changed_or_missing_file_beside_the_weights_is_refused(tiny_int8, tmp_path, name, damage, message):
+    for path in tiny_int8.iterdir():
+        if path.name != name:
+            (tmp_path / path.name).symlink_to(path)
+        elif damage:
+            (tmp_path / name).write_text(damage(path.read_text(encoding="utf-8")), encoding="utf-8")
+    with pytest.raises(StorageError, match=f"{name} {message}"):
+        load(tmp_path)
 
 
 PORTABLE = """

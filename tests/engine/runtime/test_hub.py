@@ -1,6 +1,5 @@
 import dataclasses
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +9,7 @@ from shardwright.engine.runtime.loading import is_export
 from shardwright.errors import ModelError, OptionError
 from tests.engine.runtime.mock_hub import MockHub
 from tests.engine.runtime.models import random_model, runtime_of, search_error
-from tests.engine.runtime.test_lora import change_config, trained
-
-EXPORT = Path(__file__).parents[2] / "stored" / "v2" / "export-int8"
+from tests.engine.runtime.test_lora import EXPORT, change_config, trained
 
 
 @pytest.fixture

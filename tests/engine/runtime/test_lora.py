@@ -2,6 +2,7 @@ import copy
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -15,6 +16,7 @@ from tests.engine.runtime.models import random_model, search_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 FP32 = RuntimeOptions(device="cpu", dtype="fp32")
+EXPORT = Path(__file__).parents[2] / "stored" / "v2" / "export-int8"
 ATTENTION = ["q_proj", "k_proj", "v_proj"]
 
 
@@ -120,6 +122,7 @@ def test_loading_an_adapter_imports_neither_peft_nor_transformers(adapter):
         ({"lora_alpha": None}, "adapter_config.json .* is damaged"),
         ({"base_model_name_or_path": None}, "names no base model"),
         ({"base_model_name_or_path": "./gone"}, "needs its base model.*gone is not a folder"),
+        ({"base_model_name_or_path": str(EXPORT)}, "needs its base model.*is an export"),
     ],
 )
 def test_an_adapter_that_cannot_be_merged_is_refused_by_name(adapter, changes, message):

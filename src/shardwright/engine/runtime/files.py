@@ -117,7 +117,9 @@ def require_checkpoint(folder: Path, source: str) -> None:
             raise _converted(source, "is a CTranslate2 model, as faster-whisper runs")
         if first_with([folder], [ADAPTER_SAFETENSORS, ADAPTER_PICKLED]):
             raise ModelError(f"{source} has an adapter's weights but no {ADAPTER_CONFIG}, which names its base model.")
-        if (folder / WEIGHTS).exists() and not lacks[0].startswith(CONFIG):
+        if (folder / MANIFEST).exists():
+            raise ModelError(f"{source} is an export. Give the model that it was made from.")
+        if (folder / WEIGHTS).exists() and CONFIG not in lacks:
             raise ModelError(f"{source} has {WEIGHTS} but no {MANIFEST}: it is part of an export, or an MLX model.")
         for path in sorted([*folder.glob("ggml*.bin"), *folder.glob("*.pt")]):
             if CONFIG in lacks and _is_converted(path):

@@ -112,6 +112,6 @@ def _open_adapter(folder: Path, name: str, options: RuntimeOptions) -> Source:
 def _converting(
     shape: Shape, tensors: weights.Tensors, options: RuntimeOptions, name: str, files: ModelFiles | None = None
 ) -> Source:
-    weights.warn_of_unused_layers(tensors, {"encoder": shape.encoder_layers, "decoder": shape.decoder_layers}, name)
+    weights.warn_of_unused_layers(tensors, shape, name)
     shape = dataclasses.replace(shape, tied=weights.is_tied(tensors))
     return Source(shape, lambda part: weights.convert(part, tensors, options, name), options, files)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardwright.engine.runtime import files
 from shardwright.engine.runtime.options import DTYPES, GROUP_SIZES, RuntimeOptions
-from shardwright.engine.runtime.shape import Part
+from shardwright.engine.runtime.shape import Part, Shape
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 
@@ -102,10 +102,11 @@ def is_tied(tensors: Tensors) -> bool:
     return head is None or table is None or torch.equal(head, table)
 
 
-def warn_of_unused_layers(names: Iterable[str], layers: Mapping[str, int], source: str) -> None:
-    """Name the weights of layers past those that the config counts. `layers` has "encoder", "decoder" or both."""
+def warn_of_unused_layers(names: Iterable[str], shape: Shape, source: str) -> None:
+    """Name the weights of layers past those that the config counts."""
+    layers = {"encoder": shape.encoder_layers, "decoder": shape.decoder_layers}
     held = {(found["side"], int(found["index"])) for name in names if (found := _LAYER.match(name))}
-    unused = {(side, index) for side, index in held if side in layers and index >= layers[side]}
+    unused = {(side, index) for side, index in held if index >= layers[side]}
     if unused:
         logger.warning(
             "%s has more layers than its config counts (%s). These weights are not used: %s.",

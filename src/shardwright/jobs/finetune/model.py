@@ -7,11 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from shardwright.engine.runtime.weights import warn_of_unused_layers
 from shardwright.jobs.finetune.folder import RunFolder, writing
 from shardwright.jobs.finetune.objectives import Transcription
 from shardwright.jobs.finetune.prepare import Job
-from shardwright.jobs.pretrained import weight_names
 from shardwright.speech.languages import LANGUAGES
 from shardwright.training.model import ParallelModel
 
@@ -28,10 +26,6 @@ def load_model(job: Job) -> ParallelModel:
         config=job.config,
         lora=_lora(job) if settings.lora else None,
     )
-    layers = {"encoder": job.config.encoder_layers}
-    if isinstance(job.objective, Transcription):  # A classifier has no use for any of the decoder.
-        layers["decoder"] = job.config.decoder_layers
-    warn_of_unused_layers(weight_names(settings.model), layers, settings.model)
     # The encoder's positions are a fixed table, which loading leaves trainable.
     parallel.freeze("*encoder.*" if settings.freeze_encoder else "*encoder.embed_positions.*")
     return parallel
