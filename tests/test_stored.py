@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import shardwright as sw
 from shardwright.engine.runtime import Runtime, RuntimeOptions
-from shardwright.engine.runtime.padding import Grouping
+from shardwright.engine.runtime.padding import Grouping, Groups
 from shardwright.kernels.native.backend import NativeKernels
 from shardwright.kernels.processor import instruction_set
 from tests.engine.runtime.models import fed, relative_error, rounded_model
@@ -54,14 +54,14 @@ def test_an_export_holds_the_model_that_it_held(version, name):
 
 
 @pytest.mark.parametrize("name", ["export-fp32", "export-int8", "export-int4"])
-def test_a_version_1_export_merges_padding_as_its_model_does(name):
+def test_a_version_1_export_merges_padding_as_its_model_does(name, monkeypatch):
     values = load_file(V1 / "values.safetensors")
     features = values["input_features"].clone()
     features[..., 4:] = -1
     export = Runtime.load(V1 / name, RuntimeOptions(device="cpu", merge_padding=name == "export-fp32" or None))
     source = Runtime.load(V1 / "model", dataclasses.replace(export.options, merge_padding=True))
     assert export.grouping == source.grouping is not None
-    export.grouping = source.grouping = Grouping(3, (), 2, tail=2)  # This window is shorter than a real margin.
+    monkeypatch.setattr(Grouping, "groups", lambda *_: Groups(5, (3,), 2))  # Its 10 positions are too few for a margin.
     assert all(len(window.states) < export.shape.audio_positions for window in export.encode(features))
     ours, expected = (fed(runtime, features, values["labels"])[0] for runtime in (export, source))
     assert relative_error(ours, expected) < 1e-5
