@@ -66,7 +66,7 @@ class Grouping:
         """The groups for a window whose first `sound` positions hold sound, or None if it has too little padding."""
         size = min(max(sound // self.sound_per_member, self.smallest), self.largest)
         count, rest = divmod(positions - sound - _MARGIN - _TAIL, size)
-        if count <= 0:
+        if count <= 0 or size == 1:
             return None
         return Groups(sound + _MARGIN, (rest,) * bool(rest) + (size,) * count, _TAIL)
 

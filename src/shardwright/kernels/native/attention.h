@@ -217,7 +217,10 @@ struct SelfAttend {
           return (const T*)cache + origin * row_stride + (head * slots + slot) * width;
         };
         for (i64 slot = 0; slot < seen; slot++) {
-          const T* from = key(slot);
+          const T *from = key(slot), *later = key(std::min(slot + 16, seen - 1));
+          for (i64 c = 0; c < width && count == 1; c += 64 / sizeof(T)) {  // A step finds none of them in the cache.
+            __builtin_prefetch(later + c), __builtin_prefetch(from + values_at + c, 0, 2);
+          }
           Floats sum = {};
           for (i64 c = 0; c < width; c += LANES) sum += load(query + c, width - c) * load(from + c, width - c);
           scores[slot] = sum_of(sum) * scale;

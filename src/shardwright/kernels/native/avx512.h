@@ -24,6 +24,7 @@ INLINE Ints dot_bytes(Ints sum, Ints activations, Ints weights) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(activations), "v"(weights));
   return sum;
 }
+INLINE bool streams_past_caches() { return __builtin_cpu_is("amd"); }
 INLINE void evens_first(uint8_t* bytes) {
   const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
   write(bytes, _mm_shuffle_epi8(read<__m128i>(bytes), order));

@@ -100,6 +100,8 @@ struct ByteHead {
 
     for (i64 r = 0; r < count; r++) {
       const auto scaled = [&](i64 c) { return load(q + r * stride + c, width - c) * load(key_scales + c); };
+      for (i64 c = 0; c < width; c += 16) __builtin_prefetch(q + (r + ROWS) * stride + c);  // The next tile's.
+      for (i64 c = 0; c < width; c += 16) __builtin_prefetch(out + r * out_stride + c, 1);
       Floats most = all(1e-30f);
       for (i64 c = 0; c < width; c += LANES) {
         most = larger(most, absolute(scaled(c)));
@@ -113,7 +115,7 @@ struct ByteHead {
       std::fill_n(peaks + r * span_stride, span_stride, -INFINITY);
     }
     for (i64 span = 0, first = 0; span < spans; span++, first += SPAN) {
-      for (i64 p = 0; p < SPAN; p += PANEL) {
+      for (i64 p = 0; p < SPAN && first + p < positions; p += PANEL) {
         const Word* keys = head + keys_at + (first + p) * key_words;
         multiply<KEYS>({queries, channels, keys, key_words, scores + p, SPAN}, count);
       }
@@ -126,12 +128,12 @@ struct ByteHead {
         peaks[r * span_stride + span] = peak_of(row, 1 / steps[r]);
       }
       for (i64 r = 0; r < count; r++) {
-        const float peak = peaks[r * span_stride + span], step = steps[r];
+        const float step = steps[r], top = peaks[r * span_stride + span] * step;
         Ints total = {};
         UNROLL for (i64 i = 0; i < SPAN; i += 4 * LANES) {
           Ints parts[4];
           UNROLL for (int j = 0; j < 4; j++) {
-            parts[j] = nearest(two_to<uint8_t>((load(scores + r * SPAN + i + j * LANES) - peak) * step, 255));
+            parts[j] = nearest(two_to<uint8_t>(load(scores + r * SPAN + i + j * LANES) * step - top, 255));
             total += parts[j];
           }
           write(weights + r * weight_stride + (first + i) / 4, join(parts));
@@ -151,7 +153,8 @@ struct ByteHead {
       Floats sums[ROWS][VECTORS] = {};
       for (i64 span = 0; span < spans; span++) {
         const Word* values = head + values_at + first * padded / 4 + span * SPAN / 4 * PANEL;
-        multiply<INT8>({weights + span * SPAN / 4, weight_stride, values, SPAN / 4, mixed, PANEL}, count);
+        const i64 words = std::min(SPAN, round_up(positions - span * SPAN, 4 * LANES)) / 4;
+        multiply<INT8>({weights + span * SPAN / 4, weight_stride, values, words, mixed, PANEL}, count);
         for (i64 r = 0; r < count; r++) {
           const float share = peaks[r * span_stride + span];
           UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += load(mixed + r * PANEL + v * LANES) * share;

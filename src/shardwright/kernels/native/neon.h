@@ -26,6 +26,7 @@ INLINE Floats times_two_to(Floats value, Floats power) { return (Floats)((Ints)v
 INLINE Ints dot_bytes(Ints sum, Ints activations, Ints weights) {
   return vdotq_s32(sum, (int8x16_t)((Bits)activations ^ 0x80808080), (int8x16_t)weights);
 }
+INLINE bool streams_past_caches() { return false; }
 INLINE void evens_first(uint8_t* bytes) {
   const uint8x16_t order = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
   vst1q_u8(bytes, vqtbl1q_u8(vld1q_u8(bytes), order));

@@ -7,6 +7,7 @@
 //   evens_first               Reorders 16 bytes: in each eight, the even ones and then the odd ones.
 //   dot_bytes                 Adds four products to each lane: an unsigned byte less BYTE_BIAS, times a signed byte.
 //   PAIRS_SATURATE            Whether dot_bytes needs neighbouring bytes to be small together.
+//   streams_past_caches       Whether data that is read once is best fetched without a place in the outer caches.
 //   to_halves, dot_halves     bf16, for an architecture that defines HAS_BF16.
 #pragma once
 

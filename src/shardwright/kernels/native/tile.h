@@ -10,9 +10,8 @@
 // KEYS is INT8 with the roles swapped: the panel is coded as activations are, and the rows are -127 to 127.
 enum Kind : i64 { FP32, BF16, INT8, INT4, KEYS };
 
-#define AHEAD 1024
-#define HINT 2
 constexpr int GROUP_HEADER = PANEL + PANEL / 4;  // In words.
+constexpr int LOOK_AHEAD = 1024;
 
 // The most rows whose sums fit in registers.
 constexpr int tile_rows(Kind kind) {
@@ -71,6 +70,7 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
       }
     }
   } else {
+    [[maybe_unused]] const bool streaming = streams_past_caches();
     constexpr bool BIASED = BYTE_BIAS != 0 && (KIND == INT8 || KIND == KEYS);
     [[maybe_unused]] Ints biases[KIND == KEYS ? ROWS : VECTORS] = {};
     for (i64 k = 0; k < words; k++, panel += PANEL) {
@@ -80,7 +80,10 @@ __attribute__((noinline)) static void multiply_rows(const Tile& tile) {
         }
       }
       if constexpr (ROWS <= 2) {  // These wait for memory, and the processor's own look-ahead is too short.
-        UNROLL for (int line = 0; line < PANEL / 16; line++) __builtin_prefetch(panel + AHEAD + 16 * line, 0, HINT);
+        const Word* later = panel + LOOK_AHEAD;
+        UNROLL for (int line = 0; line < PANEL; line += 16) {
+          streaming ? __builtin_prefetch(later + line, 0, 0) : __builtin_prefetch(later + line);
+        }
       }
       Ints weights[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = read<Ints>(panel + v * LANES);
