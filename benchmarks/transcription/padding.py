@@ -1,10 +1,10 @@
 """How far merged padding moves int8 Whisper from its own results on the full window.
 
     python benchmarks/transcription/padding.py SPEECH... --size base
-    python benchmarks/transcription/padding.py SPEECH... --size base --seconds 2 --groupings 4,4 2,8,25
+    python benchmarks/transcription/padding.py SPEECH... --size base --seconds 2 --groups 2 4 8
 
-Each SPEECH is a folder of clips with a metadata.csv. A grouping is the fields of `Grouping`; without --groupings, the
-engine's own is measured. Both sides read the full window's transcript.
+Each SPEECH is a folder of clips with a metadata.csv. --groups tries other sizes than the engine's own.
+Both sides read the full window's transcript.
 """
 
 from __future__ import annotations
@@ -117,10 +117,10 @@ def main() -> None:
     parser.add_argument("--size", default="base")
     parser.add_argument("--clips", type=int, default=1000, help="the most from each folder")
     parser.add_argument("--seconds", type=float, default=30, help="how much of each clip to keep")
-    parser.add_argument("--groupings", nargs="+", default=[])
+    parser.add_argument("--groups", type=int, nargs="+", default=[])
     arguments = parser.parse_args()
     engine = sw.WhisperEngine.from_pretrained(arguments.size, "cpu", quantize="int8")
-    groupings = {text: Grouping(*map(int, text.split(","))) for text in arguments.groupings}
+    groupings = {f"Groups of {size}": Grouping({0: size}) for size in arguments.groups}
     groupings = groupings or {"default": engine._runtime.grouping}
     columns = ["Positions", "KL with timestamps", "KL without", "Same language", "Word times within 0.1 s", "Targets"]
     print_header(f"whisper-{arguments.size}", "Grouping", *columns)

@@ -7,6 +7,7 @@ repeating the key.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -53,29 +54,27 @@ class Grouping:
     """How a model's padding is merged. The less sound a window has, the more the padding counts, so the finer it stays.
 
     Attributes:
-        smallest: The size of the groups after the shortest sounds.
-        largest: Their size after long ones.
-        sound_per_member: Between those, a group has a member for each so many positions of sound, of 20 ms each.
+        sizes: The size of the groups, by the least positions of sound that it is for. There are 50 in a second.
     """
 
-    smallest: int
-    largest: int
-    sound_per_member: int = 25
+    sizes: Mapping[int, int]
 
     def groups(self, sound: int, positions: int) -> Groups | None:
-        """The groups for a window whose first `sound` positions hold sound, or None if it has too little padding."""
-        size = min(max(sound // self.sound_per_member, self.smallest), self.largest)
+        """The groups for a window whose first `sound` positions hold sound, or None if nothing is merged."""
+        size = max((size for least, size in self.sizes.items() if sound >= least), default=1)
         count, rest = divmod(positions - sound - _MARGIN - _TAIL, size)
         if count <= 0 or size == 1:
             return None
         return Groups(sound + _MARGIN, (rest,) * bool(rest) + (size,) * count, _TAIL)
 
 
-CAREFUL = Grouping(2, 4, 50)
+CAREFUL = Grouping({100: 2, 200: 4})
 # By width, encoder layers and decoder layers. benchmarks/transcription/padding.py measures them.
-_MEASURED: dict[tuple[int, int, int], Grouping] = {
-    (512, 6, 6): Grouping(2, 8),
-    (768, 12, 12): Grouping(2, 8),
+_MEASURED = {
+    (384, 4, 4): Grouping({175: 7}),
+    (512, 6, 6): Grouping({0: 2, 75: 4, 150: 8}),
+    (768, 12, 12): Grouping({0: 2, 75: 4, 150: 8}),
+    (1280, 32, 4): Grouping({0: 2, 100: 4}),
 }
 
 
