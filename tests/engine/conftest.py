@@ -1,9 +1,14 @@
 import csv
+import itertools
 
 import pytest
 
 from shardwright import WhisperEngine
+from shardwright.engine import recording
+from shardwright.engine.search import Result, Search
 from shardwright.speech.audio import load_audio
+from tests.engine.requests import ReadOnDemand
+from tests.engine.toy import START, toy_audio, toy_engine
 
 TINY = "openai/whisper-tiny"
 
@@ -32,3 +37,32 @@ def spoken(example_speech):
     """The project's own clips, as (samples, text)."""
     with open(example_speech / "metadata.csv", encoding="utf-8") as file:
         return [(load_audio(example_speech / row["file_name"]), row["text"]) for row in csv.DictReader(file)]
+
+
+@pytest.fixture
+def instant_audio(monkeypatch):
+    """Audio is there whenever it is asked for, so the order of the work does not depend on any thread."""
+    monkeypatch.setattr(recording, "ReadAhead", ReadOnDemand)
+
+
+@pytest.fixture
+def scripted(monkeypatch, instant_audio):
+    """Transcribe with given tokens for each window. Gives the transcript, and each window's start and earlier text."""
+    create = Search.__init__
+
+    def run(script, seconds, engine=None, **options):
+        answers = itertools.chain(script, itertools.repeat(script[-1]))
+        searches = []
+
+        def create_answered(search, **fields):
+            create(search, **fields)
+            answer = next(answers)
+            sure = {"temperature": 0.0, "avg_logprob": -0.1, "compression_ratio": 1.0, "no_speech_prob": 0.0}
+            search.result = lambda *_: Result(**sure | (answer if isinstance(answer, dict) else {"tokens": answer}))
+            searches.append(search)
+
+        monkeypatch.setattr(Search, "__init__", create_answered)
+        transcript = (engine or toy_engine()).transcribe(toy_audio(seconds), "en", **options)
+        return transcript, [(s.seed / 16000, s.prompt[1 : s.prompt.index(START)]) for s in searches]
+
+    return run

@@ -35,8 +35,7 @@ def test_greedy_tokens_equal_those_of_transformers_at_batch_1_and_8(tiny, stock,
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_a_short_clip_after_a_long_one_gives_what_it_gives_alone(english_speech, compile, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_a_short_clip_after_a_long_one_gives_what_it_gives_alone(english_speech, compile):
     short, *_, long = sorted((row["path"] for row in rows(english_speech)), key=lambda path: path.stat().st_size)
     engine = WhisperEngine.from_pretrained("tiny", device="cpu", dtype="fp32", compile=compile, batch_size=1)
     alone, longer, after = engine.generate(torch.stack([features_of(path) for path in (short, long, short)]))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import pipeline
 
-from shardwright import StorageError
+from shardwright import DataError, StorageError
 
 pytestmark = pytest.mark.quick
 
@@ -65,6 +65,11 @@ def test_the_speech_pipeline_gives_the_stock_words_and_times(adapter, stock, pro
     )
     assert "after lunch" in ours["text"]
     assert ours == theirs
+
+
+def test_an_encoder_output_of_another_shape_is_refused(adapter):
+    with pytest.raises(DataError, match=r"\[windows, 1500, 384\]"):
+        adapter(encoder_outputs=torch.zeros(1, 70, 384), decoder_input_ids=torch.tensor([[50258]]))
 
 
 def test_saving_points_to_export(adapter, tmp_path):

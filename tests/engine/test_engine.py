@@ -101,7 +101,8 @@ def test_one_recording_is_not_taken_for_many(one):
 
 def test_an_english_only_model_gets_no_language_tokens_and_refuses_others():
     engine = toy_engine(toy_model(is_multilingual=False))
-    assert engine._vocabulary.prompt("en", "transcribe", True) == [engine._vocabulary.start]
+    vocabulary = engine._assets.vocabulary
+    assert vocabulary.prompt("en", "transcribe", True) == [vocabulary.start]
     assert engine.transcribe(toy_audio(1)).language == "en"
     for options in ({"language": "de"}, {"task": "translate"}):
         with pytest.raises(OptionError, match="English"):

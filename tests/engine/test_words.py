@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwright.engine.words import first_columns, median_of_seven
+from shardwright.engine.words import dtw_onsets, median_of_seven
 
 
 def test_the_median_network_is_a_median():
@@ -27,7 +27,7 @@ def paths(row, column):
 def test_the_alignment_is_the_cheapest_of_all_paths(rows, columns, seed):
     costs = np.random.default_rng(seed).normal(size=(rows, columns))
     best = min(paths(rows - 1, columns - 1), key=lambda path: sum(costs[cell] for cell in path))
-    assert first_columns(costs) == [min(column for at, column in best if at == row) for row in range(rows)]
+    assert dtw_onsets(costs) == [min(column for at, column in best if at == row) for row in range(rows)]
 
 
 def test_word_times_follow_pauses_put_between_sentences(tiny, spoken):

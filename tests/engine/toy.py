@@ -17,6 +17,13 @@ SIZE = FIRST + 151
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 SPACE = ALPHABET.index("Ġ")
 NON_SPEECH = [3, 5, *range(START, NO_TIMESTAMPS)]
+# What every transcription by a toy engine needs, because its audio is tones and not speech.
+TONE_OPTIONS = {}
+
+
+def at(seconds):
+    """The timestamp token."""
+    return FIRST + round(seconds * 50)
 
 
 def toy_processor():
@@ -43,8 +50,13 @@ def toy_model(**generation):
     return model
 
 
+class ToyEngine(WhisperEngine):
+    def _rules(self, options, known=None):
+        return super()._rules(options if known else {**TONE_OPTIONS, **options}, known)
+
+
 def toy_engine(model=None, **keywords):
-    return WhisperEngine(model or toy_model(), toy_processor(), device="cpu", dtype="fp32", **keywords)
+    return ToyEngine(model or toy_model(), toy_processor(), **{"device": "cpu", "dtype": "fp32", **keywords})
 
 
 def toy_features(windows):
@@ -55,3 +67,12 @@ def toy_audio(seconds, seed=0):
     """Loud tones that change five times a second."""
     pitches = np.random.default_rng(seed).uniform(100, 6000, int(seconds * 5) + 1).repeat(3200)
     return 0.3 * np.sin(np.cumsum(pitches[: int(seconds * 16000)]) * 2 * np.pi / 16000).astype(np.float32)
+
+
+def outline(transcript):
+    """All of a transcript that rounding does not touch."""
+    segments = [
+        (s.start, s.end, s.tokens, s.temperature, [(word.word, word.start, word.end) for word in s.words or ()])
+        for s in transcript.segments
+    ]
+    return transcript.language, transcript.duration, segments

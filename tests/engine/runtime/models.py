@@ -1,7 +1,7 @@
 """Small random Whisper models, and the stock model's answers for them."""
 
 import copy
-import itertools
+import functools
 
 import torch
 from transformers import WhisperConfig, WhisperForConditionalGeneration
@@ -72,26 +72,64 @@ def step(slots, tokens):
     return slots.step()[: len(slots)].clone()
 
 
+class Follower:
+    """Slots that take random tokens and random parents, and the errors of their logits against an oracle's."""
+
+    def __init__(self, runtime, model, beams, oracle):
+        self.slots = runtime.slots(beams)
+        self.errors = []
+        self._runtime = runtime
+        self._oracle = functools.partial(oracle, model)
+        self._generator = torch.Generator().manual_seed(2)
+        self._windows = []  # Each slot's features, and the tokens of each of its rows.
+
+    def add(self, features, prompts):
+        new = self.slots.add(self._runtime.encode(features))
+        for window, prompt, logits in zip(features, prompts, self.slots.prefill(new, prompts)[0], strict=True):
+            self._windows.append((window, [prompt] * self.slots.beams))
+            self.errors.append(relative_error(logits, self._oracle(window, prompt)[-1]))
+
+    def free(self, slot):
+        self.slots.free(slot)
+        self._windows[slot] = self._windows[-1]
+        self._windows.pop()
+
+    def step(self):
+        size = (len(self.slots), self.slots.beams)
+        tokens = torch.randint(self._runtime.shape.vocab_size, size, generator=self._generator)
+        parents = torch.randint(self.slots.beams, size, generator=self._generator)
+        self.slots.reorder(slice(0, len(self.slots)), parents.to(self.slots.device))
+        logits = step(self.slots, tokens)
+        for slot, (window, rows) in enumerate(self._windows):
+            rows[:] = [[*rows[parent], int(token)] for parent, token in zip(parents[slot], tokens[slot], strict=True)]
+            for row, ours in zip(rows, logits[slot], strict=True):
+                self.errors.append(relative_error(ours, self._oracle(window, row)[-1]))
+
+    @property
+    def worst(self):
+        return float(torch.tensor(self.errors).max())  # Unlike Python's, this maximum keeps a NaN.
+
+
 def search_error(runtime, model, beams=1, steps=5, features=None, oracle=stock_logits):
     """The worst error in any row's logits, over a search with random tokens and random parents."""
+    follower = Follower(runtime, model, beams, oracle)
+    follower.add(random_features(model) if features is None else features, PROMPTS)
+    for _ in range(steps - 1):
+        follower.step()
+    return follower.worst
+
+
+def turnover_error(runtime, model, beams=1, features=None, oracle=stock_logits):
+    """As `search_error`, while three windows join, outgrow the buffers, move, and take used slots."""
     features = random_features(model) if features is None else features
-    generator = torch.Generator().manual_seed(2)
-    slots, used = started(runtime, features, beams)
-    logits = slots.prefill(used, PROMPTS)[0][:, None].expand(-1, beams, -1)
-    rows = [[prompt] * beams for prompt in PROMPTS]
-    errors = []
-    for _ in range(steps):
-        for slot, beam in itertools.product(range(len(rows)), range(beams)):
-            errors.append(relative_error(logits[slot, beam], oracle(model, features[slot], rows[slot][beam])[-1]))
-        tokens = torch.randint(model.config.vocab_size, (len(rows), beams), generator=generator)
-        parents = torch.randint(beams, (len(rows), beams), generator=generator)
-        rows = [
-            [[*row[parents[slot, beam]], int(tokens[slot, beam])] for beam in range(beams)]
-            for slot, row in enumerate(rows)
-        ]
-        slots.reorder(used, parents.to(runtime.device))
-        logits = step(slots, tokens)
-    return float(torch.tensor(errors).max())
+    follower = Follower(runtime, model, beams, oracle)
+    for leaving, joining in [(None, 0), (None, 1), (None, 2), (0, None), (None, 0), (1, None), (1, 1)]:
+        if leaving is not None:
+            follower.free(leaving)
+        if joining is not None:
+            follower.add(features[joining][None], [PROMPTS[joining]])
+        follower.step()
+    return follower.worst
 
 
 def rounded_model(model, runtime):

@@ -4,6 +4,7 @@ import torch
 from shardwright.engine.runtime.export import write_export
 from shardwright.errors import OptionError
 from tests.engine.runtime.models import (
+    fed,
     random_features,
     random_model,
     relative_error,
@@ -17,13 +18,13 @@ from tests.ranks import run_ranks
 def _split_model(compile):
     model, tokens = random_model(), torch.tensor([[4, 202, 0]] * 3)
     runtime, whole = runtime_of(model, compile=compile, vocabulary_slice=40), runtime_of(model, tp=1)
-    fed = [r.start(r.encode(random_features(model))).feed(tokens, [(1, 2), (0, 0)]) for r in (runtime, whole)]
+    split, unsplit = (fed(each, random_features(model), tokens, [(1, 2), (0, 0)]) for each in (runtime, whole))
     assert search_error(runtime, model, 2) < 1e-5
-    assert relative_error(fed[0][1], fed[1][1]) < 1e-5
+    assert relative_error(split[1], unsplit[1]) < 1e-5
     for quantize in ("int8", "int4"):
         rounded = rounded_model(model, runtime_of(model, quantize=quantize, tp=1))
         assert search_error(runtime_of(model, compile=compile, quantize=quantize), rounded, steps=2) < 3e-2
-    return fed[0][0].tolist(), runtime.decoder.weights["0.self_qkv"].outputs
+    return split[0].tolist(), runtime.decoder.weights["0.self_qkv"].outputs
 
 
 def test_two_ranks_with_three_heads_hold_a_share_each_and_give_the_stock_logits(compile):

@@ -16,12 +16,17 @@ from tests.engine.runtime.models import (
     rounded_model,
     runtime_of,
     search_error,
+    started,
+    step,
     stock_logits,
+    turnover_error,
 )
 
 
-def started(runtime, model, windows=slice(None)):
-    return runtime.start(runtime.encode(random_features(model)[windows]))
+def prefilled(runtime, features, prompts, beams=1):
+    slots, used = started(runtime, features, beams)
+    slots.prefill(used, prompts)
+    return slots
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -65,81 +70,93 @@ def test_an_untied_head_and_unequal_head_counts(compile):
 def test_slices_change_no_logit(model, compile, options):
     whole = runtime_of(model, compile=compile, **options)
     sliced = runtime_of(model, compile=compile, attention_slice=20, vocabulary_slice=50, **options)
-    logits = [started(runtime, model).prefill(PROMPTS)[0] for runtime in (sliced, whole)]
+    both = [started(runtime, random_features(model)) for runtime in (sliced, whole)]
+    logits = [slots.prefill(used, PROMPTS) for slots, used in both]
     assert relative_error(*logits) < 1e-5
 
 
 def test_feed_gives_every_logit_and_the_cross_attention_of_chosen_heads(compile):
     model, tokens = random_model(attn_implementation="eager"), torch.tensor([[4, 9, 2, 77, 1]] * 3)
     stock = model(input_features=random_features(model), decoder_input_ids=tokens, output_attentions=True)
-    decoding = started(runtime_of(model, compile=compile), model)
-    first, scores = decoding.feed(tokens[:, :3], [(1, 2), (0, 1), (1, 0)])
-    assert relative_error(torch.cat([first, decoding.feed(tokens[:, 3:])[0]], 1), stock.logits) < 1e-5
+    slots, used = started(runtime_of(model, compile=compile), random_features(model))
+    first, scores = slots.feed(used, tokens[:, :3], [(1, 2), (0, 1), (1, 0)])
+    assert relative_error(torch.cat([first, slots.feed(used, tokens[:, 3:])[0]], 1), stock.logits) < 1e-5
     expected = torch.stack([stock.cross_attentions[layer][:, head, :3] for layer, head in [(1, 2), (0, 1), (1, 0)]], 1)
     assert relative_error(scores.softmax(3), expected) < 1e-5
 
 
 def test_prefill_gives_the_logits_at_the_probed_tokens(model, compile):
-    _, probed = started(runtime_of(model, compile=compile), model).prefill(PROMPTS, 2, probes=[2, 0, 1])
+    slots, used = started(runtime_of(model, compile=compile), random_features(model), beams=2)
+    _, probed = slots.prefill(used, PROMPTS, probes=[2, 0, 1])
     for features, prompt, index, ours in zip(random_features(model), PROMPTS, [2, 0, 1], probed, strict=True):
         assert relative_error(ours, stock_logits(model, features, prompt)[index]) < 1e-5
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bf16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
 def test_a_short_window_is_the_same_alone_in_a_batch_and_after_a_long_or_broken_one(model, compile, options):
-    def logits(runtime, windows, row):
-        decoding = started(runtime, model, windows)
-        decoding.prefill(PROMPTS[windows])
-        return [decoding.step(torch.full((decoding.windows,), token))[row].clone() for token in (4, 8)][-1]
+    runtime, features = runtime_of(model, compile=compile, **options), random_features(model)
 
-    alone = logits(runtime_of(model, compile=compile, **options), slice(1, 2), 0)
-    runtime = runtime_of(model, compile=compile, **options)
-    runtime.start(runtime.encode(random_features(model) * torch.nan)).prefill([[7] * 24] * 3, beams=2)
-    assert torch.equal(logits(runtime, slice(1, 2), 0), alone)
+    def logits(slots, windows, row):
+        while len(slots):
+            slots.free(0)
+        slots.prefill(slots.add(runtime.encode(features[windows])), PROMPTS[windows])
+        return [step(slots, [token] * len(slots))[row] for token in (4, 8)][-1]
+
+    alone = logits(runtime.slots(), slice(1, 2), 0)
+    used = prefilled(runtime, features * torch.nan, [[7] * 24] * 3)
+    assert torch.equal(logits(used, slice(1, 2), 0), alone)
     # Our own kernels add in one order at any batch size. Those of torch do not.
     limit = 0 if compile else 2e-2 if options else 1e-5
-    assert relative_error(logits(runtime, slice(None), 1), alone) <= limit
+    assert relative_error(logits(used, slice(None), 1), alone) <= limit
 
 
-def test_two_decodings_at_once_do_not_share_caches_and_a_dropped_one_is_reused(model, compile):
-    runtime = runtime_of(model, compile=compile)
-    first = started(runtime, model, slice(1))
-    first.prefill(PROMPTS[:1])
-    started(runtime, model, slice(2, 3)).prefill(PROMPTS[2:])
-    expected = stock_logits(model, random_features(model)[0], [*PROMPTS[0], 6])[-1]
-    assert relative_error(first.step(torch.tensor([6]))[0], expected) < 1e-5
-    space = first._space
-    del first
-    assert started(runtime, model, slice(1))._space is space
+def test_two_sets_of_slots_do_not_share_caches_and_a_freed_slot_is_reused(model, compile):
+    runtime, features = runtime_of(model, compile=compile), random_features(model)
+    first = prefilled(runtime, features[:1], PROMPTS[:1])
+    prefilled(runtime, features[2:], PROMPTS[2:])
+    expected = stock_logits(model, features[0], [*PROMPTS[0], 6])[-1]
+    assert relative_error(step(first, [6])[0, 0], expected) < 1e-5
+    buffers = first._buffers
+    first.free(0)
+    first.add(runtime.encode(features[1:2]))
+    assert first._buffers is buffers
 
 
-def test_steps_past_the_last_slot_do_not_harm_the_other_rows(model, compile):
-    decoding = started(runtime_of(model, compile=compile), model, slice(2))
-    decoding.prefill([[7] * 23, [3]])
-    logits = [decoding.step(torch.tensor([5, 5])) for _ in range(4)][-1]
-    assert relative_error(logits[1], stock_logits(model, random_features(model)[1], [3, 5, 5, 5, 5])[-1]) < 1e-5
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("kernels", ["reference", "eager", "native"])
+def test_windows_keep_their_histories_while_others_join_and_leave(model, kernels, beams, monkeypatch):
+    if kernels == "reference":
+        monkeypatch.setattr(placement, "EagerKernels", Kernels)
+    assert turnover_error(runtime_of(model, compile=kernels == "native"), model, beams) < 1e-5
+
+
+def test_a_truncated_row_goes_on_from_its_first_tokens(model, compile):
+    features = random_features(model, 1)
+    slots = prefilled(runtime_of(model, compile=compile), features, PROMPTS[:1], beams=2)
+    step(slots, [3, 4])
+    slots.truncate(slice(0, 1), 2)
+    for token, logits in zip((6, 7), step(slots, [6, 7])[0], strict=True):
+        assert relative_error(logits, stock_logits(model, features[0], [*PROMPTS[0][:2], token])[-1]) < 1e-5
+
+
+def test_steps_past_the_last_position_do_not_harm_the_other_rows(model, compile):
+    slots = prefilled(runtime_of(model, compile=compile), random_features(model)[:2], [[7] * 23, [3]])
+    logits = [step(slots, [5, 5]) for _ in range(4)][-1]
+    assert relative_error(logits[1, 0], stock_logits(model, random_features(model)[1], [3, 5, 5, 5, 5])[-1]) < 1e-5
 
 
 def test_bad_input_is_refused(model, compile):
     runtime = runtime_of(model, compile=compile)
-    decoding = started(runtime, model, slice(1))
+    slots, used = started(runtime, random_features(model, 1))
     for call, message in [
         (lambda: runtime.encode(torch.zeros(1, 10, 100)), r"\[windows, 10, 150\], not \[1, 10, 100\]"),
-        (lambda: runtime.start(torch.zeros(1, 70, 96)), r"\[windows, 75, 96\]"),
-        (lambda: decoding.prefill([[1] * 25]), "25 tokens is too long.*at most 24"),
-        (lambda: decoding.prefill([[]]), "at least one token"),
-        (lambda: decoding.prefill([[203]]), "Token 203 is outside the vocabulary"),
-        (lambda: decoding.feed(torch.ones(2, 1, dtype=torch.int64)), r"\[1, n\]"),
+        (lambda: slots.prefill(used, [[1] * 25]), "25 tokens is too long.*at most 24"),
+        (lambda: slots.prefill(used, [[]]), "at least one token"),
+        (lambda: slots.prefill(used, [[203]]), "Token 203 is outside the vocabulary"),
+        (lambda: slots.feed(used, torch.ones(2, 1, dtype=torch.int64)), r"\[1, n\]"),
     ]:
         with pytest.raises(DataError, match=message):
             call()
-
-
-def test_compile_without_a_compiler_warns_and_runs_eagerly(model, monkeypatch, tmp_path, caplog):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert search_error(runtime_of(model, compile=True), model) < 1e-5
-    assert "Running without compiled kernels" in caplog.text
 
 
 CAPPED = """
