@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import threading
 import wave
 
@@ -12,6 +13,22 @@ from shardwright.engine.search import Search
 from shardwright.engine.state import SearchState
 
 PATIENCE = 120  # Seconds after which a wait for another thread counts as a hang.
+# Greedy and sampled searches of one row share a batch. So do the beam searches, and the searches of three samples.
+MIXTURE = [
+    {},
+    {"timestamps": True},
+    {"temperature": 0.7, "seed": 3},
+    {"temperature": 1.0, "timestamps": True, "max_initial_timestamp": 0.1},
+    {"suppress_tokens": list(range(200)), "suppress_blank": False},
+    {"repetition_penalty": 0.4, "max_new_tokens": 14},
+    {"no_repeat_ngram_size": 1, "task": "translate", "check_every": 3},
+    {"beam_size": 3},
+    {"beam_size": 3, "timestamps": True, "patience": 2.0, "length_penalty": 0.3},
+    {"beam_size": 3, "repetition_penalty": 0.4, "no_repeat_ngram_size": 2, "max_new_tokens": 9},
+    {"temperature": 0.5, "best_of": 3},
+    {"temperature": 1.5, "best_of": 3, "timestamps": True},
+]
+PROMPTS = [("en", []), (None, [9, 8, 7]), ("fr", list(range(30, 49))), (None, []), ("de", [5])]
 
 
 class Windows(Request):
@@ -42,17 +59,27 @@ class Windows(Request):
             self.finish()
 
 
+def mixture(engine, features):
+    """Yield a new request for each of `MIXTURE`, with one window and one of `PROMPTS`."""
+    for options, window, prompt in zip(MIXTURE, itertools.cycle(features), itertools.cycle(PROMPTS)):
+        yield Windows(engine, window[None], [prompt], **options)
+
+
+def results_alone(engine, requests):
+    """The results of lazily made `requests`, each of which has the engine to itself."""
+    return [result for request in requests for result in finish(engine, request)]
+
+
 def finish(engine, *requests):
-    """Take steps until all of `requests` are done."""
+    """Take steps until all of `requests` have succeeded, and give their results."""
     engine._scheduler.wait(lambda: all(request.done for request in requests))
+    assert not any(request.error for request in requests)
+    return [result for request in requests for result in request.results]
 
 
 def decode(engine, features, prompts=None, **options):
     """The results of windows that have the engine to themselves."""
-    request = Windows(engine, features, prompts, **options)
-    finish(engine, request)
-    assert request.error is None
-    return request.results
+    return finish(engine, Windows(engine, features, prompts, **options))
 
 
 def begun(engine, slots, **options):

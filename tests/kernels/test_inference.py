@@ -1,12 +1,13 @@
 """Every CPU backend, at every instruction set that runs here, against the references in fp32."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from shardwright.kernels import eager
-from shardwright.kernels.inference import Kernels
+from shardwright.kernels.inference import Kernels, MergedKeys, split_heads
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 from tests.kernels.native.levels import LEVELS, native_kernels
 
@@ -126,6 +127,58 @@ def test_int8_attention_stays_near_the_reference_and_keeps_weak_positions(level,
     qkv = torch.zeros(1, positions, 3 * width)
     qkv[0, :, 0], qkv[0, 0, width], qkv[0, 128:, 2 * width] = width**0.5, 6.9, 1.0
     torch.testing.assert_close(kernels.attention(qkv, 1), REFERENCE.attention(qkv, 1), rtol=0.15, atol=1e-3)
+
+
+def biased_attention_error(kernels, positions, width):
+    """Of self-attention with log(size) on each key, from plain attention with each key repeated."""
+    sizes = torch.tensor([1, 1, 8, 1, 3])[torch.randint(5, (positions,))]
+    qkv = torch.randn(2, positions, 6 * width).to(kernels.activations)
+    expected = REFERENCE.attention(qkv.float().repeat_interleave(sizes, 1), 2)[:, sizes.cumsum(0) - 1]
+    return max(error(kernels.attention(qkv, 2, at_once, sizes.log()), expected) for at_once in (None, 50))
+
+
+def merged_cross_attention_error(kernels, lengths, width, positions=260, beams=3):
+    """The same for cross caches of mixed `lengths`, each filled over what a longer window left."""
+    cache = kernels.new_cross_cache(len(lengths), 2, positions, width, torch.device("cpu"))
+    kernels.fill_cross_cache(
+        torch.full((len(lengths), positions, 4 * width), torch.nan).to(kernels.activations), cache, 2
+    )
+    q = torch.randn(len(lengths), beams, 2, 2 * width).to(kernels.activations)
+    bias, expected = torch.full((len(lengths), positions), -torch.inf), []
+    for window, length in enumerate(lengths):
+        sizes = torch.tensor([1, 1, 8, 1, 3])[torch.randint(5, (length,))]
+        kv = torch.randn(1, length, 4 * width).to(kernels.activations)
+        kernels.fill_cross_cache(kv, cache[window : window + 1], 2)
+        bias[window, :length] = sizes.log()
+        repeated = split_heads(kv.float().repeat_interleave(sizes, 1), 2, 2)
+        expected.append(REFERENCE.cross_attention(q[window].float(), repeated, 2, int(sizes.sum()), torch.ones(1) > 0))
+    merged = MergedKeys(torch.tensor(lengths), bias)
+    ours = kernels.cross_attention(q.flatten(0, 1), cache, 2, positions, torch.ones(len(lengths)) > 0, merged)
+    return error(ours, torch.cat(expected))
+
+
+MERGED_ERRORS = [
+    *(partial(biased_attention_error, positions=n, width=width) for n, width in [(201, 64), (75, 5), (128, 80)]),
+    *(partial(merged_cross_attention_error, lengths=[129, 260, 1, 64, 37], width=width) for width in (64, 5)),
+]
+
+
+@pytest.mark.parametrize("measure", MERGED_ERRORS)
+def test_a_key_bias_equals_repeating_the_key(kernels, measure):
+    assert measure(kernels) < 2 * LIMITS[kernels.dtype]
+
+
+@pytest.mark.parametrize("measure", MERGED_ERRORS)
+def test_a_key_bias_equals_repeating_the_key_in_the_reference(dtype, measure):
+    torch.manual_seed(0)
+    assert measure(Kernels(dtype)) < 2 * LIMITS[dtype]
+
+
+@pytest.mark.parametrize("measure", MERGED_ERRORS)
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_key_bias_equals_repeating_the_key_in_int8_attention(level, measure):
+    torch.manual_seed(0)
+    assert measure(native_kernels(level, torch.float32, int8_attention=True)) < 5e-2
 
 
 def test_attention_survives_scores_far_apart(kernels):

@@ -4,9 +4,11 @@ import copy
 import functools
 
 import torch
+import torch.nn.functional as F
 from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 from shardwright.engine.runtime import Runtime, RuntimeOptions
+from shardwright.engine.runtime.padding import Grouping
 from shardwright.engine.runtime.shape import parts
 
 SIZES = {
@@ -23,6 +25,7 @@ SIZES = {
     "max_target_positions": 24,
 }
 PROMPTS = [[5, 9, 200, 7, 1], [3], [8, 202, 6]]
+EIGHTS = Grouping(margin=16, runs=(), size=8, tail=4)  # What `merged_states` spells out.
 
 
 def random_model(**changes):
@@ -40,13 +43,61 @@ def random_features(model, windows=3):
     return torch.randn(size, generator=torch.Generator().manual_seed(1))
 
 
+def padded_features(model, frames=(21, 150, 2)):
+    """Windows with that many frames of sound, and one constant frame after those."""
+    features = random_features(model, len(frames))
+    for window, count in zip(features, frames, strict=True):
+        window[:, count:] = -0.7
+    return features
+
+
 def runtime_of(model, **options):
     return Runtime.from_model(model, RuntimeOptions(**{"device": "cpu", "dtype": "fp32", **options}))
+
+
+def merging_runtime(model, **options):
+    runtime = runtime_of(model, merge_padding=True, **options)
+    runtime.grouping = EIGHTS
+    return runtime
 
 
 def stock_logits(model, features, tokens):
     """The logits after each of one window's tokens."""
     return model(input_features=features[None], decoder_input_ids=torch.tensor([tokens])).logits[0]
+
+
+def merged_states(model, features):
+    """One window's encoder states with merged padding, and the positions that each stands for, in plain torch."""
+    encoder = model.model.encoder
+    x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(features)))).T + encoder.embed_positions.weight
+    frames = features.shape[1]
+    while frames and torch.equal(features[:, frames - 1], features[:, -1]):
+        frames -= 1
+    kept = -(-frames // 2) + 16
+    groups, spare = divmod(len(x) - kept - 4, 8)
+    sizes = [1] * kept + [spare] * (spare > 0) + [8] * groups + [1] * 4 if groups > 0 else [1] * len(x)
+    x = torch.stack([group.mean(0) for group in x.split(sizes)])
+    sizes = torch.tensor(sizes)
+    for layer in encoder.layers:
+        block, normed = layer.self_attn, layer.self_attn_layer_norm(x)
+        projections = (block.q_proj, block.k_proj, block.v_proj)
+        q, k, v = (project(normed).unflatten(1, (block.num_heads, -1)).transpose(0, 1) for project in projections)
+        weights = (q @ k.mT / q.shape[2] ** 0.5 + sizes.log()).softmax(2)
+        x = x + block.out_proj((weights @ v).transpose(0, 1).flatten(1))
+        x = x + layer.fc2(F.gelu(layer.fc1(layer.final_layer_norm(x))))
+    return encoder.layer_norm(x), sizes
+
+
+def repeated_states(model, features):
+    """`merged_states` with each state repeated, so that a decoder that knows no merging can attend to them."""
+    states, sizes = merged_states(model, features)
+    return states.repeat_interleave(sizes, 0)
+
+
+def merged_logits(model, features, tokens):
+    """As `stock_logits`, with merged padding."""
+    encoded = (repeated_states(model, features)[None],)
+    return model(encoder_outputs=encoded, decoder_input_ids=torch.tensor([tokens])).logits[0]
 
 
 def relative_error(ours, theirs):

@@ -9,13 +9,28 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardwright.engine.runtime import RuntimeOptions, placement, workspace
+from shardwright.engine.runtime import RuntimeOptions, placement
 from shardwright.engine.runtime.export import write_export
 from shardwright.engine.runtime.graphs import bucket_size
+from shardwright.engine.runtime.loading import Source
 from shardwright.engine.runtime.runtime import Runtime
 from shardwright.engine.runtime.shape import parts
 from shardwright.kernels.inference import Kernels
-from tests.engine.runtime.models import PROMPTS, random_features, rounded_model, runtime_of, search_error
+from tests.engine.requests import decode, finish, mixture, same_results
+from tests.engine.runtime.models import (
+    EIGHTS,
+    PROMPTS,
+    merged_logits,
+    merging_runtime,
+    padded_features,
+    random_features,
+    rounded_model,
+    runtime_of,
+    search_error,
+    started,
+    turnover_error,
+)
+from tests.engine.toy import toy_engine, toy_model
 
 
 class Recorder(TorchDispatchMode):
@@ -75,50 +90,67 @@ class CudaIndexing(TorchFunctionMode):
         return result
 
 
-def search(runtime, model, windows, beams):
-    """Tokens chosen through `advance`, with beams that swap places at every step."""
-    decoding = runtime.start(runtime.encode(random_features(model, 3)[:windows]))
-    decoding.prefill(PROMPTS[:windows], beams)
-    rows = torch.arange(windows * beams, device=runtime.device)
-    chosen, step = rows.new_zeros(6, len(rows)), rows.new_zeros(1)
-
-    def choose(logits):
-        tokens = (logits.argmax(1) + rows + step) % 200
-        chosen.index_copy_(0, step, tokens[None])
-        step.add_(1)
-        return tokens, rows // beams * beams + (rows + 1) % beams
-
-    decoding.advance(choose, 2)
-    decoding.advance(choose, 4)
-    return chosen.tolist()
+def choose(slots, count=1):
+    """Steps whose tokens and parents are chosen on the device."""
+    for _ in range(count):
+        tokens = slots.step().argmax(2)
+        slots.tokens[slots.stepped] = tokens
+        slots.reorder(slots.stepped, tokens % slots.beams)
 
 
-SEARCHES = [(3, 1), (1, 1), (3, 2), (2, 3), (3, 1), (3, 2)]
+def mixed_results(engine):
+    """Searches of all kinds, on windows of four lengths, that join and leave in turn."""
+    return finish(engine, *mixture(engine, padded_features(toy_model(), (40, 300, 120, 7))))
+
+
+@pytest.fixture
+def record(monkeypatch):
+    """Makes a CPU runtime take a GPU's path: the reference kernels, padded buckets and graphs."""
+    monkeypatch.setattr(placement, "EagerKernels", Kernels)
+    monkeypatch.setattr("shardwright.engine.runtime.slots.CudaGraphs", RecordedGraphs)
+
+    def graphed(runtime):
+        assert type(runtime.decoder.kernels) is Kernels
+        runtime._graphed = True
+        return runtime
+
+    return graphed
 
 
 def test_buckets_waste_less_than_eight_windows():
     assert [bucket_size(windows) for windows in (1, 2, 3, 5, 8, 9, 32, 33)] == [1, 2, 4, 8, 8, 16, 32, 40]
 
 
-def test_recorded_steps_and_choices_in_padded_buckets_give_the_eager_tokens(model, monkeypatch):
-    plain = runtime_of(model)
-    monkeypatch.setattr(placement, "EagerKernels", Kernels)
-    monkeypatch.setattr(workspace, "CudaGraphs", RecordedGraphs)
-    recorded = runtime_of(model)
-    recorded._graphed = True
-    for windows, beams in SEARCHES:
-        assert search(recorded, model, windows, beams) == search(plain, model, windows, beams)
-    graphs = recorded._idle[0].graphs
-    before = graphs.count
-    search(recorded, model, 3, 2)
-    assert graphs.count == before + 1, "a bucket's step is recorded once, and a chooser once a search"
-    assert search_error(recorded, model, 2) < 1e-5
+@pytest.mark.parametrize("merge_padding", [False, True])
+def test_recorded_steps_and_choices_in_padded_buckets_give_the_eager_tokens(record, merge_padding):
+    plain, recorded = (toy_engine(compile=False, merge_padding=merge_padding) for _ in range(2))
+    record(recorded._runtime)
+    assert same_results(mixed_results(recorded), mixed_results(plain))
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_a_buckets_step_and_its_chooser_are_recorded_once(record):
+    engine, features = toy_engine(compile=False), random_features(toy_model())
+    record(engine._runtime)
+    expected = decode(engine, features, beam_size=2)
+    decode(engine, features, beam_size=2)  # The buffers no longer grow.
+    (batch,) = engine._scheduler._batches.values()
+    assert same_results(decode(engine, features, beam_size=2), expected)
+    assert batch._slots.graphs.count == 2 * len([1, 2, 4])
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_recorded_steps_give_the_stock_logits_and_with_merged_padding_the_recipes(model, record, beams):
+    assert turnover_error(record(runtime_of(model, compile=False)), model, beams) < 1e-5
+    merging = record(merging_runtime(model, compile=False))
+    assert turnover_error(merging, model, beams, padded_features(model), merged_logits) < 1e-5
+
+
+@pytest.mark.parametrize(("quantize", "merging"), [(None, False), (None, True), ("int8", True), ("int4", False)])
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, quantize, beams):
-    source, cuda = runtime_of(model, dtype="fp16", quantize=quantize), torch.device("cuda", 0)
+def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, quantize, merging, beams, monkeypatch):
+    source, cuda = runtime_of(model, dtype="fp16", quantize=quantize, merge_padding=merging), torch.device("cuda", 0)
+    # The one value that the host reads, once for each window.
+    monkeypatch.setattr("shardwright.engine.runtime.runtime.sound_positions", lambda features: [9, 9, 75])
     sides = {"encoder": source.encoder, "decoder": source.decoder}
 
     def read(part):
@@ -134,15 +166,17 @@ def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, q
         def fake(tensor):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=cuda)
 
-        runtime = Runtime(source.shape, lambda part: held[part].map(fake), options)
+        runtime = Runtime(Source(source.shape, lambda part: held[part].map(fake), options))
+        runtime.grouping = runtime.grouping and EIGHTS
         encoded = runtime.encode(fake(random_features(model)))
-        assert (runtime.encoder.weights["conv1"].data.device, encoded.device) == (options.encoder_device, cuda)
-        decoding = runtime.start(encoded)
-        decoding.reset(beams)
-        rows, traces = torch.zeros(3 * beams, dtype=torch.int64, device=cuda), []
+        assert runtime.encoder.weights["conv1"].data.device == options.encoder_device
+        assert {window.states.device for window in encoded} == {cuda}
+        assert [len(window.states) for window in encoded] == ([35, 35, 75] if merging else [75] * 3)
+        slots, traces = runtime.slots(beams), []
+        slots.add(encoded)
         for _ in range(3):
             with Recorder() as recorder:
-                decoding.advance(lambda logits: (logits.argmax(1), rows))
+                choose(slots)
             tensors = [x for call in recorder.calls for x in tree_leaves(call) if isinstance(x, torch.Tensor)]
             copies = [call for call in recorder.calls if call[2].get("device", cuda) != cuda]
             assert len(tensors) > 100 and not copies
@@ -159,15 +193,28 @@ def test_the_gpu_gives_the_stock_logits(model, dtype, limit, cuda_graphs):
 
 
 @pytest.mark.gpu
-def test_graphs_give_the_eager_tokens_and_a_step_never_waits(model):
-    graphed, plain = (runtime_of(model, device="cuda", cuda_graphs=on) for on in (True, False))
-    for windows, beams in SEARCHES:
-        assert search(graphed, model, windows, beams) == search(plain, model, windows, beams)
-    decoding = graphed.start(graphed.encode(random_features(model)))
-    decoding.prefill(PROMPTS)
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_the_gpu_gives_the_recipes_logits_with_merged_padding(model, cuda_graphs):
+    runtime = merging_runtime(model, device="cuda", cuda_graphs=cuda_graphs)
+    assert turnover_error(runtime, model, 2, padded_features(model), merged_logits) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("merge_padding", [False, True])
+def test_graphs_give_the_eager_tokens(merge_padding):
+    graphed, plain = (toy_engine(device="cuda", cuda_graphs=on, merge_padding=merge_padding) for on in (True, False))
+    assert same_results(mixed_results(graphed), mixed_results(plain))
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_a_step_never_waits(model):
+    slots, used = started(merging_runtime(model, device="cuda"), padded_features(model), beams=2)
+    slots.prefill(used, PROMPTS)
+    choose(slots)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        decoding.advance(lambda logits: (logits.argmax(1), None), 5)
+        choose(slots, 5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -176,7 +223,7 @@ def test_graphs_give_the_eager_tokens_and_a_step_never_waits(model):
 @pytest.mark.parametrize(("device", "encoder_device"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_the_encoders_output_lands_on_the_decoders_device(model, device, encoder_device):
     runtime = runtime_of(model, device=device, encoder_device=encoder_device)
-    assert runtime.encode(random_features(model)).device.type == device
+    assert runtime.encode(random_features(model))[0].states.device.type == device
     assert search_error(runtime, model, 2) < 1e-4
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from shardwright.kernels.inference import Kernels
+from shardwright.kernels.inference import Kernels, MergedKeys
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 
 # Of the relative L2 error from an fp32 reference on the same inputs: a few roundings to the type.
@@ -84,14 +84,37 @@ def cross_attention(device, dtype, beams, count, split, windows=3, width=24, hea
     return error(ours, expected)
 
 
-def search(device, dtype, beams):
-    """A whole model, against transformers."""
-    from tests.engine.runtime.models import random_model, runtime_of, search_error
+def merged_cross_attention(device, dtype, beams, split, lengths=(70, 150, 1, 64), width=24, heads=2, positions=150):
+    """A key's bias against repeating the key, in caches that are filled to different lengths."""
+    from shardwright.kernels.gpu import attention
 
-    model = random_model(encoder_layers=1, decoder_layers=1, max_source_positions=20)
+    random, active = _random(dtype), torch.ones(len(lengths), dtype=torch.bool)
+    q, cache = random(len(lengths) * beams, 1, heads * width), random(len(lengths), 2, heads, positions, width)
+    sizes = torch.randint(1, 9, (len(lengths), positions), generator=torch.Generator().manual_seed(1))
+    expected = []
+    for window, length in enumerate(lengths):
+        sizes[window, length:] = 0
+        repeated = cache[window : window + 1].float().repeat_interleave(sizes[window], 3)
+        queries = q[window * beams : (window + 1) * beams].float()
+        expected.append(REFERENCE.cross_attention(queries, repeated, heads, repeated.shape[3], active[:1]))
+        cache[window, :, :, length:] = torch.nan  # Reading past its length would show.
+    merged = MergedKeys(torch.tensor(lengths, device=device), sizes.log().to(device))
+    with mock.patch.object(attention, "_BUSY_PROGRAMS", 256 if split else 1):
+        ours = kernels(dtype).cross_attention(
+            q.to(device), cache.to(device), heads, positions, active.to(device), merged
+        )
+    return error(ours, torch.cat(expected))
+
+
+def search(device, dtype, beams, merged=False):
+    """A whole model, against transformers or, with merged padding, against its recipe."""
+    from tests.engine.runtime import models
+
+    model = models.random_model(encoder_layers=1, decoder_layers=1, max_source_positions=40 if merged else 20)
     with mock.patch("shardwright.engine.runtime.runtime.choose_kernels", return_value=kernels(dtype)):
-        runtime = runtime_of(model, device=device, dtype=dtype)
-    return search_error(runtime, model, beams, steps=3) / 5  # Errors add up over the layers.
+        runtime = (models.merging_runtime if merged else models.runtime_of)(model, device=device, dtype=dtype)
+    padded = (models.padded_features(model), models.merged_logits) if merged else ()
+    return models.search_error(runtime, model, beams, 3, *padded) / 5  # Errors add up over the layers.
 
 
 def compiled_for_sm90(check, dtype, arguments):

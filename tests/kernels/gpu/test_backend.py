@@ -21,7 +21,9 @@ CASES = [
     (checks.self_attention, (4, (0, 62), False)),
     (checks.self_attention, (2, (9, 9), True)),
     *((checks.cross_attention, (*shape, split)) for shape in ((1, 1), (5, 4)) for split in (False, True)),
+    *((checks.merged_cross_attention, (beams, split)) for beams in (1, 5) for split in (False, True)),
     (checks.search, (2,)),
+    (checks.search, (1, True)),
 ]
 # At large-v3's sizes.
 LARGE = [
@@ -36,6 +38,7 @@ LARGE = [
     (checks.self_attention, (4, (0,), False, 64, 20, 448)),
     (checks.cross_attention, (5, 1, True, 1, 64, 20, 1500)),
     (checks.cross_attention, (1, 1, False, 3, 64, 20, 1500)),
+    (checks.merged_cross_attention, (5, True, (540, 1500), 64, 20, 1500)),
 ]
 
 

@@ -1,0 +1,207 @@
+"""Merged padding, against a statement of it in plain torch."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardwright.engine.runtime import Encoded, Runtime, RuntimeOptions, padding, placement
+from shardwright.engine.runtime.export import write_export
+from shardwright.engine.runtime.padding import CAREFUL, Grouping, grouping_for, sound_positions
+from shardwright.kernels.inference import Kernels
+from shardwright.speech.features import log_mel
+from tests.engine.runtime.models import (
+    EIGHTS,
+    PROMPTS,
+    fed,
+    merged_logits,
+    merged_states,
+    merging_runtime,
+    padded_features,
+    random_features,
+    relative_error,
+    repeated_states,
+    rounded_model,
+    runtime_of,
+    search_error,
+    started,
+    step,
+    turnover_error,
+)
+from tests.engine.toy import outline, toy_audio, toy_engine, toy_model
+from tests.ranks import run_ranks
+
+SIZES = st.integers(1, 64)
+RUNS = st.lists(st.tuples(st.integers(0, 40), SIZES), max_size=4).map(tuple)
+SHIPPED = [CAREFUL, *padding._MEASURED.values()]
+GROUPINGS = st.builds(Grouping, st.integers(3, 100), RUNS, SIZES, st.integers(1, 8))
+
+
+def check_groups(grouping, sound, positions):
+    groups = grouping.groups(sound, positions)
+    if groups is None:
+        assert positions - sound - grouping.margin - grouping.tail < grouping.size
+        return
+    sizes = groups.sizes(torch.device("cpu")).tolist()
+    assert sum(sizes) == positions and min(sizes) >= 1
+    assert {*sizes[: sound + grouping.margin], *sizes[-grouping.tail :]} == {1}
+
+
+@given(GROUPINGS, st.integers(1, 1500), st.floats(0, 1))
+def test_groups_cover_the_window_exactly_and_leave_the_sound_and_the_edge_single(grouping, positions, share):
+    check_groups(grouping, round(share * positions), positions)
+
+
+def test_every_shipped_grouping_covers_the_window_at_every_length():
+    for grouping in SHIPPED:
+        assert grouping.margin >= 3 and grouping.tail >= 1
+        for sound in range(1501):
+            check_groups(grouping, sound, 1500)
+
+
+def test_groups_follow_their_runs_from_the_sound_outwards():
+    groups = Grouping(margin=3, runs=((2, 2), (1, 4)), size=8, tail=2).groups(5, 37)
+    assert groups.sizes(torch.device("cpu")).tolist() == [1] * 8 + [3, 2, 2, 4, 8, 8] + [1] * 2
+
+
+def test_an_unknown_shape_gets_the_careful_grouping(model):
+    assert grouping_for(runtime_of(model).shape) == CAREFUL
+
+
+def test_sound_lasts_until_the_frames_stop_changing(model):
+    features = padded_features(model, (0, 1, 2, 3, 149, 150, 60))
+    features[6, :, 10:50] = features[6, :, -1:]  # A silence within the sound is not padding.
+    assert sound_positions(features) == [0, 1, 1, 2, 75, 75, 30]
+    assert sound_positions(log_mel(torch.from_numpy(toy_audio(7)), 80)[None]) == [351]
+
+
+@pytest.mark.parametrize("options", [{}, {"attention_slice": 7}], ids=str)
+def test_the_merged_encoder_follows_the_recipe(model, compile, options):
+    features = padded_features(model, (0, 1, 14, 21, 21, 22, 94, 95, 150))
+    encoded = merging_runtime(model, compile=compile, **options).encode(features)
+    assert [window.sizes is None for window in encoded] == [False] * 7 + [True] * 2
+    for window, ours in zip(features, encoded, strict=True):
+        states, sizes = merged_states(model, window)
+        assert ours.sizes is None or ours.sizes.tolist() == sizes.tolist()
+        assert max(map(relative_error, ours.states, states)) < 1e-5
+
+
+def test_the_least_margin_and_tail_give_what_the_full_window_gives_with_groups_of_one(model, compile):
+    features = padded_features(model, (0, 1, 2, 21, 22))
+    runtime = merging_runtime(model, compile=compile)
+    runtime.grouping = Grouping(margin=3, runs=(), size=1, tail=1)
+    for ours, theirs in zip(runtime.encode(features), model.model.encoder(features)[0], strict=True):
+        assert ours.sizes is not None and max(map(relative_error, ours.states, theirs)) < 1e-5
+
+
+def test_a_full_window_is_left_as_it_is(model, compile):
+    features, tokens = random_features(model), torch.tensor([[4, 9, 2]] * 3)
+    merged, plain = (fed(make(model, compile=compile), features, tokens)[0] for make in (merging_runtime, runtime_of))
+    assert relative_error(merged, plain) < 1e-6
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("kernels", ["reference", "eager", "native"])
+def test_windows_of_mixed_lengths_join_and_leave_with_the_recipes_logits(model, kernels, beams, monkeypatch):
+    if kernels == "reference":
+        monkeypatch.setattr(placement, "EagerKernels", Kernels)
+    runtime = merging_runtime(model, compile=kernels == "native")
+    assert turnover_error(runtime, model, beams, padded_features(model), merged_logits) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bf16"}, {"quantize": "int8"}, {"quantize": "int4"}], ids=str)
+def test_rounded_models_stay_near_the_recipe(model, compile, options):
+    runtime = merging_runtime(model, compile=compile, **options)
+    oracle = rounded_model(model, runtime) if "quantize" in options else model
+    assert search_error(runtime, oracle, 2, 3, padded_features(model), merged_logits) < 3e-2
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16"}, {"quantize": "int8"}], ids=str)
+def test_each_length_is_the_same_alone_and_in_a_mixed_batch_in_slots_that_held_nan(model, compile, options):
+    runtime, features = merging_runtime(model, compile=compile, **options), padded_features(model)
+
+    def logits(slots, windows):
+        slots.prefill(slots.add(runtime.encode(features[windows])), PROMPTS[windows])
+        return step(slots, [4] * len(slots))
+
+    used, _ = started(runtime, features * torch.nan)
+    for _ in features:
+        used.free(0)
+    for window, together in enumerate(logits(used, slice(None))):
+        (alone,) = logits(runtime.slots(), slice(window, window + 1))
+        assert relative_error(together, alone) <= (0 if compile else 2e-2 if options else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "merged"),
+    [
+        ({}, False),
+        ({"dtype": "bf16"}, False),
+        ({"quantize": "int8"}, True),
+        ({"quantize": "int4"}, True),
+        ({"merge_padding": True}, True),
+        ({"quantize": "int8", "merge_padding": False}, False),
+    ],
+    ids=str,
+)
+def test_merging_is_on_for_quantised_weights_alone_unless_it_is_set(model, options, merged):
+    (window,) = runtime_of(model, **options).encode(padded_features(model, [2]))
+    assert (len(window.states) < 75) == merged
+
+
+def test_a_quantised_export_merges_unless_told_not_to(model, tmp_path):
+    write_export(runtime_of(model, quantize="int8"), tmp_path)
+    for setting, merged in [(None, True), (False, False)]:
+        runtime = Runtime.load(tmp_path, RuntimeOptions(device="cpu", merge_padding=setting))
+        assert (len(runtime.encode(padded_features(model, [2]))[0].states) < 75) == merged
+
+
+def merging_engine(model, **keywords):
+    engine = toy_engine(model, merge_padding=True, **keywords)
+    engine._runtime.grouping = EIGHTS
+    return engine
+
+
+def recipe_engine(model):
+    """An engine that knows no merging, and is handed the recipe's states, each repeated."""
+    engine = toy_engine(model, tp=1)
+    engine._runtime.encode = lambda features: [Encoded(repeated_states(model, window)) for window in features]
+    return engine
+
+
+CLIPS = [toy_audio(seconds, seed) for seed, seconds in enumerate([0.4, 1.5, 4, 2.9, 1])]
+
+
+def transcribed(engine, **options):
+    return list(engine.transcribe_many(CLIPS, **{"temperature": 0, "word_timestamps": True, **options}))
+
+
+@pytest.mark.parametrize("options", [{}, {"beam_size": 3}, {"temperature": 0.5, "best_of": 2}], ids=str)
+def test_tokens_languages_and_word_times_are_those_of_the_recipe(compile, options):
+    model = toy_model()
+    ours = transcribed(merging_engine(model, compile=compile), **options)
+    theirs = transcribed(recipe_engine(model), **options)
+    assert list(map(outline, ours)) == list(map(outline, theirs))
+    assert sum(len(segment.words) for transcript in ours for segment in transcript.segments) > len(CLIPS)
+    shares = [transcript.language_probability for transcript in theirs]
+    assert [transcript.language_probability for transcript in ours] == pytest.approx(shares, abs=1e-4)
+
+
+def test_the_transformers_view_gives_the_recipes_states_and_logits():
+    model, tokens = toy_model(), [4, 9, 2]
+    adapter, features = merging_engine(model).as_transformers(), padded_features(model, (21, 300))
+    output = adapter(features, decoder_input_ids=torch.tensor([tokens] * 2))
+    for window, states, logits in zip(features, output.encoder_last_hidden_state, output.logits, strict=True):
+        assert relative_error(states, repeated_states(model, window)) < 1e-5
+        assert relative_error(logits, merged_logits(model, window, tokens)) < 1e-5
+
+
+def _split_over_ranks():
+    model = toy_model()
+    engines = (merging_engine(model, tp=2), recipe_engine(model))
+    return [list(map(outline, transcribed(engine, beam_size=2))) for engine in engines]
+
+
+def test_two_ranks_give_the_recipes_tokens_languages_and_word_times():
+    for ours, theirs in run_ranks(2, _split_over_ranks):
+        assert ours == theirs
