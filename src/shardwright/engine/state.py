@@ -61,8 +61,10 @@ class SearchState(Table):
         def new(dtype: torch.dtype, *size: int) -> Tensor:
             return torch.zeros(slots, *size, dtype=dtype, device=device)
 
+        suppressed = new(torch.float32, len(PHASES), padded_size(vocabulary_size))
+        suppressed[..., vocabulary_size:] = -torch.inf  # A graph's idle slots choose too, and the next step reads that.
         return cls(
-            suppressed=new(torch.float32, len(PHASES), padded_size(vocabulary_size)),
+            suppressed=suppressed,
             timestamps=new(torch.bool, 1),
             min_end_timestamp=new(torch.int64, 1),
             repetition_penalty=new(torch.float32, 1, 1).fill_(1),

@@ -128,6 +128,14 @@ def test_recorded_steps_and_choices_in_padded_buckets_give_the_eager_tokens(reco
     assert same_results(mixed_results(recorded), mixed_results(plain))
 
 
+def test_the_idle_slots_of_a_bucket_choose_real_tokens_when_every_logit_is_negative(record):
+    model = toy_model()
+    model.proj_out.weight[:, 0] -= 100  # The weight of its constant unit.
+    plain, recorded = (toy_engine(model, compile=False) for _ in range(2))
+    record(recorded._runtime)
+    assert same_results(*(decode(engine, random_features(model)) for engine in (recorded, plain)))
+
+
 def test_a_buckets_step_and_its_chooser_are_recorded_once(record):
     engine, features = toy_engine(compile=False), random_features(toy_model())
     record(engine._runtime)
