@@ -156,6 +156,18 @@ def test_a_quantised_export_merges_unless_told_not_to(model, tmp_path):
         assert (len(runtime.encode(padded_features(model, [2]))[0].states) < 75) == merged
 
 
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16], ids=str)
+def test_torchs_default_type_changes_no_logit(model, compile, default):
+    features, tokens = padded_features(model), torch.tensor([[4, 9, 2]] * 3)
+    expected, _ = fed(merging_runtime(model, compile=compile), features, tokens)
+    torch.set_default_dtype(default)
+    try:
+        logits, _ = fed(merging_runtime(model, compile=compile), features, tokens)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(logits, expected)
+
+
 def merging_engine(model, **keywords):
     engine = toy_engine(model, merge_padding=True, **keywords)
     engine._runtime.grouping = EIGHTS

@@ -83,7 +83,7 @@ class Encoder(_Side):
         sums = self._summed_positions[sizes.cumsum(0)[groups.head - 1 : -groups.tail] - 1]
         means = (sums.diff(dim=0) / merged[:, None]).to(x.dtype)
         parts = [head + table[: groups.head], head[:, -1:] + means, tail + table[-groups.tail :]]
-        return torch.cat(parts, 1), sizes.log()
+        return torch.cat(parts, 1), sizes.float().log()
 
     @functools.cached_property
     def _summed_positions(self) -> Tensor:

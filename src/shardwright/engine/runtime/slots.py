@@ -53,7 +53,7 @@ class _Buffers:
         self.rows = _Rows(
             active=torch.zeros(capacity, dtype=torch.bool, device=device),
             audio_lengths=integers().fill_(1),
-            key_bias=torch.zeros(capacity, shape.audio_positions, device=device),
+            key_bias=torch.zeros(capacity, shape.audio_positions, dtype=torch.float32, device=device),
             tokens=integers(beams),
             starts=integers(beams),
             origins=integers(beams, shape.text_positions),
@@ -117,7 +117,7 @@ class Slots:
             states, rows = window.states.to(self.device, self._decoder.kernels.activations), buffers.rows[slot]
             self._decoder.fill(states[None], [cache[slot : slot + 1] for cache in buffers.cross_kv])
             rows.audio_lengths.fill_(len(states))
-            rows.key_bias[: len(states)] = 0 if window.sizes is None else window.sizes.log()
+            rows.key_bias[: len(states)] = 0 if window.sizes is None else window.sizes.float().log()
             rows.key_bias[len(states) :] = -math.inf
         self._windows += windows
         if self._decoder.kernels.reads_unfilled_slots:
