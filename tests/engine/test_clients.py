@@ -65,6 +65,12 @@ def test_a_bad_input_fails_in_its_turn_and_spares_the_others():
         next(results)
 
 
+def test_none_in_place_of_a_recording_goes_to_on_error_like_any_bad_input():
+    failed = []
+    results = toy_engine().transcribe_many([None, RECORDINGS[1]], lambda source, _: failed.append(source), **QUICK)
+    assert [result and result.duration for result in results] == [None, 1] and failed == [None]
+
+
 def test_segments_are_reported_as_they_come_and_equal_the_result():
     seen = []
     transcript = toy_engine().transcribe(RECORDINGS[0], on_segment=seen.append, timestamps=False, mode="sequential")

@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 from torch import Tensor
@@ -166,8 +166,8 @@ class WhisperEngine:
                             on_progress(index, seconds)
                         case Finished(_, Transcript() as transcript):
                             yield transcript
-                        case Finished(source, AudioError() as error) if on_error and source is not None:
-                            on_error(source, error)
+                        case Finished(source, AudioError() as error) if on_error:
+                            on_error(cast(AudioSource, source), error)
                             yield None
                         case Finished(_, Exception() as error):
                             raise error
