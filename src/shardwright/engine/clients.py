@@ -104,7 +104,7 @@ def generate_tokens(scheduler: Scheduler, rules: Rules, windows: Sequence[tuple[
     for number, (features, language) in enumerate(windows):
         search = Search(
             rules=rules,
-            features=features.detach,
+            features=functools.partial(features.detach().to, rules.runtime.encoder_device),
             on_result=functools.partial(note, number),
             language=language,
             context=rules.initial_prompt,
