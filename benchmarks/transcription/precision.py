@@ -40,7 +40,7 @@ def accuracy(size: str, variants: list[str], clips: list[Clip]) -> None:
     oracle: list[tuple[list[int], torch.Tensor]] = []
     for variant in variants:
         engine = load(size, variant)
-        runtime, vocabulary = engine._runtime, engine._vocabulary
+        runtime, vocabulary = engine._runtime, engine._assets.vocabulary
         prompt, encode = vocabulary.prompt("en", "transcribe", False, []), runtime.encode
         texts, agreed, divergences = [], [], []
         for index, clip in enumerate(clips):
@@ -50,7 +50,8 @@ def accuracy(size: str, variants: list[str], clips: list[Clip]) -> None:
             (tokens,) = engine.generate(features, "en")
             texts.append(vocabulary.decode(tokens))
             fed = torch.tensor([prompt + (tokens if variant == variants[0] else oracle[index][0])])
-            ours = runtime.start(encoded).feed(fed)[0][0, len(prompt) - 1 :].log_softmax(1)
+            slots = runtime.slots()
+            ours = slots.feed(slots.add(encoded), fed)[0][0, len(prompt) - 1 :].log_softmax(1)
             if variant == variants[0]:
                 oracle.append((tokens, ours))
             theirs = oracle[index][1]
