@@ -118,7 +118,7 @@ def test_turbo_refuses_to_translate():
 
 def test_a_folder_without_a_tokenizer_says_what_to_add(tmp_path):
     toy_model().save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match="processor's save_pretrained"):
+    with pytest.raises(ModelError, match="save_pretrained of the processor"):
         WhisperEngine.from_pretrained(tmp_path)
 
 

@@ -32,36 +32,35 @@ from tests.engine.toy import outline, toy_audio, toy_engine, toy_model
 from tests.ranks import run_ranks
 
 SIZES = st.integers(1, 64)
-RUNS = st.lists(st.tuples(st.integers(0, 40), SIZES), max_size=4).map(tuple)
-SHIPPED = [CAREFUL, *padding._MEASURED.values()]
-GROUPINGS = st.builds(Grouping, st.integers(3, 100), RUNS, SIZES, st.integers(1, 8))
+
+
+def sizes_of(grouping, sound, positions):
+    groups = grouping.groups(sound, positions)
+    return groups and groups.sizes(torch.device("cpu")).tolist()
 
 
 def check_groups(grouping, sound, positions):
-    groups = grouping.groups(sound, positions)
-    if groups is None:
-        assert positions - sound - grouping.margin - grouping.tail < grouping.size
-        return
-    sizes = groups.sizes(torch.device("cpu")).tolist()
-    assert sum(sizes) == positions and min(sizes) >= 1
-    assert {*sizes[: sound + grouping.margin], *sizes[-grouping.tail :]} == {1}
+    if (sizes := sizes_of(grouping, sound, positions)) is None:
+        assert positions - sound - 16 - 4 < grouping.largest
+    else:
+        assert sum(sizes) == positions and min(sizes) >= 1 and max(sizes) <= grouping.largest
+        assert {*sizes[: sound + 16], *sizes[-4:]} == {1}
 
 
-@given(GROUPINGS, st.integers(1, 1500), st.floats(0, 1))
+@given(st.builds(Grouping, SIZES, SIZES, SIZES), st.integers(1, 1500), st.floats(0, 1))
 def test_groups_cover_the_window_exactly_and_leave_the_sound_and_the_edge_single(grouping, positions, share):
     check_groups(grouping, round(share * positions), positions)
 
 
 def test_every_shipped_grouping_covers_the_window_at_every_length():
-    for grouping in SHIPPED:
-        assert grouping.margin >= 3 and grouping.tail >= 1
+    for grouping in {CAREFUL, *padding._MEASURED.values()}:
         for sound in range(1501):
             check_groups(grouping, sound, 1500)
 
 
-def test_groups_follow_their_runs_from_the_sound_outwards():
-    groups = Grouping(margin=3, runs=((2, 2), (1, 4)), size=8, tail=2).groups(5, 37)
-    assert groups.sizes(torch.device("cpu")).tolist() == [1] * 8 + [3, 2, 2, 4, 8, 8] + [1] * 2
+def test_groups_grow_with_the_sound_between_their_limits():
+    grouping = Grouping(smallest=2, largest=8, sound_per_member=25)
+    assert [max(sizes_of(grouping, sound, 1500)) for sound in (0, 74, 75, 199, 200, 900)] == [2, 2, 3, 7, 8, 8]
 
 
 def test_an_unknown_shape_gets_the_careful_grouping(model):
@@ -86,10 +85,10 @@ def test_the_merged_encoder_follows_the_recipe(model, compile, options):
         assert max(map(relative_error, ours.states, states)) < 1e-5
 
 
-def test_the_least_margin_and_tail_give_what_the_full_window_gives_with_groups_of_one(model, compile):
+def test_groups_of_one_give_what_the_full_window_gives(model, compile):
     features = padded_features(model, (0, 1, 2, 21, 22))
     runtime = merging_runtime(model, compile=compile)
-    runtime.grouping = Grouping(margin=3, runs=(), size=1, tail=1)
+    runtime.grouping = Grouping(smallest=1, largest=1)
     for ours, theirs in zip(runtime.encode(features), model.model.encoder(features)[0], strict=True):
         assert ours.sizes is not None and max(map(relative_error, ours.states, theirs)) < 1e-5
 
