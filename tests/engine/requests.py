@@ -134,6 +134,18 @@ class Pipe:
         return self._bytes.read(size)
 
 
+class BrokenPipe(Pipe):
+    """It flows, and then fails in place of its end."""
+
+    def __init__(self, samples):
+        super().__init__(samples, flowing=True)
+
+    def read(self, size):
+        if size and self._bytes.tell() > 0.9 * len(self._bytes.getbuffer()):
+            raise OSError("the line went dead")
+        return super().read(size)
+
+
 class ReadOnDemand:
     """Stands in for `ReadAhead`, as a reader that is always ahead."""
 

@@ -9,7 +9,7 @@ import pytest
 
 from shardwright import AudioError, OptionError
 from shardwright.engine.batch import Batch
-from tests.engine.requests import PATIENCE, Pipe, readers_end, running
+from tests.engine.requests import PATIENCE, BrokenPipe, Pipe, readers_end, running
 from tests.engine.toy import outline, toy_audio, toy_engine
 
 RECORDINGS = [toy_audio(seconds, seed) for seed, seconds in enumerate([8, 1, 3.5, 0.3])]
@@ -63,6 +63,14 @@ def test_a_bad_input_fails_in_its_turn_and_spares_the_others():
     assert next(results).duration == 1
     with pytest.raises(AudioError, match=r"gone\.wav"):
         next(results)
+
+
+@pytest.mark.parametrize("mode", ["sequential", "chunked"])
+def test_a_source_that_fails_midway_gives_up_its_slots_and_spares_the_others(mode):
+    engine, options = toy_engine(), {**QUICK, "mode": mode}
+    broken, spared = engine.transcribe_many([BrokenPipe(toy_audio(30)), RECORDINGS[0]], lambda *_: None, **options)
+    assert broken is None and not running(engine)
+    assert outline(spared) == outline(engine.transcribe(RECORDINGS[0], **options))
 
 
 def test_none_in_place_of_a_recording_goes_to_on_error_like_any_bad_input():
@@ -173,9 +181,7 @@ def test_two_lazy_iterators_on_one_engine_can_be_read_in_turns():
 def test_segments_refuse_a_mistake_at_the_call_and_raise_damage_after_what_came_before_it():
     with pytest.raises(OptionError, match="beam_size"):
         toy_engine().segments(RECORDINGS[1], beam_size=0)
-    broken = toy_audio(9)
-    broken[-1] = float("nan")
-    segments = toy_engine().segments(broken, mode="sequential", **QUICK)
+    segments = toy_engine().segments(BrokenPipe(toy_audio(30)), mode="sequential", **QUICK)
     assert next(segments).start == 0
-    with pytest.raises(AudioError, match="NaN"):
+    with pytest.raises(AudioError, match="the line went dead"):
         list(segments)

@@ -107,10 +107,12 @@ def plain_search(model, states, prompt, options):
 )
 def test_a_batch_with_ragged_prompts_gives_what_a_plain_search_gives_for_each_window(model, engine, options):
     prompts, states = ragged_prompts(engine, options["timestamps"]), model.model.encoder(FEATURES)[0]
-    for window, result in enumerate(decode(engine, FEATURES, RAGGED, **options)):
+    engines = (engine, toy_engine(model, compile=False))  # Each has its own filters.
+    for window, results in enumerate(zip(*(decode(e, FEATURES, RAGGED, **options) for e in engines), strict=True)):
         tokens, total = plain_search(model, states[window], prompts[window], TranscribeOptions(**options))
-        assert result.tokens == tokens
-        assert result.avg_logprob == pytest.approx(total / (len(tokens) + 1), abs=1e-3)
+        for result in results:
+            assert result.tokens == tokens
+            assert result.avg_logprob == pytest.approx(total / (len(tokens) + 1), abs=1e-3)
 
 
 def test_the_toy_model_ends_at_many_lengths_and_pairs_timestamps(engine):
