@@ -1,7 +1,8 @@
 import pytest
 
+from shardwright.engine.runtime import padding
 from shardwright.kernels.processor import instruction_set
-from tests.engine.runtime.models import random_model
+from tests.engine.runtime.models import EIGHTS, random_model
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +15,9 @@ def compile(request):
     if request.param and instruction_set() is None:
         pytest.skip("the compiled kernels need AVX2")
     return request.param
+
+
+@pytest.fixture
+def eights(monkeypatch):
+    """A model that merges does so in groups of 8. The careful grouping would leave these short windows alone."""
+    monkeypatch.setattr(padding, "CAREFUL", EIGHTS)

@@ -25,7 +25,7 @@ SIZES = {
     "max_target_positions": 24,
 }
 PROMPTS = [[5, 9, 200, 7, 1], [3], [8, 202, 6]]
-EIGHTS = Grouping(smallest=8, largest=8)  # What `merged_states` spells out.
+EIGHTS = Grouping({0: 8})  # What `merged_states` spells out.
 
 
 def random_model(**changes):

@@ -18,7 +18,6 @@ from shardwright.engine.runtime.shape import parts
 from shardwright.kernels.inference import Kernels
 from tests.engine.requests import decode, finish, mixture, same_results
 from tests.engine.runtime.models import (
-    EIGHTS,
     PROMPTS,
     merged_logits,
     merging_runtime,
@@ -122,6 +121,7 @@ def test_buckets_waste_less_than_eight_windows():
 
 
 @pytest.mark.parametrize("merge_padding", [False, True])
+@pytest.mark.usefixtures("eights")
 def test_recorded_steps_and_choices_in_padded_buckets_give_the_eager_tokens(record, merge_padding):
     plain, recorded = (toy_engine(compile=False, merge_padding=merge_padding) for _ in range(2))
     record(recorded._runtime)
@@ -155,6 +155,7 @@ def test_recorded_steps_give_the_stock_logits_and_with_merged_padding_the_recipe
 
 @pytest.mark.parametrize(("quantize", "merging"), [(None, False), (None, True), ("int8", True), ("int4", False)])
 @pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.usefixtures("eights")
 def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, quantize, merging, beams, monkeypatch):
     source, cuda = runtime_of(model, dtype="fp16", quantize=quantize, merge_padding=merging), torch.device("cuda", 0)
     # The one value that the host reads, once for each window.
@@ -175,7 +176,6 @@ def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, q
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=cuda)
 
         runtime = Runtime(Source(source.shape, lambda part: held[part].map(fake), options))
-        runtime.grouping = runtime.grouping and EIGHTS
         encoded = runtime.encode(fake(random_features(model)))
         assert runtime.encoder.weights["conv1"].data.device == options.encoder_device
         assert {window.states.device for window in encoded} == {cuda}
@@ -209,6 +209,7 @@ def test_the_gpu_gives_the_recipes_logits_with_merged_padding(model, cuda_graphs
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("merge_padding", [False, True])
+@pytest.mark.usefixtures("eights")
 def test_graphs_give_the_eager_tokens(merge_padding):
     graphed, plain = (toy_engine(device="cuda", cuda_graphs=on, merge_padding=merge_padding) for on in (True, False))
     assert same_results(mixed_results(graphed), mixed_results(plain))

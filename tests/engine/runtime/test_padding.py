@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from shardwright.engine.runtime import Encoded, Runtime, RuntimeOptions, padding, placement
 from shardwright.engine.runtime.export import write_export
-from shardwright.engine.runtime.padding import CAREFUL, Grouping, grouping_for, sound_positions
+from shardwright.engine.runtime.padding import CAREFUL, Grouping, Groups, grouping_for, sound_positions
 from shardwright.kernels.inference import Kernels
 from shardwright.speech.features import log_mel
 from tests.engine.runtime.models import (
@@ -31,7 +31,7 @@ from tests.engine.runtime.models import (
 from tests.engine.toy import outline, toy_audio, toy_engine, toy_model
 from tests.ranks import run_ranks
 
-SIZES = st.integers(1, 64)
+GROUPINGS = st.builds(Grouping, st.dictionaries(st.integers(0, 400), st.integers(1, 64), max_size=4))
 
 
 def sizes_of(grouping, sound, positions):
@@ -40,27 +40,27 @@ def sizes_of(grouping, sound, positions):
 
 
 def check_groups(grouping, sound, positions):
-    if (sizes := sizes_of(grouping, sound, positions)) is None:
-        assert positions - sound - 16 - 4 < grouping.largest
-    else:
-        assert sum(sizes) == positions and min(sizes) >= 1 and max(sizes) <= grouping.largest
+    if (sizes := sizes_of(grouping, sound, positions)) is not None:
+        assert sum(sizes) == positions and min(sizes) >= 1 and max(sizes) in grouping.sizes.values()
         assert {*sizes[: sound + 16], *sizes[-4:]} == {1}
 
 
-@given(st.builds(Grouping, SIZES, SIZES, SIZES), st.integers(1, 1500), st.floats(0, 1))
+@given(GROUPINGS, st.integers(1, 1500), st.floats(0, 1))
 def test_groups_cover_the_window_exactly_and_leave_the_sound_and_the_edge_single(grouping, positions, share):
     check_groups(grouping, round(share * positions), positions)
 
 
 def test_every_shipped_grouping_covers_the_window_at_every_length():
-    for grouping in {CAREFUL, *padding._MEASURED.values()}:
+    for grouping in (CAREFUL, *padding._MEASURED.values()):
+        assert len(sizes_of(grouping, 350, 1500)) < 1000
         for sound in range(1501):
             check_groups(grouping, sound, 1500)
 
 
-def test_groups_grow_with_the_sound_between_their_limits():
-    grouping = Grouping(smallest=2, largest=8, sound_per_member=25)
-    assert [max(sizes_of(grouping, sound, 1500)) for sound in (0, 74, 75, 199, 200, 900)] == [2, 2, 3, 7, 8, 8]
+def test_groups_grow_with_the_sound_and_too_little_sound_or_padding_merges_nothing():
+    grouping = Grouping({10: 2, 75: 4, 150: 8})
+    assert [max(sizes_of(grouping, sound, 1500)) for sound in (10, 74, 75, 149, 150, 1472)] == [2, 2, 4, 4, 8, 8]
+    assert [sizes_of(grouping, sound, 1500) for sound in (9, 1473, 1500)] == [None] * 3
 
 
 def test_an_unknown_shape_gets_the_careful_grouping(model):
@@ -85,10 +85,10 @@ def test_the_merged_encoder_follows_the_recipe(model, compile, options):
         assert max(map(relative_error, ours.states, states)) < 1e-5
 
 
-def test_groups_of_one_give_what_the_full_window_gives(model, compile):
+def test_groups_of_one_give_what_the_full_window_gives(model, compile, monkeypatch):
     features = padded_features(model, (0, 1, 2, 21, 22))
     runtime = merging_runtime(model, compile=compile)
-    runtime.grouping = Grouping(smallest=1, largest=1)
+    monkeypatch.setattr(Grouping, "groups", lambda _, sound, n: Groups(sound + 3, (1,) * (n - sound - 4), 1))
     for ours, theirs in zip(runtime.encode(features), model.model.encoder(features)[0], strict=True):
         assert ours.sizes is not None and max(map(relative_error, ours.states, theirs)) < 1e-5
 
@@ -143,11 +143,13 @@ def test_each_length_is_the_same_alone_and_in_a_mixed_batch_in_slots_that_held_n
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("eights")
 def test_merging_is_on_for_quantised_weights_alone_unless_it_is_set(model, options, merged):
     (window,) = runtime_of(model, **options).encode(padded_features(model, [2]))
     assert (len(window.states) < 75) == merged
 
 
+@pytest.mark.usefixtures("eights")
 def test_a_quantised_export_merges_unless_told_not_to(model, tmp_path):
     write_export(runtime_of(model, quantize="int8"), tmp_path)
     for setting, merged in [(None, True), (False, False)]:
