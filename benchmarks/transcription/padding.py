@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import argparse
 import csv
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -120,8 +120,8 @@ def main() -> None:
     parser.add_argument("--groups", type=int, nargs="+", default=[])
     arguments = parser.parse_args()
     engine = sw.WhisperEngine.from_pretrained(arguments.size, "cpu", quantize="int8")
-    groupings = {f"Groups of {size}": Grouping({0: size}) for size in arguments.groups}
-    groupings = groupings or {"default": engine._runtime.grouping}
+    own = engine._runtime.grouping
+    groupings = {f"Groups of {size}": replace(own, sizes={0: size}) for size in arguments.groups} or {"default": own}
     columns = ["Positions", "KL with timestamps", "KL without", "Same language", "Word times within 0.1 s", "Targets"]
     print_header(f"whisper-{arguments.size}", "Grouping", *columns)
     for folder in arguments.speech:

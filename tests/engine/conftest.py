@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from shardwright import WhisperEngine
-from shardwright.engine import recording
+from shardwright.engine import feed
 from shardwright.engine.search import Result, Search
 from shardwright.speech.audio import load_audio
 from tests.engine.requests import ReadOnDemand
@@ -42,7 +42,7 @@ def spoken(example_speech):
 @pytest.fixture
 def instant_audio(monkeypatch):
     """Audio is there whenever it is asked for, so the order of the work does not depend on any thread."""
-    monkeypatch.setattr(recording, "ReadAhead", ReadOnDemand)
+    monkeypatch.setattr(feed, "ReadAhead", ReadOnDemand)
 
 
 @pytest.fixture

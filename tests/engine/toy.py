@@ -18,7 +18,7 @@ ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 SPACE = ALPHABET.index("Ġ")
 NON_SPEECH = [3, 5, *range(START, NO_TIMESTAMPS)]
 # What every transcription by a toy engine needs, because its audio is tones and not speech.
-TONE_OPTIONS = {}
+TONE_OPTIONS = {"vad_filter": False}
 
 
 def at(seconds):

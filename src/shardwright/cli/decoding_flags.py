@@ -5,12 +5,14 @@ from __future__ import annotations
 from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE_OR_NONE, Flag, Given, Group, Kind, list_of, or_none
 from shardwright.engine.options import TranscribeOptions, from_keywords
 from shardwright.errors import OptionError
-from shardwright.speech.languages import language_code
+from shardwright.speech.languages import possible_language
 
 _WIDTH = Kind("N", "a whole number", or_none(int, 1))
 _FACTOR = Kind("X", "a number", or_none(float, 1.0))
 _LIMIT = Kind("X|none", "a number, such as 0.5, or none", or_none(float))
-_LANGUAGE = Kind("NAME", "a language", lambda text: "auto" if text.lower() in ("none", "auto") else language_code(text))
+_LANGUAGE = Kind(
+    "NAME", "a language", lambda text: "auto" if text.lower() in ("none", "auto") else possible_language(text)
+)
 _CHANNELS = Kind("mix|split", "mix or split", str.lower)
 _SECONDS = Kind("S,S,...", "seconds, such as 30,90", list_of(float))
 _TOKENS = Kind("ID,ID,...", "token ids, such as -1,13", list_of(int))
@@ -28,6 +30,7 @@ RECORDING = Group(
     Flag("clip_timestamps", _SECONDS, "Only these parts: start,end,..."),
     Flag("channels", _CHANNELS, "Mix the channels, or transcribe each alone and label its text."),
     Flag("track", WHOLE_OR_NONE, "Which sound track, from 0. Default: the one that the file flags as its default."),
+    Flag("sample_rate", WHOLE_OR_NONE, "With --live: standard input is raw 16-bit mono samples at this rate."),
     Flag("allow_damage", SWITCH, "Go on past a damaged stretch, with a warning."),
     Flag("vad_filter", SWITCH, "Skip sound with no voice unheard, or never. Default: Whisper checks it if loud."),
     Flag("energy_gate", SWITCH, "Keep silence from the model."),

@@ -34,7 +34,7 @@ def export(
 ) -> None:
     """Write a Whisper model as one folder that starts fast, offline and with no compiler."""
     from shardwright.engine.engine import WhisperEngine
-    from shardwright.engine.runtime.export import require_free
+    from shardwright.engine.runtime.staging import require_free
 
     folder = expand_home(folder)
     require_free(folder)

@@ -12,7 +12,7 @@ from shardwright.engine.decoders import BeamSearchDecoder, GreedyDecoder, Sampli
 from shardwright.engine.filters import FILTERS, Filters, LogitFilter, RepetitionRules
 from shardwright.engine.fused_filters import FusedFilters
 from shardwright.engine.runtime import Runtime
-from shardwright.engine.search import Result, Search
+from shardwright.engine.search import Result, Search, likeliest
 from shardwright.engine.state import SearchState
 from shardwright.engine.vocabulary import Vocabulary
 from shardwright.kernels.native.backend import NativeKernels
@@ -66,11 +66,11 @@ class Batch:
     def _detect_languages(self, slots: slice) -> None:
         searches, languages = self.searches[slots], self._vocabulary.languages
         (logits,) = self._slots.prefill(slots, [[self._vocabulary.start]] * len(searches))
-        shares, likeliest = logits[:, list(languages.values())].softmax(1).max(1)
-        for search, best, share in zip(searches, likeliest.tolist(), shares.tolist(), strict=True):
+        for search, shares in zip(searches, logits[:, list(languages.values())].softmax(1).tolist(), strict=True):
             if search.language is None:
-                search.language = list(languages)[best]
-                search.on_language(search.language, share)
+                probabilities = dict(zip(languages, shares, strict=True))
+                search.language = likeliest(probabilities)
+                search.on_language(probabilities)
 
     def step(self) -> list[int]:
         """Choose a token for each row, or a few on a GPU. Gives the slots that have finished, the last one first."""

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from shardwright.engine.feed import Cut
+from shardwright.engine.language import detections, likeliest_languages, phrase_windows
 from shardwright.engine.passage import Passage
-from shardwright.engine.search import Reread, Result, Rules, Search
+from shardwright.engine.search import Probabilities, Reread, Result, Rules, Search, likeliest
 from shardwright.engine.words import add_words
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.languages import UNSPACED
 from shardwright.speech.transcript import Segment
+from shardwright.speech.voice import MARGIN
 from shardwright.speech.windows import Window, WindowCutter
-
-
-@dataclass(frozen=True)
-class Cut:
-    """What a channel's cutter did: it reached `seek`, perhaps with a window. `length` is given once it is exhausted."""
-
-    seek: int
-    window: Window | None = None
-    length: int | None = None
 
 
 class Channel:
@@ -36,8 +27,9 @@ class Channel:
         on_change: Called after each result.
 
     Attributes:
-        cutter: Used on rank 0 alone.
-        segments: Those that no open passage comes before, for the recording to take.
+        language: The one for all of it, once that is known.
+        probabilities: Of the languages, from the first detection on speech.
+        segments: Those that no open passage comes before, each with its language, for the recording to take.
         length: Its samples, once they have all been cut.
     """
 
@@ -48,25 +40,17 @@ class Channel:
         submit: Callable[[Search, bool], None],
         on_change: Callable[[], None],
     ) -> None:
-        options = rules.options
         self.language = language
-        self.language_probability: float | None = None
-        self.segments: deque[Segment] = deque()
+        self.probabilities: Probabilities | None = None
+        self.segments: deque[tuple[Segment, str]] = deque()
         self.length: int | None = None
         self._rules = rules
         self._submit = submit
         self._on_change = on_change
-        self._chunked = options.mode == "chunked"
-        self.cutter = WindowCutter(
-            rules.window_size,
-            gate=options.energy_gate,
-            at_pauses=self._chunked or not options.timestamps,
-            clips=options.clip_timestamps,
-        )
-        self._passages: deque[Passage] = deque([] if self._chunked else [Passage(rules)])
+        self._chunked = rules.options.mode == "chunked"
+        self._passages: deque[Passage] = deque([] if self._chunked else [Passage(rules, language)])
         self._cut_to = 0
         self._detecting = False
-        self._last: Segment | None = None
 
     @property
     def reached(self) -> int:
@@ -74,106 +58,136 @@ class Channel:
         return self._passages[0].seek if self._passages else self._cut_to
 
     @property
+    def resume_at(self) -> int | None:
+        """In sequential mode, where the next window starts."""
+        return None if self._chunked else self.reached
+
+    @property
     def done(self) -> bool:
         """Whether all of it has been transcribed."""
         return self.length is not None and not any(passage.window for passage in self._passages)
 
+    @property
+    def needs_language(self) -> bool:
+        """Whether its first speech must settle the language for the rest."""
+        return self.language is None and not self._rules.multilingual
+
     def room(self, wanted: int) -> int:
-        """How many of `wanted` new windows it can take now. The first speaks for the language of the others."""
+        """How many of `wanted` new windows it can take now."""
         if self.length is not None or self._detecting:
             return 0
         if self._chunked:
-            return wanted if self.language else 1
+            return 1 if self.needs_language else wanted
         return int(self._passages[0].window is None)
-
-    def cut(self) -> Cut:
-        """Cut once, on rank 0. The cutter must not need audio."""
-        if self.cutter.exhausted:
-            return Cut(self.cutter.seek, length=self.cutter.length)
-        window = self.cutter.cut()
-        return Cut(self.cutter.seek, window)
 
     def receive(self, cut: Cut) -> None:
         """Start on what was cut."""
         self._cut_to = cut.seek
         self.length = cut.length
         if self._chunked and cut.window:
-            self._continue_piece(Passage(self._rules, cut.window.start), cut.window, first=True)
+            self._passages.append(Passage(self._rules, self.language, cut.window.start))
         elif not self._chunked:
             self._passages[0].seek = cut.window.start if cut.window else cut.seek
-            if cut.window:
-                self._search(self._passages[0], cut.window, None, urgent=False)
-        self._collect()
-
-    def _continue_piece(self, passage: Passage, piece: Window, first: bool = False) -> None:
-        """Search what is left of a piece, if that holds sound."""
-        if first:
-            self._passages.append(passage)
-        gate = self._rules.options.energy_gate
-        cutter = WindowCutter(self._rules.window_size, gate=gate, at_pauses=False, origin=piece.start)
-        cutter.append(piece.samples)
-        cutter.complete = True
-        cutter.seek = passage.seek
-        while not cutter.exhausted:
-            if window := cutter.cut():
-                return self._search(passage, window, piece, urgent=not first)
-
-    def _search(self, passage: Passage, window: Window, piece: Window | None, urgent: bool) -> None:
+        if (window := cut.window) is None:
+            return self._collect()
+        passage, piece = self._passages[-1], window if self._chunked else None
         passage.window = window
-        self._detecting = self.language is None
+        self._detecting = self.needs_language and not window.doubtful
+        if cut.sample is None:
+            return self._begin(passage, piece, urgent=False)
+
+        def begin(found: list[Probabilities]) -> None:
+            self._settle_language(found[0])
+            self._begin(passage, piece, urgent=True)
+
+        self._submit(detections(self._rules, [cut.sample], begin)[0], False)
+
+    def _begin(self, passage: Passage, piece: Window | None, urgent: bool) -> None:
+        """Search the passage's window, or as much of it as is in one language."""
+        window = passage.window
+        assert window is not None
+        if not self._rules.multilingual:
+            # A piece keeps its own language: when the channel's becomes known depends on the rest of the batch.
+            language = passage.language if piece and piece.doubtful else self.language
+            return self._search(passage, piece, language, urgent)
+        if window.doubtful:
+            return self._search(passage, piece, None, urgent)
+        parts = phrase_windows(window)
+
+        def search_first_language(found: list[Probabilities]) -> None:
+            self.probabilities = self.probabilities or found[0]
+            languages = likeliest_languages(parts, found, passage.language)
+            count = next((index for index, code in enumerate(languages) if code != languages[0]), len(parts))
+            passage.window = window.part(window.start, parts[count - 1].end)
+            self._search(passage, piece, languages[0], urgent=True)
+
+        for search in detections(self._rules, [part.samples for part in parts], search_first_language):
+            self._submit(search, urgent)
+
+    def _search(self, passage: Passage, piece: Window | None, language: str | None, urgent: bool) -> None:
+        window = passage.window
+        assert window is not None
+        detected: Probabilities = {}
+
+        def note_language(probabilities: Probabilities) -> None:
+            detected.update(probabilities)
+            if not window.doubtful:  # What Whisper makes of music says nothing of the speech after it.
+                self._settle_language(probabilities)
+
         search = Search(
-            rules=self._rules,
+            rules=self._rules.one_pass if window.doubtful else self._rules,
             features=functools.partial(self._rules.features, window.samples),
-            on_result=functools.partial(self._accept, passage, piece),
-            language=self.language,
-            on_language=self._set_language,
-            context=passage.context(),
+            on_result=lambda *found: self._accept(passage, piece, language or likeliest(detected), *found),
+            language=language,
+            on_language=note_language,
+            context=passage.context(language),
             seed=window.start,
             min_end_timestamp=passage.min_end_timestamp(),
         )
         self._submit(search, urgent)
 
-    def _set_language(self, language: str, probability: float) -> None:
-        self.language = language
-        self.language_probability = probability
+    def _settle_language(self, probabilities: Probabilities) -> None:
+        self.language = likeliest(probabilities)
+        self.probabilities = probabilities
         self._detecting = False
+        self._on_change()
 
-    def _accept(self, passage: Passage, piece: Window | None, result: Result, reread: Reread) -> None:
+    def _accept(self, passage: Passage, piece: Window | None, language: str, result: Result, reread: Reread) -> None:
         assert passage.window is not None
         span = (passage.window.start / SAMPLE_RATE, passage.window.end / SAMPLE_RATE)
 
         def time_words(segments: list[Segment], last_speech: float) -> list[Segment]:
-            return add_words(segments, reread, self._rules, str(self.language), span, last_speech)
+            return add_words(segments, reread, self._rules, language, span, last_speech)
 
-        passage.accept(result, time_words)
+        passage.accept(result, language, time_words)
         if passage.window:
-            self._search(passage, passage.window, piece, urgent=True)
-        elif piece:
-            self._continue_piece(passage, piece)
-        else:
-            self.cutter.seek = passage.seek
+            self._search(passage, piece, language, urgent=True)
+        elif piece and (rest := self._rest(piece, passage.seek)):
+            passage.window = rest
+            self._begin(passage, piece, urgent=True)
         self._collect()
         self._on_change()
+
+    def _rest(self, piece: Window, seek: int) -> Window | None:
+        """What is left of a piece from `seek` on, if that may hold words."""
+        if piece.stretches is not None and not piece.doubtful:
+            spoken = [s for s in piece.part(seek, piece.end).stretches or () if s.start > seek or s.length > MARGIN]
+            return piece.part(max(seek, spoken[0].start - MARGIN), piece.end) if spoken else None
+        gate = self._rules.options.energy_gate
+        cutter = WindowCutter(self._rules.window_size, gate=gate, at_pauses=False, origin=piece.start)
+        cutter.append(piece.samples)
+        cutter.complete = True
+        cutter.resume(seek)
+        while not cutter.exhausted:
+            if window := cutter.cut():
+                return piece.part(window.start, window.end)
+        return None
 
     def _collect(self) -> None:
         while self._passages:
             passage = self._passages[0]
-            for segment in passage.segments:
-                self._last = self._spaced(segment)
-                self.segments.append(self._last)
+            self.segments += passage.segments
             passage.segments.clear()
             if passage.window or not self._chunked:
                 return
             self._passages.popleft()
-
-    def _spaced(self, segment: Segment) -> Segment:
-        """Many tuned models start a window's text with no space, which would join it to the word before."""
-        if (last := self._last) is None or last.seek == segment.seek:
-            return segment
-        unspaced = self.language in UNSPACED and self._rules.options.task != "translate"
-        if unspaced or last.text[-1].isspace() or segment.text[0].isspace():
-            return segment
-        words = segment.words
-        if words:
-            words = (dataclasses.replace(words[0], word=" " + words[0].word), *words[1:])
-        return dataclasses.replace(segment, text=" " + segment.text, words=words)

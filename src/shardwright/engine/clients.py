@@ -91,7 +91,9 @@ def transcribe_all(
             scheduler.cancel(entry.recording)
 
 
-def generate_tokens(scheduler: Scheduler, rules: Rules, windows: Sequence[tuple[Tensor, str | None]]) -> list[list[int]]:
+def generate_tokens(
+    scheduler: Scheduler, rules: Rules, windows: Sequence[tuple[Tensor, str | None]]
+) -> list[list[int]]:
     """The tokens of each log-mel window in its language."""
     request = Request[None]()
     found: dict[int, list[int]] = {}
@@ -107,7 +109,7 @@ def generate_tokens(scheduler: Scheduler, rules: Rules, windows: Sequence[tuple[
             features=functools.partial(features.detach().to, rules.runtime.encoder_device),
             on_result=functools.partial(note, number),
             language=language,
-            context=rules.initial_prompt,
+            context=rules.standing_prompt + rules.opening_prompt,
         )
         request.waiting.append(search)
     if windows:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
@@ -23,8 +24,11 @@ from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import AudioSource
 from shardwright.speech.transcript import Segment, Transcript
 
+logger = logging.getLogger(__name__)
+
 _DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
 _MAX_BATCH = 1024
+_MAX_CHANNELS = 64
 
 Languages = str | Iterable[str | None] | None
 
@@ -64,8 +68,9 @@ class WhisperEngine:
             quantize: "int8" or "int4" weights. Lossy.
             compile: Run on our own kernels. None is wherever they can be used on a CPU, and not on a GPU.
             batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
-            placement: `encoder_device`, `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice`,
-                `vocabulary_slice` and `trust_compiled`, which docs/export.md describes.
+            placement: `revision` and `subfolder`, which docs/models.md describes; `merge_padding`, `encoder_device`,
+                `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice`, `vocabulary_slice` and
+                `trust_compiled`, which docs/export.md does.
         """
         _check_batch_size(batch_size)
         keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **placement}
@@ -93,7 +98,7 @@ class WhisperEngine:
         """Transcribe one recording of any length.
 
         Args:
-            audio: A path, a binary file object, or an array of samples at 16 kHz.
+            audio: A path, a binary file object, or an array of samples at 16 kHz or at `sample_rate`.
             language: A name, a code, or "auto" to detect it. None is the one that the model was tuned for, else "auto".
             on_segment: Called with each segment, in order, as soon as it is known.
             options: `beam_size`, `task`, `word_timestamps` and the others in docs/transcribing.md.
@@ -105,7 +110,9 @@ class WhisperEngine:
         (transcript,) = self.transcribe_many([audio], language=[language], on_segment=relay, **options)
         return transcript
 
-    def segments(self, audio: AudioSource, language: str | None = None, **options: Any) -> Generator[Segment, None, None]:
+    def segments(
+        self, audio: AudioSource, language: str | None = None, **options: Any
+    ) -> Generator[Segment, None, None]:
         """As `transcribe`, but lazily: each segment comes as soon as it is known, and closing it stops the work."""
         events = transcribe_all(self._scheduler, self._rules(options), self._with_languages([audio], [language]))
 
@@ -152,6 +159,10 @@ class WhisperEngine:
         """
         if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read") or _is_waveform(sources):
             raise OptionError("transcribe_many takes a list of recordings. For one, use transcribe.")
+        if len(shape := getattr(sources, "shape", ())) == 2 and shape[0] == 2:
+            logger.warning(
+                "transcribe_many takes this array's two rows for two recordings. For stereo, use transcribe."
+            )
         if on_error is not None and not callable(on_error):
             raise OptionError(f"on_error must be a function of the source and its error, or None, not {on_error!r}.")
         events = transcribe_all(self._scheduler, self._rules(options), self._with_languages(sources, language))
@@ -229,7 +240,9 @@ def translates(engine: WhisperEngine, task: Task | None) -> bool:
 
 
 def _is_waveform(value: object) -> bool:
-    return getattr(value, "ndim", None) == 1 and "float" in str(getattr(value, "dtype", ""))
+    """Whether it is an array of samples, or of frames that have a sample for each channel."""
+    shape, kind = getattr(value, "shape", ()), str(getattr(value, "dtype", ""))
+    return ("float" in kind or "int" in kind) and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= _MAX_CHANNELS))
 
 
 def _check_batch_size(batch_size: int | None) -> None:

@@ -44,7 +44,12 @@ class FusedFilters(Filters):
             *(logits, *logits.shape, *logits.stride()[:2]),
             *(state.suppressed, *state.suppressed.shape[1:]),
             *(state.phase, state.earliest_timestamp, state.min_end_timestamp, state.timestamps),
-            *(vocabulary.first_timestamp, min(vocabulary.size, vocabulary.last_timestamp + 1), vocabulary.end, REOPENED),
+            *(
+                vocabulary.first_timestamp,
+                min(vocabulary.size, vocabulary.last_timestamp + 1),
+                vocabulary.end,
+                REOPENED,
+            ),
             *(count, *best),
         )
         return best, run

@@ -41,6 +41,7 @@ class TranscribeOptions:
 
     task: Task | None = None
     initial_prompt: str | None = None
+    hotwords: str | None = None
 
     beam_size: int = 1
     patience: float = 1.0
@@ -66,7 +67,19 @@ class TranscribeOptions:
     logprob_threshold: float | None = -1.0
     no_speech_threshold: float | None = 0.6
     energy_gate: bool = True
+    vad_filter: bool | None = None
+    multilingual: bool = False
     clip_timestamps: Sequence[float] = ()
+
+    channels: Literal["mix", "split"] = "mix"
+    track: int | None = None
+    sample_rate: int = 16000
+    allow_damage: bool = False
+
+    @property
+    def detects_voice(self) -> bool:
+        """Whether the voice detector runs."""
+        return self.energy_gate if self.vad_filter is None else self.vad_filter
 
     @property
     def temperatures(self) -> Sequence[float]:
@@ -76,12 +89,17 @@ class TranscribeOptions:
     def __post_init__(self) -> None:
         require_choice("task", self.task, ("transcribe", "translate", None))
         require_choice("mode", self.mode, ("sequential", "chunked", None))
-        require_choice("timestamps", self.timestamps, (True, False, None))
+        require_choice("channels", self.channels, ("mix", "split"))
+        for name in ("timestamps", "vad_filter"):
+            require_choice(name, getattr(self, name), (True, False, None))
         for field in dataclasses.fields(self):
             if isinstance(field.default, bool):
                 require_choice(field.name, getattr(self, field.name), (True, False))
-        if not isinstance(self.initial_prompt, str | None):
-            raise OptionError(f"initial_prompt must be text, not {self.initial_prompt!r}.")
+        for name in ("initial_prompt", "hotwords"):
+            if not isinstance(getattr(self, name), str | None):
+                raise OptionError(f"{name} must be text, not {getattr(self, name)!r}.")
+        if self.track is not None:
+            require_count("track", self.track, 0)
         for name, least in (("beam_size", 1), ("best_of", 1), ("seed", 0), ("no_repeat_ngram_size", 0)):
             require_count(name, getattr(self, name), least)
         for name in ("max_new_tokens", "check_every"):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
+from shardwright.engine.evidence import holds_speech
 from shardwright.engine.search import Result, Rules
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.features import HOP
 from shardwright.speech.silence import last_pause, sounding
 from shardwright.speech.transcript import Segment
+from shardwright.speech.voice import MARGIN, within
 from shardwright.speech.windows import Window
 
 _SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
@@ -39,23 +41,30 @@ class Passage:
 
     Attributes:
         window: The one that is being decoded, if any.
-        segments: What has been decoded, for the recording to collect.
+        segments: What has been decoded, each with its language, for the recording to collect.
         seek: The sample that decoding has reached.
+        language: That of its last words, or the one that was given.
     """
 
-    def __init__(self, rules: Rules, seek: int = 0) -> None:
+    def __init__(self, rules: Rules, language: str | None, seek: int = 0) -> None:
+        self.language = language
         self.window: Window | None = None
-        self.segments: list[Segment] = []
+        self.segments: list[tuple[Segment, str]] = []
         self.seek = seek
         self._rules = rules
         self._vocabulary = rules.vocabulary
         self._options = rules.options
-        self._carried = rules.initial_prompt if rules.options.carry_initial_prompt else []
-        self._previous = [] if rules.options.carry_initial_prompt else rules.initial_prompt
+        self._carried = rules.standing_prompt
+        self._previous = rules.opening_prompt
         self._last_speech = 0.0
 
-    def context(self) -> list[int]:
-        """The earlier text that the next window reads."""
+    def context(self, language: str | None) -> list[int]:
+        """The earlier text that `window` reads. Whisper would carry it on into noise, or into another language."""
+        assert self.window is not None
+        if self.window.doubtful:
+            return self._carried
+        if language != self.language and self._previous is not self._rules.opening_prompt:
+            self._previous = []
         return self._carried + self._previous
 
     def min_end_timestamp(self) -> int | None:
@@ -67,11 +76,11 @@ class Passage:
         silent = int(sound[::-1].argmax()) if sound.any() else len(sound)
         return self._vocabulary.first_timestamp + len(samples) // _SAMPLES_PER_TIMESTAMP - silent - _TIMESTAMP_SLACK
 
-    def accept(self, result: Result, add_words: Callable[[list[Segment], float], list[Segment]]) -> None:
+    def accept(self, result: Result, language: str, add_words: Callable[[list[Segment], float], list[Segment]]) -> None:
         """Turn the window's result into segments, and move on. `window` is left set if a part must be tried again."""
         window, options = self.window, self._options
         assert window is not None
-        if self._rules.is_silence(result):
+        if not holds_speech(self._rules, window, result, language):
             self._move_to(window.end)
             return
         parts, resume = [result.tokens], None
@@ -84,8 +93,11 @@ class Passage:
         if result.overflowed and resume is None and len(window.samples) > _SHORTEST_SPLIT:
             # The rest of the text has no timestamp to go on from, so about half of the window is tried again.
             head = window.samples[: len(window.samples) * 3 // 5]
-            self.window = Window(window.start, head[: last_pause(head)])
+            self.window = window.part(window.start, window.start + last_pause(head))
             return
+        if language != self.language and window.doubtful:
+            self._previous = []
+        self.language = language
         segments = [self._segment(window, result, tokens) for tokens in parts]
         segments = [segment for segment in segments if segment.text.strip()]
         seek = window.end if resume is None else min(window.start + resume * _SAMPLES_PER_TIMESTAMP, window.end)
@@ -100,7 +112,7 @@ class Passage:
             self._previous = previous[max(0, len(self._carried) + len(previous) - self._rules.max_context) :]
         else:
             self._previous = []
-        self.segments += segments
+        self.segments += [(segment, language) for segment in segments]
         self._move_to(seek)
 
     def _move_to(self, seek: int) -> None:
@@ -108,22 +120,34 @@ class Passage:
         self.window = None
 
     def _segment(self, window: Window, result: Result, tokens: list[int]) -> Segment:
-        def seconds(token: list[int], otherwise: int) -> float:
-            sample = otherwise
+        def sample(token: list[int], otherwise: int) -> int:
             if token and self._options.timestamps and self._vocabulary.is_timestamp(token[0]):
                 step = token[0] - self._vocabulary.first_timestamp
-                sample = min(window.start + step * _SAMPLES_PER_TIMESTAMP, window.end)
-            return round(sample / SAMPLE_RATE, 3)
+                return min(window.start + step * _SAMPLES_PER_TIMESTAMP, window.end)
+            return otherwise
 
+        start, end = _fit_to_speech(window, sample(tokens[:1], window.start), sample(tokens[-1:], window.end))
         return Segment(
             id=0,  # The recording numbers them.
             seek=window.start // HOP,
-            start=seconds(tokens[:1], window.start),
-            end=seconds(tokens[-1:], window.end),
+            start=round(start / SAMPLE_RATE, 3),
+            end=round(end / SAMPLE_RATE, 3),
             text=self._vocabulary.decode(tokens),
             tokens=tuple(tokens),
             temperature=result.temperature,
             avg_logprob=result.avg_logprob,
             compression_ratio=result.compression_ratio,
             no_speech_prob=result.no_speech_prob,
+            language=self.language if self._options.multilingual else None,
         )
+
+
+def _fit_to_speech(window: Window, start: int, end: int) -> tuple[int, int]:
+    """A segment's ends, without the long pauses that Whisper counts as part of it."""
+    heard = () if window.doubtful else within(window.stretches or (), start, end)
+    # Whisper's times are rough, so a segment may have the fringe of its neighbour's speech.
+    heard = tuple(part for part in heard if part.length > MARGIN or (start < part.start and part.end < end))
+    if not heard:
+        return start, end
+    first, last = heard[0].start - MARGIN, heard[-1].end + MARGIN
+    return first if first - start > MARGIN else start, last if end - last > MARGIN else end

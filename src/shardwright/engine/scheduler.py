@@ -185,9 +185,12 @@ class Scheduler:
         for number, error in plan.ended.items():
             self._requests[number].finish(error)
         for number, items in plan.news.items():
-            for news in items:
-                self._requests[number].receive(news)
-                self.wake()
+            try:
+                for news in items:
+                    self._requests[number].receive(news)
+                    self.wake()
+            except Exception as error:
+                self._requests[number].finish(error)
 
     def _admit(self) -> None:
         # On a CPU the encoder takes one window at a time anyway, so running searches get a token between two.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -22,8 +24,16 @@ from shardwright.speech.features import HOP, log_mel
 
 _WINDOW_TOKENS = 224
 
+Probabilities = dict[str, float]
+"""Of each language, by its code."""
+
 Reread = Callable[[list[int], Sequence[tuple[int, int]]], tuple[Tensor, Tensor]]
 """Reads tokens against a window that is still in its slot. Gives their logits, and the scores of some heads."""
+
+
+def likeliest(probabilities: Probabilities) -> str:
+    """The code with the highest."""
+    return max(probabilities, key=probabilities.__getitem__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +56,12 @@ class Rules:
     """One call's options as they apply to one model. In `options`, `task`, `mode` and `timestamps` are settled.
 
     Attributes:
+        multilingual: Each phrase has its language detected.
         heads: The cross-attention heads that follow the speech, as (layer, head).
         window_size: The most samples in a window.
         suppressed: The tokens that may not come, by phase.
-        initial_prompt: Its tokens.
+        standing_prompt: The tokens that every window reads first: the hotwords, and an initial prompt that is carried.
+        opening_prompt: Those of an initial prompt that is not.
         max_context: The most tokens of earlier text that a window may read.
     """
 
@@ -57,16 +69,35 @@ class Rules:
         self.runtime = runtime
         self.vocabulary = assets.vocabulary
         self.options = assets.settle(options)
+        self.multilingual = options.multilingual and self.vocabulary.multilingual
         self.heads = assets.alignment_heads
         self.window_size = 2 * runtime.shape.audio_positions * HOP
         self.suppressed = suppression_table(self.vocabulary, self.options).to(runtime.device)
         self.max_context = runtime.shape.text_positions // 2 - 1
-        self.initial_prompt = self._encode("initial_prompt", options.initial_prompt, self.max_context)
+        hotwords = self._encode("hotwords", options.hotwords, self.max_context)
+        prompt = self._encode("initial_prompt", options.initial_prompt, self.max_context - len(hotwords))
+        self.standing_prompt = hotwords + prompt if options.carry_initial_prompt else hotwords
+        self.opening_prompt = [] if options.carry_initial_prompt else prompt
+
+    @functools.cached_property
+    def one_pass(self) -> Rules:
+        """These rules at their cheapest: greedy, with no retry."""
+        return self._with(replace(self.options, temperature=0.0, beam_size=1, patience=1.0))
+
+    @functools.cached_property
+    def one_token(self) -> Rules:
+        """For a search that is there for its language alone."""
+        return self._with(replace(self.one_pass.options, max_new_tokens=1))
+
+    def _with(self, options: TranscribeOptions) -> Rules:
+        other = copy.copy(self)
+        other.options = options
+        return other
 
     def _encode(self, name: str, text: str | None, most: int) -> list[int]:
         tokens = self.vocabulary.encode(" " + text.strip()) if text and text.strip() else []
         if len(tokens) > most:
-            raise OptionError(f"{name} has {len(tokens)} tokens, and this model takes {most}. Shorten it.")
+            raise OptionError(f"{name} has {len(tokens)} tokens, and there is room for {most}. Shorten it.")
         return tokens
 
     def features(self, samples: np.ndarray) -> Tensor:
@@ -95,7 +126,7 @@ class Search:
     Attributes:
         features: Makes its log-mel `[mel_bins, frames]`, when its turn comes.
         on_result: Called with the result of its last attempt.
-        language: Its code. If it is None, it is detected and `on_language` gets it, with its probability.
+        language: Its code. If it is None, it is detected and `on_language` gets the probabilities.
         context: The earlier text that it reads.
         seed: Its random draws follow from this, so they do not depend on the rest of the batch.
         min_end_timestamp: As `TimestampRules` takes it.
@@ -107,7 +138,7 @@ class Search:
     features: Callable[[], Tensor]
     on_result: Callable[[Result, Reread], None]
     language: str | None = None
-    on_language: Callable[[str, float], None] = lambda language, probability: None
+    on_language: Callable[[Probabilities], None] = lambda probabilities: None
     context: list[int] = field(default_factory=list)
     seed: int = 0
     min_end_timestamp: int | None = None

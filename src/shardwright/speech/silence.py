@@ -61,6 +61,12 @@ def sounding(samples: np.ndarray) -> np.ndarray:
     return result
 
 
+def audible(samples: np.ndarray) -> np.ndarray:
+    """For each frame, whether it is loud, or else unsteady and within 20 dB of the loudest."""
+    power = _power(_frames(samples))
+    return (power > _LOUD) | (sounding(samples) & (power > power.max() / 100))
+
+
 def silences(sound: np.ndarray) -> list[tuple[int, int]]:
     """The start and end, in samples, of each run of frames that is false in `sound`."""
     edges = np.flatnonzero(np.diff(sound, prepend=True, append=True)) * FRAME

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import sys
 from collections import deque
@@ -12,6 +13,8 @@ import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.silence import FRAME, last_pause, loud, silences, sounding
+from shardwright.speech.voice import Stretch, within
+from shardwright.speech.voice_filter import VoiceFilter
 
 _MARGIN = SAMPLE_RATE // 2  # Kept on either side of a silence that is left out.
 _LONGEST_LEAD = SAMPLE_RATE * 3 // 2  # A window's first timestamp is at most 1 s, so a longer lead would be mistimed.
@@ -21,15 +24,27 @@ _CONTEXT = SAMPLE_RATE  # Heard before a window, so that a short one can be told
 
 @dataclass(frozen=True)
 class Window:
-    """Samples for the model, and the index in the recording of the first."""
+    """Samples for the model, the index in the recording of the first, and their speech if that was looked for."""
 
     start: int
     samples: np.ndarray
+    stretches: tuple[Stretch, ...] | None = None
 
     @property
     def end(self) -> int:
         """The index after its last sample."""
         return self.start + len(self.samples)
+
+    @property
+    def doubtful(self) -> bool:
+        """Whether the detector found no sure speech in it."""
+        return self.stretches is not None and not any(stretch.sure for stretch in self.stretches)
+
+    def part(self, start: int, end: int) -> Window:
+        """What it has between two of the recording's samples."""
+        start = max(start, self.start)
+        stretches = None if self.stretches is None else within(self.stretches, start, end)
+        return Window(start, self.samples[start - self.start : end - self.start], stretches)
 
 
 class WindowCutter:
@@ -40,19 +55,34 @@ class WindowCutter:
         gate: Leave long silences out.
         at_pauses: End a window at a pause, if audio follows it.
         clips: Seconds at which the parts to read start and end, in turn. Empty for all.
+        voice: Fits the windows to the speech in them.
+        final: No part of a window is cut again. Otherwise its audio is held until `resume`.
         origin: The index in the recording of the first sample.
 
     Attributes:
-        seek: Where the next window may start. After a window it is that window's end; set it to hear a part again.
+        seek: Where the next window may start. After a window it is that window's end.
         complete: Set it when no more audio will come.
     """
 
-    def __init__(self, size: int, *, gate: bool, at_pauses: bool, clips: Sequence[float] = (), origin: int = 0) -> None:
+    def __init__(
+        self,
+        size: int,
+        *,
+        gate: bool,
+        at_pauses: bool,
+        clips: Sequence[float] = (),
+        voice: VoiceFilter | None = None,
+        final: bool = True,
+        origin: int = 0,
+    ) -> None:
         self.seek = origin
         self.complete = False
         self._size = size
         self._gate = gate
         self._at_pauses = at_pauses
+        self._voice = voice
+        self._final = final
+        self._held_from: int | None = None
         edges = [round(seconds * SAMPLE_RATE) for seconds in clips] or [origin]
         self._clips = list(itertools.zip_longest(edges[::2], edges[1::2], fillvalue=sys.maxsize))
         self._blocks: deque[np.ndarray] = deque()
@@ -64,9 +94,14 @@ class WindowCutter:
         return min(self._end, self._clips[-1][1])
 
     @property
+    def upcoming(self) -> int:
+        """`seek`, or the start of the next clip if that is later."""
+        return self._span()[0]
+
+    @property
     def ahead(self) -> int:
-        """The samples held from the next window's start on."""
-        return self._end - self._span()[0]
+        """The samples held from there on."""
+        return 0 if self.exhausted else self._end - self.upcoming
 
     @property
     def needs_audio(self) -> bool:
@@ -84,12 +119,28 @@ class WindowCutter:
         """Take the next samples. Those that no window can need any more are let go."""
         self._blocks.append(samples)
         self._end += len(samples)
-        while self._blocks and self._first + len(self._blocks[0]) <= self._span()[0] - _CONTEXT:
+        # While the last window is being decoded, `seek` may still be set back into it.
+        needed = self.upcoming if self._held_from is None else self._held_from
+        while self._blocks and self._first + len(self._blocks[0]) <= needed - _CONTEXT:
             self._first += len(self._blocks.popleft())
+
+    def resume(self, seek: int) -> None:
+        """Be done with the last window, and go on from `seek`, which may lie within it."""
+        self.seek = seek
+        self._held_from = None
+
+    def fork(self, voice: VoiceFilter) -> WindowCutter:
+        """One that goes on from here by itself, with another filter. Both need the audio that follows."""
+        other = copy.copy(self)
+        other._blocks = self._blocks.copy()
+        other._voice = voice
+        other._final = True
+        return other
 
     def cut(self) -> Window | None:
         """The next window, or None if it only passed over some silence. It must not need audio, nor be exhausted."""
         seek, stop = self._span()
+        self._held_from = None
         before, samples = self._read(seek, min(seek + self._size + 1, stop))
         samples, more = samples[: self._size], len(samples) > self._size
         gaps = _gaps(before, samples) if self._gate else []
@@ -98,11 +149,20 @@ class WindowCutter:
             self.seek = seek + (len(samples) if lead >= len(samples) and not more else max(lead - _MARGIN, lead // 2))
             return None
         if cuts := [begin + _MARGIN for begin, end in gaps if end - begin >= _LONGEST_GAP]:
-            samples = samples[: cuts[0]]
-        elif more and self._at_pauses:
-            samples = samples[: last_pause(samples)]
-        self.seek = seek + len(samples)
-        return Window(seek, samples)
+            samples, more = samples[: cuts[0]], False
+        window = Window(seek, samples)
+        if self._voice is not None:
+            stretches, end, wanted = self._voice.choose(before, samples, seek, more)
+            if not wanted:
+                self.seek = end
+                return None
+            more = more and end > window.end - _LONGEST_LEAD
+            window = Window(seek, samples, stretches).part(seek, end)
+        if more and self._at_pauses:
+            window = window.part(seek, seek + last_pause(window.samples))
+        self.seek = window.end
+        self._held_from = None if self._final else seek
+        return window
 
     def _span(self) -> tuple[int, int]:
         """What is left of the clip that `seek` is in or before. It is empty after the last."""
@@ -126,5 +186,3 @@ def _gaps(before: np.ndarray, samples: np.ndarray) -> list[tuple[int, int]]:
     if all(end - start < (_LONGEST_GAP if start else min(_LONGEST_LEAD, len(samples))) for start, end in quiet):
         return []
     return silences(sounding(np.append(before, samples))[len(before) // FRAME :])
-
-

@@ -23,12 +23,10 @@ from shardwright.engine.runtime.options import DTYPES
 from shardwright.engine.runtime.programs import EncoderProgram, StepProgram, trace
 from shardwright.engine.runtime.runtime import Runtime
 from shardwright.engine.runtime.shape import Shape, parts
-from shardwright.engine.runtime.staging import require_free, staging
+from shardwright.engine.runtime.staging import staging
 from shardwright.errors import OptionError, StorageError
 from shardwright.kernels.processor import processor_name
 from shardwright.speech.files import expand_home
-
-__all__ = ["require_free", "write_export"]
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,6 @@ from torch import Tensor
 
 from shardwright.engine.runtime.shape import Shape
 
-_MARGIN = 16  # Positions after the sound that stay single. At least 3, so that the last of them hears no sound.
-_TAIL = 4  # Those at the window's end that do. The convolutions see the edge there.
-
 
 @dataclass(frozen=True)
 class Encoded:
@@ -55,26 +52,30 @@ class Grouping:
 
     Attributes:
         sizes: The size of the groups, by the least positions of sound that it is for. There are 50 in a second.
+        margin: Positions after the sound that stay single. At least 3, so that the last of them hears no sound.
+        tail: Positions at the window's end that stay single. The convolutions see the edge there.
     """
 
     sizes: Mapping[int, int]
+    margin: int = 16
+    tail: int = 4
 
     def groups(self, sound: int, positions: int) -> Groups | None:
         """The groups for a window whose first `sound` positions hold sound, or None if nothing is merged."""
         size = max((size for least, size in self.sizes.items() if sound >= least), default=1)
-        count, rest = divmod(positions - sound - _MARGIN - _TAIL, size)
+        count, rest = divmod(positions - sound - self.margin - self.tail, size)
         if count <= 0 or size == 1:
             return None
-        return Groups(sound + _MARGIN, (rest,) * bool(rest) + (size,) * count, _TAIL)
+        return Groups(sound + self.margin, (rest,) * bool(rest) + (size,) * count, self.tail)
 
 
-CAREFUL = Grouping({100: 2, 200: 4})
+CAREFUL = Grouping({100: 2, 200: 4}, margin=64, tail=32)
 # By width, encoder layers and decoder layers. benchmarks/transcription/padding.py measures them.
 _MEASURED = {
     (384, 4, 4): Grouping({175: 7}),
-    (512, 6, 6): Grouping({0: 2, 75: 4, 150: 8}),
-    (768, 12, 12): Grouping({0: 2, 75: 4, 150: 8}),
-    (1280, 32, 4): Grouping({0: 2, 100: 4}),
+    (512, 6, 6): Grouping({0: 2, 75: 4, 140: 6, 200: 8, 350: 10}),
+    (768, 12, 12): Grouping({60: 2, 110: 4, 175: 6}, tail=32),
+    (1280, 32, 4): Grouping({60: 2, 110: 4, 300: 6}, margin=64, tail=32),
 }
 
 

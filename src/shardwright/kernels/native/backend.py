@@ -19,7 +19,9 @@ from shardwright.kernels.native.panels import KINDS, Panels, pack, unpack
 from shardwright.kernels.weight import Weight
 
 _RECORD = 24
-_Operation = enum.IntEnum("_Operation", "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND BEST_TOKENS", start=0)
+_Operation = enum.IntEnum(
+    "_Operation", "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND BEST_TOKENS", start=0
+)
 
 
 class _Tape:

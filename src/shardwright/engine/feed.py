@@ -1,0 +1,114 @@
+"""The side of a recording that reads it and cuts it into windows. It runs on rank 0 alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwright.engine.language import HORIZON, Scout, is_telling
+from shardwright.engine.search import Rules
+from shardwright.speech.audio import SAMPLE_RATE, AudioSource, stream_audio, stream_channels
+from shardwright.speech.read_ahead import ReadAhead
+from shardwright.speech.voice_filter import VoiceFilter
+from shardwright.speech.windows import Window, WindowCutter
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What one channel's cutter did.
+
+    Attributes:
+        channel: Its number.
+        seek: The sample that it reached.
+        window: What it cut, unless it only passed over some audio.
+        sample: Surer speech than the window's, to detect the language on.
+        length: The channel's samples, once they have all been cut.
+    """
+
+    channel: int
+    seek: int
+    window: Window | None = None
+    sample: np.ndarray | None = None
+    length: int | None = None
+
+
+class Feed:
+    """It starts to read at once, and calls `on_audio` from another thread when more has come."""
+
+    def __init__(self, rules: Rules, source: AudioSource, on_audio: Callable[[], None]) -> None:
+        self._rules = rules
+        self._reader = ReadAhead(self._blocks(source), rules.window_size // SAMPLE_RATE + 2, on_audio)
+        self._cutters: list[WindowCutter] = []
+        self._scouts: dict[int, Scout] = {}
+
+    def _blocks(self, source: AudioSource) -> Generator[np.ndarray, None, None]:
+        options = self._rules.options
+        stream = stream_channels if options.channels == "split" else stream_audio
+        return stream(source, track=options.track, sample_rate=options.sample_rate, allow_damage=options.allow_damage)
+
+    def count_channels(self) -> int:
+        """0 until the first audio has come."""
+        if not self._cutters:
+            self._read()
+        return len(self._cutters)
+
+    def cut(self, channel: int, resume_at: int | None, needs_language: bool) -> Cut | None:
+        """Cut once, or give None if that must wait for audio or for another channel."""
+        cutter = self._cutters[channel]
+        if channel not in self._scouts:
+            if resume_at is not None:
+                cutter.resume(resume_at)
+            if not self._supply(cutter):
+                return None
+            if cutter.exhausted:
+                return Cut(channel, cutter.seek, length=cutter.length)
+            window = cutter.cut()
+            if window is None or window.doubtful or not needs_language or is_telling(window):
+                return Cut(channel, cutter.seek, window)
+            self._scouts[channel] = Scout(window, cutter)
+        scout = self._scouts[channel]
+        while not scout.done:
+            if not self._supply(scout.cutter):
+                return None
+            if not scout.done:
+                scout.advance()
+        del self._scouts[channel]
+        return Cut(channel, cutter.seek, scout.first, scout.sample(self._rules.window_size))
+
+    def close(self) -> None:
+        """Stop reading. Any thread may call it."""
+        self._reader.close()
+
+    def _supply(self, cutter: WindowCutter) -> bool:
+        """Read until `cutter` can cut. A silent channel waits for a busy one, which would have to hold all the audio."""
+        most = HORIZON + 2 * self._rules.window_size
+        while cutter.needs_audio:
+            busy = (other for index, other in enumerate(self._cutters) if index not in self._scouts)
+            if any(other.ahead > most for other in busy) or not self._read():
+                return False
+        return True
+
+    def _read(self) -> bool:
+        block = self._reader.take()
+        planes = [] if block is None else list(np.atleast_2d(block))
+        self._cutters = self._cutters or [self._new_cutter() for _ in planes]
+        scouting = [(channel, scout.cutter) for channel, scout in self._scouts.items()]
+        for channel, cutter in [*enumerate(self._cutters), *scouting]:
+            cutter.complete = self._reader.exhausted
+            if planes:
+                cutter.append(planes[channel])
+        return block is not None or self._reader.exhausted
+
+    def _new_cutter(self) -> WindowCutter:
+        options = self._rules.options
+        chunked = options.mode == "chunked"
+        return WindowCutter(
+            self._rules.window_size,
+            gate=options.energy_gate,
+            at_pauses=chunked or not options.timestamps,
+            clips=options.clip_timestamps,
+            voice=VoiceFilter(careful=options.vad_filter is None) if options.detects_voice else None,
+            final=chunked,
+        )
