@@ -163,7 +163,7 @@ class WhisperForConditionalGeneration(WhisperGenerationMixin, WhisperPreTrainedM
             raise DataError(f"There are {len(states)} windows for {len(decoder_input_ids)} rows of decoder_input_ids.")
         stepping, shape = logits_to_keep == 1, self._runtime.shape
         if self._memory is None or self._memory.states is not states or not stepping:
-            self._memory = _Memory(self._runtime, states, self._memory and self._memory.slots)
+            self._memory = _Memory(self._runtime, states, self._memory.slots if self._memory else None)
 
         tokens = decoder_input_ids.to(self.device)
         mask = torch.ones_like(tokens) if decoder_attention_mask is None else decoder_attention_mask

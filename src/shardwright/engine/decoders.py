@@ -35,7 +35,7 @@ class TokenDecoder:
         self._column = state.step[:, None, None].expand(*state.phase.shape, 1)
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """From logits `[slots, width, size]` to tokens `[slots, width]` and, for beams, the beam that each continues."""
+        """From logits `[slots, width, size]` to tokens `[slots, width]` and, for beams, the one that each continues."""
         tokens, parents, unfinished = self._choose(logits)
         self._note(self._state.tokens, tokens)
         self._filters.record(tokens, parents)

@@ -159,10 +159,8 @@ class WhisperEngine:
         """
         if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read") or _is_waveform(sources):
             raise OptionError("transcribe_many takes a list of recordings. For one, use transcribe.")
-        if len(shape := getattr(sources, "shape", ())) == 2 and shape[0] == 2:
-            logger.warning(
-                "transcribe_many takes this array's two rows for two recordings. For stereo, use transcribe."
-            )
+        if getattr(sources, "ndim", None) == 2 and isinstance(sources, Sized) and len(sources) == 2:
+            logger.warning("transcribe_many takes this array's rows for two recordings. For stereo, use transcribe.")
         if on_error is not None and not callable(on_error):
             raise OptionError(f"on_error must be a function of the source and its error, or None, not {on_error!r}.")
         events = transcribe_all(self._scheduler, self._rules(options), self._with_languages(sources, language))
@@ -241,7 +239,7 @@ def translates(engine: WhisperEngine, task: Task | None) -> bool:
 
 def _is_waveform(value: object) -> bool:
     """Whether it is an array of samples, or of frames that have a sample for each channel."""
-    shape, kind = getattr(value, "shape", ()), str(getattr(value, "dtype", ""))
+    shape, kind = list(getattr(value, "shape", [])), str(getattr(value, "dtype", ""))
     return ("float" in kind or "int" in kind) and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= _MAX_CHANNELS))
 
 

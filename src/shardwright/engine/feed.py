@@ -82,7 +82,7 @@ class Feed:
         self._reader.close()
 
     def _supply(self, cutter: WindowCutter) -> bool:
-        """Read until `cutter` can cut. A silent channel waits for a busy one, which would have to hold all the audio."""
+        """Read until `cutter` can cut. A silent channel waits for a busy one, which would else hold all the audio."""
         most = HORIZON + 2 * self._rules.window_size
         while cutter.needs_audio:
             busy = (other for index, other in enumerate(self._cutters) if index not in self._scouts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -98,7 +99,7 @@ def detections(
 def phrase_windows(window: Window) -> list[Window]:
     """`window` in the parts that may each have their own language. They meet in the pauses."""
     spans = phrases([stretch for stretch in window.stretches or () if stretch.sure], _PAUSE, _SHORTEST_PHRASE)
-    edges = [min(end + MARGIN, (end + start) // 2) for (_, end), (start, _) in zip(spans, spans[1:], strict=False)]
+    edges = [min(end + MARGIN, (end + start) // 2) for (_, end), (start, _) in itertools.pairwise(spans)]
     return [window.part(start, end) for start, end in zip([window.start, *edges], [*edges, window.end], strict=True)]
 
 

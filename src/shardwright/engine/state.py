@@ -56,7 +56,7 @@ class SearchState(Table):
 
     @classmethod
     def zeros(cls, slots: int, width: int, steps: int, vocabulary_size: int, device: torch.device) -> SearchState:
-        """State for searches of fewer than `steps` tokens. A slot that has finished keeps writing to the next column."""
+        """State for searches of fewer than `steps` tokens. A finished slot keeps writing to the next column."""
 
         def new(dtype: torch.dtype, *size: int) -> Tensor:
             return torch.zeros(slots, *size, dtype=dtype, device=device)

@@ -91,7 +91,7 @@ class Kernels:
     def attention(
         self, qkv: Tensor, heads: int, queries_at_once: int | None = None, key_bias: Tensor | None = None
     ) -> Tensor:
-        """Self-attention: `[windows, n, 3 * width]` to `[windows, n, width]`. fp32 `key_bias [n]` adds to the scores."""
+        """Self-attention: `[windows, n, 3 * width]` to `[windows, n, width]`. fp32 `key_bias [n]` adds to scores."""
         q, k, v = split_heads(qkv, 3, heads).unbind(1)
         bias = None if key_bias is None else key_bias.to(q.dtype)[None]
         parts = [F.scaled_dot_product_attention(part, k, v, bias) for part in q.split(queries_at_once or q.shape[2], 2)]

@@ -211,7 +211,7 @@ class Slots:
         return self._decoder.logits(x), torch.stack([scores[pair] for pair in heads], 1) if heads else None
 
     def _caches(self, slots: slice, first_beams: bool = False) -> Caches:
-        """What a pass over `slots` uses. `origins` count rows from the first slot, so a pass over beams starts there."""
+        """What a pass over `slots` uses. `origins` count rows from slot 0, so a pass over beams starts there."""
         buffers = self._buffers
         rows, beams = buffers.rows[slots], 1 if first_beams else self.beams
         return Caches(
