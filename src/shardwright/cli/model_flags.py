@@ -12,6 +12,7 @@ from shardwright.engine.options import DEFAULT_MODEL
 if TYPE_CHECKING:
     from shardwright.engine.engine import WhisperEngine
 
+LIVE_CPU_MODEL = "openai/whisper-base"
 WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
 
 MODEL = Group(
@@ -43,12 +44,18 @@ def model_name(given: Given) -> str:
     return given.get("model", DEFAULT_MODEL)
 
 
-def load_engine(given: Given) -> WhisperEngine:
-    """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default."""
+def load_engine(given: Given, live: bool = False) -> WhisperEngine:
+    """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default.
+
+    For `live` speech, the default model on a CPU is one that keeps up.
+    """
     from shardwright.engine.engine import WhisperEngine
     from shardwright.kernels.processor import use_threads
 
     use_threads(given.get("threads"))
+    if live and "model" not in given and _is_on_cpu(given):
+        given = given | {"model": LIVE_CPU_MODEL}
+        say(f"Using {LIVE_CPU_MODEL}, which keeps up with live speech on a CPU. --model chooses another.")
     keywords = {name: value for name, value in given.items() if name not in ("model", "threads", "fp16")}
     if given.get("fp16") is False:
         keywords.setdefault("dtype", "fp32")
@@ -64,13 +71,15 @@ def load_engine(given: Given) -> WhisperEngine:
 
 
 def _defaults_to_int8(given: Given) -> bool:
+    return not given.keys() & {"dtype", "fp16", "quantize"} and _is_on_cpu(given) and not _is_export(given)
+
+
+def _is_on_cpu(given: Given) -> bool:
     from shardwright.engine.runtime.options import RuntimeOptions
     from shardwright.engine.runtime.placement import settle
 
-    if given.keys() & {"dtype", "fp16", "quantize"}:
-        return False
     placed = settle(RuntimeOptions(**{name: given[name] for name in given.keys() & {"device", "encoder_device", "tp"}}))
-    return str(placed.device) == str(placed.encoder_device) == "cpu" and not _is_export(given)
+    return str(placed.device) == str(placed.encoder_device) == "cpu"
 
 
 def _is_export(given: Given) -> bool:

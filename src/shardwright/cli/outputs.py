@@ -22,6 +22,7 @@ OUTPUT = Group(
     Flag("output_dir", FOLDER, "Write a file for each recording and format here. Default: print.", short="-o"),
     Flag("output_format", NAME, "txt, srt, vtt, tsv, json, a list, or all. Default: txt, or all with -o.", short="-f"),
     Flag("skip_existing", ON, "Keep the outputs that are there, and make only the others."),
+    Flag("live", ON, "Read standard input as it arrives, and print each word once it is final."),
     Flag("verbose", TRUTH),
 )
 

@@ -12,11 +12,12 @@ import typer
 
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
 from shardwright.cli.flags import Given, with_flags
+from shardwright.cli.live import transcribe_live
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine
 from shardwright.cli.outputs import OUTPUT, SUBTITLES, OutputError, Outputs
 from shardwright.cli.recordings import STDIN, Recording, find_recordings, is_folder
 from shardwright.cli.terminal import is_first_rank, progress_bar, say
-from shardwright.errors import AudioError, ShardwrightError
+from shardwright.errors import AudioError, OptionError, ShardwrightError
 from shardwright.speech.files import file_identity
 
 if TYPE_CHECKING:
@@ -24,14 +25,24 @@ if TYPE_CHECKING:
     from shardwright.speech.transcript import Transcript
 
 Audio = Annotated[
-    list[str], typer.Argument(help="Audio or video files, or folders of them. - is standard input.", show_default=False)
+    list[str] | None,
+    typer.Argument(help="Audio or video files, or folders of them. - is standard input.", show_default=False),
 ]
 
 
 @with_flags(output=OUTPUT, subtitles=SUBTITLES, recording=RECORDING, model=MODEL, search=SEARCH)
-def transcribe(audio: Audio, *, output: Given, subtitles: Given, recording: Given, model: Given, search: Given) -> None:
+def transcribe(
+    audio: Audio = None, *, output: Given, subtitles: Given, recording: Given, model: Given, search: Given
+) -> None:
     """Turn recordings into text or subtitles."""
     decoding = decoding_options(recording | search)
+    if output.pop("live", False):
+        with engine_memory_advice():
+            return transcribe_live(audio or [STDIN], output | subtitles, decoding, model)
+    if not audio:
+        raise typer.BadParameter("Name a recording or a folder, or pass --live.", param_hint="AUDIO")
+    if "sample_rate" in decoding:
+        raise OptionError("--sample-rate describes raw samples, which only --live reads. A file states its own rate.")
     outputs = Outputs(output, subtitles, several=len(set(audio)) > 1 or is_folder(audio[0]))
     if outputs.limits.need_words:
         decoding["word_timestamps"] = True

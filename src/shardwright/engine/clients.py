@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -95,24 +95,40 @@ def generate_tokens(
     scheduler: Scheduler, rules: Rules, windows: Sequence[tuple[Tensor, str | None]]
 ) -> list[list[int]]:
     """The tokens of each log-mel window in its language."""
-    request = Request[None]()
     found: dict[int, list[int]] = {}
 
     def note(number: int, result: Result, _: Reread) -> None:
         found[number] = result.tokens
-        if len(found) == len(windows):
-            request.finish()
 
-    for number, (features, language) in enumerate(windows):
-        search = Search(
+    searches = [
+        Search(
             rules=rules,
             features=functools.partial(features.detach().to, rules.runtime.encoder_device),
             on_result=functools.partial(note, number),
             language=language,
             context=rules.standing_prompt + rules.opening_prompt,
         )
-        request.waiting.append(search)
-    if windows:
+        for number, (features, language) in enumerate(windows)
+    ]
+    run_searches(scheduler, searches, Client())
+    return [found[number] for number in range(len(windows))]
+
+
+def run_searches(scheduler: Scheduler, searches: Sequence[Search], client: Client) -> None:
+    """Return once each of `searches` has had its result."""
+    request = Request[None](client)
+    left = len(searches)
+
+    def count(on_result: Callable[[Result, Reread], None], result: Result, reread: Reread) -> None:
+        nonlocal left
+        on_result(result, reread)
+        if not (left := left - 1):
+            request.finish()
+
+    for search in searches:
+        search.on_result = functools.partial(count, search.on_result)
+    request.waiting += searches
+    if searches:
         scheduler.add(request)
         try:
             scheduler.wait(lambda: request.done)
@@ -120,4 +136,3 @@ def generate_tokens(
             scheduler.cancel(request)
     if request.error is not None:
         raise request.error
-    return [found[number] for number in range(len(windows))]

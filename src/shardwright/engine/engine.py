@@ -12,11 +12,20 @@ from typing import Any, cast, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from shardwright.config import require_count
 from shardwright.engine.assets import Assets
 from shardwright.engine.clients import Finished, Progress, Spoken, generate_tokens, transcribe_all
-from shardwright.engine.options import SEARCH_OPTIONS, Task, TranscribeOptions, from_keywords, full_model_name
+from shardwright.engine.keywords import (
+    PlacementKeywords,
+    RuntimeKeywords,
+    SearchKeywords,
+    StreamKeywords,
+    TranscribeKeywords,
+)
+from shardwright.engine.live import Stream
+from shardwright.engine.options import Task, TranscribeOptions, from_keywords, full_model_name
 from shardwright.engine.runtime import Runtime, RuntimeOptions
 from shardwright.engine.scheduler import Scheduler
 from shardwright.engine.search import Rules
@@ -43,7 +52,9 @@ class WhisperEngine:
         placement: `device`, `dtype`, `quantize`, `compile` and the other keywords of `from_pretrained`.
     """
 
-    def __init__(self, model: Any, processor: Any, *, batch_size: int | None = None, **placement: Any) -> None:
+    def __init__(
+        self, model: Any, processor: Any, *, batch_size: int | None = None, **placement: Unpack[RuntimeKeywords]
+    ) -> None:
         _check_batch_size(batch_size)
         runtime = Runtime.from_model(model, from_keywords(RuntimeOptions, placement))
         self._set_up(runtime, Assets.from_objects(model, processor), batch_size)
@@ -57,7 +68,7 @@ class WhisperEngine:
         quantize: str | None = None,
         compile: bool | None = None,
         batch_size: int | None = None,
-        **placement: Any,
+        **placement: Unpack[PlacementKeywords],
     ) -> WhisperEngine:
         """Load a hub name, one of openai-whisper's short names, a saved model's folder or an export.
 
@@ -93,7 +104,7 @@ class WhisperEngine:
         language: str | None = None,
         *,
         on_segment: Callable[[Segment], None] | None = None,
-        **options: Any,
+        **options: Unpack[TranscribeKeywords],
     ) -> Transcript:
         """Transcribe one recording of any length.
 
@@ -111,7 +122,7 @@ class WhisperEngine:
         return transcript
 
     def segments(
-        self, audio: AudioSource, language: str | None = None, **options: Any
+        self, audio: AudioSource, language: str | None = None, **options: Unpack[TranscribeKeywords]
     ) -> Generator[Segment, None, None]:
         """As `transcribe`, but lazily: each segment comes as soon as it is known, and closing it stops the work."""
         events = transcribe_all(self._scheduler, self._rules(options), self._with_languages([audio], [language]))
@@ -128,12 +139,26 @@ class WhisperEngine:
 
     @overload
     def transcribe_many(
-        self, sources: Iterable[AudioSource], on_error: None = None, **options: Any
+        self,
+        sources: Iterable[AudioSource],
+        on_error: None = None,
+        *,
+        language: Languages = None,
+        on_segment: Callable[[int, Segment], None] | None = None,
+        on_progress: Callable[[int, float], None] | None = None,
+        **options: Unpack[TranscribeKeywords],
     ) -> Iterator[Transcript]: ...
 
     @overload
     def transcribe_many(
-        self, sources: Iterable[AudioSource], on_error: Callable[[AudioSource, AudioError], None], **options: Any
+        self,
+        sources: Iterable[AudioSource],
+        on_error: Callable[[AudioSource, AudioError], None],
+        *,
+        language: Languages = None,
+        on_segment: Callable[[int, Segment], None] | None = None,
+        on_progress: Callable[[int, float], None] | None = None,
+        **options: Unpack[TranscribeKeywords],
     ) -> Iterator[Transcript | None]: ...
 
     def transcribe_many(
@@ -144,7 +169,7 @@ class WhisperEngine:
         language: Languages = None,
         on_segment: Callable[[int, Segment], None] | None = None,
         on_progress: Callable[[int, float], None] | None = None,
-        **options: Any,
+        **options: Unpack[TranscribeKeywords],
     ) -> Iterator[Transcript | None]:
         """Transcribe recordings lazily and in order, with windows of different recordings in one batch.
 
@@ -183,7 +208,21 @@ class WhisperEngine:
 
         return results()
 
-    def generate(self, input_features: Tensor, language: Languages = None, **options: Any) -> list[list[int]]:
+    def stream(self, language: str | None = None, **options: Unpack[StreamKeywords]) -> Stream:
+        """Start to transcribe live audio. Any number of streams and other calls may share the engine.
+
+        Args:
+            language: As in `transcribe`.
+            options: `sample_rate`, and the others in docs/live.md.
+        """
+        from_keywords(TranscribeOptions, options, list(StreamKeywords.__annotations__))
+        # A pass adds a few tokens at the edge of the sound, which are often unlikely and are no reason to try again.
+        rules = self._rules({**options, "timestamps": False, "logprob_threshold": None, "no_speech_threshold": None})
+        return Stream(self._scheduler, rules, self._assets.language(language))
+
+    def generate(
+        self, input_features: Tensor, language: Languages = None, **options: Unpack[SearchKeywords]
+    ) -> list[list[int]]:
         """The tokens of each window, without the prompt and the end token, as `transformers`' `generate` gives.
 
         Args:
@@ -191,7 +230,7 @@ class WhisperEngine:
             language: One for all, or one for each window, as in `transcribe`.
             options: The search options of `transcribe`. Here the defaults are no timestamps and no retries.
         """
-        rules = self._rules({"timestamps": False, "temperature": 0.0} | options, SEARCH_OPTIONS)
+        rules = self._rules({"timestamps": False, "temperature": 0.0, **options}, list(SearchKeywords.__annotations__))
         if isinstance(input_features, Mapping):
             raise DataError("generate takes the features alone. Pass the .input_features of the processor's output.")
         features = torch.as_tensor(input_features)

@@ -148,12 +148,6 @@ class TranscribeOptions:
             raise OptionError("carry_initial_prompt repeats initial_prompt, but there is none. Give one.")
 
 
-# The fields that concern one window, which come first.
-SEARCH_OPTIONS = list(
-    itertools.takewhile("mode".__ne__, (field.name for field in dataclasses.fields(TranscribeOptions)))
-)
-
-
 def from_keywords(kind: type[T], keywords: Mapping[str, Any], known: Sequence[str] | None = None) -> T:
     """Build a dataclass from a caller's keywords, refusing any but the `known` ones: by default, its fields."""
     known = known or [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]

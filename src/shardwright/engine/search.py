@@ -18,7 +18,7 @@ from shardwright.engine.decoders import Hypothesis
 from shardwright.engine.filters import suppression_table
 from shardwright.engine.options import TranscribeOptions
 from shardwright.engine.runtime import Encoded, Runtime
-from shardwright.engine.state import SearchState
+from shardwright.engine.state import START, TEXT, SearchState
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.features import HOP, log_mel
 
@@ -128,6 +128,8 @@ class Search:
         on_result: Called with the result of its last attempt.
         language: Its code. If it is None, it is detected and `on_language` gets the probabilities.
         context: The earlier text that it reads.
+        prefix: The text that it must start with, which its result leaves out. Only without timestamps.
+        token_limit: The most that it writes, if the options allow more.
         seed: Its random draws follow from this, so they do not depend on the rest of the batch.
         min_end_timestamp: As `TimestampRules` takes it.
         attempt: Which of the temperatures is next.
@@ -140,6 +142,8 @@ class Search:
     language: str | None = None
     on_language: Callable[[Probabilities], None] = lambda probabilities: None
     context: list[int] = field(default_factory=list)
+    prefix: list[int] = field(default_factory=list)
+    token_limit: int | None = None
     seed: int = 0
     min_end_timestamp: int | None = None
     attempt: int = 0
@@ -164,15 +168,14 @@ class Search:
     def prompt(self) -> list[int]:
         """What the decoder reads first, once the language is known."""
         options = self.rules.options
-        return self.rules.vocabulary.prompt(
-            str(self.language), str(options.task), bool(options.timestamps), self.context
-        )
+        settings = (str(self.language), str(options.task), bool(options.timestamps))
+        return self.rules.vocabulary.prompt(*settings, self.context) + self.prefix
 
     @property
     def max_tokens(self) -> int:
         """The most that it may write."""
         room = self.rules.runtime.shape.text_positions - len(self.prompt)
-        return min(self.rules.options.max_new_tokens or _WINDOW_TOKENS, room)
+        return min(self.rules.options.max_new_tokens or _WINDOW_TOKENS, self.token_limit or room, room)
 
     def begin(self, state: SearchState) -> None:
         """Put this attempt's options into one slot's `state`, and clear its progress."""
@@ -188,8 +191,9 @@ class Search:
             state.draws.copy_(torch.from_numpy(draws).T)
         state.max_tokens.fill_(self.max_tokens)
         state.max_finished.fill_(round(self.width * options.patience))
-        for column in (state.step, state.finished, state.phase, state.earliest_timestamp, state.matches):
+        for column in (state.step, state.finished, state.earliest_timestamp, state.matches):
             column.zero_()
+        state.phase.fill_(TEXT if self.prefix else START)
         state.running.fill_(True)
         state.history.fill_(self.rules.vocabulary.size)
         state.sum_logprobs.fill_(-math.inf)

@@ -27,6 +27,7 @@ _MEDIAN_NETWORK = list(
 @dataclass
 class _Span:
     text: str
+    tokens: list[int]
     start: float
     end: float
     probability: float
@@ -50,8 +51,33 @@ def add_words(
         window: When the window's audio starts and ends.
         last_speech: When the last word before it ended.
     """
+    texts = [rules.vocabulary.text_tokens(segment.tokens) for segment in segments]
+    groups, typical = _spans(texts, reread, rules, language, window)
+    timed = []
+    for segment, group in zip(segments, groups, strict=True):
+        words = _attach_punctuation(group)
+        _trim_pause(words, last_speech, typical)
+        timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
+        last_speech = timed[-1].end
+    return timed
+
+
+def time_words(
+    prefix: list[int], tokens: list[int], reread: Reread, rules: Rules, language: str, window: tuple[float, float]
+) -> list[tuple[Word, list[int]]]:
+    """The words of the text `tokens`, each with its own tokens. In the window they come after those of `prefix`."""
+    (_, group), _ = _spans([prefix, tokens], reread, rules, language, window)
+    return [
+        (Word(word=span.text, start=span.start, end=span.end, probability=span.probability), span.tokens)
+        for span in _attach_punctuation(group)
+    ]
+
+
+def _spans(
+    texts: list[list[int]], reread: Reread, rules: Rules, language: str, window: tuple[float, float]
+) -> tuple[list[list[_Span]], float]:
+    """The words and marks of each of a window's `texts`, and the length of a typical word."""
     vocabulary, task = rules.vocabulary, str(rules.options.task)
-    texts = [vocabulary.text_tokens(segment.tokens) for segment in segments]
     tokens, prompt = list(itertools.chain(*texts)), vocabulary.prompt(language, task, timestamps=False)
     frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
     onsets, probabilities = _align(reread, rules, prompt, tokens, frames)
@@ -62,7 +88,7 @@ def add_words(
         groups.append(list[_Span]())
         for word, count in vocabulary.split_words(text, language if task == "transcribe" else "en"):
             mean = statistics.fmean(probabilities[first : first + count])
-            groups[-1].append(_Span(word, times[first], times[first + count], mean))
+            groups[-1].append(_Span(word, tokens[first : first + count], times[first], times[first + count], mean))
             first += count
 
     # Alignment gives every frame to some token, so the words beside a pause swallow it. They are cut back to twice
@@ -74,14 +100,7 @@ def add_words(
             span.end = min(span.end, span.start + 2 * typical)
         elif before.text in _SENTENCE_ENDS:
             span.start = max(span.start, span.end - 2 * typical)
-
-    timed = []
-    for segment, group in zip(segments, groups, strict=True):
-        words = _attach_punctuation(group)
-        _trim_pause(words, last_speech, typical)
-        timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
-        last_speech = timed[-1].end
-    return timed
+    return groups, typical
 
 
 def _align(
@@ -147,14 +166,18 @@ def _attach_punctuation(spans: list[_Span]) -> list[_Span]:
     """Join opening marks to the next word and closing marks to the last one. A word keeps its own times."""
     words: list[_Span] = []
     opening = ""
+    opening_tokens: list[int] = []
     for index, span in enumerate(spans, 1):
         if span.text.startswith(" ") and span.text.strip() in _OPENING and index < len(spans):
             opening += span.text
+            opening_tokens += span.tokens
         elif words and not opening and not span.text.strip(_CLOSING):
             words[-1].text += span.text
+            words[-1].tokens += span.tokens
         else:
-            words.append(dataclasses.replace(span, text=opening + span.text))
+            words.append(dataclasses.replace(span, text=opening + span.text, tokens=opening_tokens + span.tokens))
             opening = ""
+            opening_tokens = []
     return words
 
 

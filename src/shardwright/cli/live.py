@@ -1,0 +1,123 @@
+"""`shardwright transcribe --live`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+import threading
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING
+
+from shardwright.cli.flags import Given, dashed
+from shardwright.cli.model_flags import load_engine
+from shardwright.cli.recordings import STDIN
+from shardwright.cli.terminal import emit, require_stdout
+from shardwright.engine.keywords import StreamKeywords
+from shardwright.errors import AudioError, OptionError
+from shardwright.speech.segment import Word
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_BLOCK_SECONDS = 0.1
+_BACKLOG_SECONDS = 600  # Read on while the model loads or lags: a recorder whose pipe is full drops sound.
+_READING = ("sample_rate", "track", "allow_damage")
+_SENTENCE_END = re.compile(r"[.?!。？！।؟][\"'”»)]*$")
+
+
+def transcribe_live(audio: Sequence[str], output: Given, decoding: Given, model: Given) -> None:
+    """Print the words of one growing source as they become final. `output` has the flags that shape files too."""
+    from shardwright.speech.audio import stream_audio
+
+    _check(audio, output, decoding)
+    reading = {name: value for name, value in decoding.items() if name in _READING and value is not None}
+    source = sys.stdin.buffer if audio[0] == STDIN else audio[0]
+    blocks = stream_audio(source, block_seconds=_BLOCK_SECONDS, raw="sample_rate" in reading, **reading)
+    printer = _Printer(as_json=output.get("output_format") == "json")
+    with contextlib.closing(_Arrivals(blocks)) as arrivals:
+        engine = load_engine(model, live=True)
+        with engine.stream(**{name: value for name, value in decoding.items() if name not in _READING}) as stream:
+            try:
+                while (samples := arrivals.take()) is not None:
+                    printer.print(stream.feed(samples).words)
+            finally:  # Ctrl-C is how a microphone's stream ends, and the last words still count.
+                if not stream.closed:
+                    printer.print(stream.finish().words)
+                printer.end_line()
+
+
+def _check(audio: Sequence[str], output: Given, decoding: Given) -> None:
+    if len(audio) > 1:
+        raise OptionError(f"--live follows one source, not {len(audio)}.")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise OptionError("--live runs in one process. Start it without torchrun.")
+    if audio[0] == STDIN and (sys.stdin is None or sys.stdin.isatty()):
+        raise AudioError("--live reads standard input, and nothing is piped into it. docs/live.md shows a microphone.")
+    if output.get("output_format", "txt") not in ("txt", "json"):
+        raise OptionError(f"--live prints txt or json, not {output['output_format']}.")
+    known = {"language", "output_format", "word_timestamps", *_READING, *StreamKeywords.__annotations__}
+    if unknown := [name for name in output | decoding if name not in known]:
+        raise OptionError(f"{dashed(unknown[0])} does not apply to --live. Leave it out.")
+    decoding.pop("word_timestamps", None)  # Live words always have their times.
+    require_stdout()
+
+
+class _Arrivals:
+    """The blocks of a source, read in a thread from now on."""
+
+    def __init__(self, blocks: Generator[np.ndarray, None, None]) -> None:
+        from shardwright.speech.read_ahead import ReadAhead
+
+        self._arrived = threading.Event()
+        self._reader = ReadAhead(blocks, round(_BACKLOG_SECONDS / _BLOCK_SECONDS), self._arrived.set)
+        self._error: AudioError | None = None
+
+    def take(self) -> np.ndarray | None:
+        """All that has come, up to half a minute, once there is some. None at the end."""
+        import numpy as np
+
+        blocks: list[np.ndarray] = []
+        while not (self._error or self._reader.exhausted) and len(blocks) < 30 / _BLOCK_SECONDS:
+            self._arrived.clear()
+            try:
+                if (block := self._reader.take()) is not None:
+                    blocks.append(block)
+                elif blocks:
+                    break
+                elif not self._reader.exhausted:
+                    self._arrived.wait()
+            except AudioError as error:
+                self._error = error
+        if self._error and not blocks:
+            raise self._error
+        return np.concatenate(blocks) if blocks else None
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class _Printer:
+    """Text with a sentence on each line, or JSON with a word on each."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._in_line = False
+
+    def print(self, words: Sequence[Word]) -> None:
+        for word in words:
+            if self._as_json:
+                emit(json.dumps(dataclasses.asdict(word), ensure_ascii=False) + "\n")
+                continue
+            emit(word.word if self._in_line else word.word.lstrip())
+            self._in_line = True
+            if _SENTENCE_END.search(word.word):
+                self.end_line()
+
+    def end_line(self) -> None:
+        if self._in_line:
+            emit("\n")
+        self._in_line = False
