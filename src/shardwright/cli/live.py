@@ -6,10 +6,11 @@ import contextlib
 import dataclasses
 import json
 import os
+import queue
 import re
+import signal
 import sys
-import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from shardwright.cli.flags import Given, dashed
@@ -41,13 +42,13 @@ def transcribe_live(audio: Sequence[str], output: Given, decoding: Given, model:
     with contextlib.closing(_Arrivals(blocks)) as arrivals:
         engine = load_engine(model, live=True)
         with engine.stream(**{name: value for name, value in decoding.items() if name not in _READING}) as stream:
-            try:
+            with arrivals.ended_by_ctrl_c():
                 while (samples := arrivals.take()) is not None:
                     printer.print(stream.feed(samples).words)
-            finally:  # Ctrl-C is how a microphone's stream ends, and the last words still count.
-                if not stream.closed:
-                    printer.print(stream.finish().words)
-                printer.end_line()
+            printer.print(stream.finish().words)
+            printer.end_line()
+    if arrivals.cause is not None:
+        raise arrivals.cause
 
 
 def _check(audio: Sequence[str], output: Given, decoding: Given) -> None:
@@ -67,33 +68,48 @@ def _check(audio: Sequence[str], output: Given, decoding: Given) -> None:
 
 
 class _Arrivals:
-    """The blocks of a source, read in a thread from now on."""
+    """The blocks of a source, read in a thread from now on.
+
+    Attributes:
+        cause: What ended them early. The words up to there still count, so it is the caller's to raise.
+    """
 
     def __init__(self, blocks: Generator[np.ndarray, None, None]) -> None:
         from shardwright.speech.read_ahead import ReadAhead
 
-        self._arrived = threading.Event()
-        self._reader = ReadAhead(blocks, round(_BACKLOG_SECONDS / _BLOCK_SECONDS), self._arrived.set)
-        self._error: AudioError | None = None
+        self.cause: AudioError | KeyboardInterrupt | None = None
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()  # Unlike an Event, it is safe in a handler.
+        self._reader = ReadAhead(blocks, round(_BACKLOG_SECONDS / _BLOCK_SECONDS), lambda: self._signals.put(None))
+
+    @contextlib.contextmanager
+    def ended_by_ctrl_c(self) -> Iterator[None]:
+        """Let the first Ctrl-C end the audio, and not break into a pass of the model."""
+
+        def stop(*_: object) -> None:
+            self.cause = KeyboardInterrupt()
+            self._signals.put(None)
+            signal.signal(signal.SIGINT, before)
+
+        before = signal.signal(signal.SIGINT, stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     def take(self) -> np.ndarray | None:
         """All that has come, up to half a minute, once there is some. None at the end."""
         import numpy as np
 
         blocks: list[np.ndarray] = []
-        while not (self._error or self._reader.exhausted) and len(blocks) < 30 / _BLOCK_SECONDS:
-            self._arrived.clear()
+        while not (self.cause or self._reader.exhausted) and len(blocks) < 30 / _BLOCK_SECONDS:
+            if blocks and self._signals.empty():
+                break
+            self._signals.get()
             try:
                 if (block := self._reader.take()) is not None:
                     blocks.append(block)
-                elif blocks:
-                    break
-                elif not self._reader.exhausted:
-                    self._arrived.wait()
             except AudioError as error:
-                self._error = error
-        if self._error and not blocks:
-            raise self._error
+                self.cause = error
         return np.concatenate(blocks) if blocks else None
 
     def close(self) -> None:

@@ -24,9 +24,9 @@ from shardwright.speech.voice import MARGIN, Stretch, find_stretches, within
 from shardwright.speech.windows import Window
 
 # In seconds. A word is settled by the sound after it, and Whisper invents an ending for a word that is cut off.
-_SETTLED = 0.8
+_SETTLED = 1.0
 _CERTAIN = 2.5  # After this long, it needs no second pass.
-_PAUSE = 0.8  # After a pause this long, all that came before is final.
+_PAUSE = 1.0  # After a pause this long, all that came before is final.
 _BREAK = 2.0  # After this long, the audio before is let go.
 _OVERLAP = 4.0  # Of final words, kept when older ones are let go.
 _SKIPPED = 2.5  # Of speech with no word for it: the model took the forced text for the whole.
