@@ -190,8 +190,10 @@ struct SelfAttend {
   const i64 *starts, *origins;
   float* out;
 
-  template <class T>
+  // A head's width is WIDTH, if that is not 0. Knowing it keeps the query in registers.
+  template <class T, int WIDTH>
   void run() const {
+    const i64 width = WIDTH ? WIDTH : this->width;
     const i64 model = heads * width, values_at = heads * slots * width;
     const auto slot_of = [&](i64 token) { return std::min(starts[token / count] + token % count, slots - 1); };
 #pragma omp for collapse(2)
@@ -205,24 +207,26 @@ struct SelfAttend {
         }
       }
     }
-    float* scores = scratch(round_up(slots, PANEL));
+    float* __restrict scores = scratch(round_up(slots, PANEL));
     const float scale = LOG2_E / std::sqrt((float)width);
 #pragma omp for collapse(2)
     for (i64 head = 0; head < heads; head++) {
       for (i64 token = 0; token < rows * count; token++) {
         const i64 row = token / count, seen = slot_of(token) + 1;
         const float* query = qkv + 3 * token * model + head * width;
-        const auto key = [&](i64 slot) {
-          const i64 origin = origins ? origins[row * slots + slot] : row;
-          return (const T*)cache + origin * row_stride + (head * slots + slot) * width;
+        const T* keys = (const T*)cache + head * slots * width;
+        const i64* owners = origins ? origins + row * slots : nullptr;
+        const auto key = [=, stride = row_stride](i64 slot) {
+          return keys + (owners ? owners[slot] : row) * stride + slot * width;
         };
+        const bool cold = count == 1;  // A step finds no key in the processor's caches.
         for (i64 slot = 0; slot < seen; slot++) {
           const T *from = key(slot), *later = key(std::min(slot + 16, seen - 1));
-          for (i64 c = 0; c < width && count == 1; c += 64 / sizeof(T)) {  // A step finds none of them in the cache.
+          for (i64 c = 0; cold && c < width; c += 64 / sizeof(T)) {
             __builtin_prefetch(later + c), __builtin_prefetch(from + values_at + c, 0, 2);
           }
           Floats sum = {};
-          for (i64 c = 0; c < width; c += LANES) sum += load(query + c, width - c) * load(from + c, width - c);
+          UNROLL for (i64 c = 0; c < width; c += LANES) sum += load(query + c, width - c) * load(from + c, width - c);
           scores[slot] = sum_of(sum) * scale;
         }
         const float inverse = 1 / exponentiate(scores, seen, scores);
@@ -239,5 +243,8 @@ struct SelfAttend {
     }
   }
 
-  void operator()() const { kind == FP32 ? run<float>() : run<Half>(); }
+  void operator()() const {
+    if (width == 64) return kind == FP32 ? run<float, 64>() : run<Half, 64>();
+    kind == FP32 ? run<float, 0>() : run<Half, 0>();
+  }
 };

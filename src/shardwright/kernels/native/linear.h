@@ -100,6 +100,7 @@ struct Linear {
     float* normed = scratch(round_up(m.inputs, 16) + TERMS * count * stride);
     Word* encoded = (Word*)normed + round_up(m.inputs, 16);
     Range ranges[BLOCK];
+    for (i64 i = 0; i < LOOK_AHEAD; i += 16) __builtin_prefetch(m.panels + first_panel * m.panel_words + i);
     for (i64 r = 0; r < count; r++) {
       const float* row = x + (first_row + r) * x_stride;
       if (gain) normalize(row, m.inputs, gain, norm_bias, normed);
@@ -110,6 +111,9 @@ struct Linear {
     const i64 share = ceil_div(PANEL, ceil_div(count, ROWS));  // Each tile fetches its share of the next panel.
     alignas(64) float sums[tile_rows(KIND) * PANEL];
     for (i64 panel = first_panel; panel < end_panel; panel++) {
+      for (const float* vector : {m.scale, m.sums, m.bias}) {
+        for (i64 i = 0; vector && i < PANEL; i += 16) __builtin_prefetch(vector + panel * PANEL + i);
+      }
       for (i64 top = 0; top < count; top += ROWS) {
         const i64 height = std::min(ROWS, count - top), at = (first_row + top) * m.outputs;
         const Word* weights = m.panels + panel * m.panel_words;
