@@ -18,7 +18,7 @@ ROWS = [
     ["rewrite"],
     ["pipeline", "checkpoint"],
     ["training", "engine"],
-    ["jobs"],
+    ["jobs", "faster_whisper"],
     ["cli"],
 ]
 

@@ -106,9 +106,9 @@ class TranscribeOptions:
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         for name in ("beam_size", "best_of"):
-            _require_number(name, getattr(self, name), 1, MAX_HYPOTHESES)
-        _require_number("patience", self.patience, 1 / self.beam_size, MAX_HYPOTHESES)
-        _require_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+            require_number(name, getattr(self, name), 1, MAX_HYPOTHESES)
+        require_number("patience", self.patience, 1 / self.beam_size, MAX_HYPOTHESES)
+        require_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
         for name, low, high in (
             ("length_penalty", 0, 10),
             ("max_initial_timestamp", 0, 30),
@@ -117,7 +117,7 @@ class TranscribeOptions:
             ("no_speech_threshold", 0, 1),
         ):
             if getattr(self, name) is not None:
-                _require_number(name, getattr(self, name), low, high)
+                require_number(name, getattr(self, name), low, high)
         self._check_lists()
         self._check_conflicts()
 
@@ -130,9 +130,9 @@ class TranscribeOptions:
         if not self.temperatures:
             raise OptionError("temperature is an empty list. Use a number, or one for each attempt, such as (0, 0.5).")
         for temperature in self.temperatures:
-            _require_number("temperature", temperature, 0, 100)
+            require_number("temperature", temperature, 0, 100)
         for seconds in self.clip_timestamps:
-            _require_number("Each of clip_timestamps", seconds, 0, 1e9)
+            require_number("Each of clip_timestamps", seconds, 0, 1e9)
         if any(earlier > later for earlier, later in itertools.pairwise(self.clip_timestamps)):
             raise OptionError(f"clip_timestamps must rise (start, end, start, ...), not {list(self.clip_timestamps)}.")
 
@@ -158,6 +158,7 @@ def from_keywords(kind: type[T], keywords: Mapping[str, Any], known: Sequence[st
     return kind(**keywords)
 
 
-def _require_number(name: str, value: Any, low: float, high: float) -> None:
+def require_number(name: str, value: Any, low: float, high: float) -> None:
+    """Refuse all but a number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise OptionError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")

@@ -16,8 +16,6 @@ from shardwright.speech.voice import MARGIN, within
 from shardwright.speech.windows import Window
 
 _SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
-# Text that was sampled above this temperature is too doubtful to lead the next window.
-_TRUSTED_TEMPERATURE = 0.5
 _SHORTEST_SPLIT = 2 * SAMPLE_RATE
 _LONGEST_TAIL = 5 * SAMPLE_RATE  # Of silence: the gate has cut off a longer one.
 _TIMESTAMP_SLACK = 15  # Sound often outlasts a closing timestamp by up to 0.3 s, which is less than a word.
@@ -107,7 +105,7 @@ class Passage:
             if resume is not None and (word_end := round(self._last_speech * SAMPLE_RATE)) > window.start + HOP:
                 seek = word_end
 
-        if options.condition_on_previous_text and result.temperature <= _TRUSTED_TEMPERATURE:
+        if options.condition_on_previous_text and result.temperature <= self._rules.trusted_temperature:
             previous = [*self._previous, *(token for segment in segments for token in segment.tokens)]
             self._previous = previous[max(0, len(self._carried) + len(previous) - self._rules.max_context) :]
         else:

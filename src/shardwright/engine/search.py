@@ -63,7 +63,14 @@ class Rules:
         standing_prompt: The tokens that every window reads first: the hotwords, and an initial prompt that is carried.
         opening_prompt: Those of an initial prompt that is not.
         max_context: The most tokens of earlier text that a window may read.
+        trusted_temperature: Text that was sampled above it is too doubtful to lead the next window.
+        opening_marks: The punctuation that joins the next word.
+        closing_marks: That which joins the last one.
     """
+
+    trusted_temperature = 0.5
+    opening_marks = "\"'“¿([{-"
+    closing_marks = "\"'.。,，!！?？:：”)]}、"
 
     def __init__(self, runtime: Runtime, assets: Assets, options: TranscribeOptions) -> None:
         self.runtime = runtime
@@ -103,7 +110,12 @@ class Rules:
     def features(self, samples: np.ndarray) -> Tensor:
         """The log-mel of a window's samples."""
         waveform = torch.from_numpy(samples).to(self.runtime.encoder_device)
-        return log_mel(waveform, self.runtime.shape.mel_bins, self.window_size // HOP)
+        return log_mel(waveform, self.runtime.shape.mel_bins, 2 * self.runtime.shape.audio_positions)
+
+    def length_cost(self, length: int) -> float:
+        """What the log-probability of so many tokens is divided by, to rank them."""
+        alpha = self.options.length_penalty
+        return max(length, 1) if alpha is None else ((5 + length) / 6) ** alpha
 
     def is_silence(self, result: Result) -> bool:
         """Whether the model expected no speech, and then wrote nothing that it was sure of."""
@@ -225,5 +237,4 @@ class Search:
         return self.attempt + 1 < len(self.rules.options.temperatures) and self.rules.needs_fallback(result)
 
     def _rank(self, hypothesis: Hypothesis) -> float:
-        length, alpha = len(hypothesis.tokens), self.rules.options.length_penalty
-        return hypothesis.logprob / (max(length, 1) if alpha is None else ((5 + length) / 6) ** alpha)
+        return hypothesis.logprob / self.rules.length_cost(len(hypothesis.tokens))

@@ -15,8 +15,6 @@ from shardwright.engine.search import Reread, Rules
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP
 from shardwright.speech.transcript import Segment, Word
 
-_OPENING = "\"'“¿([{-"
-_CLOSING = "\"'.。,，!！?？:：”)]}、"
 _SENTENCE_ENDS = frozenset(".。!！?？")
 # Pairs to put in order, after which the middle one of seven values is their median. Much faster than a sort.
 _MEDIAN_NETWORK = list(
@@ -55,7 +53,7 @@ def add_words(
     groups, typical = _spans(texts, reread, rules, language, window)
     timed = []
     for segment, group in zip(segments, groups, strict=True):
-        words = _attach_punctuation(group)
+        words = _attach_punctuation(group, rules)
         _trim_pause(words, last_speech, typical)
         timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
         last_speech = timed[-1].end
@@ -69,7 +67,7 @@ def time_words(
     (_, group), _ = _spans([prefix, tokens], reread, rules, language, window)
     return [
         (Word(word=span.text, start=span.start, end=span.end, probability=span.probability), span.tokens)
-        for span in _attach_punctuation(group)
+        for span in _attach_punctuation(group, rules)
     ]
 
 
@@ -162,16 +160,16 @@ def dtw_onsets(costs: np.ndarray) -> list[int]:
     return first
 
 
-def _attach_punctuation(spans: list[_Span]) -> list[_Span]:
+def _attach_punctuation(spans: list[_Span], rules: Rules) -> list[_Span]:
     """Join opening marks to the next word and closing marks to the last one. A word keeps its own times."""
     words: list[_Span] = []
     opening = ""
     opening_tokens: list[int] = []
     for index, span in enumerate(spans, 1):
-        if span.text.startswith(" ") and span.text.strip() in _OPENING and index < len(spans):
+        if span.text.startswith(" ") and span.text.strip() in rules.opening_marks and index < len(spans):
             opening += span.text
             opening_tokens += span.tokens
-        elif words and not opening and not span.text.strip(_CLOSING):
+        elif words and not opening and not span.text.strip(rules.closing_marks):
             words[-1].text += span.text
             words[-1].tokens += span.tokens
         else:

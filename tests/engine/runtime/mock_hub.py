@@ -38,6 +38,6 @@ class MockHub:
         self.snapshot_download(name, revision=revision, allow_patterns=[file])
         return str((self._cache(name, revision) / file).resolve(strict=True))
 
-    def try_to_load_from_cache(self, name, file, revision=None):
+    def try_to_load_from_cache(self, name, file, cache_dir=None, revision=None):
         path = self._cache(name, revision) / file
         return str(path) if path.exists() else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from typing import TypedDict
 
 from shardwright.engine.runtime import files
 from shardwright.errors import ModelError, OptionError
@@ -28,19 +29,31 @@ _PICKLED = [files.PICKLED, files.PICKLED + files.INDEX_SUFFIX, "pytorch_model-*.
 _WHOLE = [[files.SAFETENSORS], [files.TOKENIZER], [files.GENERATION], files.PROCESSOR_FILES]
 
 
-def find_folder(source: str | Path, revision: str | None = None, subfolder: str | None = None) -> Path:
+class Access(TypedDict, total=False):
+    """Keywords of `snapshot_download` that replace the hub's own settings."""
+
+    cache_dir: str | None
+    local_dir: str | None
+    local_files_only: bool
+    token: str | bool | None
+
+
+def find_folder(
+    source: str | Path, revision: str | None = None, subfolder: str | None = None, access: Access | None = None
+) -> Path:
     """The local folder of a model, downloaded if `source` is a hub name."""
     inner = _inner(subfolder)
     if _is_local(source):
         return _local_folder(source, revision, inner)
     name = str(source)
-    if (folder := _cached(name, revision, inner)) is not None:
+    access = access or {}
+    if not access.get("local_dir") and (folder := _cached(name, revision, inner, access.get("cache_dir"))):
         return folder
     # A Trainer leaves the tokenizer in the folder above its checkpoints.
-    folder = _download(name, revision, [*_within(inner, _MODEL), *_within(inner.parent, _PROCESSOR)]) / inner
+    folder = _download(name, revision, [*_within(inner, _MODEL), *_within(inner.parent, _PROCESSOR)], access) / inner
     if not files.first_with([folder], [*files.CHECKPOINT_FILES[:2], files.WEIGHTS]):
         adapter = [] if (folder / files.ADAPTER_SAFETENSORS).exists() else [files.ADAPTER_PICKLED]
-        _download(name, revision, _within(inner, [*_PICKLED, *adapter]))
+        _download(name, revision, _within(inner, [*_PICKLED, *adapter]), access)
     if inner.parts and not folder.is_dir():
         raise ModelError(f"{source} has no model in a subfolder {subfolder!r}.")
     return folder
@@ -67,7 +80,7 @@ def find_tokenizer(name: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, files.TOKENIZER)
-    return Path(cached).parent if isinstance(cached, str) else _download(name, None, _PROCESSOR)
+    return Path(cached).parent if isinstance(cached, str) else _download(name, None, _PROCESSOR, {})
 
 
 def _inner(subfolder: str | None) -> PurePosixPath:
@@ -97,12 +110,12 @@ def _local_folder(source: str | Path, revision: str | None, inner: PurePosixPath
     return (folder / inner).absolute()
 
 
-def _cached(name: str, revision: str | None, inner: PurePosixPath) -> Path | None:
+def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: str | None = None) -> Path | None:
     """A model that was fetched before, and not just in part, starts without a word to the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, str(inner / files.CONFIG), revision=revision)
+        config = try_to_load_from_cache(name, str(inner / files.CONFIG), cache_dir=cache_dir, revision=revision)
     except (OSError, ValueError, TypeError) as error:
         raise _not_fetched(name, revision, error) from error
     if isinstance(config, str) and all(files.first_with([Path(config).parent], names) for names in _WHOLE):
@@ -110,11 +123,11 @@ def _cached(name: str, revision: str | None, inner: PurePosixPath) -> Path | Non
     return None
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], access: Access) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
     except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
         raise _not_fetched(name, revision, error) from error
 
