@@ -1,0 +1,17 @@
+"""faster-whisper's interface on Shardwright's engine. docs/faster-whisper.md says what differs."""
+
+from shardwright.faster_whisper.audio import decode_audio
+from shardwright.faster_whisper.transcribe import BatchedInferencePipeline, WhisperModel
+from shardwright.faster_whisper.utils import available_models, download_model, format_timestamp
+
+__version__ = "1.2.1"  # Programs read it to learn which options there are, so it is that of the interface.
+
+__all__ = [
+    "BatchedInferencePipeline",
+    "WhisperModel",
+    "__version__",
+    "available_models",
+    "decode_audio",
+    "download_model",
+    "format_timestamp",
+]
