@@ -41,4 +41,6 @@ def decode_audio(
             f"split_stereo needs one or two channels, and {source_name(input_file)} has {len(planes)}. "
             "WhisperEngine.transcribe takes any number with channels='split'."
         )
-    return planes[0], planes[-1].copy()
+    if len(planes) == 1:  # Each side gets half of the power, as FFmpeg spreads mono.
+        planes = planes.repeat(2, axis=0) * np.float32(0.5**0.5)
+    return planes[0], planes[1]

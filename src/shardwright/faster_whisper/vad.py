@@ -99,6 +99,7 @@ def _speech(probabilities: list[float], options: VadOptions, rate: int, length: 
         end = min(frame * FRAME, length)
         if end - start > (0 if too_long else options.min_speech_duration_ms * rate / 1000):
             yield start, end
+        frame += 1
 
 
 def _end_of_speech(probabilities: list[float], onset: int, options: VadOptions, rate: int) -> tuple[int, bool]:

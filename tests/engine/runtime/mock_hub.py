@@ -21,7 +21,7 @@ class MockHub:
     def _cache(self, name, revision):
         return self.root / "cache" / name / (revision or "main")
 
-    def snapshot_download(self, name, *, revision, allow_patterns):
+    def snapshot_download(self, name, *, revision, allow_patterns, **access):
         self.calls += 1
         remote = self.repository(name, revision)
         if not remote.exists():

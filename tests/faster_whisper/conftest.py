@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from shardwright.engine.batch import Batch
+from shardwright.faster_whisper import WhisperModel, decode_audio
+
+
+@pytest.fixture(scope="session")
+def model():
+    return WhisperModel("tiny", device="cpu", compute_type="int8")
+
+
+@pytest.fixture(scope="session")
+def clip(example_speech):
+    """The morning train was late again, so we walked to the office."""
+    return decode_audio(example_speech / "clip-1.flac")
+
+
+@pytest.fixture(scope="session")
+def gapped(example_speech, clip):
+    """16 s, with that clip from 3 s on, and "Can you call me back after lunch?" from 12 s on."""
+    audio = np.zeros(16 * 16000, np.float32)
+    for seconds, samples in ((3, clip), (12, decode_audio(example_speech / "clip-5.flac"))):
+        audio[seconds * 16000 :][: len(samples)] = samples
+    return audio
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Each search that gets a slot."""
+    seen = []
+    admit = Batch.admit
+    monkeypatch.setattr(Batch, "admit", lambda batch, new: (seen.extend(new), admit(batch, new)))
+    return seen

@@ -1,0 +1,33 @@
+import wave
+
+import faster_whisper as theirs
+import numpy as np
+import pytest
+
+from shardwright.errors import AudioError, OptionError
+from shardwright.faster_whisper import decode_audio
+
+
+def write(path, channels):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((channels, 2, 44100, 0, "NONE", ""))
+        tones = np.sin(np.arange(44100)[:, None] * (np.arange(channels) + 1) / 20)
+        file.writeframes((8000 * tones).astype("<i2").tobytes())
+    return str(path)
+
+
+@pytest.mark.parametrize(("channels", "split"), [(1, False), (2, False), (2, True), (1, True)])
+def test_samples_are_theirs(tmp_path, channels, split):
+    path = write(tmp_path / "tones.wav", channels)
+    with open(path, "rb") as file:
+        found = np.array(decode_audio(file, split_stereo=split))
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, theirs.decode_audio(path, split_stereo=split), atol=1e-4)
+
+
+def test_another_rate_and_a_split_of_surround_sound_are_refused(tmp_path):
+    path = write(tmp_path / "tones.wav", 6)
+    with pytest.raises(OptionError, match="sampling_rate=8000"):
+        decode_audio(path, 8000)
+    with pytest.raises(AudioError, match=r"split_stereo .* has 6"):
+        decode_audio(path, split_stereo=True)
