@@ -43,6 +43,14 @@ def test_spans_are_theirs(runs, options):
     assert found == expected
 
 
+@pytest.mark.parametrize("option", ["min_silence_duration_ms", "min_speech_duration_ms"])
+def test_a_least_duration_holds_to_the_frame(option):
+    for frames in range(8, 14):
+        runs = [(0.9, frames), (0.0, frames), (0.9, 40)]
+        found, expected = both(runs, **{"min_silence_duration_ms": 0, option: 320})
+        assert found == expected
+
+
 @pytest.mark.parametrize("runs", [[(0.9, 400)], [(0.9, 30), (0.0, 6), (0.9, 20), (0.0, 8), (0.9, 60), (0.0, 90)]])
 def test_long_speech_is_cut_where_they_cut_it(runs):
     found, expected = both(runs, max_speech_duration_s=4)
