@@ -18,7 +18,7 @@ ROWS = [
     ["rewrite"],
     ["pipeline", "checkpoint"],
     ["training", "engine"],
-    ["jobs", "faster_whisper"],
+    ["jobs", "server", "faster_whisper"],
     ["cli"],
 ]
 

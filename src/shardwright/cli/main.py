@@ -9,13 +9,21 @@ from typing import Annotated
 import typer
 
 import shardwright
-from shardwright.cli import evaluate, export, finetune, plan, transcribe, verify
+from shardwright.cli import evaluate, export, finetune, plan, serve, transcribe, verify
 from shardwright.cli.flags import GroupedHelp
 from shardwright.cli.terminal import abandon_stdout, console, emit, show_log
 from shardwright.errors import ShardwrightError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (transcribe.transcribe, evaluate.evaluate, finetune.finetune, plan.plan, verify.verify, export.export):
+for command in (
+    transcribe.transcribe,
+    serve.serve,
+    evaluate.evaluate,
+    finetune.finetune,
+    plan.plan,
+    verify.verify,
+    export.export,
+):
     app.command(cls=GroupedHelp)(command)
 
 
