@@ -137,6 +137,11 @@ def test_unreadable_audio_gets_its_cause(server, content, cause, stream):
     assert error.message.startswith("The upload ") and cause in error.message
 
 
+def test_allow_damage_gives_what_is_left(server):
+    content = CLIP.read_bytes()
+    assert "morning train" in server.transcribe(content[: len(content) // 2], extra_body={"allow_damage": True}).text
+
+
 @pytest.mark.parametrize("headers", [FORM, {"Content-Type": "application/json"}, {}])
 def test_a_body_that_is_no_form_is_refused(server, headers):
     with server.begin(headers | {"Content-Length": 2}, b"{}") as connection:

@@ -26,6 +26,7 @@ _KNOWN = (
     "timestamp_granularities",
     "stream",
     "chunking_strategy",
+    "allow_damage",  # Not OpenAI's. The error for a damaged recording offers it.
 )
 
 
@@ -47,7 +48,7 @@ def read_order(form: FormData, task: Task) -> Order:
     if not isinstance(file := form.get("file"), UploadFile):
         raise Refusal(400, "Send the recording as the file 'file' of a multipart/form-data request.", param="file")
     format = _choice(form, "response_format", _FORMATS)
-    stream = _choice(form, "stream", ("false", "true")) == "true"
+    stream = _switch(form, "stream")
     granularities = _choices(form, "timestamp_granularities", ("segment", "word"))
     _choice(form, "chunking_strategy", ("auto",))  # Windows are always cut where the voice detector says.
     if stream and format not in ("json", "text"):
@@ -58,6 +59,7 @@ def read_order(form: FormData, task: Task) -> Order:
         "task": task,
         "word_timestamps": "word" in granularities,
         "hotwords": ", ".join(_texts(form, "keywords")) or None,
+        "allow_damage": _switch(form, "allow_damage"),
         **_temperature(form),
     }
     decoding = Decoding(_single(form, "language", "languages"), _single(form, "prompt") or "", options)
@@ -99,6 +101,10 @@ def _choices(form: FormData, name: str, allowed: tuple[str, ...]) -> list[str]:
 def _choice(form: FormData, name: str, allowed: tuple[str, ...]) -> str:
     _single(form, name)
     return _choices(form, name, allowed)[0]
+
+
+def _switch(form: FormData, name: str) -> bool:
+    return _choice(form, name, ("false", "true")) == "true"
 
 
 def _temperature(form: FormData) -> dict[str, Any]:
