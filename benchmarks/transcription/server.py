@@ -14,28 +14,25 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import multiprocessing
 import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import openai
-import torch
 from clips import Clip, print_header, print_row, read_clips, word_error_rate
+from worker import without_torch
 
 import shardwright as sw
-from shardwright.kernels.native.library import library_path
-from shardwright.kernels.processor import instruction_set, processor_name
 from shardwright.speech.audio import audio_seconds
 
 TARGET = 0.9
-LIBRARY = "`transcribe_many`"
-SERVER = "`shardwright serve`"
 
 Transcribe = Callable[[str], str]
 
@@ -75,11 +72,18 @@ def served(size: str, threads: int) -> Iterator[tuple[Transcribe, int]]:
             child.terminate()
 
 
-def faster_whisper(folder: Path, workers: int, threads: int) -> Transcribe:
+def faster_whisper(folder: Path, workers: int, threads: int, paths: Sequence[str], clients: int) -> Round:
+    """For a process of its own, where torch's OpenMP threads cannot slow it."""
+    without_torch()
     from faster_whisper import WhisperModel
 
     model = WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=threads, num_workers=workers)
-    return lambda path: "".join(segment.text for segment in model.transcribe(path, "en", beam_size=1, best_of=1)[0])
+
+    def transcribe(path: str) -> str:
+        return "".join(segment.text for segment in model.transcribe(path, "en", beam_size=1, best_of=1)[0])
+
+    with_clients(transcribe, paths[:workers], workers)
+    return with_clients(transcribe, paths, clients)
 
 
 def with_clients(transcribe: Transcribe, paths: Sequence[str], clients: int) -> Round:
@@ -104,33 +108,33 @@ def speed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
     paths = [clip.path for clip in clips]
     clients = arguments.clients
     engine = sw.WhisperEngine.from_pretrained(arguments.size, "cpu", quantize="int8")
-    rounds: dict[str, list[Round]] = {LIBRARY: [], SERVER: []}
+    library: list[Round] = []
+    server: list[Round] = []
     with served(arguments.size, arguments.threads) as (transcribe, _):
         in_one_call(engine, paths[:clients])
         with_clients(transcribe, paths[:clients], clients)
         for _ in range(arguments.rounds):
-            rounds[LIBRARY].append(in_one_call(engine, paths))
-            rounds[SERVER].append(with_clients(transcribe, paths, clients))
-    for workers in sorted({1, arguments.threads}) if arguments.peer else ():
-        threads = arguments.threads // workers
-        peer = faster_whisper(arguments.peer, workers, threads)
-        with_clients(peer, paths[:workers], workers)
-        rounds[f"faster-whisper, num_workers={workers}, cpu_threads={threads}"] = [with_clients(peer, paths, clients)]
-    report(rounds, clips, clients)
+            library.append(in_one_call(engine, paths))
+            server.append(with_clients(transcribe, paths, clients))
+    audio = sum(map(audio_seconds, paths))
 
+    def report(name: str, rounds: list[Round]) -> None:
+        seconds = statistics.median(one.seconds for one in rounds)
+        share = statistics.median(one.seconds for one in library) / seconds
+        goal = f" ({TARGET:.0%}: {'met' if share >= TARGET else 'missed'})" if rounds is server else ""
+        latencies = [latency for one in rounds for latency in one.latencies]
+        waits = [f"{measure(latencies):.2f}" if latencies else "" for measure in (statistics.median, max)]
+        print_row(name, f"{audio / seconds:.1f}", f"{share:.0%}{goal}", *waits, word_error_rate(clips, rounds[0].texts))
 
-def report(rounds: dict[str, list[Round]], clips: list[Clip], clients: int) -> None:
-    audio = sum(audio_seconds(clip.path) for clip in clips)
-    seconds = {name: statistics.median(one.seconds for one in found) for name, found in rounds.items()}
     title = f"{clients} clients, {len(clips)} clips, {audio:.0f} s"
     print_header(title, "Times real time", "Share", "Median latency, s", "Worst, s", "WER %")
-    for name, found in rounds.items():
-        share = seconds[LIBRARY] / seconds[name]
-        goal = f" ({TARGET:.0%}: {'met' if share >= TARGET else 'missed'})" if name == SERVER else ""
-        latencies = [latency for one in found for latency in one.latencies]
-        waits = [f"{measure(latencies):.2f}" if latencies else "" for measure in (statistics.median, max)]
-        error_rate = word_error_rate(clips, found[0].texts)
-        print_row(name, f"{audio / seconds[name]:.1f}", f"{share:.0%}{goal}", *waits, error_rate)
+    report("`transcribe_many`", library)
+    report("`shardwright serve`", server)
+    for workers in sorted({1, arguments.threads}) if arguments.peer else ():
+        threads = arguments.threads // workers
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            found = process.submit(faster_whisper, arguments.peer, workers, threads, paths, clients).result()
+        report(f"faster-whisper, num_workers={workers}, cpu_threads={threads}", [found])
 
 
 def memory(arguments: argparse.Namespace, clips: list[Clip]) -> None:
@@ -146,6 +150,11 @@ def memory(arguments: argparse.Namespace, clips: list[Clip]) -> None:
 
 
 def main() -> None:
+    import torch  # Not at the top, which faster-whisper's process runs too.
+
+    from shardwright.kernels.native.library import library_path
+    from shardwright.kernels.processor import instruction_set, processor_name
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path)
     parser.add_argument("--size", default="base")
