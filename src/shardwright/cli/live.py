@@ -14,7 +14,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from shardwright.cli.flags import Given, dashed
-from shardwright.cli.model_flags import load_engine
+from shardwright.cli.model_flags import live_model_name, load_engine
 from shardwright.cli.recordings import STDIN
 from shardwright.cli.terminal import emit, require_stdout
 from shardwright.engine.keywords import StreamKeywords
@@ -40,7 +40,7 @@ def transcribe_live(audio: Sequence[str], output: Given, decoding: Given, model:
     blocks = stream_audio(source, block_seconds=_BLOCK_SECONDS, raw="sample_rate" in reading, **reading)
     printer = _Printer(as_json=output.get("output_format") == "json")
     with contextlib.closing(_Arrivals(blocks)) as arrivals:
-        engine = load_engine(model, live=True)
+        engine = load_engine(model | {"model": live_model_name(model)})
         with engine.stream(**{name: value for name, value in decoding.items() if name not in _READING}) as stream:
             with arrivals.ended_by_ctrl_c():
                 while (samples := arrivals.take()) is not None:

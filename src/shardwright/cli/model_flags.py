@@ -44,18 +44,20 @@ def model_name(given: Given) -> str:
     return given.get("model", DEFAULT_MODEL)
 
 
-def load_engine(given: Given, live: bool = False) -> WhisperEngine:
-    """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default.
+def live_model_name(given: Given) -> str:
+    """As `model_name`, but on a CPU the default is a model that keeps up with live speech."""
+    if "model" in given or not _is_on_cpu(given):
+        return model_name(given)
+    say(f"Using {LIVE_CPU_MODEL}, which keeps up with live speech on a CPU. --model chooses another.")
+    return LIVE_CPU_MODEL
 
-    For `live` speech, the default model on a CPU is one that keeps up.
-    """
+
+def load_engine(given: Given) -> WhisperEngine:
+    """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default."""
     from shardwright.engine.engine import WhisperEngine
     from shardwright.kernels.processor import use_threads
 
     use_threads(given.get("threads"))
-    if live and "model" not in given and _is_on_cpu(given):
-        given = given | {"model": LIVE_CPU_MODEL}
-        say(f"Using {LIVE_CPU_MODEL}, which keeps up with live speech on a CPU. --model chooses another.")
     keywords = {name: value for name, value in given.items() if name not in ("model", "threads", "fp16")}
     if given.get("fp16") is False:
         keywords.setdefault("dtype", "fp32")

@@ -7,14 +7,13 @@ import importlib.util
 import os
 
 from shardwright.cli.flags import COMMON, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
-from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine
+from shardwright.cli.model_flags import LIVE_CPU_MODEL, MODEL, engine_memory_advice, live_model_name, load_engine
 from shardwright.cli.terminal import say
 from shardwright.engine.options import DEFAULT_MODEL, full_model_name
 from shardwright.errors import OptionError
 from shardwright.server.access import KEY_VARIABLE, Access
 from shardwright.server.limits import Limits
 
-_CPU_MODEL = "openai/whisper-base"  # It keeps up with live speech on two cores.
 _HOST = "127.0.0.1"
 _PORT = 8000
 _LIBRARIES = ("fastapi", "uvicorn", "python-multipart", "websockets")
@@ -35,7 +34,7 @@ _LIMITS = Group(
     defaults=Limits,
 )
 _HELP = {
-    "model": f"A hub name, short name, folder or export. Default: {_CPU_MODEL} on a CPU, else {DEFAULT_MODEL}.",
+    "model": f"A hub name, short name, folder or export. Default: {LIVE_CPU_MODEL} on a CPU, else {DEFAULT_MODEL}.",
     "tp": "",
 }
 _MODEL = Group(
@@ -57,14 +56,7 @@ def serve(*, address: Given, model: Given, limits: Given) -> None:
 
     # Before the model loads, so that a port in use is reported at once.
     with process.listen(address.get("host", _HOST), address.get("port", _PORT), access) as listener:
-        name = model.get("model") or _default_model(model)
+        name = live_model_name(model)
         with engine_memory_advice():
             engine = load_engine(model | {"model": name})
         process.serve(engine, str(full_model_name(name)), listener, access, checked, say)
-
-
-def _default_model(given: Given) -> str:
-    from shardwright.engine.runtime.options import RuntimeOptions
-    from shardwright.engine.runtime.placement import settle
-
-    return _CPU_MODEL if str(settle(RuntimeOptions(device=given.get("device"))).device) == "cpu" else DEFAULT_MODEL
