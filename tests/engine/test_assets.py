@@ -69,7 +69,7 @@ def test_a_model_whose_added_tokens_took_the_timestamps_ids_runs_without_timesta
     with torch.no_grad():
         model.proj_out.weight[-1, 0] = 100
     engine = WhisperEngine(model, processor, device="cpu", dtype="fp32")
-    assert engine.transcribe(toy_audio(1), temperature=0, max_new_tokens=3).text == "ŋŋŋ"
+    assert engine.transcribe(toy_audio(1), temperature=0, max_new_tokens=3, vad_filter=False).text == "ŋŋŋ"
     with pytest.raises(OptionError, match="took the timestamps' ids"):
         engine.transcribe(toy_audio(1), timestamps=True)
 

@@ -80,7 +80,12 @@ def test_the_command_and_a_saved_model_need_no_transformers(example_speech):
         ({"suppress_tokens": "-1"}, "list of numbers"),
         ({"clip_timestamps": [9, 3]}, "must rise"),
         ({"carry_initial_prompt": True}, "there is none"),
-        ({"initial_prompt": "word " * 9}, "has 45 tokens, and this model takes 19"),
+        ({"initial_prompt": "word " * 9}, "has 45 tokens, and there is room for 19"),
+        ({"hotwords": "word " * 9}, "hotwords has 45 tokens"),
+        ({"hotwords": "word word", "initial_prompt": "word word"}, "has 10 tokens, and there is room for 9"),
+        ({"hotwords": ["a", "b"]}, "must be text"),
+        ({"channels": "left"}, "channels"),
+        ({"vad_filter": "auto"}, "vad_filter"),
         ({"language": "Klingon"}, "no language 'Klingon'"),
         ({"language": "Cantonese"}, "no token"),
         ({"language": ["en", "de"]}, "2 languages for 1 inputs"),
@@ -93,7 +98,7 @@ def test_a_mistake_is_refused_at_the_call_and_not_at_the_first_result(options, m
         toy_engine().transcribe_many([toy_audio(1)], **options)
 
 
-@pytest.mark.parametrize("one", ["talk.mp3", np.zeros(9, np.float32)], ids=["path", "array"])
+@pytest.mark.parametrize("one", ["talk.mp3", np.zeros(9, np.float32), np.zeros((99, 2), np.int16)], ids=["path", "array", "stereo"])
 def test_one_recording_is_not_taken_for_many(one):
     with pytest.raises(OptionError, match="use transcribe"):
         toy_engine().transcribe_many(one)

@@ -6,8 +6,9 @@ import functools
 from collections import deque
 from collections.abc import Callable
 
+from shardwright.engine.evidence import holds_speech
 from shardwright.engine.feed import Cut
-from shardwright.engine.language import detections, likeliest_languages, phrase_windows
+from shardwright.engine.language import detections, likeliest_languages, needs_vote, phrase_windows, vote
 from shardwright.engine.passage import Passage
 from shardwright.engine.search import Probabilities, Reread, Result, Rules, Search, likeliest
 from shardwright.engine.words import add_words
@@ -67,18 +68,11 @@ class Channel:
         """Whether all of it has been transcribed."""
         return self.length is not None and not any(passage.window for passage in self._passages)
 
-    @property
-    def needs_language(self) -> bool:
-        """Whether its first speech must settle the language for the rest."""
-        return self.language is None and not self._rules.multilingual
-
     def room(self, wanted: int) -> int:
         """How many of `wanted` new windows it can take now."""
         if self.length is not None or self._detecting:
             return 0
-        if self._chunked:
-            return 1 if self.needs_language else wanted
-        return int(self._passages[0].window is None)
+        return wanted if self._chunked else int(self._passages[0].window is None)
 
     def receive(self, cut: Cut) -> None:
         """Start on what was cut."""
@@ -92,23 +86,29 @@ class Channel:
             return self._collect()
         passage, piece = self._passages[-1], window if self._chunked else None
         passage.window = window
-        self._detecting = self.needs_language and not window.doubtful
-        if cut.sample is None:
-            return self._begin(passage, piece, urgent=False)
+        self._detecting = cut.detects
+        if not cut.detects:
+            self._begin(passage, piece, self.language, urgent=False)
+        elif cut.sample is None:
+            self._search(passage, piece, None, urgent=False)
+        else:
+            self._detect(passage, piece, [Window(0, cut.sample)], urgent=False)
+
+    def _detect(self, passage: Passage, piece: Window | None, parts: list[Window], urgent: bool) -> None:
+        """Settle the language on `parts`, and then search the passage's window."""
 
         def begin(found: list[Probabilities]) -> None:
-            self._settle_language(found[0])
-            self._begin(passage, piece, urgent=True)
+            self._settle_language(vote(parts, found))
+            self._search(passage, piece, self.language, urgent=True)
 
-        self._submit(detections(self._rules, [cut.sample], begin)[0], False)
+        for search in detections(self._rules, [part.samples for part in parts], begin):
+            self._submit(search, urgent)
 
-    def _begin(self, passage: Passage, piece: Window | None, urgent: bool) -> None:
+    def _begin(self, passage: Passage, piece: Window | None, language: str | None, urgent: bool) -> None:
         """Search the passage's window, or as much of it as is in one language."""
         window = passage.window
         assert window is not None
         if not self._rules.multilingual:
-            # A piece keeps its own language: when the channel's becomes known depends on the rest of the batch.
-            language = passage.language if piece and piece.doubtful else self.language
             return self._search(passage, piece, language, urgent)
         if window.doubtful:
             return self._search(passage, piece, None, urgent)
@@ -131,13 +131,24 @@ class Channel:
 
         def note_language(probabilities: Probabilities) -> None:
             detected.update(probabilities)
-            if not window.doubtful:  # What Whisper makes of music says nothing of the speech after it.
+            # What Whisper makes of music says nothing of the speech after it.
+            if not window.doubtful and not needs_vote(window, probabilities):
                 self._settle_language(probabilities)
+
+        def conclude(result: Result, reread: Reread) -> None:
+            spoken = language or likeliest(detected)
+            if detected and needs_vote(window, detected):
+                self._detect(passage, piece, phrase_windows(window), urgent=True)
+            elif search.rules is not self._rules and self._deserves_more(window, result, spoken):
+                search.rules = self._rules
+                self._submit(search, True)
+            else:
+                self._accept(passage, piece, spoken, result, reread)
 
         search = Search(
             rules=self._rules.one_pass if window.doubtful else self._rules,
             features=functools.partial(self._rules.features, window.samples),
-            on_result=lambda *found: self._accept(passage, piece, language or likeliest(detected), *found),
+            on_result=conclude,
             language=language,
             on_language=note_language,
             context=passage.context(language),
@@ -145,6 +156,12 @@ class Channel:
             min_end_timestamp=passage.min_end_timestamp(),
         )
         self._submit(search, urgent)
+
+    def _deserves_more(self, window: Window, result: Result, language: str) -> bool:
+        """Whether a cheap pass found words, and the beams that were asked for or a retry would improve on it."""
+        rules = self._rules
+        looped = not result.ended and rules.needs_fallback(result)
+        return (looped or rules.options.beam_size > 1) and holds_speech(rules, window, result, language)
 
     def _settle_language(self, probabilities: Probabilities) -> None:
         self.language = likeliest(probabilities)
@@ -164,7 +181,7 @@ class Channel:
             self._search(passage, piece, language, urgent=True)
         elif piece and (rest := self._rest(piece, passage.seek)):
             passage.window = rest
-            self._begin(passage, piece, urgent=True)
+            self._begin(passage, piece, language, urgent=True)
         self._collect()
         self._on_change()
 

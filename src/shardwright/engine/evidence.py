@@ -5,6 +5,7 @@ from __future__ import annotations
 from shardwright.engine.search import Result, Rules
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.languages import UNSPACED
+from shardwright.speech.voice import clear_speech
 from shardwright.speech.windows import Window
 
 # What Whisper invents is a stock phrase, a credit line or one syllable again and again, so it has few different words.
@@ -19,13 +20,23 @@ def holds_speech(rules: Rules, window: Window, result: Result, language: str) ->
     """The less the detector heard, the more it takes."""
     plain = result.ended and result.compression_ratio < _LOOP_RATIO
     if not window.doubtful:
-        # Whisper expects no speech in a window that has a single word, so there the detector knows better.
-        lone_word = 0 < sum(stretch.length for stretch in window.stretches or ()) < SAMPLE_RATE
-        return not rules.is_silence(result) or (lone_word and plain)
+        return not rules.is_silence(result) or (plain and _detector_knows_better(window))
     if result.avg_logprob > _SUNG_LOGPROB and _has_many_words(rules, result, language):
         return True
     sure = result.avg_logprob > _SPOKEN_LOGPROB and result.no_speech_prob < _SPOKEN_NO_SPEECH
     return bool(window.stretches) and sure and plain
+
+
+def leaves_speech_out(window: Window, written_to: int) -> bool:
+    """Whether plain speech begins after the sample at which Whisper closed the window's last segment."""
+    return clear_speech(stretch for stretch in window.stretches or () if stretch.start >= written_to) >= SAMPLE_RATE
+
+
+def _detector_knows_better(window: Window) -> bool:
+    """Whisper expects no speech in a window that has a single word, and now and then in one that is full of them."""
+    stretches = window.stretches or ()
+    lone = any(stretch.word for stretch in stretches) and sum(stretch.length for stretch in stretches) < SAMPLE_RATE
+    return lone or clear_speech(stretches) >= SAMPLE_RATE
 
 
 def _has_many_words(rules: Rules, result: Result, language: str) -> bool:

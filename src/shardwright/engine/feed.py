@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardwright.engine.language import HORIZON, Scout, is_telling
+from shardwright.engine.language import ENOUGH, HORIZON, Scout
 from shardwright.engine.search import Rules
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, stream_audio, stream_channels
 from shardwright.speech.read_ahead import ReadAhead
@@ -23,25 +25,32 @@ class Cut:
         channel: Its number.
         seek: The sample that it reached.
         window: What it cut, unless it only passed over some audio.
-        sample: Surer speech than the window's, to detect the language on.
+        detects: The language is to be detected now, for this window and those after it.
+        sample: Surer speech than the window's, to detect it on.
         length: The channel's samples, once they have all been cut.
     """
 
     channel: int
     seek: int
     window: Window | None = None
+    detects: bool = False
     sample: np.ndarray | None = None
     length: int | None = None
 
 
 class Feed:
-    """It starts to read at once, and calls `on_audio` from another thread when more has come."""
+    """It starts to read at once, and calls `on_audio` from another thread when more has come.
 
-    def __init__(self, rules: Rules, source: AudioSource, on_audio: Callable[[], None]) -> None:
+    If it `detects`, it seeks speech for each channel's language until it has found enough.
+    """
+
+    def __init__(self, rules: Rules, source: AudioSource, detects: bool, on_audio: Callable[[], None]) -> None:
         self._rules = rules
         self._reader = ReadAhead(self._blocks(source), rules.window_size // SAMPLE_RATE + 2, on_audio)
         self._cutters: list[WindowCutter] = []
         self._scouts: dict[int, Scout] = {}
+        self._scouted_to = defaultdict[int, int](lambda: 0 if detects else sys.maxsize)
+        self._most_speech = defaultdict[int, int](int)
 
     def _blocks(self, source: AudioSource) -> Generator[np.ndarray, None, None]:
         options = self._rules.options
@@ -54,7 +63,7 @@ class Feed:
             self._read()
         return len(self._cutters)
 
-    def cut(self, channel: int, resume_at: int | None, needs_language: bool) -> Cut | None:
+    def cut(self, channel: int, resume_at: int | None) -> Cut | None:
         """Cut once, or give None if that must wait for audio or for another channel."""
         cutter = self._cutters[channel]
         if channel not in self._scouts:
@@ -65,7 +74,7 @@ class Feed:
             if cutter.exhausted:
                 return Cut(channel, cutter.seek, length=cutter.length)
             window = cutter.cut()
-            if window is None or window.doubtful or not needs_language or is_telling(window):
+            if window is None or window.doubtful or window.end <= self._scouted_to[channel]:
                 return Cut(channel, cutter.seek, window)
             self._scouts[channel] = Scout(window, cutter)
         scout = self._scouts[channel]
@@ -75,7 +84,13 @@ class Feed:
             if not scout.done:
                 scout.advance()
         del self._scouts[channel]
-        return Cut(channel, cutter.seek, scout.first, scout.sample(self._rules.window_size))
+        if scout.speech <= self._most_speech[channel]:
+            cut = Cut(channel, cutter.seek, scout.first)
+        else:
+            cut = Cut(channel, cutter.seek, scout.first, True, scout.sample(self._rules.window_size))
+            self._most_speech[channel] = scout.speech
+        self._scouted_to[channel] = scout.cutter.upcoming if scout.speech < ENOUGH else sys.maxsize
+        return cut
 
     def close(self) -> None:
         """Stop reading. Any thread may call it."""

@@ -10,15 +10,17 @@ import numpy as np
 
 from shardwright.engine.search import Probabilities, Rules, Search
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.voice import MARGIN, Stretch, phrases
+from shardwright.speech.voice import MARGIN, Stretch, clear_speech, phrases
 from shardwright.speech.voice_filter import VoiceFilter
 from shardwright.speech.windows import Window, WindowCutter
 
 HORIZON = 120 * SAMPLE_RATE
 """How far past the first speech a better sample is sought."""
 
-_CLEAR = 0.93  # The detector's confidence in plain speech. Singing and speech under music get less.
-_ENOUGH = 6 * SAMPLE_RATE
+ENOUGH = 6 * SAMPLE_RATE
+"""A language that was detected on less speech is detected again when more comes."""
+
+_UNSURE = 0.75  # A window that starts in one language and goes on in another gives each about a half.
 _PAUSE = SAMPLE_RATE * 2 // 5  # The language may change at one of these.
 _SHORTEST_PHRASE = SAMPLE_RATE * 3 // 2
 _TELLING_SECONDS = 3  # What is detected on less counts for less.
@@ -29,8 +31,7 @@ def is_telling(window: Window) -> bool:
     """Whether it has enough plain speech, and little else, to speak for the recording's language."""
     if window.stretches is None:
         return True
-    clear = sum(stretch.length for stretch in window.stretches if stretch.confidence >= _CLEAR)
-    return clear >= max(_ENOUGH, sum(stretch.length for stretch in window.stretches) * 2 / 3)
+    return clear_speech(window.stretches) >= max(ENOUGH, sum(stretch.length for stretch in window.stretches) * 2 / 3)
 
 
 class Scout:
@@ -50,6 +51,13 @@ class Scout:
         """Whether it has read enough."""
         return self.cutter.exhausted or self.cutter.upcoming > self.first.end + HORIZON or is_telling(self._windows[-1])
 
+    @property
+    def speech(self) -> int:
+        """The samples of sure speech that it has found. With no detector, any window counts as enough."""
+        if self.first.stretches is None:
+            return ENOUGH
+        return sum(stretch.length for window in self._windows for stretch in window.stretches or () if stretch.sure)
+
     def advance(self) -> None:
         """Look at the next window. The cutter must not need audio."""
         if (window := self.cutter.cut()) and not window.doubtful:
@@ -64,9 +72,10 @@ class Scout:
         found = [(stretch, window) for window in self._windows for stretch in window.stretches or () if stretch.sure]
         chosen: list[Window] = []
         for stretch, window in sorted(found, key=lambda pair: -_surety(pair[0])):
-            if sum(len(part.samples) for part in chosen) < 2 * _ENOUGH:
+            if sum(len(part.samples) for part in chosen) < 2 * ENOUGH:
                 chosen.append(window.part(stretch.start - MARGIN // 4, stretch.end + MARGIN // 4))
-        return np.concatenate([part.samples for part in sorted(chosen, key=lambda part: part.start)])[:size]
+        chosen.sort(key=lambda part: -len(part.samples))  # Whisper goes mostly by the first words.
+        return np.concatenate([part.samples for part in chosen])[:size]
 
 
 def _surety(stretch: Stretch) -> float:
@@ -103,14 +112,28 @@ def phrase_windows(window: Window) -> list[Window]:
     return [window.part(start, end) for start, end in zip([window.start, *edges], [*edges, window.end], strict=True)]
 
 
+def needs_vote(window: Window, probabilities: Probabilities) -> bool:
+    """Whether its first words may have misled the detection, so that each phrase should be asked."""
+    return max(probabilities.values()) < _UNSURE and len(phrase_windows(window)) > 1
+
+
+def vote(parts: Sequence[Window], found: Sequence[Probabilities]) -> Probabilities:
+    """The mean of the probabilities of `parts`, by how much speech each has."""
+    means = np.average([list(probabilities.values()) for probabilities in found], 0, list(map(_spoken, parts)))
+    return dict(zip(found[0], means.tolist(), strict=True))
+
+
+def _spoken(part: Window) -> int:
+    return len(part.samples) if part.stretches is None else sum(stretch.length for stretch in part.stretches)
+
+
 def likeliest_languages(parts: Sequence[Window], found: Sequence[Probabilities], before: str | None) -> list[str]:
     """The language of each of `parts`, by Viterbi's algorithm: a short or unsure one goes with its neighbours."""
     codes = list(found[0])
     scores = np.array([0.0 if before in (None, code) else -_SWITCH for code in codes])
     origins = []
     for part, probabilities in zip(parts, found, strict=True):
-        spoken = len(part.samples) if part.stretches is None else sum(stretch.length for stretch in part.stretches)
-        weight = min(spoken / SAMPLE_RATE / _TELLING_SECONDS, 1)
+        weight = min(_spoken(part) / SAMPLE_RATE / _TELLING_SECONDS, 1)
         switched = scores.max() - _SWITCH
         origins.append(np.where(scores >= switched, np.arange(len(codes)), scores.argmax()))
         scores = np.maximum(scores, switched) + weight * np.log(np.maximum(list(probabilities.values()), 1e-30))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from shardwright.engine.evidence import holds_speech
+from shardwright.engine.evidence import holds_speech, leaves_speech_out
 from shardwright.engine.search import Result, Rules
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.speech.audio import SAMPLE_RATE
@@ -41,7 +41,7 @@ class Passage:
         window: The one that is being decoded, if any.
         segments: What has been decoded, each with its language, for the recording to collect.
         seek: The sample that decoding has reached.
-        language: That of its last words, or the one that was given.
+        language: That of its last sure speech, or the one that was given.
     """
 
     def __init__(self, rules: Rules, language: str | None, seek: int = 0) -> None:
@@ -88,15 +88,14 @@ class Passage:
             rest = result.tokens[sum(map(len, parts)) :]
             if len(rest) > 1 or rest[0] >= earliest:  # The piece's end cut nothing off.
                 parts, resume = [*parts, rest], None
+        if resume is None and options.timestamps:
+            resume = self._early_end(window, result.tokens)
         if result.overflowed and resume is None and len(window.samples) > _SHORTEST_SPLIT:
             # The rest of the text has no timestamp to go on from, so about half of the window is tried again.
             head = window.samples[: len(window.samples) * 3 // 5]
             self.window = window.part(window.start, window.start + last_pause(head))
             return
-        if language != self.language and window.doubtful:
-            self._previous = []
-        self.language = language
-        segments = [self._segment(window, result, tokens) for tokens in parts]
+        segments = [self._segment(window, result, tokens, language) for tokens in parts]
         segments = [segment for segment in segments if segment.text.strip()]
         seek = window.end if resume is None else min(window.start + resume * _SAMPLES_PER_TIMESTAMP, window.end)
         if options.word_timestamps and segments:
@@ -104,20 +103,30 @@ class Passage:
             self._last_speech = segments[-1].end
             if resume is not None and (word_end := round(self._last_speech * SAMPLE_RATE)) > window.start + HOP:
                 seek = word_end
+        if not window.doubtful:
+            self._remember(segments, language, result.temperature)
+        self.segments += [(segment, language) for segment in segments]
+        self._move_to(seek)
 
-        if options.condition_on_previous_text and result.temperature <= self._rules.trusted_temperature:
+    def _early_end(self, window: Window, tokens: list[int]) -> int | None:
+        """The closing timestamp, if Whisper stopped there with speech still to come."""
+        closed = tokens and self._vocabulary.is_timestamp(tokens[-1])
+        step = tokens[-1] - self._vocabulary.first_timestamp if closed else 0
+        return step if step > 0 and leaves_speech_out(window, window.start + step * _SAMPLES_PER_TIMESTAMP) else None
+
+    def _remember(self, segments: list[Segment], language: str, temperature: float) -> None:
+        self.language = language
+        if self._options.condition_on_previous_text and temperature <= self._rules.trusted_temperature:
             previous = [*self._previous, *(token for segment in segments for token in segment.tokens)]
             self._previous = previous[max(0, len(self._carried) + len(previous) - self._rules.max_context) :]
         else:
             self._previous = []
-        self.segments += [(segment, language) for segment in segments]
-        self._move_to(seek)
 
     def _move_to(self, seek: int) -> None:
         self.seek = seek
         self.window = None
 
-    def _segment(self, window: Window, result: Result, tokens: list[int]) -> Segment:
+    def _segment(self, window: Window, result: Result, tokens: list[int], language: str) -> Segment:
         def sample(token: list[int], otherwise: int) -> int:
             if token and self._options.timestamps and self._vocabulary.is_timestamp(token[0]):
                 step = token[0] - self._vocabulary.first_timestamp
@@ -136,7 +145,7 @@ class Passage:
             avg_logprob=result.avg_logprob,
             compression_ratio=result.compression_ratio,
             no_speech_prob=result.no_speech_prob,
-            language=self.language if self._options.multilingual else None,
+            language=language if self._options.multilingual else None,
         )
 
 

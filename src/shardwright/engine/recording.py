@@ -48,7 +48,8 @@ class Recording(Request[Cut | int]):
         self._on_change = on_change
         self._channels: list[Channel] = []
         self._spoken = Counter[str]()
-        self._feed = Feed(rules, source, scheduler.wake) if scheduler.reads_audio else None
+        detects = language is None and not rules.multilingual
+        self._feed = Feed(rules, source, detects, scheduler.wake) if scheduler.reads_audio else None
 
     def poll(self, wanted: int) -> list[Cut | int]:
         assert self._feed is not None
@@ -57,10 +58,10 @@ class Recording(Request[Cut | int]):
         cuts: list[Cut | int] = []
         for number, channel in enumerate(self._channels):
             for _ in range(channel.room(wanted)):
-                if (cut := self._feed.cut(number, channel.resume_at, channel.needs_language)) is None:
+                if (cut := self._feed.cut(number, channel.resume_at)) is None:
                     break
                 cuts.append(cut)
-                if cut.length is not None:
+                if cut.length is not None or cut.detects:
                     break
         return cuts
 

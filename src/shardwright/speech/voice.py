@@ -19,6 +19,7 @@ _ONSET = 0.5  # A stretch reaches this probability, and lasts while it stays abo
 _OFFSET = 0.35
 _SHORTEST = 4  # Frames. No word is shorter.
 _CERTAIN = 0.9
+_CLEAR = 0.93  # The mean probability of plain speech. Singing and speech under music get less.
 _LONE_WORD = 0.7
 _CONTRAST = 4  # How many times a lone word's power exceeds that of the sound around it.
 _LEVEL = 10 ** (-26 / 10)  # The detector misses quiet speech, so that is raised to this power.
@@ -29,19 +30,29 @@ _MOST_GAIN = 10 ** (70 / 20)
 class Stretch:
     """Samples `start` to `end`, which the detector takes for speech with the mean probability `confidence`.
 
-    It is `sure` if it is long, or stands out as a lone word does, or lies beside such a one. Music and noises give
-    short stretches too, so Whisper must settle the others.
+    Attributes:
+        sure: It is long, or stands out as a lone word does, or others link it to such a one. Music and noises give
+            short stretches too, so Whisper must settle the rest.
+        word: It is short, and sure on its own merits.
+        power: That of its loudest frame.
     """
 
     start: int
     end: int
     confidence: float
     sure: bool
+    word: bool = False
+    power: float = 1.0
 
     @property
     def length(self) -> int:
         """In samples."""
         return self.end - self.start
+
+
+def clear_speech(stretches: Iterable[Stretch]) -> int:
+    """How many of their samples are plain speech."""
+    return sum(stretch.length for stretch in stretches if stretch.confidence >= _CLEAR)
 
 
 def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
@@ -61,10 +72,10 @@ def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
             continue
         long = len(heard) >= _SECOND or (heard > _CERTAIN).sum() >= _SECOND // 2
         sure = bool(long or (heard.max() >= _LONE_WORD and _stands_out(power, voiced, first, last)))
-        end = min(last * FRAME, len(samples))
-        found.append(Stretch(origin + first * FRAME, origin + end, float(heard.mean()), sure))
-    anchors = [stretch for stretch in found if stretch.sure]
-    return [replace(stretch, sure=any(_gap(stretch, other) < SAMPLE_RATE for other in anchors)) for stretch in found]
+        span = (origin + first * FRAME, origin + min(last * FRAME, len(samples)))
+        word = sure and len(heard) < _SECOND
+        found.append(Stretch(*span, float(heard.mean()), sure, word, float(power[first:last].max())))
+    return _linked(found)
 
 
 def within(stretches: Iterable[Stretch], start: int, end: int) -> tuple[Stretch, ...]:
@@ -93,5 +104,7 @@ def _stands_out(power: np.ndarray, voiced: np.ndarray, first: int, last: int) ->
     return not len(background) or power[first:last].max() > _CONTRAST * np.quantile(background, 0.9)
 
 
-def _gap(one: Stretch, other: Stretch) -> int:
-    return max(one.start - other.end, other.start - one.end)
+def _linked(stretches: Sequence[Stretch]) -> list[Stretch]:
+    """Under noise a sentence falls into short stretches, so a sure one vouches for all that follow it closely."""
+    chains = [within(stretches, start, end) for start, end in phrases(stretches, SAMPLE_RATE, 0)]
+    return [replace(stretch, sure=any(other.sure for other in chain)) for chain in chains for stretch in chain]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _QUIET_GAP = 4 * SAMPLE_RATE  # Skipping a shorter one would cost more in extra 
 _LOUD_GAP = 10 * SAMPLE_RATE  # The detector misses lines of a song, and a shorter one could not prove itself alone.
 _AUDIBLE_FRAMES = 15
 _REMNANT = SAMPLE_RATE // 4  # So little of a stretch that began before the window is the end of a written word.
+_LEVEL_CHANGE = 10 ** (20 / 10)  # From about 25 dB on, Whisper leaves out the quieter of two voices in a window.
 
 
 class Choice(NamedTuple):
@@ -59,12 +61,17 @@ class VoiceFilter:
             in_song = self._careful and earlier and onset - earlier[0].end < _LOUD_GAP
             if not (in_song and may_hold_words(start, onset - MARGIN)):
                 return self._doubt(stretches, start, onset - MARGIN, may_hold_words)
-        for stretch, following in zip(sure, [*(stretch.start for stretch in sure[1:]), end], strict=True):
+        for count, stretch in enumerate(sure, 1):
+            following = sure[count].start if count < len(sure) else end
             gap = following - stretch.end
             if gap >= (_QUIET_GAP if self._careful else _SHORTEST_GAP) and (
                 not self._careful or gap >= _LOUD_GAP or not may_hold_words(stretch.end + MARGIN, following - MARGIN)
             ):
                 return Choice(stretches, stretch.end + MARGIN, True)
+            if _falls(sure[:count], sure[count:]):  # The detector misses faint sound beside loud, so that gets the gap.
+                return Choice(stretches, stretch.end + min(gap // 2, MARGIN), True)
+            if _rises(sure[:count], sure[count:]):
+                return Choice(stretches, following - min(gap // 2, MARGIN), True)
         return Choice(stretches, end, True)
 
     def _doubt(
@@ -76,3 +83,15 @@ class VoiceFilter:
         if suspects[0].start - start >= _SHORTEST_GAP:
             return Choice((), suspects[0].start - MARGIN, False)
         return Choice(suspects, min(suspects[-1].end + MARGIN, end), True)
+
+
+def _falls(earlier: Sequence[Stretch], later: Sequence[Stretch]) -> bool:
+    """Whether `later` starts with a second of speech that is far quieter than `earlier`."""
+    limit = max(stretch.power for stretch in earlier) / _LEVEL_CHANGE
+    return sum(stretch.length for stretch in itertools.takewhile(lambda s: s.power < limit, later)) >= SAMPLE_RATE
+
+
+def _rises(earlier: Sequence[Stretch], later: Sequence[Stretch]) -> bool:
+    """Whether `earlier` is a second of speech or more, and all of it far quieter than what comes next."""
+    limit = max(stretch.power for stretch in earlier) * _LEVEL_CHANGE
+    return bool(later) and later[0].power > limit and sum(stretch.length for stretch in earlier) >= SAMPLE_RATE
