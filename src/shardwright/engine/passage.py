@@ -154,6 +154,8 @@ def _fit_to_speech(window: Window, start: int, end: int) -> tuple[int, int]:
     heard = () if window.doubtful else within(window.stretches or (), start, end)
     # Whisper's times are rough, so a segment may have the fringe of its neighbour's speech.
     heard = tuple(part for part in heard if part.length > MARGIN or (start < part.start and part.end < end))
+    if any(part.clear for part in heard):  # Beside plain speech, a short and weak stretch is a note of music.
+        heard = tuple(part for part in heard if part.clear or part.word or part.length >= SAMPLE_RATE)
     if not heard:
         return start, end
     first, last = heard[0].start - MARGIN, heard[-1].end + MARGIN

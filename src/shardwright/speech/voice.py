@@ -49,10 +49,15 @@ class Stretch:
         """In samples."""
         return self.end - self.start
 
+    @property
+    def clear(self) -> bool:
+        """Whether it is plain speech."""
+        return self.confidence >= _CLEAR
+
 
 def clear_speech(stretches: Iterable[Stretch]) -> int:
     """How many of their samples are plain speech."""
-    return sum(stretch.length for stretch in stretches if stretch.confidence >= _CLEAR)
+    return sum(stretch.length for stretch in stretches if stretch.clear)
 
 
 def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
