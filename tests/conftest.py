@@ -1,3 +1,4 @@
+import csv
 import os
 from pathlib import Path
 
@@ -21,6 +22,15 @@ def pytest_collection_modifyitems(items):
 def example_speech():
     """The project's own synthetic clips: an audiofolder with `metadata.csv` (file_name, text)."""
     return Path(__file__).parent.parent / "examples" / "speech"
+
+
+@pytest.fixture(scope="session")
+def spoken(example_speech):
+    """The project's own clips, as (samples, text)."""
+    from shardwright.speech.audio import load_audio
+
+    with open(example_speech / "metadata.csv", encoding="utf-8") as file:
+        return [(load_audio(example_speech / row["file_name"]), row["text"]) for row in csv.DictReader(file)]
 
 
 @pytest.fixture(scope="session")

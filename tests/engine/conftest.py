@@ -1,4 +1,3 @@
-import csv
 import itertools
 
 import pytest
@@ -6,7 +5,6 @@ import pytest
 from shardwright import WhisperEngine
 from shardwright.engine import feed
 from shardwright.engine.search import Result, Search
-from shardwright.speech.audio import load_audio
 from tests.engine.requests import ReadOnDemand
 from tests.engine.toy import START, toy_audio, toy_engine
 
@@ -30,13 +28,6 @@ def stock():
     from transformers import WhisperForConditionalGeneration
 
     return WhisperForConditionalGeneration.from_pretrained(TINY).eval().requires_grad_(False)
-
-
-@pytest.fixture(scope="session")
-def spoken(example_speech):
-    """The project's own clips, as (samples, text)."""
-    with open(example_speech / "metadata.csv", encoding="utf-8") as file:
-        return [(load_audio(example_speech / row["file_name"]), row["text"]) for row in csv.DictReader(file)]
 
 
 @pytest.fixture

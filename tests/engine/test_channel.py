@@ -1,6 +1,11 @@
 """Pieces and their order, on the toy model's 3 s windows."""
 
+import pytest
+
+from shardwright.engine.search import Search
+from tests.engine.heard import result
 from tests.engine.toy import at, outline, toy_audio, toy_engine, toy_model
+from tests.speech.sounds import music
 
 
 def test_a_piece_that_the_model_left_unfinished_is_resumed_in_order(scripted):
@@ -29,3 +34,29 @@ def test_the_first_piece_speaks_for_the_language_of_the_others():
     first = engine.transcribe(audio, clip_timestamps=[0, 3.1], **options)
     assert (detected.language, detected.language_probability) == (first.language, first.language_probability)
     assert outline(detected) == outline(engine.transcribe(audio, detected.language, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "first", "searches"),
+    [
+        ({}, {}, [(1, 0)]),
+        ({"beam_size": 3}, {}, [(1, 0), (3, 0)]),
+        ({"beam_size": 3}, {"avg_logprob": -2.0}, [(1, 0)]),
+        ({}, {"ended": False, "compression_ratio": 9.0}, [(1, 0), (1, 0), (1, 0.2)]),
+        ({}, {"compression_ratio": 9.0}, [(1, 0)]),
+    ],
+    ids=["a song", "beams", "noise", "a loop", "a chorus"],
+)
+def test_doubtful_sound_gets_one_cheap_pass_and_the_full_search_only_if_it_has_words(
+    monkeypatch, options, first, searches
+):
+    engine, asked = toy_engine(), []
+    lyrics = [at(0), *engine._assets.vocabulary.encode(" a b c d e f g h i j k"), at(2)]
+
+    def answer(search, *_):
+        asked.append((search.width, search.temperature))
+        return result(lyrics, **{} if search.temperature else first)
+
+    monkeypatch.setattr(Search, "result", answer)
+    transcript = engine.transcribe(music(2), "en", vad_filter=None, **options)
+    assert asked == searches and bool(transcript.text) == ("avg_logprob" not in first)

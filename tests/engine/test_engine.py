@@ -98,7 +98,9 @@ def test_a_mistake_is_refused_at_the_call_and_not_at_the_first_result(options, m
         toy_engine().transcribe_many([toy_audio(1)], **options)
 
 
-@pytest.mark.parametrize("one", ["talk.mp3", np.zeros(9, np.float32), np.zeros((99, 2), np.int16)], ids=["path", "array", "stereo"])
+@pytest.mark.parametrize(
+    "one", ["talk.mp3", np.zeros(9, np.float32), np.zeros((99, 2), np.int16)], ids=["path", "array", "stereo"]
+)
 def test_one_recording_is_not_taken_for_many(one):
     with pytest.raises(OptionError, match="use transcribe"):
         toy_engine().transcribe_many(one)

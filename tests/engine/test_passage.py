@@ -2,8 +2,9 @@
 
 import pytest
 
-from shardwright.engine.passage import split_at_timestamps
+from shardwright.engine.passage import Passage, split_at_timestamps
 from tests.engine import toy
+from tests.engine.heard import result, stretch, window
 from tests.engine.toy import FIRST, at, toy_engine
 
 
@@ -70,3 +71,42 @@ def test_a_window_with_more_text_than_fits_is_split_and_not_cut_short(scripted):
 def test_a_window_that_fills_the_models_positions_still_gets_word_times(scripted):
     transcript, _ = scripted([{"tokens": [64] * 36, "ended": False}], 1, timestamps=False, word_timestamps=True)
     assert [word.word for word in transcript.segments[0].words] == ["a" * 36]
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "chunked"}, {"condition_on_previous_text": False}], ids=str)
+def test_every_window_reads_the_hotwords_first(scripted, options):
+    said, hotwords = [at(0), *range(64, 74), at(3)], [toy.SPACE, 88, 89]
+    _, asked = scripted(
+        [said, {"tokens": said, "temperature": 0.6}, said], 12, hotwords="yz", initial_prompt="x", **options
+    )
+    assert len(asked) >= 4 and asked[0][1] == [*hotwords, toy.SPACE, 87]
+    assert all(context[:3] == hotwords and len(context) <= 19 for _, context in asked)
+
+
+def passage_after(heard, tokens, **options):
+    passage = Passage(toy_engine()._rules(options), "en")
+    passage.window = heard
+    passage.accept(result(tokens), "en", None)
+    return passage
+
+
+@pytest.mark.parametrize(("confidence", "seek"), [(0.99, 1), (0.7, 3)])
+def test_decoding_goes_on_from_an_early_end_if_plain_speech_follows_it(confidence, seek):
+    heard = window(stretch(0, 1), stretch(1.5, 3, confidence), seconds=3)
+    assert passage_after(heard, [at(0), 64, at(1)]).seek == seek * 16000
+
+
+def test_a_segment_leaves_out_the_pause_and_the_note_of_music_before_its_speech():
+    heard = window(stretch(0.3, 0.5, 0.6), stretch(1.4, 2.9), seconds=3)
+    ((segment, _),) = passage_after(heard, [at(0), 64, at(3)]).segments
+    assert (segment.start, segment.end) == (1, 3)
+
+
+def test_doubtful_sound_neither_reads_nor_replaces_the_text_before_it():
+    doubtful = window(stretch(1, 1.3, 0.6, sure=False), seconds=3)
+    passage = passage_after(doubtful, [at(0), 64, at(3)], initial_prompt="x", hotwords="y")
+    assert len(passage.segments) == 1
+    passage.window = doubtful
+    assert passage.context("en") == [toy.SPACE, 88]
+    passage.window = window(stretch(0, 3), seconds=3)
+    assert passage.context("en") == [toy.SPACE, 88, toy.SPACE, 87]
