@@ -123,7 +123,7 @@ class Benchmark:
 
             yield ask
 
-    def race(self, entries: list[Entry], clips: list[Clip], beams: int) -> dict[Entry, Result]:
+    def take_turns(self, entries: list[Entry], clips: list[Clip], beams: int) -> dict[Entry, list[Answer]]:
         """After one clip to warm up, each entry transcribes each clip in turn."""
         answers: dict[Entry, list[Answer]] = {entry: [] for entry in entries}
         with contextlib.ExitStack() as stack:
@@ -133,7 +133,10 @@ class Benchmark:
             for clip, (name, mode) in itertools.product(clips, entries):
                 time.sleep(0.05)  # The last contender's threads stop spinning.
                 answers[name, mode].append(workers[name](clip.path, beams, mode))
-        return {entry: self.sum_up(clips, found) for entry, found in answers.items()}
+        return answers
+
+    def race(self, entries: list[Entry], clips: list[Clip], beams: int) -> dict[Entry, Result]:
+        return {entry: self.sum_up(clips, found) for entry, found in self.take_turns(entries, clips, beams).items()}
 
     def sum_up(self, clips: list[Clip], answers: list[Answer]) -> Result:
         texts = [answer.text for answer in answers]

@@ -16,7 +16,10 @@ from functools import partial
 from pathlib import Path
 
 Transcribe = Callable[[str, int, str], str]
-"""From a path, a number of beams and a mode ("clip", "sequential" or "chunked") to text."""
+"""From a path, a number of beams and a mode ("clip", "sequential", "chunked" or one of `DETECTORS`) to text."""
+
+DETECTORS = {"filtered": {"vad_filter": True}, "unfiltered": {"vad_filter": False}}
+"""Sequential decoding, with these options in place of a contender's default."""
 
 SAMPLES_A_POSITION = 320
 POSITIONS = 1500
@@ -30,7 +33,7 @@ def temperatures(mode: str) -> tuple[float, ...]:
     OpenVINO cannot retry, nor can faster-whisper in batches, so on clips and in chunks nobody does. Sequential decoding
     keeps the default retries: without them, one loop spreads to every later window.
     """
-    return (0.0, 0.2, 0.4, 0.6, 0.8, 1.0) if mode == "sequential" else (0.0,)
+    return (0.0, 0.2, 0.4, 0.6, 0.8, 1.0) if mode == "sequential" or mode in DETECTORS else (0.0,)
 
 
 def shardwright(model: str, threads: int, **options: object) -> Transcribe:
@@ -42,7 +45,7 @@ def shardwright(model: str, threads: int, **options: object) -> Transcribe:
     engine = sw.WhisperEngine.from_pretrained(model, "cpu", quantize="int8", **options)
 
     def transcribe(path: str, beams: int, mode: str) -> str:
-        options = {"timestamps": True, "mode": "chunked" if mode == "chunked" else None}
+        options = {"timestamps": True, "mode": "chunked" if mode == "chunked" else None, **DETECTORS.get(mode, {})}
         return engine.transcribe(path, "en", beam_size=beams, temperature=temperatures(mode), **options).text
 
     return transcribe
@@ -74,7 +77,7 @@ def faster_whisper(model: str, threads: int) -> Transcribe:
     def transcribe(path: str, beams: int, mode: str) -> str:
         runner = BatchedInferencePipeline(whisper) if mode == "chunked" else whisper
         options = {"temperature": temperatures(mode), "best_of": 1, "without_timestamps": False}
-        segments, _ = runner.transcribe(path, "en", beam_size=beams, **options)
+        segments, _ = runner.transcribe(path, "en", beam_size=beams, **options, **DETECTORS.get(mode, {}))
         return "".join(segment.text for segment in segments)
 
     return transcribe

@@ -1,5 +1,6 @@
 """whisper-tiny on speech, through the public methods."""
 
+import logging
 import subprocess
 import sys
 
@@ -104,6 +105,12 @@ def test_a_mistake_is_refused_at_the_call_and_not_at_the_first_result(options, m
 def test_one_recording_is_not_taken_for_many(one):
     with pytest.raises(OptionError, match="use transcribe"):
         toy_engine().transcribe_many(one)
+
+
+def test_an_array_of_two_rows_is_two_recordings_with_a_warning(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
+    assert len(list(toy_engine().transcribe_many(np.stack([toy_audio(1)] * 2), temperature=0))) == 2
+    assert "For stereo, use transcribe" in caplog.text
 
 
 def test_an_english_only_model_gets_no_language_tokens_and_refuses_others():

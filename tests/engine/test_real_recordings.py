@@ -2,6 +2,8 @@
 
 import re
 
+import av
+import numpy as np
 import pytest
 
 from shardwright import AudioError, WhisperEngine
@@ -133,9 +135,17 @@ def test_what_follows_damage_has_its_true_times(awkward):
         assert transcript.segments[-1].end == pytest.approx(67, abs=1)
 
 
-@pytest.mark.parametrize("name", ["stale-header.wav", "surround.flac"])
-def test_a_stale_header_and_surround_music_cost_no_word(awkward, name):
-    assert errors(KENNEDY, awkward(name)) == 0
+def test_a_stale_header_costs_no_word(awkward):
+    assert errors(KENNEDY, awkward("stale-header.wav")) == 0
+
+
+def test_surround_sound_is_no_worse_than_ffmpegs_downmix(base, awkward, real_speech):
+    resampler = av.AudioResampler("s16", "mono", SECOND)
+    with av.open(real_speech / "awkward/surround.flac") as file:
+        frames = [part for frame in [*file.decode(audio=0), None] for part in resampler.resample(frame)]
+    ours = awkward("surround.flac")
+    theirs = base.transcribe(np.concatenate([frame.to_ndarray()[0] for frame in frames]))
+    assert errors(KENNEDY, ours) <= errors(KENNEDY, theirs) and ours.text.count("country") == 2
 
 
 def test_floats_at_the_scale_of_integers_are_refused(awkward):

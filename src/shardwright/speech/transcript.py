@@ -23,7 +23,7 @@ class Transcript:
     Attributes:
         text: All of its text.
         segments: The same text in timed pieces, by their starts. Those of different channels may overlap.
-        language: The code of the spoken language, given or detected. None if it was all silence and none was given.
+        language: The code of the spoken language, given or detected. None if there was no speech and none was given.
         duration: The length of the recording, up to the end of `clip_timestamps` if there are any.
         language_probability: If the language was detected, how likely the model found it.
     """
