@@ -44,14 +44,15 @@ to_ggml() {
     mkdir -p "$2/whisper/assets"
     # The converter wants the model as a folder, and the mel filters where openai-whisper's repository has them.
     weights=$(python - "$1" "$2/whisper/assets/mel_filters.npz" <<'END'
+import os
 import sys
 
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import WhisperFeatureExtractor
 
 files = ["config.json", "preprocessor_config.json", "vocab.json", "added_tokens.json", "model.safetensors"]
-folder = snapshot_download(sys.argv[1], allow_patterns=files)
+(folder,) = {os.path.dirname(hf_hub_download(sys.argv[1], file)) for file in files}
 filters = WhisperFeatureExtractor.from_pretrained(folder).mel_filters.T.astype(np.float32)
 np.savez(sys.argv[2], **{f"mel_{len(filters)}": filters})
 print(folder)

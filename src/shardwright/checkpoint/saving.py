@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
+from transformers.utils import cached_file
 
 from shardwright.checkpoint.loading import stock_name
 from shardwright.checkpoint.shards import Shards
@@ -26,8 +26,11 @@ from shardwright.rewrite.placement import Placement
 logger = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = [
-    "*processor_config.json",
-    "tokenizer*.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
     "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -36,7 +39,8 @@ _PROCESSOR_FILES = [
     "vocab.txt",
     "merges.txt",
     "spiece.model",
-    "chat_template.*",
+    "chat_template.jinja",
+    "chat_template.json",
 ]
 # An earlier model's files, which transformers could pick in place of the new ones.
 _STALE_FILES = ["model.safetensors.index.json", "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*"]
@@ -165,12 +169,12 @@ def _stream_safetensors(
 def _copy_processor(source: str, folder: Path) -> None:
     if not source:
         return
-    try:
-        origin = Path(source if Path(source).is_dir() else snapshot_download(source, allow_patterns=_PROCESSOR_FILES))
+    try:  # By name, as transformers fetched the rest: not every mirror of the hub lists a model's files.
+        found = [cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in _PROCESSOR_FILES]
     except (OSError, ValueError) as error:
         logger.warning("The model is saved without a tokenizer: %s cannot be read (%s).", source, error)
         return
-    for file in (file for pattern in _PROCESSOR_FILES for file in origin.glob(pattern)):
+    for file in map(Path, filter(None, found)):
         shutil.copyfile(file, folder / file.name)
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,6 +26,28 @@ def publish(model, folder):
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "preprocessor_config.json", "optimizer.pt"):
         (folder / name).write_text("{}")
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_a_mirror_that_lists_no_files_serves_them_by_name(hub, monkeypatch, shard_size):
+    model = random_model()
+    model.save_pretrained(hub.repository("me/tuned") / "best", max_shard_size=shard_size)
+
+    def unlisted(*_, **__):
+        raise OSError("404 Not Found for url 'https://mirror.example/api/models/me/tuned/tree/0a1b'")
+
+    def by_name(name, file, *, revision):
+        if not (hub.repository(name) / file).exists():
+            error = OSError("404 Not Found")
+            error.response = SimpleNamespace(status_code=404)
+            raise error
+        return hub.hf_hub_download(name, file, revision=revision)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unlisted)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", by_name)
+    assert search_error(load("me/tuned", subfolder="best"), model, steps=1) < 1e-5
+    with pytest.raises(ModelError, match="neither a folder nor a model"):
+        load("me/absent")
 
 
 def test_revision_and_subfolder_choose_the_model_and_only_its_files_are_fetched(hub):

@@ -129,7 +129,31 @@ def _download(name: str, revision: str | None, patterns: list[str], access: Acce
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
     except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
+        # Some mirrors serve a model's files, which is all that transformers asks of them, but not the list of them.
+        if "/tree/" in str(error) and (folder := _download_by_name(name, revision, patterns, access)):
+            return folder
         raise _not_fetched(name, revision, error) from error
+
+
+def _download_by_name(name: str, revision: str | None, patterns: list[str], access: Access) -> Path | None:
+    from huggingface_hub import hf_hub_download
+
+    folder = None
+    wanted = [PurePosixPath(pattern) for pattern in patterns if "*" not in pattern]
+    while wanted:
+        file = wanted.pop()
+        try:
+            path = Path(hf_hub_download(name, str(file), revision=revision, **access))
+        except Exception as error:
+            responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+            if any(getattr(response, "status_code", None) == 404 for response in responses):
+                continue
+            raise _not_fetched(name, revision, error) from error
+        folder = path.parents[len(file.parts) - 1]
+        if file.name.endswith(files.INDEX_SUFFIX):
+            shards = files.read_json(path).get("weight_map", {}).values()
+            wanted += {file.with_name(PurePosixPath(shard).name) for shard in shards}
+    return folder
 
 
 def _not_fetched(name: str, revision: str | None, error: Exception) -> ModelError:
