@@ -25,6 +25,9 @@ build_whisper_cpp() {
     pip install cmake ninja
     pip download --no-deps --no-binary pywhispercpp --dest "$source" pywhispercpp
     tar --extract --file "$source"/*.tar.gz --directory "$source" --strip-components 1
+    # GCC 12 drops the stores that set up AMX, as its intrinsic declares too few bytes, and whisper.cpp then crashes.
+    sed -i 's/_tile_loadconfig(&tc);/asm volatile("ldtilecfg %0" :: "m"(tc));/' \
+        "$source/whisper.cpp/ggml/src/ggml-cpu/amx/mmq.cpp"
     NO_REPAIR=1 CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) pip install --editable "$source"
     # The quantiser is not timed, and compiles much sooner without optimisation.
     cmake -S "$source/whisper.cpp" -B "$source/tools" -G Ninja -DCMAKE_BUILD_TYPE=None

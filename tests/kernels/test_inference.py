@@ -8,6 +8,7 @@ import torch
 
 from shardwright.kernels import eager
 from shardwright.kernels.inference import Kernels, MergedKeys, split_heads
+from shardwright.kernels.native.backend import NativeKernels
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 from tests.kernels.native.levels import LEVELS, native_kernels
 
@@ -67,6 +68,20 @@ def test_linear_with_and_without_its_fused_parts(kernels, packing, rows, per_tok
     fused = REFERENCE.linear(x.float(), exact, norm=norm.to(torch.float32), gelu=True, add=add.float())
     assert error(kernels.linear(x, prepared, norm=norm, gelu=True, add=add), fused) < limit
     assert error(kernels.norm(x, norm), REFERENCE.norm(x.float(), norm.to(torch.float32))) < LIMITS[kernels.dtype]
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize("rows", [4, 7, 16, 17, 33, 230])
+def test_int8_rows_together_give_what_each_gives_alone(kernels, rows, per_token):
+    """Where there is AMX, it makes the first of these products, and the vector unit the second."""
+    torch.manual_seed(0)
+    prepared = kernels.prepare(make_weight(kernels, "int8", 203, 128), per_token)
+    x = torch.randn(1, rows, 128).to(kernels.activations)
+    alone = torch.cat([kernels.linear(x[:, row : row + 1].contiguous(), prepared).clone() for row in range(rows)], 1)
+    if isinstance(kernels, NativeKernels):
+        assert torch.equal(kernels.linear(x, prepared), alone)
+    else:
+        assert error(kernels.linear(x, prepared), alone.float()) < 1.2e-2
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(800, 768), (700, 1024)])

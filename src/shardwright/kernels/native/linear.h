@@ -1,5 +1,6 @@
 // Kernels on weights: the linear layer with its norm, GELU and residual; LayerNorm; and the embedding.
 #pragma once
+#include "amx.h"
 #include "tile.h"
 
 struct Matrix {
@@ -97,7 +98,7 @@ struct Linear {
   void block(i64 first_row, i64 count, i64 first_panel, i64 end_panel) const {
     const Matrix m = matrix;
     const i64 words = row_words(KIND, m.inputs), stride = round_up(words, 32) + 16;  // Odd in cache lines.
-    float* normed = scratch(round_up(m.inputs, 16) + TERMS * count * stride);
+    float* normed = scratch(round_up(m.inputs, 16) + round_up(TERMS * count, 16) * stride);
     Word* encoded = (Word*)normed + round_up(m.inputs, 16);
     Range ranges[BLOCK];
     for (i64 i = 0; i < LOOK_AHEAD; i += 16) __builtin_prefetch(m.panels + first_panel * m.panel_words + i);
@@ -107,9 +108,10 @@ struct Linear {
       Word* to = encoded + r * TERMS * stride;
       ranges[r] = encode<KIND>(gain ? normed : row, m.inputs, to, TERMS == 2 ? to + stride : nullptr);
     }
-    constexpr i64 ROWS = tile_rows(KIND) / TERMS;
+    const MatrixUnit unit(KIND == INT8 ? count * TERMS : 0, words);
+    const i64 ROWS = (unit.on ? MATRIX_ROWS : tile_rows(KIND)) / TERMS;
     const i64 share = ceil_div(PANEL, ceil_div(count, ROWS));  // Each tile fetches its share of the next panel.
-    alignas(64) float sums[tile_rows(KIND) * PANEL];
+    alignas(64) float sums[MATRIX_ROWS * PANEL];
     for (i64 panel = first_panel; panel < end_panel; panel++) {
       for (const float* vector : {m.scale, m.sums, m.bias}) {
         for (i64 i = 0; vector && i < PANEL; i += 16) __builtin_prefetch(vector + panel * PANEL + i);
@@ -125,7 +127,7 @@ struct Linear {
             if (add) __builtin_prefetch(add + i, 0, 2);
           }
         }
-        multiply<KIND>(tile, height * TERMS);
+        unit.on ? unit.multiply(tile, height * TERMS) : multiply<KIND>(tile, height * TERMS);
         for (i64 r = 0; r < height; r++) {
           UNROLL for (int v = 0; v < VECTORS; v++) {
             const i64 column = panel * PANEL + v * LANES, left = m.outputs - column, to = at + r * m.outputs + column;
@@ -148,7 +150,8 @@ struct Linear {
     const i64 threads = omp_get_num_threads(), panels = ceil_div(matrix.outputs, PANEL);
     if (rows >= std::min<i64>(48 * threads, 512)) {  // Bound by arithmetic: threads take rows.
       const i64 blocks = round_up(ceil_div(rows, BLOCK), threads);
-      const i64 height = round_up(ceil_div(rows, blocks), tile_rows(KIND) / TERMS);
+      const i64 unit = KIND == INT8 && has_matrix_unit() ? 16 : tile_rows(KIND);
+      const i64 height = round_up(ceil_div(rows, blocks), unit / TERMS);
 #pragma omp for schedule(dynamic)
       for (i64 row = 0; row < rows; row += height) {
         block<KIND, TERMS>(row, std::min(height, rows - row), 0, panels);
