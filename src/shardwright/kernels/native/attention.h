@@ -151,11 +151,14 @@ struct Attend {
     }
   }
 
-  void byte_tile(i64 window, i64 head, i64 first, i64 count) const {
+  template <i64 ROWS>
+  void byte_tiles(i64 window, i64 head, i64 first, i64 end) const {
     const ByteHead layout(length(window), width);
-    const i64 row = window * queries + first;
-    layout.attend(cache + (window * heads + head) * head_stride, q + row * stride + head * width, stride, count,
-                  bias ? bias + window * bias_stride : nullptr, out + (row * heads + head) * width, heads * width);
+    for (i64 row = window * queries + first; first < end; first += ROWS, row += ROWS) {
+      layout.attend<ROWS>(cache + (window * heads + head) * head_stride, q + row * stride + head * width, stride,
+                          std::min(ROWS, end - first), bias ? bias + window * bias_stride : nullptr,
+                          out + (row * heads + head) * width, heads * width);
+    }
   }
 
   template <class T>
@@ -167,9 +170,11 @@ struct Attend {
       const i64 window = task / blocks / heads, head = task / blocks % heads;
       const i64 first = task % blocks * BLOCK, end = std::min(first + BLOCK, queries);
       if (!active || active[window]) {
-        for (i64 i = first; i < end; i += ROWS) {
-          if constexpr (sizeof(T) == 1) byte_tile(window, head, i, std::min(ROWS, end - i));
-          if constexpr (sizeof(T) > 1) tile<T>(window, head, i, std::min(ROWS, end - i));
+        if constexpr (sizeof(T) == 1) {
+          const MatrixUnit unit(INT8, end - first, ceil_div(width, 4));
+          unit.on ? byte_tiles<16>(window, head, first, end) : byte_tiles<ROWS>(window, head, first, end);
+        } else {
+          for (i64 i = first; i < end; i += ROWS) tile<T>(window, head, i, std::min(ROWS, end - i));
         }
       } else {
         for (i64 i = first; i < end; i++) std::fill_n(out + ((window * queries + i) * heads + head) * width, width, 0);

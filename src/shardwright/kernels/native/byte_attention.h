@@ -4,6 +4,7 @@
 // out of the softmax. The softmax's weights have a scale for each span of positions, so that one strong peak does not
 // round all the weak positions to zero.
 #pragma once
+#include "amx.h"
 #include "tile.h"
 
 struct ByteHead {
@@ -75,6 +76,11 @@ struct ByteHead {
     }
   }
 
+  template <Kind KIND, i64 ROWS>
+  INLINE void product(const Tile& tile, i64 count) {
+    ROWS > tile_rows(KIND) ? MatrixUnit::multiply<KIND>(tile, count) : multiply<KIND>(tile, count);
+  }
+
   // The score in a span that gets the weight 255. A weight doubles for each `octave` of score.
   INLINE float peak_of(const float* scores, float octave) {
     Floats highs = all(-INFINITY), blends = highs;
@@ -86,11 +92,12 @@ struct ByteHead {
     return max_of(PAIRS_SATURATE ? larger(highs + octave / 8, blends / 4 + octave) : highs);
   }
 
-  // At most tile_rows(INT8) queries. `bias`, if there is one, is added to each position's scores.
+  // At most ROWS queries: tile_rows(INT8), or 16 while the matrix unit is held. `bias`, if there is one, is added to
+  // each position's scores.
+  template <i64 ROWS>
   void attend(const Word* head, const float* q, i64 stride, i64 count, const float* bias, float* out,
               i64 out_stride) const {
     const float scale = LOG2_E / std::sqrt((float)width);  // From products with the keys to powers of two.
-    constexpr i64 ROWS = tile_rows(INT8);
     const i64 spans = padded / SPAN, span_stride = round_up(spans, LANES), weight_stride = padded / 4 + 16;
     float* scores = scratch(ROWS * (SPAN + PANEL + channels + weight_stride + span_stride + spans * LANES));
     float *mixed = scores + ROWS * SPAN, *peaks = mixed + ROWS * PANEL, *totals = peaks + ROWS * span_stride;
@@ -117,7 +124,7 @@ struct ByteHead {
     for (i64 span = 0, first = 0; span < spans; span++, first += SPAN) {
       for (i64 p = 0; p < SPAN && first + p < positions; p += PANEL) {
         const Word* keys = head + keys_at + (first + p) * key_words;
-        multiply<KEYS>({queries, channels, keys, key_words, scores + p, SPAN}, count);
+        product<KEYS, ROWS>({queries, channels, keys, key_words, scores + p, SPAN}, count);
       }
       for (i64 r = 0; r < count; r++) {
         float* row = scores + r * SPAN;
@@ -154,7 +161,7 @@ struct ByteHead {
       for (i64 span = 0; span < spans; span++) {
         const Word* values = head + values_at + first * padded / 4 + span * SPAN / 4 * PANEL;
         const i64 words = std::min(SPAN, round_up(positions - span * SPAN, 4 * LANES)) / 4;
-        multiply<INT8>({weights + span * SPAN / 4, weight_stride, values, words, mixed, PANEL}, count);
+        product<INT8, ROWS>({weights + span * SPAN / 4, weight_stride, values, words, mixed, PANEL}, count);
         for (i64 r = 0; r < count; r++) {
           const float share = peaks[r * span_stride + span];
           UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += load(mixed + r * PANEL + v * LANES) * share;

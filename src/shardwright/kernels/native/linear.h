@@ -108,7 +108,7 @@ struct Linear {
       Word* to = encoded + r * TERMS * stride;
       ranges[r] = encode<KIND>(gain ? normed : row, m.inputs, to, TERMS == 2 ? to + stride : nullptr);
     }
-    const MatrixUnit unit(KIND == INT8 ? count * TERMS : 0, words);
+    const MatrixUnit unit(KIND, count * TERMS, words);
     const i64 ROWS = (unit.on ? MATRIX_ROWS : tile_rows(KIND)) / TERMS;
     const i64 share = ceil_div(PANEL, ceil_div(count, ROWS));  // Each tile fetches its share of the next panel.
     alignas(64) float sums[MATRIX_ROWS * PANEL];
@@ -127,7 +127,7 @@ struct Linear {
             if (add) __builtin_prefetch(add + i, 0, 2);
           }
         }
-        unit.on ? unit.multiply(tile, height * TERMS) : multiply<KIND>(tile, height * TERMS);
+        unit.on ? MatrixUnit::multiply<KIND>(tile, height * TERMS) : multiply<KIND>(tile, height * TERMS);
         for (i64 r = 0; r < height; r++) {
           UNROLL for (int v = 0; v < VECTORS; v++) {
             const i64 column = panel * PANEL + v * LANES, left = m.outputs - column, to = at + r * m.outputs + column;
@@ -150,7 +150,7 @@ struct Linear {
     const i64 threads = omp_get_num_threads(), panels = ceil_div(matrix.outputs, PANEL);
     if (rows >= std::min<i64>(48 * threads, 512)) {  // Bound by arithmetic: threads take rows.
       const i64 blocks = round_up(ceil_div(rows, BLOCK), threads);
-      const i64 unit = KIND == INT8 && has_matrix_unit() ? 16 : tile_rows(KIND);
+      const i64 unit = (KIND == INT8 || KIND == BF16) && has_matrix_unit() ? 16 : tile_rows(KIND);
       const i64 height = round_up(ceil_div(rows, blocks), unit / TERMS);
 #pragma omp for schedule(dynamic)
       for (i64 row = 0; row < rows; row += height) {
