@@ -24,7 +24,9 @@ from shardwright.speech.voice import MARGIN, Stretch, find_stretches, within
 from shardwright.speech.windows import Window
 
 # In seconds. A word is settled by the sound after it, and Whisper invents an ending for a word that is cut off.
-_SETTLED = 1.0
+_SETTLED = 0.9
+_DOUBTED = 2.0  # For a word whose probability is below the next.
+_LIKELY = 0.6
 _CERTAIN = 2.5  # After this long, it needs no second pass.
 _PAUSE = 1.0  # After a pause this long, all that came before is final.
 _BREAK = 2.0  # After this long, the audio before is let go.
@@ -120,13 +122,15 @@ class Listener:
         return [heard.word for heard in found[:count]]
 
     def _count_final(self, found: list[_Heard]) -> int:
-        if not self._language_is_known and self._spoken() < _TELLING and len(self._audio.samples) < self._most_held:
+        opening = not self._language_is_known or not (self._final or self._context)
+        if opening and self._spoken() < _TELLING and len(self._audio.samples) < self._most_held:
             return 0
         now, agreed = _seconds(self._audio.end), True
         # The last word's punctuation depends on what follows it.
         for index, (heard, earlier) in enumerate(zip(found[:-1], [*self._guess, *[None] * len(found)], strict=False)):
             agreed = agreed and earlier is not None and heard.key == earlier.key
-            if now - heard.word.end < (_SETTLED if agreed else _CERTAIN):
+            wait = _CERTAIN if not agreed else _SETTLED if heard.word.probability >= _LIKELY else _DOUBTED
+            if now - heard.word.end < wait:
                 return index
         return max(len(found) - 1, 0)
 
