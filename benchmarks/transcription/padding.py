@@ -20,8 +20,8 @@ from clips import print_header, print_row
 from torch import Tensor
 
 import shardwright as sw
-from shardwright.engine.runtime.padding import Grouping
 from shardwright.engine.words import add_words
+from shardwright.padding import Grouping
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
 
 KL_TARGET = 0.005

@@ -97,6 +97,7 @@ class Options:
         compile: Compile each layer with `torch.compile`.
         recompute: The fraction of layers that recompute their activations in the backward pass.
         vocab_multiple: Each rank's share of the vocabulary enters products padded to a multiple of this.
+        merge_padding: In training, let one position stand for several of the input's padding. Lossy.
     """
 
     precision: Precision = "fp32"
@@ -104,6 +105,7 @@ class Options:
     compile: bool = False
     recompute: float = 0.0
     vocab_multiple: int = 64
+    merge_padding: bool = False
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))

@@ -107,6 +107,28 @@ class Vocabulary(_Frozen):
 
 
 @dataclass(frozen=True)
+class Padding(_Frozen):
+    """Padding that a stack's layers attend to, and that `Options(merge_padding=True)` may merge.
+
+    The stack's layers must treat positions alike, as they do when the stem adds a position table.
+
+    Attributes:
+        features: The model's argument `[rows, bins, frames]`. A row's padding is the frames that equal its last.
+        stride: The frames in one position.
+        groups: Pairs of the least positions of content, and the number of padding positions that then become one.
+        mask: The argument by which the stack's layers take a bias for their attention scores.
+        memory_mask: That by which the layers of a stack that reads it take one for their cross-attention.
+    """
+
+    features: str
+    _: KW_ONLY
+    stride: int = 1
+    groups: Sequence[tuple[int, int]] = ((0, 4),)
+    mask: str = "attention_mask"
+    memory_mask: str = "encoder_attention_mask"
+
+
+@dataclass(frozen=True)
 class Stack(_Frozen):
     """A list of layers that run in turn, each taking the hidden states first and returning them first.
 
@@ -122,6 +144,7 @@ class Stack(_Frozen):
         positions: A usual sequence length, or the config field with it, for estimates of cost and memory.
         layerdrop: The attribute of the stack's model that holds the chance of skipping a layer.
         every_layer: A config flag that makes the task head read every layer's output.
+        padding: How its padding may be merged, if it may.
     """
 
     path: str
@@ -133,6 +156,7 @@ class Stack(_Frozen):
     positions: int | str = 512
     layerdrop: str | None = None
     every_layer: str | None = None
+    padding: Padding | None = None
 
 
 @dataclass(frozen=True)

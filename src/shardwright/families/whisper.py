@@ -1,7 +1,7 @@
 """Whisper."""
 
 from shardwright.families.terms import CLASSES, TOKENS
-from shardwright.policy import Attention, Loss, Mlp, Policy, Stack, Vocabulary
+from shardwright.policy import Attention, Loss, Mlp, Padding, Policy, Stack, Vocabulary
 
 WHISPER = Policy(
     model_type="whisper",
@@ -16,6 +16,8 @@ WHISPER = Policy(
             positions="max_source_positions",
             layerdrop="layerdrop",
             every_layer="use_weighted_layer_sum",
+            # The less sound there is, the more the padding counts.
+            padding=Padding("input_features", stride=2, groups=[(0, 2), (75, 4), (200, 6)]),
         ),
         Stack(
             "decoder.layers",

@@ -41,7 +41,7 @@ class Executor:
     def train(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
         """Add the batch's gradients. Returns its loss, and whether all was finite; if not, no gradient is left."""
         self._refuse_stock_checkpointing()
-        objective = Objective(self.rewritten, batch, loss_fn)
+        objective = Objective(self.rewritten, batch, loss_fn, lossy=True)
         scale = self.scale.value if self.scale else 1.0
         # FSDP takes the mean over its ranks, and each rank's loss is already a term of the whole.
         weight = scale * dp_shards(self.rewritten.design.layout)
@@ -74,7 +74,7 @@ class Executor:
     @torch.no_grad()
     def evaluate(self, batch: Any, loss_fn: LossFunction | None) -> Tensor:
         """The batch's loss."""
-        objective = Objective(self.rewritten, batch, loss_fn)
+        objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
         with self._pass(objective.batch, step=True), self._sharding.step(backward=False):
             if self.rewritten.pipeline:
                 self.rewritten.pipeline.evaluate(Work(objective.rows, objective.loss, self._around))

@@ -140,7 +140,7 @@ class ParallelModel:
         return loss
 
     def loss(self, batch: Mapping[str, Any], loss_fn: LossFunction | None = None) -> Tensor:
-        """What `forward_backward` would return, without the gradients."""
+        """What `forward_backward` would return, without the gradients. In evaluation mode no padding is merged."""
         return self._executor.evaluate(batch, loss_fn)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +24,7 @@ LossFunction = Callable[[Any, dict[str, Any]], tuple[Tensor, Any]]
 class Objective:
     """One step's microbatches and their losses. Making one is collective, so that a bad share fails on every rank."""
 
-    def __init__(self, rewritten: Rewritten, batch: Any, loss_fn: LossFunction | None) -> None:
+    def __init__(self, rewritten: Rewritten, batch: Any, loss_fn: LossFunction | None, lossy: bool) -> None:
         self._model, self._criterion, self._loss_fn = rewritten.model, rewritten.criterion, loss_fn
         self._mesh = mesh = rewritten.state.mesh
         report: Any
@@ -51,6 +52,8 @@ class Objective:
         self.batch = batch
         self._microbatches = batches.split(batch, max(self._own_rows, 1), parts)
         self.rows = [batches.count_rows(microbatch) for microbatch in self._microbatches]
+        self._merger = rewritten.merger if lossy else None
+        self._merges = self._merger.plan(self._microbatches) if self._merger else []
         self._settings = (
             {"use_cache": False} if "use_cache" in inspect.signature(self._model.forward).parameters else {}
         )
@@ -78,6 +81,10 @@ class Objective:
 
     def loss(self, index: int) -> Tensor:
         """Run the model on a microbatch. Returns its part of the loss, which `finish` may have to rescale."""
+        with self._merger.merging(self._merges[index]) if self._merger else contextlib.nullcontext():
+            return self._loss(index)
+
+    def _loss(self, index: int) -> Tensor:
         microbatch = self._microbatches[index]
         inputs = batches.fresh(microbatch) | self._settings
         real = index < self._own_rows

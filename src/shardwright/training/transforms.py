@@ -12,6 +12,7 @@ from shardwright.comm.mesh import Mesh, offline_mesh
 from shardwright.config import Layout, Options
 from shardwright.errors import ModelError, PolicyError
 from shardwright.layers.criterion import Criterion
+from shardwright.layers.padding import Merger
 from shardwright.layers.regions import refuse_attention_weights
 from shardwright.layers.state import RunState
 from shardwright.layers.wrappers import Holder, drop_layer
@@ -20,7 +21,7 @@ from shardwright.pipeline.relay import Relay
 from shardwright.pipeline.router import Router
 from shardwright.pipeline.runner import Pipeline
 from shardwright.policy import Policy, ReplaceParameter
-from shardwright.rewrite import fusion, tensor
+from shardwright.rewrite import fusion, merging, tensor
 from shardwright.rewrite.design import Design, make_design
 from shardwright.rewrite.editor import Editor, set_by_path
 from shardwright.rewrite.placement import dp_shards
@@ -51,6 +52,7 @@ class Rewritten:
     holders: list[Holder] = field(default_factory=list)
     layerdrop: dict[int, float] = field(default_factory=dict)
     pipeline: Pipeline | None = None
+    merger: Merger | None = None
     owner: Any = None
 
 
@@ -130,6 +132,8 @@ def _run_passes(rewritten: Rewritten, alone: bool) -> None:
         for index in stack.indices:
             editor.wrap(layers[index], region.seed_layer)
     fusion.recompute_layers(model, anatomy, options.recompute, editor)
+    if options.merge_padding:
+        rewritten.merger = merging.weigh_keys(model, anatomy, state, editor)
     for index, layer in enumerate(layers if dp_shards(layout) > 1 else []):
         if design.stages.ranks[design.stages.stage_of(index)] == state.mesh.pp.rank:
             rewritten.holders.append(Holder(layer))
@@ -149,6 +153,8 @@ def _run_passes(rewritten: Rewritten, alone: bool) -> None:
         rewritten.pipeline = Pipeline(model, design, state, Router(model, design, Relay(design, state), editor), ghosts)
     for stack, region in regions.items() if layout.sequence_parallel else ():
         editor.wrap(layers[stack.indices[0]], region.note_length)
+    if rewritten.merger:
+        merging.merge_positions(model, anatomy, rewritten.merger, editor)
     for stack in anatomy.stacks if layout.tp * layout.pp > 1 else ():
         editor.wrap(model.get_submodule(stack.home), refuse_attention_weights, model.config)
 

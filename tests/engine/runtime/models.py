@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 from shardwright.engine.runtime import Runtime, RuntimeOptions
-from shardwright.engine.runtime.padding import Grouping
 from shardwright.engine.runtime.shape import parts
+from shardwright.padding import Grouping
 
 SIZES = {
     "vocab_size": 203,

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from shardwright.engine.runtime import Encoded, Runtime, RuntimeOptions, padding, placement
 from shardwright.engine.runtime.export import write_export
-from shardwright.engine.runtime.padding import CAREFUL, Grouping, Groups, grouping_for, sound_positions
+from shardwright.engine.runtime.padding import CAREFUL, grouping_for
 from shardwright.kernels.inference import Kernels
+from shardwright.padding import Grouping, Groups, sound_positions
 from shardwright.speech.features import log_mel
 from tests.engine.runtime.models import (
     EIGHTS,
