@@ -25,6 +25,13 @@ def example_speech():
 
 
 @pytest.fixture(scope="session")
+def small_whisper(tmp_path_factory):
+    from tests.jobs.small import save_small_whisper
+
+    return save_small_whisper(tmp_path_factory.mktemp("small_whisper"))
+
+
+@pytest.fixture(scope="session")
 def spoken(example_speech):
     """The project's own clips, as (samples, text)."""
     from shardwright.speech.audio import load_audio

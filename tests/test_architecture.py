@@ -11,7 +11,8 @@ import shardwright
 SOURCE = Path(shardwright.__file__).parent
 ROWS = [
     ["errors"],
-    ["config", "trees"],
+    ["config", "trees", "padding", "languages"],
+    ["data"],
     ["policy", "comm", "kernels", "speech"],
     ["layers"],
     ["families"],

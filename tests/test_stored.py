@@ -5,6 +5,9 @@ It took another and left `model`. The exports are of `model`, without their comp
 `values.safetensors` has the stock model's logits with the weights of each.
 
 `stored/v2` has the same three exports in version 2, which added checksums, again without their portable programs.
+
+Each `run` is a folder of `finetune` with that version of run.json, stopped after step 2 of 5, and `run-unbroken` has the
+metrics of the same run to its end. tests/jobs/finetune/test_recipe.py resumes them.
 """
 
 import dataclasses
@@ -18,9 +21,9 @@ from safetensors.torch import load_file
 
 import shardwright as sw
 from shardwright.engine.runtime import Runtime, RuntimeOptions
-from shardwright.engine.runtime.padding import Grouping, Groups
 from shardwright.kernels.native.backend import NativeKernels
 from shardwright.kernels.processor import instruction_set
+from shardwright.padding import Grouping, Groups
 from tests.engine.runtime.models import fed, relative_error, rounded_model
 from tests.parity import assert_close, weights
 

@@ -83,6 +83,7 @@ def test_every_released_spelling_is_still_taken(name):
         flag = [spelling[:-1], "7"] if spelling.endswith("=") else [spelling]
         parsed = command.make_context(name, [*words, *flag]).params
         (changed,) = (value for key, value in parsed.items() if value != plain[key])
+        changed = changed[0] if isinstance(changed, tuple | list) else changed  # It may be repeated.
         assert changed == ("7" if len(flag) == 2 else not spelling.startswith("--no-")), spelling
 
 
@@ -145,7 +146,7 @@ def test_every_keyword_has_its_flag(kind, groups):
 def test_finetunes_flags_become_its_settings(monkeypatch, tmp_path):
     runs = []
     monkeypatch.setattr(main, "show_log", lambda: None)
-    monkeypatch.setattr(finetune, "_run", lambda *arguments: runs.append(arguments))
+    monkeypatch.setattr(finetune, "_run", lambda *arguments: runs.extend(arguments))
     words = ["finetune", str(tmp_path), "--model", "tiny", "--output", str(tmp_path / "out"), "--learning-rate", "1e-4"]
     CliRunner().invoke(main.app, [*words, "--spec-augment", "--tp", "2", "--no-fuse"], catch_exceptions=False)
     settings = Settings(data=tmp_path, model="tiny", output=tmp_path / "out", learning_rate=1e-4, spec_augment=True)

@@ -1,11 +1,6 @@
 import pytest
 
-from tests.jobs.small import save_small_whisper, write_tone
-
-
-@pytest.fixture(scope="session")
-def small_whisper(tmp_path_factory):
-    return save_small_whisper(tmp_path_factory.mktemp("small_whisper"))
+from tests.jobs.small import write_tone
 
 
 @pytest.fixture(scope="session")

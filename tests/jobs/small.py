@@ -8,9 +8,8 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from shardwright.config import Layout, Options
 from shardwright.jobs.finetune.prepare import prepare
-from shardwright.jobs.finetune.settings import Settings
+from shardwright.jobs.finetune.recipe import resolve
 from shardwright.jobs.finetune.train import train
 
 _SPECIAL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps"
@@ -56,15 +55,24 @@ def save_small_whisper(folder):
 
 
 def write_tone(path, seconds, hertz=440):
-    samples = 8000 * np.sin(2 * np.pi * hertz / 16000 * np.arange(round(seconds * 16000)))
+    write_samples(path, 8000 / 32768 * np.sin(2 * np.pi * hertz / 16000 * np.arange(round(seconds * 16000))))
+
+
+def write_samples(path, samples):
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
-        file.writeframes(samples.astype("<i2").tobytes())
+        file.writeframes((32768 * samples).clip(max=32767).astype("<i2").tobytes())
+    return path
+
+
+def prepared(flags, layout=None, options=None):
+    """The checked job for these flags. A resume takes the others from its run."""
+    return prepare(resolve(flags, vars(layout) if layout else {}, vars(options) if options else {}))
 
 
 def finetune(flags, layout=None, options=None, on_step=None):
     """Run the job as this process's rank."""
-    return train(prepare(Settings(**flags), layout or Layout(), options or Options()), on_step)
+    return train(prepared(flags, layout, options), on_step)
 
 
 def metrics(output):

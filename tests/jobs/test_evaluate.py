@@ -45,3 +45,25 @@ def test_a_classifier_gets_its_accuracy(evaluate, flags, tones, tmp_path):
     assert text.endswith("3000.wav (row 5)\n  expected  low\n  got       high\n")
     with pytest.raises(OptionError, match="--quantize is for transcription"):
         evaluate(*words, "--quantize", "int8")
+
+
+def test_several_sets_a_baseline_and_languages(evaluate, example_speech, tmp_path):
+    (tmp_path / "claimed.csv").write_text(f"file_name,text,language\n{example_speech}/clip-2.flac,Bitte,de\n")
+    words = [example_speech, tmp_path / "claimed.csv", "--model", "tiny", "--language", "en", "--baseline", "tiny"]
+    report = json.loads(evaluate(*words, "--json"))
+    assert {name: each["clips"] for name, each in report["sets"].items()} == {"speech": 8, "claimed.csv": 1}
+    assert {name: each["language_accuracy"] for name, each in report["languages"].items()} == {"en": 1, "de": 0}
+    assert report["word_errors"] == report["substitutions"] + report["deletions"] + report["insertions"] > 0
+    assert report["baseline"] == {"before": report["wer"], "after": report["wer"], "low": 0, "high": 0, "rows": 9}
+    text = evaluate(*words)
+    assert "Language detected rightly in 88.89%" in text and "+0.00 to +0.00): within noise" in text
+
+
+def test_a_classifiers_checkpoint_scores_as_its_model(evaluate, flags, tones):
+    finetune(flags | {"data": tones, "window": 1, "steps": 3, "lora": 2})
+    models = (flags["output"], flags["output"] / "checkpoints" / "step-000003")
+    for number, model in enumerate(models):
+        evaluate(tones, "--model", model, "-o", flags["output"] / f"{number}.jsonl")
+    lines = ((flags["output"] / f"{number}.jsonl").read_text().splitlines() for number in range(2))
+    expected, found = ([json.loads(line)["probability"] for line in each] for each in lines)
+    assert found == pytest.approx(expected, rel=1e-5)

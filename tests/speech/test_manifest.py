@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwright.data.columns import Columns
 from shardwright.errors import DataError
+from shardwright.jobs.rows import load_clip
+from shardwright.speech.audio import load_audio
 from shardwright.speech.manifest import read_manifest
-from shardwright.speech.manifest_columns import Columns
 
 
 def write(folder, name, text):
@@ -170,3 +172,91 @@ def test_any_content_gives_rows_or_a_data_error(tmp_path_factory, start, rest):
 def test_a_slice_may_be_given_by_any_of_its_ends_and_its_length(tmp_path, header, cells, expected):
     write(tmp_path, "metadata.csv", f"file_name,text,{header}\na.wav,x,{cells}\n")
     assert rows(tmp_path, fields=("offset", "duration")) == [("a.wav", *expected)]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "expected"),
+    [
+        ("start_time,end_time", "1,3", (1, 2)),
+        ("Start (s),End (s)", "1,3", (1, 2)),
+        ("startTime,stopTime", "00:01:01.5,00:01:03", (61.5, 1.5)),
+        ("begin_ms,duration_ms", "1500,500", (1.5, 0.5)),
+        ("segment_start,dur", "1,2", (1, 2)),
+        ("offset,duration", ",2.6", (0, 2.6)),
+        ("duration_ms", "500", (0, None)),
+    ],
+)
+def test_a_slice_is_used_under_its_other_names(tmp_path, header, cells, expected, caplog):
+    write(tmp_path, "metadata.csv", f"file_name,text,{header}\na.wav,x,{cells}\n")
+    assert rows(tmp_path, fields=("offset", "duration")) == [("a.wav", *expected)]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "name", ["start_sample", "endFrame", "from", "timestamp", "lang_id", "speaker_language", "task_id"]
+)
+def test_a_column_that_may_matter_is_named(tmp_path, name, caplog):
+    write(tmp_path, "metadata.csv", f"file_name,text,gender,{name}\na.wav,x,f,1\n")
+    rows(tmp_path, columns=Columns(ignore=(name,)))
+    assert not caplog.text
+    rows(tmp_path)
+    assert [f"{name!r} is not used" in message for message in caplog.messages] == [True]
+
+
+def test_a_file_that_is_its_slice_already_is_read_whole(tmp_path, example_speech):
+    clip = example_speech / "clip-1.flac"
+    whole = load_audio(clip)
+    end = 1 + len(whole) / 16000
+    write(tmp_path, "metadata.csv", f"file_name,text,begin_time,end_time\n{clip},x,1,{end}\n{clip},x,1,2\n")
+    assert [len(load_clip(row)) for row in read_manifest(tmp_path).clips] == [len(whole), 16000]
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("a/1.wav|Go on now|0", "Go on now"),
+        ("a/1.wav|Go on now|speaker_7", "Go on now"),
+        ("a/1.wav|yes|12", "yes"),
+        ("a/1.wav|12|Go on now", "Go on now"),
+        ("a/1.wav|Dr. No came|Doctor No came", "Doctor No came"),
+        ("a/1.wav|Go on now|Mary Ann", None),
+        ("a/1.wav|yes|mary", None),
+    ],
+)
+def test_a_speaker_is_not_taken_for_the_transcript(tmp_path, line, text):
+    write(tmp_path, "metadata.csv", line)
+    if text is None:
+        with pytest.raises(DataError, match=r"could be the transcript.*file_name\|text\|speaker"):
+            read_manifest(tmp_path)
+    else:
+        assert rows(tmp_path) == [("a/1.wav", text)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"source_lang": "de", "target_lang": "de"}, ("de", "transcribe")),
+        ({"source_lang": "de", "target_lang": "en", "taskname": "ast"}, ("de", "translate")),
+        ({"language_code": "fr", "task": "Translate"}, ("fr", "translate")),
+        ({"task": "reading"}, (None, None)),
+        ({"source_lang": "en", "target_lang": "de"}, "translates only into English"),
+        ({"text": "<|0.00|> a <|1.00|> b"}, "not in rising order around all of its words"),
+        ({"text": "<|2.00|> a <|1.00|>"}, "not in rising order"),
+    ],
+)
+def test_a_row_has_its_own_language_and_task_or_is_bad(tmp_path, fields, expected, caplog):
+    write(tmp_path, "metadata.jsonl", json.dumps({"audio": {"path": "a.wav", "bytes": None}, "text": "x"} | fields))
+    if isinstance(expected, str):
+        assert expected in read_manifest(tmp_path).problems[0].cause
+    else:
+        assert rows(tmp_path, fields=("language", "task")) == [("a.wav", *expected)]
+        assert ("'reading'" in caplog.text) == (fields.get("task") == "reading")
+
+
+@pytest.mark.parametrize(
+    "name", ["start-time.csv", "empty-offset.csv", "with-speaker.csv", "time-marks.csv", "nested-audio.jsonl"]
+)
+def test_real_awkward_indexes(real_speech, name):
+    clips = read_manifest(real_speech / "awkward" / name).clips
+    assert sum(len(load_clip(clip)) for clip in clips) / 16000 == pytest.approx(11, abs=0.01)
+    assert clips[0].text.split()[0] == "And"

@@ -110,8 +110,11 @@ class Pretrained:
     def _generation_config(self) -> Any:
         """The saved settings, or None. Older models keep them in config.json, which a model's config passes over."""
         read = transformers.GenerationConfig.from_pretrained
-        with contextlib.suppress(OSError):
-            return read(self._name)
+        if cached_file(self._name, "generation_config.json", _raise_exceptions_for_missing_entries=False):
+            try:
+                return read(self._name)
+            except (OSError, TypeError) as error:
+                raise ModelError(f"The generation_config.json of {self._name!r} is damaged: {error}") from error
         with contextlib.suppress(OSError):
             return read(self._name, config_file_name="config.json", _from_model_config=True)
         return None
@@ -195,7 +198,7 @@ class Pretrained:
         try:
             import peft
         except ImportError as error:
-            raise OptionError("lora needs the peft package: pip install 'shardwright[peft]'") from error
+            raise OptionError("lora needs the peft package: pip install peft") from error
 
         if not isinstance(self._lora, peft.LoraConfig):
             raise OptionError(f"lora must be a peft.LoraConfig, not {self._lora!r}.")

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
-from shardwright.checkpoint.planners import Part, PartLoader, PartSaver
+from shardwright.checkpoint.planners import Part, PartLoader, PartSaver, SafeReader
 from shardwright.checkpoint.shards import Shards, local
 from shardwright.errors import StorageError
 
@@ -94,9 +94,7 @@ def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tupl
     with shards.together(action):
         manifest = _read_manifest(folder)
         _check_fit(folder, manifest, shards, optimizer)
-        for name, checksum in sorted(manifest["files"].items())[world.rank :: world.size]:
-            if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-                raise StorageError(f"The checkpoint {folder} is damaged: {name} is missing or has changed.")
+        _check_files(folder, sorted(manifest["files"].items())[world.rank :: world.size])
     parts = {f"model/{name}": Part.whole(buffer) for name, buffer in shards.buffers().items()}
     indices = {p: index for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
     states: dict[int, dict[str, Any]] = {}
@@ -110,7 +108,7 @@ def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tupl
                 parts[f"optimizer/{placement.name}/{key}"] = Part(local(value), placement.shape, boxes)
             states.setdefault(indices[parameter], {})[key] = torch.tensor(value) if isinstance(value, float) else value
     with shards.together(action), _plain_errors(action, folder):
-        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=PartLoader(parts), no_dist=True)
+        dcp.load({}, storage_reader=SafeReader(folder), planner=PartLoader(parts), no_dist=True)
     groups = optimizer.state_dict()["param_groups"]
     for group, saved in zip(groups, manifest["groups"], strict=True):
         # How the optimiser runs suits this machine, and may not be how it ran before.
@@ -118,6 +116,23 @@ def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tupl
         group.update({key: tuple(value) if isinstance(value, list) else value for key, value in kept.items()})
     optimizer.load_state_dict({"state": states, "param_groups": groups})
     return manifest, torch.load(folder / _EXTRA, map_location="cpu", weights_only=True)
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """The whole parameters of a checkpoint, by their names in the model that was trained."""
+    manifest = _read_manifest(folder)
+    _check_files(folder, sorted(manifest["files"].items()))
+    weights = {name: torch.empty(shape) for name, shape in manifest["shapes"].items()}
+    parts = {f"model/{name}": Part.whole(weight) for name, weight in weights.items()}
+    with _plain_errors(f"read the checkpoint {folder}", folder):
+        dcp.load({}, storage_reader=SafeReader(folder), planner=PartLoader(parts), no_dist=True)
+    return weights
+
+
+def _check_files(folder: Path, checksums: list[tuple[str, int]]) -> None:
+    for name, checksum in checksums:
+        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+            raise StorageError(f"The checkpoint {folder} is damaged: {name} is missing or has changed.")
 
 
 def _write_extra(path: Path, extra: Any) -> None:

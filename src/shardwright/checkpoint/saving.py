@@ -145,6 +145,8 @@ def _write_adapter(module: Any, shards: Shards, kept: list[Placement], tensors: 
     # The instance's own method refuses, as it would save one rank's share.
     type(module).save_pretrained(module, str(folder), state_dict=state, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
+    for weights in folder.rglob("*.safetensors"):  # That library makes a file that only its owner may read.
+        shutil.copymode(weights.with_name("adapter_config.json"), weights)
 
 
 def _stream_safetensors(

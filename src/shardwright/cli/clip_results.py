@@ -18,13 +18,13 @@ Results = Sequence[Mapping[str, object]]
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
-def check_results_path(path: Path, manifest: Manifest) -> None:
+def check_results_path(path: Path, manifests: Sequence[Manifest]) -> None:
     """Refuse, before the work, a file of no known format, one of the inputs, or one that cannot be written."""
     if path.suffix.lower() not in (".jsonl", *_DELIMITERS):
         raise OptionError(f"--output must end in .jsonl, .csv or .tsv, which gives its format, not {path}.")
     if (identity := file_identity(path)) is not None:
-        indexes = {row.listed_in for rows in (manifest.clips, manifest.problems) for row in rows}
-        if identity in map(file_identity, indexes | {clip.path for clip in manifest.clips}):
+        indexes = {row.listed_in for each in manifests for rows in (each.clips, each.problems) for row in rows}
+        if identity in map(file_identity, indexes | {clip.path for each in manifests for clip in each.clips}):
             raise OptionError(f"--output would replace {path}, which is an input. Name another file.")
     require_writable(path)
 

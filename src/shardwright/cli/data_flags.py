@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated
 
-import typer
 from rich.progress import Progress, TaskID
 
 from shardwright.cli.flags import ON, TEXT, Flag, Given, Group
-from shardwright.speech.manifest_columns import Columns
+from shardwright.data.columns import Columns
 
-Data = Annotated[
-    Path,
-    typer.Argument(
-        help="An audiofolder, NeMo, Common Voice, LJSpeech or LibriSpeech index, or its folder.", show_default=False
-    ),
-]
+DATA_HELP = "Data sets: each an index such as metadata.csv, Parquet, or subtitles beside recordings; or its folder."
 SKIP_BAD_ROWS = Flag("skip_bad_rows", ON, "Leave out rows that cannot be used, and count them.")
 
 COLUMNS = Group(
@@ -26,12 +18,14 @@ COLUMNS = Group(
     Flag("text_column", TEXT, "The column of transcripts. Default: text, transcription or sentence."),
     Flag("label_column", TEXT, "The column of class labels. Default: label."),
     Flag("language_column", TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
+    Flag("ignore_column", TEXT, "A column that plays no role, whatever its name. Repeatable.", repeatable=True),
 )
 
 
 def columns_from(given: Given) -> Columns:
     """The columns that the flags of `COLUMNS` name."""
-    return Columns(**{name.removesuffix("_column"): value for name, value in given.items()})
+    names = {name.removesuffix("_column"): value for name, value in given.items()}
+    return Columns(ignore=tuple(names.pop("ignore", ())), **names)
 
 
 def row_counter(progress: Progress, description: str) -> Callable[[int, int], None]:

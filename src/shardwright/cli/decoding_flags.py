@@ -5,7 +5,7 @@ from __future__ import annotations
 from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE_OR_NONE, Flag, Given, Group, Kind, list_of, or_none
 from shardwright.engine.options import TranscribeOptions, from_keywords
 from shardwright.errors import OptionError
-from shardwright.speech.languages import possible_language
+from shardwright.languages import possible_language
 
 _WIDTH = Kind("N", "a whole number", or_none(int, 1))
 _FACTOR = Kind("X", "a number", or_none(float, 1.0))

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from shardwright.cli.clip_results import check_results_path, write_results
-from shardwright.cli.data_flags import COLUMNS, SKIP_BAD_ROWS, Data, columns_from, quiet_transformers, row_counter
+from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SKIP_BAD_ROWS, columns_from, quiet_transformers, row_counter
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
-from shardwright.cli.flags import COMMON, FILE, ON, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.flags import COMMON, FILE, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
 from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
 from shardwright.config import require_count
-from shardwright.speech.manifest import read_manifest
+
+if TYPE_CHECKING:
+    from shardwright.speech.manifest import Manifest
 
 _WORST = 5
 
@@ -22,53 +28,86 @@ _REPORT = Group(
     Flag("json", ON, "Print one JSON object, with rates as fractions."),
     Flag("output", FILE, "Write each clip's reference, hypothesis and errors: a .jsonl, .csv or .tsv.", short="-o"),
     Flag("worst", WHOLE, f"List this many of the worst clips. Default: {_WORST}."),
+    Flag("baseline", TEXT, "Also score this model, and say whether the difference is more than chance."),
     SKIP_BAD_ROWS,
 )
 
 
 @with_flags(own=_REPORT, columns=COLUMNS, model=MODEL, recording=RECORDING, search=SEARCH)
-def evaluate(data: Data, *, own: Given, columns: Given, model: Given, recording: Given, search: Given) -> None:
+def evaluate(
+    data: Annotated[list[Path], typer.Argument(help=DATA_HELP, show_default=False)],
+    *,
+    own: Given,
+    columns: Given,
+    model: Given,
+    recording: Given,
+    search: Given,
+) -> None:
     """Score a model on recordings: word and character error rates, or a classifier's accuracy."""
+    from shardwright.jobs.rows import set_names
+    from shardwright.speech.manifest import read_manifest
+
     decoding = decoding_options(recording | search)
     require_count("--worst", own.get("worst", _WORST), 0)
     require_stdout()
-    manifest = read_manifest(data, columns_from(columns))
+
+    @functools.cache
+    def read(added: frozenset[str]) -> dict[str, Manifest]:
+        wanted: Given = {"language": decoding.get("language"), "task": decoding.get("task"), "added": added}
+        manifests = (read_manifest(path, columns_from(columns), **wanted) for path in data)
+        return dict(zip(set_names(data), manifests, strict=True))
+
+    sets = read(frozenset())
     if output := own.get("output"):
-        check_results_path(output, manifest)
+        check_results_path(output, list(sets.values()))
 
-    from shardwright.jobs.evaluate import is_classifier, score_labels, score_transcripts
+    from shardwright.jobs.evaluate import Checks, is_classifier, score_labels, score_transcripts
 
-    labelled = bool(manifest.clips) and all(clip.text is None for clip in manifest.clips)
+    clips = [clip for manifest in sets.values() for clip in manifest.clips]
+    labelled = bool(clips) and all(clip.text is None for clip in clips)
+    models = [model]
+    if "baseline" in own:
+        models.append(
+            {key: model[key] for key in model.keys() - {"revision", "subfolder"}} | {"model": own["baseline"]}
+        )
     with engine_memory_advice(), progress_bar() as progress:
-        shared: dict[str, Any] = {
-            "skip_bad_rows": own.get("skip_bad_rows", False),
-            "worst": own.get("worst", _WORST),
-            "on_check": row_counter(progress, "Checking"),
-            "on_progress": row_counter(progress, "Scoring"),
-        }
+        counters = (row_counter(progress, description) for description in ("Checking", "Scoring"))
+        checks = Checks(own.get("skip_bad_rows", False), own.get("worst", _WORST), *counters)
         if labelled or "label_column" in columns or is_classifier(model_name(model)):
             quiet_transformers()
             given = {name: value for name, value in (model | decoding).items() if name != "model" and value is not None}
-            report = score_labels(manifest, model_name(model), given, **shared)
+            report = score_labels(sets, list(map(model_name, models)), given, checks)
         else:
-            report = score_transcripts(manifest, lambda: load_engine(model), decoding, **shared)
+            engines = [functools.partial(load_engine, flags) for flags in models]
+            report = score_transcripts(lambda added: read(frozenset(added)), engines, decoding, checks)
     results = report.pop("results")
     if is_first_rank():
         emit((json.dumps(report, ensure_ascii=False) if own.get("json") else _summary(report)) + "\n")
         if output:
             verb = "Replaced" if os.path.isfile(output) else "Wrote"
             write_results(output, results)
-            say(f"{verb} {output} for {data}")
+            say(f"{verb} {output} for {', '.join(map(str, data))}")
 
 
 def _summary(report: dict[str, Any]) -> str:
+    from shardwright.jobs.scores import Change
+
     if "wer" in report:
+        kinds = ", ".join(f"{report[kind]:,} {kind}" for kind in ("substitutions", "deletions", "insertions"))
         lines = [
-            f"WER {report['wer']:.2%} ({report['word_errors']:,} errors in {report['words']:,} words)",
+            f"WER {report['wer']:.2%} ({report['word_errors']:,} errors in {report['words']:,} words): {kinds}",
             f"CER {report['cer']:.2%} ({report['character_errors']:,} errors in {report['characters']:,} characters)",
+            f"Raw WER {report['raw_wer']:.2%}, with case and punctuation",
         ]
+        if "language_accuracy" in report:
+            lines.append(f"Language detected rightly in {report['language_accuracy']:.2%} of the rows that state it")
     else:
         lines = [f"Accuracy {report['accuracy']:.2%} ({report['errors']:,} wrong)"]
+    for groups in (report["sets"], report.get("languages", {})):
+        lines += [f"  {name}: {_brief(figures)}" for name, figures in groups.items() if len(groups) > 1]
+    if "baseline" in report:
+        change = Change(**report["baseline"])
+        lines.append(f"From the baseline's {change.before:.2%}, the error rate changed by {change}")
     skipped = f"; bad rows skipped: {report['skipped_rows']:,}" if report["skipped_rows"] else ""
     lines.append(
         f"{report['clips']:,} clips, {report['audio_seconds']:,.1f} s of audio in {report['seconds']:,.1f} s{skipped}"
@@ -80,3 +119,9 @@ def _summary(report: dict[str, Any]) -> str:
         lines.append(f"{clip['file']} (row {clip['row']}){errors}")
         lines += [f"  expected  {clip['reference']}", f"  got       {' '.join(clip['hypothesis'].split())}"]
     return "\n".join(lines)
+
+
+def _brief(figures: dict[str, Any]) -> str:
+    titles = {"wer": "WER", "raw_wer": "raw", "accuracy": "accuracy", "language_accuracy": "language detected"}
+    shown = [f"{title} {figures[name]:.2%}" for name, title in titles.items() if name in figures]
+    return ", ".join([*shown, f"{figures['clips']:,} clips"])

@@ -5,11 +5,12 @@ from __future__ import annotations
 import datetime
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwright.cli.data_flags import COLUMNS, SKIP_BAD_ROWS, Data, columns_from, quiet_transformers, row_counter
+from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SKIP_BAD_ROWS, quiet_transformers, row_counter
 from shardwright.cli.flags import (
     COMMON,
     FILE,
@@ -17,29 +18,39 @@ from shardwright.cli.flags import (
     NAME,
     NUMBER,
     ON,
+    SWITCH,
     TEXT,
     WHOLE,
     Flag,
     Given,
     Group,
     Kind,
+    list_of,
+    or_none,
     with_flags,
 )
 from shardwright.cli.layout_flags import LAYOUT, OPTIONS
 from shardwright.cli.terminal import console, emit, is_first_rank, memory_advice, progress_bar, say, show_log
-from shardwright.config import Layout, Options, world_size
+from shardwright.config import world_size
 from shardwright.jobs.finetune.settings import Settings
 
 if TYPE_CHECKING:
     from shardwright.jobs.finetune.prepare import Job
+    from shardwright.jobs.finetune.recipe import Recipe
     from shardwright.jobs.finetune.train import Outcome
 
 _SECONDS_BETWEEN_LINES = 10
 _SMOOTHING = 0.1
 
+
+def _loan(text: str) -> tuple[str, str]:
+    code, lender = text.split("=")
+    return code, lender
+
+
 _RUN = Group(
     COMMON,
-    Flag("model", TEXT, "A Whisper model: a hub name, a short name such as small, or a folder.", required=True),
+    Flag("model", TEXT, "A Whisper model: a hub name, a short name such as small, or a folder."),
     Flag("output", FOLDER, "The folder for the model, its metrics and its checkpoints.", required=True),
     Flag("steps", WHOLE, "Optimiser steps in all."),
     Flag("epochs", NUMBER, "Passes over the data, instead. Default: 3."),
@@ -47,8 +58,10 @@ _RUN = Group(
     Flag("learning_rate", NUMBER, "The peak. Default: 1e-5; 1e-4 for a classifier; 5e-4 with --lora."),
     Flag("lora", Kind("RANK", WHOLE.expected, int), "Train adapters of this rank only."),
     Flag("language", TEXT, "For rows that have none. Default: detected."),
-    Flag("eval_data", FILE, "Held-out data to score while training."),
-    Flag("resume", ON, "Continue the run in --output, if there is one."),
+    Flag("eval_data", FILE, "Held-out data to score while training. Repeatable.", repeatable=True),
+    Flag("keep_best", SWITCH, "Leave the model with the best held-out score, not the last."),
+    Flag("device", NAME, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if there are any."),
+    Flag("resume", ON, "Continue the run in --output, if there is one, with its own settings unless told others."),
     Flag("overwrite", ON, "Discard the run in --output."),
     defaults=Settings,
 )
@@ -60,16 +73,27 @@ _TRAINING = Group(
     Flag("max_grad_norm", NUMBER, "Clip gradients to this norm. 0 is off."),
     Flag("seed", WHOLE, "For the order of clips, dropout, masks and new weights."),
     Flag("freeze_encoder", ON, "Leave the encoder as it is."),
-    Flag("spec_augment", ON, "Mask random bands and spans of the features."),
+    Flag("spec_augment", SWITCH, "Mask random bands and spans of the features."),
+    Flag("augment", Kind("KINDS", "a list", or_none(list_of(str.lower), [])), "Any of speed,noise,telephone; or none."),
+    Flag("noise", FOLDER, "Recordings without speech, for --augment noise."),
+    Flag("weights", Kind("W,...", "numbers, such as 9,1", list_of(float)), "Each DATA's share. Default: its size."),
+    Flag("timestamps", SWITCH, "Train with timestamp tokens. Default: on for subtitled data."),
+    Flag(
+        "borrow_language",
+        Kind("NEW=KNOWN", "pairs such as ga=cy", list_of(_loan)),
+        "Train a language that Whisper lacks under a known one's token, as in ga=cy.",
+        repeatable=True,
+    ),
     Flag("dropout", NUMBER, "Dropout in each layer. Default: the model's."),
     Flag("task", NAME, "transcribe, or translate if the text is a translation."),
     Flag(
         "window", Kind("SECONDS", WHOLE.expected, int), "A classifier's longest clip. Shorter is faster. Default: 30."
     ),
-    Flag("eval_every", WHOLE, "Steps between scores. 0: first and last only."),
+    Flag("eval_every", WHOLE, "Steps between scores. 0: first and last only. Default: 500, or less to find the best."),
+    Flag("early_stopping", WHOLE, "End the run after this many scores in a row that are no better. 0 is never."),
     Flag("save_every", WHOLE, "Steps between checkpoints. 0: only if stopped."),
     Flag("keep_checkpoints", WHOLE, "The newest checkpoints to keep."),
-    Flag("tensorboard", ON, "Also write the metrics for TensorBoard."),
+    Flag("tensorboard", SWITCH, "Also write the metrics for TensorBoard."),
     Flag("workers", WHOLE, "Threads on each rank that load clips."),
     SKIP_BAD_ROWS,
     Flag("allow_empty_text", ON, "An empty transcript means no speech."),
@@ -78,27 +102,37 @@ _TRAINING = Group(
 
 
 @with_flags(run=_RUN, training=_TRAINING, columns=COLUMNS, layout=LAYOUT, options=OPTIONS)
-def finetune(data: Data, *, run: Given, training: Given, columns: Given, layout: Given, options: Given) -> None:
+def finetune(
+    data: Annotated[list[Path] | None, typer.Argument(help=DATA_HELP, show_default=False)] = None,
+    *,
+    run: Given,
+    training: Given,
+    columns: Given,
+    layout: Given,
+    options: Given,
+) -> None:
     """Fine-tune Whisper on transcripts, or train a classifier on labels, on any number of devices."""
-    settings = Settings(data=data, columns=columns_from(columns), **run, **training)
-    _run(settings, Layout(**layout), Options(**options))
+    from shardwright.jobs.finetune.recipe import resolve
+
+    told: Given = run | training | columns | ({"data": data} if data else {})
+    if loans := [loan for loans in told.get("borrow_language", ()) for loan in loans]:
+        told["borrow_language"] = dict(loans)
+    _run(resolve(told, layout, options))
 
 
-def _run(settings: Settings, layout: Layout, options: Options) -> None:
+def _run(recipe: Recipe) -> None:
     from shardwright.jobs.finetune.prepare import prepare
     from shardwright.jobs.launch import launch
 
     quiet_transformers()
     with progress_bar() as progress:
-        job = prepare(settings, layout, options, row_counter(progress, "Checking"))
-    outcome = launch(_train, (job,), world_size(layout))
+        job = prepare(recipe, row_counter(progress, "Checking"))
+    outcome = launch(_train, (job,), world_size(recipe.layout))
     if outcome.signal:
-        say(f"Stopped and saved after step {outcome.step} of {outcome.total}. Add --resume to go on.")
+        say("\n".join(outcome.summary))
         raise typer.Exit(128 + outcome.signal)
     if is_first_rank():
-        skipped = f" Bad rows skipped: {job.record['skipped_rows']:,}." if job.record["skipped_rows"] else ""
-        trained = f"Trained for {outcome.step:,} steps on {len(job.clips):,} clips."
-        emit(f"{trained}{skipped} The model is in {settings.output}\n")
+        emit("".join(f"{line}\n" for line in outcome.summary))
 
 
 def _train(job: Job) -> Outcome:

@@ -76,6 +76,7 @@ class Flag:
         short: Another spelling, such as "-o".
         required: The command cannot run without it.
         envvar: An environment variable that counts as giving it.
+        repeatable: It may be given several times, and its value is the list of all.
     """
 
     name: str
@@ -86,6 +87,7 @@ class Flag:
     short: str | None = None
     required: bool = False
     envvar: str | None = None
+    repeatable: bool = False
 
 
 class Group:
@@ -164,11 +166,10 @@ def _parameters(group: Group, keyword: str) -> Iterator[inspect.Parameter]:
             show_default=False,
             rich_help_panel=COMMON if flag.common else group.title,
         )
-        yield _parameter(
-            ours, Annotated[str | None, option] if flag.kind.metavar else Annotated[bool | None, option], flag
-        )
+        text: Any = list[str] | None if flag.repeatable else str | None
+        yield _parameter(ours, Annotated[text if flag.kind.metavar else bool | None, option], flag)
         if "_" in flag.name and not flag.required:
-            yield _parameter(theirs, Annotated[str | None, typer.Option(f"--{flag.name}", hidden=True)], flag)
+            yield _parameter(theirs, Annotated[text, typer.Option(f"--{flag.name}", hidden=True)], flag)
 
 
 def _parameter(key: str, annotation: object, flag: Flag) -> inspect.Parameter:
@@ -185,10 +186,14 @@ def _help(flag: Flag, group: Group) -> str:
 
 def _take(group: Group, keyword: str, values: dict[str, object]) -> Mapping[str, object]:
     """Remove a group's flags from typer's `values`, and parse those that were given."""
-    given = {}
+    given: dict[str, Any] = {}
     for flag in group.flags.values():
         for key in _keys(keyword, flag):
-            if (value := values.pop(key, None)) is not None:
+            value = values.pop(key, None)
+            if isinstance(value, list | tuple):
+                for text in value:
+                    given.setdefault(flag.name, []).append(_parse(flag, text))
+            elif value is not None:
                 given[flag.name] = _parse(flag, value) if isinstance(value, str) else value
     return given
 

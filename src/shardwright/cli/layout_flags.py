@@ -38,5 +38,6 @@ OPTIONS = Group(
     Flag("compile", SWITCH, "Compile each layer."),
     Flag("recompute", NUMBER, "Fraction of layers that recompute their activations, from 0 to 1."),
     Flag("vocab_multiple", WHOLE, "Pad each rank's vocabulary to a multiple of this in products."),
+    Flag("merge_padding", SWITCH, "Train on short clips about twice as fast, by merging their padding. Lossy."),
     defaults=Options,
 )

@@ -11,19 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright.cli.terminal import say
+from shardwright.data.media import MEDIA_SUFFIXES
 from shardwright.errors import AudioError
 from shardwright.speech.files import file_identity
 from shardwright.speech.subtitles import FORMATS
 
 STDIN = "-"
-
-# A file with such a suffix is meant as a recording, so it is an error if it cannot be read. Others are told by their
-# content. That includes .ts and .mts, which are also source code.
-_MEDIA_SUFFIXES = """
-    3g2 3gp aac ac3 aif aifc aiff amr ape asf au avi awb caf dts eac3 flac flv m2ts m4a m4b m4v mka mkv mov mp2 mp3 mp4
-    mpeg mpg mpga mxf oga ogg ogv opus sph spx vob w64 wav weba webm wma wmv wv
-"""
-_MEDIA = frozenset(f".{suffix}" for suffix in _MEDIA_SUFFIXES.split())
 
 OnError = Callable[[AudioError], None]
 
@@ -111,7 +104,7 @@ def _is_recording(name: str) -> bool:
 
     if os.path.exists(name) and not os.path.isfile(name):
         return False  # Opening a pipe or a device could wait for ever.
-    if Path(name).suffix.lower() in _MEDIA:
+    if Path(name).suffix.lower() in MEDIA_SUFFIXES:
         return True
     try:
         audio_seconds(name)

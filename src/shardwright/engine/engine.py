@@ -276,6 +276,11 @@ def translates(engine: WhisperEngine, task: Task | None) -> bool:
     return engine._assets.task(task) == "translate"
 
 
+def added_languages(engine: WhisperEngine) -> set[str]:
+    """The codes that `engine` takes beyond Whisper's."""
+    return engine._assets.vocabulary.added_languages
+
+
 def _is_waveform(value: object) -> bool:
     """Whether it is an array of samples, or of frames that have a sample for each channel."""
     shape, kind = list(getattr(value, "shape", [])), str(getattr(value, "dtype", ""))

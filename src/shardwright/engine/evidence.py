@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from shardwright.engine.search import Result, Rules
+from shardwright.languages import UNSPACED
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.languages import UNSPACED
 from shardwright.speech.voice import clear_speech
 from shardwright.speech.windows import Window
 

@@ -16,8 +16,8 @@ import numpy as np
 from shardwright.engine.evidence import holds_speech
 from shardwright.engine.search import Probabilities, Reread, Result, Rules, Search, likeliest
 from shardwright.engine.words import time_words
+from shardwright.languages import UNSPACED
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.languages import UNSPACED
 from shardwright.speech.silence import FRAME, silences, sounding
 from shardwright.speech.transcript import Word
 from shardwright.speech.voice import MARGIN, Stretch, find_stretches, within

@@ -10,8 +10,8 @@ from shardwright.engine.channel import Channel
 from shardwright.engine.feed import Cut, Feed
 from shardwright.engine.scheduler import Client, Request, Scheduler
 from shardwright.engine.search import Probabilities, Rules, Search
+from shardwright.languages import UNSPACED
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
-from shardwright.speech.languages import UNSPACED
 from shardwright.speech.transcript import Segment, Transcript
 
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import ModelError, OptionError
+from shardwright.languages import LANGUAGES, UNSPACED, bare_name, language_code
 from shardwright.speech.graphemes import join_clusters
-from shardwright.speech.languages import LANGUAGES, UNSPACED, bare_name, language_code
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -76,6 +76,9 @@ class Vocabulary:
         # Nothing says which other control tokens are languages, so they can be asked for, but are never detected.
         controls = {bare_name(token["content"]): token["id"] for token in added if _CONTROL.fullmatch(token["content"])}
         self._language_tokens = controls | self.languages
+        # A language that was trained under another's token is what that token now means.
+        lent = {token for code, token in listed.items() if code not in LANGUAGES}
+        self.languages = {code: at for code, at in self.languages.items() if at not in lent or code not in LANGUAGES}
         self._added = {
             token["id"]: token for token in added if not token["special"] and token["id"] not in self.languages.values()
         }
@@ -166,7 +169,7 @@ class Vocabulary:
 
     def language(self, name_or_code: str) -> str:
         """The code of a language that this model has."""
-        code = language_code(name_or_code, self._language_tokens.keys() - LANGUAGES.keys())
+        code = language_code(name_or_code, self.added_languages)
         if code != "en" and not self.multilingual:
             raise OptionError(
                 f"This model knows only English, not {name_or_code!r}. Use one without '.en' in its name."
@@ -174,6 +177,11 @@ class Vocabulary:
         if self.multilingual and code not in self._language_tokens:
             raise OptionError(f"This model has no token for {name_or_code!r}. openai/whisper-large-v3 has.")
         return code
+
+    @property
+    def added_languages(self) -> set[str]:
+        """The codes that it takes beyond Whisper's."""
+        return self._language_tokens.keys() - LANGUAGES.keys()
 
     def language_of(self, token: int | None) -> str | None:
         """The code of the language that `token` names, if it names one."""

@@ -2,132 +2,231 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardwright.config import require_choice, require_count
-from shardwright.engine.engine import WhisperEngine, translates
+from shardwright.engine.engine import WhisperEngine, added_languages, translates
 from shardwright.engine.options import full_model_name
+from shardwright.engine.runtime.files import CONFIG, TRAINING_CHECKPOINT, is_training_checkpoint, read_json
 from shardwright.engine.runtime.options import DTYPES
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.jobs.pretrained import load_part, window_frames, window_seconds
-from shardwright.jobs.rows import OnProgress, find_problems, load_clip, refuse_or_skip, usable_clips
+from shardwright.jobs.rows import (
+    OnProgress,
+    class_of,
+    find_problems,
+    load_clip,
+    refuse_or_skip,
+    source_of,
+    usable_clips,
+)
+from shardwright.jobs.scores import (
+    Verdict,
+    by_group,
+    label_figures,
+    paired_change,
+    transcript_figures,
+    transcript_verdict,
+)
 from shardwright.kernels.processor import use_threads
-from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.error_rates import count_errors, pooled
+from shardwright.languages import LANGUAGES, UNSPACED, language_code
+from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.features import log_mel
 from shardwright.speech.manifest import Clip, Manifest
+from shardwright.speech.packing import in_windows
+
+_WINDOW = 30
+_DETECTION_SECONDS = 180
+
+# Data sets by their names.
+Sets = Mapping[str, Manifest]
+
+
+class Checks(NamedTuple):
+    """What to do with bad rows, how many of the `worst` clips to report, and whom to tell of progress."""
+
+    skip_bad_rows: bool
+    worst: int
+    on_check: OnProgress
+    on_progress: OnProgress
 
 
 def is_classifier(model: str) -> bool:
-    """Whether `model` is the folder of a saved classifier."""
+    """Whether `model` is the folder of a saved classifier, or of a checkpoint of one."""
     try:
-        return "WhisperForAudioClassification" in json.loads(Path(model, "config.json").read_bytes())["architectures"]
-    except (OSError, ValueError, KeyError, TypeError):
+        if is_training_checkpoint(Path(model)):
+            return "classifier" in json.dumps(list(read_json(Path(model, TRAINING_CHECKPOINT))["shapes"]))
+        return "WhisperForAudioClassification" in read_json(Path(model, CONFIG))["architectures"]
+    except (OSError, ModelError, KeyError, TypeError):
         return False
 
 
 def score_transcripts(
-    manifest: Manifest,
-    load_engine: Callable[[], WhisperEngine],
+    read: Callable[[Collection[str]], Sets],
+    engines: Sequence[Callable[[], WhisperEngine]],
     decoding: Mapping[str, Any],
-    *,
-    skip_bad_rows: bool,
-    worst: int,
-    on_check: OnProgress,
-    on_progress: OnProgress,
+    checks: Checks,
 ) -> dict[str, Any]:
-    """Transcribe every row and pool the errors. A row's own language comes before the one in `decoding`.
+    """Transcribe every row and pool the errors. A row's own language and task come before those in `decoding`.
 
-    The report's `results` has an entry for each clip, in order.
+    Args:
+        read: Gives the data sets, for a model that has these language codes beyond Whisper's.
+        engines: What loads the model, and perhaps a baseline to compare it with.
+        decoding: The options of `transcribe`.
+        checks: What to do with the rows.
+
+    Returns:
+        The report. Its `results` has an entry for each clip, in order.
     """
 
     def check_text(clip: Clip) -> None:
         if clip.text is None:
             raise DataError("it has no transcript.")
 
-    clips, skipped = _checked(manifest, check_text, None, skip_bad_rows, on_check)
-    engine = load_engine()
-    languages = [clip.language or decoding.get("language") for clip in clips]
-    sources = (load_clip(clip) if clip.offset or clip.duration else clip.path for clip in clips)
-    started, transcripts = time.perf_counter(), []
-    for transcript in engine.transcribe_many(sources, **{**decoding, "language": languages}):
-        transcripts.append((transcript.text.strip(), transcript.language, transcript.duration))
-        on_progress(len(transcripts), len(clips))
-    seconds = time.perf_counter() - started
-
-    english = translates(engine, decoding.get("task"))
-    errors = []
-    results = []
-    for clip, (text, spoken, _) in zip(clips, transcripts, strict=True):
-        language = "en" if english else spoken
-        errors.append(count_errors(clip.text or "", text, language))
-        results.append(_entry(clip, clip.text, text) | {"language": language} | errors[-1]._asdict())
-    total = pooled(errors)
-    ranked = sorted(range(len(clips)), key=lambda index: (-errors[index].word_errors, -errors[index].wer))
-    return {
-        "wer": total.wer,
-        "cer": total.cer,
-        **total._asdict(),
-        **_totals(clips, skipped, sum(duration for *_, duration in transcripts), seconds),
-        "worst": [results[index] for index in ranked[:worst] if errors[index].word_errors],
+    engine = engines[0]()
+    sets = {name: in_windows(manifest, _WINDOW) for name, manifest in read(added_languages(engine)).items()}
+    rows, skipped = _checked(sets, check_text, None, checks)
+    results, audio_seconds, seconds = _transcribed(engine, rows, decoding, checks.on_progress)
+    _detect_languages(engine, [clip for _, clip in rows], results, checks.on_progress)
+    ranked = sorted(results, key=lambda each: (-each["word_errors"], -each["word_errors"] / max(each["words"], 1)))
+    report = {
+        **transcript_figures(results),
+        **_totals(results, skipped, audio_seconds, seconds),
+        "sets": by_group(results, "set", transcript_figures),
+        "languages": by_group(results, "spoken_language", transcript_figures),
+        "worst": [result for result in ranked[: checks.worst] if result["word_errors"]],
         "results": results,
     }
+    del engine
+    for load in engines[1:]:
+        # One language for both, or their texts could be normalised differently.
+        written = [result["language"] for result in results]
+        before = _transcribed(load(), rows, decoding, checks.on_progress, written)[0]
+        report["baseline"] = _change(before, results, "word_errors", [result["words"] for result in results])
+    return report
+
+
+def _transcribed(
+    engine: WhisperEngine,
+    rows: Sequence[tuple[str, Clip]],
+    decoding: Mapping[str, Any],
+    on_progress: OnProgress,
+    written: Sequence[str] = (),
+) -> tuple[list[dict[str, Any]], float, float]:
+    """Each row's result, the seconds of audio, and the seconds that it took."""
+    clips = [clip for _, clip in rows]
+    spoken = [clip.language or decoding.get("language") for clip in clips]
+    if written:  # A baseline detects a language that only the tuned model has a code for.
+        known = {*LANGUAGES, *added_languages(engine)}
+        spoken = [code if _code(code, known) else "auto" if code else None for code in spoken]
+    tasks: list[Any] = [clip.task or decoding.get("task") for clip in clips]
+    started, transcripts = time.perf_counter(), {}
+    for task in dict.fromkeys(tasks):
+        places = [place for place, own in enumerate(tasks) if own == task]
+        options = {**decoding, "task": task, "language": [spoken[place] for place in places]}
+        found = engine.transcribe_many((_source(clips[place]) for place in places), **options)
+        for place, transcript in zip(places, found, strict=True):
+            transcripts[place] = (transcript.text.strip(), transcript.language, transcript.duration)
+            on_progress(len(transcripts), len(clips))
+    seconds = time.perf_counter() - started
+    results = []
+    for place, (name, clip) in enumerate(rows):
+        text, heard, _ = transcripts[place]
+        language = written[place] if written else "en" if translates(engine, tasks[place]) else heard
+        joint = "" if language in UNSPACED else " "
+        reference = joint.join(cue.text for cue in clip.timing.cues) if clip.timing else clip.text or ""
+        results.append(
+            _entry(clip, reference, text)
+            | {"language": language, **transcript_verdict(reference, text, language), "set": name}
+            | {"spoken_language": heard, "detected_language": None if spoken[place] in (None, "auto") else heard}
+        )
+    return results, sum(duration for *_, duration in transcripts.values()), seconds
+
+
+def _code(language: str | None, known: Collection[str]) -> str | None:
+    with contextlib.suppress(OptionError):
+        return language and language_code(language, known)
+    return None
+
+
+def _source(clip: Clip) -> AudioSource:
+    return load_clip(clip) if clip.offset or clip.duration else source_of(clip)
+
+
+def _detect_languages(
+    engine: WhisperEngine, clips: Sequence[Clip], results: Sequence[dict[str, Any]], on_progress: OnProgress
+) -> None:
+    """Put in `results` what the model detects in each row with speech whose language was given, as if it were not."""
+    for result in results:
+        result["detected_language"] = result["detected_language"] if result["words"] else None
+    stated = [(clip, result) for clip, result in zip(clips, results, strict=True) if result["detected_language"]]
+    # Detection never looks further than this, and the text is not needed.
+    starts = (load_clip(clip._replace(duration=clip.duration or _DETECTION_SECONDS)) for clip, _ in stated)
+    brief = engine.transcribe_many(starts, language="auto", timestamps=False, temperature=0.0, max_new_tokens=4)
+    for done, ((_, result), transcript) in enumerate(zip(stated, brief, strict=True), 1):
+        result["detected_language"] = transcript.language
+        on_progress(done, len(stated))
+
+
+def score_labels(sets: Sets, models: Sequence[str], placement: Mapping[str, Any], checks: Checks) -> dict[str, Any]:
+    """Classify every row, and again with a baseline if `models` has two.
+
+    The worst clips are the wrong ones whose own label the model found least likely.
+    """
+    classifier, batch_size = _load_classifier(str(full_model_name(models[0])), **placement)
+    classes, window = _classes(classifier), window_seconds(classifier.config)
+    sets = {name: in_windows(manifest, window) for name, manifest in sets.items()}
+    rows, skipped = _checked(sets, lambda clip: class_of(clip, classes), window, checks)
+    started = time.perf_counter()
+    results, samples = _classified(classifier, batch_size, rows, checks.on_progress)
+    wrong = [result for result in results if result["errors"]]
+    report = {
+        **label_figures(results),
+        **_totals(results, skipped, samples / SAMPLE_RATE, time.perf_counter() - started),
+        "sets": by_group(results, "set", label_figures),
+        "worst": sorted(wrong, key=lambda entry: entry["probability"])[: checks.worst],
+        "results": results,
+    }
+    for name in models[1:]:
+        before, _ = _classified(*_load_classifier(str(full_model_name(name)), **placement), rows, checks.on_progress)
+        report["baseline"] = _change(before, results, "errors", [1] * len(results))
+    return report
+
+
+def _classes(classifier: Any) -> dict[str, int]:
+    return {str(name): number for number, name in classifier.config.id2label.items()}
 
 
 @torch.inference_mode()
-def score_labels(
-    manifest: Manifest,
-    model: str,
-    placement: Mapping[str, Any],
-    *,
-    skip_bad_rows: bool,
-    worst: int,
-    on_check: OnProgress,
-    on_progress: OnProgress,
-) -> dict[str, Any]:
-    """Classify every row. The worst clips are the wrong ones whose own label the model found least likely."""
-    classifier, batch_size = _load_classifier(str(full_model_name(model)), **placement)
-    config = classifier.config
-    classes = {str(name): number for number, name in config.id2label.items()}
-    clips, skipped = _checked(
-        manifest, lambda clip: class_of(clip, classes), window_seconds(config), skip_bad_rows, on_check
-    )
-    started, samples, results = time.perf_counter(), 0, []
-    for start in range(0, len(clips), batch_size):
-        batch = clips[start : start + batch_size]
-        waves = [torch.from_numpy(load_clip(clip)) for clip in batch]
+def _classified(
+    classifier: Any, batch_size: int, rows: Sequence[tuple[str, Clip]], on_progress: OnProgress
+) -> tuple[list[dict[str, Any]], int]:
+    """Each row's result, and the number of samples."""
+    config, classes = classifier.config, _classes(classifier)
+    samples, results = 0, []
+    for start in range(0, len(rows), batch_size):
+        batch = rows[start : start + batch_size]
+        waves = [torch.from_numpy(load_clip(clip)) for _, clip in batch]
         samples += sum(map(len, waves))
         features = torch.stack([log_mel(wave, config.num_mel_bins, window_frames(config)) for wave in waves])
         chances = classifier(features.to(classifier.device, classifier.dtype)).logits.float().softmax(-1).cpu()
-        for clip, row in zip(batch, chances, strict=True):
+        for (name, clip), row in zip(batch, chances, strict=True):
             right, chosen = class_of(clip, classes), int(row.argmax())
-            scores = {"errors": int(chosen != right), "probability": float(row[right])}
+            scores = {"errors": int(chosen != right), "probability": float(row[right]), "set": name}
             results.append(_entry(clip, clip.label, config.id2label[chosen]) | scores)
-        on_progress(start + len(batch), len(clips))
-    wrong = [result for result in results if result["errors"]]
-    return {
-        "accuracy": 1 - len(wrong) / len(clips),
-        "errors": len(wrong),
-        **_totals(clips, skipped, samples / SAMPLE_RATE, time.perf_counter() - started),
-        "worst": sorted(wrong, key=lambda entry: entry["probability"])[:worst],
-        "results": results,
-    }
+        on_progress(start + len(batch), len(rows))
+    return results, samples
 
 
-def class_of(clip: Clip, classes: Mapping[str, int]) -> int:
-    """The number of a row's label."""
-    if not clip.label:
-        raise DataError("it has no label.")
-    if clip.label not in classes:
-        known = ", ".join(map(repr, list(classes)[:12])) + ", ..." * (len(classes) > 12)
-        raise DataError(f"its label {clip.label!r} is not one that the model is trained on: {known}.")
-    return classes[clip.label]
+def _change(before: Sequence[Verdict], after: Sequence[Verdict], key: str, sizes: Sequence[int]) -> dict[str, Any]:
+    return paired_change([each[key] for each in before], [each[key] for each in after], sizes)._asdict()
 
 
 def _load_classifier(
@@ -140,6 +239,7 @@ def _load_classifier(
 ) -> tuple[Any, int]:
     from transformers import WhisperForAudioClassification
 
+    from shardwright.engine.runtime.checkpoints import open_checkpoint
     from shardwright.rewrite.skeleton import read_config
 
     if others:
@@ -147,12 +247,18 @@ def _load_classifier(
     require_choice("dtype", dtype, list(DTYPES))
     require_count("batch_size", batch_size)
     use_threads(threads)
-    if "WhisperForAudioClassification" not in (read_config(name).architectures or ()):
+    if not is_classifier(name) and "WhisperForAudioClassification" not in (read_config(name).architectures or ()):
         raise ModelError(
             f"The data has labels and no transcripts, but {name} is not a classifier. "
             "Give --model the output of `shardwright finetune` on labelled data, or name a --text-column."
         )
-    classifier = load_part(WhisperForAudioClassification, name, dtype=DTYPES[dtype])
+    if is_training_checkpoint(Path(name)):
+        weights, described = open_checkpoint(Path(name), name)
+        classifier = WhisperForAudioClassification(read_config(described.base or described.folder))
+        classifier.load_state_dict(weights)
+        classifier.to(DTYPES[dtype]).eval()
+    else:
+        classifier = load_part(WhisperForAudioClassification, name, dtype=DTYPES[dtype])
     try:
         return classifier.to(device or ("cuda" if torch.cuda.is_available() else "cpu")), batch_size
     except torch.OutOfMemoryError:
@@ -162,15 +268,17 @@ def _load_classifier(
 
 
 def _checked(
-    manifest: Manifest, check: Callable[[Clip], object], window: float | None, skip: bool, on_check: OnProgress
-) -> tuple[list[Clip], int]:
-    problems = [*manifest.problems, *find_problems(manifest.clips, check, window, on_check)]
-    skipped = refuse_or_skip(problems, skip)
-    return usable_clips(manifest, problems), skipped
+    sets: Sets, check: Callable[[Clip], object], window: float | None, checks: Checks
+) -> tuple[list[tuple[str, Clip]], int]:
+    """The usable rows, each with its set's name, and the number of the others."""
+    problems = [problem for manifest in sets.values() for problem in manifest.problems]
+    problems += find_problems([clip for each in sets.values() for clip in each.clips], check, window, checks.on_check)
+    skipped = refuse_or_skip(problems, checks.skip_bad_rows)
+    return [(name, clip) for name, manifest in sets.items() for clip in usable_clips(manifest, problems)], skipped
 
 
-def _totals(clips: Sequence[Clip], skipped: int, audio_seconds: float, seconds: float) -> dict[str, Any]:
-    return {"clips": len(clips), "skipped_rows": skipped, "audio_seconds": audio_seconds, "seconds": seconds}
+def _totals(results: Sequence[Verdict], skipped: int, audio_seconds: float, seconds: float) -> dict[str, Any]:
+    return {"clips": len(results), "skipped_rows": skipped, "audio_seconds": audio_seconds, "seconds": seconds}
 
 
 def _entry(clip: Clip, reference: str | None, hypothesis: str) -> dict[str, Any]:

@@ -1,18 +1,24 @@
-"""Checking every row of a manifest before any work starts."""
+"""Loading a row's sound, and checking every row of a manifest before any work starts."""
 
 from __future__ import annotations
 
+import contextlib
+import io
+import itertools
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 from shardwright.comm.mesh import Group
+from shardwright.data import subtitles
+from shardwright.data.rows import Problem
 from shardwright.errors import AudioError, DataError, OptionError
-from shardwright.speech.audio import SAMPLE_RATE, audio_seconds, load_audio, stream_audio
-from shardwright.speech.manifest import Clip, Manifest, Problem
+from shardwright.speech.audio import SAMPLE_RATE, AudioSource, audio_seconds, load_audio, stream_audio
+from shardwright.speech.manifest import Clip, Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +34,48 @@ _SLICE_SLACK_SECONDS = 0.25
 def load_clip(clip: Clip) -> np.ndarray:
     """The samples of a row's recording, or of its slice. An error names the row."""
     try:
-        return load_audio(clip.path, offset=clip.offset, duration=clip.duration)
-    except AudioError as error:
+        clip = _located(clip)
+        return load_audio(source_of(clip), offset=clip.offset, duration=clip.duration)
+    except (AudioError, DataError) as error:
         raise AudioError(str(Problem(clip.listed_in, clip.row, str(error)))) from None
+
+
+def source_of(clip: Clip) -> AudioSource:
+    """A row's whole recording."""
+    content = clip.embedded.read() if clip.embedded else None
+    if content is None:
+        return clip.path
+    file = io.BytesIO(content)
+    file.name = clip.path
+    return file
+
+
+def _located(clip: Clip) -> Clip:
+    """A file that lasts just as long as its slice, and so cannot hold it, is that slice already."""
+    if not clip.maybe_cut or clip.duration is None or clip.offset <= 2 * _SLICE_SLACK_SECONDS:
+        return clip
+    seconds = _seconds_heard(source_of(clip), 0, clip.duration + 2 * _SLICE_SLACK_SECONDS)
+    return clip._replace(offset=0.0, duration=None) if abs(seconds - clip.duration) <= _SLICE_SLACK_SECONDS else clip
+
+
+def _seconds_heard(source: AudioSource, offset: float, most: float) -> float:
+    samples = 0
+    with contextlib.closing(stream_audio(source, offset=offset)) as blocks:
+        for block in blocks:
+            samples += len(block)
+            if samples >= most * SAMPLE_RATE:
+                return most
+    return samples / SAMPLE_RATE
+
+
+def class_of(clip: Clip, classes: Mapping[str, int]) -> int:
+    """The number of a row's label."""
+    if not clip.label:
+        raise DataError("it has no label.")
+    if clip.label not in classes:
+        known = ", ".join(map(repr, list(classes)[:12])) + ", ..." * (len(classes) > 12)
+        raise DataError(f"its label {clip.label!r} is not one that the model is trained on: {known}.")
+    return classes[clip.label]
 
 
 def find_problems(
@@ -65,25 +110,36 @@ def find_problems(
 
 
 def _check_audio(clip: Clip, window: float | None) -> None:
-    wanted = min(clip.duration or np.inf, window + 1 if window else np.inf) * SAMPLE_RATE
-    samples = 0
-    for block in stream_audio(clip.path, offset=clip.offset):
-        samples += len(block)
-        if samples >= wanted:
-            break
-    if clip.duration is not None:
-        samples = min(samples, round(clip.duration * SAMPLE_RATE))
-    if window and samples > window * SAMPLE_RATE:
-        seconds = clip.duration or audio_seconds(clip.path) - clip.offset
+    clip = _located(clip)
+    seconds = _seconds_heard(
+        source_of(clip), clip.offset, min(clip.duration or np.inf, window + 1 if window else np.inf)
+    )
+    if window and round(seconds * SAMPLE_RATE) > window * SAMPLE_RATE:
+        raise AudioError(_too_long(clip, window))
+    needed = (clip.duration or 0) - _SLICE_SLACK_SECONDS
+    if clip.timing and clip.timing.cues:  # The last cue may stay on the screen after the sound has ended.
+        needed = (clip.timing.cues[-1].start + clip.timing.cues[-1].end) / 2
+    if seconds < needed:
+        end = max(clip.duration or 0, clip.timing.cues[-1].end if clip.timing and clip.timing.cues else 0)
         raise AudioError(
-            f"{clip.path} lasts {seconds:.2f} s, and the model hears {window:g} s. "
-            "Cut it into shorter clips, or give it rows with an offset and a duration."
+            f"{clip.path} ends at {clip.offset + seconds:.2f} s, "
+            f"before the end of the {'cues' if clip.timing else 'slice'} at {clip.offset + end:g} s."
         )
-    if clip.duration is not None and samples / SAMPLE_RATE < clip.duration - _SLICE_SLACK_SECONDS:
-        raise AudioError(
-            f"{clip.path} ends at {clip.offset + samples / SAMPLE_RATE:.2f} s, "
-            f"before the end of the slice at {clip.offset + clip.duration:g} s."
-        )
+    if window and clip.timing and clip.timing.following is not None:
+        _seconds_heard(source_of(clip), clip.offset + seconds, window - seconds)
+
+
+def _too_long(clip: Clip, window: float) -> str:
+    if clip.duration or clip.embedded:
+        seconds = clip.duration or _seconds_heard(source_of(clip), clip.offset, np.inf)
+    else:
+        seconds = audio_seconds(clip.path) - clip.offset
+    beside = [file for suffix in subtitles.SUFFIXES if (file := Path(clip.path).with_suffix(suffix)).exists()]
+    return f"{clip.path} lasts {seconds:.2f} s, and the model hears {window:g} s. " + (
+        f"To train on its subtitles, name {beside[0]} in place of the index."
+        if beside
+        else "Cut it into shorter clips, or give it rows with an offset and a duration."
+    )
 
 
 def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
@@ -108,3 +164,13 @@ def usable_clips(manifest: Manifest, problems: Sequence[Problem]) -> list[Clip]:
     if not clips:
         raise DataError(f"No row of {manifest.path} can be used.")
     return clips
+
+
+def set_names(paths: Sequence[Path]) -> list[str]:
+    """A short name for each data set, wherever it is named from: as much of its path's end as tells it apart."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    if len(set(parts)) < len(parts):
+        twice = next(path for path, own in zip(paths, parts, strict=True) if parts.count(own) > 1)
+        raise OptionError(f"{twice} is named twice. Name each data set once; --weights shows one more often.")
+    kept = next(n for n in itertools.count(1) if len({own[-n:] for own in parts}) == len(parts))
+    return [Path(*own[-kept:]).as_posix() for own in parts]

@@ -11,9 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from shardwright.errors import AudioError, OptionError
+from shardwright.languages import LANGUAGES
 from shardwright.server.fields import Order
 from shardwright.server.limits import Refusal
-from shardwright.speech.languages import LANGUAGES
 from shardwright.speech.transcript import Segment, Transcript
 
 logger = logging.getLogger(__name__)

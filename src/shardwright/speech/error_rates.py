@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardwright.speech.languages import UNSPACED
+from shardwright.languages import UNSPACED
 from shardwright.speech.normalize import normalize
 
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR")
@@ -31,20 +31,42 @@ class Errors(NamedTuple):
         return self.character_errors / max(self.characters, 1)
 
 
+class Edits(NamedTuple):
+    """The word errors by kind, and those of the texts as they are written, with case and punctuation."""
+
+    substitutions: int = 0
+    deletions: int = 0
+    insertions: int = 0
+    raw_word_errors: int = 0
+    raw_words: int = 0
+
+
 def count_errors(reference: str, hypothesis: str, language: str | None) -> Errors:
     """Compare two texts after normalising them. In a language written without spaces, each letter is a word."""
+    return compare(reference, hypothesis, language)[0]
+
+
+def compare(reference: str, hypothesis: str, language: str | None) -> tuple[Errors, Edits]:
+    """As `count_errors`, with the details."""
     import jiwer
 
     texts = [normalize(text, language) for text in (reference, hypothesis)]
     words = texts
+    raw = [" ".join(unicodedata.normalize("NFC", text).split()) for text in (reference, hypothesis)]
     if _is_unspaced(texts[0], language):
         texts = [text.replace(" ", "") for text in texts]
         words = [_spaced(text) for text in texts]
-    counts = []
-    for result in (jiwer.process_words(words[0], words[1]), jiwer.process_characters(texts[0], texts[1])):
-        missed = result.substitutions + result.deletions
-        counts += [missed + result.insertions, missed + result.hits]
-    return Errors(*counts)
+        raw = [_spaced(text.replace(" ", "")) for text in raw]
+    by_word = jiwer.process_words(words[0], words[1])
+    kinds = (by_word.substitutions, by_word.deletions, by_word.insertions)
+    errors = Errors(*_counts(by_word), *_counts(jiwer.process_characters(texts[0], texts[1])))
+    return errors, Edits(*kinds, *_counts(jiwer.process_words(raw[0], raw[1])))
+
+
+def _counts(result: Any) -> tuple[int, int]:
+    """The errors, and the reference's length."""
+    missed = result.substitutions + result.deletions
+    return missed + result.insertions, missed + result.hits
 
 
 def pooled(errors: Iterable[Errors]) -> Errors:

@@ -1,5 +1,6 @@
 """The command in processes of its own: signals, kills and several hosts."""
 
+import json
 import os
 import random
 import signal
@@ -9,9 +10,11 @@ import time
 
 import pytest
 
+from shardwright import Options
+from tests.data.files import write_parquet, write_srt
 from tests.jobs.finetune.test_resume import checkpoints, same_result
 from tests.jobs.processes import live_members, wait_until
-from tests.jobs.small import finetune, metrics
+from tests.jobs.small import finetune, metrics, write_tone
 
 
 def arguments(flags):
@@ -128,4 +131,45 @@ def test_two_hosts_match_one_process(flags, start, tmp_path):
     command = [*isolated, "bash", "-c", _TWO_HOSTS, sys.executable, *arguments(flags | {"dp": 2})]
     succeed(start(*command, GLOO_SOCKET_IFNAME="wire"))
     for spread, alone in zip(metrics(flags["output"]), metrics(tmp_path / "alone"), strict=True):
+        assert spread == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.fixture
+def every_kind(flags, tmp_path):
+    """The words of a run on an index, Parquet and subtitles at once, with all that changes what a step sees."""
+    clips = sorted(flags["data"].glob("*.flac"))
+    write_parquet(tmp_path / "hub/data/train-00000-of-00001.parquet", clips[:4], text=list("abcd"), locale=["ga"] * 4)
+    for folder, seconds in (("talks", 13), ("noise", 1)):
+        (tmp_path / folder).mkdir()
+        write_tone(tmp_path / folder / "talk.wav", seconds)
+    write_srt(tmp_path / "talks/talk.srt", [(0.5, 1.5, "a"), (2, 3, "b"), (4, 6, "c"), (11, 12, "d")])
+    sets = [flags["data"], tmp_path / "hub", tmp_path / "talks"]
+    told = {"weights": [1, 1, 2], "borrow_language": {"ga": "de"}, "augment": ["speed", "noise", "telephone"]}
+    told |= {"data": sets, "noise": tmp_path / "noise", "eval_data": sets[2:], "steps": 12, "save_every": 2}
+    words = [
+        "--weights",
+        "1,1,2",
+        "--borrow-language",
+        "ga=de",
+        "--augment",
+        "speed,noise,telephone",
+        "--merge-padding",
+    ]
+    plain = {name: (flags | told)[name] for name in (*flags, "noise", "save_every")} | {"data": sets[0]}
+    return flags | told, [*arguments(plain), *map(str, sets[1:]), "--eval-data", str(sets[2]), *words]
+
+
+@pytest.mark.parametrize("axis", ["tp", "pp"])
+def test_every_kind_of_data_trains_through_a_kill(every_kind, start, tmp_path, axis):
+    flags, words = every_kind
+    finetune(flags | {"output": tmp_path / "unbroken"}, options=Options(merge_padding=True))
+    job = start(sys.executable, *words, f"--{axis}", "2", "--device", "cpu")
+    wait_until(lambda: steps_done(flags) >= 3 or job.poll() is not None)
+    os.killpg(job.pid, signal.SIGKILL)
+    assert job.wait() == -signal.SIGKILL, job.stderr.read()
+    resumed = start(sys.executable, "-m", "shardwright", "finetune", "--output", flags["output"], "--resume")
+    output, errors = resumed.communicate(timeout=300)
+    assert "Trained for 12 steps (resumed after step" in output, errors
+    assert json.loads((flags["output"] / "run.json").read_text())["layout"][axis] == 2
+    for spread, alone in zip(metrics(flags["output"]), metrics(tmp_path / "unbroken"), strict=True):
         assert spread == pytest.approx(alone, rel=1e-4)

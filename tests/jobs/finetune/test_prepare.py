@@ -5,15 +5,8 @@ import re
 
 import pytest
 
-from shardwright import DataError, Layout, ModelError, OptionError, Options
-from shardwright.jobs.finetune.prepare import prepare
-from shardwright.jobs.finetune.settings import Settings
-from shardwright.speech.manifest_columns import Columns
-from tests.jobs.small import LONGEST, TOKENS, finetune, write_tone
-
-
-def prepared(flags, layout=None):
-    return prepare(Settings(**flags), layout or Layout(), Options())
+from shardwright import DataError, Layout, ModelError, OptionError
+from tests.jobs.small import LONGEST, TOKENS, finetune, prepared, write_tone
 
 
 @pytest.fixture
@@ -65,8 +58,9 @@ def test_skipped_rows_are_counted_and_stay_out_on_resume(flags, mixed):
     assert json.loads((flags["output"] / "run.json").read_text())["skipped_rows"] == 9
     write_tone(mixed.parent / "gone.wav", 1)
     job = prepared(flags | {"resume": True})
-    assert [clip.row for clip in job.clips] == [2, 3]
-    assert job.objective.labels(job.clips)[:, 0].tolist() == [TOKENS["de"], TOKENS["en"]]
+    (data,) = job.training
+    assert [clip.row for clip in data.rows] == [2, 3]
+    assert [job.task.example(clip, None)[1].written[0] for clip in data.rows] == [TOKENS["de"], TOKENS["en"]]
 
 
 def test_held_out_rows_are_checked_too(flags, tones, tmp_path):
@@ -83,6 +77,15 @@ def test_held_out_rows_are_checked_too(flags, tones, tmp_path):
         ({"batch_size": 0}, OptionError, "--batch-size must be a whole number of at least 1"),
         ({"learning_rate": float("nan")}, OptionError, "--learning-rate must be from 0 to 1"),
         ({"language": "Englsh"}, OptionError, "Did you mean 'english'"),
+        ({"weights": [1, 2]}, OptionError, "2 numbers for 1 data sets"),
+        ({"weights": [0]}, OptionError, "--weights must each be"),
+        ({"augment": ["echo"]}, OptionError, "--augment must be one of speed"),
+        ({"augment": ["noise"]}, OptionError, "needs --noise"),
+        ({"keep_best": True}, OptionError, "Add --eval-data"),
+        ({"borrow_language": {"de": "en"}}, OptionError, "it has 'de'"),
+        ({"borrow_language": {"ga": "de", "gd": "German"}}, OptionError, "to two languages"),
+        ({"device": "tpu"}, OptionError, "--device must be cpu"),
+        ({"device": "cuda:99"}, OptionError, "cuda:99 is not there"),
         ({"window": 2}, OptionError, "--window is for classifiers"),
         ({"model": "./no/such/folder"}, ModelError, "no/such/folder"),
     ],
@@ -135,9 +138,11 @@ def test_a_resume_with_other_data_or_another_order_is_refused(flags, tmp_path):
 def test_a_resume_may_not_turn_from_transcripts_to_labels(flags, tones, tmp_path):
     (tmp_path / "both.csv").write_text(f"file_name,text,label\n{tones}/200.wav,x,low\n{tones}/3000.wav,y,high\n")
     flags |= {"data": tmp_path / "both.csv", "steps": 1}
-    finetune(flags | {"columns": Columns(text="text")})
-    with pytest.raises(OptionError, match="must resume with --text-column"):
-        prepared(flags | {"resume": True})
+    finetune(flags | {"text_column": "text"})
+    assert not prepared(flags | {"resume": True}).record.classifier
+    finetune(flags | {"overwrite": True})
+    with pytest.raises(OptionError, match="must resume without --text-column"):
+        prepared(flags | {"resume": True, "text_column": "text"})
 
 
 def test_a_short_name_is_not_taken_for_a_folder_that_holds_no_model(flags, tones, tmp_path, monkeypatch):

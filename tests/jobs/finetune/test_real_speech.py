@@ -11,13 +11,10 @@ import transformers
 
 import shardwright as sw
 from shardwright.config import world_size
-from shardwright.jobs.finetune.batches import clip_features
 from shardwright.jobs.finetune.model import load_model
-from shardwright.jobs.finetune.prepare import prepare
-from shardwright.jobs.finetune.settings import Settings
 from tests import parity
 from tests.jobs.finetune.test_command import arguments
-from tests.jobs.small import finetune, metrics
+from tests.jobs.small import finetune, metrics, prepared
 from tests.ranks import run_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -52,16 +49,14 @@ def worst_gap(ours, theirs):
 
 
 def first_rows(job):
-    clips = job.clips[:2]
-    features = torch.stack([clip_features(clip, job.config) for clip in clips])
-    return {"input_features": features, "labels": job.objective.labels(clips)}
+    return job.task.batch([job.task.example(clip, None) for clip in job.training[0].rows[:2]])
 
 
 def test_the_command_at_tp2_learns_and_leaves_a_plain_model(base, curve, tmp_path):
     output = tmp_path / "tuned"
     subprocess.run([sys.executable, *arguments(base | {"output": output, "tp": 2})], check=True)
     assert worst_gap(losses(output), curve) < 1e-4
-    batch = first_rows(prepare(Settings(**base, output=tmp_path / "unused"), sw.Layout(), sw.Options()))
+    batch = first_rows(prepared(base | {"output": tmp_path / "unused"}))
     with torch.no_grad():
         models = map(transformers.WhisperForConditionalGeneration.from_pretrained, (MODEL, output))
         before, after = (model(**batch).loss.item() for model in models)
@@ -97,7 +92,7 @@ def test_a_layout_gives_the_one_process_curve(base, curve, layout, tmp_path):
 
 
 def _gradient_cosine(flags, layout):
-    job = prepare(Settings(**flags), layout, sw.Options())
+    job = prepared(flags, layout)
     parallel, batch = load_model(job), first_rows(job)
     parallel.forward_backward(batch)
     ours = {name: gradient for name, gradient in parity.whole_gradients(parallel).items() if gradient is not None}

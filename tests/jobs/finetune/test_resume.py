@@ -1,5 +1,6 @@
 """Stopping, failing and going on."""
 
+import math
 import os
 import resource
 import shutil
@@ -9,8 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardwright import JobError, Layout, StorageError
-from shardwright.jobs.finetune import batches, folder
+from shardwright import JobError, Layout, ModelError, StorageError
+from shardwright.jobs.finetune import folder
+from shardwright.jobs.tasks import sound
 from tests.jobs.small import finetune, metrics
 from tests.ranks import run_ranks
 
@@ -24,12 +26,12 @@ def same_result(ours, theirs):
     return models[0] == models[1] and metrics(ours) == metrics(theirs)
 
 
-def _stopped_after(step, flags, layout=None):
+def _stopped_after(step, flags, layout=None, options=None):
     def interrupt(line, _total):  # Only rank 0 is called, so the others must learn of it.
         if line["step"] == step - 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    return finetune(flags, layout, on_step=interrupt)
+    return finetune(flags, layout, options, on_step=interrupt)
 
 
 def test_a_signal_saves_and_the_resumed_run_is_bit_identical(flags, tmp_path):
@@ -50,7 +52,7 @@ def test_a_run_follows_its_curve_from_pp_to_tp_to_one_process(flags, tmp_path):
     finetune(flags | {"output": tmp_path / "unbroken"})
     for step, layout in ((2, Layout(pp=2)), (4, Layout(tp=2))):
         assert [outcome.step for outcome in run_ranks(2, _stopped_after, step, flags, layout)] == [step, step]
-    finetune(flags)
+    finetune(flags, Layout())
     for moved, unbroken in zip(metrics(flags["output"]), metrics(tmp_path / "unbroken"), strict=True):
         assert moved == pytest.approx(unbroken, rel=1e-4)
 
@@ -101,21 +103,32 @@ def test_a_failed_write_leaves_the_last_good_checkpoint(flags, tmp_path):
 
 
 def test_a_step_with_a_non_finite_loss_is_skipped(flags, monkeypatch):
-    real = batches.clip_features
-    monkeypatch.setattr(batches, "clip_features", lambda clip, *rest: real(clip, *rest) / (clip.row != 2))
-    finetune(flags | {"steps": 3})
+    real = sound.load_clip
+    monkeypatch.setattr(sound, "load_clip", lambda clip: real(clip) * (math.nan if clip.row == 2 else 1))
+    assert "Warning: 1 of the steps changed nothing" in "".join(finetune(flags | {"steps": 3}).summary)
     lines = metrics(flags["output"])
     assert sorted((line["skipped"], line["loss"] is None) for line in lines) == [(False, False)] * 2 + [(True, True)]
     assert all(weight.isfinite().all() for weight in load_file(flags["output"] / "model.safetensors").values())
 
 
-def test_a_run_that_never_has_a_finite_loss_fails(flags, tmp_path):
+def test_a_weight_that_is_not_finite_is_named_at_load(flags, tmp_path):
     broken = shutil.copytree(flags["model"], tmp_path / "broken")
     weights = {name: weight.clone() for name, weight in load_file(broken / "model.safetensors").items()}
     weights["model.encoder.conv1.bias"][0] = torch.inf
     save_file(weights, broken / "model.safetensors", {"format": "pt"})
-    with pytest.raises(JobError, match="not finite for 5 steps"):
+    with pytest.raises(ModelError, match=r"not finite: model\.encoder\.conv1\.bias\."):
         finetune(flags | {"model": str(broken)})
+    assert not flags["output"].exists()
+
+
+def test_a_run_in_which_no_step_counted_fails_resumed_or_not(flags, monkeypatch):
+    real = sound.load_clip
+    monkeypatch.setattr(sound, "load_clip", lambda clip: real(clip) * math.nan)
+    flags |= {"steps": 3, "resume": True}
+    assert _stopped_after(2, flags).signal
+    for _ in range(2):
+        with pytest.raises(JobError, match="None of the 3 steps counted"):
+            finetune(flags)
     assert not (flags["output"] / "model.safetensors").exists()
 
 

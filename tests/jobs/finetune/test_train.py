@@ -1,6 +1,5 @@
 """What a run learns and what it leaves."""
 
-import itertools
 import json
 
 import peft
@@ -11,7 +10,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from shardwright import Layout, WhisperEngine
-from shardwright.jobs.finetune.batches import shuffled
+from shardwright.jobs.finetune.batches import Order
 from shardwright.speech.audio import load_audio
 from shardwright.speech.manifest import read_manifest
 from tests.jobs.small import TOKENS, finetune, metrics
@@ -47,7 +46,7 @@ def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(flags):
     clips, lines = read_manifest(flags["data"]).clips, metrics(flags["output"])
     everything = stock_batch(processor, clips)
     assert lines[0]["initial_eval_loss"] == pytest.approx(model(**everything).loss.item(), rel=1e-5)
-    batches = itertools.islice(shuffled(clips, 3, 0, 0), 5)
+    batches = map(Order([clips], (), 3, 0).rows, range(1, 6))
     for line, batch, share in zip(lines, batches, (1 / 2, 1, 1, 2 / 3, 1 / 3), strict=True):
         for group in optimizer.param_groups:
             group["lr"] = 1e-3 * share
@@ -73,7 +72,14 @@ def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(flags):
     ids=["tp", "pp", "dp"],
 )
 def test_a_layout_changes_neither_the_curve_nor_the_scores(flags, tmp_path, layout, extra):
-    flags |= {"steps": 3, "spec_augment": True, "eval_data": flags["data"], **extra}
+    flags |= {
+        "steps": 3,
+        "spec_augment": True,
+        "augment": ["speed", "telephone"],
+        "timestamps": True,
+        "eval_data": flags["data"],
+        **extra,
+    }
     finetune(flags)
     run_ranks(layout.tp * layout.pp * layout.dp, finetune, flags | {"output": tmp_path / "spread"}, layout)
     for spread, alone in zip(metrics(tmp_path / "spread"), metrics(flags["output"]), strict=True):
@@ -98,6 +104,9 @@ def test_a_learned_clip_comes_back_from_the_pipeline_and_the_engine(flags, tmp_p
 
 def test_lora_leaves_a_merged_model_and_its_adapter(flags):
     finetune(flags | {"lora": 2, "freeze_encoder": True})
+    adapter = flags["output"] / "adapter"
+    assert {path.stat().st_mode for path in adapter.iterdir()} == {(flags["output"] / "run.json").stat().st_mode}
+    assert json.loads((adapter / "generation_config.json").read_text())["language"] == "en"
     names = changed(flags)
     assert len(names) == 2 * 10
     assert all(".decoder.layers." in name and name.endswith("weight") for name in names)

@@ -38,6 +38,9 @@ ADAPTER_PICKLED = "adapter_model.bin"
 MANIFEST = "shardwright.json"
 WEIGHTS = "weights.safetensors"
 
+TRAINING_CHECKPOINT = "checkpoint.json"
+LORA_SCALE = 2  # Alpha over the rank, in every run of `finetune`. Its checkpoints do not state it.
+
 _STOCK_NAME = re.compile(
     r"(?:faster-whisper-|whisper-|ggml-)?((?:tiny|base|small|medium)(?:\.en)?|large-v[23]|large-v3-turbo)"
     r"(?:-q\d_\d|-ct2)?(?:\.pt|\.bin)?"
@@ -52,11 +55,13 @@ class ModelFiles:
         folder: The folder that was named or fetched.
         base: For an adapter, the folder of the model that it adapts.
         vocab_size: For an adapter whose token table has another size than its base model's, that size.
+        tuned: For a checkpoint with no generation config of its own, what its run changes in the base model's.
     """
 
     folder: Path
     base: Path | None = None
     vocab_size: int | None = None
+    tuned: dict[str, Any] | None = None
 
     @property
     def folders(self) -> list[Path]:
@@ -71,7 +76,8 @@ class ModelFiles:
     def generation(self) -> dict[str, Any] | None:
         """The contents of `generation_config.json`, if there is one."""
         home = first_with(self.folders, [GENERATION])
-        return None if home is None else read_json(home / GENERATION)
+        generation = None if home is None else read_json(home / GENERATION)
+        return generation if self.tuned is None else (generation or self.config()) | self.tuned
 
     def save(self, target: Path, tokenizer_folder: Path | None = None) -> None:
         """Gather them in one folder, with the tokenizer of `tokenizer_folder` if the model has none of its own."""
@@ -88,12 +94,19 @@ class ModelFiles:
             for name in names:
                 if home is not None and (home / name).exists():
                     shutil.copyfile(home / name, target / name)
+        if self.tuned is not None:
+            (target / GENERATION).write_text(json.dumps(self.generation(), indent=2) + "\n")
 
 
 def first_with(folders: Iterable[Path], names: Iterable[str]) -> Path | None:
     """The first of `folders` that holds one of `names`."""
     names = list(names)
     return next((folder for folder in folders if any((folder / name).exists() for name in names)), None)
+
+
+def is_training_checkpoint(folder: Path) -> bool:
+    """Whether `folder` is what `save_checkpoint` writes, and not a model with a file of that name."""
+    return (folder / TRAINING_CHECKPOINT).exists() and not first_with([folder], [*CHECKPOINT_FILES, ADAPTER_CONFIG])
 
 
 def read_json(path: Path) -> dict[str, Any]:

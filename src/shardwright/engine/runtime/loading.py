@@ -17,6 +17,7 @@ from shardwright.engine.runtime.files import (
     MANIFEST,
     ModelFiles,
     first_with,
+    is_training_checkpoint,
     require_checkpoint,
 )
 from shardwright.engine.runtime.lora import Adapter, Merged
@@ -61,7 +62,7 @@ def is_export(source: str | Path, revision: str | None = None, subfolder: str | 
 
 
 def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
-    """Open a checkpoint, an adapter or an export, by its hub name or folder, without importing `transformers`."""
+    """Open a model, a checkpoint, an adapter or an export, by hub name or folder, without `transformers`."""
     settled = settle(options)  # A mistake is refused before anything is fetched.
     folder = hub.find_folder(source, options.revision, options.subfolder)
     name = f"{source}/{options.subfolder}" if options.subfolder else str(source)
@@ -70,6 +71,11 @@ def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
         settled = export.settle(options)
         export.verify()
         return Source(export.shape, export.weight, settled, ModelFiles(folder), export.batch_size)
+    if is_training_checkpoint(folder):
+        from shardwright.engine.runtime.checkpoints import open_checkpoint  # It imports torch's distributed package.
+
+        tensors, files = open_checkpoint(folder, name)
+        return _converting(Shape.from_config(files.config(), name), tensors, settled, name, files)
     if (folder / ADAPTER_CONFIG).exists():
         if not ((folder / CONFIG).exists() and first_with([folder], CHECKPOINT_FILES)):
             return _open_adapter(folder, name, settled)

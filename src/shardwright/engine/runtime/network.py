@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwright.engine.runtime.padding import Groups
 from shardwright.engine.runtime.ranks import Ranks
 from shardwright.engine.runtime.shape import Shape
 from shardwright.kernels.inference import Kernels, MergedKeys, split_heads
+from shardwright.padding import Groups
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from shardwright.engine.runtime import weights
 from shardwright.engine.runtime.loading import Source, open_live, open_saved
 from shardwright.engine.runtime.network import Decoder, Encoder
 from shardwright.engine.runtime.options import RuntimeOptions
-from shardwright.engine.runtime.padding import Encoded, Groups, grouping_for, sound_positions
+from shardwright.engine.runtime.padding import Encoded, grouping_for
 from shardwright.engine.runtime.placement import choose_kernels
 from shardwright.engine.runtime.ranks import Ranks
 from shardwright.engine.runtime.shape import Part, parts
@@ -22,6 +22,7 @@ from shardwright.engine.runtime.slots import Slots
 from shardwright.errors import DataError
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.weight import Weight
+from shardwright.padding import Groups, sound_positions
 
 logger = logging.getLogger(__name__)
 

@@ -1,92 +1,94 @@
-"""Which rows each step sees, and their features. Both follow from the seed and the step alone, under any layout."""
+"""Which rows each step sees, and loading them. Both follow from the seed and the step alone, under any layout."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from shardwright.jobs.pretrained import window_frames
-from shardwright.jobs.rows import load_clip
-from shardwright.speech.features import HOP, log_mel
-from shardwright.speech.manifest import Clip
+from shardwright.jobs.tasks.task import Draw, Task
 
 _BATCHES_AHEAD = 2
-_MASKS = 2
-_MASKED_BINS = 0.25
-_MASKED_TIME = 0.1
 
 
 class Batch(NamedTuple):
-    """This data-parallel rank's rows and their features, and the rows of all ranks."""
+    """This data-parallel rank's rows and the model's inputs for them, and the rows of all ranks."""
 
-    clips: Sequence[Clip]
-    features: Tensor
-    everyone: Sequence[Clip]
-
-
-def shuffled(clips: Sequence[Clip], batch_size: int, seed: int, steps_done: int) -> Iterator[list[Clip]]:
-    """The global batches after `steps_done`, without end. Each epoch is a new permutation of all clips."""
-    epoch, first = divmod(steps_done, math.ceil(len(clips) / batch_size))
-    while True:
-        order = np.random.default_rng([seed, epoch]).permutation(len(clips))
-        for start in range(first * batch_size, len(clips), batch_size):
-            yield [clips[index] for index in order[start : start + batch_size]]
-        epoch, first = epoch + 1, 0
+    rows: Sequence[Any]
+    inputs: dict[str, Any]
+    everyone: Sequence[Any]
 
 
-def in_order(clips: Sequence[Clip], batch_size: int) -> Iterator[Sequence[Clip]]:
-    """Each clip once."""
-    return (clips[start : start + batch_size] for start in range(0, len(clips), batch_size))
+class Order:
+    """The rows of each step.
+
+    Without `weights` the sets are one, and each epoch is a new permutation of it. With them, each set is drawn from
+    in its share, in permutations of its own, and an epoch is one pass over the first set.
+    """
+
+    def __init__(self, sets: Sequence[Sequence[Any]], weights: Sequence[float], batch_size: int, seed: int) -> None:
+        self._sets = sets if weights else [[row for rows in sets for row in rows]]
+        self._weights, self._batch_size = weights, batch_size
+        self._permutation = functools.lru_cache(2 * len(self._sets))(functools.partial(_permutation, seed))
+        share = weights[0] / sum(weights) if weights else 1
+        self.steps_per_epoch = math.ceil(round(len(self._sets[0]) / share / batch_size, 9))
+
+    def rows(self, step: int) -> list[Any]:
+        """The global batch of `step`, counted from 1. Without weights, an epoch's last may be short."""
+        if not self._weights:
+            (rows,), (epoch, batch) = self._sets, divmod(step - 1, self.steps_per_epoch)
+            start = batch * self._batch_size
+            return [rows[index] for index in self._permutation(len(rows), epoch)[start : start + self._batch_size]]
+        drawn = zip(self._sets, self._drawn(step - 1), self._drawn(step), strict=True)
+        return [
+            rows[self._permutation(len(rows), place // len(rows), number + 1)[place % len(rows)]]
+            for number, (rows, start, stop) in enumerate(drawn)
+            for place in range(start, stop)
+        ]
+
+    def _drawn(self, steps: int) -> list[int]:
+        """How many rows each set has given after `steps`. No count ever falls, and each keeps to its share."""
+        counts, left = [], steps * self._batch_size
+        for number, weight in enumerate(self._weights):
+            counts.append(math.floor(left * (weight / sum(self._weights[number:])) + 0.5))
+            left -= counts[-1]
+        return counts
 
 
-def clip_features(clip: Clip, config: Any, mask_seed: Sequence[int] | None = None) -> Tensor:
-    """[mel_bins, frames]. With `mask_seed`, SpecAugment blanks some bands, and some spans of the speech."""
-    wave = torch.from_numpy(load_clip(clip))
-    features = log_mel(wave, config.num_mel_bins, window_frames(config))
-    if mask_seed is not None:
-        random = np.random.default_rng(mask_seed)
-        speech = features[:, : len(wave) // HOP]
-        for dim, share in ((0, _MASKED_BINS), (1, _MASKED_TIME)) * _MASKS:
-            width = int(random.integers(int(speech.shape[dim] * share) + 1))
-            speech.narrow(dim, int(random.integers(speech.shape[dim] - width + 1)), width).zero_()
-    return features
+def _permutation(seed: int, count: int, *stream: int) -> np.ndarray:
+    return np.random.default_rng([seed, *stream]).permutation(count)
 
 
 def load_ahead(
-    batches: Iterable[Sequence[Clip]],
-    config: Any,
+    task: Task,
+    batches: Iterable[tuple[int | None, Sequence[Any]]],
+    seed: int,
     dp_rank: int,
     dp_size: int,
     workers: int,
-    mask_seed: Callable[[int, int], Sequence[int]] | None = None,
 ) -> Generator[Batch, None, None]:
     """This rank's share of each batch, made by `workers` while earlier ones train.
 
-    `mask_seed` is given a batch's place in `batches` and a row's place in the batch. The workers are threads: decoding
-    and the transform release the interpreter's lock, and a thread needs no shared memory and cannot outlive its rank.
+    Each of `batches` is a step, or None if it is held out, and its rows. The workers are threads: decoding and the
+    transform release the interpreter's lock, and a thread needs no shared memory and cannot outlive its rank.
     """
-    empty = torch.empty(0, config.num_mel_bins, window_frames(config))
-    queue: collections.deque[tuple[Sequence[Clip], list[Future[Tensor]]]] = collections.deque()
+    queue: collections.deque[tuple[Sequence[Any], list[Future[Any]]]] = collections.deque()
 
     def oldest() -> Batch:
-        clips, rows = queue.popleft()
-        return Batch(clips[dp_rank::dp_size], torch.stack([row.result() for row in rows]) if rows else empty, clips)
+        rows, examples = queue.popleft()
+        return Batch(rows[dp_rank::dp_size], task.batch([example.result() for example in examples]), rows)
 
     pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
     try:
-        for number, clips in enumerate(batches):
-            rows = [
-                pool.submit(clip_features, clips[row], config, mask_seed(number, row) if mask_seed else None)
-                for row in range(dp_rank, len(clips), dp_size)
-            ]
-            queue.append((clips, rows))
+        for step, rows in batches:
+            places = range(dp_rank, len(rows), dp_size)
+            draws = {place: None if step is None else Draw(seed, step, place) for place in places}
+            queue.append((rows, [pool.submit(task.example, rows[place], draw) for place, draw in draws.items()]))
             if len(queue) > _BATCHES_AHEAD:
                 yield oldest()
         while queue:

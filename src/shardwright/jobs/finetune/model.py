@@ -1,16 +1,21 @@
-"""The model of a job: loaded with the right parts trainable, and saved as an ordinary checkpoint."""
+"""The model of a job: loaded with the right parts trainable, and saved as an ordinary model."""
 
 from __future__ import annotations
 
+import copy
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from shardwright.jobs.finetune.folder import RunFolder, writing
-from shardwright.jobs.finetune.objectives import Transcription
+from shardwright.checkpoint.shards import local
+from shardwright.comm.mesh import Group
+from shardwright.engine.runtime.files import LORA_SCALE
+from shardwright.errors import ModelError
+from shardwright.jobs.finetune.folder import writing
 from shardwright.jobs.finetune.prepare import Job
-from shardwright.speech.languages import LANGUAGES
+from shardwright.rewrite.skeleton import core_of
 from shardwright.training.model import ParallelModel
 
 
@@ -20,15 +25,24 @@ def load_model(job: Job) -> ParallelModel:
     torch.manual_seed(settings.seed)
     parallel = ParallelModel.from_pretrained(
         settings.model,
-        job.layout,
-        job.options,
-        model_class=getattr(transformers, job.objective.model_class),
+        job.recipe.layout,
+        job.recipe.options,
+        model_class=getattr(transformers, job.task.model_class),
         config=job.config,
         lora=_lora(job) if settings.lora else None,
     )
     # The encoder's positions are a fixed table, which loading leaves trainable.
     parallel.freeze("*encoder.*" if settings.freeze_encoder else "*encoder.embed_positions.*")
     return parallel
+
+
+def require_finite(parallel: ParallelModel, world: Group, name: str) -> None:
+    """Refuse a model with a weight that is NaN or infinite, which no step could train. Collective."""
+    held = ((path, local(p)) for path, p in core_of(parallel.module).named_parameters() if not p.is_meta)
+    own = [path for path, values in held if not values.isfinite().all()]
+    if bad := list(dict.fromkeys(path for found in world.gather_objects(own) for path in found)):
+        more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
+        raise ModelError(f"{name} has weights that are not finite: {bad[0]}{more}. Copy or download it again.")
 
 
 def _lora(job: Job) -> Any:
@@ -38,33 +52,26 @@ def _lora(job: Job) -> Any:
     stacks = "decoder" if job.settings.freeze_encoder else "(encoder|decoder)"
     return LoraConfig(
         r=job.settings.lora,
-        lora_alpha=2 * job.settings.lora,
+        lora_alpha=LORA_SCALE * job.settings.lora,
         target_modules=rf".*{stacks}\.layers\.\d+\.(\w+_attn\.(q|k|v|out)_proj|fc1|fc2)",
-        modules_to_save=list(job.objective.head) or None,
+        modules_to_save=list(job.task.head) or None,
     )
 
 
-def save_model(job: Job, parallel: ParallelModel, folder: RunFolder, first_rank: bool) -> None:
-    """Write a plain model to the folder and, with LoRA, its adapter beside it. Collective."""
-    objective = job.objective
-    if isinstance(objective, Transcription):
-        generation = parallel.module.generation_config
-        generation.trained_without_timestamps = True
-        if objective.vocabulary.multilingual:
-            # A language that was only detected is not forced on the model's users.
-            stated = job.settings.language
-            if objective.language is not None and objective.language not in LANGUAGES:
-                stated = f"<|{objective.language}|>"  # The only spelling of an added language that `generate` takes.
-            given = {clip.language or stated for clip in job.clips}
-            generation.language = given.pop() if len(given) == 1 else None
-            generation.task = objective.task
-            generation.forced_decoder_ids = None
-    if job.settings.lora:
-        parallel.save_pretrained(folder.adapter)
-    parallel.save_pretrained(folder.path, merge_lora=bool(job.settings.lora))
-    if job.settings.window and first_rank:
-        extractor = transformers.WhisperFeatureExtractor(job.config.num_mel_bins, chunk_length=job.settings.window)
-        with writing(folder.path):
-            # It would take precedence, with the old window.
-            (folder.path / "processor_config.json").unlink(missing_ok=True)
-            extractor.save_pretrained(folder.path)
+def describe(job: Job, folder: Path, trained: bool) -> None:
+    """Write all of a saved model but its weights."""
+    config = copy.deepcopy(job.config)
+    config.dtype = torch.float32
+    with writing(folder):
+        config.save_pretrained(folder)
+        job.task.describe(folder, trained)
+
+
+def save_model(job: Job, parallel: ParallelModel, folder: Path, trained: bool, first_rank: bool) -> None:
+    """Write a plain model to `folder` and, with LoRA, its adapter within. Collective."""
+    folders = [folder, folder / "adapter"] if job.settings.lora else [folder]
+    for each in folders:
+        parallel.save_pretrained(each, merge_lora=bool(job.settings.lora) and each == folder)
+    for each in folders if first_rank else ():
+        with writing(each):
+            job.task.describe(each, trained)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,79 +16,80 @@ import torch
 from shardwright.comm.mesh import Group, world_group
 from shardwright.config import world_size
 from shardwright.errors import JobError, OptionError, StorageError
-from shardwright.jobs.finetune.batches import Batch, clip_features, in_order, load_ahead, shuffled
+from shardwright.jobs.finetune import held_out, report
+from shardwright.jobs.finetune.batches import Batch, Order, load_ahead
 from shardwright.jobs.finetune.folder import RunFolder, writing
-from shardwright.jobs.finetune.model import load_model, save_model
-from shardwright.jobs.finetune.objectives import Transcription
+from shardwright.jobs.finetune.journal import Journal, OnStep
+from shardwright.jobs.finetune.model import describe, load_model, require_finite, save_model
 from shardwright.jobs.finetune.prepare import Job
 from shardwright.jobs.signals import StopRequest, deferred_stop
 
 logger = logging.getLogger(__name__)
 
-# Called on rank 0 with a step's line of metrics.jsonl and the run's number of steps.
-OnStep = Callable[[dict[str, Any], int], None]
-
 _ADAPTER_LEARNING_RATE = 5e-4
-_LANGUAGE_SAMPLE = 4
 # More than fp16's loss scale needs to come down from its start.
 _MOST_SKIPPED_IN_A_ROW = 25
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Where a run ended, and the signal that stopped it early (0 if none did)."""
+    """Where a run ended, the signal that stopped it early (0 if none did), and on rank 0 what to tell the user."""
 
     step: int
     total: int
     signal: int
+    summary: Sequence[str]
 
 
 def train(job: Job, on_step: OnStep | None = None) -> Outcome:
     """Run or resume `job` to its end, or to the end of the step in which a signal comes. Collective."""
     with contextlib.ExitStack() as stack:
-        run = _Run(job, stack)
+        run = _Run(job, stack, on_step)
         run.start()
-        return run.loop(stack.enter_context(deferred_stop()), on_step)
+        return run.loop(stack.enter_context(deferred_stop()))
 
 
 class _Run:
-    def __init__(self, job: Job, stack: contextlib.ExitStack) -> None:
-        self.job, self.settings, self.objective, self.stack = job, job.settings, job.objective, stack
-        self.folder = RunFolder(job.settings.output)
-        self.total = job.settings.total_steps(len(job.clips))
+    def __init__(self, job: Job, stack: contextlib.ExitStack, on_step: OnStep | None) -> None:
+        settings = job.settings
+        self.job, self.settings, self.stack = job, settings, stack
+        self.folder = RunFolder(settings.output)
+        self.order = Order([data.rows for data in job.training], settings.weights, settings.batch_size, settings.seed)
+        self.total = settings.total_steps(self.order.steps_per_epoch)
         self.parallel = load_model(job)
-        self.world = world_group() if world_size(job.layout) > 1 else Group()
+        self.world = world_group() if world_size(job.recipe.layout) > 1 else Group()
         self.first_rank = self.world.rank == 0
-        groups = self.parallel.parameter_groups(weight_decay=job.settings.weight_decay)
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=job.settings.weight_decay, fused=True)
+        require_finite(self.parallel, self.world, settings.model)
+        groups = self.parallel.parameter_groups(weight_decay=settings.weight_decay)
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+        self.journal = Journal(self.folder, self.total, on_step) if self.first_rank else None
+        self.history = held_out.History(job.record.held_out)
         self.step = self.skipped_in_a_row = 0
-        self.board: Any = None
+        self.saved_step: int | None = None
+        self.model_step: int | None = None
+        self.task_state: dict[str, Any] = {}
 
     def start(self) -> None:
         """Take the folder, and the last good checkpoint in it if the run is resumed."""
-        checkpoints = []
+        job, settings, checkpoints = self.job, self.settings, []
         if self.first_rank:
             self.stack.enter_context(self.folder.held())
             # Asked again under the lock: another run may have finished here while the rows were checked.
-            if self.folder.earlier_run(self.settings.resume, self.settings.overwrite):
+            if self.folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora)):
                 checkpoints = self.folder.checkpoints()
             else:
-                self.folder.begin(self.job.record)
+                self.folder.begin(job.record)
         extra = self._load_newest(self.world.share_object(checkpoints))
         if self.step > self.total:
             raise OptionError(f"The run is already at step {self.step}, past {self.total}. Ask for more --steps.")
-        if self.first_rank:
+        self.history = held_out.History.restored(extra.get("history"), job.record.held_out, settings.keep_best)
+        if self.journal:
+            self.model_step = self.folder.go_on(job.record).model_step
             self.folder.rewind(self.step)
-            if self.settings.tensorboard:
-                from torch.utils.tensorboard import SummaryWriter
+            self.journal.start(self.step, self.stack if settings.tensorboard else None)
+        self.task_state = job.task.begin(self.parallel, self.world.share_object, job.training, job.held_out, extra)
 
-                with writing(self.folder.tensorboard):
-                    writer = SummaryWriter(str(self.folder.tensorboard), purge_step=self.step + 1)
-                self.board = self.stack.enter_context(writer)
-        if isinstance(self.objective, Transcription) and self.objective.language is None:
-            self.objective.language = extra.get("language") or self._detect_language(self.objective)
-
-    def _load_newest(self, checkpoints: list[Any]) -> dict[str, Any]:
+    def _load_newest(self, checkpoints: list[Path]) -> dict[str, Any]:
         decays = [group["weight_decay"] for group in self.optimizer.param_groups]
         for path in checkpoints:
             try:
@@ -100,7 +101,7 @@ class _Run:
                 continue
             for group, decay in zip(self.optimizer.param_groups, decays, strict=True):
                 group["weight_decay"] = decay  # Loading put the checkpoint's in place of the flag's.
-            self.step = extra["step"]
+            self.step = self.saved_step = extra["step"]
             logger.info("Resuming after step %d.", self.step)
             if extra["total"] != self.total:
                 logger.info("The run had %d steps; its learning rate now follows %d.", extra["total"], self.total)
@@ -109,104 +110,90 @@ class _Run:
             logger.info("%s has no checkpoint yet: starting at step 1.", self.folder.path)
         return {}
 
-    def _detect_language(self, objective: Transcription) -> str | None:
-        clips = [clip for clip in self.job.clips if not clip.language]
-        clips = clips or [clip for clip in self.job.eval_clips if not clip.language]
-        if not clips:
-            return None
-        sample = clips[:: math.ceil(len(clips) / _LANGUAGE_SAMPLE)]
-        features = torch.stack([clip_features(clip, self.job.config) for clip in sample])
-        self.parallel.eval()
-        return self.world.share_object(objective.detect_language(self.parallel, features.to(self.parallel.device)))
-
-    def loop(self, stop: StopRequest, on_step: OnStep | None) -> Outcome:
-        """Train, evaluate and save, step after step."""
-        settings, first = self.settings, self.step
-        order = itertools.islice(
-            shuffled(self.job.clips, settings.batch_size, settings.seed, first), self.total - first
-        )
-        masks = (lambda number, row: (settings.seed, first + number + 1, row)) if settings.spec_augment else None
-        batches = self.stack.enter_context(contextlib.closing(self._load(order, masks)))
-        before = self._evaluate(stop, "initial_eval") if first == 0 else {}
-        started = time.perf_counter()
-        for batch in batches:
+    def loop(self, stop: StopRequest) -> Outcome:
+        """Train, score and save, step after step."""
+        settings, parallel, first = self.settings, self.parallel, self.step
+        steps = ((step, self.order.rows(step)) for step in range(first + 1, self.total + 1))
+        batches = load_ahead(self.job.task, steps, settings.seed, parallel.dp_rank, parallel.dp_size, settings.workers)
+        self.stack.enter_context(contextlib.closing(batches))
+        # The starting model's score, or one that a signal cut short.
+        if (late := self._score(stop)) and first and self.journal:
+            self.folder.amend(first, late)
+        if settings.keep_best and self.history.keep_if_best(first):
+            self._save_checkpoint()
+        signal = self._agreed_signal(stop) if self._score_is_owed() else 0
+        while not (signal or self._is_over()):
+            started = time.perf_counter()
+            batch = next(batches)
             metrics = self._train_step(batch)
             seconds = time.perf_counter() - started
-            metrics |= {"seconds": seconds, "clips_per_second": len(batch.everyone) / seconds, **before}
-            before, last = {}, self.step == self.total
-            if last or (settings.eval_every and self.step % settings.eval_every == 0):
-                metrics |= self._evaluate(stop, "eval")
+            metrics |= {"seconds": seconds, "clips_per_second": len(batch.everyone) / seconds}
+            metrics |= (self._figures(0, "initial_eval") if self.step == 1 else {}) | self._score(stop)
             signal = self._agreed_signal(stop)
-            due = bool(settings.save_every) and (last or self.step % settings.save_every == 0)
-            self._report(metrics, on_step, durable=due or bool(signal))
+            due = settings.keep_best and (self.history.keep_if_best(self.step) or self._is_over())
+            due |= bool(settings.save_every) and (self._is_over() or self.step % settings.save_every == 0)
+            if self.journal:
+                self.journal.add(metrics, durable=due or bool(signal))
             self._require_progress()
             if due or signal:
                 self._save_checkpoint()
-            if signal and not last:
-                return Outcome(self.step, self.total, signal)
-            started = time.perf_counter()
-        save_model(self.job, self.parallel, self.folder, self.first_rank)
-        return Outcome(self.step, self.total, 0)
+        if not self._is_over():
+            return Outcome(
+                self.step, self.total, signal, report.stopped(self.folder, self.step, self.total, self.model_step)
+            )
+        return Outcome(self.step, self.total, 0, self._finish(first))
 
-    def _load(self, batches: Any, masks: Any = None) -> Any:
-        parallel = self.parallel
-        return load_ahead(batches, self.job.config, parallel.dp_rank, parallel.dp_size, self.settings.workers, masks)
-
-    def _inputs(self, batch: Batch) -> dict[str, Any]:
-        return {"input_features": batch.features, "labels": self.objective.labels(batch.clips)}
+    def _is_over(self) -> bool:
+        stalled = 0 < self.settings.early_stopping <= self.history.stale
+        return (self.step == self.total or stalled) and not self._score_is_owed()
 
     def _train_step(self, batch: Batch) -> dict[str, Any]:
         self.step += 1
-        settings, parallel = self.settings, self.parallel
-        peak = _ADAPTER_LEARNING_RATE if settings.lora else self.objective.learning_rate
+        settings, parallel, fp16 = self.settings, self.parallel, self.job.recipe.options.precision == "fp16"
+        peak = _ADAPTER_LEARNING_RATE if settings.lora else self.job.task.learning_rate
         rate = settings.rate_at(self.step, self.total, peak)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         parallel.train()
-        loss = float(parallel.forward_backward(self._inputs(batch)))
+        loss = float(parallel.forward_backward(batch.inputs))
         norm = math.nan if parallel.skipped else float(parallel.clip_grad_norm_(settings.max_grad_norm or math.inf))
         skipped = not math.isfinite(loss + norm)
         if skipped:
-            overflow = self.job.options.precision == "fp16" and math.isfinite(loss)  # The loss scale adapts.
-            level = logging.DEBUG if overflow else logging.WARNING
+            level = logging.DEBUG if fp16 and math.isfinite(loss) else logging.WARNING  # The loss scale adapts.
             logger.log(level, "step %d is skipped: its loss or gradients are not finite.", self.step)
         else:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        epoch = self.step / math.ceil(len(self.job.clips) / settings.batch_size)
+        epoch = self.step / self.order.steps_per_epoch
         metrics = {"step": self.step, "loss": loss, "grad_norm": norm, "learning_rate": rate, "epoch": epoch}
-        scale = {"loss_scale": float(parallel.loss_scale)} if self.job.options.precision == "fp16" else {}
-        return {**metrics, "skipped": skipped, **scale}
+        return {**metrics, "skipped": skipped, **({"loss_scale": float(parallel.loss_scale)} if fp16 else {})}
 
     def _require_progress(self) -> None:
-        if self.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.total):
+        if self.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
             raise JobError(
                 f"The loss or its gradients were not finite for {self.skipped_in_a_row} steps in a row, so those steps "
                 "changed nothing. Lower --learning-rate or use --precision bf16 or fp32, and add --resume."
             )
 
-    def _evaluate(self, stop: StopRequest, prefix: str) -> dict[str, float]:
-        """Loss and scores on the held-out rows. Nothing if there are none, or a signal leaves no time for it."""
-        if not self.job.eval_clips:
+    def _score_is_owed(self) -> bool:
+        if not self.job.held_out or self.history.at(self.step):
+            return False
+        every = self.settings.steps_between_scores(self.total)
+        return not self.history.scores or self.step == self.total or bool(every and self.step % every == 0)
+
+    def _score(self, stop: StopRequest) -> dict[str, float]:
+        """The held-out figures, if they are due and no signal leaves too little time for them."""
+        if not self._score_is_owed():
             return {}
-        parallel, objective = self.parallel, self.objective
-        parallel.eval()
-        loss, terms, verdicts = 0.0, 0, []
-        with contextlib.closing(self._load(in_order(self.job.eval_clips, self.settings.batch_size))) as batches:
-            for batch in batches:
-                if self._agreed_signal(stop):
-                    return {}
-                count = sum(map(objective.count, batch.everyone))
-                loss, terms = loss + count * float(parallel.loss(self._inputs(batch))), terms + count
-                # A rank with no rows still has to take part, so it judges one that is not its own.
-                clips = batch.clips or batch.everyone[:1]
-                features = batch.features if batch.clips else clip_features(clips[0], self.job.config)[None]
-                verdicts += objective.judge(parallel, features.to(parallel.device), clips)[: len(batch.clips)]
-        by_share = dict(self.world.gather_objects((parallel.dp_rank, verdicts)))
-        scores = {"loss": loss / terms, **objective.summary(list(itertools.chain(*by_share.values())))}
-        logger.info("Held out, at step %d: %s", self.step, ", ".join(f"{k} {v:.4f}" for k, v in scores.items()))
-        return {f"{prefix}_{name}": value for name, value in scores.items()}
+        if score := held_out.score(self.job, self.parallel, self.world, self.step, lambda: self._agreed_signal(stop)):
+            self.history.add(score)
+            logger.info("Held out, at step %d: %s", self.step, report.one_line(score.figures))
+        return self._figures(self.step, "eval")
+
+    def _figures(self, step: int, prefix: str) -> dict[str, float]:
+        score = self.history.at(step)
+        return {f"{prefix}_{name}": value for name, value in score.figures.items()} if score else {}
 
     def _agreed_signal(self, stop: StopRequest) -> int:
         """The signal that any rank has had, on every rank."""
@@ -214,22 +201,36 @@ class _Run:
         signals[self.world.rank] = stop.signal
         return next(filter(None, self.world.sum(signals).tolist()), 0)
 
-    def _report(self, metrics: dict[str, Any], on_step: OnStep | None, durable: bool) -> None:
-        if not self.first_rank:
-            return
-        self.folder.log(metrics, durable)
-        if self.board is not None:
-            with writing(self.folder.tensorboard):
-                for name, value in metrics.items():
-                    if name != "step":
-                        step = 0 if name.startswith("initial_") else self.step
-                        self.board.add_scalar(name.removeprefix("initial_"), float(value), step)
-        if on_step is not None:
-            on_step(metrics, self.total)
-
     def _save_checkpoint(self) -> None:
+        """With the model's description beside it, so that it can be used as a model."""
+        if self.saved_step == self.step:
+            return
         # The step is also the schedule's state and the position in the data.
-        extra = {"step": self.step, "total": self.total, "language": getattr(self.objective, "language", None)}
-        self.parallel.save_checkpoint(self.folder.checkpoint(self.step), self.optimizer, extra=extra)
+        extra = {**self.task_state, "step": self.step, "total": self.total, "history": self.history.saved()}
+        path = self.folder.checkpoint(self.step)
+        self.parallel.save_checkpoint(path.with_suffix(".new"), self.optimizer, extra=extra)
+        self.saved_step = self.step
         if self.first_rank:
-            self.folder.prune(self.settings.keep_checkpoints)
+            describe(self.job, path.with_suffix(".new"), trained=self.step > 0)
+            with writing(path):
+                path.with_suffix(".new").rename(path)
+            self.folder.prune(self.settings.keep_checkpoints, self.history.bests)
+
+    def _finish(self, first: int) -> list[str]:
+        """Put the last or the best model in the folder, with its card and its plot. Returns the summary."""
+        # AdamW has state from its first step on, and a checkpoint keeps that.
+        if not any(self.world.gather_objects(bool(self.optimizer.state))):
+            raise JobError(
+                f"None of the {self.step} steps counted: the loss or its gradients were never finite, so no model is "
+                "written. Use --precision bf16 or fp32, and start again with --overwrite."
+            )
+        chosen = self.history.bests[-1] if self.history.bests else self.step
+        result = report.Result(self.job, self.history, self.folder.logged(), first, self.step, self.total, chosen)
+        if not self.world.share_object(self.model_step == chosen and first == self.step and self.folder.has_model()):
+            if chosen != self.step:
+                self.parallel.load_checkpoint(self.folder.checkpoint(chosen), self.optimizer)
+            save_model(self.job, self.parallel, self.folder.staging, chosen > 0, self.first_rank)
+            if self.first_rank:
+                result.write_card(self.folder.staging)
+                self.folder.publish(chosen)
+        return result.summary() if self.first_rank else []

@@ -2,7 +2,7 @@ import pytest
 from transformers.models.whisper import tokenization_whisper
 
 from shardwright import OptionError
-from shardwright.speech.languages import LANGUAGES, language_code, possible_language
+from shardwright.languages import LANGUAGES, language_code, possible_language
 
 
 def test_every_language_and_name_of_transformers_is_known():

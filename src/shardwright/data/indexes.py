@@ -6,16 +6,17 @@ import csv
 import functools
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import Any, TextIO
 
+from shardwright.data.columns import Columns, column_key
+from shardwright.data.rows import Record
 from shardwright.errors import DataError
-from shardwright.speech.manifest_columns import Columns, column_key
 
-# A row's line number, and either its fields by role or the reason why it has none.
-Record: TypeAlias = tuple[int, dict[str, str] | str]
+logger = logging.getLogger(__name__)
 
 _TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
@@ -40,9 +41,9 @@ def read_records(index: Path, columns: Columns) -> Iterator[Record]:
             if index.name.endswith(".trans.txt"):
                 yield from _librispeech(lines)
             elif re.match(r"\[\s*\{", start):
-                yield from _json_records(enumerate(_decode_json("".join(lines)), 1), columns)
+                yield from _json_records(index, enumerate(_decode_json("".join(lines)), 1), columns)
             elif start.startswith("{") or index.suffix.lower() in (".json", ".jsonl"):
-                yield from _json_records(_json_lines(lines), columns)
+                yield from _json_records(index, _json_lines(lines), columns)
             elif start:
                 yield from _table(index, head, lines, columns)
     except UnicodeDecodeError:
@@ -70,7 +71,7 @@ def _librispeech(lines: Iterable[str]) -> Iterator[Record]:
             yield number, {"audio": f"{words[0]}.flac", "text": "".join(words[1:])}
 
 
-def _ljspeech(lines: Iterable[str]) -> Iterator[Record]:
+def _ljspeech(lines: Iterable[str], third_is_text: bool) -> Iterator[Record]:
     for number, line in itertools.dropwhile(lambda row: "|" not in row[1], enumerate(lines, 1)):
         name, *texts = (cell.strip() for cell in line.split("|"))
         if not name and not any(texts):
@@ -80,7 +81,35 @@ def _ljspeech(lines: Iterable[str]) -> Iterator[Record]:
             continue
         audio = name if _NAMES_RECORDING.search(name) else f"{name}.wav"
         folder = "" if "/" in audio or "\\" in audio else "wavs/"
-        yield number, {"audio": folder + audio, "text": "".join(texts[1:]) or texts[0]}
+        yield number, {"audio": folder + audio, "text": "".join(texts[1:]) * third_is_text or texts[0]}
+
+
+def _third_is_text(index: Path, head: list[str]) -> bool:
+    """Whether the third cells are the text, as in LJSpeech. Speech synthesis also has path|text|speaker."""
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in head]
+    pairs = [row[:2] for row in rows if len(row) > 1 and row[1] and not any(row[2:])]
+    if 2 * sum(itertools.starmap(_is_spelled_out, pairs)) >= len(pairs):
+        return True
+    second, third = (_wordiness(cells) for cells in zip(*pairs, strict=True))
+    if second == third:
+        raise DataError(
+            f"either {pairs[0][0]!r} or {pairs[0][1]!r} could be the transcript. "
+            "Add a first line that names the columns, such as file_name|text|speaker."
+        )
+    if second > third:
+        logger.warning("%s: the third cells, such as %r, are no transcripts. Using the second.", index, pairs[0][1])
+    return third > second
+
+
+def _is_spelled_out(written: str, spoken: str) -> bool:
+    """Whether the second has most of the first one's words, as a normalised text does."""
+    words = re.findall(r"[^\W\d_]+", written.casefold())
+    return bool(words) and 2 * sum(word in spoken.casefold() for word in words) > len(words)
+
+
+def _wordiness(cells: Iterable[str]) -> int:
+    """0 for numbers, 1 for what may be names, and 2 for what has several words or another script."""
+    return max(2 if " " in cell or not cell.isascii() else int(bool(re.search("[a-zA-Z]", cell))) for cell in cells)
 
 
 def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
@@ -92,13 +121,15 @@ def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
                 yield number, error
 
 
-def _json_records(rows: Iterable[tuple[int, Any]], columns: Columns) -> Iterator[Record]:
+def _json_records(index: Path, rows: Iterable[tuple[int, Any]], columns: Columns) -> Iterator[Record]:
     @functools.lru_cache(maxsize=256)
     def roles(keys: tuple[str, ...]) -> dict[str, str] | str:
         try:
-            return {role: keys[position] for role, position in columns.positions(keys).items()}
+            positions = columns.positions(keys)
         except DataError as error:
             return str(error)
+        columns.warn_of_lookalikes(index, keys, positions)
+        return {role: keys[position] for role, position in positions.items()}
 
     for number, row in rows:
         if not isinstance(row, dict):
@@ -108,7 +139,10 @@ def _json_records(rows: Iterable[tuple[int, Any]], columns: Columns) -> Iterator
         keys = roles(tuple(row))
         if isinstance(keys, str):
             yield number, keys
-        elif nested := [key for key in keys.values() if isinstance(row[key], list | dict)]:
+            continue
+        if isinstance(audio := row[keys["audio"]], dict) and audio.get("path") and not columns.first_release:
+            row[keys["audio"]] = audio["path"]  # As `datasets` writes it.
+        if nested := [key for key in keys.values() if isinstance(row[key], list | dict)]:
             yield number, f"its {nested[0]!r} is a list or an object, not one value."
         else:
             yield number, {role: _json_text(row[key]) for role, key in keys.items()}
@@ -126,10 +160,11 @@ def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns)
     ]
     first, delimiter, header = max(candidates, key=lambda row: (columns.recognised(row[2]), len(row[2]) > 1))
     barred = sum("|" in line for line in head) * 2 >= sum(bool(line.strip()) for line in head)
-    if barred and columns == Columns() and columns.recognised(header) < (1 if delimiter == "|" else 2):
-        yield from _ljspeech(lines)
+    if barred and not columns.named and columns.recognised(header) < (1 if delimiter == "|" else 2):
+        yield from _ljspeech(lines, columns.first_release or _third_is_text(index, head))
         return
     positions = columns.positions(header)
+    columns.warn_of_lookalikes(index, header, positions)
     audio_key = column_key(header[positions["audio"]])
     common_voice = audio_key == "path" and "sentence" in map(column_key, header)
     folder = "clips/" if audio_key == "path" and (index.parent / "clips").is_dir() else ""

@@ -1,0 +1,153 @@
+"""Which column of a table holds what."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardwright.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+
+def _times(words: str, units: str) -> tuple[str, ...]:
+    """Such as start, start_time, starttime and segment_start_s."""
+    stems = [lead + word for lead in ("", "segment_", "seg_", "clip_", "audio_", "time_") for word in words.split()]
+    stems += [stem + joint + "time" for stem in stems for joint in ("_", "")]
+    ends = [joint + unit for unit in units.split() for joint in ("_", "")] if units else [""]
+    return tuple(stem + end for stem in stems for end in ends)
+
+
+# In order of preference, but for the text: two transcripts side by side are the user's to choose from.
+_FIRST_RELEASE = {
+    "audio": ("file_name", "audio_filepath", "path", "filename", "file_path", "file", "audio"),
+    "text": ("text", "transcription", "sentence", "transcript"),
+    "label": ("label",),
+    "language": ("language", "locale", "lang"),
+    "offset": ("offset",),
+    "duration": ("duration",),
+    "start": ("start",),
+    "end": ("end",),
+}
+# Columns with these names may instead say where a clip was cut from, so they have roles of their own.
+_TIMES = {"start": "start begin onset offset", "end": "end stop", "duration": "duration dur"}
+_USUAL = {
+    **_FIRST_RELEASE,
+    "language": (
+        *_FIRST_RELEASE["language"],
+        *("source_lang", "source_language", "src_lang", "language_code", "lang_code", "spoken_language"),
+    ),
+    "target_language": ("target_lang", "target_language", "tgt_lang"),
+    "task": ("task", "taskname", "task_name"),
+    **{f"{role}_s": _times(words, "") + _times(words, "s sec secs seconds") for role, words in _TIMES.items()},
+    **{f"{role}_ms": _times(words, "ms msec millis milliseconds") for role, words in _TIMES.items()},
+}
+_LOOKALIKES = {
+    "where a slice starts or ends": (
+        re.compile(r"(^|_)(start|begin|onset|offset|end|stop|from|to|timestamps?|t0|t1)(_|$)"),
+        {"offset", "start", "end", "start_s", "end_s", "start_ms", "end_ms"},
+    ),
+    "a language": (re.compile(r"(^|_)(lang|locale)"), {"language"}),
+    "a task": (re.compile(r"(^|_)task"), {"task"}),
+}
+
+
+def column_key(name: str) -> str:
+    """A column's name without its case and spacing: " File Name" is "file_name", and "Start (s)" is "start_s"."""
+    return re.sub(r"[\s_()\[\]-]+", "_", name.strip().lower().rstrip(")]"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The user's own names for columns. None stands for the usual names; a `language` of "none" for no column.
+
+    Attributes:
+        ignore: Columns that play no role, whatever their names.
+        first_release: Read as 0.1.0 did, faults included. Only that shows whether the rows are those of its run.
+    """
+
+    audio: str | None = None
+    text: str | None = None
+    label: str | None = None
+    language: str | None = None
+    ignore: tuple[str, ...] = ()
+    first_release: bool = False
+
+    @property
+    def named(self) -> list[str]:
+        """The keys of the columns that the user has given a role, or taken it from."""
+        names = (self.audio, self.text, self.label, self.language, *self.ignore)
+        return [column_key(name) for name in names if name is not None]
+
+    @property
+    def _usual(self) -> dict[str, tuple[str, ...]]:
+        return _FIRST_RELEASE if self.first_release else _USUAL
+
+    def names(self, role: str) -> Sequence[str]:
+        """The keys that a column may have to play `role`."""
+        own = getattr(self, role, None)
+        if own is not None:
+            return [column_key(own)]
+        taken = self.named
+        return [name for name in self._usual[role] if name not in taken]
+
+    def recognised(self, cells: Sequence[str]) -> int:
+        """How many of the audio column and the text or label column these cells name: 2 for a header."""
+        keys = set(map(column_key, cells))
+        wanted = (self.names("audio"), [*self.names("text"), *self.names("label")])
+        return sum(not keys.isdisjoint(names) for names in wanted)
+
+    def positions(self, header: Sequence[str]) -> dict[str, int]:
+        """The position in `header` of each role that it has.
+
+        Raises:
+            DataError: A column that is needed is missing, or two could be meant.
+        """
+        keys = [column_key(name) for name in header]
+        found: dict[str, int] = {}
+        for role in self._usual:
+            matches = [name for name in self.names(role) if name in keys]
+            if role not in _FIRST_RELEASE:
+                matches = [name for name in matches if keys.index(name) not in found.values()]
+            if matches and keys.count(matches[0]) > 1:
+                raise DataError(f"two columns are named {matches[0]!r}. Rename one.")
+            if role == "text" and len(matches) > 1:
+                raise DataError(
+                    f"both {matches[0]!r} and {matches[1]!r} could be the transcript. "
+                    f"Choose with --text-column {matches[0]}."
+                )
+            if matches:
+                found[role] = keys.index(matches[0])
+            elif role == "language" and self.language == "none":
+                continue
+            elif role == "audio" or getattr(self, role, None) is not None:
+                raise self._missing(role, header)
+        if "text" not in found and "label" not in found:
+            raise self._missing("text", header)
+        return found
+
+    def warn_of_lookalikes(self, source: object, header: Sequence[str], found: dict[str, int]) -> None:
+        """Name the unused columns that may hold something that no other column gives."""
+        unused = [name for at, name in enumerate(header) if at not in found.values()]
+        for meaning, (pattern, roles) in _LOOKALIKES.items():
+            if self.first_release or roles & found.keys() or (self.language == "none" and "language" in roles):
+                continue
+            for name in unused:
+                spaced = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+                if pattern.search(spaced) and column_key(name) not in self.named:
+                    logger.warning(
+                        "%s: the column %r is not used. If it gives %s, rename it: start and end (in seconds), "
+                        "language, or task. Else --ignore-column ends this warning.",
+                        source,
+                        name,
+                        meaning,
+                    )
+
+    def _missing(self, role: str, header: Sequence[str]) -> DataError:
+        have = ", ".join(repr(name[:40]) for name in header[:20])
+        return DataError(
+            f"no column is named {' or '.join(map(repr, self.names(role)[:3]))}; the columns are {have}. "
+            f"Name the right one with --{role}-column" + (" or --label-column." if role == "text" else ".")
+        )

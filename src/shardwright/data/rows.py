@@ -1,0 +1,20 @@
+"""What the readers give."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+# A row's number, and either its fields by role or the reason why it has none. Fields are text, except that Parquet's
+# audio may be `Embedded`, and subtitles give `cues`.
+Record: TypeAlias = tuple[int, dict[str, Any] | str]
+
+
+class Problem(NamedTuple):
+    """Why a row cannot be used. Rows are numbered as an editor numbers lines; those of Parquet and cues, from 1."""
+
+    listed_in: str
+    row: int
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.listed_in}, row {self.row}: {self.cause}"
