@@ -35,8 +35,8 @@ $(READY): pyproject.toml
 
 demo: setup
 	rm -rf out/demo
-	$(BIN)/shardwright finetune examples/speech --model openai/whisper-tiny --tp 2 --steps 4 --batch-size 2 --output out/demo
-	$(BIN)/shardwright transcribe examples/speech/*.flac --model out/demo
+	$(BIN)/shardwright finetune examples/talk --model openai/whisper-tiny --tp 2 --steps 4 --batch-size 2 --output out/demo
+	$(BIN)/shardwright transcribe examples/talk/talk.ogg --model out/demo --output-format srt
 
 test: setup
 	$(call PYTEST,$(VENV))
