@@ -6,8 +6,8 @@ It took another and left `model`. The exports are of `model`, without their comp
 
 `stored/v2` has the same three exports in version 2, which added checksums, again without their portable programs.
 
-Each `run` is a folder of `finetune` with that version of run.json, stopped after step 2 of 5, and `run-unbroken` has the
-metrics of the same run to its end. tests/jobs/finetune/test_recipe.py resumes them.
+Each `run` is a folder of `finetune` with that version of run.json, stopped after step 2 of 5, and `run-unbroken` has
+the metrics of the same run to its end. tests/jobs/finetune/test_recipe.py resumes them.
 """
 
 import dataclasses

@@ -16,7 +16,8 @@ SAVED = {
     "overlaps, disorder and doubles.srt": "2\n00:00:02,500 --> 00:00:04,400\nIt was 1984\n\n1\n"
     "00:00:01,000 --> 00:00:02,700\nTom & I said {so}: 1 < 2.\n\n3\n00:00:04,000 --> 00:00:06,000\n42\n\n"
     "3\n00:00:04,000 --> 00:00:06,000\n42\n",
-    "notes and names.vtt": "WEBVTT\nKind: captions\n\nSTYLE\n::cue { color: red }\n\nfirst\n00:01.000 --> 00:02.500 line:0\n"
+    "notes and names.vtt": "WEBVTT\nKind: captions\n\nSTYLE\n::cue { color: red }\n\n"
+    "first\n00:01.000 --> 00:02.500 line:0\n"
     "<v Tom>Tom &amp; I said&nbsp;{so}: 1 &lt; 2.</v>\n\nNOTE not said\n\nsecond\n00:02.500 --> 00:04.000\n"
     "<c.loud>It was</c>\n1984\n\n3\n00:04.000 --> 00:06.000\n&lrm;42\n",
     "rolling.vtt": "WEBVTT\n\n00:00:01.000 --> 00:00:02.500\n \nTom &amp; I<00:00:01.500><c> said</c><00:00:02.000>"

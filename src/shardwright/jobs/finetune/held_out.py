@@ -106,7 +106,7 @@ def score(job: Job, parallel: ParallelModel, world: Group, step: int, interrupte
     terms = [sum(counts) for counts in zip(*(counts for counts, _ in shares), strict=True)]
     judged = {place: verdict for _, share in shares for place, verdict in share.items()}
     names = (data.name for data in job.held_out for _ in data.rows)
-    verdicts = [judged[place] | {"set": name} for place, name in enumerate(names)]
+    verdicts: list[dict[str, Any]] = [judged[place] | {"set": name} for place, name in enumerate(names)]
 
     loss = sum(mean * count for mean, count in zip(losses, terms, strict=True)) / sum(terms)
     figures = {"loss": loss, **task.figures(verdicts)}

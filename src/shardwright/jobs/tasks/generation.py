@@ -27,8 +27,8 @@ def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[Vocabula
     """A model's vocabulary and its whole generation config, where a borrowed code has its lender's token."""
     if not (folder / files.TOKENIZER).exists() and not all((folder / n).exists() for n in ("vocab.json", "merges.txt")):
         raise ModelError(
-            f"{settings.model} has no {files.TOKENIZER}, nor vocab.json with merges.txt, so it cannot spell a transcript. "
-            "Add them with the save_pretrained of the model's processor."
+            f"{settings.model} has no {files.TOKENIZER}, nor vocab.json with merges.txt, so it cannot spell a "
+            "transcript. Add them with the save_pretrained of the model's processor."
         )
     tokenizer = load_part(transformers.WhisperTokenizer, str(folder)).backend_tokenizer.to_str()
     read = functools.partial(json.loads, tokenizer)
