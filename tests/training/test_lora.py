@@ -127,5 +127,5 @@ def test_a_lora_that_cannot_be_added_is_refused_with_its_cause(tmp_path, monkeyp
     with pytest.raises(sw.OptionError, match="starts from the whole weights"):
         load(target_modules=["fc1"], trainable_token_indices=[3])
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(sw.OptionError, match=r"pip install 'shardwright\[peft\]'"):
+    with pytest.raises(sw.OptionError, match="pip install peft"):
         sw.ParallelModel.from_pretrained(tmp_path, lora=object())

@@ -14,7 +14,7 @@ from shardwright.engine.options import Task, TranscribeOptions
 from shardwright.engine.runtime.files import ModelFiles
 from shardwright.engine.tokenizer_folder import find_tokenizer, tokenizer_reader
 from shardwright.engine.tuning import Tuning, tuned_for
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
 from shardwright.errors import ModelError, OptionError
 
 _TURBO = {"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4}
@@ -82,6 +82,12 @@ class Assets:
     def task(self, given: Task | None) -> Task:
         """The `given` task, else the one that the model was tuned for."""
         return given or ("translate" if self._tuned_for.task == "translate" else "transcribe")
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Options for a caller that leaves them out. A model that learned subtitles may start a window's text late."""
+        latest = min((self.generation.get("max_initial_timestamp_index") or 0) * SECONDS_PER_TIMESTAMP, 30)
+        return {"max_initial_timestamp": latest} if latest > (TranscribeOptions.max_initial_timestamp or 0) else {}
 
     def settle(self, options: TranscribeOptions) -> TranscribeOptions:
         """`options` with this model's `task`, `timestamps` and `mode` where open. Refuses what it cannot do."""

@@ -71,6 +71,12 @@ def test_a_window_is_shown_in_each_of_whispers_forms(subtitled):
     assert showings(prepared(subtitled | {"timestamps": False}), 1, 20).keys() == {(f"{start}<notimestamps>c", 3.0)}
 
 
+def test_a_late_first_cue_is_shown_with_and_without_the_pause_before_it(subtitled):
+    write_srt(subtitled["data"] / "talk.srt", [(2.5, 3, "a"), (3.5, 4, "b")])
+    found = {(text.partition("<transcribe>")[2], seconds) for text, seconds in showings(prepared(subtitled), 0)}
+    assert {form for form in found if "[" in form[0]} == {("[2.5]a[3][3.5]b[4]", 4.0), ("[0.5]a[1][1.5]b[2]", 2.0)}
+
+
 def test_cue_times_follow_a_change_of_speed(subtitled):
     timed = {key for key in showings(prepared(subtitled | {"augment": ["speed"]}), 1) if key[0].startswith("<startoft")}
     ends = {(text.partition("<transcribe>")[2], seconds) for text, seconds in timed if "[" in text}

@@ -21,6 +21,7 @@ from shardwright.languages import LANGUAGES
 logger = logging.getLogger(__name__)
 
 _LISTED = 12
+_STOCK_LATEST_START = 50
 
 
 def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[Vocabulary, dict[str, Any]]:
@@ -82,6 +83,12 @@ def lift_bans(generation: dict[str, Any], config: Any, vocabulary: Vocabulary, t
     if spelled := list(dict.fromkeys(vocabulary.decode([t]).strip() for t in lifted if vocabulary.is_text(t))):
         shown = " ".join(spelled[:_LISTED]) + " ..." * (len(spelled) > _LISTED)
         logger.info("The tuned model may write what the transcripts hold and the starting model may not: %s", shown)
+
+
+def allow_late_start(generation: dict[str, Any], latest: int) -> None:
+    """Let a window's first timestamp be as late as the `latest` that was taught. Stock models allow one second."""
+    if latest > (generation.get("max_initial_timestamp_index") or _STOCK_LATEST_START):
+        generation["max_initial_timestamp_index"] = latest
 
 
 def steer(generation: dict[str, Any], languages: Collection[str | None], tasks: Collection[str]) -> None:

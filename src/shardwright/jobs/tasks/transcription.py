@@ -24,7 +24,7 @@ from shardwright.errors import AudioError, DataError, ModelError, OptionError
 from shardwright.jobs.finetune.settings import Settings
 from shardwright.jobs.rows import load_clip
 from shardwright.jobs.scores import Figures, Verdict, transcript_figures, transcript_verdict
-from shardwright.jobs.tasks.generation import lift_bans, read_tokens, steer
+from shardwright.jobs.tasks.generation import allow_late_start, lift_bans, read_tokens, steer
 from shardwright.jobs.tasks.sound import Sound
 from shardwright.jobs.tasks.targets import Target, Targets
 from shardwright.jobs.tasks.task import IGNORED, DataSet, Draw, Measure
@@ -43,6 +43,9 @@ logger = logging.getLogger(__name__)
 _TIMED = 0.7
 _WITH_CONTEXT = 0.5
 _NO_SPEECH = 0.04
+# `transcribe` skips a long pause before a window's speech and other programs do not, so half of the showings skip it.
+_LONG_LEAD = 1.0
+_SHORT_LEAD = 0.5
 _HISS_DECIBELS = (-80, -30)
 _LANGUAGE_SAMPLE = 4
 
@@ -121,6 +124,8 @@ class Transcription:
         rows = [row for data in training for row in data.rows]
         self._any_timed = any(map(self._is_timed, rows))
         lift_bans(self.generation, self.sound.config, targets.vocabulary, self._taught(rows))
+        starts = (row.timing.cues[0].start for row in rows if row.timing and row.timing.cues and self._any_timed)
+        allow_late_start(self.generation, round(max(starts, default=0) / SECONDS_PER_TIMESTAMP))
         core_of(parallel.module).generation_config = transformers.GenerationConfig.from_dict(self._saved_generation())
         return {"languages": found}
 
@@ -166,17 +171,19 @@ class Transcription:
         return self.targets.timed(row, cues, seconds, speed, following)
 
     def example(self, row: Clip, draw: Draw | None) -> Example:
-        sound, timing = self.sound, row.timing
+        sound = self.sound
         samples = sound.load(row)
         speed = sound.speed(samples, draw)
         if draw is None or not self._is_timed(row):
             return sound.features(samples, draw, speed), self.targets.plain(row)
         random = np.random.default_rng([*draw, *b"form"])
-        silent, timed, with_context = random.random(3) < (_NO_SPEECH, _TIMED, _WITH_CONTEXT)
+        silent, timed, with_context, skips_lead = random.random(4) < (_NO_SPEECH, _TIMED, _WITH_CONTEXT, 0.5)
         if silent or not row.text:
             samples = self._without_speech(row, len(samples), random) if row.text else samples
             return sound.features(samples, draw), self.targets.no_speech()
-        target = self.targets.plain(row)
+        if skips_lead:
+            row, samples = _without_lead(row, samples)
+        timing, target = row.timing, self.targets.plain(row)
         if timed:
             following = timing.following if timing and speed <= 1 else None
             if following is not None and following < (sound.window - SECONDS_PER_TIMESTAMP) * speed:
@@ -254,6 +261,15 @@ class Transcription:
             generation["trained_without_timestamps"] = not self._any_timed
         (folder / GENERATION).write_text(json.dumps(generation, indent=2, sort_keys=True) + "\n")
         self.sound.save_processor(folder)
+
+
+def _without_lead(row: Clip, samples: np.ndarray) -> tuple[Clip, np.ndarray]:
+    """A row's cues and sound from just before its first cue, if that comes late."""
+    if not (row.timing and row.timing.cues) or row.timing.cues[0].start <= _LONG_LEAD:
+        return row, samples
+    cut = row.timing.cues[0].start - _SHORT_LEAD
+    cues = tuple(cue._replace(start=cue.start - cut, end=cue.end - cut) for cue in row.timing.cues)
+    return row._replace(timing=row.timing._replace(cues=cues, following=None)), samples[round(cut * SAMPLE_RATE) :]
 
 
 def transcription(sound: Sound, settings: Settings) -> Transcription:
