@@ -124,4 +124,4 @@ def _summary(report: dict[str, Any]) -> str:
 def _brief(figures: dict[str, Any]) -> str:
     titles = {"wer": "WER", "raw_wer": "raw", "accuracy": "accuracy", "language_accuracy": "language detected"}
     shown = [f"{title} {figures[name]:.2%}" for name, title in titles.items() if name in figures]
-    return ", ".join([*shown, f"{figures['clips']:,} clips"])
+    return ", ".join([*shown, f"{figures['clips']:,} clip" + "s" * (figures["clips"] != 1)])
