@@ -1,4 +1,4 @@
-"""What each type and quantisation costs in accuracy, and what it saves in size and time, on the compiled kernels.
+"""What each type and quantisation costs in accuracy, and what it saves in size and time, on full windows.
 
     python benchmarks/transcription/precision.py accuracy CLIPS --sizes tiny base
     python benchmarks/transcription/precision.py speed CLIPS --clips 4
@@ -32,7 +32,7 @@ VARIANTS = {
 
 
 def load(size: str, variant: str) -> sw.WhisperEngine:
-    return sw.WhisperEngine.from_pretrained(size, "cpu", compile=True, **VARIANTS[variant])
+    return sw.WhisperEngine.from_pretrained(size, "cpu", merge_padding=False, **VARIANTS[variant])
 
 
 @torch.inference_mode()
