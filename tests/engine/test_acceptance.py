@@ -52,7 +52,7 @@ def test_one_batch_of_three_languages_comes_out_each_in_its_own(tiny, real_speec
 
 def test_translation_gives_the_stock_models_english(tiny, stock, processor, real_speech):
     path = real_speech / "fleurs/fleurs-de-000.ogg"
-    transcript = tiny.transcribe(path, task="translate", timestamps=False, temperature=0)
+    transcript = tiny.transcribe(path, task="translate", timestamps=False, temperature=0, vad_filter=False)
     tokens = stock.generate(features_of(path)[None], language="de", task="translate")[0]
     assert transcript.language == "de" and " the " in transcript.text
     assert transcript.text == processor.decode(tokens, skip_special_tokens=True).strip()

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -40,7 +41,9 @@ def test_fine_tune_export_and_transcribe_a_long_file(english_speech, example_spe
     transcript = json.loads(shardwright("transcribe", recording, "--model", exported, "--output-format", "json"))
     assert count_errors(text, transcript["text"], "en").wer < 0.2
     # It was tuned without timestamps, so each segment is one piece between pauses.
-    assert [segment["seek"] / 100 for segment in transcript["segments"]] == [s["start"] for s in transcript["segments"]]
+    seeks = [segment["seek"] / 100 for segment in transcript["segments"]]
+    for seek, following, segment in zip(seeks, [*seeks[1:], math.inf], transcript["segments"], strict=True):
+        assert seek <= segment["start"] < segment["end"] <= following
     assert (
         transcript["segments"][-1]["end"] == pytest.approx(transcript["duration"], abs=0.01)
         and transcript["duration"] > 30
@@ -57,7 +60,7 @@ def test_a_live_models_export_with_short_sequences_still_gives_all_the_text(stoc
     )
     for timestamps in (True, False):
         assert count_errors(text, engine.transcribe(audio, "en", timestamps=timestamps).text, "en").wer < 0.15
-    with pytest.raises(OptionError, match="this model takes 19"):
+    with pytest.raises(OptionError, match="there is room for 19"):
         engine.transcribe(audio, initial_prompt="word " * 20)
     features = torch.stack([log_mel(torch.from_numpy(samples), 80) for samples, _ in spoken[:3]])
     assert (
