@@ -5,8 +5,8 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 WORKERS ?= 2
-# Workers share the cores, so their idle threads must sleep and not spin.
-PYTEST = OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+# Workers share the cores, so each has one thread. Where a test asks for more, idle ones must sleep and not spin.
+PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
 
 .PHONY: setup kernels wheel demo test test-slow test-arm lint test-oldest test-triton matrix gpu-check
@@ -38,7 +38,9 @@ demo: setup
 	$(BIN)/shardwright finetune examples/talk --model openai/whisper-tiny --tp 2 --steps 4 --batch-size 2 --output out/demo
 	$(BIN)/shardwright transcribe examples/talk/talk.ogg --model out/demo --output-format srt
 
+# Many tests start a process, which would compile the source again where Python is told not to cache it.
 test: setup
+	$(BIN)/python -m compileall -q src
 	$(call PYTEST,$(VENV))
 
 test-slow: setup

@@ -18,6 +18,19 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def threads(request):
+    """The kernels split their work among threads, so their tests get at least two."""
+    import torch
+
+    before, tests = torch.get_num_threads(), Path(__file__).parent
+    if any(request.path.is_relative_to(tests / folder) for folder in ("kernels", "engine/runtime")):
+        torch.set_num_threads(max(before, 2))
+    yield
+    if torch.get_num_threads() != before:
+        torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def example_speech():
     """The project's own synthetic clips: an audiofolder with `metadata.csv` (file_name, text)."""

@@ -60,6 +60,7 @@ def test_lossy_options_pass_only_at_their_own_tolerance(tmp_path):
     assert max(report.errors.values()) > 1e-3
 
 
+@pytest.mark.slow
 def test_the_command_catches_a_wrong_policy(tmp_path):
     sizes = dict(vocab_size=99, hidden_size=32, num_attention_heads=4, intermediate_size=64, num_hidden_layers=2)
     transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes)).save_pretrained(tmp_path)

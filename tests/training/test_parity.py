@@ -32,7 +32,12 @@ def test_heads_need_not_divide_and_key_heads_may_be_fewer_than_ranks(name):
 
 @pytest.mark.parametrize(
     "layout",
-    [Layout(tp=2, sequence_parallel=True), Layout(pp=2, schedule="zbv"), Layout(tp=2, pp=2), Layout(dp=2)],
+    [
+        Layout(tp=2, sequence_parallel=True),
+        Layout(pp=2, schedule="zbv"),
+        pytest.param(Layout(tp=2, pp=2), marks=pytest.mark.slow),
+        Layout(dp=2),
+    ],
     ids=label,
 )
 @pytest.mark.parametrize("name", [*zoo.LEADERS, "WhisperForAudioClassification", "WhisperModel", "WhisperForCausalLM"])
@@ -62,7 +67,7 @@ def test_every_family_matches_under_each_kind_of_parallelism(name, layout):
         Layout(pp=2, dp=2, layers_per_stage=[4, 2]),
         Layout(pp=2, dp=2, zero=2, schedule="interleaved"),
         Layout(pp=2, dp=2, schedule="zbv"),
-        Layout(tp=2, pp=2, dp=2),
+        pytest.param(Layout(tp=2, pp=2, dp=2), marks=pytest.mark.slow),
     ],
     ids=label,
 )

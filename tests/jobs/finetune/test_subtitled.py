@@ -45,6 +45,7 @@ def tuned(talk, tmp_path_factory):
         "output": output,
         "steps": 30,
         "learning_rate": 1e-4,
+        "freeze_encoder": True,
         "save_every": 0,
     }
     finetune(flags)
