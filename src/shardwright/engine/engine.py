@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import os
@@ -259,9 +258,8 @@ class WhisperEngine:
         return WhisperForConditionalGeneration(self._runtime, self._assets)
 
     def _rules(self, options: Mapping[str, Any], known: list[str] | None = None) -> Rules:
-        given = from_keywords(TranscribeOptions, options, known)
-        own = {name: value for name, value in self._assets.defaults.items() if name not in options}
-        return Rules(self._runtime, self._assets, dataclasses.replace(given, **own))
+        options = {**self._assets.defaults, **options}
+        return Rules(self._runtime, self._assets, from_keywords(TranscribeOptions, options, known))
 
     def _with_languages(self, items: Iterable[Any], language: Languages) -> Iterator[tuple[Any, str | None]]:
         """Each item with its language's code. What can be checked is checked before the first is asked for."""
