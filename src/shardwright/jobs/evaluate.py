@@ -36,7 +36,7 @@ from shardwright.jobs.scores import (
     transcript_verdict,
 )
 from shardwright.kernels.processor import use_threads
-from shardwright.languages import LANGUAGES, UNSPACED, language_code
+from shardwright.languages import LANGUAGES, language_code
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.features import log_mel
 from shardwright.speech.manifest import Clip, Manifest
@@ -140,8 +140,7 @@ def _transcribed(
     for place, (name, clip) in enumerate(rows):
         text, heard, _ = transcripts[place]
         language = written[place] if written else "en" if translates(engine, tasks[place]) else heard
-        joint = "" if language in UNSPACED else " "
-        reference = joint.join(cue.text for cue in clip.timing.cues) if clip.timing else clip.text or ""
+        reference = clip.reference(language)
         results.append(
             _entry(clip, reference, text)
             | {"language": language, **transcript_verdict(reference, text, language), "set": name}

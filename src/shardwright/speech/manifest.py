@@ -19,7 +19,7 @@ from shardwright.data.rows import Problem
 from shardwright.data.sources import read_rows
 from shardwright.data.subtitles import Cue
 from shardwright.errors import DataError, OptionError
-from shardwright.languages import language_code
+from shardwright.languages import UNSPACED, language_code
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +66,12 @@ class Clip(NamedTuple):
     embedded: Embedded | None = None
     maybe_cut: bool = False
     whole: bool = False
+
+    def reference(self, language: str | None) -> str:
+        """Its text. Cues are joined as `language` joins words."""
+        if self.timing is None:
+            return self.text or ""
+        return ("" if language in UNSPACED else " ").join(cue.text for cue in self.timing.cues)
 
 
 @dataclass(frozen=True)

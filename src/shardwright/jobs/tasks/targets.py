@@ -52,10 +52,8 @@ class Targets:
         return self.vocabulary.prompt(self.spoken(clip), self.task_of(clip), timestamps)
 
     def reference(self, clip: Clip) -> str:
-        """A row's text. Cues are joined as their language joins words."""
-        if clip.timing is None:
-            return clip.text or ""
-        return self._space(clip).join(cue.text for cue in clip.timing.cues)
+        """A row's text, in the language that it is written in."""
+        return clip.reference(self.written(clip))
 
     def plain(self, clip: Clip) -> Target:
         """Without timestamps."""
