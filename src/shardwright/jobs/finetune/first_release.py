@@ -9,7 +9,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,9 +17,10 @@ from typing import Any
 from shardwright.data.rows import Problem
 from shardwright.errors import DataError
 from shardwright.jobs.finetune.folder import RunFolder
+from shardwright.jobs.finetune.identity import reading
 from shardwright.jobs.finetune.record import Record
 from shardwright.jobs.finetune.settings import Settings
-from shardwright.speech.manifest import Clip, Manifest, read_manifest
+from shardwright.speech.manifest import Manifest, read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -69,14 +69,14 @@ def skipped_rows(record: Record, settings: Settings, now: Sequence[Manifest]) ->
         return None
     digest = hashlib.sha256()
     for clip in then.clips:
-        digest.update(ascii(_reading(clip)).encode())
+        digest.update(ascii(reading(clip)).encode())
     if len(now) > 1 or digest.hexdigest() != record.data:
         return None
-    was = {(clip.listed_in, clip.row): _reading(clip) for clip in then.clips}
+    was = {(clip.listed_in, clip.row): reading(clip) for clip in then.clips}
     corrected = {
         (clip.listed_in, clip.row)
         for clip in now[0].clips
-        if was.pop((clip.listed_in, clip.row), None) != _reading(clip) or clip.task not in (None, settings.task)
+        if was.pop((clip.listed_in, clip.row), None) != reading(clip) or clip.task not in (None, settings.task)
     }
     if misread := sorted(corrected | was.keys()):
         logger.warning(
@@ -87,7 +87,3 @@ def skipped_rows(record: Record, settings: Settings, now: Sequence[Manifest]) ->
         )
     problems = (Problem(then.clips[at].listed_in, then.clips[at].row, cause) for at, cause in record.bad_rows)
     return [problem for problem in problems if problem[:2] not in corrected]
-
-
-def _reading(clip: Clip) -> tuple[object, ...]:
-    return os.path.basename(clip.path), clip.text, clip.label, clip.language, clip.offset, clip.duration

@@ -15,14 +15,18 @@ _SAMPLED = 4096
 _SAMPLES = 4
 
 
+def reading(clip: Clip) -> tuple[object, ...]:
+    """The fields that identify a row in every version of run.json. Stored digests depend on them."""
+    return os.path.basename(clip.path), clip.text, clip.label, clip.language, clip.offset, clip.duration
+
+
 def rows_digest(sets: Sequence[Sequence[Clip]]) -> str:
     """Of the rows and their order."""
     digest = hashlib.sha256()
     for clips in sets:
         for clip in clips:
             cues = clip.timing and [cue[:3] for cue in clip.timing.cues]
-            row = (os.path.basename(clip.path), clip.text, clip.label, clip.language, clip.offset, clip.duration)
-            digest.update(ascii((*row, clip.task, cues)).encode())
+            digest.update(ascii((*reading(clip), clip.task, cues)).encode())
         digest.update(b"\n")
     return digest.hexdigest()
 
