@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from rich.progress import Progress, TaskID
 
-from shardwright.cli.flags import ON, TEXT, Flag, Given, Group
-from shardwright.data.columns import Columns
+from shardwright.cli.flags import ON, TEXT, Flag, Group
 
 DATA_HELP = "Data sets: each an index such as metadata.csv, Parquet, or subtitles beside recordings; or its folder."
 SKIP_BAD_ROWS = Flag("skip_bad_rows", ON, "Leave out rows that cannot be used, and count them.")
@@ -20,12 +19,6 @@ COLUMNS = Group(
     Flag("language_column", TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
     Flag("ignore_column", TEXT, "A column that plays no role, whatever its name. Repeatable.", repeatable=True),
 )
-
-
-def columns_from(given: Given) -> Columns:
-    """The columns that the flags of `COLUMNS` name."""
-    names = {name.removesuffix("_column"): value for name, value in given.items()}
-    return Columns(ignore=tuple(names.pop("ignore", ())), **names)
 
 
 def row_counter(progress: Progress, description: str) -> Callable[[int, int], None]:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardwright.cli.clip_results import check_results_path, write_results
-from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SKIP_BAD_ROWS, columns_from, quiet_transformers, row_counter
+from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SKIP_BAD_ROWS, quiet_transformers, row_counter
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
 from shardwright.cli.flags import COMMON, FILE, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
 from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
 from shardwright.config import require_count
+from shardwright.data.columns import Columns
 
 if TYPE_CHECKING:
     from shardwright.speech.manifest import Manifest
@@ -54,7 +55,7 @@ def evaluate(
     @functools.cache
     def read(added: frozenset[str]) -> dict[str, Manifest]:
         wanted: Given = {"language": decoding.get("language"), "task": decoding.get("task"), "added": added}
-        manifests = (read_manifest(path, columns_from(columns), **wanted) for path in data)
+        manifests = (read_manifest(path, Columns.from_flags(columns), **wanted) for path in data)
         return dict(zip(set_names(data), manifests, strict=True))
 
     sets = read(frozenset())

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardwright.errors import DataError
 
 logger = logging.getLogger(__name__)
+
+_NAMEABLE = ("audio", "text", "label", "language")
 
 
 def _times(words: str, units: str) -> tuple[str, ...]:
@@ -74,6 +77,16 @@ class Columns:
     language: str | None = None
     ignore: tuple[str, ...] = ()
     first_release: bool = False
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> Columns:
+        """Those that `audio_column` and the like name among `flags`."""
+        names: dict[str, Any] = {role: flags.get(f"{role}_column") for role in _NAMEABLE}
+        return cls(**names, ignore=tuple(flags.get("ignore_column", ())))
+
+    def flags(self) -> dict[str, Any]:
+        """The reverse of `from_flags`."""
+        return {f"{role}_column": getattr(self, role) for role in _NAMEABLE} | {"ignore_column": self.ignore}
 
     @property
     def named(self) -> list[str]:

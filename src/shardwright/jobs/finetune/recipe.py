@@ -21,8 +21,6 @@ from shardwright.jobs.finetune.settings import Settings, flag
 
 logger = logging.getLogger(__name__)
 
-_ROLES = ("audio", "text", "label", "language")
-
 
 class Recipe(NamedTuple):
     """All that a run is asked to do."""
@@ -33,10 +31,8 @@ class Recipe(NamedTuple):
 
     def stored(self) -> dict[str, Any]:
         """Each part as JSON has it, under its flags' names, and with paths that hold from any working folder."""
-        settings = dataclasses.asdict(self.settings)
-        columns = settings.pop("columns")
-        settings |= {f"{role}_column": columns[role] for role in _ROLES} | {"ignore_column": columns["ignore"]}
-        for name in ("output", "resume", "overwrite"):
+        settings = dataclasses.asdict(self.settings) | self.settings.columns.flags()
+        for name in ("columns", "output", "resume", "overwrite"):
             del settings[name]
         parts = {"settings": settings, "layout": vars(self.layout), "options": vars(self.options)}
         return json.loads(json.dumps(parts, default=os.path.abspath))
@@ -80,8 +76,7 @@ def _settings(flags: Mapping[str, Any]) -> Settings:
     rest = {name: value for name, value in flags.items() if not name.endswith("_column")}
     if rest.get("noise") is not None:
         rest["noise"] = Path(rest["noise"])
-    names: dict[str, Any] = {role: flags.get(f"{role}_column") for role in _ROLES}
-    return Settings(**rest, columns=Columns(**names, ignore=tuple(flags.get("ignore_column", ()))))
+    return Settings(**rest, columns=Columns.from_flags(flags))
 
 
 def compare(record: Record, recipe: Recipe, folder: RunFolder) -> None:
