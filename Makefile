@@ -9,7 +9,7 @@ WORKERS ?= 2
 PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
 
-.PHONY: setup kernels wheel demo test test-slow test-arm lint test-oldest test-triton matrix gpu-check
+.PHONY: setup kernels wheel demo test test-slow test-arm lint test-oldest test-triton matrix census gpu-check
 
 setup: $(READY)
 	@$(MAKE) --no-print-directory kernels
@@ -55,6 +55,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+census: $(READY)
+	$(BIN)/python benchmarks/census.py --workers $(WORKERS) --table docs/model-types.md
+
 # Uses the Python that is active, and installs nothing.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(PARTS)
@@ -66,7 +69,7 @@ test-triton: $(READY)
 
 # Each of these is TORCH_TRANSFORMERS, and gets an environment of its own.
 MATRIX ?= 2.13.0_5.0.0 2.11.0_5.17.0 2.14.1_newest
-MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/families tests/engine tests/test_stored.py
+MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/derive tests/engine tests/test_stored.py
 
 .PRECIOUS: .venv-%/.ready
 .venv-%/.ready: pyproject.toml

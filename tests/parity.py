@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import shardwright as sw
+from shardwright.checking.comparison import TOLERANCE, relative_errors, stock_loss
 from shardwright.checkpoint.shards import local
 from shardwright.config import world_size
-from shardwright.jobs.comparison import TOLERANCE, relative_errors, stock_loss
 from shardwright.rewrite.placement import even_ranges
 from tests import zoo
 from tests.ranks import run_ranks
@@ -40,7 +40,7 @@ def whole_gradients(parallel):
                 None if parameter.grad is None else local(parameter.grad)[box.local].cpu().numpy()
             )
     found, shapes, seen = {}, {placement.name: placement.shape for placement in shards.placements}, {}
-    for parts in shards.mesh.world.gather_objects(own):
+    for parts in shards.mesh.world.all_gather_object(own):
         for (name, box), part in parts.items():
             assert np.array_equal(seen.setdefault((name, box), part), part), f"the holders of {name} disagree"
             if part is not None:

@@ -17,7 +17,8 @@ ROWS = [
     ["layers"],
     ["families"],
     ["rewrite"],
-    ["pipeline", "checkpoint"],
+    ["pipeline", "checkpoint", "checking"],
+    ["derive"],
     ["training", "engine"],
     ["jobs", "server", "faster_whisper"],
     ["cli"],
@@ -45,7 +46,7 @@ def test_imports_run_one_way_with_no_cycle():
 
 
 def test_no_pass_names_a_family():
-    for room in ("rewrite", "layers", "pipeline", "training", "comm"):
+    for room in ("rewrite", "layers", "pipeline", "training", "comm", "derive", "checking"):
         for path in (SOURCE / room).glob("*.py"):
             code = ast.unparse(ast.parse(path.read_bytes())).replace("openai/whisper-tiny", "")
             code = re.sub(r"BertForTokenClassification", "", code)  # Both are examples in error messages.

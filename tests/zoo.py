@@ -34,6 +34,54 @@ CONFIGS = {
 DERIVED = ["Mistral", "Qwen2", "Qwen3", "Gemma"]
 CONFIGS |= dict.fromkeys([*DERIVED, "Gemma2"], CONFIGS["Llama"])
 
+_LLAMA, _EVEN = (
+    CONFIGS["Llama"],
+    {**CONFIGS["Llama"], "num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 6},
+)
+_TOKENS = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=1, initializer_range=0.2)
+_PLAIN = dict(hidden_size=24, num_hidden_layers=3, num_attention_heads=3, intermediate_size=34, initializer_range=0.2)
+_NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+# Five experts do not divide. The grouped product needs widths that are multiples of four.
+_MIXTURE = dict(
+    _LLAMA, intermediate_size=12, num_experts_per_tok=2, router_aux_loss_coef=0.5, output_router_logits=True
+)
+CONFIGS |= {
+    "OPT": dict(_TOKENS, **_PLAIN | dict(ffn_dim=34, word_embed_proj_dim=24, dropout=0.0, init_std=0.2)),
+    "Bloom": dict(_TOKENS, hidden_size=24, n_layer=3, n_head=3),
+    "Falcon": _TOKENS | _PLAIN,
+    "GPTJ": dict(_TOKENS, n_embd=24, n_layer=3, n_head=3, rotary_dim=4),
+    "GPTNeoX": _TOKENS | _PLAIN,
+    "Phi3": _LLAMA,
+    "Olmo2": _LLAMA,
+    "Roberta": _TOKENS | _PLAIN | _NO_DROPOUT,
+    "ModernBert": dict(_TOKENS | _PLAIN, cls_token_id=1, sep_token_id=1, local_attention=4),
+    "Bart": dict(
+        _TOKENS, d_model=24, encoder_layers=2, decoder_layers=2, encoder_attention_heads=3, decoder_attention_heads=3,
+        encoder_ffn_dim=34, decoder_ffn_dim=34, dropout=0.0, init_std=0.2, forced_eos_token_id=None,
+    ),
+    "MT5": CONFIGS["T5"],
+    "ViT": dict(_PLAIN, image_size=8, patch_size=4),
+    "ResNet": dict(embedding_size=6, hidden_sizes=[8, 12], depths=[1, 1], layer_type="basic"),
+    "Wav2Vec2": dict(
+        _PLAIN, vocab_size=11, conv_dim=[8, 8], conv_kernel=[4, 3], conv_stride=[2, 2], num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2, hidden_dropout=0.0, activation_dropout=0.0, attention_dropout=0.0,
+        final_dropout=0.0, layerdrop=0.0, apply_spec_augment=False,
+    ),
+    "Llava": dict(
+        text_config=dict(_LLAMA, model_type="llama"), image_token_index=VOCABULARY - 1, image_seq_length=4,
+        vision_config=dict(_PLAIN, model_type="clip_vision_model", image_size=8, patch_size=4),
+    ),
+    "Mixtral": dict(_MIXTURE, num_local_experts=5),
+    "Qwen3Moe": dict(_MIXTURE, num_experts=5, moe_intermediate_size=8, mlp_only_layers=[0]),
+    "Olmoe": dict(_MIXTURE, num_experts=5, initializer_range=0.1),
+    "GptOss": dict(_MIXTURE, num_local_experts=5, sliding_window=4),
+    "DeepseekV3": dict(
+        _EVEN, n_routed_experts=6, n_group=2, topk_group=1, num_experts_per_tok=2, moe_intermediate_size=8,
+        first_k_dense_replace=1, q_lora_rank=10, kv_lora_rank=8, qk_rope_head_dim=6, qk_nope_head_dim=4, v_head_dim=5,
+    ),
+}  # fmt: skip
+MIXTURES = [f"{family}ForCausalLM" for family in ("Mixtral", "Qwen3Moe", "DeepseekV3", "Olmoe", "GptOss")]
+
 _TEXT_HEADS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
 HEADS = {
     "Whisper": ["Model", "ForConditionalGeneration", "ForAudioClassification", "ForCausalLM"],
@@ -90,9 +138,18 @@ def batch_for(name, seed=0, rows=ROWS, length=LENGTH):
     batch["attention_mask"] = mask
     if name.startswith("Whisper") and head != "ForCausalLM":
         batch = {"input_features": torch.randn(rows, 8, 22, generator=generator)}
+    if head == "ForImageClassification":
+        batch = {"pixel_values": torch.randn(rows, 3, *[8 if name.startswith("ViT") else 24] * 2, generator=generator)}
+    if head == "ForCTC":
+        heard = (torch.arange(90) < integers(60, 91, 1)).long()
+        labels = tokens(length - 2, classes=10)
+        labels = labels.where(labels < 0, labels + 1)  # 0 is the blank.
+        return {"input_values": torch.randn(rows, 90, generator=generator), "attention_mask": heard, "labels": labels}
     if name in ("WhisperModel", "T5Model"):
         batch["decoder_input_ids"] = integers(0, VOCABULARY, length - 2)
-    if head == "ForConditionalGeneration":
+    if name.startswith("Llava"):
+        batch["input_ids"], batch["labels"] = batch["input_ids"].clamp(max=VOCABULARY - 2), tokens(length)
+    elif head == "ForConditionalGeneration":
         batch["labels"] = tokens(length - 2)
     elif head in ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining", "DoubleHeadsModel"):
         batch["labels"] = tokens(length, *choices)

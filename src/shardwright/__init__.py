@@ -19,6 +19,7 @@ from shardwright.errors import (
 from shardwright.families.registry import register_policy
 from shardwright.policy import (
     Attention,
+    Experts,
     Loss,
     Mlp,
     Padding,
@@ -28,6 +29,7 @@ from shardwright.policy import (
     ReplaceModule,
     ReplaceParameter,
     RmsNorm,
+    RouterLoss,
     Stack,
     Term,
     Vocabulary,
@@ -55,6 +57,7 @@ __all__ = [
     "Attention",
     "AudioError",
     "DataError",
+    "Experts",
     "JobError",
     "Layout",
     "Loss",
@@ -72,6 +75,7 @@ __all__ = [
     "ReplaceModule",
     "ReplaceParameter",
     "RmsNorm",
+    "RouterLoss",
     "Segment",
     "ShardwrightError",
     "Stack",

@@ -32,6 +32,7 @@ class Layout:
         tp: Ranks that split each layer's heads, hidden units and the vocabulary.
         pp: Ranks that each hold some of the layers.
         dp: Ranks that each take a share of the batch.
+        ep: Of the `dp` ranks, the number that share out a mixture's experts and send each other tokens.
         sequence_parallel: Also split the activations between blocks, by position, over the `tp` ranks.
         zero: What `dp` ranks shard: 0 nothing, 2 parameters, gradients and optimiser state between steps,
             3 the same and also between a layer's forward and backward.
@@ -46,6 +47,7 @@ class Layout:
     tp: int = 1
     pp: int = 1
     dp: int = 1
+    ep: int = 1
     sequence_parallel: bool = False
     zero: int = 3
     fp8_communication: bool = False
@@ -55,11 +57,16 @@ class Layout:
     layers_per_stage: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("tp", "pp", "dp"):
+        for name in ("tp", "pp", "dp", "ep"):
             require_count(name, getattr(self, name))
         for name in ("microbatches", "stages_per_rank"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
+        if self.dp % self.ep:
+            raise OptionError(
+                f"ep={self.ep} spreads the experts over some of the dp ranks, so it must divide dp={self.dp}. "
+                f"Use dp={self.ep}, or a multiple of it."
+            )
         require_choice("zero", self.zero, (0, 2, 3))
         require_choice("schedule", self.schedule, get_args(Schedule))
         if self.layers_per_stage is not None:
@@ -98,6 +105,7 @@ class Options:
         recompute: The fraction of layers that recompute their activations in the backward pass.
         vocab_multiple: Each rank's share of the vocabulary enters products padded to a multiple of this.
         merge_padding: In training, let one position stand for several of the input's padding. Lossy.
+        self_check: Before a derived or user-written policy trains, compare a shrunken copy with the stock model.
     """
 
     precision: Precision = "fp32"
@@ -106,6 +114,7 @@ class Options:
     recompute: float = 0.0
     vocab_multiple: int = 64
     merge_padding: bool = False
+    self_check: bool = True
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))

@@ -8,7 +8,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwright as sw
 from shardwright import Layout
-from shardwright.checkpoint import loading, saving
+from shardwright.checkpoint import files, saving
 from shardwright.checkpoint.shards import local
 from shardwright.config import world_size
 from tests import zoo
@@ -18,8 +18,8 @@ from tests.zoo import WHISPER
 
 
 def _load_and_save(folder, name, layout):
-    read, counted = loading._Files.read, []
-    loading._Files.read = lambda self, key, box, into: (
+    read, counted = files.Files.read, []
+    files.Files.read = lambda self, key, box, into: (
         counted.append(into[box.local].numel()),
         read(self, key, box, into),
     )

@@ -135,7 +135,7 @@ def test_a_model_that_has_changed_fails_the_plan_by_name(change, module):
 
 def _stem_left_out():
     policy = sw.Policy(model_type="gpt2", extends="gpt2", stacks=[sw.Stack("h", stem=["wte"])])
-    parallel = sw.parallelize(zoo.build("GPT2LMHeadModel"), Layout(pp=2), policy=policy)
+    parallel = sw.parallelize(zoo.build("GPT2LMHeadModel"), Layout(pp=2), sw.Options(self_check=False), policy=policy)
     parallel.forward_backward(zoo.batch_for("GPT2LMHeadModel"))
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwright.rewrite.partition import balance, fill_counts
-from shardwright.rewrite.placement import Placement, Split, even_ranges
+from shardwright.rewrite.placement import Placement, Shard, Split, even_ranges
 from shardwright.rewrite.splits import split_heads, split_tokens
 
 
@@ -48,19 +48,19 @@ def test_each_token_is_on_one_rank(tokens, ranks, multiple):
     assert tokens < ranks * multiple or all(run.start % multiple == 0 for run in runs)
 
 
-@given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 3), st.integers(4, 9), st.integers(0, 1), st.booleans())
-def test_shards_gather_to_the_whole(ranks, shards, packed, width, dim, cut):
+@given(*(st.integers(*ends) for ends in [(1, 4), (1, 5), (1, 3), (4, 9), (0, 1), (0, 1)]), st.booleans())
+def test_shards_gather_to_the_whole(ranks, shards, packed, width, dim, by, cut):
     whole = torch.arange(packed * width * 3).view(packed * width, 3).movedim(0, dim)
     runs = tuple(
         tuple(range(part * width + run.start, part * width + run.stop) for part in range(packed))
         for run in even_ranges(width, ranks)
     )
-    placement = Placement(("w",), tuple(whole.shape), Split(dim, runs) if cut else None)
+    placement = Placement(("w",), tuple(whole.shape), Split(dim, runs) if cut else None, Shard("shard", shards, by))
     found, times = torch.zeros_like(whole), torch.zeros_like(whole)
     for rank in {placement.first_holder(rank) for rank in range(ranks)}:
-        for shard, own in enumerate(placement.take(whole, rank).chunk(shards)):
-            assert own.shape == placement.local_shape(rank, shard, shards)
-            for box in placement.boxes(rank, shard, shards):
+        for shard, own in enumerate(placement.take(whole, rank).chunk(shards, by)):
+            assert own.shape == placement.local_shape(rank, shard)
+            for box in placement.boxes(rank, shard):
                 found[box.whole] = own[box.local]
                 times[box.whole] += 1
     assert torch.equal(found, whole)

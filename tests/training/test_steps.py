@@ -286,7 +286,7 @@ def test_a_step_that_fails_leaves_the_earlier_gradients():
 
 def test_labels_that_every_microbatch_would_count_again_are_refused():
     _, parallel = _pair(Layout(microbatches=3), name="LlamaForCausalLM")
-    packed = zoo.batch_for("LlamaForCausalLM", rows=1) | {"cu_seq_lens_q": torch.tensor([0, 3, 7])}
+    packed = zoo.batch_for("LlamaForCausalLM", rows=1) | {"position_ids": torch.arange(7).expand(3, 7)}
     with pytest.raises(sw.DataError, match=r"3 rows, but its 'labels' have shape \[1, 7\]"):
         parallel.forward_backward(packed)
 

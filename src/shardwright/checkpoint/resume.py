@@ -38,8 +38,8 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
         groups = [
             {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups
         ]
-        for placement in filter(shards.is_first_holder, shards.held):
-            parameter, boxes = shards.model.get_parameter(placement.name), shards.boxes(placement)
+        for placement in filter(shards.is_owner, shards.held):
+            parameter, boxes = shards.model.get_parameter(placement.name), shards.owned_boxes(placement)
             parts[f"model/{placement.name}"] = Part(local(parameter), placement.shape, boxes)
             for key, value in optimizer.state.get(parameter, {}).items():
                 sharded = isinstance(value, Tensor) and value.ndim > 0
@@ -67,7 +67,7 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
             )
         with shards.together(action):
             sums = {file.name: _checksum(file) for file in sorted(staging.iterdir())[world.rank :: world.size]}
-        reports = world.gather_objects((states, sums))
+        reports = world.all_gather_object((states, sums))
         with shards.together(action):
             if world.rank == 0:
                 manifest = {

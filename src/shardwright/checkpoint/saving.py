@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import json
 import logging
-import math
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
+from shardwright.checkpoint.conversions import as_saved
 from shardwright.checkpoint.loading import stock_name
 from shardwright.checkpoint.shards import Shards
-from shardwright.errors import OptionError
+from shardwright.errors import OptionError, StorageError
 from shardwright.rewrite.placement import Placement
 
 logger = logging.getLogger(__name__)
@@ -43,14 +46,15 @@ _PROCESSOR_FILES = [
     "chat_template.json",
 ]
 # An earlier model's files, which transformers could pick in place of the new ones.
-_STALE_FILES = ["model.safetensors.index.json", "model-*-of-*.safetensors", "adapter_config.json", "adapter_model.*"]
+_STALE_FILES = ["model.safetensors.index.json", "model-*-of-*.safetensors"]
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.*"]
 # Within an adapted module: the module's own parameters, and LoRA's two factors.
 _MERGEABLE = re.compile(r"\.(base_layer\.\w+|lora_[AB]\.[^.]+\.weight|lora_embedding_[AB]\.[^.]+)$")
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float64: "F64"}
 _TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
 
 
-def save_pretrained(module: Any, shards: Shards, folder: Path, merge_lora: bool) -> None:
+def save_pretrained(module: Any, shards: Shards, folder: Path, merge_lora: bool, dtype: torch.dtype) -> None:
     """Write `module` from rank 0. Files that are there stay as they are until all the new ones are whole."""
     adapted = module is not shards.model
     if merge_lora and not adapted:
@@ -67,12 +71,19 @@ def save_pretrained(module: Any, shards: Shards, folder: Path, merge_lora: bool)
                 folder.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
                     write = _write_adapter if adapted and not merge_lora else _write_model
-                    write(module, shards, kept, tensors, Path(staging))
+                    write(module, shards, kept, map(partial(_rounded, dtype), kept, tensors), Path(staging), dtype)
                     _copy_processor(shards.model.name_or_path, Path(staging))
                     _move_in(Path(staging), folder)
         finally:
             for _ in tensors:  # The other ranks send here, and rank 0 must take what they send even after an error.
                 pass
+
+
+def _rounded(dtype: torch.dtype, placement: Placement, tensor: Any) -> Tensor:
+    rounded = tensor.to(dtype)
+    if rounded is not tensor and (rounded.isinf() & tensor.isfinite()).any():
+        raise StorageError(f"{placement.name} has values beyond the range of {dtype}. Save in bf16 or fp32.")
+    return rounded
 
 
 def _is_adapter(placement: Placement) -> bool:
@@ -116,15 +127,18 @@ def _merged(shards: Shards, placement: Placement) -> Tensor | None:
     return whole
 
 
-def _write_model(module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path) -> None:
+def _write_model(
+    module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path, dtype: torch.dtype
+) -> None:
     model, buffers = shards.model, shards.buffers()
-    entries = {stock_name(placement.name): (torch.float32, placement.shape) for placement in kept}
-    entries |= {name: (buffer.dtype, tuple(buffer.shape)) for name, buffer in buffers.items()}
-    _stream_safetensors(
-        folder / "model.safetensors", entries, (t for part in (tensors, buffers.values()) for t in part)
-    )
+    blanks = {stock_name(p.name): torch.empty(p.shape, dtype=dtype, device="meta") for p in kept}
+    blanks |= {name: torch.empty_like(buffer, device="meta") for name, buffer in buffers.items()}
+    values = itertools.chain(tensors, buffers.values())
+    _stream_safetensors(folder / "model.safetensors", *as_saved(model, blanks, values))
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], torch.float32
+    config.architectures = [type(model).__name__]
+    for each in (config, *(value for value in vars(config).values() if isinstance(value, PreTrainedConfig))):
+        each.dtype = dtype
     config.save_pretrained(folder)
     if model.can_generate():
         _write_generation_config(model.generation_config, folder)
@@ -139,7 +153,9 @@ def _write_generation_config(config: Any, folder: Path) -> None:
         config.to_json_file(folder / "generation_config.json")
 
 
-def _write_adapter(module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path) -> None:
+def _write_adapter(
+    module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path, _: Any
+) -> None:
     prefix = next(path for path, child in module.named_modules() if child is shards.model)
     state = {f"{prefix}.{path}": t.cpu() for p, t in zip(kept, tensors, strict=True) for path in p.paths[:1]}
     # The instance's own method refuses, as it would save one rank's share.
@@ -149,15 +165,13 @@ def _write_adapter(module: Any, shards: Shards, kept: list[Placement], tensors: 
         shutil.copymode(weights.with_name("adapter_config.json"), weights)
 
 
-def _stream_safetensors(
-    path: Path, entries: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], tensors: Iterator[Tensor]
-) -> None:
+def _stream_safetensors(path: Path, blanks: Mapping[str, Tensor], tensors: Iterator[Tensor]) -> None:
     """Write the tensors as they come. The library's writer wants them all in memory at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, (dtype, shape) in entries.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _TYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+    for name, blank in blanks.items():
+        start, end = end, end + blank.numel() * blank.itemsize
+        header[name] = {"dtype": _TYPES[blank.dtype], "shape": blank.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -187,3 +201,7 @@ def _move_in(staging: Path, folder: Path) -> None:
     if "model.safetensors" in written:
         for file in (file for pattern in _STALE_FILES for file in folder.glob(pattern)):
             file.unlink()
+        # transformers would put an adapter that lies beside a model on top of it.
+        for file in [file for pattern in _ADAPTER_FILES for file in folder.glob(pattern)]:
+            (folder / "adapter").mkdir(exist_ok=True)
+            file.replace(folder / "adapter" / file.name)

@@ -15,7 +15,7 @@ from shardwright.comm.mesh import Mesh
 from shardwright.config import Layout
 from shardwright.errors import ShardwrightError, StorageError
 from shardwright.rewrite.editor import set_by_path
-from shardwright.rewrite.placement import Box, Placement, dp_shards
+from shardwright.rewrite.placement import Box, Placement
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class Shards:
     def __init__(self, model: Any, placements: Sequence[Placement], layout: Layout, mesh: Mesh) -> None:
         self.model, self.placements, self.layout, self.mesh = model, placements, layout, mesh
         self.held = [placement for placement in placements if mesh.pp.rank in placement.pp_ranks]
-        self._shards = dp_shards(layout)
+        self._answered = {p.name for p in self.held if self._is_first_holder(p)}
 
     def parameters(self) -> list[nn.Parameter]:
         """The parameters that this rank holds some of."""
@@ -43,13 +43,21 @@ class Shards:
 
     def boxes(self, placement: Placement) -> list[Box]:
         """The blocks that this rank holds."""
-        return placement.boxes(self.mesh.tp.rank, self.mesh.dp.rank % self._shards, self._shards)
+        return placement.boxes(*placement.at(self.mesh.axes, self.mesh.rank))
 
-    def is_first_holder(self, placement: Placement) -> bool:
-        """Whether this rank answers for its part, among all that hold the same."""
-        mesh = self.mesh
-        first = placement.pp_ranks[0] == mesh.pp.rank and placement.first_holder(mesh.tp.rank) == mesh.tp.rank
-        return first and mesh.dp.rank < self._shards
+    def owned_boxes(self, placement: Placement) -> list[Box]:
+        """Those that this rank answers for. Over all ranks, they cover the parameter once."""
+        at = placement.at(self.mesh.axes, self.mesh.rank)
+        return placement.boxes(*at, owned=True) if self.is_owner(placement) else []
+
+    def is_owner(self, placement: Placement) -> bool:
+        """Whether this rank answers for its tensor, among all that hold the same."""
+        return placement.name in self._answered
+
+    def _is_first_holder(self, placement: Placement) -> bool:
+        mesh, part = self.mesh, self.mesh[placement.split_axis].rank
+        first = placement.pp_ranks[0] == mesh.pp.rank and placement.first_holder(part) == part
+        return first and mesh[placement.replicas].rank == 0
 
     def gather(self, placement: Placement, own: Tensor | None = None) -> Tensor | None:
         """The whole parameter, or the whole of `own`, which is cut like it, on rank 0. Collective."""
@@ -58,28 +66,27 @@ class Shards:
         if mesh.world.size == 1:
             return own
         if mesh.world.rank != 0:
-            if self.is_first_holder(placement) and own.numel():
+            if self.is_owner(placement) and own.numel():
                 dist.send(own.contiguous(), 0)
             return None
         whole = own.new_empty(placement.shape)
-        for tp in sorted(set(map(placement.first_holder, range(mesh.tp.size)))):
-            for shard in range(self._shards):
-                source, part = mesh.global_rank(placement.pp_ranks[0], shard, tp), own
-                if source != 0 and (part := own.new_empty(placement.local_shape(tp, shard, self._shards))).numel():
-                    dist.recv(part, source)
-                for box in placement.boxes(tp, shard, self._shards):
-                    whole[box.whole] = part[box.local]
+        for source in placement.owners(mesh.axes):
+            at, part = placement.at(mesh.axes, source), own
+            if source != 0 and (part := own.new_empty(placement.local_shape(*at))).numel():
+                dist.recv(part, source)
+            for box in placement.boxes(*at):
+                whole[box.whole] = part[box.local]
         return whole
 
     def make_whole(self) -> None:
         """Put the whole parameters, and their gradients, in the model on every rank. Collective."""
         world, device = self.mesh.world, self.mesh.device
         parameters = [self.model.get_parameter(placement.name) for placement in self.placements]
-        graded = world.sum(torch.tensor([p.grad is not None for p in parameters], device=device).int()).tolist()
+        graded = world.all_reduce(torch.tensor([p.grad is not None for p in parameters], device=device).int()).tolist()
 
         def everywhere(placement: Placement, own: Tensor) -> Tensor:
             whole = self.gather(placement, own)
-            return world.share(torch.empty(placement.shape, device=device) if whole is None else whole)
+            return world.broadcast(torch.empty(placement.shape, device=device) if whole is None else whole)
 
         for placement, has_gradient in zip(self.placements, graded, strict=True):
             own = parameters.pop(0)
@@ -100,6 +107,6 @@ class Shards:
         except Exception as error:  # Whatever it is, the other ranks are waiting to hear of it.
             failure = StorageError(f"Cannot {action}: {str(error).rstrip('.') or type(error).__name__}.")
             failure.__cause__ = error
-        for found in self.mesh.world.gather_objects(failure):
+        for found in self.mesh.world.all_gather_object(failure):
             if found is not None:
                 raise found

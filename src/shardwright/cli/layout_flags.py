@@ -21,6 +21,7 @@ LAYOUT = Group(
     Flag("tp", WHOLE, "Tensor-parallel ranks: each layer is split between them."),
     Flag("pp", WHOLE, "Pipeline ranks: each holds some of the layers."),
     Flag("dp", WHOLE, "Data-parallel ranks: each takes a share of the batch."),
+    Flag("ep", WHOLE, "Expert-parallel ranks, among the --dp ranks: each holds some of the experts."),
     Flag("sequence_parallel", SWITCH, "Also split activations by position over the --tp ranks."),
     Flag("zero", WHOLE, "What --dp ranks shard: 0 nothing, 2 state between steps, 3 also within a step."),
     Flag("fp8_communication", SWITCH, "Send activations and their gradients in 8 bits. Lossy."),
@@ -39,5 +40,8 @@ OPTIONS = Group(
     Flag("recompute", NUMBER, "Fraction of layers that recompute their activations, from 0 to 1."),
     Flag("vocab_multiple", WHOLE, "Pad each rank's vocabulary to a multiple of this in products."),
     Flag("merge_padding", SWITCH, "Train on short clips about twice as fast, by merging their padding. Lossy."),
+    Flag(
+        "self_check", SWITCH, "First compare a shrunken copy with the stock model, if the policy is not a tested one."
+    ),
     defaults=Options,
 )

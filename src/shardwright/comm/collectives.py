@@ -39,25 +39,27 @@ def _same(x: Tensor) -> Tensor:
     return x
 
 
-def _stack(x: Tensor, group: Group, wire: _Wire) -> Tensor:
+def _all_gather(x: Tensor, group: Group, wire: _Wire) -> Tensor:
     if wire is None:
-        return group.stack(x)
-    return fp8.decode(group.stack(fp8.encode(x.flatten(), wire)), wire, x.numel()).unflatten(1, x.shape).to(x.dtype)
+        return group.all_gather(x)
+    return (
+        fp8.decode(group.all_gather(fp8.encode(x.flatten(), wire)), wire, x.numel()).unflatten(1, x.shape).to(x.dtype)
+    )
 
 
-def _sum_own_part(parts: Tensor, group: Group, wire: _Wire) -> Tensor:
+def _reduce_scatter(parts: Tensor, group: Group, wire: _Wire) -> Tensor:
     if wire is None:
-        return group.exchange(parts).sum(0, dtype=parts.dtype)
-    received = fp8.decode(group.exchange(fp8.encode(parts.flatten(1), wire)), wire, parts[0].numel())
+        return group.all_to_all(parts).sum(0, dtype=parts.dtype)
+    received = fp8.decode(group.all_to_all(fp8.encode(parts.flatten(1), wire)), wire, parts[0].numel())
     received[group.rank] = parts[group.rank].flatten()  # It never left, so it need not be rounded.
     return received.sum(0).view(parts.shape[1:]).to(parts.dtype)
 
 
-def _sum(x: Tensor, group: Group, wire: _Wire) -> Tensor:
+def _all_reduce(x: Tensor, group: Group, wire: _Wire) -> Tensor:
     if wire is None:
-        return group.sum(x.clone(memory_format=torch.contiguous_format))
+        return group.all_reduce(x.clone(memory_format=torch.contiguous_format))
     parts = F.pad(x.flatten(), (0, -x.numel() % group.size)).view(group.size, -1)
-    return _stack(_sum_own_part(parts, group, wire), group, wire).flatten()[: x.numel()].view(x.shape)
+    return _all_gather(_reduce_scatter(parts, group, wire), group, wire).flatten()[: x.numel()].view(x.shape)
 
 
 def _by_rank(x: Tensor, group: Group) -> Tensor:
@@ -72,63 +74,76 @@ def own_positions(x: Tensor, group: Group) -> Tensor:
     return _by_rank(x, group)[group.rank].clone(memory_format=torch.contiguous_format)
 
 
-def _join(x: Tensor, group: Group, wire: _Wire, length: int) -> Tensor:
-    return _stack(x, group, wire).transpose(0, 1).flatten(1, 2)[:, :length].contiguous()
+def _gather_positions(x: Tensor, group: Group, wire: _Wire, length: int) -> Tensor:
+    return _all_gather(x, group, wire).transpose(0, 1).flatten(1, 2)[:, :length].contiguous()
 
 
-def _sum_own_positions(x: Tensor, group: Group, wire: _Wire) -> Tensor:
-    return _sum_own_part(_by_rank(x, group), group, wire)
+def _reduce_scatter_positions(x: Tensor, group: Group, wire: _Wire) -> Tensor:
+    return _reduce_scatter(_by_rank(x, group), group, wire)
 
 
 def _wires(lossy: bool) -> tuple[_Wire, _Wire]:
     return (fp8.FORWARD, fp8.BACKWARD) if lossy else (None, None)
 
 
-def fan_out(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
+def copy_to_region(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
     """Hand a replicated `x` to work that the ranks split: their gradients are summed."""
-    return _paired(x, _same, partial(_sum, group=group, wire=_wires(lossy)[1]))
+    return _paired(x, _same, partial(_all_reduce, group=group, wire=_wires(lossy)[1]))
 
 
-def sum_partials(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
+def reduce_from_region(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
     """The sum of the ranks' partial results, replicated."""
-    return _paired(x, partial(_sum, group=group, wire=_wires(lossy)[0]), _same)
+    return _paired(x, partial(_all_reduce, group=group, wire=_wires(lossy)[0]), _same)
 
 
-def fan_out_positions(x: Tensor, group: Group, length: int, lossy: bool = False) -> Tensor:
-    """`fan_out` for an `x` that is split by position."""
+def all_gather_positions(x: Tensor, group: Group, length: int, lossy: bool = False) -> Tensor:
+    """`copy_to_region` for an `x` that is split by position."""
     there, back = _wires(lossy)
     return _paired(
-        x, partial(_join, group=group, wire=there, length=length), partial(_sum_own_positions, group=group, wire=back)
+        x,
+        partial(_gather_positions, group=group, wire=there, length=length),
+        partial(_reduce_scatter_positions, group=group, wire=back),
     )
 
 
-def sum_partials_by_position(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
+def reduce_scatter_positions(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
     """This rank's positions of the sum of the ranks' partial results."""
     there, back = _wires(lossy)
     return _paired(
         x,
-        partial(_sum_own_positions, group=group, wire=there),
-        partial(_join, group=group, wire=back, length=x.shape[1]),
+        partial(_reduce_scatter_positions, group=group, wire=there),
+        partial(_gather_positions, group=group, wire=back, length=x.shape[1]),
     )
 
 
-def split_positions(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
+def scatter_positions(x: Tensor, group: Group, lossy: bool = False) -> Tensor:
     """This rank's positions of a replicated `x`."""
-    back = partial(_join, group=group, wire=_wires(lossy)[1], length=x.shape[1])
+    back = partial(_gather_positions, group=group, wire=_wires(lossy)[1], length=x.shape[1])
     return _paired(x, partial(own_positions, group=group), back)
 
 
-def join_positions(x: Tensor, group: Group, length: int, lossy: bool = False) -> Tensor:
+def gather_positions(x: Tensor, group: Group, length: int, lossy: bool = False) -> Tensor:
     """The ranks' positions, replicated."""
-    there = partial(_join, group=group, wire=_wires(lossy)[0], length=length)
+    there = partial(_gather_positions, group=group, wire=_wires(lossy)[0], length=length)
     return _paired(x, there, partial(own_positions, group=group))
 
 
-def join_columns(x: Tensor, group: Group, widths: Sequence[int]) -> Tensor:
+def all_to_all_rows(x: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    """Send `sent[r]` rows to each rank r, in order. Their gradients come back the same way."""
+    there = partial(group.all_to_all_rows, sent=sent, received=received)
+    return _paired(x, there, partial(group.all_to_all_rows, sent=received, received=sent))
+
+
+def all_reduce(x: Tensor, group: Group) -> Tensor:
+    """The sum of the ranks' `x`, which each goes on to use in work of its own."""
+    return copy_to_region(reduce_from_region(x, group), group)
+
+
+def gather_columns(x: Tensor, group: Group, widths: Sequence[int]) -> Tensor:
     """The ranks' parts of the last dimension, which may differ in width, replicated."""
 
     def there(part: Tensor) -> Tensor:
-        parts = group.stack(F.pad(part, (0, max(widths) - part.shape[-1])))
+        parts = group.all_gather(F.pad(part, (0, max(widths) - part.shape[-1])))
         return torch.cat([padded[..., :width] for padded, width in zip(parts, widths, strict=True)], -1)
 
     return _paired(x, there, lambda gradient: gradient.split(list(widths), -1)[group.rank])

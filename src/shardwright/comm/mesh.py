@@ -1,17 +1,18 @@
-"""The processes of a layout, as groups along its three axes."""
+"""The processes of a layout, as groups along its named axes."""
 
 from __future__ import annotations
 
 import atexit
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
+from shardwright.comm.axes import Axes, axes_of
 from shardwright.config import Layout, world_size
 from shardwright.errors import OptionError
 
@@ -30,73 +31,101 @@ class Group:
         size = dist.get_world_size(process_group)
         return cls(dist.get_rank(process_group), size, process_group if size > 1 else None)
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.process_group is not None:
             dist.all_gather_object(values, value, group=self.process_group)
         return values
 
-    def share_object(self, value: Any, source: int = 0) -> Any:
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
         """The `value` of rank `source`, on every rank."""
         box = [value]
         if self.process_group is not None:
             dist.broadcast_object_list(box, group=self.process_group, group_src=source)
         return box[0]
 
-    def share(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         """Overwrite `tensor` with that of rank `source`."""
         if self.process_group is not None:
             dist.broadcast(tensor, group=self.process_group, group_src=source)
         return tensor
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrite `tensor` with its sum over the ranks."""
         if self.process_group is not None:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
-    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's `tensor`, along a new first dimension."""
+        if self.process_group is None:
+            return torch.stack([tensor] * self.size)
         stacked = tensor.new_empty(self.size, *tensor.shape)
         dist.all_gather(list(stacked), tensor.contiguous(), group=self.process_group)
         return stacked
 
-    def exchange(self, parts: torch.Tensor) -> torch.Tensor:
+    def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
         """Send `parts[r]` to rank r. Returns what each rank sent to this one."""
+        if self.process_group is None:
+            return parts
         received = parts.new_empty(parts.shape)
         dist.all_to_all_single(received, parts.contiguous(), group=self.process_group)
         return received
 
+    def all_to_all_rows(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """`all_to_all` for runs of rows whose lengths differ: `sent[r]` go to rank r, and `received[r]` come."""
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self.process_group)
+        return arrived
 
-@dataclass(frozen=True)
+
+@dataclass
 class Mesh:
-    """This rank's device and groups. Ranks count fastest along `tp`, whose traffic is heaviest, and slowest on `pp`."""
+    """This rank's device, and its group along each axis. One that is not `connected` sends nothing."""
 
     device: torch.device
-    world: Group
-    pp: Group
-    dp: Group
-    tp: Group
-    devices: DeviceMesh | None = None
+    axes: Axes
+    rank: int = 0
+    connected: bool = False
+    _process_groups: dict[tuple[tuple[int, ...], ...], Any] = field(default_factory=dict)
 
-    def global_rank(self, pp: int, dp: int, tp: int) -> int:
-        """The rank at these coordinates."""
-        return (pp * self.dp.size + dp) * self.tp.size + tp
+    def __post_init__(self) -> None:
+        self._groups = {
+            name: Group(axis.coordinate(self.rank), axis.size, self._along(name) if axis.size > 1 else None)
+            for name, axis in self.axes.items()
+        }
+        self.world, self.pp, self.dp, self.ep, self.tp = (self[name] for name in ("world", "pp", "dp", "ep", "tp"))
+
+    def __getitem__(self, axis: str) -> Group:
+        return self._groups[axis]
 
     def pipeline_subgroup(self, pp_ranks: Sequence[int]) -> Group | None:
         """The group of these ranks of this rank's pipeline, if it is one of them. Collective."""
-        if len(pp_ranks) == self.pp.size:
-            return self.pp
-        lanes = [(dp, tp) for dp in range(self.dp.size) for tp in range(self.tp.size)]
-        ours, _ = dist.new_subgroups_by_enumeration([[self.global_rank(pp, *at) for pp in pp_ranks] for at in lanes])
-        return Group.of(ours) if self.pp.rank in pp_ranks else None
+        lanes = self.axes["pp"].lanes(self.world.size)
+        ours = self._process_group([[lane[rank] for rank in pp_ranks] for lane in lanes])
+        return Group(list(pp_ranks).index(self.pp.rank), len(pp_ranks), ours) if self.pp.rank in pp_ranks else None
+
+    def fsdp_mesh(self, shard: str) -> DeviceMesh:
+        """The mesh for FSDP to shard along an axis. Collective."""
+        return DeviceMesh.from_group(self._along(shard), self.device.type, mesh_dim_names=(shard,))
+
+    def _along(self, axis: str) -> Any:
+        return self._process_group(self.axes[axis].lanes(self.axes["world"].size)) if self.connected else None
+
+    def _process_group(self, lanes: list[list[int]]) -> Any:
+        if not self.connected:
+            return None
+        if len(lanes[0]) == self.axes["world"].size:
+            return dist.group.WORLD
+        if (key := tuple(map(tuple, lanes))) not in self._process_groups:
+            self._process_groups[key], _ = dist.new_subgroups_by_enumeration(lanes)
+        return self._process_groups[key]
 
 
-def offline_mesh(layout: Layout, tp_rank: int = 0) -> Mesh:
-    """A mesh with no processes behind it, for rewriting a model on the meta device."""
-    world, pp, dp = (Group(0, size) for size in (world_size(layout), layout.pp, layout.dp))
-    return Mesh(torch.device("meta"), world, pp, dp, Group(tp_rank, layout.tp))
+def offline_mesh(layout: Layout, rank: int = 0, device: str | torch.device = "meta") -> Mesh:
+    """A mesh with no processes behind it."""
+    return Mesh(torch.device(device), axes_of(layout), rank)
 
 
 def process_count() -> int:
@@ -139,12 +168,8 @@ def connect(layout: Layout, model_device: torch.device) -> Mesh:
     """Join the other processes and lay `layout` over them, for a model that is now on `model_device`."""
     if on_gpu := model_device.type == "cuda":
         torch.cuda.set_device(model_device)  # Moving a model to a GPU does not make that the current one.
-    device = join_processes(on_gpu)
-    if world_size(layout) == 1:
-        return Mesh(device, Group(), Group(), Group(), Group())
-    devices = init_device_mesh(device.type, (layout.pp, layout.dp, layout.tp), mesh_dim_names=("pp", "dp", "tp"))
-    pp, dp, tp = (Group.of(devices.get_group(axis)) for axis in ("pp", "dp", "tp"))
-    return Mesh(device, world_group(), pp, dp, tp, devices)
+    device, spread = join_processes(on_gpu), world_size(layout) > 1
+    return Mesh(device, axes_of(layout), dist.get_rank() if spread else 0, spread)
 
 
 def _disconnect() -> None:

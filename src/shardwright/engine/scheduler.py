@@ -144,7 +144,7 @@ class Scheduler:
     def step(self) -> None:
         """Take the news, fill free slots, and decode a token for every running search. For one thread at a time."""
         try:
-            self._follow(self._runtime.ranks.share_object(self._plan() if self.reads_audio else None))
+            self._follow(self._runtime.ranks.broadcast_object(self._plan() if self.reads_audio else None))
             self._sweep()
             self._admit()
             for batch in self._batches.values():

@@ -13,7 +13,8 @@ from shardwright.families.t5 import T5
 from shardwright.families.whisper import WHISPER
 from shardwright.policy import Policy
 
-_policies = {policy.model_type: policy for policy in (WHISPER, BERT, GPT2, LLAMA, T5)}
+_SHIPPED = (WHISPER, BERT, GPT2, LLAMA, T5)
+_policies = {policy.model_type: policy for policy in _SHIPPED}
 
 
 def register_policy(policy: Policy) -> None:
@@ -25,6 +26,11 @@ def register_policy(policy: Policy) -> None:
 def registered(model_type: str) -> Policy | None:
     """The policy for `model_type`, if there is one."""
     return _policies.get(model_type)
+
+
+def is_shipped(policy: Policy) -> bool:
+    """Whether `policy` is one of ours, which the test suite compares for every class."""
+    return any(policy is shipped for shipped in _SHIPPED)
 
 
 def supported() -> str:
@@ -45,6 +51,7 @@ def flatten(policy: Policy) -> Policy:
     for name, key in {
         "attention": "path",
         "mlp": "path",
+        "experts": "path",
         "stacks": "path",
         "norms": "owner",
         "losses": "owner",
@@ -54,6 +61,7 @@ def flatten(policy: Policy) -> Policy:
         policy,
         extends=None,
         vocabulary=policy.vocabulary or base.vocabulary,
+        replicated=(*base.replicated, *policy.replicated),
         rules=(*base.rules, *policy.rules),
         **roles,
     )

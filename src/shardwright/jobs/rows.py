@@ -106,7 +106,7 @@ def find_problems(
             problems += [problem for found in pool.map(problems_of, ours[start : start + _CHUNK]) for problem in found]
             if on_progress:
                 on_progress(min((start + _CHUNK) * world.size, len(clips)), len(clips))
-    return [problem for found in world.gather_objects(problems) for problem in found]
+    return [problem for found in world.all_gather_object(problems) for problem in found]
 
 
 def _check_audio(clip: Clip, window: float | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.errors import DataError, PolicyError
+from shardwright.layers.balance import setting
 from shardwright.layers.calls import Forward
 from shardwright.layers.vocabulary import VocabularyHead
 from shardwright.policy import Loss, Term
@@ -24,6 +26,8 @@ class Criterion:
 
     def __init__(self, model: Any, loss: Loss, head: str | None) -> None:
         self.model, self.loss, self.head = model, loss, head
+        names = inspect.signature(model.forward).parameters
+        self._label_arguments = {name for name in names if name.endswith(("label", "labels")) and "input" not in name}
 
     def targets(self, batch: Batch) -> dict[Term, Tensor]:
         """The labels of each term that `batch` has labels for: one per prediction, and checked."""
@@ -31,10 +35,19 @@ class Criterion:
         if not terms:
             names = " or ".join(repr(term.labels) for term in self.loss.terms)
             raise DataError(f"The batch has no {names}. Add them, or pass loss_fn for a loss of your own.")
+        described = {term.labels for term in self.loss.terms} | {"shift_labels"}
+        for name in self._label_arguments - described:
+            if batch.get(name) is not None:
+                raise PolicyError(
+                    f"The policy does not describe the loss that {type(self.model).__name__} computes from {name!r}. "
+                    "Pass loss_fn(outputs, microbatch), which returns a sum and a count."
+                )
         return {term: self._target(term, batch) for term in terms}
 
     def count(self, term: Term, target: Tensor) -> int:
-        """What the term's mean divides by."""
+        """What the term's mean divides by. It is 0 for a sum."""
+        if term.kind == "own" and term.per in ("row", "nothing"):
+            return len(target) if term.per == "row" else 0
         return (
             int((target != IGNORED).sum()) if self._problem(term) == "single_label_classification" else target.numel()
         )
@@ -42,28 +55,36 @@ class Criterion:
     def run(self, forward: Forward, batch: Batch, targets: dict[Term, Tensor]) -> tuple[Any, dict[Term, Tensor]]:
         """The model's outputs and each term's sum. Logits over the vocabulary are None if they were never formed."""
         head = self._plain_head() if any(term.kind == "tokens" for term in targets) else None
-        if head is None:
+        with contextlib.ExitStack() as stack:
+            held = stack.enter_context(head.holding()) if head else []
             outputs = forward(**self._inputs(batch))
-            return outputs, {term: self._sum(term, outputs[term.logits], target) for term, target in targets.items()}
-        head.holding = True
-        try:
-            outputs, held = forward(**self._inputs(batch)), head.held
-        finally:
-            head.holding, head.held = False, None
+        if outputs.get("aux_loss") is not None and self.loss.router is None:
+            raise PolicyError(
+                f"{type(self.model).__name__} adds an auxiliary loss that its policy does not describe. Give its Loss "
+                "a RouterLoss, or turn output_router_logits off."
+            )
         sums = {}
         for term, target in targets.items():
-            if term.kind != "tokens":
+            if term.kind == "own":
+                sums[term] = self._own_sum(term, outputs[term.output], target)
+            elif term.kind != "tokens" or head is None:
                 sums[term] = self._sum(term, outputs[term.logits], target)
-                continue
-            if held is None or outputs[term.logits] is not held:
+            elif len(held) != 1 or not held[0].is_unchanged(outputs[term.logits]):
                 raise PolicyError(
                     f"{type(self.model).__name__} changes the output of {self.head} before its loss, so its policy "
                     "must give that term the kind 'classes', not 'tokens'."
                 )
-            kept = (self._flat(term, target, held) != IGNORED).nonzero()[:, 0]
-            sums[term] = head.cross_entropy(held.flatten(0, -2)[kept], target.flatten()[kept])
-            outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != term.logits})
+            else:
+                kept = (self._flat(term, target, held[0].hidden) != IGNORED).nonzero()[:, 0]
+                sums[term] = head.cross_entropy(held[0].hidden.flatten(0, -2)[kept], target.flatten()[kept])
+                outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != term.logits})
         return outputs, sums
+
+    def _own_sum(self, term: Term, loss: Tensor, target: Tensor) -> Tensor:
+        if term.per == "nothing":
+            return loss.reshape(())
+        count = self.count(term, target)
+        return (loss if count else loss.nan_to_num()).reshape(()) * count  # A mean over no labels is NaN.
 
     def sliced_forward(self, signature: inspect.Signature, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Around the model: in training, with labels, fill in its losses without forming the logits."""
@@ -79,6 +100,8 @@ class Criterion:
             count = torch.as_tensor(self.count(term, target) if total is None else total, device=target.device)
             # With no labels the stock gradients are zero, and dividing by the count would make them NaN.
             losses[term.output] = losses.get(term.output, 0) + term.weight * sums[term] / count.where(count > 0, 1)
+        if self.loss.router and outputs.get("aux_loss") is not None:
+            losses["loss"] = losses["loss"] + setting(self.model, self.loss.router.weight) * outputs["aux_loss"]
         outputs = type(outputs)(**{**outputs, **losses})
         as_dict = batch.get("return_dict")
         return outputs if (self.model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
@@ -88,8 +111,14 @@ class Criterion:
         head = self.model.get_submodule(self.head) if self.head else None
         return head if isinstance(head, VocabularyHead) else None
 
+    def _vocabulary(self) -> int:
+        head = self.model.get_submodule(self.head)
+        return sum(head.widths) if isinstance(head, VocabularyHead) else head.out_features
+
     def _inputs(self, batch: Batch) -> dict[str, Any]:
-        labels = {term.labels for term in self.loss.terms} | {"shift_labels"}
+        own = {term.labels for term in self.loss.terms if term.kind == "own"}
+        labels = {term.labels for term in self.loss.terms} - own | {"num_items_in_batch"}
+        labels |= set() if own else {"shift_labels"}
         inputs = {name: value for name, value in batch.items() if name not in labels} | {"return_dict": True}
         given = (inputs.get(name) for name in ("decoder_input_ids", "decoder_inputs_embeds"))
         if self.loss.decoder_inputs and all(value is None for value in given):
@@ -111,7 +140,7 @@ class Criterion:
             config.problem_type = "regression" if config.num_labels == 1 else f"{kind}_classification"
         if self._problem(term) != "single_label_classification":
             return labels
-        if labels.is_floating_point():
+        if labels.is_floating_point() and term.kind != "own":
             raise DataError(f"The batch's {term.labels!r} must be whole numbers, not {labels.dtype}.")
         if self.loss.longest and labels.shape[-1] > (longest := getattr(config, self.loss.longest)):
             raise DataError(f"The labels have {labels.shape[-1]} tokens; this model takes at most {longest}.")
@@ -119,12 +148,14 @@ class Criterion:
             names = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
             length = next(batch[name] for name in names if batch.get(name) is not None).shape[1]
             return labels.clamp(min=0).masked_fill(labels >= length, IGNORED)
+        if term.kind == "own" and term.per == "attended label" and batch.get("attention_mask") is not None:
+            labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
         if self.loss.loss_kwargs and batch.get("shift_labels") is not None:
             labels = batch["shift_labels"]
         elif term.shift:
             labels = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
         if term.kind == "tokens":
-            _check_range(term, labels, config.vocab_size)
+            _check_range(term, labels, self._vocabulary())
         return labels
 
     def _flat(self, term: Term, target: Tensor, logits: Tensor) -> Tensor:

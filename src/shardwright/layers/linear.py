@@ -18,13 +18,15 @@ class DeferringLinear(nn.Linear):
 
     state: RunState
     transposed: bool  # The weight is [in, out], as in transformers' Conv1D.
+    defers = True
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.bias)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.state.deferred is not None and self.weight.requires_grad and torch.is_grad_enabled():
-            return _deferring_product(x, self.weight, bias, self.transposed, self.state.deferred)
+        queue = self.state.deferred
+        if queue is not None and self.defers and self.weight.requires_grad and torch.is_grad_enabled():
+            return _deferring_product(x, self.weight, bias, self.transposed, queue)
         return F.linear(x, self.weight.T if self.transposed else self.weight, bias)
 
 

@@ -5,7 +5,8 @@ Each function here wraps a module's `forward`, which it takes after its own lead
 
 from __future__ import annotations
 
-import inspect
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +14,22 @@ from torch import Tensor, nn
 
 from shardwright.comm import collectives, random
 from shardwright.errors import OptionError
-from shardwright.layers.calls import Forward, hidden_input, map_hidden_output, with_hidden_input
+from shardwright.layers.calls import Forward, hidden_input, map_argument, map_hidden_output, with_hidden_input
 from shardwright.layers.state import RunState
 
 
 class Regions:
     """The regions in the layers of one stack."""
 
-    def __init__(self, state: RunState, layers: nn.Module) -> None:
-        self.state, self.layers = state, layers
+    def __init__(self, state: RunState, layers: nn.Module, tower: bool = False) -> None:
+        self.state, self.layers, self.tower = state, layers, tower
         self.length = 0  # The stack's positions in this step, which all its microbatches share.
+        self._inputs: list[tuple[Tensor, Tensor]] = []  # What has entered the open region, before and after.
+
+    @property
+    def by_position(self) -> bool:
+        """Whether these layers' hidden states are split by position."""
+        return self.state.by_position and not self.tower
 
     def note_length(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Around the first layer, on every stage."""
@@ -35,18 +42,19 @@ class Regions:
         if not state.by_position:
             return forward(*args, **kwargs)
         if first or state.every_layer:
-            own = collectives.split_positions(hidden_input(args, kwargs), group, state.lossy)
+            own = collectives.scatter_positions(hidden_input(args, kwargs), group, state.lossy)
             args, kwargs = with_hidden_input(own, args, kwargs)
         output = forward(*args, **kwargs)
         if last or state.every_layer:
-            return map_hidden_output(lambda x: collectives.join_positions(x, group, self.length, state.lossy), output)
+            return map_hidden_output(lambda x: collectives.gather_positions(x, group, self.length, state.lossy), output)
         return output
 
     def seed_layer(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Around a layer. The seed comes from the CPU's stream, which recomputation rewinds."""
         if self.layers.training:
             self.state.layer_seed = int(torch.randint(2**62, (), device="cpu"))
-        self._draw_from("start", split=self.state.by_position)
+        self._draw_from("start", split=self.by_position)
+        self._inputs.clear()
         output = forward(*args, **kwargs)
         self._draw_from("end", split=False)
         return output
@@ -55,6 +63,18 @@ class Regions:
         """Around what feeds column linears."""
         args, kwargs = with_hidden_input(self._entered(site, hidden_input(args, kwargs)), args, kwargs)
         return forward(*args, **kwargs)
+
+    def enter_narrowed(self, site: str, width: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """`enter`, for a block that reads its heads' width off its input: it sees `width` columns of it."""
+        whole = self._entered(site, hidden_input(args, kwargs))
+        narrow = whole[..., :width]
+        self._inputs.append((narrow, whole))
+        args, kwargs = with_hidden_input(narrow, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def widen(self, forward: Forward, x: Tensor, /) -> Tensor:
+        """Around such a block's column linears, which get all of it."""
+        return forward(next((whole for narrow, whole in self._inputs if narrow is x), x))
 
     def leave(self, site: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
         """Around a row linear."""
@@ -69,16 +89,35 @@ class Regions:
 
     @torch.compiler.disable
     def _entered(self, site: str, x: Tensor) -> Tensor:
+        """Projections of one tensor share one collective."""
         self._draw_from(site, split=True)
-        if self.state.by_position:
-            return collectives.fan_out_positions(x, self.state.mesh.tp, self.length, self.state.lossy)
-        return collectives.fan_out(x, self.state.mesh.tp, self.state.lossy)
+        if (entered := next((after for before, after in self._inputs if before is x), None)) is None:
+            self._inputs.append((x, entered := self.copy_in(x, self.state.lossy)))
+        return entered
 
     @torch.compiler.disable
     def _left(self, site: str, x: Tensor) -> Tensor:
-        self._draw_from(site, split=self.state.by_position)
-        reduce = collectives.sum_partials_by_position if self.state.by_position else collectives.sum_partials
-        return reduce(x, self.state.mesh.tp, self.state.lossy)
+        self._inputs.clear()
+        self._draw_from(site, split=self.by_position)
+        return self.reduce_out(x)
+
+    def copy_in(self, x: Tensor, lossy: bool) -> Tensor:
+        """All positions of `x`, for work that the ranks split. A layer may have flattened its rows and positions."""
+        group = self.state.mesh.tp
+        if not self.by_position:
+            return collectives.copy_to_region(x, group, lossy)
+        if x.ndim == 2:
+            return collectives.all_gather_positions(x[None], group, len(x) * group.size, lossy)[0]
+        return collectives.all_gather_positions(x, group, self.length, lossy)
+
+    def reduce_out(self, x: Tensor) -> Tensor:
+        """The sum of the ranks' results of that work."""
+        group, lossy = self.state.mesh.tp, self.state.lossy
+        if not self.by_position:
+            return collectives.reduce_from_region(x, group, lossy)
+        if x.ndim == 2:
+            return collectives.reduce_scatter_positions(x[None], group, lossy)[0]
+        return collectives.reduce_scatter_positions(x, group, lossy)
 
     @torch.compiler.disable
     def _draw_from(self, site: str, split: bool) -> None:
@@ -87,19 +126,12 @@ class Regions:
             random.reseed(random.mix(self.state.layer_seed, site, mesh.tp.rank if split else -1), mesh.device)
 
 
-def fan_out_memory(
-    state: RunState, signature: inspect.Signature, name: str, forward: Forward, /, *args: Any, **kwargs: Any
+def copy_memory_to_region(
+    state: RunState, names: Sequence[str], name: str, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Around a stack's model: the gradient of what its layers attend to is summed once, not in each of them."""
-    position = list(signature.parameters).index(name)
-    if len(args) > position and args[position] is not None:
-        args = (
-            *args[:position],
-            collectives.fan_out(args[position], state.mesh.tp, state.lossy),
-            *args[position + 1 :],
-        )
-    elif kwargs.get(name) is not None:
-        kwargs[name] = collectives.fan_out(kwargs[name], state.mesh.tp, state.lossy)
+    """Around a block, or once around a stack's model: sum the gradient of what is attended to."""
+    copy = partial(collectives.copy_to_region, group=state.mesh.tp, lossy=state.lossy)
+    args, kwargs = map_argument(copy, name, names, (args, kwargs))
     return forward(*args, **kwargs)
 
 

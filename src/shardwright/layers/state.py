@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardwright.comm.mesh import Mesh
 
@@ -20,6 +21,8 @@ class RunState:
         dropped: The layers that LayerDrop skips, counted over all stacks.
         deferred: Where linears queue their weight gradients, if they do.
         layer_seed: What the running layer seeds its dropout from.
+        replica_seeds: What seeds the modules that all pipeline stages run, and how often each has run.
+        filler: The running microbatch only keeps this rank in step with the others, and must not count.
     """
 
     mesh: Mesh
@@ -30,3 +33,5 @@ class RunState:
     dropped: frozenset[int] = frozenset()
     deferred: list[Callable[[], None]] | None = None
     layer_seed: int = 0
+    replica_seeds: tuple[int, Counter[str]] = field(default_factory=lambda: (0, Counter()))
+    filler: bool = False

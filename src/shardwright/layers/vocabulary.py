@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,7 +23,19 @@ def look_up_own_tokens(state: RunState, own: range, vocabulary: int, forward: Fo
     # An id outside the vocabulary is left as it is, so that the lookup refuses it on every rank.
     elsewhere = (ids >= 0) & (ids < vocabulary) & ((ids < own.start) | (ids >= own.stop))
     rows = forward((ids - own.start).masked_fill(elsewhere, 0)).masked_fill(elsewhere[..., None], 0)
-    return collectives.sum_partials(rows, state.mesh.tp, state.lossy)
+    return collectives.reduce_from_region(rows, state.mesh.tp, state.lossy)
+
+
+class Held:
+    """The head's input, and what the model was given in place of logits."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden, self.marker = hidden, hidden.float()  # So that a model's own cast to fp32 changes nothing.
+        self._version = self.marker._version
+
+    def is_unchanged(self, logits: Tensor) -> bool:
+        """Whether the model has returned the marker, and not written to it."""
+        return logits is self.marker and logits._version == self._version
 
 
 class VocabularyHead(nn.Linear):
@@ -30,18 +45,26 @@ class VocabularyHead(nn.Linear):
     widths: tuple[int, ...]  # Each rank's tokens; a single entry if the vocabulary is not split.
     multiple: int
     sliced: bool
-    holding: bool
-    held: Tensor | None
+    held: list[Held] | None
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[list[Held]]:
+        """Form no logits inside. Gives what each call was passed."""
+        self.held = []
+        try:
+            yield self.held
+        finally:
+            self.held = None
 
     def forward(self, hidden: Tensor) -> Tensor:
         split, group = len(self.widths) > 1, self.state.mesh.tp
         if split:
-            hidden = collectives.fan_out(hidden, group, self.state.lossy)
-        if self.holding:
-            self.held = hidden
-            return hidden
+            hidden = collectives.copy_to_region(hidden, group, self.state.lossy)
+        if self.held is not None:
+            self.held.append(Held(hidden))
+            return self.held[-1].marker
         logits = F.linear(hidden, self.weight, self.bias)
-        return collectives.join_columns(logits, group, self.widths) if split else logits
+        return collectives.gather_columns(logits, group, self.widths) if split else logits
 
     @torch.compiler.disable
     def cross_entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
@@ -51,6 +74,6 @@ class VocabularyHead(nn.Linear):
             rows=max(_SLICE.get(hidden.device.type, _SLICE["cpu"]) // max(self.widths), 1) if self.sliced else None,
             multiple=self.multiple,
             first_token=sum(self.widths[: group.rank]) if split else 0,
-            stack_ranks=group.stack if split else None,
+            stack_ranks=group.all_gather if split else None,
         )
         return sliced_cross_entropy(hidden, self.weight, self.bias, labels, slicing)

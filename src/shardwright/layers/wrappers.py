@@ -1,14 +1,23 @@
-"""What can be put around a whole layer: recomputation, LayerDrop, and a holder for its parameters."""
+"""What can be put around a whole layer: recomputation, LayerDrop and seeds."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwright.layers.calls import Forward, hidden_input, map_hidden_output, without_cache
+from shardwright.comm import random
+from shardwright.layers.calls import (
+    Forward,
+    argument,
+    hidden_input,
+    map_hidden_output,
+    with_hidden_input,
+    without_cache,
+)
 from shardwright.layers.state import RunState
 
 
@@ -28,21 +37,36 @@ def drop_layer(state: RunState, index: int, stand_in: Forward, forward: Forward,
     return map_hidden_output(lambda _: hidden_input(args, kwargs), stand_in(*args, **kwargs))
 
 
-class Holder(nn.Module):
-    """Stands outside the model and owns some of its modules, for FSDP to wrap.
+def drop_handing_on(
+    state: RunState, index: int, names: Sequence[str], name: str, forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`drop_layer` for a layer that returns its argument `name` second. One that has to make it runs."""
+    handed = argument(name, names, (args, kwargs))
+    if index not in state.dropped or handed is None:
+        return forward(*args, **kwargs)
+    return hidden_input(args, kwargs), handed
 
-    FSDP changes the class of what it wraps and hooks every call. Through a holder the model's modules stay as they
-    are, and a layer that the running stage passes over is not gathered.
-    """
 
-    def __init__(self, *modules: nn.Module) -> None:
-        super().__init__()
-        self.held = nn.ModuleList(modules)
-        self.gathered = False  # The caller has gathered the parameters, and FSDP is to stay out.
+def without_own_layerdrop(owner: Any, name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Around a stack's model, whose own draws would differ between ranks and would skip the stand-ins too."""
+    chance = getattr(owner, name)
+    setattr(owner, name, 0.0)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        setattr(owner, name, chance)
 
-    def forward(self, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
 
-    def run(self, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` with the held parameters whole."""
-        return function(*args, **kwargs) if self.gathered else self(function, *args, **kwargs)
+def same_on_all_stages(state: RunState, path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Around a module that every pipeline stage runs: all draw the same dropout masks."""
+    seed, calls = state.replica_seeds
+    calls[path] += 1
+    with random.seeded(random.mix(seed, path, calls[path]), state.mesh.device):
+        return forward(*args, **kwargs)
+
+
+def always_differentiated(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Around the first layer: every rank's backward pass reaches it, also where no tower ran for this rank's rows."""
+    if torch.is_grad_enabled() and not (hidden := hidden_input(args, kwargs)).requires_grad:
+        args, kwargs = with_hidden_input(hidden + hidden.new_zeros((), requires_grad=True), args, kwargs)
+    return forward(*args, **kwargs)

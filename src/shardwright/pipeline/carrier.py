@@ -18,62 +18,70 @@ from shardwright.comm import fp8
 
 
 @dataclass(frozen=True)
-class Cargo:
-    """The shapes of one microbatch's tensors, in a carrier of `length`."""
+class P2PBuffer:
+    """One microbatch's tensors, which are like `blanks`, in a carrier of `length`. Only floats are ever rounded."""
 
-    shapes: Sequence[torch.Size]
+    blanks: Sequence[Tensor]
     length: int
     lossy: bool
 
     def write(self, tensors: Sequence[Tensor | None], kind: torch.dtype, device: torch.device) -> Tensor:
         """A carrier with `tensors`, and zeros for None."""
         carrier = torch.zeros(self.length, device=device)
-        for part, tensor in zip(self._parts(carrier), tensors, strict=True):
+        for part, blank, tensor in zip(self._parts(carrier), self.blanks, tensors, strict=True):
             if tensor is not None:
-                part.copy_(fp8.encode(tensor.flatten(), kind).view(torch.float32) if self.lossy else tensor.flatten())
+                coded = self.lossy and blank.is_floating_point()
+                part.copy_(fp8.encode(tensor.flatten(), kind).view(torch.float32) if coded else tensor.flatten())
         return carrier
 
     def read(self, carrier: Tensor, kind: torch.dtype) -> list[Tensor]:
         """Copies of the tensors in `carrier`."""
         return [
-            (fp8.decode(part.view(torch.uint8), kind, shape.numel()) if self.lossy else part).view(shape).clone()
-            for part, shape in zip(self._parts(carrier), self.shapes, strict=True)
+            (
+                fp8.decode(part.view(torch.uint8), kind, blank.numel())
+                if self.lossy and blank.is_floating_point()
+                else part
+            )
+            .view(blank.shape)
+            .to(part.dtype if blank.is_floating_point() else blank.dtype, copy=True)
+            for part, blank in zip(self._parts(carrier), self.blanks, strict=True)
         ]
 
     def _parts(self, carrier: Tensor) -> Sequence[Tensor]:
-        lengths = part_lengths(self.shapes, self.lossy)
+        lengths = part_lengths(self.blanks, self.lossy)
         return carrier[: sum(lengths)].split(lengths)
 
 
-def part_lengths(shapes: Sequence[torch.Size], lossy: bool) -> list[int]:
+def part_lengths(blanks: Sequence[Tensor], lossy: bool) -> list[int]:
     """The elements of a carrier that each tensor takes."""
-    return [fp8.encoded_bytes(shape.numel()) // 4 if lossy else shape.numel() for shape in shapes]
+    return [fp8.encoded_bytes(b.numel()) // 4 if lossy and b.is_floating_point() else b.numel() for b in blanks]
 
 
 class Pack(torch.autograd.Function):
-    """`(cargo, anchor, *tensors)` to a carrier. It depends on `anchor`, so even a frozen stage has a backward pass."""
+    """`(buffer, anchor, *tensors)` to a carrier. It depends on `anchor`, so even a frozen stage has a backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, cargo: Cargo, anchor: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.cargo = cargo
-        return cargo.write(tensors, fp8.FORWARD, anchor.device)
+    def forward(ctx: Any, buffer: P2PBuffer, anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.buffer = buffer
+        return buffer.write(tensors, fp8.FORWARD, anchor.device)
 
     @staticmethod
     def backward(ctx: Any, carrier: Tensor) -> tuple[Tensor | None, ...]:
-        return None, carrier.new_zeros(()), *ctx.cargo.read(carrier, fp8.BACKWARD)
+        gradients = [each if each.is_floating_point() else None for each in ctx.buffer.read(carrier, fp8.BACKWARD)]
+        return None, carrier.new_zeros(()), *gradients
 
 
 class Unpack(torch.autograd.Function):
-    """`(cargo, carrier, trained)` to a zero anchor and the tensors. Only those marked `trained` ask for a gradient."""
+    """`(buffer, carrier, trained)` to a zero anchor and the tensors. Only those marked `trained` ask for a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, cargo: Cargo, carrier: Tensor, trained: Sequence[bool]) -> tuple[Tensor, ...]:
-        ctx.cargo, ctx.device = cargo, carrier.device
+    def forward(ctx: Any, buffer: P2PBuffer, carrier: Tensor, trained: Sequence[bool]) -> tuple[Tensor, ...]:
+        ctx.buffer, ctx.device = buffer, carrier.device
         ctx.set_materialize_grads(False)
-        tensors = cargo.read(carrier, fp8.FORWARD)
+        tensors = buffer.read(carrier, fp8.FORWARD)
         ctx.mark_non_differentiable(*(tensor for tensor, wanted in zip(tensors, trained, strict=True) if not wanted))
         return carrier.new_zeros(()), *tensors
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, ctx.cargo.write(gradients, fp8.BACKWARD, ctx.device), None
+        return None, ctx.buffer.write(gradients, fp8.BACKWARD, ctx.device), None

@@ -49,17 +49,17 @@ class Relay:
 
     def _send(self, output: Any) -> Any:
         group = self._state.mesh.pp
-        group.share_object(
+        group.broadcast_object(
             map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), output), group.rank
         )
         for tensor in tensors_in(output):
-            group.share(tensor.detach().contiguous(), group.rank)
+            group.broadcast(tensor.detach().contiguous(), group.rank)
         return output
 
     def _receive(self, source: int) -> Any:
         group, device = self._state.mesh.pp, self._state.mesh.device
-        shapes = group.share_object(None, source)
-        return map_tensors(lambda like: group.share(torch.empty_like(like, device=device), source), shapes)
+        shapes = group.broadcast_object(None, source)
+        return map_tensors(lambda like: group.broadcast(torch.empty_like(like, device=device), source), shapes)
 
 
 def _count_positions(call: Call, layer: int) -> None:

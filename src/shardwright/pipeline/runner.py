@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from torch.distributed import pipelining
 
 from shardwright.errors import PolicyError, ShardwrightError
 from shardwright.layers.state import RunState
-from shardwright.pipeline.carrier import Cargo, Pack, Unpack, part_lengths
-from shardwright.pipeline.ghosts import Ghosts
+from shardwright.pipeline.carrier import P2PBuffer, Pack, Unpack, part_lengths
 from shardwright.pipeline.router import Router
 from shardwright.pipeline.stage import Key, Record, ShapeRoute, StageRoute, crossing
+from shardwright.pipeline.stubs import MetaStubs
 from shardwright.rewrite.anatomy import ancestors
 from shardwright.rewrite.design import Design
 from shardwright.trees import tensors_in, with_tensors
@@ -29,12 +29,12 @@ class Work:
     """One step.
 
     Attributes:
-        rows: The rows in each microbatch.
+        shapes: For each microbatch, something that is equal for those whose tensors have the same shapes.
         loss: Runs the whole model on a microbatch, and returns what to differentiate.
         around: Calls `function` as `around(microbatch, stage, function)`, with parameters, precision and seeds set.
     """
 
-    rows: Sequence[int]
+    shapes: Sequence[Hashable]
     loss: Callable[[int], Tensor]
     around: Callable[[int, int, Callable[[], Tensor]], Tensor]
 
@@ -68,17 +68,22 @@ class _PipelineStage(pipelining.PipelineStage):
 class Pipeline:
     """This rank's stages."""
 
-    def __init__(self, model: nn.Module, design: Design, state: RunState, router: Router, ghosts: Ghosts) -> None:
-        self._model, self._design, self._state, self._router, self._ghosts = model, design, state, router, ghosts
+    def __init__(self, model: nn.Module, design: Design, state: RunState, router: Router, stubs: MetaStubs) -> None:
+        self._model, self._design, self._state, self._router, self._stubs = model, design, state, router, stubs
         self._own = [stage for stage, rank in enumerate(design.stages.ranks) if rank == state.mesh.pp.rank]
         self._last = len(design.stages.layers) - 1
         # The layer by which each parameter has come into play, or None for one that only the task head uses.
         starts = {path: index for index, path in enumerate(design.anatomy.layers)}
         for stack in design.anatomy.stacks:
             starts |= dict.fromkeys(stack.stem, stack.indices[0]) | dict.fromkeys(stack.tail, stack.indices[-1])
+        # What has no stage may run before any layer.
+        starts |= dict.fromkeys(design.stages.replicated, 0)
+        above = {path for stack in design.anatomy.stacks for path in ancestors(stack.path)}
+        starts |= {path: 0 for p in design.placements for path in p.paths if ancestors(path)[0] in above}
         self._first_use = {
             p.name: min(
-                (starts[above] for path in p.paths for above in ancestors(path) if above in starts), default=None
+                (starts[at] for path in p.paths for at in (path, *ancestors(path)) if at in starts),
+                default=None,
             )
             for p in design.placements
         }
@@ -86,7 +91,7 @@ class Pipeline:
     def train(self, work: Work) -> None:
         """Run forward and backward. The schedule is built anew, as shapes may change at every step."""
         cuts, mesh, schedule = self._cuts(work), self._state.mesh, self._design.layout.schedule
-        count = len(work.rows)
+        count = len(work.shapes)
         self._state.deferred = [] if schedule == "zbv" else None
 
         def like(stage: int, loss: bool = False) -> Tensor:
@@ -122,7 +127,7 @@ class Pipeline:
         """Run forward only. torch's zero-bubble schedule cannot, so each microbatch is handed along in turn."""
         cuts, mesh, ranks = self._cuts(work), self._state.mesh, self._design.stages.ranks
         carrier = torch.zeros(1, device=mesh.device)
-        for microbatch in range(len(work.rows)):
+        for microbatch in range(len(work.shapes)):
             for stage in self._own:
                 if stage > 0 and stage - 1 not in self._own:
                     carrier = torch.empty(cuts[stage].length, device=mesh.device)
@@ -131,13 +136,20 @@ class Pipeline:
                 if stage < self._last and stage + 1 not in self._own:
                     dist.send(carrier, group=mesh.pp.process_group, group_dst=ranks[stage + 1])
 
+    def rehearse(self, work: Work) -> Tensor:
+        """The first microbatch's loss, with every stage run here in turn."""
+        cuts, carrier = self._cuts(work), torch.zeros(1, device=self._state.mesh.device)
+        for stage in range(self._last + 1):
+            carrier = self._run_stage(work, cuts, stage, 0, carrier)
+        return carrier
+
     def _cuts(self, work: Work) -> dict[int, _Cut]:
         """What enters each stage but the first."""
-        records: dict[int, Record] = {}
-        for rows in set(work.rows):
-            route = ShapeRoute(self._design, self._state, self._ghosts)
+        records: dict[Hashable, Record] = {}
+        for shape in dict.fromkeys(work.shapes):
+            route = ShapeRoute(self._design, self._state, self._stubs)
             with torch.no_grad(), self._router.along(route):
-                records[rows] = route.run(partial(work.loss, work.rows.index(rows)))
+                records[shape] = route.run(partial(work.loss, work.shapes.index(shape)))
         uses = self._first_use.items()
         first_trained = min(
             (layer for name, layer in uses if layer is not None and self._model.get_parameter(name).requires_grad),
@@ -146,15 +158,15 @@ class Pipeline:
         cuts = {}
         for stage, layers in list(enumerate(self._design.stages.layers))[1:]:
             keys = crossing(self._design, layers.start, self._state.every_layer)
-            shapes = [[records[rows][key] for key in keys] for rows in work.rows]
+            shapes = [[records[shape][key] for key in keys] for shape in work.shapes]
             ends = [self._design.anatomy.stack_of(at).indices[-1] if kind == "result" else at for kind, at in keys]
-            length = max(sum(part_lengths(_shapes(each), self._state.lossy)) for each in shapes)
+            length = max(sum(part_lengths(tensors_in(each), self._state.lossy)) for each in shapes)
             cuts[stage] = _Cut(keys, shapes, [end >= first_trained for end in ends], length)
         return cuts
 
     def _run_stage(self, work: Work, cuts: dict[int, _Cut], stage: int, microbatch: int, carrier: Tensor) -> Tensor:
-        def cargo(cut: _Cut) -> Cargo:
-            return Cargo(_shapes(cut.shapes[microbatch]), cut.length, self._state.lossy)
+        def buffer(cut: _Cut) -> P2PBuffer:
+            return P2PBuffer(tensors_in(cut.shapes[microbatch]), cut.length, self._state.lossy)
 
         def run() -> Tensor:
             received: Record = {}
@@ -162,18 +174,18 @@ class Pipeline:
             if stage > 0:
                 cut, shapes = cuts[stage], cuts[stage].shapes[microbatch]
                 trained = [wanted for wanted, value in zip(cut.trained, shapes, strict=True) for _ in tensors_in(value)]
-                anchor, *tensors = Unpack.apply(cargo(cut), carrier, trained)
+                anchor, *tensors = Unpack.apply(buffer(cut), carrier, trained)
                 received = dict(zip(cut.keys, with_tensors(shapes, tensors), strict=True))
-            route = StageRoute(self._design, self._state, self._ghosts, stage, received)
+            route = StageRoute(self._design, self._state, self._stubs, stage, received)
             with self._router.along(route):
                 loss = route.run(partial(work.loss, microbatch))
             if loss is not None:
                 return loss.float() + anchor
-            sent, expected = tensors_in([route.record[key] for key in cuts[stage + 1].keys]), cargo(cuts[stage + 1])
-            if _shapes(sent) != expected.shapes:
+            sent, expected = tensors_in([route.record[key] for key in cuts[stage + 1].keys]), buffer(cuts[stage + 1])
+            if _shapes(sent) != _shapes(expected.blanks):
                 raise PolicyError(
-                    f"Stage {stage} returns shapes {_shapes(sent)}, not {expected.shapes}. A pipeline needs all "
-                    "layers of a stack to return the same shapes."
+                    f"Stage {stage} returns shapes {_shapes(sent)}, not {_shapes(expected.blanks)}. A pipeline needs "
+                    "the layers of a stack that are built alike to return the same shapes."
                 )
             return Pack.apply(expected, anchor, *sent)
 

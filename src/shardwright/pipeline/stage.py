@@ -13,7 +13,7 @@ from shardwright.comm.collectives import own_positions
 from shardwright.errors import PolicyError
 from shardwright.layers.calls import Call, Forward, hidden_input, map_hidden_output
 from shardwright.layers.state import RunState
-from shardwright.pipeline.ghosts import Ghosts
+from shardwright.pipeline.stubs import MetaStubs
 from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design
 
@@ -43,8 +43,8 @@ def crossing(design: Design, cut: int, every_layer: bool) -> list[Key]:
 class StageRoute:
     """One stage on one microbatch. Earlier layers return what was received, so the model's own loop passes it on."""
 
-    def __init__(self, design: Design, state: RunState, ghosts: Ghosts, stage: int, received: Record) -> None:
-        self._design, self._every_layer, self._ghosts = design, state.every_layer, ghosts
+    def __init__(self, design: Design, state: RunState, stubs: MetaStubs, stage: int, received: Record) -> None:
+        self._design, self._every_layer, self._stubs = design, state.every_layer, stubs
         self._stage, self._layers = stage, design.stages.layers[stage]
         self._live = stage == 0  # Whether real values are flowing, rather than stand-ins' blanks.
         self._ran = 0
@@ -66,7 +66,7 @@ class StageRoute:
 
     def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> Any:
         if not self._live:
-            return self._ghosts.unit(path, *call[0], **call[1])
+            return self._stubs.unit(path, *call[0], **call[1])
         if self._stage not in stages:
             raise PolicyError(
                 f"{path} is placed on stage {min(stages)} but is needed on stage {self._stage}. Name it in the stem "
@@ -101,7 +101,7 @@ class StageRoute:
             self._put_back_ends(stack, outputs)
         if stop == self._layers.start:
             self._live = True
-        if stop > self._layers.start:
+        if self._layers.start < stop < len(self._design.anatomy.layers):
             self.record["result", first] = outputs[0]
         if stop == self._layers.stop < len(self._design.anatomy.layers):
             raise _Finished
@@ -120,8 +120,9 @@ class StageRoute:
 class ShapeRoute:
     """Runs nothing but stand-ins, and fills `record` with blanks shaped like all that any stage could pass on."""
 
-    def __init__(self, design: Design, state: RunState, ghosts: Ghosts) -> None:
-        self._design, self._state, self._ghosts = design, state, ghosts
+    def __init__(self, design: Design, state: RunState, stubs: MetaStubs) -> None:
+        self._design, self._state, self._stubs = design, state, stubs
+        self._whole: dict[int, Any] = {}  # What the first layer of each kind returns.
         self.record: Record = {}
 
     def run(self, forward: Callable[[], Tensor]) -> Record:
@@ -133,19 +134,22 @@ class ShapeRoute:
         raise PolicyError(f"The model did not run {self._design.anatomy.stacks[-1].path}, which a pipeline needs.")
 
     def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> Any:
-        return self._ghosts.unit(path, *call[0], **call[1])
+        return self._stubs.unit(path, *call[0], **call[1])
 
     def layer(self, index: int, forward: Forward, call: Call) -> Any:
         stack, state = self._design.anatomy.stack_of(index), self._state
+        kind = stack.kinds[index - stack.indices.start]
         if index == stack.indices.start:
-            self._whole = passed = self._ghosts.layer(stack.layer_path(index), *call[0], **call[1])
+            self.record["input", index] = hidden_input(*call)
+        if index == kind:
+            self._whole[kind] = passed = self._stubs.layer(stack.layer_path(index), *call[0], **call[1])
             if state.by_position and not state.every_layer:
                 passed = map_hidden_output(partial(own_positions, group=state.mesh.tp), passed)
-            self.record["input", index] = hidden_input(*call)
-            self.record.update({("layer", each): passed for each in stack.indices})
-            if stack is self._design.anatomy.stacks[-1]:
-                raise _Finished
-        return self._whole
+            alike = [each for each, other in zip(stack.indices, stack.kinds, strict=True) if other == kind]
+            self.record.update({("layer", each): passed for each in alike})
+        if stack is self._design.anatomy.stacks[-1] and index == max(stack.kinds):
+            raise _Finished
+        return self._whole[kind]
 
     def stack(self, stack: Layers, forward: Forward, call: Call) -> Any:
         outputs = forward(*call[0], **call[1])

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -12,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import PolicyError
-from shardwright.policy import Attention, Loss, Mlp, Policy, RmsNorm, Stack
+from shardwright.policy import Attention, Experts, Loss, Mlp, Policy, RmsNorm, Stack
 from shardwright.rewrite.rules import matching_class
 
 
@@ -29,7 +32,10 @@ class Projection:
 
 @dataclass(frozen=True)
 class Block:
-    """An attention block or an MLP. `parent` holds its column projections."""
+    """An attention block or an MLP. `parent` holds its column projections.
+
+    `units` counts its query heads and its key/value heads, or twice its hidden units.
+    """
 
     role: Attention | Mlp
     path: str
@@ -37,11 +43,26 @@ class Block:
     columns: tuple[Projection, ...]
     row: Projection
     layer: int
+    units: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The `count` experts at `path`. With an adapter around them, the module itself is at `base`."""
+
+    role: Experts
+    path: str
+    base: str
+    layer: int
+    count: int
 
 
 @dataclass(frozen=True)
 class Layers:
-    """A stack. `home` is the transformers model that runs it, and `indices` count over all stacks."""
+    """A stack. `home` is the transformers model that runs it, and `indices` count over all stacks.
+
+    `kinds` has, for each layer, the index of the first that is built like it.
+    """
 
     role: Stack
     path: str
@@ -50,6 +71,7 @@ class Layers:
     stem: tuple[str, ...]
     tail: tuple[str, ...]
     positions: int
+    kinds: tuple[int, ...]
 
     def layer_path(self, index: int) -> str:
         """The path of one of its layers."""
@@ -58,10 +80,14 @@ class Layers:
 
 @dataclass(frozen=True)
 class Anatomy:
-    """Where everything that a policy names is."""
+    """Where everything that a policy names is. The towers' layers are counted after those of the other stacks."""
 
     stacks: tuple[Layers, ...]
+    towers: tuple[Layers, ...]
     blocks: tuple[Block, ...]
+    mixtures: tuple[Mixture, ...]
+    routers: tuple[str, ...]
+    replicated: tuple[str, ...]
     embeddings: tuple[str, ...]
     head: str | None
     norms: tuple[tuple[str, RmsNorm], ...]
@@ -69,12 +95,12 @@ class Anatomy:
 
     @property
     def layers(self) -> list[str]:
-        """The paths of all layers, in the order that they run."""
+        """The paths of all layers but the towers', in the order that they run."""
         return [stack.layer_path(index) for stack in self.stacks for index in stack.indices]
 
     def stack_of(self, index: int) -> Layers:
         """The stack that a layer is in."""
-        return next(stack for stack in self.stacks if index in stack.indices)
+        return next(stack for stack in (*self.stacks, *self.towers) if index in stack.indices)
 
 
 def join(*parts: str) -> str:
@@ -88,11 +114,27 @@ def ancestors(path: str) -> list[str]:
     return [".".join(parts[:count]) for count in reversed(range(len(parts)))]
 
 
+def is_within(path: str, above: str) -> bool:
+    """Whether `path` is `above`, or something in it."""
+    return not above or f"{path}.".startswith(f"{above}.")
+
+
+def without_numbers(path: str) -> str:
+    """`path` with a `*` for each index in a list."""
+    return ".".join("*" if part.isdigit() else part for part in path.split("."))
+
+
+def build_of(module: nn.Module) -> Hashable:
+    """What modules that are built alike have in common: their classes and shapes."""
+    shapes = tuple((name, parameter.shape) for name, parameter in module.named_parameters())
+    return tuple(map(type, module.modules())), shapes
+
+
 def find_anatomy(model: Any, policy: Policy) -> Anatomy:
     """Match `policy` against `model`, and refuse what does not fit."""
     finder = _Finder(model)
     stacks: list[Layers] = []
-    for stack in policy.stacks:
+    for stack in sorted(policy.stacks, key=lambda stack: stack.tower):
         for path in finder.matches(stack.path, nn.ModuleList):
             stacks.append(finder.layers(stack, path, stacks[-1].indices.stop if stacks else 0))
     if policy.stacks and not stacks:
@@ -105,6 +147,12 @@ def find_anatomy(model: Any, policy: Policy) -> Anatomy:
         if not paths and not role.optional:
             raise finder.misfit(f"it has no module at {role.path}, the policy's {type(role).__name__}")
         blocks += [finder.block(role, path, layers) for path in paths]
+    mixtures = []
+    for experts in policy.experts:
+        paths = finder.matches(experts.path)
+        if not paths and not experts.optional:
+            raise finder.misfit(f"it has no module at {experts.path}, the policy's Experts")
+        mixtures += [finder.mixture(experts, path, layers) for path in paths]
     vocabulary = policy.vocabulary
     embeddings = [path for pattern in vocabulary.embedding for path in finder.matches(pattern)] if vocabulary else []
     heads = finder.matches(vocabulary.head) if vocabulary and vocabulary.head else []
@@ -119,7 +167,26 @@ def find_anatomy(model: Any, policy: Policy) -> Anatomy:
     loss = next((loss for loss in reversed(policy.losses) if _runs_as(model, loss.owner)), None)
     if loss and not heads and any(term.kind == "tokens" for term in loss.terms):
         raise finder.misfit(f"its loss needs the vocabulary's head, but it has no {vocabulary and vocabulary.head}")
-    return Anatomy(tuple(stacks), tuple(blocks), tuple(embeddings), next(iter(heads), None), tuple(norms), loss)
+    routers = finder.matches(loss.router.path) if loss and loss.router else []
+    if loss and loss.router and not routers:
+        raise finder.misfit(f"it has no router at {loss.router.path}")
+    return Anatomy(
+        stacks=tuple(stack for stack in stacks if not stack.role.tower),
+        towers=tuple(stack for stack in stacks if stack.role.tower),
+        blocks=tuple(blocks),
+        mixtures=tuple(mixtures),
+        routers=tuple(routers),
+        replicated=tuple(path for pattern in policy.replicated for path in finder.matches(pattern)),
+        embeddings=tuple(embeddings),
+        head=next(iter(heads), None),
+        norms=tuple(norms),
+        loss=loss,
+    )
+
+
+def find_block(model: Any, role: Attention | Mlp, path: str) -> Block:
+    """One block, outside any stack."""
+    return _Finder(model, path).block(role, path, {path: 0})
 
 
 def _runs_as(module: nn.Module, owner: type | str) -> bool:
@@ -133,14 +200,22 @@ def _runs_as(module: nn.Module, owner: type | str) -> bool:
 
 
 class _Finder:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, within: str = "") -> None:
         self.model = model
-        self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+        self.modules: dict[str, Any] = dict(model.get_submodule(within).named_modules(None, within, False))
+        self._by_depth: dict[int, list[list[str]]] = defaultdict(list)
+        for path in self.modules:
+            self._by_depth[path.count(".") + 1].append(path.split("."))
 
     def misfit(self, reason: str) -> PolicyError:
         return PolicyError(f"The policy does not fit {type(self.model).__name__}: {reason}.")
 
     def matches(self, pattern: str, kind: type = nn.Module) -> list[str]:
+        if pattern.startswith("^"):
+            wanted = pattern[1:].split(".")
+            alike = (parts for parts in self._by_depth[len(wanted)] if all(map(fnmatchcase, parts, wanted)))
+            paths = map(".".join, alike) if "*" in pattern else [pattern[1:]]
+            return [path for path in paths if isinstance(self.modules.get(path), kind)]
         wanted = pattern.split(".")
         return [
             path
@@ -151,13 +226,15 @@ class _Finder:
         ]
 
     def attribute(self, path: str, name: str) -> Any:
-        if not hasattr(self.modules[path], name):
-            raise self.misfit(f"{path or 'it'} has no attribute {name!r}")
-        return getattr(self.modules[path], name)
+        try:
+            return attrgetter(name)(self.modules[path])
+        except AttributeError:
+            raise self.misfit(f"{path or 'it'} has no attribute {name!r}") from None
 
     def layers(self, role: Stack, path: str, first: int) -> Layers:
         def nearest(name: str) -> str:
-            found = next((join(above, name) for above in ancestors(path) if join(above, name) in self.modules), None)
+            places = [name[1:]] if name.startswith("^") else [join(above, name) for above in ancestors(path)]
+            found = next((place for place in places if place in self.modules), None)
             if found is None:
                 raise self.misfit(f"it has no module {name!r} beside or above {path}")
             return found
@@ -167,7 +244,7 @@ class _Finder:
             raise self.misfit(f"{path} is empty, or has one layer in it several times")
         home = next(above for above in ancestors(path) if isinstance(self.modules[above], PreTrainedModel))
         # Under tp, the gradient of what the stack attends to is summed at this argument.
-        if role.reads and role.memory not in inspect.signature(self.modules[home].forward).parameters:
+        if role.reads and role.memory and role.memory not in inspect.signature(self.modules[home].forward).parameters:
             raise self.misfit(f"{home or 'it'} takes no argument {role.memory!r}, the `memory` of the stack {path}")
         if role.layerdrop:
             self.attribute(home, role.layerdrop)
@@ -177,14 +254,19 @@ class _Finder:
         if positions is None:
             raise self.misfit(f"its config has no {role.positions!r}")
         stem, tail = tuple(map(nearest, role.stem)), tuple(map(nearest, role.tail))
-        return Layers(role, path, home, range(first, first + len(layers)), stem, tail, positions)
+        builds = list(map(build_of, layers))
+        kinds = tuple(first + builds.index(build) for build in builds)
+        return Layers(role, path, home, range(first, first + len(layers)), stem, tail, positions, kinds)
+
+    def unadapted(self, path: str) -> str:
+        while join(path, "base_layer") in self.modules:
+            path = join(path, "base_layer")
+        return path
 
     def projection(self, path: str) -> Projection:
         if path not in self.modules:
             raise self.misfit(f"it has no module {path}")
-        base = path
-        while join(base, "base_layer") in self.modules:
-            base = join(base, "base_layer")
+        base = self.unadapted(path)
         weight = getattr(self.modules[base], "weight", None)
         if weight is None or weight.ndim != 2:
             raise self.misfit(f"{path} is a {type(self.modules[base]).__name__}, not a linear")
@@ -192,22 +274,44 @@ class _Finder:
         inputs, outputs = weight.shape if transposed else reversed(weight.shape)
         return Projection(path, base, inputs, outputs, transposed)
 
-    def block(self, role: Attention | Mlp, path: str, layers: dict[str, int]) -> Block:
+    def layer_of(self, path: str, layers: dict[str, int]) -> int:
         layer = next((layers[above] for above in (path, *ancestors(path)) if above in layers), None)
         if layer is None:
             raise self.misfit(f"{path} is in none of the policy's stacks")
+        return layer
+
+    def mixture(self, role: Experts, path: str, layers: dict[str, int]) -> Mixture:
+        base = self.unadapted(path)
+        count = self.attribute(base, role.count)
+        for name, parameter in self.modules[base].named_parameters():
+            if parameter.shape[:1] != (count,):
+                raise self.misfit(f"{join(base, name)} does not have an entry for each of {count} experts")
+        return Mixture(role, path, base, self.layer_of(path, layers), count)
+
+    def block(self, role: Attention | Mlp, path: str, layers: dict[str, int]) -> Block:
+        layer = self.layer_of(path, layers)
         if isinstance(role, Attention):
-            names, out = list(role.qkv), role.out
+            names, out = [*role.qkv, *role.gates], role.out
         else:
             names, out = [name for name in role.up if join(path, name) in self.modules] or list(role.up), role.down
         columns, row = tuple(self.projection(join(path, name)) for name in names), self.projection(join(path, out))
         parent = ancestors(columns[0].path)[0]
-        block = Block(role, path, parent, columns, row, layer)
         if isinstance(role, Attention):
-            size = self.attribute(parent, role.head_size)
-            keys, odd = divmod(sum(column.outputs for column in columns) - row.inputs, 2 * size)
-            if len(columns) > 3 or odd or keys < 1 or row.inputs % (keys * size):
-                raise self.misfit(f"the projections of {path} are not queries, keys and values in heads of {size}")
-        elif any(column.outputs != row.inputs for column in columns):
+            return Block(role, path, parent, columns, row, layer, self.heads(role, path, parent, columns, row))
+        if any(column.outputs % row.inputs if role.packed else column.outputs != row.inputs for column in columns):
             raise self.misfit(f"the projections into {path} are not as wide as the input of {row.path}")
-        return block
+        return Block(role, path, parent, columns, row, layer, (row.inputs, row.inputs))
+
+    def heads(
+        self, role: Attention, path: str, parent: str, columns: tuple[Projection, ...], row: Projection
+    ) -> tuple[int, int]:
+        if role.heads:
+            queries, keys = role.heads
+            if len(role.qkv) > 3 or queries % keys or row.inputs % queries:
+                raise self.misfit(f"the projections of {path} are not those of {queries} heads that share {keys} keys")
+            return queries, keys
+        size = self.attribute(parent, role.head_size)
+        keys, odd = divmod(sum(column.outputs for column in columns[: len(role.qkv)]) - row.inputs, 2 * size)
+        if len(role.qkv) > 3 or odd or keys < 1 or row.inputs % (keys * size):
+            raise self.misfit(f"the projections of {path} are not queries, keys and values in heads of {size}")
+        return row.inputs // size, keys

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from shardwright.comm.axes import Axes, axes_of
 from shardwright.config import Layout, Options, microbatch_count, world_size
 from shardwright.errors import OptionError, PolicyError
+from shardwright.layers.batch_norm import couples_rows
 from shardwright.policy import Policy
 from shardwright.rewrite.anatomy import Anatomy, ancestors, find_anatomy
 from shardwright.rewrite.editor import parameter_paths
 from shardwright.rewrite.partition import Stages, find_stages
-from shardwright.rewrite.placement import Placement
+from shardwright.rewrite.placement import Placement, Shard, Split
 from shardwright.rewrite.splits import Splits, find_splits, widest_tp
 
 
@@ -42,15 +44,26 @@ def make_design(model: Any, policy: Policy, layout: Layout, options: Options, pr
         stages = find_stages(model, anatomy, layout)
     except OptionError as error:
         count = processes or world_size(layout)
-        fitting = "; ".join(_fitting_layouts(count, widest_tp(model, anatomy), len(anatomy.layers)))
+        fitting = "; ".join(_fitting_layouts(count, widest_tp(anatomy), len(anatomy.layers)))
         raise OptionError(f"{error} Layouts that fit this model on {count} process(es): {fitting}.") from None
     wanted = microbatch_count(layout)
+    refuse_coupled_rows(model, layout, wanted)
     if (usable := usable_microbatches(layout, wanted)) != wanted:
         raise OptionError(
             f"The interleaved schedule cannot run microbatches={wanted} on pp={layout.pp}. Use {usable}, or any "
             f"multiple of {layout.pp}."
         )
     return Design(layout, options, anatomy, splits, stages, _place(model, anatomy, splits, stages, layout))
+
+
+def refuse_coupled_rows(model: Any, layout: Layout, microbatches: int) -> None:
+    """Refuse to run a batch norm on microbatches, or on every stage of a pipeline."""
+    for path, module in model.named_modules() if microbatches > 1 or layout.pp > 1 else ():
+        if couples_rows(module):
+            raise OptionError(
+                f"{path} is a batch norm, which needs all rows at once, so it cannot train in microbatches or under "
+                "pp. Use dp, which synchronises it, or put it in evaluation mode."
+            )
 
 
 def usable_microbatches(layout: Layout, most: int) -> int:
@@ -72,7 +85,7 @@ def _fitting_layouts(processes: int, widest: int, layers: int) -> list[str]:
 
 def _place(model: Any, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout) -> tuple[Placement, ...]:
     owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(anatomy.layers)}}
-    placements = []
+    axes, placements = axes_of(layout), []
     for parameter, paths in parameter_paths(model).items():
         cuts = {splits.parameters[path] for path in paths if path in splits.parameters}
         if len(cuts) > 1:
@@ -80,7 +93,20 @@ def _place(model: Any, anatomy: Anatomy, splits: Splits, stages: Stages, layout:
         holders = [next((owners[above] for above in ancestors(path) if above in owners), None) for path in paths]
         # What hangs directly on a module that every stage runs is held by every stage.
         ranks = {rank for h in holders for rank in (range(layout.pp) if h is None else [stages.ranks[h]])}
-        partial = any(path in splits.partial for path in paths)
-        split = next(iter(cuts), None)
-        placements.append(Placement(tuple(paths), tuple(parameter.shape), split, partial, tuple(sorted(ranks))))
+        split, shape = next(iter(cuts), None), tuple(parameter.shape)
+        prefix = "expert_" if split and split.axis == "experts" and layout.ep > 1 else ""
+        shard = _shard(shape, split, axes, f"{prefix}shard")
+        replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
+        summed = ["tp"] if any(path in splits.partial for path in paths) else []
+        summed += [replicas] if shard is None and axes[replicas].size > 1 else []
+        placements.append(Placement(tuple(paths), shape, split, shard, replicas, tuple(summed), tuple(sorted(ranks))))
     return tuple(placements)
+
+
+def _shard(shape: tuple[int, ...], split: Split | None, axes: Axes, axis: str) -> Shard | None:
+    """FSDP takes no scalars. It pads the rows that it cuts, so a few large experts go by their second dimension."""
+    if axes["shard"].size == 1 or not shape:
+        return None
+    count, rows = axes[axis].size, split.size(0) if split and split.dim == 0 else shape[0]
+    by_second = len(shape) == 3 and rows % count and shape[1] % count == 0 and not (split and split.dim == 1)
+    return Shard(axis, count, 1 if by_second else 0)

@@ -29,6 +29,8 @@ def fuse_attention(model: Any, anatomy: Anatomy, editor: Editor) -> list[str]:
         return []
     if not model._supports_sdpa or not all(role.fusable for role in roles):
         return [f"Attention is not fused: {type(model).__name__} cannot use SDPA in this release of transformers."]
+    if any(isinstance(module, PreTrainedModel) and not module._supports_sdpa for module in model.modules()):
+        return [f"Attention is not fused: a part of {type(model).__name__} cannot use SDPA."]
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and module.config._attn_implementation == "eager":
             editor.set(module.config, "_attn_implementation", "sdpa")
@@ -40,7 +42,8 @@ def fuse_attention(model: Any, anatomy: Anatomy, editor: Editor) -> list[str]:
 def fuse_norms(model: Any, anatomy: Anatomy, editor: Editor) -> None:
     """Replace the RMS norms."""
     for path, role in anatomy.norms:
-        norm = model.get_submodule(path)
+        if "forward" in vars(norm := model.get_submodule(path)):  # It spans ranks.
+            continue
         editor.become(norm, FusedRmsNorm, epsilon=getattr(norm, role.eps), offset=role.offset)
 
 
@@ -58,7 +61,6 @@ def convert_head(
             widths=widths,
             multiple=options.vocab_multiple,
             sliced=options.fuse,
-            holding=False,
             held=None,
         )
 

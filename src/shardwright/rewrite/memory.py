@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections import Counter
 from typing import Any
 
+from shardwright.comm.axes import axes_of, uses_fsdp
 from shardwright.config import Layout, microbatch_count
 from shardwright.rewrite.design import Design
 from shardwright.rewrite.fusion import recomputed_layers
-from shardwright.rewrite.placement import dp_shards
 
 FLOAT = 4
 
@@ -18,29 +20,30 @@ def sums_once_a_step(layout: Layout) -> bool:
     return layout.pp > 1
 
 
-def parameter_counts(model: Any, design: Design, pp_rank: int, tp_rank: int) -> list[tuple[int, int]]:
-    """The parameters that each data-parallel rank at these coordinates holds, and how many of them train."""
-    shards = dp_shards(design.layout)
-    counts = [[0, 0] for _ in range(shards)]
-    for placement in design.placements:
-        if pp_rank in placement.pp_ranks:
-            trains = model.get_parameter(placement.name).requires_grad
-            for shard, count in enumerate(counts):
-                size = math.prod(placement.local_shape(tp_rank, shard, shards))
+def parameter_counts(model: Any, design: Design) -> list[tuple[int, int]]:
+    """The parameters that each rank holds, and how many of them train."""
+    axes = axes_of(design.layout)
+    alike = Counter(
+        (dataclasses.replace(p, paths=()), model.get_parameter(p.name).requires_grad) for p in design.placements
+    )
+    counts = [[0, 0] for _ in range(axes["world"].size)]
+    for (placement, trains), times in alike.items():
+        for rank, count in enumerate(counts):
+            if axes["pp"].coordinate(rank) in placement.pp_ranks:
+                size = times * math.prod(placement.local_shape(*placement.at(axes, rank)))
                 count[0] += size
                 count[1] += size * trains
-    return [(held, trained) for held, trained in counts] * (design.layout.dp // shards)
+    return [(held, trained) for held, trained in counts]
 
 
-def gathered_bytes(design: Design, counts: list[tuple[int, int]], pp_rank: int) -> int:
-    """What FSDP holds whole during a step, beside the shards that `counts` lists."""
-    layout, layers = design.layout, design.anatomy.layers
-    if dp_shards(layout) == 1:
+def gathered_bytes(model: Any, design: Design, pp_rank: int) -> int:
+    """What FSDP holds whole during a step, beside the shards."""
+    layout, prefixes = design.layout, tuple(f"{layer}." for layer in design.anatomy.layers)
+    if not uses_fsdp(layout):
         return 0
-    held, trained = map(sum, zip(*counts, strict=True))
-    prefixes = tuple(f"{layer}." for layer in layers)
-    own = [p for p in design.placements if pp_rank in p.pp_ranks]
-    outside = sum(math.prod(p.local_shape(0)) for p in own if not p.name.startswith(prefixes))
+    sizes = {p.name: math.prod(p.local_shape(0)) for p in design.placements if pp_rank in p.pp_ranks}
+    held, trained = sum(sizes.values()), sum(n for name, n in sizes.items() if model.get_parameter(name).requires_grad)
+    outside = sum(size for name, size in sizes.items() if not name.startswith(prefixes))
     own_layers = sum(
         len(run) for run, rank in zip(design.stages.layers, design.stages.ranks, strict=True) if rank == pp_rank
     )
@@ -57,7 +60,7 @@ def activation_bytes(design: Design, pp_rank: int) -> int:
     recomputed = recomputed_layers(anatomy, design.options.recompute)
     kept = [0.0] * len(anatomy.layers)
     inputs = list(kept)
-    for block in anatomy.blocks:
+    for block in (block for block in anatomy.blocks if block.layer < len(kept)):
         positions = anatomy.stack_of(block.layer).positions
         residual = positions * block.row.outputs * FLOAT / (layout.tp if layout.sequence_parallel else 1)
         inner = (sum(column.outputs for column in block.columns) + block.row.inputs) / layout.tp

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
 from shardwright.config import Layout, stage_count
 from shardwright.errors import OptionError
 from shardwright.policy import Attention
-from shardwright.rewrite.anatomy import Anatomy, ancestors, join
+from shardwright.rewrite.anatomy import Anatomy, ancestors, is_within, join
 from shardwright.rewrite.placement import even_ranges
 
 
@@ -24,12 +25,14 @@ class Stages:
         ranks: Each stage's pipeline rank.
         costs: Each stage's estimated multiplications for one row.
         units: The stage of each module with parameters that neither is nor contains a layer.
+        replicated: Those that have no stage, as all hold and run them.
     """
 
     layers: tuple[range, ...]
     ranks: tuple[int, ...]
     costs: tuple[float, ...]
     units: dict[str, int]
+    replicated: list[str]
 
     def stage_of(self, layer: int) -> int:
         """The stage that a layer is on."""
@@ -79,7 +82,7 @@ def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
     """The stages for `layout`."""
     count, layers = stage_count(layout), len(anatomy.layers)
     if layout.pp == 1:
-        return Stages((range(layers),), (0,), (sum(_layer_costs(model, anatomy)),), {})
+        return Stages((range(layers),), (0,), (sum(_layer_costs(model, anatomy)),), {}, [])
     if count > layers:
         raise OptionError(
             f"pp={layout.pp} with {layout.schedule!r} makes {count} stages, but there are {layers} layers."
@@ -92,7 +95,7 @@ def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
     runs = tuple(itertools.starmap(range, itertools.pairwise([0, *stops])))
     # The zero-bubble schedule folds its stages into a V, so that the first and the last share a rank.
     ranks = [min(stage, count - 1 - stage) if layout.schedule == "zbv" else stage % layout.pp for stage in range(count)]
-    stages = Stages(runs, tuple(ranks), tuple(sum(costs[run.start : run.stop]) for run in runs), {})
+    stages = Stages(runs, tuple(ranks), tuple(sum(costs[run.start : run.stop]) for run in runs), {}, [])
     for stack in anatomy.stacks:
         for paths, layer in ((stack.stem, stack.indices[0]), (stack.tail, stack.indices[-1])):
             # What has no parameters, such as a rotary embedding, runs on every stage.
@@ -108,7 +111,18 @@ def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
                 pending.append(child_path)
             elif _has_parameters(model, child_path):
                 stages.units[child_path] = count - 1
+    everywhere = (*anatomy.replicated, *(tower.path for tower in anatomy.towers))
+    for unit in list(stages.units):
+        if any(is_within(path, unit) or is_within(unit, path) for path in everywhere):
+            del stages.units[unit]
+            stages.replicated.append(unit)
     return stages
+
+
+def experts_per_token(model: Any) -> int:
+    """How many of a mixture's experts a token meets, for estimates."""
+    count = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    return count if isinstance(count, int) else 2
 
 
 def _has_parameters(model: nn.Module, path: str) -> bool:
@@ -124,6 +138,9 @@ def _layer_costs(model: nn.Module, anatomy: Anatomy) -> list[float]:
         for index in stack.indices:
             layer = model.get_submodule(stack.layer_path(index))
             costs[index] = length * sum(parameter.numel() for parameter in layer.parameters())
+            for mixture in (mixture for mixture in anatomy.mixtures if mixture.layer == index):
+                idle = 1 - min(experts_per_token(model) / mixture.count, 1)
+                costs[index] -= length * idle * sum(p.numel() for p in model.get_submodule(mixture.path).parameters())
             attention = [b for b in anatomy.blocks if b.layer == index and isinstance(b.role, Attention)]
             # Scores and their use cost about half as much again as other products of the same size.
             costs[index] += sum(3 * length * length * block.row.inputs for block in attention[:1])

@@ -1,14 +1,15 @@
-"""Which part of each parameter each rank holds. A rank stores it as a plain tensor, which FSDP may cut by rows."""
+"""Which part of each parameter each rank holds. A rank stores it as a plain tensor, which FSDP may cut again."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from shardwright.config import Layout
+from shardwright.comm.axes import Axes
 
 Ranges = tuple[range, ...]
 
@@ -19,21 +20,36 @@ def even_ranges(count: int, parts: int) -> list[range]:
     return [range(starts[part], starts[part + 1]) for part in range(parts)]
 
 
-def dp_shards(layout: Layout) -> int:
-    """The parts that data parallelism cuts each parameter into."""
-    return layout.dp if layout.zero else 1
-
-
 @dataclass(frozen=True)
 class Split:
-    """A cut along `dim`. Each tensor-parallel rank holds its `ranges`, joined. Ranks may hold the same ones."""
+    """A cut of `dim` along an axis. Each rank on it holds its `ranges`, joined. Ranks may hold the same ones."""
 
     dim: int
     ranges: tuple[Ranges, ...]
+    axis: str = "tp"
 
-    def size(self, rank: int) -> int:
+    def size(self, part: int) -> int:
         """The length that a rank holds."""
-        return sum(map(len, self.ranges[rank]))
+        return sum(map(len, self.ranges[part]))
+
+    @cached_property
+    def overlaps(self) -> bool:
+        """Whether ranks that hold different things have a range in common."""
+        runs = [run for own in set(self.ranges) for run in own]
+        return len(set(runs)) < len(runs)
+
+    def holders(self, run: range) -> list[int]:
+        """The ranks that hold one of the ranges."""
+        return [part for part, runs in enumerate(self.ranges) if run in runs]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """FSDP's cut of a rank's tensor: `dim` in `count` chunks, along an axis."""
+
+    axis: str
+    count: int
+    dim: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,20 +73,24 @@ class Box:
 
 @dataclass(frozen=True)
 class Placement:
-    """One parameter.
+    """One parameter. In its methods, `part` is a rank's place along the split's axis, and `shard` along FSDP's.
 
     Attributes:
         paths: All its paths; the first is its name.
         shape: Its whole shape.
-        split: How tensor parallelism cuts it, if it does.
-        partial: Whether tensor-parallel ranks that hold the same part each get only a term of its gradient.
-        pp_ranks: The pipeline ranks that hold it. Each gets a term of its gradient.
+        split: How tensor or expert parallelism cuts it, if they do.
+        shard: How FSDP cuts that again, if it manages the parameter.
+        replicas: The axis along which data-parallel ranks hold the same values.
+        summed: The axes along which ranks that hold the same part each have a term of its gradient, FSDP aside.
+        pp_ranks: The pipeline ranks that hold it. Each has a term of its gradient.
     """
 
     paths: tuple[str, ...]
     shape: tuple[int, ...]
     split: Split | None = None
-    partial: bool = False
+    shard: Shard | None = None
+    replicas: str = "loss"
+    summed: tuple[str, ...] = ()
     pp_ranks: tuple[int, ...] = (0,)
 
     @property
@@ -78,41 +98,61 @@ class Placement:
         """The name that it is saved under."""
         return self.paths[0]
 
-    def first_holder(self, tp_rank: int) -> int:
-        """The first tensor-parallel rank that holds the same part as `tp_rank`."""
-        return self.split.ranges.index(self.split.ranges[tp_rank]) if self.split else 0
+    @property
+    def split_axis(self) -> str:
+        """The axis that `part` counts along."""
+        return self.split.axis if self.split else "tp"
 
-    def local_shape(self, tp_rank: int, shard: int = 0, shards: int = 1) -> tuple[int, ...]:
-        """The shape of a tensor-parallel rank's tensor, or of one of its data-parallel shards."""
+    def at(self, axes: Axes, rank: int) -> tuple[int, int]:
+        """A rank's part and shard."""
+        return axes[self.split_axis].coordinate(rank), axes[self.shard.axis].coordinate(rank) if self.shard else 0
+
+    def first_holder(self, part: int) -> int:
+        """The first part that is the same as `part`."""
+        return self.split.ranges.index(self.split.ranges[part]) if self.split else 0
+
+    def owners(self, axes: Axes) -> list[int]:
+        """One rank for each distinct tensor that ranks hold."""
+        first, along = axes["pp"].moved(0, self.pp_ranks[0]), axes[self.split_axis]
+        ranks = [along.moved(first, part) for part in range(along.size) if self.first_holder(part) == part]
+        if self.shard is None:
+            return ranks
+        return [axes[self.shard.axis].moved(rank, shard) for rank in ranks for shard in range(self.shard.count)]
+
+    def local_shape(self, part: int, shard: int | None = None) -> tuple[int, ...]:
+        """The shape of a part, or of one of its shards."""
         shape = list(self.shape)
         if self.split:
-            shape[self.split.dim] = self.split.size(tp_rank)
-        if shards > 1:
-            shape[0] = len(_chunk(shape[0], shard, shards))
+            shape[self.split.dim] = self.split.size(part)
+        if self.shard and shard is not None:
+            shape[self.shard.dim] = len(_chunk(shape[self.shard.dim], shard, self.shard.count))
         return tuple(shape)
 
-    def boxes(self, tp_rank: int, shard: int = 0, shards: int = 1) -> list[Box]:
-        """The blocks that such a tensor is made of."""
+    def boxes(self, part: int, shard: int | None = None, owned: bool = False) -> list[Box]:
+        """The blocks that such a tensor is made of. Those that are `owned` are in no earlier part."""
         if not self.shape:
             return [Box((), (), ())]
-        dim, ranges = (self.split.dim, self.split.ranges[tp_rank]) if self.split else (0, (range(self.shape[0]),))
-        rows = _chunk(self.local_shape(tp_rank)[0], shard, shards)
+        dim, ranges = (self.split.dim, self.split.ranges[part]) if self.split else (0, (range(self.shape[0]),))
+        cut = self.shard.dim if self.shard else 0
+        kept = range(self.local_shape(part)[cut])
+        if self.shard and shard is not None:
+            kept = _chunk(len(kept), shard, self.shard.count)
         boxes, filled = [], 0
         for run in ranges:
             start, local, size = [0] * len(self.shape), [0] * len(self.shape), list(self.shape)
             start[dim], local[dim], size[dim] = run.start, filled, len(run)
             filled += len(run)
-            low, high = max(local[0], rows.start), min(local[0] + size[0], rows.stop)
-            start[0], local[0], size[0] = start[0] + low - local[0], low - rows.start, max(high - low, 0)
-            if math.prod(size):
+            low, high = max(local[cut], kept.start), min(local[cut] + size[cut], kept.stop)
+            start[cut], local[cut], size[cut] = start[cut] + low - local[cut], low - kept.start, max(high - low, 0)
+            if math.prod(size) and not (owned and self.split and self.split.holders(run)[0] != part):
                 boxes.append(Box(tuple(start), tuple(local), tuple(size)))
         return boxes
 
-    def take(self, whole: Tensor, tp_rank: int) -> Tensor:
-        """A tensor-parallel rank's part of `whole`."""
+    def take(self, whole: Tensor, part: int) -> Tensor:
+        """A part of `whole`."""
         if self.split is None:
             return whole
-        return torch.cat([whole[box.whole] for box in self.boxes(tp_rank)], self.split.dim)
+        return torch.cat([whole[box.whole] for box in self.boxes(part)], self.split.dim)
 
 
 def _chunk(rows: int, shard: int, shards: int) -> range:

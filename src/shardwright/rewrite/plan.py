@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardwright.comm.axes import axes_of
 from shardwright.config import Layout, Options, microbatch_count
 from shardwright.rewrite import memory
 from shardwright.rewrite.design import Design
@@ -80,7 +81,7 @@ class Plan:
     def __str__(self) -> str:
         layout = self.layout
         title = f"{self.model}, {self.parameters:,} parameters, on tp={layout.tp} x pp={layout.pp} x dp={layout.dp}"
-        parts = [title, replacement_table(self)]
+        parts = [title + (f", with ep={layout.ep}" if layout.ep > 1 else ""), replacement_table(self)]
         if layout.pp > 1:
             rows = [
                 (s.stage, s.pp_rank, f"{s.cost:.0%}", ", ".join((*_runs(s.layers), *s.others))) for s in self.stages
@@ -101,16 +102,15 @@ class Plan:
 def make_plan(model: Any, design: Design, editor: Editor, notes: Sequence[str]) -> Plan:
     """The plan, from a skeleton that has been rewritten but still has whole parameters."""
     layout, stages, ranks = design.layout, design.stages, []
-    for pp in range(layout.pp):
-        activations = memory.activation_bytes(design, pp)
-        for tp in range(layout.tp):
-            counts = memory.parameter_counts(model, design, pp, tp)
-            gathered = memory.gathered_bytes(design, counts, pp)
-            for dp, (held, trained) in enumerate(counts):
-                weights, moments = memory.FLOAT * held, 2 * memory.FLOAT * trained
-                total = weights + moments + memory.FLOAT * trained + gathered + activations
-                rank = (pp * layout.dp + dp) * layout.tp + tp
-                ranks.append(Rank(rank, pp, dp, tp, held, weights, moments, activations, total))
+    axes = axes_of(layout)
+    in_step = [
+        (memory.activation_bytes(design, pp), memory.gathered_bytes(model, design, pp)) for pp in range(layout.pp)
+    ]
+    for rank, (held, trained) in enumerate(memory.parameter_counts(model, design)):
+        pp, dp, tp = (axes[name].coordinate(rank) for name in ("pp", "dp", "tp"))
+        weights, moments = memory.FLOAT * held, 2 * memory.FLOAT * trained
+        total = weights + moments + memory.FLOAT * trained + sum(in_step[pp])
+        ranks.append(Rank(rank, pp, dp, tp, held, weights, moments, in_step[pp][0], total))
     paths = design.anatomy.layers
     return Plan(
         model=type(model).__name__,
@@ -128,7 +128,7 @@ def make_plan(model: Any, design: Design, editor: Editor, notes: Sequence[str]) 
             )
             for stage, layers in enumerate(stages.layers)
         ),
-        ranks=tuple(sorted(ranks, key=lambda rank: rank.rank)),
+        ranks=tuple(ranks),
         notes=tuple(notes),
     )
 

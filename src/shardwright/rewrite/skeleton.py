@@ -21,6 +21,8 @@ def skeleton_of(model: nn.Module) -> Any:
     memo: dict[int, Any] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
     for parameter in model.parameters():
         memo[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+    kept = (value for module in model.modules() for value in vars(module).values())  # Such as a recurrent state.
+    memo |= {id(each): torch.empty_like(each, device="meta") for each in kept if torch.is_tensor(each) and each.grad_fn}
     return copy.deepcopy(model, memo)
 
 

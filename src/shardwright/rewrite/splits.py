@@ -1,17 +1,20 @@
-"""How tensor parallelism cuts each parameter: attention by head, MLPs by hidden unit, the vocabulary by token."""
+"""How parameters are cut: attention by head, MLPs by hidden unit, mixtures by expert, the vocabulary by token."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwright.config import Layout
 from shardwright.errors import OptionError, PolicyError
 from shardwright.policy import Attention
-from shardwright.rewrite.anatomy import Anatomy, Block, Projection, join
+from shardwright.rewrite.anatomy import Anatomy, Block, Mixture, Projection, ancestors, is_within, join
 from shardwright.rewrite.editor import parameter_paths
 from shardwright.rewrite.placement import Ranges, Split, even_ranges
 
@@ -23,14 +26,24 @@ class Splits:
     Attributes:
         parameters: The cut of each parameter that has one, by path.
         partial: The paths of parameters whose holders each get only a term of the gradient.
-        heads: For each attention block, each rank's query heads and key/value heads.
+        heads: For each block's row projection, each rank's query heads and key/value heads, or twice its units.
+        across: For each module that takes all of a block's heads or units, each rank's share of its input.
+        overlapping: The cuts of projections that pack a rank's own heads with ones that other ranks hold too.
+        experts: For each mixture that is split, the experts of each rank along the axis `experts`.
         tokens: Each rank's tokens, or None if the vocabulary stays whole.
     """
 
     parameters: dict[str, Split] = field(default_factory=dict)
     partial: set[str] = field(default_factory=set)
     heads: dict[str, list[tuple[range, range]]] = field(default_factory=dict)
+    across: dict[str, list[range]] = field(default_factory=dict)
+    overlapping: dict[str, Split] = field(default_factory=dict)
+    experts: dict[str, list[range]] = field(default_factory=dict)
     tokens: list[range] | None = None
+
+    def covers(self, path: str) -> bool:
+        """Whether a role has said what becomes of a parameter."""
+        return path in self.parameters or path in self.partial
 
 
 def split_heads(queries: int, keys: int, ranks: int) -> list[tuple[range, range]]:
@@ -52,36 +65,26 @@ def split_tokens(tokens: int, ranks: int, multiple: int) -> list[range]:
     return [*runs[:-1], range(runs[-1].start, tokens)]
 
 
-def head_counts(model: nn.Module, block: Block) -> tuple[int, int, int]:
-    """An attention block's query heads, its key/value heads, and their width."""
-    assert isinstance(block.role, Attention)
-    size = getattr(model.get_submodule(block.parent), block.role.head_size)
-    return block.row.inputs // size, (sum(c.outputs for c in block.columns) - block.row.inputs) // (2 * size), size
-
-
-def widest_tp(model: nn.Module, anatomy: Anatomy) -> int:
+def widest_tp(anatomy: Anatomy) -> int:
     """The most tensor-parallel ranks that each get something of every block."""
-    blocks = anatomy.blocks
-    return min((head_counts(model, b)[0] if isinstance(b.role, Attention) else b.row.inputs for b in blocks), default=1)
+    return min((block.units[0] for block in anatomy.blocks), default=1)
 
 
 def find_splits(model: Any, anatomy: Anatomy, layout: Layout, multiple: int) -> Splits:
     """The cuts for `layout`. Refuses a model with a parameter that they would leave wrong."""
     splits = Splits()
+    if layout.ep > 1 and not anatomy.mixtures:
+        raise OptionError(f"ep={layout.ep} shares out experts, but this {type(model).__name__}'s policy names none.")
+    for mixture in anatomy.mixtures if layout.ep * layout.tp > 1 else ():
+        _split_experts(model, mixture, layout, splits)
     if layout.tp == 1:
         return splits
     if not anatomy.blocks:
         raise OptionError(f"tp={layout.tp} needs a policy that names attention blocks or MLPs.")
-    if layout.tp > (widest := widest_tp(model, anatomy)):
+    if layout.tp > (widest := widest_tp(anatomy)):
         raise OptionError(f"tp={layout.tp} would leave a rank without a head: a layer of this model has {widest}.")
     for block in anatomy.blocks:
-        if isinstance(block.role, Attention):
-            _split_attention(model, block, block.role, layout.tp, splits)
-        else:
-            units = tuple((own,) for own in even_ranges(block.row.inputs, layout.tp))
-            for column in block.columns:
-                _split_projection(model, column, units, splits, by_output=True)
-            _split_projection(model, block.row, units, splits, by_output=False)
+        split_block(model, block, layout.tp, splits)
     _split_vocabulary(model, anatomy, layout.tp, multiple, splits)
     if layout.sequence_parallel:
         _mark_partial_in_layers(model, anatomy, splits)
@@ -97,46 +100,116 @@ def require_plain_linear(model: nn.Module, path: str) -> None:
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether `module` only multiplies by its weight and adds its bias."""
-    stock = type(module).forward in (nn.Linear.forward, Conv1D.forward) and "forward" not in vars(module)
+    kind: Any = type(module)
+    stock = _only_multiplies(kind) and "forward" not in vars(module)
     return stock and {name for name, _ in module.named_parameters()} <= {"weight", "bias"}
+
+
+@functools.cache
+def _only_multiplies(kind: Any) -> bool:
+    """A few of transformers' linears spell the product out. One that reads any attribute of its own fails here."""
+    if kind.forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    if not issubclass(kind, nn.Linear) or not kind.__module__.startswith("transformers."):
+        return False
+    probe, x = nn.Module(), torch.linspace(-90, 70, 6, device="cpu").view(2, 3)
+    probe.weight, probe.bias = x.cos(), x[:, 0]
+    try:
+        return torch.allclose(kind.forward(probe, x), F.linear(x, x.cos(), x[:, 0]))
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 def _scaled(run: range, factor: int, offset: int = 0) -> range:
     return range(offset + run.start * factor, offset + run.stop * factor)
 
 
-def _split_attention(model: nn.Module, block: Block, role: Attention, ranks: int, splits: Splits) -> None:
-    queries, keys, size = head_counts(model, block)
-    heads = splits.heads[block.path] = split_heads(queries, keys, ranks)
-    if len(block.columns) < 3 and keys < ranks:
+def _split_experts(model: nn.Module, mixture: Mixture, layout: Layout, splits: Splits) -> None:
+    if mixture.base != mixture.path:
+        if layout.ep > 1:
+            raise PolicyError(f"{mixture.path} has an adapter, so ep cannot share it out. Adapt other modules.")
+        return
+    if mixture.count < layout.ep * layout.tp:
         raise OptionError(
-            f"{block.columns[-1].path} packs {keys} key/value heads with other projections, so tp is at most {keys}."
+            f"ep={layout.ep} x tp={layout.tp} would leave a rank without an expert: {mixture.path} has {mixture.count}."
         )
-    # What each projection packs: 0 stands for the queries, and 1 for the keys or the values.
-    contents = {1: [[0, 1, 1]], 2: [[0], [1, 1]], 3: [[0], [1], [1]]}[len(block.columns)]
-    for column, kinds in zip(block.columns, contents, strict=True):
-        widths = [(queries, keys)[kind] * size for kind in kinds]
-        if sum(widths) != column.outputs:
-            raise PolicyError(f"{column.path} has {column.outputs} outputs where its place in qkv needs {sum(widths)}.")
+    owned = splits.experts[mixture.path] = [
+        _scaled(own, 1, run.start)
+        for run in even_ranges(mixture.count, layout.ep)
+        for own in even_ranges(len(run), layout.tp)
+    ]
+    for name, _ in model.get_submodule(mixture.path).named_parameters():
+        splits.parameters[join(mixture.path, name)] = Split(0, tuple((own,) for own in owned), "experts")
+
+
+def _contents(block: Block) -> list[list[int]]:
+    """What each column projection holds, in order: 0 stands for the queries, and 1 for the keys or the values."""
+    role = block.role
+    if not isinstance(role, Attention):
+        return [[0] * (1 if role.interleaved else column.outputs // block.row.inputs) for column in block.columns]
+    packed = {1: [[1]], 2: [[0], [1]]} if role.interleaved else {1: [[0, 1, 1]], 2: [[0], [1, 1]]}
+    return [*packed.get(len(role.qkv), [[0], [1], [1]]), *([0] for _ in role.gates)]
+
+
+def split_block(model: nn.Module, block: Block, ranks: int, splits: Splits) -> None:
+    """Add the cuts of an attention block or an MLP."""
+    role, units = block.role, block.units
+    heads = splits.heads[block.row.path] = split_heads(*units, ranks)
+    if role.interleaved and isinstance(role, Attention) and len(role.qkv) == 1 and units[1] < ranks:
+        raise OptionError(
+            f"{block.columns[0].path} keeps each of {units[1]} key/value heads with its queries, so tp is at most that."
+        )
+    for column, kinds in zip(block.columns, _contents(block), strict=True):
+        size, odd = divmod(column.outputs, sum(units[kind] for kind in kinds))
+        sized = isinstance(role, Attention) and not role.heads and not role.interleaved and len(role.gates) == 0
+        if odd or (sized and size * units[0] != block.row.inputs):
+            raise PolicyError(f"{column.path} has {column.outputs} outputs, which do not fit its place in the block.")
+        starts = [size * sum(units[kind] for kind in kinds[:place]) for place in range(len(kinds))]
         ranges = tuple(
-            tuple(_scaled(own[kind], size, sum(widths[:part])) for part, kind in enumerate(kinds)) for own in heads
+            tuple(_scaled(own[kind], size, start) for kind, start in zip(kinds, starts, strict=True)) for own in heads
         )
         _split_projection(model, column, ranges, splits, by_output=True)
+    size = block.row.inputs // units[0]
     _split_projection(model, block.row, tuple((_scaled(own, size),) for own, _ in heads), splits, by_output=False)
-    for name, _ in model.get_submodule(block.parent).named_parameters():
-        path, child = join(block.parent, name), name.partition(".")[0]
-        if child in role.head_tables:
-            splits.parameters[path] = Split(1, tuple((own,) for own, _ in heads))
-        elif child in role.shared:
+    for name in role.across:
+        splits.across[join(block.parent, name)] = _share_of_input(model, block, name, heads)
+    for name, parameter in model.get_submodule(block.parent).named_parameters():
+        path = join(block.parent, name)
+        if isinstance(role, Attention) and any(is_within(name, table) for table in role.head_tables):
+            _split_table(model, path, parameter.shape, block, splits)
+        elif any(is_within(name, shared) for shared in (*role.shared, *role.across)):
             splits.partial.add(path)
-        elif path not in splits.parameters and path not in splits.partial:
+        elif isinstance(role, Attention) and not role.residual and not splits.covers(path):
             raise PolicyError(f"The policy does not say how to split {path}. Name it in `head_tables` or `shared`.")
+
+
+def _share_of_input(model: nn.Module, block: Block, name: str, heads: list[tuple[range, range]]) -> list[range]:
+    """Each rank's part of what a module across heads takes, which is as wide as its first parameter."""
+    path = join(block.parent, name)
+    width = next((len(parameter) for parameter in model.get_submodule(path).parameters()), block.row.inputs)
+    kind = int(width not in (block.row.inputs, block.columns[0].outputs))
+    if width % block.units[kind]:
+        raise PolicyError(f"{path} is {width} wide, which is neither all the queries nor all the keys.")
+    return [_scaled(own[kind], width // block.units[kind]) for own in heads]
+
+
+def _split_table(model: nn.Module, path: str, shape: torch.Size, block: Block, splits: Splits) -> None:
+    by_column = isinstance(model.get_submodule(ancestors(path)[0]), nn.Embedding)
+    dims = [1] if by_column else range(len(shape))
+    found = next(((dim, kind) for dim in dims for kind in (0, 1) if shape[dim] == block.units[kind]), None)
+    if found is None:
+        raise PolicyError(f"{path} has shape {list(shape)}, and no entry for each of {block.units[0]} heads.")
+    ranges = tuple((own[found[1]],) for own in splits.heads[block.row.path])
+    splits.parameters[path] = Split(found[0], ranges)
+    if len(set(ranges)) < len(ranges):
+        splits.partial.add(path)
 
 
 def _split_projection(
     model: nn.Module, projection: Projection, ranges: tuple[Ranges, ...], splits: Splits, by_output: bool
 ) -> None:
     require_plain_linear(model, projection.base)
+    repeated = len(set(ranges)) < len(ranges)
     # LoRA computes B(A(x)): the factor on the cut side is cut too, and each rank has a term of the other's gradient.
     cut_factor, whole_factor = ("lora_B", "lora_A") if by_output else ("lora_A", "lora_B")
     for name, _ in model.get_submodule(projection.path).named_parameters():
@@ -148,8 +221,10 @@ def _split_projection(
             splits.parameters[path] = Split(int(not by_output), ranges)
         elif factor != whole_factor and path != join(projection.base, "bias"):
             raise PolicyError(f"{path} cannot be split: under tp, an adapter must be plain LoRA, without a bias.")
-        if path not in splits.parameters or len(set(ranges)) < len(ranges):
+        if path not in splits.parameters or repeated:
             splits.partial.add(path)
+        elif splits.parameters[path].overlaps:
+            splits.overlapping[path] = splits.parameters[path]
 
 
 def _split_vocabulary(model: nn.Module, anatomy: Anatomy, ranks: int, multiple: int, splits: Splits) -> None:
@@ -172,10 +247,14 @@ def _split_vocabulary(model: nn.Module, anatomy: Anatomy, ranks: int, multiple: 
 
 def _mark_partial_in_layers(model: nn.Module, anatomy: Anatomy, splits: Splits) -> None:
     """Each rank sees only its own positions, so what it holds whole within a layer gets a term of the gradient."""
+    for block in anatomy.blocks:
+        if isinstance(block.role, Attention) and block.role.residual and block.layer < len(anatomy.layers):
+            raise PolicyError(f"sequence_parallel cannot split {block.path}, which does more than attend.")
+    by_token = [ancestors(mixture.path)[0] for mixture in anatomy.mixtures]  # Routers and their gates.
     for layer in anatomy.layers:
         for name, parameter in model.get_submodule(layer).named_parameters():
-            if (path := join(layer, name)) in splits.parameters or path in splits.partial:
+            if splits.covers(path := join(layer, name)):
                 continue
-            if parameter.ndim > 1:
+            if parameter.ndim > 1 and not any(is_within(path, above) for above in by_token):
                 raise PolicyError(f"sequence_parallel needs a role for {path}, which may mix positions.")
             splits.partial.add(path)

@@ -14,7 +14,7 @@ from shardwright.policy import Policy
 from shardwright.rewrite.plan import Plan
 from shardwright.rewrite.skeleton import build_skeleton, core_of, read_config
 from shardwright.training.model import ParallelModel, take_apart
-from shardwright.training.planning import dry_run, plan_and_rewrite, policy_for, with_defaults
+from shardwright.training.planning import Planner, plan_and_rewrite, with_defaults
 from shardwright.training.transforms import MARK
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -46,8 +46,7 @@ def plan(
         model = build_skeleton(model, model_class)
     elif model_class is not None:
         raise OptionError("model_class is for a config or a name; a model already has its class.")
-    core = core_of(model)
-    return dry_run(core, policy_for(core, policy), layout, options, processes, alone=False)
+    return Planner(core_of(model), policy, layout).plan(layout, options, processes)
 
 
 def accelerate(model: _Model, options: Options | None = None, *, policy: Policy | None = None) -> _Model:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from shardwright.rewrite.placement import even_ranges
 from shardwright.trees import map_tensors, tensors_in
 
 Batch = dict[str, Any]
+# Beside token ids, these go by item or by document and not by row.
+_NOT_BY_ROW = re.compile("pixel|image|video|audio|feature|input_values|grid|aspect_ratio|^cu_seq")
 
 
 def on_device(batch: Mapping[str, Any], device: torch.device) -> Batch:
@@ -21,13 +24,39 @@ def on_device(batch: Mapping[str, Any], device: torch.device) -> Batch:
     return map_tensors(lambda t: t.to(device, torch.float32 if t.is_floating_point() else t.dtype), dict(batch))
 
 
+def row_counts(batch: Batch) -> dict[str, int]:
+    """The first dimension of each argument that has one."""
+    return {name: len(tensor) for name, value in batch.items() for tensor in tensors_in(value) if tensor.ndim}
+
+
+def can_cut(batch: Batch, config: Any) -> bool:
+    """Whether all tensors go by rows, as the images of a chat need not. One with a single row goes to every part."""
+    rows, ids = count_rows(batch), batch.get("input_ids")
+    if ids is None or not (items := {n for name, n in row_counts(batch).items() if _NOT_BY_ROW.search(name)}):
+        return True
+    tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return items == {rows} and all(len((ids == token).sum(1).unique()) == 1 for token in tokens if token is not None)
+
+
 def count_rows(batch: Batch) -> int:
-    """The rows of `batch`. A tensor with a single row, such as shared position ids, goes to every microbatch."""
-    rows = {name: len(tensor) for name, value in batch.items() for tensor in tensors_in(value) if tensor.ndim}
-    counts = set(rows.values()) - {1} or set(rows.values())
+    """The rows of `batch`."""
+    rows = row_counts(batch)
+    has_text = "input_ids" in rows or "inputs_embeds" in rows
+    by_row = {count for name, count in rows.items() if not (has_text and _NOT_BY_ROW.search(name))}
+    counts = by_row - {1} or by_row
     if len(counts) != 1:
         raise DataError(f"A batch needs tensors that all have the same number of rows, but has {rows or 'none'}.")
     return counts.pop()
+
+
+def shapes_of(batch: Batch) -> Hashable:
+    """Equal for batches whose tensors have the same shapes."""
+    return tuple(tensor.shape for tensor in tensors_in(batch))
+
+
+def first_row(batch: Batch, config: Any) -> Batch:
+    """The smallest part of `batch` that the model can run."""
+    return take_rows(batch, count_rows(batch), range(1)) if can_cut(batch, config) else batch
 
 
 def take_rows(batch: Batch, rows: int, run: range) -> Batch:
@@ -43,6 +72,8 @@ def take_rows(batch: Batch, rows: int, run: range) -> Batch:
 
 def split(batch: Batch, rows: int, parts: int) -> list[Batch]:
     """`batch` in `parts` microbatches. Those that there is no row for repeat the first row, and must not count."""
+    if parts == 1:
+        return [batch]
     return [take_rows(batch, rows, run or range(1)) for run in even_ranges(rows, parts)]
 
 

@@ -26,6 +26,12 @@ from shardwright.training.planning import plan_and_rewrite, with_defaults
 from shardwright.training.scaling import LossScale
 from shardwright.training.transforms import Rewritten
 
+_SAVED_TYPES: dict[object, torch.dtype] = {
+    name: dtype
+    for short, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}.items()
+    for name in (short, dtype, str(dtype).removeprefix("torch."))
+}
+
 
 class ParallelModel:
     """A model spread over ranks. Make one with `parallelize` or `from_pretrained`.
@@ -67,7 +73,7 @@ class ParallelModel:
         """Read only this rank's share of a saved model. As in transformers, it starts in evaluation mode.
 
         Args:
-            name: A folder or a hub name, with weights in safetensors.
+            name: A folder or a hub name, with weights in safetensors or in `pytorch_model.bin`.
             layout: Where the parts go.
             options: How they compute.
             model_class: The class to build, if not the one that was saved. Weights that the files lack are
@@ -77,7 +83,7 @@ class ParallelModel:
             lora: A `peft.LoraConfig`, for new adapters.
         """
         layout, options = with_defaults(layout, options)
-        source = Pretrained(name, config, model_class, lora)
+        source = Pretrained(os.path.expanduser(name), config, model_class, lora)
         rewritten = plan_and_rewrite(core_of(source.model), policy, layout, options, alone=False)
         parallel = cls(source.model, rewritten, allocate=True)
         source.fill(parallel._executor.shards, rewritten.parameter_rules)
@@ -160,13 +166,25 @@ class ParallelModel:
             raise ModelError(f"{type(model).__name__} does not generate.")
         mesh, settings = self._executor.mesh, (model.generation_config, inputs.get("generation_config"))
         timed = inputs.get("max_time") or any(getattr(each, "max_time", None) for each in settings)
-        if timed and mesh.tp.size * mesh.pp.size > 1:
+        if timed and mesh.tp.size * mesh.pp.size * mesh.ep.size > 1:
             raise OptionError("max_time would stop the ranks at different tokens, and hang. Use max_new_tokens.")
-        return self._executor.call(model.generate, args, {"synced_gpus": False, **inputs}, search=True)
+        if check := self._executor.rewritten.before_generating:
+            check()
+            self._executor.rewritten.before_generating = None
+        # Under ep, a rank that has finished must go on serving its experts.
+        return self._executor.call(model.generate, args, {"synced_gpus": mesh.ep.size > 1, **inputs}, search=True)
 
-    def save_pretrained(self, folder: str | os.PathLike[str], *, merge_lora: bool = False) -> None:
-        """Write an ordinary model from rank 0, a tensor at a time. A PEFT model gives its adapter, unless merged."""
-        saving.save_pretrained(self.module, self._executor.shards, Path(folder), merge_lora)
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, merge_lora: bool = False, dtype: torch.dtype | str | None = None
+    ) -> None:
+        """Write an ordinary model from rank 0, a tensor at a time. A PEFT model gives its adapter, unless merged.
+
+        `dtype` is "fp32", "bf16" or "fp16", by that name or torch's. It is fp32 by default.
+        """
+        if dtype is not None and dtype not in _SAVED_TYPES:
+            raise OptionError(f"dtype must be one of fp32, bf16 and fp16, by that name or torch's, not {dtype!r}.")
+        kind = _SAVED_TYPES[dtype or "fp32"]
+        saving.save_pretrained(self.module, self._executor.shards, Path(folder).expanduser(), merge_lora, kind)
 
     def save_checkpoint(
         self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer, extra: Any = None
@@ -178,7 +196,7 @@ class ParallelModel:
         executor = self._executor
         scale = executor.scale and dataclasses.asdict(executor.scale)
         progress = {"seed": executor.seed, "draws": executor.draws, "loss_scale": scale}
-        resume.save(Path(folder), executor.shards, optimizer, progress, extra)
+        resume.save(Path(folder).expanduser(), executor.shards, optimizer, progress, extra)
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> Any:
         """Read a checkpoint that was written under any layout. Returns its `extra`.
@@ -186,7 +204,7 @@ class ParallelModel:
         As in torch, the optimiser's settings, such as its learning rate, become the saved ones.
         """
         executor = self._executor
-        progress, extra = resume.load(Path(folder), executor.shards, optimizer)
+        progress, extra = resume.load(Path(folder).expanduser(), executor.shards, optimizer)
         executor.seed, executor.draws = progress["seed"], progress["draws"]
         if executor.scale and progress["loss_scale"]:
             executor.scale = LossScale(**progress["loss_scale"])

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import logging
+from functools import cached_property
 from typing import Any
 
+from shardwright.checking.miniature import Miniature, make_miniature, needs_of
 from shardwright.comm.mesh import connect, offline_mesh, process_count, process_rank
 from shardwright.config import Layout, Options
-from shardwright.errors import OptionError, PolicyError
-from shardwright.families.derive import derive_policy
-from shardwright.families.registry import flatten, registered
+from shardwright.derive.policy import Derivation
+from shardwright.errors import ModelError, OptionError, PolicyError
+from shardwright.families.registry import flatten, is_shipped, registered
 from shardwright.policy import Policy
 from shardwright.rewrite.plan import Plan, make_plan, replacement_table
 from shardwright.rewrite.skeleton import skeleton_of
+from shardwright.training.self_check import SelfCheck
 from shardwright.training.transforms import Rewritten, refuse_second_rewrite, rewrite
 
 logger = logging.getLogger(__name__)
@@ -26,31 +29,67 @@ def with_defaults(layout: Layout | None, options: Options | None) -> tuple[Layou
     return layout or Layout(), options or Options()
 
 
-def policy_for(model: Any, policy: Policy | None) -> Policy:
-    """The user's policy, or the registered one, or one derived from the model's config."""
-    refuse_second_rewrite(model)
-    if policy is None:
-        return registered(model.config.model_type) or derive_policy(skeleton_of(model))
-    if (flat := flatten(policy)).model_type != model.config.model_type:
-        raise PolicyError(
-            f"The policy is for {flat.model_type!r}, but {type(model).__name__} is of type {model.config.model_type!r}."
-            f" To use its roles, pass Policy(model_type={model.config.model_type!r}, extends=...)."
-        )
-    return flat
+class Planner:
+    """Finds the policy for one model, under one layout or several that need the same of a miniature."""
 
+    def __init__(self, model: Any, policy: Policy | None, layout: Layout) -> None:
+        refuse_second_rewrite(model)
+        self._model, self._needs = model, needs_of(layout)
+        self._given = registered(model.config.model_type) if policy is None else flatten(policy)
+        if self._given and self._given.model_type != model.config.model_type and policy is not None:
+            raise PolicyError(
+                f"The policy is for {self._given.model_type!r}, but {type(model).__name__} is of type "
+                f"{model.config.model_type!r}. To use its roles, pass "
+                f"Policy(model_type={model.config.model_type!r}, extends=...)."
+            )
 
-def dry_run(model: Any, policy: Policy, layout: Layout, options: Options, processes: int | None, alone: bool) -> Plan:
-    """The plan, from rewriting a skeleton of `model`."""
-    done = rewrite(skeleton_of(model), policy, layout, options, offline_mesh(layout), processes, alone)
-    return make_plan(done.model, done.design, done.editor, done.notes)
+    @property
+    def is_tested(self) -> bool:
+        """Whether the policy is one that the test suite compares with the stock model."""
+        return self._given is not None and is_shipped(self._given)
+
+    @cached_property
+    def miniature(self) -> Miniature | ModelError:
+        """A shrunken copy of the model, or why there is none."""
+        try:
+            return make_miniature(self._model, self._needs)
+        except ModelError as error:
+            return error.with_traceback(None)
+
+    @cached_property
+    def _derivation(self) -> Derivation:
+        return Derivation(self._model, self.miniature if isinstance(self.miniature, Miniature) else None)
+
+    def policy(self, layout: Layout) -> Policy:
+        """The user's policy, or the registered one, or a derived one."""
+        return self._given or self._derivation.policy(layout)
+
+    def plan(self, layout: Layout, options: Options, processes: int | None, alone: bool = False) -> Plan:
+        """The plan, from rewriting a skeleton of the model."""
+        policy, mesh = self.policy(layout), offline_mesh(layout)
+        done = rewrite(skeleton_of(self._model), policy, layout, options, mesh, processes, alone)
+        if self._given is None and isinstance(self.miniature, ModelError):
+            done.notes.append(f"{self.miniature} So its policy is not proved: check it with `shardwright verify`.")
+        return make_plan(done.model, done.design, done.editor, done.notes)
 
 
 def plan_and_rewrite(model: Any, policy: Policy | None, layout: Layout, options: Options, alone: bool) -> Rewritten:
     """Check the rewrite, join the other ranks, and make it."""
-    policy = policy_for(model, policy)
-    plan = dry_run(model, policy, layout, options, None if alone else process_count(), alone)
-    mesh = offline_mesh(layout) if alone else connect(layout, model.device)
+    planner, check = Planner(model, policy, layout), None
+    plan, policy = planner.plan(layout, options, None if alone else process_count(), alone), planner.policy(layout)
+    mesh = offline_mesh(layout, device="cpu") if alone else connect(layout, model.device)
+    if options.self_check and not planner.is_tested:
+        try:
+            if isinstance(planner.miniature, ModelError):
+                raise planner.miniature
+            check = SelfCheck(planner.miniature, policy, layout, options, mesh)
+        except ModelError as error:
+            if process_rank() == 0:
+                logger.warning("%s So this layout is not checked. Run `shardwright verify` on the model.", error)
+        else:
+            check.training()
     rewritten = rewrite(model, policy, layout, options, mesh, None, alone)
+    rewritten.before_generating = check.generation if check and mesh.world.size > mesh.dp.size else None
     if process_rank() == 0:
         logger.info("Rewrote %s:\n%s", plan.model, replacement_table(plan))
     return rewritten

@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 
-from shardwright.layers.wrappers import Holder
+from shardwright.comm.axes import uses_fsdp
+from shardwright.families.registry import is_shipped
+from shardwright.layers.holder import Holder
+from shardwright.rewrite.anatomy import ancestors
 from shardwright.rewrite.editor import set_by_path
 from shardwright.rewrite.memory import sums_once_a_step
-from shardwright.rewrite.placement import Placement, dp_shards
+from shardwright.rewrite.placement import Placement
 from shardwright.training.transforms import Rewritten
 
 # What FSDP leaves on the modules whose parameters it manages.
@@ -28,10 +32,11 @@ class Sharding:
         self._allocate = allocate
         self._model, self._mesh, self._layout = rewritten.model, rewritten.state.mesh, rewritten.design.layout
         self._holders: list[Any] = []
+        self._watched: list[str] = []
         pending = {self._model.get_parameter(p.name): p for p in rewritten.design.placements}
         for name, buffer in self._model.named_buffers(remove_duplicate=False):
             set_by_path(self._model, name, buffer if buffer.is_meta else buffer.to(self._mesh.device))
-        if dp_shards(self._layout) > 1:
+        if uses_fsdp(self._layout):
             self._shard_fully(rewritten, pending)
         self._cut(list(pending), pending)
 
@@ -41,40 +46,53 @@ class Sharding:
             whole = parameters.pop(0)
             if (placement := pending.pop(whole, None)) is None:
                 continue
-            held = mesh.pp.rank in placement.pp_ranks
+            held, part = mesh.pp.rank in placement.pp_ranks, mesh[placement.split_axis].rank
             # Other stages' parameters stay, empty: they still tell the model its device and us whether they train.
             device = whole.device if whole.is_meta and not self._allocate else mesh.device
-            own = torch.empty(placement.local_shape(mesh.tp.rank) if held else 0, device=device)
+            own = torch.empty(placement.local_shape(part) if held else 0, device=device)
             if not whole.is_meta:
-                values = mesh.world.share(whole.detach().to(mesh.device, torch.float32).contiguous())
-                own = placement.take(values, mesh.tp.rank) if held else own
+                values = mesh.world.broadcast(whole.detach().to(mesh.device, torch.float32).contiguous())
+                own = placement.take(values, part) if held else own
             parameter = nn.Parameter(own, whole.requires_grad)
             for path in placement.paths:
                 set_by_path(self._model, path, parameter)
 
     def _shard_fully(self, rewritten: Rewritten, pending: dict[Any, Placement]) -> None:
-        assert self._mesh.devices is not None
         for module in self._model.modules():
             for name in _FSDP_HOOKS:
                 rewritten.editor.set(module, name, getattr(module, name).copy())
             for name in _FSDP_FLAGS:
                 rewritten.editor.set(module, name, False)
-        options: dict[str, Any] = {"mesh": self._mesh.devices["dp"]}
-        holders = {holder.held[0]: holder for holder in rewritten.holders}
-        # Layer by layer, so that only one is ever whole here. All ranks go in one order, as `_cut` is collective.
-        for layer in map(self._model.get_submodule, rewritten.design.anatomy.layers):
-            self._cut(list(layer.parameters()), pending)
-            if layer in holders:
-                fully_shard(holders[layer], reshard_after_forward=self._layout.zero == 3, **options)
-        self._cut(list(pending), pending)
-        root = Holder(*rewritten.holders, self._model)
-        absent = {p for p in rewritten.design.placements if self._mesh.pp.rank not in p.pp_ranks}
-        ignored = {self._model.get_parameter(placement.name) for placement in absent}
-        fully_shard(root, reshard_after_forward=False, ignored_params=ignored | self._in_layers(rewritten), **options)
-        self._holders = [root, *rewritten.holders]
+        placements = rewritten.design.placements
+        axes = sorted({p.shard.axis for p in placements if p.shard})
+        meshes = {axis: self._mesh.fsdp_mesh(axis) for axis in axes}
+        left: dict[str, list[Placement]] = {}
+        for placement in (p for p in placements if p.shard and self._mesh.pp.rank in p.pp_ranks):
+            homes = {next((at for at in ancestors(path) if at in rewritten.holders), "") for path in placement.paths}
+            left.setdefault(homes.pop() if len(homes) == 1 else "", []).append(placement)
+        sure = _always_used(rewritten)
 
-    def _in_layers(self, rewritten: Rewritten) -> set[Any]:
-        return {parameter for holder in rewritten.holders for parameter in holder.parameters()}
+        def shard(holder: Holder, own: list[Placement], reshard: bool) -> None:
+            cuts = {self._model.get_parameter(p.name): p.shard for p in own if p.shard}
+            fully_shard(
+                holder,
+                mesh=meshes[next((cut.axis for cut in cuts.values()), "shard")],
+                reshard_after_forward=reshard,
+                shard_placement_fn=lambda parameter: Shard(cuts[parameter].dim),
+                ignored_params={parameter for parameter in holder.parameters() if parameter not in cuts},
+            )
+            holder.watch(self._model, watched := [p.name for p in own if not sure(p)])
+            self._watched += watched
+
+        # Layer by layer, so that only one is ever whole here. All ranks go in one order, as `_cut` is collective.
+        for layer in rewritten.design.anatomy.layers:
+            self._cut(list(self._model.get_submodule(layer).parameters()), pending)
+            for path in (path for path in rewritten.holders if layer in (path, *ancestors(path))):
+                shard(rewritten.holders[path], left.get(path, []), self._layout.zero == 3)
+        self._cut(list(pending), pending)
+        root = Holder(*rewritten.holders.values(), self._model)
+        shard(root, left.get("", []), False)
+        self._holders = [root, *rewritten.holders.values()]
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Call `function`, which runs the model. Data-parallel ranks must make the same calls."""
@@ -112,13 +130,35 @@ class Sharding:
                 # At the end of any backward pass, FSDP sums all the gradients that it has not summed yet.
                 self._hold_back(False)
                 self.run(lambda: torch.zeros((), device=self._mesh.device, requires_grad=True).clone()).backward()
+            if backward and self._watched:
+                self._drop_unused()
         finally:
             for holder in self._holders:
                 holder.gathered = False
+                holder.used.clear()
                 holder.reshard()
+
+    def _drop_unused(self) -> None:
+        """A parameter that no rank's rows used has no gradient, as in the stock model, rather than zeros."""
+        used = set().union(*(holder.used for holder in self._holders))
+        flags = torch.tensor([name in used for name in self._watched], device=self._mesh.device).int()
+        for name, count in zip(self._watched, self._mesh["loss"].all_reduce(flags).tolist(), strict=True):
+            if not count:
+                self._model.get_parameter(name).grad = None
 
     def _hold_back(self, hold: bool) -> None:
         for holder in self._holders:
             holder.set_requires_gradient_sync(not hold, recurse=False)
             keep = hold and (self._layout.zero == 2 or holder is self._holders[0])
             holder.set_reshard_after_backward(not keep, recurse=False)
+
+
+def _always_used(rewritten: Rewritten) -> Callable[[Placement], bool]:
+    """A test for the parameters that all rows use or none, so that ranks have the same gradients anyway."""
+    anatomy = rewritten.design.anatomy
+    if is_shipped(rewritten.policy):
+        return lambda _: True
+    blocks = [block for block in anatomy.blocks if block.layer < len(anatomy.layers)]
+    modules = {projection.path for block in blocks for projection in (*block.columns, block.row)}
+    modules |= {*anatomy.embeddings, anatomy.head or "", *(mixture.path for mixture in anatomy.mixtures)} - {""}
+    return lambda placement: any(path in modules for path in ancestors(placement.name))

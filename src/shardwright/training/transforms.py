@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
 
+from shardwright.comm.axes import uses_fsdp
 from shardwright.comm.mesh import Mesh, offline_mesh
 from shardwright.config import Layout, Options
 from shardwright.errors import ModelError, PolicyError
+from shardwright.layers import wrappers
+from shardwright.layers.balance import RouterBalance
+from shardwright.layers.batch_norm import BATCH_NORMS, synchronised
+from shardwright.layers.calls import argument_names
 from shardwright.layers.criterion import Criterion
+from shardwright.layers.holder import Holder
 from shardwright.layers.padding import Merger
-from shardwright.layers.regions import refuse_attention_weights
+from shardwright.layers.regions import Regions, refuse_attention_weights
 from shardwright.layers.state import RunState
-from shardwright.layers.wrappers import Holder, drop_layer
-from shardwright.pipeline.ghosts import Ghosts
 from shardwright.pipeline.relay import Relay
 from shardwright.pipeline.router import Router
 from shardwright.pipeline.runner import Pipeline
+from shardwright.pipeline.stubs import MetaStubs
 from shardwright.policy import Policy, ReplaceParameter
-from shardwright.rewrite import fusion, merging, tensor
+from shardwright.rewrite import fusion, merging, notes, tensor
+from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design, make_design
 from shardwright.rewrite.editor import Editor, set_by_path
-from shardwright.rewrite.placement import dp_shards
 from shardwright.rewrite.rules import apply_rules, converted_parameter
 from shardwright.rewrite.skeleton import skeleton_of
 
@@ -37,23 +44,35 @@ class Rewritten:
 
     Attributes:
         parameter_rules: The policy's rules for each parameter, which whoever supplies the values applies.
-        holders: What FSDP wraps, for each layer that this rank runs.
+        alone: Whether the user will call it, with no `ParallelModel` around it.
+        holders: What FSDP wraps, by the path of each layer that this rank runs, and of its experts under `ep`.
         layerdrop: The chance of skipping each layer that has one.
+        before_generating: A check to make once, before the first `generate`.
         owner: The `ParallelModel` that runs it, if there is one.
     """
 
     model: Any
+    policy: Policy
+    alone: bool
     design: Design
     state: RunState
     editor: Editor
     criterion: Criterion | None
     parameter_rules: dict[str, list[ReplaceParameter]]
     notes: list[str] = field(default_factory=list)
-    holders: list[Holder] = field(default_factory=list)
+    regions: dict[Layers, Regions] = field(default_factory=dict)
+    holders: dict[str, Holder] = field(default_factory=dict)
     layerdrop: dict[int, float] = field(default_factory=dict)
+    stubs: MetaStubs | None = None
     pipeline: Pipeline | None = None
+    balance: RouterBalance | None = None
     merger: Merger | None = None
+    before_generating: Callable[[], None] | None = None
     owner: Any = None
+
+    def layer(self, index: int) -> nn.Module:
+        """A layer, counted over all stacks."""
+        return self.model.get_submodule(self.design.anatomy.stack_of(index).layer_path(index))
 
 
 def refuse_second_rewrite(model: nn.Module) -> None:
@@ -67,10 +86,7 @@ def refuse_second_rewrite(model: nn.Module) -> None:
 def rewrite(
     model: Any, policy: Policy, layout: Layout, options: Options, mesh: Mesh, processes: int | None, alone: bool
 ) -> Rewritten:
-    """Rewrite the modules of `model` and leave its parameters whole, or fail and leave it as it was.
-
-    `alone` is for a model that the user will call, with no `ParallelModel` around it.
-    """
+    """Rewrite the modules of `model` and leave its parameters whole, or fail and leave it as it was."""
     if not alone and getattr(model.config, "quantization_config", None):
         raise ModelError(
             f"This {type(model).__name__} is quantised, and its codes cannot be cut and trained as fp32 weights. Use "
@@ -82,8 +98,10 @@ def rewrite(
         design = make_design(model, policy, layout, options, processes)
         loss = design.anatomy.loss
         criterion = Criterion(model, loss, design.anatomy.head) if loss else None
-        rewritten = Rewritten(model, design, RunState(mesh), editor, criterion, pending)
-        _run_passes(rewritten, alone)
+        rewritten = Rewritten(model, policy, alone, design, RunState(mesh), editor, criterion, pending)
+        rewritten.notes += notes.about(model, design)
+        for apply in _STEPS:
+            apply(rewritten)
         converted = {name: converted_parameter(model.get_parameter(name), name, pending[name]) for name in pending}
     except BaseException:
         editor.undo()
@@ -96,76 +114,167 @@ def rewrite(
     return rewritten
 
 
-def _run_passes(rewritten: Rewritten, alone: bool) -> None:
-    """Each pass that wraps a layer goes around those before it."""
-    model, design, state, editor = rewritten.model, rewritten.design, rewritten.state, rewritten.editor
-    layout, options, anatomy = design.layout, design.options, design.anatomy
-    layers = [model.get_submodule(path) for path in anatomy.layers]
-    chances = {
-        stack: chance
-        for stack in anatomy.stacks
-        if not alone
-        and stack.role.layerdrop
-        and (chance := getattr(model.get_submodule(stack.home), stack.role.layerdrop))
-    }
-    ghosts = _ghosts(model, design, state.mesh) if layout.pp > 1 or chances else None
-
-    # Inside the layers.
-    regions = tensor.split_modules(model, anatomy, design.splits, state, editor) if layout.tp > 1 else {}
-    if layout.tp == 1 and layout.schedule == "zbv":
-        tensor.defer_weight_gradients(model, anatomy, state, editor)
-    if layout.tp > 1 and (anatomy.embeddings or anatomy.head) and not design.splits.tokens:
-        rewritten.notes.append("The vocabulary is not split: its modules have adapters, or differ in size.")
-    fusion.convert_head(model, anatomy, design.splits, options, state, editor)
-    if options.fuse:
-        rewritten.notes += fusion.fuse_attention(model, anatomy, editor)
-        fusion.fuse_norms(model, anatomy, editor)
-        if alone and rewritten.criterion:
-            fusion.slice_loss(model, rewritten.criterion, editor)
-        if anatomy.head and not rewritten.criterion:
-            rewritten.notes.append(f"The logits are whole: the policy has no Loss for {type(model).__name__}.")
-
-    # Around the layers.
-    if options.compile:
-        fusion.compile_layers(model, anatomy, editor)
-    for stack, region in regions.items():
-        for index in stack.indices:
-            editor.wrap(layers[index], region.seed_layer)
-    fusion.recompute_layers(model, anatomy, options.recompute, editor)
-    if options.merge_padding:
-        rewritten.merger = merging.weigh_keys(model, anatomy, state, editor)
-    for index, layer in enumerate(layers if dp_shards(layout) > 1 else []):
-        if design.stages.ranks[design.stages.stage_of(index)] == state.mesh.pp.rank:
-            rewritten.holders.append(Holder(layer))
-            editor.wrap(layer, rewritten.holders[-1].run)
-    for stack, chance in chances.items():
-        # The model's own draw would differ between ranks, and would skip the stand-ins too.
-        assert ghosts is not None and stack.role.layerdrop
-        editor.set(model.get_submodule(stack.home), stack.role.layerdrop, 0.0)
-        for index in stack.indices:
-            rewritten.layerdrop[index] = chance
-            editor.wrap(layers[index], drop_layer, state, index, partial(ghosts.layer, stack.layer_path(index)))
-    for stack, region in regions.items() if layout.sequence_parallel else ():
-        for index in stack.indices:
-            editor.note(type(layers[index]).__name__, "split by position")
-            editor.wrap(layers[index], region.split_layer, index == stack.indices[0], index == stack.indices[-1])
-    if ghosts is not None and layout.pp > 1:
-        rewritten.pipeline = Pipeline(model, design, state, Router(model, design, Relay(design, state), editor), ghosts)
-    for stack, region in regions.items() if layout.sequence_parallel else ():
-        editor.wrap(layers[stack.indices[0]], region.note_length)
-    if rewritten.merger:
-        merging.merge_positions(model, anatomy, rewritten.merger, editor)
-    for stack in anatomy.stacks if layout.tp * layout.pp > 1 else ():
-        editor.wrap(model.get_submodule(stack.home), refuse_attention_weights, model.config)
-
-
-def _ghosts(model: Any, design: Design, mesh: Mesh) -> Ghosts:
-    twin = skeleton_of(model).float()
+def make_stubs(r: Rewritten) -> None:
+    """Copy the model's shapes, before any wrapper is on it, for the layers that will be passed over."""
+    design, rank = r.design, r.state.mesh.tp.rank
+    if design.layout.pp == 1 and not _layerdrop_chances(r):
+        return
+    twin = skeleton_of(r.model).float()
     if design.layout.tp > 1:
-        offline = RunState(offline_mesh(design.layout, mesh.tp.rank))
-        tensor.split_modules(twin, design.anatomy, design.splits, offline, Editor())
-        for placement in design.placements:
-            own = nn.Parameter(twin.get_parameter(placement.name).new_empty(placement.local_shape(mesh.tp.rank)))
+        tensor.split_modules(twin, design.anatomy, design.splits, RunState(offline_mesh(design.layout, rank)), Editor())
+        for placement in (placement for placement in design.placements if placement.split_axis == "tp"):
+            own = nn.Parameter(twin.get_parameter(placement.name).new_empty(placement.local_shape(rank)))
             for path in placement.paths:
                 set_by_path(twin, path, own)
-    return Ghosts(twin, mesh.device)
+    r.stubs = MetaStubs(twin, design.anatomy, r.state.mesh.device)
+
+
+def apply_tp(r: Rewritten) -> None:
+    """Column and row linears, with the collectives around them. Zero-bubble pipelines need such linears too."""
+    design = r.design
+    if design.layout.tp > 1:
+        r.regions = tensor.split_modules(r.model, design.anatomy, design.splits, r.state, r.editor)
+    elif design.layout.schedule == "zbv":
+        tensor.defer_weight_gradients(r.model, design.anatomy, r.state, r.editor)
+
+
+def apply_ep(r: Rewritten) -> None:
+    """Tokens go to the ranks with their experts, and routers count their choices over the global batch."""
+    anatomy = r.design.anatomy
+    tensor.split_experts(r.model, anatomy, r.design.splits, r.regions, r.state, r.editor)
+    if anatomy.loss and anatomy.loss.router and not r.alone:
+        r.balance = RouterBalance(r.model, anatomy.loss.router, r.state)
+        for index, path in enumerate(anatomy.routers):
+            r.editor.wrap(r.model.get_submodule(path), r.balance.watch, index)
+
+
+def apply_sync_batch_norm(r: Rewritten) -> None:
+    """Batch norms take their statistics over all data-parallel ranks."""
+    for module in r.model.modules() if r.design.layout.dp > 1 else ():
+        if isinstance(module, BATCH_NORMS):
+            r.editor.note(type(module).__name__, "synchronised")
+            r.editor.wrap(module, synchronised, r.state, module)
+
+
+def apply_fusion(r: Rewritten) -> None:
+    """Fused attention and norms, and a head that takes part in the loss."""
+    anatomy, options = r.design.anatomy, r.design.options
+    fusion.convert_head(r.model, anatomy, r.design.splits, options, r.state, r.editor)
+    if options.fuse:
+        r.notes += fusion.fuse_attention(r.model, anatomy, r.editor)
+        fusion.fuse_norms(r.model, anatomy, r.editor)
+        if r.alone and r.criterion:
+            fusion.slice_loss(r.model, r.criterion, r.editor)
+
+
+def apply_compile(r: Rewritten) -> None:
+    """`torch.compile` for each layer."""
+    if r.design.options.compile:
+        fusion.compile_layers(r.model, r.design.anatomy, r.editor)
+
+
+def apply_tp_seeds(r: Rewritten) -> None:
+    """Each layer seeds its own dropout, so that ranks agree on it where they replicate a tensor."""
+    for stack, region in r.regions.items():
+        for index in stack.indices:
+            r.editor.wrap(r.layer(index), region.seed_layer)
+
+
+def apply_activation_checkpointing(r: Rewritten) -> None:
+    """Some layers recompute their activations."""
+    fusion.recompute_layers(r.model, r.design.anatomy, r.design.options.recompute, r.editor)
+
+
+def apply_key_weights(r: Rewritten) -> None:
+    """Attention weighs each merged position by the size of its group."""
+    if r.design.options.merge_padding:
+        r.merger = merging.weigh_keys(r.model, r.design.anatomy, r.state, r.editor)
+
+
+def apply_fsdp(r: Rewritten) -> None:
+    """This rank's layers run through holders, for `Sharding` to hand to FSDP. Experts under `ep` have their own."""
+    design, stages = r.design, r.design.stages
+    if not uses_fsdp(design.layout):
+        return
+    for index, path in enumerate(design.anatomy.layers):
+        if stages.ranks[stages.stage_of(index)] == r.state.mesh.pp.rank:
+            experts = [m.path for m in design.anatomy.mixtures if m.layer == index and design.layout.ep > 1]
+            for held in (*experts, path):
+                r.holders[held] = Holder(r.model.get_submodule(held))
+                r.editor.wrap(r.layer(index), r.holders[held].run)
+
+
+def apply_layerdrop(r: Rewritten) -> None:
+    """One draw for all ranks decides which layers a step skips."""
+    for stack, chance in _layerdrop_chances(r).items():
+        assert r.stubs and stack.role.layerdrop
+        home, (above, _, name) = r.model.get_submodule(stack.home), stack.role.layerdrop.rpartition(".")
+        r.editor.wrap(home, wrappers.without_own_layerdrop, attrgetter(above)(home) if above else home, name)
+        for index in stack.indices:
+            r.layerdrop[index], layer = chance, r.layer(index)
+            if stack.role.hands_on:
+                r.editor.wrap(
+                    layer, wrappers.drop_handing_on, r.state, index, argument_names(layer), stack.role.hands_on
+                )
+            else:
+                r.editor.wrap(
+                    layer, wrappers.drop_layer, r.state, index, partial(r.stubs.layer, stack.layer_path(index))
+                )
+
+
+def apply_sequence_parallel(r: Rewritten) -> None:
+    """Each stack's positions are scattered before its first layer, and gathered after its last."""
+    for stack in r.design.anatomy.stacks if r.design.layout.sequence_parallel else ():
+        for index in stack.indices:
+            r.editor.note(type(r.layer(index)).__name__, "split by position")
+            first, last = index == stack.indices[0], index == stack.indices[-1]
+            r.editor.wrap(r.layer(index), r.regions[stack].split_layer, first, last)
+
+
+def apply_pp(r: Rewritten) -> None:
+    """A route decides what each module does on each stage."""
+    design = r.design
+    if design.layout.pp > 1:
+        assert r.stubs
+        router = Router(r.model, design, Relay(design, r.state), r.editor)
+        r.pipeline = Pipeline(r.model, design, r.state, router, r.stubs)
+        for path in design.stages.replicated:
+            r.editor.wrap(r.model.get_submodule(path), wrappers.same_on_all_stages, r.state, path)
+
+
+def apply_stack_entrances(r: Rewritten) -> None:
+    """What every stage does on entering a stack, also one that only stands in for its first layer."""
+    anatomy, layout = r.design.anatomy, r.design.layout
+    for stack in anatomy.stacks if layout.sequence_parallel else ():
+        r.editor.wrap(r.layer(stack.indices[0]), r.regions[stack].note_length)
+    if r.merger:
+        merging.merge_positions(r.model, anatomy, r.merger, r.editor)
+    for stack in anatomy.stacks if layout.dp > 1 and (anatomy.towers or anatomy.replicated) else ():
+        r.editor.wrap(r.layer(stack.indices[0]), wrappers.always_differentiated)
+    for stack in (*anatomy.stacks, *anatomy.towers) if layout.tp * layout.pp > 1 else ():
+        r.editor.wrap(r.model.get_submodule(stack.home), refuse_attention_weights, r.model.config)
+
+
+def _layerdrop_chances(r: Rewritten) -> dict[Layers, float]:
+    stacks = [stack for stack in r.design.anatomy.stacks if not r.alone]
+    chances = {s: attrgetter(s.role.layerdrop)(r.model.get_submodule(s.home)) for s in stacks if s.role.layerdrop}
+    return {stack: chance for stack, chance in chances.items() if chance}
+
+
+# From the inside out: a step that wraps a layer goes around those before it.
+_STEPS = (
+    make_stubs,
+    apply_tp,
+    apply_ep,
+    apply_sync_batch_norm,
+    apply_fusion,
+    apply_compile,
+    apply_tp_seeds,
+    apply_activation_checkpointing,
+    apply_key_weights,
+    apply_fsdp,
+    apply_layerdrop,
+    apply_sequence_parallel,
+    apply_pp,
+    apply_stack_entrances,
+)

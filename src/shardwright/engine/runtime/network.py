@@ -41,7 +41,9 @@ class _Side:
 
     def _add(self, x: Tensor, y: Tensor, name: str) -> Tensor:
         """`x` plus the projection of `y`, of which each rank has a share."""
-        return self.ranks.sum(self.kernels.linear(y, self.weights[name], add=x if self.ranks.rank == 0 else None))
+        return self.ranks.all_reduce(
+            self.kernels.linear(y, self.weights[name], add=x if self.ranks.rank == 0 else None)
+        )
 
     def _project(self, x: Tensor, layer: int, block: str, name: str, gelu: bool = False) -> Tensor:
         weight, norm = self.weights[f"{layer}.{block}_{name}"], self.weights[f"{layer}.{block}_norm"]
@@ -136,7 +138,7 @@ class Decoder(_Side):
             for start in range(0, len(share), size):
                 piece = kernels.prepare(kernels.restore(head).rows(slice(start, start + size)), per_token=True)
                 ours[..., start : start + size] = kernels.linear(x, piece, norm=norm)
-        return self.ranks.sum(logits)
+        return self.ranks.all_reduce(logits)
 
     def cross_scores(self, layer: int, q: Tensor, states: Tensor, heads: Sequence[int]) -> Tensor:
         """One window's scaled scores before the softmax and any bias, fp32 `[rows, len(heads), n, len(states)]`."""
@@ -147,7 +149,7 @@ class Decoder(_Side):
             if head in self.heads:
                 ours = head - self.heads.start
                 scores[:, index] = queries[:, ours].float() @ keys[ours].float().mT * keys.shape[-1] ** -0.5
-        return self.ranks.sum(scores)
+        return self.ranks.all_reduce(scores)
 
     def _embed(self, tokens: Tensor, starts: Tensor) -> Tensor:
         table, positions = self.weights["tokens"], self.weights["positions"].data
@@ -156,7 +158,7 @@ class Decoder(_Side):
         share = self.ranks.portion(self.shape.vocab_size)
         local = (tokens - share.start).clamp_(0, len(share) - 1)
         x = self.kernels.embed(local, starts, table, positions)
-        return self.ranks.sum(x * (local + share.start == tokens)[..., None])
+        return self.ranks.all_reduce(x * (local + share.start == tokens)[..., None])
 
 
 def _neighbours(x: Tensor, stride: int) -> Tensor:

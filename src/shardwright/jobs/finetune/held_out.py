@@ -102,7 +102,7 @@ def score(job: Job, parallel: ParallelModel, world: Group, step: int, interrupte
             inputs = batch.inputs if batch.rows else task.batch([task.example(own[0], None)])
             places = range(number * size + parallel.dp_rank, number * size + len(batch.everyone), parallel.dp_size)
             judged.update(zip(places, task.judge(parallel, inputs, own), strict=False))
-    shares = dict(world.gather_objects((parallel.dp_rank, (terms, judged)))).values()
+    shares = dict(world.all_gather_object((parallel.dp_rank, (terms, judged)))).values()
     terms = [sum(counts) for counts in zip(*(counts for counts, _ in shares), strict=True)]
     judged = {place: verdict for _, share in shares for place, verdict in share.items()}
     names = (data.name for data in job.held_out for _ in data.rows)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from shardwright.checkpoint.loading import spare_weights
 from shardwright.checkpoint.shards import local
 from shardwright.comm.mesh import Group
 from shardwright.engine.runtime.files import LORA_SCALE
@@ -23,6 +25,8 @@ def load_model(job: Job) -> ParallelModel:
     """This rank's share of the model. Collective."""
     settings = job.settings
     torch.manual_seed(settings.seed)
+    if job.task.head:  # It takes the place of the saved one, whose weights are then spare.
+        spare_weights.setLevel(logging.ERROR)
     parallel = ParallelModel.from_pretrained(
         settings.model,
         job.recipe.layout,
@@ -31,6 +35,7 @@ def load_model(job: Job) -> ParallelModel:
         config=job.config,
         lora=_lora(job) if settings.lora else None,
     )
+    spare_weights.setLevel(logging.NOTSET)
     # The encoder's positions are a fixed table, which loading leaves trainable.
     parallel.freeze("*encoder.*" if settings.freeze_encoder else "*encoder.embed_positions.*")
     return parallel
@@ -40,7 +45,7 @@ def require_finite(parallel: ParallelModel, world: Group, name: str) -> None:
     """Refuse a model with a weight that is NaN or infinite, which no step could train. Collective."""
     held = ((path, local(p)) for path, p in core_of(parallel.module).named_parameters() if not p.is_meta)
     own = [path for path, values in held if not values.isfinite().all()]
-    if bad := list(dict.fromkeys(path for found in world.gather_objects(own) for path in found)):
+    if bad := list(dict.fromkeys(path for found in world.all_gather_object(own) for path in found)):
         more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
         raise ModelError(f"{name} has weights that are not finite: {bad[0]}{more}. Copy or download it again.")
 

@@ -79,7 +79,7 @@ class _Run:
                 checkpoints = self.folder.checkpoints()
             else:
                 self.folder.begin(job.record)
-        extra = self._load_newest(self.world.share_object(checkpoints))
+        extra = self._load_newest(self.world.broadcast_object(checkpoints))
         if self.step > self.total:
             raise OptionError(f"The run is already at step {self.step}, past {self.total}. Ask for more --steps.")
         self.history = held_out.History.restored(extra.get("history"), job.record.held_out, settings.keep_best)
@@ -87,7 +87,7 @@ class _Run:
             self.model_step = self.folder.go_on(job.record).model_step
             self.folder.rewind(self.step)
             self.journal.start(self.step, self.stack if settings.tensorboard else None)
-        self.task_state = job.task.begin(self.parallel, self.world.share_object, job.training, job.held_out, extra)
+        self.task_state = job.task.begin(self.parallel, self.world.broadcast_object, job.training, job.held_out, extra)
 
     def _load_newest(self, checkpoints: list[Path]) -> dict[str, Any]:
         decays = [group["weight_decay"] for group in self.optimizer.param_groups]
@@ -199,7 +199,7 @@ class _Run:
         """The signal that any rank has had, on every rank."""
         signals = torch.zeros(self.world.size, dtype=torch.int32, device=self.parallel.device)
         signals[self.world.rank] = stop.signal
-        return next(filter(None, self.world.sum(signals).tolist()), 0)
+        return next(filter(None, self.world.all_reduce(signals).tolist()), 0)
 
     def _save_checkpoint(self) -> None:
         """With the model's description beside it, so that it can be used as a model."""
@@ -219,14 +219,16 @@ class _Run:
     def _finish(self, first: int) -> list[str]:
         """Put the last or the best model in the folder, with its card and its plot. Returns the summary."""
         # AdamW has state from its first step on, and a checkpoint keeps that.
-        if not any(self.world.gather_objects(bool(self.optimizer.state))):
+        if not any(self.world.all_gather_object(bool(self.optimizer.state))):
             raise JobError(
                 f"None of the {self.step} steps counted: the loss or its gradients were never finite, so no model is "
                 "written. Use --precision bf16 or fp32, and start again with --overwrite."
             )
         chosen = self.history.bests[-1] if self.history.bests else self.step
         result = report.Result(self.job, self.history, self.folder.logged(), first, self.step, self.total, chosen)
-        if not self.world.share_object(self.model_step == chosen and first == self.step and self.folder.has_model()):
+        if not self.world.broadcast_object(
+            self.model_step == chosen and first == self.step and self.folder.has_model()
+        ):
             if chosen != self.step:
                 self.parallel.load_checkpoint(self.folder.checkpoint(chosen), self.optimizer)
             save_model(self.job, self.parallel, self.folder.staging, chosen > 0, self.first_rank)

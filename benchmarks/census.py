@@ -1,0 +1,227 @@
+"""Plan every model type of transformers, train a shrunken copy of each beside the stock model, and tabulate them.
+
+    python benchmarks/census.py --table docs/model-types.md
+    python benchmarks/census.py opt bloom
+
+It exits with status 1 if a type differs from the stock model, or ends in anything but a refusal.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import datetime
+import gc
+import importlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers.models.auto import modeling_auto
+
+import shardwright as sw
+from shardwright.checking.comparison import TOLERANCE
+from shardwright.checking.miniature import Miniature
+from shardwright.comm.mesh import connect
+from shardwright.rewrite.anatomy import find_anatomy
+from shardwright.rewrite.skeleton import build_skeleton
+from shardwright.training.planning import Planner
+from shardwright.training.self_check import SelfCheck
+
+TASKS = ["CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CTC", "AUDIO_CLASSIFICATION"]
+TASKS += ["IMAGE_CLASSIFICATION"]
+# Not counted in the shares, as they belong to none of those tasks.
+OTHERS = {"sam": "SamModel", "blip-2": "Blip2ForConditionalGeneration", "llava": "LlavaForConditionalGeneration"}
+LAYOUTS = {"dp": sw.Layout(dp=2), "pp": sw.Layout(pp=2), "tp": sw.Layout(tp=2), "ep": sw.Layout(dp=2, ep=2)}
+ACCEPTED = ("exact", "not compared")
+SECONDS = 300
+
+
+@dataclasses.dataclass
+class Cell:
+    """One type under one layout: "exact", "not compared", "refused", or a failure."""
+
+    status: str
+    detail: str = ""
+    partly: bool = False  # Under tp: attention or the MLP is left whole.
+    generates: bool = True
+
+
+def model_types() -> dict[str, str]:
+    """The class that stands for each type."""
+    found: dict[str, str] = {}
+    for task in TASKS:
+        for name, kind in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
+            found.setdefault(name, kind if isinstance(kind, str) else kind[0])
+    return found
+
+
+def in_processes(calls: Sequence[Callable[[], Any]], at_once: int, seconds: float) -> Iterator[tuple[int, Any]]:
+    """Each call's place and result, from a process of its own. One that hangs or dies gives None."""
+    waiting, running = list(enumerate(calls)), dict[Connection, tuple[int, int, float]]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                (place, call), (ours, theirs) = waiting.pop(0), multiprocessing.Pipe(duplex=False)
+                if (pid := os.fork()) == 0:
+                    try:
+                        theirs.send(call())
+                    finally:
+                        os._exit(0)
+                theirs.close()
+                running[ours] = place, pid, time.monotonic() + seconds
+            ready = wait(list(running), 1)
+            for pipe in [pipe for pipe, (*_, end) in running.items() if pipe in ready or time.monotonic() > end]:
+                place, pid, _ = running.pop(pipe)
+                try:
+                    result = pipe.recv() if pipe in ready else None
+                except EOFError:
+                    result = None
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+                yield place, result
+    finally:
+        for _, pid, _ in running.values():
+            os.kill(pid, signal.SIGKILL)
+
+
+def compare_on_rank(rank: int, store: str, miniature: Miniature, policy: sw.Policy, layout: sw.Layout) -> Cell:
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=SECONDS), world_size=2, rank=rank)
+    try:
+        check = SelfCheck(miniature, policy, layout, sw.Options(), connect(layout, torch.device("cpu")))
+        cell = Cell("exact", f"{check.training(TOLERANCE, seeds=(2, 3)):.0e}")  # Weights that the derivation never saw.
+    except sw.ModelError as error:
+        return Cell("not compared", str(error))
+    except sw.PolicyError as error:
+        return Cell("DIFFERS", str(error))
+    except Exception:
+        return Cell("FAILS", traceback.format_exc())
+    try:
+        if miniature.model.can_generate() and layout.dp == 1:
+            check.generation()
+    except sw.PolicyError as error:
+        cell.generates, cell.detail = False, str(error)
+    return cell
+
+
+def compare(planner: Planner, layout: sw.Layout) -> Cell:
+    miniature, policy = planner.miniature, planner.policy(layout)
+    if not isinstance(miniature, Miniature):
+        return Cell("not compared", str(miniature))
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [lambda r=rank: compare_on_rank(r, f"{folder}/store", miniature, policy, layout) for rank in range(2)]
+        cell = next(in_processes(ranks, 2, SECONDS / 4))[1]  # After an error, the other rank may wait for ever.
+    return cell or Cell("FAILS", "A rank hung or died.")
+
+
+def examine(name: str, kind: str, compared: bool) -> dict[str, Cell]:
+    """Empty if the type's default config does not build."""
+    try:
+        model = build_skeleton(transformers.AutoConfig.for_model(name), getattr(transformers, kind))
+    except Exception:
+        return {}
+    planner, cells = Planner(model, None, sw.Layout()), {}
+    for axis, layout in LAYOUTS.items():
+        try:
+            if axis == "ep" and not planner.policy(sw.Layout()).experts:
+                continue
+            planner.plan(layout, sw.Options(), 2)
+            anatomy = find_anatomy(model, planner.policy(layout))
+            if anatomy.loss is None and name not in OTHERS:
+                raise sw.PolicyError("It has no loss that can be described, so it trains only with a loss_fn.")
+            ready = isinstance(planner.miniature, Miniature) and not compared
+            cells[axis] = Cell("not compared") if ready else compare(planner, layout)
+            roles = {type(block.role) for block in anatomy.blocks} | ({sw.Mlp} if anatomy.mixtures else set())
+            cells[axis].partly = axis == "tp" and len(roles) < 2
+        except sw.ShardwrightError as error:
+            cells[axis] = Cell("refused", str(error))
+        except Exception:
+            cells[axis] = Cell("FAILS", traceback.format_exc())
+    return cells
+
+
+def warm_up() -> None:
+    """Do here, once, the imports that each process would do on its first plan and its first step."""
+    for name in ("torch._dynamo", "torch.distributed.tensor.debug", "torch.distributed.pipelining"):
+        importlib.import_module(name)
+    sw.plan(transformers.OPTConfig(), sw.Layout(pp=2))
+    gc.freeze()
+
+
+def summary(rows: dict[str, dict[str, Cell]]) -> list[str]:
+    counted = [cells for name, cells in rows.items() if cells and name not in OTHERS]
+    lines = [f"| Of the {len(counted)} types whose default config builds | Accepted | Of those, compared |"]
+    lines += ["| --- | --- | --- |"]
+    for axis, title in (("dp", "dp=2"), ("pp", "pp=2"), ("tp", "tp=2, with attention and MLP both split")):
+        cells = [cell for row in counted if (cell := row.get(axis)) and cell.status in ACCEPTED and not cell.partly]
+        exact = sum(cell.status == "exact" for cell in cells)
+        lines += [f"| {title} | {len(cells)} ({len(cells) / max(len(counted), 1):.0%}) | {exact} |"]
+    return lines
+
+
+def table(rows: dict[str, dict[str, Cell]]) -> list[str]:
+    def shown(cell: Cell | None) -> str:
+        marks = [", partly"] * bool(cell and cell.partly) + [", no `generate`"] * bool(cell and not cell.generates)
+        return cell.status + "".join(marks) if cell else ""
+
+    lines = ["| Type | dp | pp | tp | ep |", "| --- | --- | --- | --- | --- |"]
+    built = {name: cells for name, cells in sorted(rows.items()) if cells}
+    lines += [f"| {name} | {' | '.join(shown(cells.get(axis)) for axis in LAYOUTS)} |" for name, cells in built.items()]
+    unbuilt = ", ".join(sorted(set(rows) - set(built)))
+    return [*lines, "", f"These have no default config that builds, so run `plan` on your own: {unbuilt}."]
+
+
+def write_page(path: Path, rows: dict[str, dict[str, Cell]]) -> None:
+    """Replace what follows the page's mark."""
+    mark = "<!-- `make census` writes the rest. -->"
+    versions = f"With transformers {transformers.__version__} and torch {torch.__version__.partition('+')[0]}:"
+    lines = [path.read_text().partition(mark)[0] + mark, "", versions, "", *summary(rows), "", *table(rows), ""]
+    path.write_text("\n".join(lines))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*", help="Model types. Default: all.")
+    parser.add_argument("--table", type=Path, help="The page to write.")
+    parser.add_argument("--log", type=Path, help="A JSON file with each reason. Types that it has are not run again.")
+    parser.add_argument("--plan-only", action="store_true", help="Start no ranks, and compare nothing.")
+    parser.add_argument("--workers", type=int, default=2)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    warm_up()
+    kinds = model_types() | OTHERS
+    logged = json.loads(arguments.log.read_text()) if arguments.log and arguments.log.exists() else {}
+    rows = {name: {axis: Cell(**cell) for axis, cell in cells.items()} for name, cells in logged.items()}
+    names = arguments.types or [name for name in kinds if name not in rows]
+    calls = [lambda name=name: examine(name, kinds[name], not arguments.plan_only) for name in names]
+    for place, cells in in_processes(calls, arguments.workers, SECONDS):
+        rows[names[place]] = cells = {"dp": Cell("FAILS", "It hung or died.")} if cells is None else cells
+        print(names[place], *(f"{axis}: {cell.status}" for axis, cell in cells.items()), sep="  ", flush=True)
+        if arguments.log:
+            arguments.log.write_text(json.dumps(rows, default=dataclasses.asdict))
+    cells = [(name, axis, cell) for name, row in rows.items() for axis, cell in row.items()]
+    failed = [f"{name}, {axis}: {cell.detail}" for name, axis, cell in cells if cell.status.isupper()]
+    print("", *summary(rows), *failed, sep="\n")
+    if arguments.table and not failed:
+        write_page(arguments.table, rows)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
