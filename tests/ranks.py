@@ -18,6 +18,7 @@ def _rank_main(rank, world, store, pipe, timeout, function, args):
     import torch.distributed as dist
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_WORLD_SIZE=str(world), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     try:
         dist.init_process_group(

@@ -20,7 +20,7 @@ ROWS = [
     ["pipeline", "checkpoint", "checking"],
     ["derive"],
     ["training", "engine"],
-    ["jobs", "server", "faster_whisper"],
+    ["jobs", "trainer", "server", "faster_whisper"],
     ["cli"],
 ]
 

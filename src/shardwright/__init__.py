@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from shardwright.engine.engine import WhisperEngine
     from shardwright.rewrite.plan import Plan
     from shardwright.speech.transcript import Segment, Transcript, Word
+    from shardwright.trainer.subclass import parallel_trainer
     from shardwright.training.api import accelerate, parallelize, plan, restore
     from shardwright.training.model import ParallelModel
 
@@ -49,6 +50,7 @@ _LAZY = {
     "engine.engine": ["WhisperEngine"],
     "speech.transcript": ["Segment", "Transcript", "Word"],
     "rewrite.plan": ["Plan"],
+    "trainer.subclass": ["parallel_trainer"],
     "training.api": ["accelerate", "parallelize", "plan", "restore"],
     "training.model": ["ParallelModel"],
 }
@@ -86,6 +88,7 @@ __all__ = [
     "WhisperEngine",
     "Word",
     "accelerate",
+    "parallel_trainer",
     "parallelize",
     "plan",
     "register_policy",

@@ -105,6 +105,7 @@ class Options:
         recompute: The fraction of layers that recompute their activations in the backward pass.
         vocab_multiple: Each rank's share of the vocabulary enters products padded to a multiple of this.
         merge_padding: In training, let one position stand for several of the input's padding. Lossy.
+        frozen_dtype: "bf16" stores the frozen matrices in half the bytes. Lossy, unless they were saved so.
         self_check: Before a derived or user-written policy trains, compare a shrunken copy with the stock model.
     """
 
@@ -115,9 +116,11 @@ class Options:
     vocab_multiple: int = 64
     merge_padding: bool = False
     self_check: bool = True
+    frozen_dtype: Literal["bf16"] | None = None
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))
+        require_choice("frozen_dtype", self.frozen_dtype, (None, "bf16"))
         require_count("vocab_multiple", self.vocab_multiple)
         if not isinstance(self.recompute, int | float) or not 0 <= self.recompute <= 1:
             raise OptionError(f"recompute is a fraction of the layers, from 0 to 1, not {self.recompute!r}.")

@@ -24,9 +24,11 @@ from shardwright.errors import ModelError
 from shardwright.rewrite.anatomy import ancestors, without_numbers
 from shardwright.rewrite.editor import parameter_paths, set_by_path
 from shardwright.rewrite.skeleton import skeleton_of
+from shardwright.trees import tensors_in
 
 ROWS = 5
 _SMALL, _LARGEST = 3_000_000, 80_000_000  # Parameters: a model that is copied as it is, and the most in a copy.
+_MOST_ACTIVATIONS = 100_000_000
 _CHANCE = re.compile(r"drop|jitter|noise")
 
 
@@ -168,7 +170,7 @@ def _layer_parts(model: nn.Module) -> set[tuple[str, str]]:
 
 @torch.no_grad()
 def _randomise(model: Any, seed: int) -> Any:
-    """Weights that keep activations near 1. None is zero: a zero bias hides one that is added on every rank."""
+    """Weights so small that rounding errors do not grow. None is zero: a zero bias hides one that is added twice."""
     generator = torch.Generator().manual_seed(seed)
     for path, parameter in model.requires_grad_(True).named_parameters():
         noise, owner = torch.randn(parameter.shape, generator=generator), model.get_submodule(ancestors(path)[0])
@@ -176,8 +178,22 @@ def _randomise(model: Any, seed: int) -> Any:
             parameter.copy_(0.1 * noise + (0 if "bias" in path else 0.8))
         else:
             inputs = parameter[0].numel() if parameter.ndim != 3 or "Conv" in type(owner).__name__ else len(noise[0, 0])
-            parameter.copy_(noise * inputs**-0.5)
+            parameter.copy_(noise * (2 * inputs) ** -0.5)
     return model
+
+
+def _limit_activations(model: nn.Module) -> None:
+    """Some models pad any input to a great length."""
+    made = [0]
+
+    def count(module: nn.Module, args: Any, output: Any) -> None:
+        made[0] += sum(tensor.numel() for tensor in tensors_in(output))
+        if made[0] > _MOST_ACTIVATIONS:
+            raise DoesNotRun("it needs too much memory")
+
+    model.register_forward_pre_hook(lambda *_: made.__setitem__(0, 0))
+    for module in (module for module in model.modules() if next(module.children(), None) is None):
+        module.register_forward_hook(count)
 
 
 def _tried(model: Any) -> Miniature:
@@ -185,6 +201,10 @@ def _tried(model: Any) -> Miniature:
     for module in model.modules():
         if vars(module).get("gradient_checkpointing"):
             module.gradient_checkpointing = False
+        if vars(module).get(
+            "expert_capacity"
+        ):  # So that dropping tokens, which may couple rows, shows in a small batch.
+            module.expert_capacity = 1
     for config in configs_in(model.config):
         if vars(config).get("pad_token_id", 0) is None:  # Sequence classifiers refuse a batch without one.
             config.pad_token_id = 0
@@ -193,6 +213,7 @@ def _tried(model: Any) -> Miniature:
         )
         vars(config).update(return_dict=True)
     used = copy.deepcopy(model)  # Running leaves traces in some models.
+    _limit_activations(used)
     inputs = dummy_inputs(used, ROWS)
     once, again = (first_output(run(used, take(inputs[-1], 0, 2))) for _ in range(2))
     once.sum().backward()

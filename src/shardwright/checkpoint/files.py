@@ -24,13 +24,13 @@ _PIECE = 2**22  # Elements read at once. The file is mapped anew for each, so it
 class Files:
     """A model's safetensors files, or else its `pytorch_model.bin`, from which nothing but tensors is unpickled."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, file_name: str = "model.safetensors") -> None:
         self.name = name
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, str] = {}
         self._pickled: dict[str, Tensor] = {}
         with self._errors():
-            if paths := self._find("model.safetensors"):
+            if paths := self._find(file_name):
                 for path in paths:
                     with safe_open(path, "pt") as file:
                         for key in file.keys():  # noqa: SIM118 (it is not a mapping)
@@ -40,7 +40,7 @@ class Files:
                     self._pickled |= _unpickled(path)
                 self.shapes = {key: tuple(tensor.shape) for key, tensor in self._pickled.items()}
             else:
-                raise OSError("it has neither model.safetensors nor pytorch_model.bin")
+                raise OSError(f"it has neither {file_name} nor pytorch_model.bin")
 
     def _find(self, file: str) -> list[str]:
         if whole := cached_file(self.name, file, _raise_exceptions_for_missing_entries=False):

@@ -190,3 +190,30 @@ class Pretrained:
                     self._sources[stock_name(name)].read(box, own)
                 else:
                     own[box.local] = whole[box.whole]
+
+
+@torch.no_grad()
+def read_into(shards: Shards, module: Any, folder: str) -> None:
+    """Replace the values of a spread model by those that `save_pretrained` wrote, or a PEFT model's adapter's."""
+    model, adapted = shards.model, module is not shards.model
+    with shards.together(f"read the model in {folder}"):
+        if adapted:
+            files, adapter = Files(folder, "adapter_model.safetensors"), module.active_adapter
+            prefix = next(path for path, child in module.named_modules() if child is model)
+            sources = {key.removeprefix(f"{prefix}."): Source(files, [key], s) for key, s in files.shapes.items()}
+            own_name = re.compile(rf"\.modules_to_save\.{re.escape(adapter)}(?=\.)|\.{re.escape(adapter)}(?=\.|$)")
+        else:
+            sources = sources_of(model, Files(folder))
+        for placement in shards.held:
+            parameter = model.get_parameter(placement.name)
+            names = [own_name.sub("", path) if adapted else path for path in placement.paths]
+            source = next((sources[name] for name in names if name in sources), None)
+            if source is None and not parameter.requires_grad:
+                continue
+            if source is None or source.shape != placement.shape:
+                raise ModelError(f"{folder} is of another model: it has no {names[0]} of {list(placement.shape)}.")
+            for box in shards.boxes(placement):
+                source.read(box, local(parameter))
+        for name, buffer in shards.buffers().items():
+            if name in sources:
+                buffer.copy_(sources[name].whole(buffer.shape, buffer.dtype))

@@ -31,6 +31,7 @@ _SHARDED = "sharded"  # In the manifest: a value of the optimiser's state that i
 def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any], extra: Any) -> None:
     """Write under another name and then rename, so that `folder` appears whole or not at all. Collective."""
     world, action = shards.mesh.world, f"write the checkpoint {folder}"
+    shards.require_unchanged()
     staging = folder.with_name(f".{folder.name}.partial")
     parts: dict[str, Part] = {}
     states: dict[str, Any] = {}

@@ -56,6 +56,7 @@ _TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8
 
 def save_pretrained(module: Any, shards: Shards, folder: Path, merge_lora: bool, dtype: torch.dtype) -> None:
     """Write `module` from rank 0. Files that are there stay as they are until all the new ones are whole."""
+    shards.require_unchanged()
     adapted = module is not shards.model
     if merge_lora and not adapted:
         raise OptionError("merge_lora needs a PEFT model, and this one has no adapter.")

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.comm.mesh import Mesh
 from shardwright.config import Layout
-from shardwright.errors import ShardwrightError, StorageError
+from shardwright.errors import ModelError, ShardwrightError, StorageError
 from shardwright.rewrite.editor import set_by_path
 from shardwright.rewrite.placement import Box, Placement
 
@@ -31,6 +31,14 @@ class Shards:
         self.model, self.placements, self.layout, self.mesh = model, placements, layout, mesh
         self.held = [placement for placement in placements if mesh.pp.rank in placement.pp_ranks]
         self._answered = {p.name for p in self.held if self._is_first_holder(p)}
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def require_unchanged(self) -> None:
+        """Refuse a model that has been given other parameters, of which the placements know nothing."""
+        shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        if shapes != self._shapes:
+            name = min(shapes.items() ^ self._shapes.items())[0]
+            raise ModelError(f"{name} has been added, removed or resized since parallelize. Change the model first.")
 
     def parameters(self) -> list[nn.Parameter]:
         """The parameters that this rank holds some of."""
@@ -86,7 +94,7 @@ class Shards:
 
         def everywhere(placement: Placement, own: Tensor) -> Tensor:
             whole = self.gather(placement, own)
-            return world.broadcast(torch.empty(placement.shape, device=device) if whole is None else whole)
+            return world.broadcast(torch.empty(placement.shape, device=device) if whole is None else whole.float())
 
         for placement, has_gradient in zip(self.placements, graded, strict=True):
             own = parameters.pop(0)

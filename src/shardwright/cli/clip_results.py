@@ -5,12 +5,11 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from shardwright.errors import OptionError
 from shardwright.speech.files import file_identity, require_writable, write_whole
-from shardwright.speech.manifest import Manifest
 from shardwright.speech.subtitles import spreadsheet_text
 
 Results = Sequence[Mapping[str, object]]
@@ -18,14 +17,12 @@ Results = Sequence[Mapping[str, object]]
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
-def check_results_path(path: Path, manifests: Sequence[Manifest]) -> None:
+def check_results_path(path: Path, inputs: Iterable[str | Path]) -> None:
     """Refuse, before the work, a file of no known format, one of the inputs, or one that cannot be written."""
     if path.suffix.lower() not in (".jsonl", *_DELIMITERS):
         raise OptionError(f"--output must end in .jsonl, .csv or .tsv, which gives its format, not {path}.")
-    if (identity := file_identity(path)) is not None:
-        indexes = {row.listed_in for each in manifests for rows in (each.clips, each.problems) for row in rows}
-        if identity in map(file_identity, indexes | {clip.path for each in manifests for clip in each.clips}):
-            raise OptionError(f"--output would replace {path}, which is an input. Name another file.")
+    if (identity := file_identity(path)) is not None and identity in map(file_identity, inputs):
+        raise OptionError(f"--output would replace {path}, which is an input. Name another file.")
     require_writable(path)
 
 

@@ -6,16 +6,19 @@ from collections.abc import Callable
 
 from rich.progress import Progress, TaskID
 
-from shardwright.cli.flags import ON, TEXT, Flag, Group
+from shardwright.cli.flags import ON, TEXT, WHOLE, Flag, Group
 
-DATA_HELP = "Data sets: each an index such as metadata.csv, Parquet, or subtitles beside recordings; or its folder."
+DATA_HELP = "Data sets: each an index such as metadata.csv, Parquet, subtitles beside recordings, or texts."
 SKIP_BAD_ROWS = Flag("skip_bad_rows", ON, "Leave out rows that cannot be used, and count them.")
+MAX_LENGTH = Flag("max_length", WHOLE, "For a text model, the most tokens in a row. Default: the model's limit.")
 
 COLUMNS = Group(
     "Columns",
     Flag("audio_column", TEXT, "The column of file names. Default: file_name, audio_filepath or path."),
-    Flag("text_column", TEXT, "The column of transcripts. Default: text, transcription or sentence."),
+    Flag("text_column", TEXT, "The column of transcripts or texts. Default: text, transcription or sentence."),
     Flag("label_column", TEXT, "The column of class labels. Default: label."),
+    Flag("target_column", TEXT, "For a text model, the column of what to write. Default: target or summary."),
+    Flag("messages_column", TEXT, "For a text model, the column of chats. Default: messages."),
     Flag("language_column", TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
     Flag("ignore_column", TEXT, "A column that plays no role, whatever its name. Repeatable.", repeatable=True),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -11,15 +12,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardwright.cli.clip_results import check_results_path, write_results
-from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SKIP_BAD_ROWS, quiet_transformers, row_counter
+from shardwright.cli.data_flags import COLUMNS, DATA_HELP, MAX_LENGTH, SKIP_BAD_ROWS, quiet_transformers, row_counter
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
 from shardwright.cli.flags import COMMON, FILE, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
 from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
 from shardwright.config import require_count
 from shardwright.data.columns import Columns
+from shardwright.errors import ModelError, OptionError
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from shardwright.jobs.evaluate import Checks
     from shardwright.speech.manifest import Manifest
 
 _WORST = 5
@@ -30,6 +35,7 @@ _REPORT = Group(
     Flag("output", FILE, "Write each clip's reference, hypothesis and errors: a .jsonl, .csv or .tsv.", short="-o"),
     Flag("worst", WHOLE, f"List this many of the worst clips. Default: {_WORST}."),
     Flag("baseline", TEXT, "Also score this model, and say whether the difference is more than chance."),
+    MAX_LENGTH,
     SKIP_BAD_ROWS,
 )
 
@@ -44,13 +50,61 @@ def evaluate(
     recording: Given,
     search: Given,
 ) -> None:
-    """Score a model on recordings: word and character error rates, or a classifier's accuracy."""
+    """Score a model on recordings or texts: error rates, accuracy or ROUGE."""
+    require_count("--worst", own.get("worst", _WORST), 0)
+    require_stdout()
+    if _takes_text(model):
+        report = _score_texts(data, own, columns, model | recording | search)
+    else:
+        report = _score_recordings(data, own, columns, model, decoding_options(recording | search))
+    results = report.pop("results")
+    if is_first_rank():
+        emit((json.dumps(report, ensure_ascii=False) if own.get("json") else _summary(report)) + "\n")
+        if output := own.get("output"):
+            verb = "Replaced" if os.path.isfile(output) else "Wrote"
+            write_results(output, results)
+            say(f"{verb} {output} for {', '.join(map(str, data))}")
+
+
+def _takes_text(model: Given) -> bool:
+    """Whisper's usual names are told without transformers, which is slow to import."""
+    from shardwright.engine.options import full_model_name
+    from shardwright.engine.runtime.files import CONFIG, read_json
+
+    name = str(full_model_name(model_name(model)))
+    with contextlib.suppress(OSError, ModelError):
+        if name.startswith("openai/whisper") or read_json(Path(name, CONFIG)).get("model_type") == "whisper":
+            return False
+    from shardwright.jobs.tasks.texts import takes_text
+
+    return takes_text(name)
+
+
+def _checks(own: Given, progress: Progress) -> Checks:
+    from shardwright.jobs.evaluate import Checks
+
+    counters = (row_counter(progress, description) for description in ("Checking", "Scoring"))
+    return Checks(own.get("skip_bad_rows", False), own.get("worst", _WORST), *counters)
+
+
+def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> dict[str, Any]:
+    from shardwright.jobs.evaluate_text import score_texts
+
+    if output := own.get("output"):
+        check_results_path(output, data)
+    quiet_transformers()
+    models = [flags.pop("model"), *filter(None, [own.get("baseline")])]
+    flags |= {"max_length": own["max_length"]} if "max_length" in own else {}
+    with progress_bar() as progress:
+        return score_texts(data, Columns.from_flags(columns), models, flags, _checks(own, progress))
+
+
+def _score_recordings(data: list[Path], own: Given, columns: Given, model: Given, decoding: Given) -> dict[str, Any]:
     from shardwright.jobs.rows import set_names
     from shardwright.speech.manifest import read_manifest
 
-    decoding = decoding_options(recording | search)
-    require_count("--worst", own.get("worst", _WORST), 0)
-    require_stdout()
+    if "max_length" in own:
+        raise OptionError("--max-length is for a text model.")
 
     @functools.cache
     def read(added: frozenset[str]) -> dict[str, Manifest]:
@@ -60,9 +114,10 @@ def evaluate(
 
     sets = read(frozenset())
     if output := own.get("output"):
-        check_results_path(output, list(sets.values()))
+        indexes = {row.listed_in for each in sets.values() for rows in (each.clips, each.problems) for row in rows}
+        check_results_path(output, indexes | {clip.path for each in sets.values() for clip in each.clips})
 
-    from shardwright.jobs.evaluate import Checks, is_classifier, score_labels, score_transcripts
+    from shardwright.jobs.evaluate import is_classifier, score_labels, score_transcripts
 
     clips = [clip for manifest in sets.values() for clip in manifest.clips]
     labelled = bool(clips) and all(clip.text is None for clip in clips)
@@ -72,22 +127,13 @@ def evaluate(
             {key: model[key] for key in model.keys() - {"revision", "subfolder"}} | {"model": own["baseline"]}
         )
     with engine_memory_advice(), progress_bar() as progress:
-        counters = (row_counter(progress, description) for description in ("Checking", "Scoring"))
-        checks = Checks(own.get("skip_bad_rows", False), own.get("worst", _WORST), *counters)
+        checks = _checks(own, progress)
         if labelled or "label_column" in columns or is_classifier(model_name(model)):
             quiet_transformers()
             given = {name: value for name, value in (model | decoding).items() if name != "model" and value is not None}
-            report = score_labels(sets, list(map(model_name, models)), given, checks)
-        else:
-            engines = [functools.partial(load_engine, flags) for flags in models]
-            report = score_transcripts(lambda added: read(frozenset(added)), engines, decoding, checks)
-    results = report.pop("results")
-    if is_first_rank():
-        emit((json.dumps(report, ensure_ascii=False) if own.get("json") else _summary(report)) + "\n")
-        if output:
-            verb = "Replaced" if os.path.isfile(output) else "Wrote"
-            write_results(output, results)
-            say(f"{verb} {output} for {', '.join(map(str, data))}")
+            return score_labels(sets, list(map(model_name, models)), given, checks)
+        engines = [functools.partial(load_engine, flags) for flags in models]
+        return score_transcripts(lambda added: read(frozenset(added)), engines, decoding, checks)
 
 
 def _summary(report: dict[str, Any]) -> str:
@@ -102,27 +148,36 @@ def _summary(report: dict[str, Any]) -> str:
         ]
         if "language_accuracy" in report:
             lines.append(f"Language detected rightly in {report['language_accuracy']:.2%} of the rows that state it")
-    else:
+    elif "accuracy" in report:
         lines = [f"Accuracy {report['accuracy']:.2%} ({report['errors']:,} wrong)"]
+    elif "rouge_l" in report:
+        lines = [f"ROUGE-L {report['rouge_l']:.2%}"]
+    else:
+        lines = [f"Token accuracy {report['token_accuracy']:.2%} ({report['errors']:,} wrong of {report['tokens']:,})"]
+    lines += [f"Loss {report['loss']:.4f}"] if "loss" in report else []
     for groups in (report["sets"], report.get("languages", {})):
         lines += [f"  {name}: {_brief(figures)}" for name, figures in groups.items() if len(groups) > 1]
     if "baseline" in report:
         change = Change(**report["baseline"])
         lines.append(f"From the baseline's {change.before:.2%}, the error rate changed by {change}")
     skipped = f"; bad rows skipped: {report['skipped_rows']:,}" if report["skipped_rows"] else ""
-    lines.append(
-        f"{report['clips']:,} clips, {report['audio_seconds']:,.1f} s of audio in {report['seconds']:,.1f} s{skipped}"
-    )
+    unit = "clips" if "clips" in report else "rows"
+    heard = f", {report['audio_seconds']:,.1f} s of audio" if unit == "clips" else ""
+    lines.append(f"{report[unit]:,} {unit}{heard} in {report['seconds']:,.1f} s{skipped}")
     if report["worst"]:
-        lines.append("\nWorst clips")
+        lines.append(f"\nWorst {unit}")
     for clip in report["worst"]:
         errors = f": {clip['word_errors']} of {clip['words']} words" if "words" in clip else ""
+        errors = f": {clip['errors']} of {clip['tokens']} tokens" if "tokens" in clip else errors
         lines.append(f"{clip['file']} (row {clip['row']}){errors}")
-        lines += [f"  expected  {clip['reference']}", f"  got       {' '.join(clip['hypothesis'].split())}"]
+        for title, name in (("expected", "reference"), ("got", "hypothesis")) if "reference" in clip else ():
+            lines.append(f"  {title:<8}  {' '.join(str(clip[name]).split())}")
     return "\n".join(lines)
 
 
 def _brief(figures: dict[str, Any]) -> str:
     titles = {"wer": "WER", "raw_wer": "raw", "accuracy": "accuracy", "language_accuracy": "language detected"}
+    titles |= {"token_accuracy": "token accuracy", "rouge_l": "ROUGE-L"}
+    unit = "clip" if "clips" in figures else "row"
     shown = [f"{title} {figures[name]:.2%}" for name, title in titles.items() if name in figures]
-    return ", ".join([*shown, f"{figures['clips']:,} clip" + "s" * (figures["clips"] != 1)])
+    return ", ".join([*shown, f"{figures[f'{unit}s']:,} {unit}" + "s" * (figures[f"{unit}s"] != 1)])

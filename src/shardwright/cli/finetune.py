@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SKIP_BAD_ROWS, quiet_transformers, row_counter
+from shardwright.cli.data_flags import COLUMNS, DATA_HELP, MAX_LENGTH, SKIP_BAD_ROWS, quiet_transformers, row_counter
 from shardwright.cli.flags import (
     COMMON,
     FILE,
@@ -50,12 +50,12 @@ def _loan(text: str) -> tuple[str, str]:
 
 _RUN = Group(
     COMMON,
-    Flag("model", TEXT, "A Whisper model: a hub name, a short name such as small, or a folder."),
+    Flag("model", TEXT, "Whisper or a text model: a hub name, a short name such as small, or a folder."),
     Flag("output", FOLDER, "The folder for the model, its metrics and its checkpoints.", required=True),
     Flag("steps", WHOLE, "Optimiser steps in all."),
     Flag("epochs", NUMBER, "Passes over the data, instead. Default: 3."),
-    Flag("batch_size", WHOLE, "Clips in a step, over all ranks."),
-    Flag("learning_rate", NUMBER, "The peak. Default: 1e-5; 1e-4 for a classifier; 5e-4 with --lora."),
+    Flag("batch_size", WHOLE, "Rows in a step, over all ranks."),
+    Flag("learning_rate", NUMBER, "The peak. Default: 1e-5 to 1e-4, by the task; 5e-4 with --lora."),
     Flag("lora", Kind("RANK", WHOLE.expected, int), "Train adapters of this rank only."),
     Flag("language", TEXT, "For rows that have none. Default: detected."),
     Flag("eval_data", FILE, "Held-out data to score while training. Repeatable.", repeatable=True),
@@ -95,6 +95,7 @@ _TRAINING = Group(
     Flag("keep_checkpoints", WHOLE, "The newest checkpoints to keep."),
     Flag("tensorboard", SWITCH, "Also write the metrics for TensorBoard."),
     Flag("workers", WHOLE, "Threads on each rank that load clips."),
+    MAX_LENGTH,
     SKIP_BAD_ROWS,
     Flag("allow_empty_text", ON, "An empty transcript means no speech."),
     defaults=Settings,
@@ -111,7 +112,7 @@ def finetune(
     layout: Given,
     options: Given,
 ) -> None:
-    """Fine-tune Whisper on transcripts, or train a classifier on labels, on any number of devices."""
+    """Fine-tune Whisper on recordings, or a text model on chats, texts, labels or targets, on any devices."""
     from shardwright.jobs.finetune.recipe import resolve
 
     told: Given = run | training | columns | ({"data": data} if data else {})
@@ -141,7 +142,7 @@ def _train(job: Job) -> Outcome:
 
     show_log()
     quiet_transformers()
-    display = _Display()
+    display = _Display(job.unit)
     try:
         with memory_advice("Add --microbatches N, --recompute 1 or --precision bf16, or use more GPUs; then --resume."):
             return train(job, display.show)
@@ -153,14 +154,15 @@ def _train(job: Job) -> Outcome:
 class _Display:
     """A bar on a terminal. In a log file, where a bar would show only at the end, a line now and then."""
 
-    def __init__(self) -> None:
-        self.progress = progress_bar()
+    def __init__(self, unit: str) -> None:
+        self._unit, self.progress = unit, progress_bar()
         self._task = self.progress.add_task("Training", detail="")
         self._pace = 0.0
         self._last_line = -math.inf
 
     def show(self, metrics: dict[str, Any], total: int) -> None:
-        step, detail = metrics["step"], f"loss {metrics['loss']:.4f}, {metrics['clips_per_second']:.3g} clips/s"
+        unit = self._unit
+        step, detail = metrics["step"], f"loss {metrics['loss']:.4f}, {metrics[f'{unit}_per_second']:.3g} {unit}/s"
         self._pace += (metrics["seconds"] - self._pace) * (_SMOOTHING if self._pace else 1)
         if console.is_terminal:
             if not self.progress.live.is_started:

@@ -43,5 +43,6 @@ OPTIONS = Group(
     Flag(
         "self_check", SWITCH, "First compare a shrunken copy with the stock model, if the policy is not a tested one."
     ),
+    Flag("frozen_dtype", NAME, "bf16 keeps frozen weights, as under LoRA, in half the bytes."),
     defaults=Options,
 )

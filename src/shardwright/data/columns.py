@@ -6,13 +6,13 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from shardwright.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-_NAMEABLE = ("audio", "text", "label", "language")
+_NAMEABLE = ("audio", "text", "label", "language", "target", "messages")
 
 
 def _times(words: str, units: str) -> tuple[str, ...]:
@@ -71,10 +71,14 @@ class Columns:
         first_release: Read as 0.1.0 did, faults included. Only that shows whether the rows are those of its run.
     """
 
+    nested: ClassVar[tuple[str, ...]] = ()  # The roles whose values are lists.
+
     audio: str | None = None
     text: str | None = None
     label: str | None = None
     language: str | None = None
+    target: str | None = None
+    messages: str | None = None
     ignore: tuple[str, ...] = ()
     first_release: bool = False
 
@@ -91,7 +95,7 @@ class Columns:
     @property
     def named(self) -> list[str]:
         """The keys of the columns that the user has given a role, or taken it from."""
-        names = (self.audio, self.text, self.label, self.language, *self.ignore)
+        names = (self.audio, self.text, self.label, self.language, self.target, self.messages, *self.ignore)
         return [column_key(name) for name in names if name is not None]
 
     @property
@@ -164,3 +168,77 @@ class Columns:
             f"no column is named {' or '.join(map(repr, self.names(role)[:3]))}; the columns are {have}. "
             f"Name the right one with --{role}-column" + (" or --label-column." if role == "text" else ".")
         )
+
+
+_OF_TEXT = {
+    "messages": ("messages", "conversation"),
+    "text": ("text", "sentence", "prompt", "input", "document", "article", "question"),
+    "label": ("label", "category", "class", "intent"),
+    "target": ("target", "summary", "completion", "response", "output", "answer", "highlights"),
+    "tools": ("tools",),
+}
+_OF_RECORDINGS = ("file_name", "audio_filepath", "audio")
+# Beside a text, these are a second part of the model's input, which would be lost.
+_SECOND_TEXTS = ("instruction", "context", "text_pair", "sentence2", "hypothesis")
+
+
+class TextColumns(Columns):
+    """The columns of rows without a recording: a chat, or a text with or without a label or a target."""
+
+    nested = ("messages", "tools")
+
+    @property
+    def _usual(self) -> dict[str, tuple[str, ...]]:
+        return _OF_TEXT
+
+    def recognised(self, cells: Sequence[str]) -> int:
+        keys = set(map(column_key, cells))
+        return sum(not keys.isdisjoint(self.names(role)) for role in _OF_TEXT)
+
+    def positions(self, header: Sequence[str]) -> dict[str, int]:
+        keys = [column_key(name) for name in header]
+        unnamed = [key for key in keys if key not in self.named]
+        if not self.text and (recordings := [key for key in unnamed if key in _OF_RECORDINGS]):
+            raise DataError(
+                f"its column {recordings[0]!r} lists recordings, and this model takes text. Give --model a Whisper "
+                "model, or --text-column to train on the text alone."
+            )
+        found = {role: [key for key in keys if key in self.names(role)] for role in _OF_TEXT}
+        for role in _OF_TEXT:
+            if getattr(self, role, None) is not None and not found[role]:
+                raise self._missing(role, header)
+        roles = ["messages", "tools"] if found["messages"] and not self.text else ["text", "label", "target"]
+        if "text" in roles and (self.label or self.target):  # The one that is named is the one that is meant.
+            roles = [role for role in roles if role == "text" or getattr(self, role)]
+        for role in roles:
+            if len(found[role]) > 1:
+                first, second = found[role][:2]
+                raise DataError(f"both {first!r} and {second!r} could be the {role}. Choose with --{role}-column.")
+        if not found[roles[0]]:
+            raise self._missing("text", header)
+        if "label" in roles and "target" in roles and found["label"] and found["target"]:
+            raise DataError(
+                f"{found['label'][0]!r} could be a label and {found['target'][0]!r} a target. Choose one with "
+                "--label-column or --target-column."
+            )
+        if "text" in roles and (second_texts := [key for key in unnamed if key in _SECOND_TEXTS]):
+            raise DataError(
+                f"its column {second_texts[0]!r} looks like part of the input, which is one column. Join them, or "
+                f"add --ignore-column {second_texts[0]}."
+            )
+        return {role: keys.index(found[role][0]) for role in roles if found[role]}
+
+    def warn_of_lookalikes(self, source: object, header: Sequence[str], found: dict[str, int]) -> None:
+        unused = [
+            name for at, name in enumerate(header) if at not in found.values() and column_key(name) not in self.named
+        ]
+        if found.keys() == {"text"} and any(map(str.strip, unused)):
+            logger.warning(
+                "%s is read as plain text, without %s. For a label or a target, give --label-column or "
+                "--target-column. Else --ignore-column ends this warning.",
+                source,
+                ", ".join(map(repr, unused[:6])),
+            )
+
+    def _missing(self, role: str, header: Sequence[str]) -> DataError:
+        return DataError(str(super()._missing(role, header)).replace(" or --label-column", " or --messages-column"))

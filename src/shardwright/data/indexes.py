@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from shardwright.data.columns import Columns, column_key
+from shardwright.data.columns import Columns, TextColumns, column_key
 from shardwright.data.rows import Record
 from shardwright.errors import DataError
 
@@ -24,9 +24,15 @@ _LONGEST_LINE = 1 << 20
 _RECORDING = r"\.(?:wav|flac|mp3|ogg|opus|m4a|mp4|aac|aiff?|webm|wma)"
 _SWALLOWED_ROW = re.compile(rf"\n[^\n]*{_RECORDING}\s*(?:[,;\t|\n]|$)", re.IGNORECASE)
 _NAMES_RECORDING = re.compile(rf"{_RECORDING}$", re.IGNORECASE)
+
+
+class _Number(str):
+    """A number in JSON, as it was written."""
+
+
 # Numbers stay as they were written: a transcript may be 1.50. NaN is how data frames write a missing value.
 _decode_json = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word, strict=False
+    parse_int=_Number, parse_float=_Number, parse_constant=lambda word: None if word == "NaN" else word, strict=False
 ).decode
 
 
@@ -38,7 +44,9 @@ def read_records(index: Path, columns: Columns) -> Iterator[Record]:
             head = list(itertools.islice(lines, _TITLE_LINES))
             lines = itertools.chain(head, lines)
             start = "".join(head).lstrip()
-            if index.name.endswith(".trans.txt"):
+            if isinstance(columns, TextColumns) and index.suffix.lower() == ".txt":
+                yield from ((n, {"text": line.rstrip("\n")}) for n, line in enumerate(lines, 1) if line.strip())
+            elif index.name.endswith(".trans.txt"):
                 yield from _librispeech(lines)
             elif re.match(r"\[\s*\{", start):
                 yield from _json_records(index, enumerate(_decode_json("".join(lines)), 1), columns)
@@ -61,7 +69,7 @@ def read_records(index: Path, columns: Columns) -> Iterator[Record]:
 def _lines(file: TextIO) -> Iterator[str]:
     while line := file.readline(_LONGEST_LINE + 1):
         if len(line) > _LONGEST_LINE:
-            raise DataError(f"a line has over {_LONGEST_LINE:,} characters. Give each clip a line of its own.")
+            raise DataError(f"a line has over {_LONGEST_LINE:,} characters. Give each row a line of its own.")
         yield line
 
 
@@ -140,16 +148,25 @@ def _json_records(index: Path, rows: Iterable[tuple[int, Any]], columns: Columns
         if isinstance(keys, str):
             yield number, keys
             continue
-        if isinstance(audio := row[keys["audio"]], dict) and audio.get("path") and not columns.first_release:
+        if isinstance(audio := row.get(keys.get("audio")), dict) and audio.get("path") and not columns.first_release:
             row[keys["audio"]] = audio["path"]  # As `datasets` writes it.
-        if nested := [key for key in keys.values() if isinstance(row[key], list | dict)]:
+        if nested := [k for role, k in keys.items() if isinstance(row[k], list | dict) and role not in columns.nested]:
             yield number, f"its {nested[0]!r} is a list or an object, not one value."
         else:
             yield number, {role: _json_text(row[key]) for role, key in keys.items()}
 
 
-def _json_text(value: str | bool | None) -> str:
-    return json.dumps(value) if isinstance(value, bool) else value or ""
+def _json_text(value: Any) -> str:
+    """A list is given as JSON, as a table's cell would hold it."""
+    return json.dumps(_with_numbers(value)) if isinstance(value, bool | list | dict) else str(value or "")
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return json.loads(value) if isinstance(value, _Number) else value
 
 
 def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[Record]:
@@ -160,19 +177,20 @@ def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns)
     ]
     first, delimiter, header = max(candidates, key=lambda row: (columns.recognised(row[2]), len(row[2]) > 1))
     barred = sum("|" in line for line in head) * 2 >= sum(bool(line.strip()) for line in head)
-    if barred and not columns.named and columns.recognised(header) < (1 if delimiter == "|" else 2):
+    spoken = not isinstance(columns, TextColumns)
+    if spoken and barred and not columns.named and columns.recognised(header) < (1 if delimiter == "|" else 2):
         yield from _ljspeech(lines, columns.first_release or _third_is_text(index, head))
         return
     positions = columns.positions(header)
     columns.warn_of_lookalikes(index, header, positions)
-    audio_key = column_key(header[positions["audio"]])
+    audio_key = column_key(header[positions["audio"]]) if spoken else None
     common_voice = audio_key == "path" and "sentence" in map(column_key, header)
     folder = "clips/" if audio_key == "path" and (index.parent / "clips").is_dir() else ""
     literal = common_voice and delimiter == "\t" and '"' not in head[first - 1]
     width = max(position for position, name in enumerate(header) if name.strip()) + 1
-    needed = max(positions[role] for role in ("audio", "text", "label") if role in positions) + 1
+    needed = max(positions[role] for role in ("audio", "text", "label", "target", "messages") if role in positions) + 1
     body = itertools.islice(lines, first, None)
-    for number, cells in _cells(body, first, delimiter, literal):
+    for number, cells in _cells(body, first, delimiter, literal, spoken):
         if isinstance(cells, str):
             yield number, cells
         elif cells == header or not any(map(str.strip, cells)):  # Joined files repeat their header.
@@ -182,13 +200,15 @@ def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns)
             yield number, f"it has {len(cells)} cells, and the header has {width}.{hint}"
         else:
             fields = {role: cells[position] for role, position in positions.items() if position < len(cells)}
-            name = fields["audio"].strip()
+            name = fields.get("audio", "").strip()
             if folder and name and not name.startswith(("/", "./", "clips/", "clips\\")):
                 fields["audio"] = folder + name
             yield number, fields
 
 
-def _cells(lines: Iterable[str], before: int, delimiter: str, literal: bool) -> Iterator[tuple[int, list[str] | str]]:
+def _cells(
+    lines: Iterable[str], before: int, delimiter: str, literal: bool, spoken: bool
+) -> Iterator[tuple[int, list[str] | str]]:
     quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     # Blanks after a closing quote would offend the strict reader, which we need: the lax one joins rows silently.
     trimmed = (line.rstrip(" \n") + "\n" for line in lines)
@@ -203,7 +223,7 @@ def _cells(lines: Iterable[str], before: int, delimiter: str, literal: bool) -> 
         except csv.Error:
             cells = None
         last = before + reader.line_num
-        if last > number and (cells is None or any(map(_SWALLOWED_ROW.search, cells))):
+        if last > number and (cells is None or (spoken and any(map(_SWALLOWED_ROW.search, cells)))):
             # Not a row's problem: skipping this one would drop the others uncounted.
             raise DataError(f"a double quote in row {number} is not closed, and swallows the rows to {last}. {advice}")
         yield number, f"its double quotes do not pair up. {advice}" if cells is None else cells

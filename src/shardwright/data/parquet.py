@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwright.data.columns import Columns, column_key
+from shardwright.data.columns import Columns, TextColumns, column_key
 from shardwright.data.rows import Record
 from shardwright.errors import DataError
 
@@ -125,8 +125,8 @@ def read_records(file: Path, columns: Columns, quiet: bool = False) -> Iterator[
         except DataError as error:
             raise DataError(f"{file}: {error}") from None
         classes = _class_names(schema)
-        audio = schema.field(roles.pop("audio"))
-        bytes_in, path_in = _audio_columns(audio)
+        audio = schema.field(roles.pop("audio")) if "audio" in roles else None
+        bytes_in, path_in = _audio_columns(audio) if audio else ("", "")
         wanted = [*dict.fromkeys(roles.values()), *filter(None, [path_in])]
         groups = [table.metadata.row_group(group) for group in range(table.num_row_groups)]
         if bytes_in and not quiet and (size := max((g.total_byte_size for g in groups), default=0)) > _LARGE_GROUP:
@@ -141,9 +141,10 @@ def read_records(file: Path, columns: Columns, quiet: bool = False) -> Iterator[
             for place, row in enumerate(table.read_row_group(group, wanted, use_threads=False).to_pylist()):
                 number += 1
                 fields: dict[str, Any] = {role: _text(row[name], classes.get(name)) for role, name in roles.items()}
-                cell = row[audio.name] if path_in else None
-                name = (cell["path"] if isinstance(cell, dict) else cell) or ""
-                fields["audio"] = Embedded(str(file), bytes_in, group, place, name) if bytes_in else name
+                if audio:
+                    cell = row[audio.name] if path_in else None
+                    name = (cell["path"] if isinstance(cell, dict) else cell) or ""
+                    fields["audio"] = Embedded(str(file), bytes_in, group, place, name) if bytes_in else name
                 yield number, fields
 
 
@@ -153,7 +154,7 @@ def _roles(file: Path, schema: Any, columns: Columns, quiet: bool) -> dict[str, 
 
     usable = [field for field in schema if column_key(field.name) not in columns.named]
     sound = [field.name for field in usable if _audio_columns(field)[0]]
-    if columns.audio is None and (len(sound) == 1 or "audio" in sound):
+    if not isinstance(columns, TextColumns) and columns.audio is None and (len(sound) == 1 or "audio" in sound):
         columns = dataclasses.replace(columns, audio="audio" if "audio" in sound else sound[0])
     positions = columns.positions(schema.names)
     if not quiet:
@@ -165,7 +166,7 @@ def _roles(file: Path, schema: Any, columns: Columns, quiet: bool) -> dict[str, 
                 f"its column {field.name!r} is a {field.type}, with neither a recording's bytes nor its path. "
                 "Cast it to datasets.Audio() and write it again, or name another with --audio-column."
             )
-        if role != "audio" and pyarrow.types.is_nested(field.type):
+        if role not in ("audio", *columns.nested) and pyarrow.types.is_nested(field.type):
             raise DataError(f"its column {field.name!r} is a {field.type}, not one value. Add --ignore-column.")
     return {role: schema.names[position] for role, position in positions.items()}
 
@@ -189,6 +190,8 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def _text(value: object, classes: Sequence[str] | None) -> str:
+    if isinstance(value, list):
+        return json.dumps(value, default=str)
     """A cell as a CSV would have it."""
     if classes is not None and isinstance(value, int):
         return classes[value] if 0 <= value < len(classes) else ""  # -1 is how a test split hides its labels.

@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 # A row's number, and either its fields by role or the reason why it has none. Fields are text, except that Parquet's
 # audio may be `Embedded`, and subtitles give `cues`.
 Record: TypeAlias = tuple[int, dict[str, Any] | str]
+
+
+class Listing(Protocol):
+    """A data set's rows that could be read, each with its `listed_in` and its `row`, and the others' problems."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def rows(self) -> Sequence[Any]: ...
+
+    @property
+    def problems(self) -> Sequence[Problem]: ...
 
 
 class Problem(NamedTuple):

@@ -46,6 +46,8 @@ def derive_blocks(real: nn.Module, small: nn.Module, lists: Sequence[str], trace
     seen: set[str] = set()
     for trace in traces:
         new = [region for region in find_regions(small, lists, trace) if region.row not in seen]
+        # A model may swap a module for another as it runs.
+        new = [r for r in new if type(real.get_submodule(r.parent)) is type(small.get_submodule(r.parent))]
         regions = {region.row: region for region in _apart(real, new)}
         seen |= {path for path, calls in trace.calls.items() if calls}
         guesses = {row: guess_roles(real, small, region, trace) for row, region in regions.items()}

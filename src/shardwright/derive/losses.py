@@ -86,7 +86,7 @@ def derive_loss(model: Any, batches: list[Batch], vocabulary: Vocabulary | None)
             if all(_adds_up(Criterion(model, loss, head), *pair) for pair in zip(batches, expected, strict=True)):
                 model.config.problem_type = problem
                 router = _derive_router(model, batches[0], expected[0]) if switch else None
-                return dataclasses.replace(loss, loss_kwargs=_takes_a_count(model, batches[0]), router=router)
+                return dataclasses.replace(loss, loss_kwargs=takes_a_count(model, batches[0]), router=router)
     return None
 
 
@@ -119,12 +119,13 @@ def _adds_up(criterion: Criterion, batch: Batch, expected: torch.Tensor) -> bool
     return is_close(total, expected, _TIGHT)
 
 
-def _takes_a_count(model: Any, batch: Batch) -> bool:
+def takes_a_count(model: Any, batch: Batch) -> bool:
+    """Whether the model's loss heeds `num_items_in_batch`."""
     try:
         one, two = (run(model, {**batch, "num_items_in_batch": torch.tensor(count)})["loss"] for count in (1, 2))
     except TypeError:
         return False
-    return is_close(one, 2 * two)
+    return not is_close(one, two)
 
 
 def _derive_router(model: Any, batch: Batch, without: torch.Tensor) -> RouterLoss | None:
@@ -150,7 +151,7 @@ def _derive_router(model: Any, batch: Batch, without: torch.Tensor) -> RouterLos
                 editor.wrap(module, balance.watch, index)
         with balance.step(), balance.microbatch(batch):
             run(model, batch)
-        found = balance.settle(1.0)
+        found = balance.settle()
         added = is_close(without + balance.weight * found, trace.outputs["loss"], _TIGHT)
         return role if added and is_close(found, trace.outputs["aux_loss"], _TIGHT) else None
     except Exception:

@@ -98,6 +98,8 @@ def _describe(
         after = trace.sources([call.result], arguments | {each.result for each in trace.calls[row] if each.result})
     hidden = call.inputs.get(call.hidden or "")
     stray = not all(is_within(path, parent) for path in whole.parameters) or hidden not in whole.edges
+    names = (name for name, _ in model.get_submodule(parent).named_parameters(prefix=parent))
+    stray |= any(trace.uses[name] and name not in whole.parameters and not is_within(name, row) for name in names)
     residual = stray or bool(after.parameters or after.edges & whole.edges)
     if residual and len(fed) > len(columns):
         return None

@@ -121,6 +121,9 @@ def _phases(model: nn.Module, unit: str, stacks: Sequence[str], traces: Sequence
     for trace in traces:
         for call in trace.calls.get(unit, []):
             found.add(_phase(model, call, stacks, trace))
+        inner = (call for path, calls in trace.calls.items() if is_within(path, unit) for call in calls)
+        if not all(any(own.start <= call.start < own.end for own in trace.calls.get(unit, [])) for call in inner):
+            return {("anywhere", 0)}  # Its parts are called from outside it.
     return found | ({("anywhere", 0)} if found and not all(trace.calls.get(unit) for trace in traces) else set())
 
 

@@ -25,7 +25,7 @@ from shardwright.jobs.rows import (
     load_clip,
     refuse_or_skip,
     source_of,
-    usable_clips,
+    usable_rows,
 )
 from shardwright.jobs.scores import (
     Verdict,
@@ -273,7 +273,7 @@ def _checked(
     problems = [problem for manifest in sets.values() for problem in manifest.problems]
     problems += find_problems([clip for each in sets.values() for clip in each.clips], check, window, checks.on_check)
     skipped = refuse_or_skip(problems, checks.skip_bad_rows)
-    return [(name, clip) for name, manifest in sets.items() for clip in usable_clips(manifest, problems)], skipped
+    return [(name, clip) for name, manifest in sets.items() for clip in usable_rows(manifest, problems)], skipped
 
 
 def _totals(results: Sequence[Verdict], skipped: int, audio_seconds: float, seconds: float) -> dict[str, Any]:

@@ -10,15 +10,17 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from shardwright.comm.mesh import Group
 from shardwright.data import subtitles
-from shardwright.data.rows import Problem
+from shardwright.data.rows import Listing, Problem
+from shardwright.data.texts import Text
 from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, audio_seconds, load_audio, stream_audio
-from shardwright.speech.manifest import Clip, Manifest
+from shardwright.speech.manifest import Clip
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ def _seconds_heard(source: AudioSource, offset: float, most: float) -> float:
     return samples / SAMPLE_RATE
 
 
-def class_of(clip: Clip, classes: Mapping[str, int]) -> int:
+def class_of(clip: Clip | Text, classes: Mapping[str, int]) -> int:
     """The number of a row's label."""
     if not clip.label:
         raise DataError("it has no label.")
@@ -157,13 +159,13 @@ def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
     return count
 
 
-def usable_clips(manifest: Manifest, problems: Sequence[Problem]) -> list[Clip]:
-    """The clips of `manifest` that have none of `problems`."""
+def usable_rows(manifest: Listing, problems: Sequence[Problem]) -> list[Any]:
+    """The rows of `manifest` that have none of `problems`."""
     bad = {problem[:2] for problem in problems}
-    clips = [clip for clip in manifest.clips if (clip.listed_in, clip.row) not in bad]
-    if not clips:
+    rows = [row for row in manifest.rows if (row.listed_in, row.row) not in bad]
+    if not rows:
         raise DataError(f"No row of {manifest.path} can be used.")
-    return clips
+    return rows
 
 
 def set_names(paths: Sequence[Path]) -> list[str]:

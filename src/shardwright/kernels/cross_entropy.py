@@ -40,7 +40,8 @@ def sliced_cross_entropy(
 ) -> Tensor:
     """The summed loss of `[rows, width]` hidden states against their `[rows]` labels, none of them ignored."""
     device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    widest = torch.promote_types(hidden.dtype, weight.dtype)
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else widest
     with torch.autocast(device, enabled=False):
         return _SlicedCrossEntropy.apply(hidden, weight, bias, labels, slicing, dtype, torch.is_grad_enabled())
 
@@ -98,6 +99,10 @@ class _SlicedCrossEntropy(torch.autograd.Function):
                 d_hidden[rows] = _sum_over_tokens(d_logits, table)
             if d_weight is not None and dtype == exact:
                 d_weight.addmm_(d_logits.T[:tokens], x)
+            elif d_weight is not None and dtype == torch.float16:
+                # A token that many rows have adds their states up, which can pass the largest fp16 number.
+                shrink = (x.abs().sum(0, dtype=exact).amax() / 2**15).clamp(min=1).log2().ceil().exp2()
+                d_weight.addcmul_((d_logits.T @ (x / shrink).to(dtype))[:tokens], shrink)
             elif d_weight is not None:
                 d_weight += (d_logits.T @ x)[:tokens]
             if d_bias is not None:

@@ -99,19 +99,21 @@ class RouterBalance:
         picks = torch.zeros_like(chances, dtype=torch.float32).scatter_(1, chosen, 1.0)
         self._sums.append(torch.stack([(each * mask).sum(0) for each in (picks, chances, torch.ones_like(picks))]))
 
-    def settle(self, scale: float, axis: str = "world") -> Tensor:
-        """This loss over all that the ranks along `axis` have counted. Collective.
-
-        Backward passes from now on add its gradient, times its weight and `scale`.
-        """
+    def settle(self, axis: str = "world") -> Tensor:
+        """This loss over all that the ranks along `axis` have counted. Collective."""
         mesh = self._state.mesh
         own = torch.stack(self._sums).double().sum(0).cpu() if self._sums else None
         counted = [each for each in mesh[axis].all_gather_object(own) if each is not None]
         copies = mesh.tp.size if axis == "world" and not self._state.by_position else 1
         picks, chances, tokens = torch.stack(counted).sum(0) / copies
         slope = len(picks) * picks / tokens.clamp(min=1).square()
-        self.slope = (slope * self.weight * scale).to(mesh.device, torch.float32)
+        self._unit_slope = slope.to(mesh.device, torch.float32)
+        self.differentiate(0.0)
         return (slope @ chances).to(mesh.device, torch.float32)
+
+    def differentiate(self, factor: float | Tensor) -> None:
+        """Make backward passes from now on add this loss's gradient, times `factor`."""
+        self.slope = self._unit_slope * factor
 
     def call_across_stages(self, model: Forward, /, *args: Any, **inputs: Any) -> Any:
         """A plain call under a pipeline, where the model would see only this stage's routers."""
@@ -119,7 +121,7 @@ class RouterBalance:
         with self.step(), self.microbatch(named):
             self.logits = {}
             outputs = model(*args, **{**inputs, self.role.switch: False, "return_dict": True})
-            own, loss = {index: each.cpu() for index, each in self.logits.items()}, self.settle(0.0, "pp")
+            own, loss = {index: each.cpu() for index, each in self.logits.items()}, self.settle("pp")
         found = {index: each for part in self._state.mesh.pp.all_gather_object(own) for index, each in part.items()}
         fields = {"aux_loss": loss, "router_logits": tuple(found[index].to(loss.device) for index in sorted(found))}
         if outputs.get("loss") is not None:

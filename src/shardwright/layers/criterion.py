@@ -52,6 +52,10 @@ class Criterion:
             int((target != IGNORED).sum()) if self._problem(term) == "single_label_classification" else target.numel()
         )
 
+    def is_mean_over_labels(self, term: Term) -> bool:
+        """Whether a count of labels can stand in for the term's own."""
+        return term.kind != "own" or term.per in ("label", "attended label")
+
     def run(self, forward: Forward, batch: Batch, targets: dict[Term, Tensor]) -> tuple[Any, dict[Term, Tensor]]:
         """The model's outputs and each term's sum. Logits over the vocabulary are None if they were never formed."""
         head = self._plain_head() if any(term.kind == "tokens" for term in targets) else None

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardwright.layers import widening
 from shardwright.layers.state import RunState
 
 
@@ -27,7 +28,7 @@ class DeferringLinear(nn.Linear):
         queue = self.state.deferred
         if queue is not None and self.defers and self.weight.requires_grad and torch.is_grad_enabled():
             return _deferring_product(x, self.weight, bias, self.transposed, queue)
-        return F.linear(x, self.weight.T if self.transposed else self.weight, bias)
+        return widening.linear(x, self.weight.T if self.transposed else self.weight, bias)
 
 
 class ColumnLinear(DeferringLinear):

@@ -23,7 +23,6 @@ class Regions:
 
     def __init__(self, state: RunState, layers: nn.Module, tower: bool = False) -> None:
         self.state, self.layers, self.tower = state, layers, tower
-        self.length = 0  # The stack's positions in this step, which all its microbatches share.
         self._inputs: list[tuple[Tensor, Tensor]] = []  # What has entered the open region, before and after.
 
     @property
@@ -31,9 +30,14 @@ class Regions:
         """Whether these layers' hidden states are split by position."""
         return self.state.by_position and not self.tower
 
+    @property
+    def length(self) -> int:
+        """The stack's positions in the running microbatch."""
+        return self.state.lengths[self.layers]
+
     def note_length(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Around the first layer, on every stage."""
-        self.length = hidden_input(args, kwargs).shape[1]
+        self.state.lengths[self.layers] = hidden_input(args, kwargs).shape[1]
         return forward(*args, **kwargs)
 
     def split_layer(self, first: bool, last: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

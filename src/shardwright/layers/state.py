@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from torch import Tensor, nn
+
 from shardwright.comm.mesh import Mesh
 
 
@@ -22,6 +24,8 @@ class RunState:
         deferred: Where linears queue their weight gradients, if they do.
         layer_seed: What the running layer seeds its dropout from.
         replica_seeds: What seeds the modules that all pipeline stages run, and how often each has run.
+        lengths: The positions of the running microbatch in each list of layers, if they are split.
+        chain: If plain calls through a pipeline are to be differentiated, what ties their broadcasts in order.
         filler: The running microbatch only keeps this rank in step with the others, and must not count.
     """
 
@@ -34,4 +38,6 @@ class RunState:
     deferred: list[Callable[[], None]] | None = None
     layer_seed: int = 0
     replica_seeds: tuple[int, Counter[str]] = field(default_factory=lambda: (0, Counter()))
+    lengths: dict[nn.Module, int] = field(default_factory=dict)
+    chain: Tensor | None = None
     filler: bool = False

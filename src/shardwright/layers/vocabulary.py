@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardwright.comm import collectives
 from shardwright.kernels.cross_entropy import Slicing, sliced_cross_entropy
+from shardwright.layers import widening
 from shardwright.layers.calls import Forward
 from shardwright.layers.state import RunState
 
@@ -63,17 +63,20 @@ class VocabularyHead(nn.Linear):
         if self.held is not None:
             self.held.append(Held(hidden))
             return self.held[-1].marker
-        logits = F.linear(hidden, self.weight, self.bias)
+        logits = widening.linear(hidden, self.weight, self.bias)
         return collectives.gather_columns(logits, group, self.widths) if split else logits
 
     @torch.compiler.disable
     def cross_entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """The summed loss of `[rows, width]` held states. Ranks exchange two numbers a row, and no logits."""
+        return sliced_cross_entropy(hidden, self.weight, self.bias, labels, self.slicing(hidden.device))
+
+    def slicing(self, device: torch.device) -> Slicing:
+        """How the rows are cut, and where this rank's tokens are."""
         split, group = len(self.widths) > 1, self.state.mesh.tp
-        slicing = Slicing(
-            rows=max(_SLICE.get(hidden.device.type, _SLICE["cpu"]) // max(self.widths), 1) if self.sliced else None,
+        return Slicing(
+            rows=max(_SLICE.get(device.type, _SLICE["cpu"]) // max(self.widths), 1) if self.sliced else None,
             multiple=self.multiple,
             first_token=sum(self.widths[: group.rank]) if split else 0,
             stack_ranks=group.all_gather if split else None,
         )
-        return sliced_cross_entropy(hidden, self.weight, self.bias, labels, slicing)

@@ -21,13 +21,19 @@ from shardwright.layers.calls import (
 from shardwright.layers.state import RunState
 
 
-def recompute(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Keep only the layer's inputs, and run it again in the backward pass."""
     if not (layer.training and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
     args, kwargs = without_cache(args, kwargs)  # The second run would append to it again.
+    lengths = dict(state.lengths)
+
+    def run(_: Any) -> Any:
+        state.lengths = dict(lengths)  # By the second run, a pipeline has started microbatches of other lengths.
+        return forward(*args, **kwargs)
+
     # The hidden states also go by position, where `checkpoint` looks for the devices whose random state it keeps.
-    return checkpoint(lambda _: forward(*args, **kwargs), hidden_input(args, kwargs), use_reentrant=False)
+    return checkpoint(run, hidden_input(args, kwargs), use_reentrant=False)
 
 
 def drop_layer(state: RunState, index: int, stand_in: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,13 +8,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers.cache_utils import EncoderDecoderCache
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
+from shardwright.comm.mesh import Group
 from shardwright.layers.calls import Call, Forward, cache_in, hidden_input
 from shardwright.layers.state import RunState
 from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design
-from shardwright.trees import map_tensors, tensors_in
+from shardwright.trees import map_tensors
 
 
 class Relay:
@@ -49,17 +51,54 @@ class Relay:
 
     def _send(self, output: Any) -> Any:
         group = self._state.mesh.pp
-        group.broadcast_object(
-            map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), output), group.rank
-        )
-        for tensor in tensors_in(output):
-            group.broadcast(tensor.detach().contiguous(), group.rank)
-        return output
+        group.broadcast_object(map_tensors(_blank, output), group.rank)
+        return self._share(output, group.rank)
 
     def _receive(self, source: int) -> Any:
         group, device = self._state.mesh.pp, self._state.mesh.device
-        shapes = group.broadcast_object(None, source)
-        return map_tensors(lambda like: group.broadcast(torch.empty_like(like, device=device), source), shapes)
+        blanks = group.broadcast_object(None, source)
+        return self._share(
+            map_tensors(lambda b: torch.empty_like(b, device=device, requires_grad=b.requires_grad), blanks), source
+        )
+
+    def _share(self, output: Any, source: int) -> Any:
+        state = self._state
+
+        def share(tensor: Tensor) -> Tensor:
+            if state.chain is None or not (tensor.requires_grad and torch.is_grad_enabled()):
+                return state.mesh.pp.broadcast(tensor.detach().contiguous(), source)
+            state.chain, shared = _Broadcast.apply(state.mesh.pp, source, state.chain, tensor)
+            return shared
+
+        return map_tensors(share, output)
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+
+
+class _Broadcast(torch.autograd.Function):
+    """Each link of `chain` depends on the last, so all ranks sum these gradients, and in one order."""
+
+    @staticmethod
+    def forward(ctx: Any, group: Group, source: int, chain: Tensor, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.group, ctx.source = group, source
+        return chain.clone(), group.broadcast(tensor.clone(memory_format=torch.contiguous_format), source)
+
+    @staticmethod
+    def backward(ctx: Any, chain: Tensor, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        total = ctx.group.all_reduce(gradient.clone(memory_format=torch.contiguous_format))
+        return None, None, chain, total if ctx.group.rank == ctx.source else None
+
+
+def has_plain_cache(config: Any, design: Design) -> bool:
+    """Whether the model's cache has keys and values for each layer and nothing else, so that a relay can keep it."""
+    try:
+        layers = DynamicCache(config=config).layers
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return False
+    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    return plain and len(layers) == len(design.anatomy.stacks[-1].indices)
 
 
 def _count_positions(call: Call, layer: int) -> None:

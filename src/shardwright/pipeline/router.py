@@ -29,7 +29,7 @@ class Router:
     """Sends the calls of one model's modules to the current route."""
 
     def __init__(self, model: Any, design: Design, default: Route, editor: Editor) -> None:
-        self._route = default
+        self._route, self._units = default, design.stages.units
         units: dict[Any, list[str]] = {}  # One module may have several paths, on different stages.
         for path in design.stages.units:
             units.setdefault(model.get_submodule(path), []).append(path)
@@ -49,6 +49,14 @@ class Router:
             yield
         finally:
             self._route = default
+
+    def on_stage_of(self, path: str, function: Forward, *args: Any) -> Any:
+        """Call `function` as if it were the module at `path`."""
+        return (
+            self._unit(path, frozenset([self._units[path]]), function, *args)
+            if path in self._units
+            else function(*args)
+        )
 
     def _unit(self, path: str, stages: frozenset[int], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return self._route.unit(path, stages, forward, (args, kwargs))

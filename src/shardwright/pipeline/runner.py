@@ -32,11 +32,13 @@ class Work:
         shapes: For each microbatch, something that is equal for those whose tensors have the same shapes.
         loss: Runs the whole model on a microbatch, and returns what to differentiate.
         around: Calls `function` as `around(microbatch, stage, function)`, with parameters, precision and seeds set.
+        inputs_train: Whether the model's inputs need a gradient.
     """
 
     shapes: Sequence[Hashable]
     loss: Callable[[int], Tensor]
     around: Callable[[int, int, Callable[[], Tensor]], Tensor]
+    inputs_train: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,7 @@ class Pipeline:
             shapes = [[records[shape][key] for key in keys] for shape in work.shapes]
             ends = [self._design.anatomy.stack_of(at).indices[-1] if kind == "result" else at for kind, at in keys]
             length = max(sum(part_lengths(tensors_in(each), self._state.lossy)) for each in shapes)
-            cuts[stage] = _Cut(keys, shapes, [end >= first_trained for end in ends], length)
+            cuts[stage] = _Cut(keys, shapes, [work.inputs_train or end >= first_trained for end in ends], length)
         return cuts
 
     def _run_stage(self, work: Work, cuts: dict[int, _Cut], stage: int, microbatch: int, carrier: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from shardwright.comm.axes import Axes, axes_of
 from shardwright.config import Layout, Options, microbatch_count, world_size
 from shardwright.errors import OptionError, PolicyError
@@ -14,7 +16,7 @@ from shardwright.rewrite.anatomy import Anatomy, ancestors, find_anatomy
 from shardwright.rewrite.editor import parameter_paths
 from shardwright.rewrite.partition import Stages, find_stages
 from shardwright.rewrite.placement import Placement, Shard, Split
-from shardwright.rewrite.splits import Splits, find_splits, widest_tp
+from shardwright.rewrite.splits import Splits, find_splits, is_plain_linear, widest_tp
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def make_design(model: Any, policy: Policy, layout: Layout, options: Options, pr
             f"The interleaved schedule cannot run microbatches={wanted} on pp={layout.pp}. Use {usable}, or any "
             f"multiple of {layout.pp}."
         )
-    return Design(layout, options, anatomy, splits, stages, _place(model, anatomy, splits, stages, layout))
+    return Design(layout, options, anatomy, splits, stages, _place(model, anatomy, splits, stages, layout, options))
 
 
 def refuse_coupled_rows(model: Any, layout: Layout, microbatches: int) -> None:
@@ -83,7 +85,9 @@ def _fitting_layouts(processes: int, widest: int, layers: int) -> list[str]:
     return [f"tp={tp} pp={pp} dp={dp}" for tp, pp, dp in dict.fromkeys(extremes)]
 
 
-def _place(model: Any, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout) -> tuple[Placement, ...]:
+def _place(
+    model: Any, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout, options: Options
+) -> tuple[Placement, ...]:
     owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(anatomy.layers)}}
     axes, placements = axes_of(layout), []
     for parameter, paths in parameter_paths(model).items():
@@ -99,8 +103,19 @@ def _place(model: Any, anatomy: Anatomy, splits: Splits, stages: Stages, layout:
         replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
         summed = ["tp"] if any(path in splits.partial for path in paths) else []
         summed += [replicas] if shard is None and axes[replicas].size > 1 else []
-        placements.append(Placement(tuple(paths), shape, split, shard, replicas, tuple(summed), tuple(sorted(ranks))))
+        narrow = bool(options.frozen_dtype) and len(shape) > 1 and all(_can_widen(model, anatomy, p) for p in paths)
+        dtype = torch.bfloat16 if narrow and not parameter.requires_grad else torch.float32
+        placements.append(
+            Placement(tuple(paths), shape, split, shard, replicas, tuple(summed), tuple(sorted(ranks)), narrow, dtype)
+        )
     return tuple(placements)
+
+
+def _can_widen(model: Any, anatomy: Anatomy, path: str) -> bool:
+    """Linears, token embeddings and experts hold nearly all of a model's bytes."""
+    owner = ancestors(path)[0]
+    known = owner in anatomy.embeddings or any(owner == mixture.path for mixture in anatomy.mixtures)
+    return known or (is_plain_linear(model.get_submodule(owner)) and ".lora_" not in path)
 
 
 def _shard(shape: tuple[int, ...], split: Split | None, axes: Axes, axis: str) -> Shard | None:

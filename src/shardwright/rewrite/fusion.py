@@ -106,9 +106,9 @@ def recomputed_layers(anatomy: Anatomy, fraction: float) -> set[int]:
     }
 
 
-def recompute_layers(model: Any, anatomy: Anatomy, fraction: float, editor: Editor) -> None:
+def recompute_layers(model: Any, anatomy: Anatomy, fraction: float, state: RunState, editor: Editor) -> None:
     """Make some layers recompute their activations."""
     for index in sorted(recomputed_layers(anatomy, fraction)):
         layer = model.get_submodule(anatomy.layers[index])
         editor.note(type(layer).__name__, "recomputed")
-        editor.wrap(layer, recompute, layer)
+        editor.wrap(layer, recompute, state, layer)

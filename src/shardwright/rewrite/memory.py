@@ -20,20 +20,21 @@ def sums_once_a_step(layout: Layout) -> bool:
     return layout.pp > 1
 
 
-def parameter_counts(model: Any, design: Design) -> list[tuple[int, int]]:
-    """The parameters that each rank holds, and how many of them train."""
+def parameter_counts(model: Any, design: Design) -> list[list[int]]:
+    """The parameters that each rank holds, how many of them train, and their bytes."""
     axes = axes_of(design.layout)
     alike = Counter(
         (dataclasses.replace(p, paths=()), model.get_parameter(p.name).requires_grad) for p in design.placements
     )
-    counts = [[0, 0] for _ in range(axes["world"].size)]
+    counts = [[0, 0, 0] for _ in range(axes["world"].size)]
     for (placement, trains), times in alike.items():
         for rank, count in enumerate(counts):
             if axes["pp"].coordinate(rank) in placement.pp_ranks:
                 size = times * math.prod(placement.local_shape(*placement.at(axes, rank)))
                 count[0] += size
                 count[1] += size * trains
-    return [(held, trained) for held, trained in counts]
+                count[2] += size * placement.dtype.itemsize
+    return counts
 
 
 def gathered_bytes(model: Any, design: Design, pp_rank: int) -> int:

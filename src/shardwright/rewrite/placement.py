@@ -83,6 +83,8 @@ class Placement:
         replicas: The axis along which data-parallel ranks hold the same values.
         summed: The axes along which ranks that hold the same part each have a term of its gradient, FSDP aside.
         pp_ranks: The pipeline ranks that hold it. Each has a term of its gradient.
+        may_be_narrow: Whether it is stored in bf16 when it is frozen.
+        dtype: What it is stored in at the start.
     """
 
     paths: tuple[str, ...]
@@ -92,6 +94,8 @@ class Placement:
     replicas: str = "loss"
     summed: tuple[str, ...] = ()
     pp_ranks: tuple[int, ...] = (0,)
+    may_be_narrow: bool = False
+    dtype: torch.dtype = torch.float32
 
     @property
     def name(self) -> str:

@@ -106,9 +106,9 @@ def make_plan(model: Any, design: Design, editor: Editor, notes: Sequence[str]) 
     in_step = [
         (memory.activation_bytes(design, pp), memory.gathered_bytes(model, design, pp)) for pp in range(layout.pp)
     ]
-    for rank, (held, trained) in enumerate(memory.parameter_counts(model, design)):
+    for rank, (held, trained, weights) in enumerate(memory.parameter_counts(model, design)):
         pp, dp, tp = (axes[name].coordinate(rank) for name in ("pp", "dp", "tp"))
-        weights, moments = memory.FLOAT * held, 2 * memory.FLOAT * trained
+        moments = 2 * memory.FLOAT * trained
         total = weights + moments + memory.FLOAT * trained + sum(in_step[pp])
         ranks.append(Rank(rank, pp, dp, tp, held, weights, moments, in_step[pp][0], total))
     paths = design.anatomy.layers

@@ -76,7 +76,7 @@ def find_splits(model: Any, anatomy: Anatomy, layout: Layout, multiple: int) -> 
     if layout.ep > 1 and not anatomy.mixtures:
         raise OptionError(f"ep={layout.ep} shares out experts, but this {type(model).__name__}'s policy names none.")
     for mixture in anatomy.mixtures if layout.ep * layout.tp > 1 else ():
-        _split_experts(model, mixture, layout, splits)
+        _split_experts(model, mixture, len(anatomy.layers), layout, splits)
     if layout.tp == 1:
         return splits
     if not anatomy.blocks:
@@ -124,11 +124,13 @@ def _scaled(run: range, factor: int, offset: int = 0) -> range:
     return range(offset + run.start * factor, offset + run.stop * factor)
 
 
-def _split_experts(model: nn.Module, mixture: Mixture, layout: Layout, splits: Splits) -> None:
+def _split_experts(model: nn.Module, mixture: Mixture, layers: int, layout: Layout, splits: Splits) -> None:
     if mixture.base != mixture.path:
         if layout.ep > 1:
             raise PolicyError(f"{mixture.path} has an adapter, so ep cannot share it out. Adapt other modules.")
         return
+    if layout.ep > 1 and layout.zero and mixture.layer >= layers:
+        raise PolicyError(f"{mixture.path} is in a tower, which FSDP gathers whole. With ep, that needs zero=0.")
     if mixture.count < layout.ep * layout.tp:
         raise OptionError(
             f"ep={layout.ep} x tp={layout.tp} would leave a rank without an expert: {mixture.path} has {mixture.count}."

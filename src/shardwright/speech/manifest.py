@@ -82,6 +82,11 @@ class Manifest:
     clips: Sequence[Clip]
     problems: Sequence[Problem]
 
+    @property
+    def rows(self) -> Sequence[Clip]:
+        """The clips, for code that takes any kind of row."""
+        return self.clips
+
 
 def read_manifest(
     path: str | os.PathLike[str],
@@ -104,6 +109,9 @@ def read_manifest(
         DataError: There is no index, it has no rows, or its columns cannot be told.
     """
     path, columns = Path(path), columns or Columns()
+    for role in ("target", "messages"):
+        if getattr(columns, role) is not None:
+            raise OptionError(f"--{role}-column is for a text model, and this one takes recordings.")
     reader = _Reader(columns, task == "translate", frozenset(added))
     clips, problems = [], []
     for file, (row, fields) in read_rows(path, columns, "en" if task == "translate" else language):

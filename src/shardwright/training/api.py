@@ -60,6 +60,8 @@ def accelerate(model: _Model, options: Options | None = None, *, policy: Policy 
             f"accelerate leaves precision to its caller. In place of precision={options.precision!r}, use "
             "torch.autocast or Trainer's bf16 and fp16 arguments."
         )
+    if options.frozen_dtype:
+        raise OptionError("accelerate leaves the weights' type to its caller. For frozen_dtype, use parallelize.")
     if options.merge_padding:
         raise OptionError("merge_padding needs to see each batch. Use parallelize, and its forward_backward.")
     plan_and_rewrite(core_of(model), policy, layout, options, alone=True)

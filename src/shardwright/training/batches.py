@@ -1,9 +1,10 @@
-"""Cutting a batch into microbatches."""
+"""Checking a batch, and cutting it into microbatches."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Mapping
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from shardwright.rewrite.placement import even_ranges
 from shardwright.trees import map_tensors, tensors_in
 
 Batch = dict[str, Any]
+_SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_features", "input_values", "pixel_values")
 # Beside token ids, these go by item or by document and not by row.
 _NOT_BY_ROW = re.compile("pixel|image|video|audio|feature|input_values|grid|aspect_ratio|^cu_seq")
 
@@ -22,6 +24,45 @@ def on_device(batch: Mapping[str, Any], device: torch.device) -> Batch:
     if not isinstance(batch, Mapping):
         raise DataError(f"A batch must be a dict of the model's keyword arguments, not a {type(batch).__name__}.")
     return map_tensors(lambda t: t.to(device, torch.float32 if t.is_floating_point() else t.dtype), dict(batch))
+
+
+def require_tensors(batch: Batch) -> None:
+    """Refuse inputs that no model takes, and that would fail deep inside it."""
+    for name in (name for name in _SEQUENCES if batch.get(name) is not None):
+        if not isinstance(value := batch[name], torch.Tensor):
+            raise DataError(
+                f"The batch's {name!r} must be a tensor, not a {type(value).__name__}. Pass return_tensors='pt' to the "
+                "tokenizer, or use a collator."
+            )
+        if value.ndim < 2:
+            raise DataError(f"The batch's {name!r} has shape {list(value.shape)}, and no rows. Pass {name}[None].")
+        if len(value) and not value.numel():
+            raise DataError(f"The batch's {name!r} has shape {list(value.shape)}: its rows are empty. Leave them out.")
+
+
+def with_document_positions(batch: Batch) -> Batch:
+    """transformers keeps packed documents apart by their positions. Only flash attention reads `cu_seq_lens_q`."""
+    ends = batch.get("cu_seq_lens_q")
+    if ends is None or batch.get("position_ids") is not None:
+        return batch
+    places = torch.arange(int(ends[-1]), device=ends.device)
+    return {**batch, "position_ids": (places - ends[:-1].repeat_interleave(ends.diff()))[None]}
+
+
+def is_packed(batch: Batch) -> bool:
+    """Whether a row's positions start again, as they do for each document in it."""
+    positions = batch.get("position_ids")
+    return isinstance(positions, torch.Tensor) and bool((positions.diff() < 1).any())
+
+
+def digest(batches: Sequence[Mapping[str, Any]]) -> int:
+    """A checksum of the tensors' shapes and values, whatever the order of their names."""
+    checksum = 0
+    for tensor in tensors_in([sorted(each.items()) for each in batches]):
+        values = tensor.detach().cpu().contiguous().flatten()
+        checksum = zlib.crc32(repr(tensor.shape).encode(), checksum)
+        checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum) if len(values) else checksum
+    return checksum
 
 
 def row_counts(batch: Batch) -> dict[str, int]:
@@ -71,10 +112,8 @@ def take_rows(batch: Batch, rows: int, run: range) -> Batch:
 
 
 def split(batch: Batch, rows: int, parts: int) -> list[Batch]:
-    """`batch` in `parts` microbatches. Those that there is no row for repeat the first row, and must not count."""
-    if parts == 1:
-        return [batch]
-    return [take_rows(batch, rows, run or range(1)) for run in even_ranges(rows, parts)]
+    """`batch` in `parts` microbatches."""
+    return [take_rows(batch, rows, run) for run in even_ranges(rows, parts)] if parts > 1 else [batch]
 
 
 def fresh(batch: Batch) -> Batch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,10 +14,16 @@ from torch import Tensor
 from shardwright.checkpoint.shards import Shards
 from shardwright.comm import random
 from shardwright.errors import ModelError, OptionError
+from shardwright.families.registry import is_shipped
+from shardwright.layers.calls import argument_names, cache_in, no_cache
+from shardwright.pipeline.relay import has_plain_cache
 from shardwright.pipeline.runner import Work
 from shardwright.rewrite.design import refuse_coupled_rows
 from shardwright.training import batches
+from shardwright.training.accumulation import Accumulation
+from shardwright.training.backward import Backward
 from shardwright.training.gradients import Gradients
+from shardwright.training.microbatches import own_digest, require_one_batch
 from shardwright.training.objective import LossFunction, Objective
 from shardwright.training.scaling import LossScale
 from shardwright.training.sharding import Sharding
@@ -31,39 +37,38 @@ class Executor:
 
     def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
         self.rewritten, self.mesh, design = rewritten, rewritten.state.mesh, rewritten.design
-        self._sharding = Sharding(rewritten, allocate)
+        self.sharding = Sharding(rewritten, allocate)
         self.shards = Shards(rewritten.model, design.placements, design.layout, self.mesh)
         self.gradients = Gradients(self.shards)
         self._empty = next((name for name, p in rewritten.model.named_parameters() if p.is_meta), None)
+        self.accumulation = Accumulation(self.mesh.world)
         self.scale = LossScale() if design.options.precision == "fp16" else None
         self.seed: int = self.mesh.world.broadcast_object(torch.initial_seed())
         self.draws = 0  # Passes so far in training mode, which number the random streams.
 
     def train(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
-        """Add the batch's gradients. Returns its loss, and whether all was finite; if not, no gradient is left."""
-        self._refuse_stock_checkpointing()
-        objective = Objective(self.rewritten, batch, loss_fn, lossy=True)
-        scale = self.scale.value if self.scale else 1.0
-        weight = scale * self.gradients.mean_over
-        work = Work(objective.shapes, lambda index: objective.loss(index) * weight, self._around)
-        earlier = self.gradients.set_aside()
-        try:
-            with torch.enable_grad(), self._pass(objective.batch, step=True), objective.running():
-                self._backward(objective, work, weight)
-        except BaseException:
-            self.gradients.clear()
-            self.gradients.add(earlier)
-            raise
+        """Add the batch's gradients. Returns its loss, and whether they were kept; if not, no gradient is left."""
+        self.accumulation.begin_call()
+        objective, backward = self.differentiate(batch, loss_fn)
         loss, factor = objective.finish()
-        self.gradients.finish(factor / scale)
-        finite = bool((self.gradients.norm() + loss).isfinite())
-        if finite:
-            self.gradients.add(earlier)
-        else:
-            self.gradients.clear()
-        if self.scale:
-            self.scale.update(finite)
-        return loss, finite
+        admits = partial(self.accumulation.admits, items=objective.items, counts=objective.counts)
+        kept = backward.finish(loss, factor, loss_fn is not None, admits)
+        self.accumulation.end_call(self.shards.parameters())
+        return loss, kept
+
+    def differentiate(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Objective, Backward]:
+        """Run the forward and backward passes. Both results have still to be finished."""
+        self.refuse_stock_checkpointing()
+        objective = Objective(self.rewritten, batch, loss_fn, lossy=True)
+        backward = Backward(self.gradients, objective.caller, self.scale)
+        weight = backward.weight
+        work = Work(objective.shapes, lambda i: objective.loss(i) * weight, self.around, objective.caller.in_inputs)
+        with backward.undone_on_error(), torch.enable_grad(), self.running(objective.batch, True), objective.running():
+            self._backward(objective, work, weight)
+            if loss_fn and self.rewritten.pipeline:
+                with self._autocast():
+                    objective.caller.find_on_earlier_stages(loss_fn)
+        return objective, backward
 
     def _backward(self, objective: Objective, work: Work, weight: float) -> None:
         pipeline = self.rewritten.pipeline
@@ -72,47 +77,64 @@ class Executor:
             self._forward(work)
             objective.settle(weight)
             objective.start_again()
-        with self._sharding.step(backward=True):
+        with self.sharding.step(backward=True):
             if pipeline:
                 pipeline.train(work)
                 return
             for index in range(len(work.shapes)):
-                loss = self._around(index, 0, partial(_differentiable, work.loss, index))
+                loss = self.around(index, 0, partial(_differentiable, work.loss, index))
                 objective.settle(weight)
                 loss.backward()
 
     @torch.no_grad()
     def _forward(self, work: Work) -> None:
-        with self._sharding.step(backward=False):
+        with self.sharding.step(backward=False):
             if self.rewritten.pipeline:
                 self.rewritten.pipeline.evaluate(work)
             else:
                 for index in range(len(work.shapes)):
-                    self._around(index, 0, partial(work.loss, index))
+                    self.around(index, 0, partial(work.loss, index))
 
     @torch.no_grad()
     def evaluate(self, batch: Any, loss_fn: LossFunction | None) -> Tensor:
         """The batch's loss."""
         objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
-        with self._pass(objective.batch, step=True), objective.running():
-            self._forward(Work(objective.shapes, objective.loss, self._around))
+        with self.running(objective.batch, step=True), objective.running():
+            self._forward(Work(objective.shapes, objective.loss, self.around))
             objective.settle(0.0)
         return objective.finish()[0]
 
     @torch.no_grad()
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
         """`function(*args, **kwargs)`, whole and exact. A `search` may call the model any number of times."""
+        model = self.rewritten.model
+        named = dict(zip(["inputs"] if search else argument_names(model), args, strict=False)) | kwargs
+        if self.mesh.world.size > self.mesh.dp.size:
+            require_one_batch(self.mesh, self.mesh.world.all_gather_object(own_digest(self.mesh, [named])))
+        batches.require_tensors(named)
+        if self.rewritten.pipeline and not self._keeps_cache:
+            if cache_in(args, kwargs) is not None:
+                raise OptionError(f"Under pp, {type(model).__name__} cannot keep its cache. Call it without one.")
+            kwargs = kwargs | no_cache(model)
+        # With a cache, transformers lets packed documents attend to each other.
+        if not search and batches.is_packed(placed := batches.with_document_positions(named)):
+            kwargs = (no_cache(model) if cache_in(args, kwargs) is None else {}) | kwargs
+            kwargs |= {name: placed[name] for name in placed.keys() - named.keys()}
         moved = batches.fresh(batches.on_device({"args": args, "kwargs": kwargs}, self.mesh.device))
         refuse_coupled_rows(self.rewritten.model, self.rewritten.design.layout, 1)
         if search:
             random.share_streams(self.mesh)
         elif (balance := self.rewritten.balance) and self.rewritten.pipeline and balance.is_on(kwargs):
             function = partial(balance.call_across_stages, function)
-        run = self._sharding.run_gathered if search else self._sharding.run
-        with self._pass(kwargs, step=False), self._sharding.step(backward=False), self._seeded(0, 0), self._autocast():
+        run = self.sharding.run_gathered if search else self.sharding.run
+        with self.running(kwargs, step=False), self.sharding.step(backward=False), self._seeded(0, 0), self._autocast():
             return run(partial(function, *moved["args"], **moved["kwargs"]))
 
-    def _refuse_stock_checkpointing(self) -> None:
+    @cached_property
+    def _keeps_cache(self) -> bool:
+        return is_shipped(self.rewritten.policy) or has_plain_cache(self.rewritten.model.config, self.rewritten.design)
+
+    def refuse_stock_checkpointing(self) -> None:
         """Its second run of a layer would have another layer's dropout seed, or take another route."""
         layout, modules = self.rewritten.design.layout, self.rewritten.model.modules()
         if layout.tp * layout.pp > 1 and any(vars(module).get("gradient_checkpointing") for module in modules):
@@ -121,9 +143,10 @@ class Executor:
                 "Options(recompute=1.0)."
             )
 
-    def _around(self, microbatch: int, stage: int, function: Callable[[], Tensor]) -> Tensor:
+    def around(self, microbatch: int, stage: int, function: Callable[[], Any]) -> Any:
+        """Call `function`, which runs the model, with its parameters, precision and seeds set."""
         with self._seeded(microbatch, stage), self._autocast():
-            return self._sharding.run(function)
+            return self.sharding.run(function)
 
     def _seeded(self, microbatch: int, stage: int) -> contextlib.AbstractContextManager[None]:
         place = (self.seed, self.draws, self.mesh.dp.rank, microbatch)
@@ -136,18 +159,24 @@ class Executor:
         dtype = _DTYPES.get(self.rewritten.design.options.precision)
         return torch.autocast(self.mesh.device.type, dtype) if dtype else contextlib.nullcontext()
 
+    def note_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """See whether a call with `inputs` reads every layer's output."""
+        model, stacks = self.rewritten.model, self.rewritten.design.anatomy.stacks
+        settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
+        self.rewritten.state.every_layer = (
+            inputs.get("output_hidden_states") not in (None, False)
+            or any(getattr(each, "output_hidden_states", False) for each in settings)
+            or any(getattr(model.config, stack.role.every_layer or "", False) for stack in stacks)
+        )
+
     @contextlib.contextmanager
-    def _pass(self, inputs: Mapping[str, Any], step: bool) -> Iterator[None]:
+    def running(self, inputs: Mapping[str, Any], step: bool) -> Iterator[None]:
         """Set how the layers run. Splitting by position and fp8 are for the `step`s of training only."""
         state, design, model = self.rewritten.state, self.rewritten.design, self.rewritten.model
         if self._empty:
             raise ModelError(f"{self._empty} is on the meta device. Load the model with ParallelModel.from_pretrained.")
-        settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
-        state.every_layer = (
-            inputs.get("output_hidden_states") not in (None, False)
-            or any(getattr(each, "output_hidden_states", False) for each in settings)
-            or any(getattr(model.config, stack.role.every_layer or "", False) for stack in design.anatomy.stacks)
-        )
+        self.shards.require_unchanged()
+        self.note_inputs(inputs)
         state.running = True
         state.by_position = step and design.layout.sequence_parallel
         state.lossy = step and design.layout.fp8_communication
@@ -160,7 +189,7 @@ class Executor:
             yield
         finally:
             state.running = state.by_position = state.lossy = state.every_layer = state.filler = False
-            state.dropped, state.deferred = frozenset(), None
+            state.dropped, state.deferred, state.chain = frozenset(), None, None
 
 
 def _differentiable(loss: Callable[[int], Tensor], index: int) -> Tensor:

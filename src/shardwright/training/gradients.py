@@ -37,7 +37,7 @@ class Gradients:
                 self._sums.append((group, 1, 0, names))
 
     def set_aside(self) -> list[Tensor | None]:
-        """Remove and return the gradients that are there, which are whole and must not be summed again."""
+        """Remove and return the gradients that are there."""
         earlier = [parameter.grad for parameter in self._shards.parameters()]
         self.clear()
         return earlier
@@ -69,6 +69,16 @@ class Gradients:
                 totals = group.all_reduce(flat)[slot].split([gradient.numel() for gradient in bucket])
                 for gradient, total in zip(bucket, totals, strict=True):
                     gradient.copy_(total.view(gradient.shape))
+
+    def on_any_rank(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        """Whether any rank has one of `gradients`. Collective."""
+        mesh = self._shards.mesh
+        return mesh.world.all_reduce(torch.tensor(int(any(g is not None for g in gradients)), device=mesh.device)) > 0
+
+    def are_all_missing(self) -> bool:
+        """Whether the model has parameters that train, and none has a gradient. Collective."""
+        trains = any(parameter.requires_grad for parameter in self._shards.model.parameters())
+        return trains and not self.on_any_rank([parameter.grad for parameter in self._shards.parameters()])
 
     @property
     def mean_over(self) -> int:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from shardwright.checkpoint import resume, saving
 from shardwright.checkpoint.loading import Pretrained
@@ -26,6 +28,9 @@ from shardwright.training.planning import plan_and_rewrite, with_defaults
 from shardwright.training.scaling import LossScale
 from shardwright.training.transforms import Rewritten
 
+logger = logging.getLogger(__name__)
+
+Batches = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _SAVED_TYPES: dict[object, torch.dtype] = {
     name: dtype
     for short, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}.items()
@@ -43,16 +48,17 @@ class ParallelModel:
         device: Where that share is.
         dp_rank: Which share of each batch this rank takes.
         dp_size: The number of those shares.
-        skipped: Whether the last `forward_backward` met a value that is not finite, and so left no gradients.
     """
 
     def __init__(self, module: nn.Module, rewritten: Rewritten, allocate: bool = False) -> None:
         mesh = rewritten.state.mesh
         self.module: Any = module
         self.device, self.dp_rank, self.dp_size = mesh.device, mesh.dp.rank, mesh.dp.size
-        self.skipped = False
+        self._skipped = False
         self._running: Executor | None = Executor(rewritten, allocate)
         rewritten.owner = self
+        for each in {rewritten.model, rewritten.model.base_model}:
+            rewritten.editor.set(each, "resize_token_embeddings", _refuse_resizing)
         if mesh.world.size > 1:
             rewritten.editor.wrap(rewritten.model, _refuse_own_training, rewritten.state)
             for each in {module, rewritten.model}:
@@ -95,6 +101,25 @@ class ParallelModel:
             raise ModelError("This ParallelModel has been restored. Use the model that restore returned.")
         return self._running
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (name == "config" or hasattr(PreTrainedModel, name)):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        raise _NoModule(
+            f"A ParallelModel is not a torch module, and has no {name!r}; its `module` has. For a Trainer, pass the "
+            "plain model to shardwright.parallel_trainer(Trainer)(model=model, layout=layout, ...)."
+        )
+
+    @property
+    def skipped(self) -> bool:
+        """Whether this step has met a value that is not finite, and so has no gradients."""
+        if self._running:
+            self._running.accumulation.notice()
+        return self._skipped
+
+    @skipped.setter
+    def skipped(self, value: bool) -> None:
+        self._skipped = value
+
     @property
     def loss_scale(self) -> float:
         """What the loss is multiplied by in the backward pass: 1 unless the precision is fp16."""
@@ -112,11 +137,15 @@ class ParallelModel:
     def freeze(self, pattern: str) -> None:
         """Stop training the parameters whose name matches a shell-style `pattern`, such as "*encoder.*"."""
         shards = self._executor.shards
-        names = [p.name for p in shards.placements if any(fnmatchcase(path, pattern) for path in p.paths)]
-        if not names:
+        matched = [p for p in shards.placements if any(fnmatchcase(path, pattern) for path in p.paths)]
+        if not matched:
             raise OptionError(f"No parameter matches {pattern!r}. Their names are like {shards.placements[0].name}.")
-        for name in names:
-            shards.model.get_parameter(name).requires_grad_(False)
+        for placement in matched:
+            parameter = shards.model.get_parameter(placement.name).requires_grad_(False)
+            if placement.may_be_narrow and not placement.shard:
+                parameter.data, parameter.grad = parameter.data.bfloat16(), None
+        if any(p.may_be_narrow and p.shard and p.dtype != torch.bfloat16 for p in matched):
+            logger.warning("FSDP has sharded %s in fp32. For frozen_dtype, freeze it before parallelize.", pattern)
 
     def parameter_groups(self, weight_decay: float | None = None) -> list[dict[str, Any]]:
         """This rank's trainable parameters, for an optimiser that treats each number alone, such as AdamW or SGD.
@@ -131,33 +160,43 @@ class ParallelModel:
             {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
         ]
 
-    def forward_backward(self, batch: Mapping[str, Any], loss_fn: LossFunction | None = None) -> Tensor:
+    def forward_backward(self, batch: Batches, loss_fn: LossFunction | None = None) -> Tensor:
         """Add the gradients of the stock model's loss on the whole global batch to `.grad`, and return that loss.
 
-        If the loss or any gradient is not finite, every `.grad` on every rank is None and `skipped` is true.
+        If the loss or any gradient is not finite, every `.grad` on every rank is None and `skipped` is true. When
+        gradients are accumulated, that holds for the step's remaining calls too.
 
         Args:
-            batch: This data-parallel rank's rows, as the model's keyword arguments, labels included.
+            batch: This data-parallel rank's rows, as the model's keyword arguments, labels included. A list is
+                its microbatches, which are not cut further. With `num_items_in_batch`, the count over all ranks and
+                all the step's calls, the loss is the batch's sum over that count.
             loss_fn: `loss_fn(outputs, microbatch)` returns a sum and a count. The loss is then the sum of all the
-                sums over that of all the counts.
+                sums over that of all the counts. It sees this rank's whole batch, unless
+                the layout sets `microbatches`.
         """
-        loss, finite = self._executor.train(batch, loss_fn)
-        self.skipped = not finite
-        return loss
+        loss, kept = self._executor.train(batch, loss_fn)
+        self._skipped = not kept
+        return _without_backward(loss)
 
-    def loss(self, batch: Mapping[str, Any], loss_fn: LossFunction | None = None) -> Tensor:
+    def loss(self, batch: Batches, loss_fn: LossFunction | None = None) -> Tensor:
         """What `forward_backward` would return, without the gradients. In evaluation mode no padding is merged."""
-        return self._executor.evaluate(batch, loss_fn)
+        return _without_backward(self._executor.evaluate(batch, loss_fn))
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scale the whole model's gradient down to an L2 norm of `max_norm`. Returns its norm before."""
+        if not max_norm >= 0:
+            raise OptionError(f"max_norm must be 0 or more, not {max_norm!r}. With math.inf, nothing is clipped.")
+        self._executor.accumulation.end_step()
         norm = self._executor.gradients.norm()
         self._executor.gradients.scale(min(max_norm / (float(norm) + 1e-6), 1.0))
         return norm
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         """The model's whole outputs for this rank's inputs, without gradients."""
-        return self._executor.call(self._executor.rewritten.model, args, inputs, search=False)
+        outputs = self._executor.call(self._executor.rewritten.model, args, inputs, search=False)
+        if isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor):
+            _without_backward(outputs["loss"])
+        return outputs
 
     def generate(self, *args: Any, **inputs: Any) -> Any:
         """transformers' `generate`, with whole results for this rank's inputs."""
@@ -211,11 +250,29 @@ class ParallelModel:
         return extra
 
 
+class _NoModule(ModelError, AttributeError):
+    """Also an `AttributeError`, for those who only ask whether there is such an attribute."""
+
+
+def _without_backward(loss: Tensor) -> Tensor:
+    vars(loss).update(backward=_refuse_backward, __getstate__=dict)  # The second keeps both out of a pickle.
+    return loss
+
+
+def _refuse_backward(*args: Any, **kwargs: Any) -> None:
+    raise ModelError("This loss has no backward pass. forward_backward(batch) adds the gradients by itself: then step.")
+
+
+def _refuse_resizing(*args: Any, **kwargs: Any) -> None:
+    raise ModelError("The vocabulary has been laid out already. Call resize_token_embeddings before parallelize.")
+
+
 def _refuse_own_training(state: RunState, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if torch.is_grad_enabled() and not state.running:
         raise ModelError(
             "This model is spread over ranks, and its own backward pass would give only terms of the gradients. Use "
-            "the ParallelModel: forward_backward(batch) to train, or call it for outputs."
+            "the ParallelModel: forward_backward(batch) to train, or call it for outputs. For a Trainer, see "
+            "shardwright.parallel_trainer."
         )
     return forward(*args, **kwargs)
 

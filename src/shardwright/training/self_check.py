@@ -19,6 +19,7 @@ from shardwright.config import Layout, Options, microbatch_count
 from shardwright.derive.rehearsal import rehearse
 from shardwright.errors import ModelError, PolicyError, ShardwrightError
 from shardwright.layers.batch_norm import BATCH_NORMS
+from shardwright.layers.calls import no_cache
 from shardwright.policy import Policy
 from shardwright.rewrite.anatomy import find_anatomy, is_within
 from shardwright.rewrite.design import make_design, usable_microbatches
@@ -47,7 +48,9 @@ class SelfCheck:
         self._name = type(miniature.model).__name__
         microbatches = usable_microbatches(layout, min(microbatch_count(layout), 2))
         self._layout = dataclasses.replace(layout, fp8_communication=False, microbatches=microbatches)
-        self._options = dataclasses.replace(options, precision="fp32", compile=False, merge_padding=False)
+        self._options = dataclasses.replace(
+            options, precision="fp32", compile=False, merge_padding=False, frozen_dtype=None
+        )
         with undisturbed():
             try:
                 stock = self._stock(0)
@@ -157,7 +160,7 @@ class SelfCheck:
             found.append(Mismatch(_error(loss, expected), "the loss"))
         if self._layout.pp > 1:  # Calls take another route than steps.
             inputs = batches.on_device(self._miniature.inputs[-1], self._mesh.device)
-            ours = executor.call(executor.rewritten.model, (), inputs, search=False)
+            ours = executor.call(executor.rewritten.model, (), inputs | no_cache(stock), search=False)
             found.append(Mismatch(_error(first_output(ours), first_output(run(stock, inputs))), "a call's result"))
         return max(self._mesh.world.all_gather_object(max(found, key=_size)), key=_size)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from shardwright.comm.axes import uses_fsdp
@@ -18,11 +18,15 @@ from shardwright.rewrite.anatomy import ancestors
 from shardwright.rewrite.editor import set_by_path
 from shardwright.rewrite.memory import sums_once_a_step
 from shardwright.rewrite.placement import Placement
+from shardwright.rewrite.units import Unit, root_unit
+from shardwright.training.optimizers import guard, retire
 from shardwright.training.transforms import Rewritten
+from shardwright.trees import map_tensors, tensors_in
 
 # What FSDP leaves on the modules whose parameters it manages.
 _FSDP_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _FSDP_FLAGS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
+_IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 class Sharding:
@@ -39,6 +43,9 @@ class Sharding:
         if uses_fsdp(self._layout):
             self._shard_fully(rewritten, pending)
         self._cut(list(pending), pending)
+        for placement in rewritten.design.placements if self._mesh.world.size > 1 else ():
+            if placement.split or placement.shard or self._layout.pp > 1:
+                guard(self._model.get_parameter(placement.name), is_cut=bool(placement.split or placement.shard))
 
     def _cut(self, parameters: list[Any], pending: dict[Any, Placement]) -> None:
         mesh = self._mesh
@@ -49,13 +56,21 @@ class Sharding:
             held, part = mesh.pp.rank in placement.pp_ranks, mesh[placement.split_axis].rank
             # Other stages' parameters stay, empty: they still tell the model its device and us whether they train.
             device = whole.device if whole.is_meta and not self._allocate else mesh.device
-            own = torch.empty(placement.local_shape(part) if held else 0, device=device)
+            dtype = placement.dtype
+            own = torch.empty(placement.local_shape(part) if held else 0, device=device, dtype=dtype)
             if not whole.is_meta:
-                values = mesh.world.broadcast(whole.detach().to(mesh.device, torch.float32).contiguous())
+                values = mesh.world.broadcast(whole.detach().to(mesh.device, dtype).contiguous())
                 own = placement.take(values, part) if held else own
+            # A parameter that stays as it is stays the same object, so an optimiser that has it already still trains.
+            alike = (own.shape, own.dtype, own.device) == (whole.shape, whole.dtype, whole.device)
+            if alike and not whole.is_meta and not placement.shard and own.data_ptr() == whole.data_ptr():
+                whole.grad = None
+                continue
             parameter = nn.Parameter(own, whole.requires_grad)
             for path in placement.paths:
                 set_by_path(self._model, path, parameter)
+            if whole.requires_grad and not whole.is_meta:
+                retire(whole, placement.name)
 
     def _shard_fully(self, rewritten: Rewritten, pending: dict[Any, Placement]) -> None:
         for module in self._model.modules():
@@ -63,36 +78,33 @@ class Sharding:
                 rewritten.editor.set(module, name, getattr(module, name).copy())
             for name in _FSDP_FLAGS:
                 rewritten.editor.set(module, name, False)
-        placements = rewritten.design.placements
-        axes = sorted({p.shard.axis for p in placements if p.shard})
-        meshes = {axis: self._mesh.fsdp_mesh(axis) for axis in axes}
-        left: dict[str, list[Placement]] = {}
-        for placement in (p for p in placements if p.shard and self._mesh.pp.rank in p.pp_ranks):
-            homes = {next((at for at in ancestors(path) if at in rewritten.holders), "") for path in placement.paths}
-            left.setdefault(homes.pop() if len(homes) == 1 else "", []).append(placement)
-        sure = _always_used(rewritten)
+        design, holders = rewritten.design, rewritten.holders
+        axes = sorted({"shard", *(p.shard.axis for p in design.placements if p.shard)})
+        meshes, sure = {axis: self._mesh.fsdp_mesh(axis) for axis in axes}, _always_used(rewritten)
 
-        def shard(holder: Holder, own: list[Placement], reshard: bool) -> None:
-            cuts = {self._model.get_parameter(p.name): p.shard for p in own if p.shard}
+        def shard(holder: Holder, unit: Unit) -> None:
+            cuts = {self._model.get_parameter(p.name): p.shard for p in unit.placements if p.shard}
             fully_shard(
                 holder,
-                mesh=meshes[next((cut.axis for cut in cuts.values()), "shard")],
-                reshard_after_forward=reshard,
+                mesh=meshes[unit.axis],
+                reshard_after_forward=unit.layer is not None and self._layout.zero == 3,
                 shard_placement_fn=lambda parameter: Shard(cuts[parameter].dim),
+                mp_policy=_IN_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
                 ignored_params={parameter for parameter in holder.parameters() if parameter not in cuts},
             )
-            holder.watch(self._model, watched := [p.name for p in own if not sure(p)])
+            holder.watch(self._model, watched := [p.name for p in unit.placements if not sure(p)])
             self._watched += watched
 
         # Layer by layer, so that only one is ever whole here. All ranks go in one order, as `_cut` is collective.
-        for layer in rewritten.design.anatomy.layers:
-            self._cut(list(self._model.get_submodule(layer).parameters()), pending)
-            for path in (path for path in rewritten.holders if layer in (path, *ancestors(path))):
-                shard(rewritten.holders[path], left.get(path, []), self._layout.zero == 3)
+        for index in range(len(design.anatomy.layers)):
+            self._cut(list(rewritten.layer(index).parameters()), pending)
+            for holder, unit in holders.items():
+                if unit.layer == index:
+                    shard(holder, unit)
         self._cut(list(pending), pending)
-        root = Holder(*rewritten.holders.values(), self._model)
-        shard(root, left.get("", []), False)
-        self._holders = [root, *rewritten.holders.values()]
+        root = Holder(*holders, self._model)
+        shard(root, root_unit(design, self._mesh.pp.rank, holders.values()))
+        self._holders = [root, *holders]
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Call `function`, which runs the model. Data-parallel ranks must make the same calls."""
@@ -101,12 +113,12 @@ class Sharding:
         results = []
 
         def keep() -> Any:
-            # FSDP needs to see only a tensor to differentiate, and may not keep other results as they are.
+            # FSDP needs to see only the tensors to differentiate, and may not keep other results as they are.
             results.append(function())
-            return results[0] if isinstance(results[0], Tensor) else None
+            return [tensor for tensor in tensors_in(results) if tensor.requires_grad]
 
-        seen = self._holders[0](keep)
-        return results[0] if seen is None else seen
+        seen = iter(tensors := self._holders[0](keep))
+        return map_tensors(lambda t: next(seen) if t.requires_grad else t, results[0]) if tensors else results[0]
 
     def run_gathered(self, function: Callable[[], Any]) -> Any:
         """`run` with all parameters gathered first, for work whose length differs between data-parallel ranks."""

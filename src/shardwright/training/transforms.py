@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.comm.axes import uses_fsdp
 from shardwright.comm.mesh import Mesh, offline_mesh
 from shardwright.config import Layout, Options
 from shardwright.errors import ModelError, PolicyError
@@ -28,12 +27,13 @@ from shardwright.pipeline.router import Router
 from shardwright.pipeline.runner import Pipeline
 from shardwright.pipeline.stubs import MetaStubs
 from shardwright.policy import Policy, ReplaceParameter
-from shardwright.rewrite import fusion, merging, notes, tensor
+from shardwright.rewrite import frozen, fusion, merging, notes, tensor
 from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design, make_design
 from shardwright.rewrite.editor import Editor, set_by_path
 from shardwright.rewrite.rules import apply_rules, converted_parameter
 from shardwright.rewrite.skeleton import skeleton_of
+from shardwright.rewrite.units import Unit, layer_units
 
 MARK = "_shardwright"  # The attribute of a rewritten model that holds its `Rewritten`.
 
@@ -45,7 +45,7 @@ class Rewritten:
     Attributes:
         parameter_rules: The policy's rules for each parameter, which whoever supplies the values applies.
         alone: Whether the user will call it, with no `ParallelModel` around it.
-        holders: What FSDP wraps, by the path of each layer that this rank runs, and of its experts under `ep`.
+        holders: What FSDP wraps in the layers that this rank runs, each with its parameters.
         layerdrop: The chance of skipping each layer that has one.
         before_generating: A check to make once, before the first `generate`.
         owner: The `ParallelModel` that runs it, if there is one.
@@ -61,9 +61,10 @@ class Rewritten:
     parameter_rules: dict[str, list[ReplaceParameter]]
     notes: list[str] = field(default_factory=list)
     regions: dict[Layers, Regions] = field(default_factory=dict)
-    holders: dict[str, Holder] = field(default_factory=dict)
+    holders: dict[Holder, Unit] = field(default_factory=dict)
     layerdrop: dict[int, float] = field(default_factory=dict)
     stubs: MetaStubs | None = None
+    router: Router | None = None
     pipeline: Pipeline | None = None
     balance: RouterBalance | None = None
     merger: Merger | None = None
@@ -167,6 +168,12 @@ def apply_fusion(r: Rewritten) -> None:
             fusion.slice_loss(r.model, r.criterion, r.editor)
 
 
+def apply_frozen_dtype(r: Rewritten) -> None:
+    """Modules whose weights may be stored in bf16 widen them as they compute."""
+    if r.design.options.frozen_dtype:
+        frozen.widen_modules(r.model, r.design, r.state, r.editor)
+
+
 def apply_compile(r: Rewritten) -> None:
     """`torch.compile` for each layer."""
     if r.design.options.compile:
@@ -182,7 +189,7 @@ def apply_tp_seeds(r: Rewritten) -> None:
 
 def apply_activation_checkpointing(r: Rewritten) -> None:
     """Some layers recompute their activations."""
-    fusion.recompute_layers(r.model, r.design.anatomy, r.design.options.recompute, r.editor)
+    fusion.recompute_layers(r.model, r.design.anatomy, r.design.options.recompute, r.state, r.editor)
 
 
 def apply_key_weights(r: Rewritten) -> None:
@@ -192,16 +199,11 @@ def apply_key_weights(r: Rewritten) -> None:
 
 
 def apply_fsdp(r: Rewritten) -> None:
-    """This rank's layers run through holders, for `Sharding` to hand to FSDP. Experts under `ep` have their own."""
-    design, stages = r.design, r.design.stages
-    if not uses_fsdp(design.layout):
-        return
-    for index, path in enumerate(design.anatomy.layers):
-        if stages.ranks[stages.stage_of(index)] == r.state.mesh.pp.rank:
-            experts = [m.path for m in design.anatomy.mixtures if m.layer == index and design.layout.ep > 1]
-            for held in (*experts, path):
-                r.holders[held] = Holder(r.model.get_submodule(held))
-                r.editor.wrap(r.layer(index), r.holders[held].run)
+    """This rank's layers run through holders, for `Sharding` to hand to FSDP."""
+    for unit in layer_units(r.design, r.state.mesh.pp.rank):
+        assert unit.layer is not None
+        r.holders[holder := Holder(r.layer(unit.layer))] = unit
+        r.editor.wrap(r.layer(unit.layer), holder.run)
 
 
 def apply_layerdrop(r: Rewritten) -> None:
@@ -236,8 +238,8 @@ def apply_pp(r: Rewritten) -> None:
     design = r.design
     if design.layout.pp > 1:
         assert r.stubs
-        router = Router(r.model, design, Relay(design, r.state), r.editor)
-        r.pipeline = Pipeline(r.model, design, r.state, router, r.stubs)
+        r.router = Router(r.model, design, Relay(design, r.state), r.editor)
+        r.pipeline = Pipeline(r.model, design, r.state, r.router, r.stubs)
         for path in design.stages.replicated:
             r.editor.wrap(r.model.get_submodule(path), wrappers.same_on_all_stages, r.state, path)
 
@@ -268,6 +270,7 @@ _STEPS = (
     apply_ep,
     apply_sync_batch_norm,
     apply_fusion,
+    apply_frozen_dtype,
     apply_compile,
     apply_tp_seeds,
     apply_activation_checkpointing,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardwright.comm.mesh import Group
 from shardwright.jobs.finetune.batches import load_ahead
 from shardwright.jobs.finetune.prepare import Job
 from shardwright.jobs.scores import by_group
-from shardwright.jobs.tasks.task import IGNORED
+from shardwright.jobs.tasks.task import IGNORED, DataSet, Task
 from shardwright.training.model import ParallelModel
 
 
@@ -82,18 +82,25 @@ class History:
         return len(ranks) - 1 - ranks.index(min(ranks)) if ranks else 0
 
 
-def score(job: Job, parallel: ParallelModel, world: Group, step: int, interrupted: Callable[[], int]) -> Score | None:
-    """The loss and the task's figures, in all and for each set and language. None if `interrupted`. Collective."""
-    task, size = job.task, job.settings.batch_size
-    rows = [row for data in job.held_out for row in data.rows]
+def judge_sets(
+    task: Task,
+    sets: Sequence[DataSet],
+    parallel: ParallelModel,
+    world: Group,
+    size: int,
+    workers: int,
+    interrupted: Callable[[int], object],
+) -> tuple[float, list[dict[str, Any]]] | None:
+    """The mean loss and each row's verdict. None if `interrupted`, which is told the rows so far. Collective."""
+    rows = [row for data in sets for row in data.rows]
     order = ((None, rows[start : start + size]) for start in range(0, len(rows), size))
     losses, terms = [], []
     judged: dict[int, dict[str, Any]] = {}
     parallel.eval()
-    batches = load_ahead(task, order, 0, parallel.dp_rank, parallel.dp_size, job.settings.workers)
+    batches = load_ahead(task, order, 0, parallel.dp_rank, parallel.dp_size, workers)
     with contextlib.closing(batches):
         for number, batch in enumerate(batches):
-            if interrupted():
+            if interrupted(number * size):
                 return None
             losses.append(float(parallel.loss(batch.inputs)))
             terms.append(int((batch.inputs["labels"] != IGNORED).sum()))
@@ -105,10 +112,20 @@ def score(job: Job, parallel: ParallelModel, world: Group, step: int, interrupte
     shares = dict(world.all_gather_object((parallel.dp_rank, (terms, judged)))).values()
     terms = [sum(counts) for counts in zip(*(counts for counts, _ in shares), strict=True)]
     judged = {place: verdict for _, share in shares for place, verdict in share.items()}
-    names = (data.name for data in job.held_out for _ in data.rows)
-    verdicts: list[dict[str, Any]] = [judged[place] | {"set": name} for place, name in enumerate(names)]
-
+    names = (data.name for data in sets for _ in data.rows)
     loss = sum(mean * count for mean, count in zip(losses, terms, strict=True)) / sum(terms)
+    return loss, [judged[place] | {"set": name} for place, name in enumerate(names)]
+
+
+def score(job: Job, parallel: ParallelModel, world: Group, step: int, interrupted: Callable[[], int]) -> Score | None:
+    """The loss and the task's figures, in all and for each set and language. None if `interrupted`. Collective."""
+    task, settings = job.task, job.settings
+    found = judge_sets(
+        task, job.held_out, parallel, world, settings.batch_size, settings.workers, lambda _: interrupted()
+    )
+    if found is None:
+        return None
+    loss, verdicts = found
     figures = {"loss": loss, **task.figures(verdicts)}
     for key, prefix in (("set", "set"), ("spoken_language", "language")):
         groups = by_group(verdicts, key, task.figures)

@@ -36,8 +36,8 @@ def load_model(job: Job) -> ParallelModel:
         lora=_lora(job) if settings.lora else None,
     )
     spare_weights.setLevel(logging.NOTSET)
-    # The encoder's positions are a fixed table, which loading leaves trainable.
-    parallel.freeze("*encoder.*" if settings.freeze_encoder else "*encoder.embed_positions.*")
+    if job.trainable.frozen:
+        parallel.freeze(job.trainable.frozen)
     return parallel
 
 
@@ -54,11 +54,10 @@ def _lora(job: Job) -> Any:
     from peft import LoraConfig
 
     assert job.settings.lora is not None
-    stacks = "decoder" if job.settings.freeze_encoder else "(encoder|decoder)"
     return LoraConfig(
         r=job.settings.lora,
         lora_alpha=LORA_SCALE * job.settings.lora,
-        target_modules=rf".*{stacks}\.layers\.\d+\.(\w+_attn\.(q|k|v|out)_proj|fc1|fc2)",
+        target_modules=job.trainable.adapted,
         modules_to_save=list(job.task.head) or None,
     )
 

@@ -5,17 +5,15 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import logging
-import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import transformers
 
 from shardwright.comm.mesh import Group, join_processes, world_group
 from shardwright.config import world_size
-from shardwright.data.rows import Problem
+from shardwright.data.rows import Listing, Problem
 from shardwright.engine.options import full_model_name
 from shardwright.errors import DataError, OptionError
 from shardwright.jobs.finetune import first_release, identity
@@ -24,9 +22,10 @@ from shardwright.jobs.finetune.recipe import Recipe, compare, start_anew
 from shardwright.jobs.finetune.record import Record, damaged
 from shardwright.jobs.finetune.settings import Settings, flag
 from shardwright.jobs.launch import joins_group
-from shardwright.jobs.rows import OnProgress, find_problems, refuse_or_skip, set_names, usable_clips
-from shardwright.jobs.tasks.speech import Speech, open_speech, suggest_merging
-from shardwright.jobs.tasks.task import DataSet, Task
+from shardwright.jobs.rows import OnProgress, refuse_or_skip, set_names, usable_rows
+from shardwright.jobs.tasks.speech import open_speech
+from shardwright.jobs.tasks.task import DataSet, Subject, Task, Trainable
+from shardwright.jobs.tasks.texts import open_texts, takes_text
 from shardwright.speech.manifest import Clip, Manifest
 from shardwright.training.api import plan
 
@@ -43,6 +42,8 @@ class Job:
     training: Sequence[DataSet]
     held_out: Sequence[DataSet]
     record: Record
+    trainable: Trainable
+    unit: str
 
     @property
     def settings(self) -> Settings:
@@ -60,49 +61,44 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     folder = RunFolder(settings.output)
     if earlier := folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora)):
         compare(earlier, recipe, folder)
-    speech = open_speech(settings, earlier.classifier if earlier else None)
-    config = speech.sound.config
-    config.architectures = [speech.task.model_class]
-    _set_dropout(config, settings)
-    plan(config, recipe.layout, recipe.options, model_class=getattr(transformers, speech.task.model_class))
+    was_labelled = earlier.classifier if earlier else None
+    subject = (open_texts if takes_text(settings.model) else open_speech)(settings, was_labelled)
+    config, task = subject.config, subject.task
+    config.architectures = [task.model_class]
+    plan(config, recipe.layout, recipe.options, model_class=getattr(transformers, task.model_class))
 
     if in_group:
         join_processes()
     world = world_group() if in_group else Group()
-
-    def checked(clips: Sequence[Clip]) -> list[Problem]:
-        return find_problems(clips, speech.task.check, speech.sound.window, on_check, world)
-
-    clips, digest = _clips(speech.training), identity.rows_digest([each.clips for each in speech.training])
-    problems = _left_out(earlier, digest, speech, settings) if earlier else []
+    listed, digest = _rows(subject.training), subject.digest([each.rows for each in subject.training])
+    problems = _left_out(earlier, digest, subject, settings) if earlier else []
     if not earlier or earlier.version == 1:
         out = {problem[:2] for problem in problems}
-        problems += checked([clip for clip in clips if (clip.listed_in, clip.row) not in out])
-    unread = [problem for manifest in (*speech.training, *speech.held_out) for problem in manifest.problems]
-    held_out_problems = checked(_clips(speech.held_out)) if speech.held_out else []
+        problems += subject.problems([row for row in listed if (row.listed_in, row.row) not in out], on_check, world)
+    unread = [problem for listing in (*subject.training, *subject.held_out) for problem in listing.problems]
+    held_out_problems = subject.problems(_rows(subject.held_out), on_check, world) if subject.held_out else []
     skipped = refuse_or_skip([*unread, *problems, *held_out_problems], settings.skip_bad_rows)
-    training = _data_sets(names, speech.training, problems)
-    held_out = _data_sets(held_out_names, speech.held_out, held_out_problems)
+    training = _data_sets(names, subject.training, problems)
+    held_out = _data_sets(held_out_names, subject.held_out, held_out_problems)
 
     rows, held_out_rows = ([row for data in sets for row in data.rows] for sets in (training, held_out))
     causes = {problem[:2]: problem.cause for problem in problems}
     record = Record(
         **recipe.stored(),
         data=digest,
-        classifier=speech.labelled,
-        bad_rows=[(index, causes[at]) for index, c in enumerate(clips) if (at := (c.listed_in, c.row)) in causes],
+        classifier=subject.labelled,
+        bad_rows=[(index, causes[at]) for index, r in enumerate(listed) if (at := (r.listed_in, r.row)) in causes],
         skipped_rows=skipped,
-        audio=identity.audio_marks(rows),
-        held_out=identity.rows_digest([data.rows for data in held_out]) if held_out else "",
+        audio=identity.audio_marks(subject.recordings(rows)),
+        held_out=subject.digest([data.rows for data in held_out]) if held_out else "",
     )
     if earlier and earlier.version > 1:
-        _require_same_sound(earlier, record, rows, folder)
+        _require_same_sound(earlier, record, subject.recordings(rows), folder)
         _require_comparable_scores(earlier, record, folder)
-    if not recipe.options.merge_padding:
-        suggest_merging(speech.sound, rows)
-    if not set(map(_place, held_out_rows)).isdisjoint(map(_place, rows)):
-        logger.warning("some held-out clips are trained on too, so their scores say little about new recordings.")
-    return Job(recipe, config, speech.task, training, held_out, record)
+    subject.advise(rows, recipe.options)
+    if not set(map(subject.identity, held_out_rows)).isdisjoint(map(subject.identity, rows)):
+        logger.warning("some held-out %s are trained on too, so their scores say little about new ones.", subject.unit)
+    return Job(recipe, config, task, training, held_out, record, subject.trainable, subject.unit)
 
 
 def _with_full_model_name(settings: Settings) -> Settings:
@@ -119,34 +115,20 @@ def _require_extras(settings: Settings) -> None:
             raise OptionError(f"{flag(name)} needs the {package} package: pip install {package}")
 
 
-def _set_dropout(config: Any, settings: Settings) -> None:
-    if settings.dropout is None:
-        return
-    if settings.dropout > config.dropout and not math.isclose(settings.dropout, config.dropout):
-        logger.warning(
-            "this model was trained with a dropout of %g, and --dropout %g may raise its loss tenfold at first.%s "
-            "The saved config keeps the new value.",
-            config.dropout,
-            settings.dropout,
-            " The frozen encoder gets it too, and cannot adapt." * settings.freeze_encoder,
-        )
-    config.dropout = settings.dropout
+def _rows(listings: Sequence[Listing]) -> list[Any]:
+    return [row for listing in listings for row in listing.rows]
 
 
-def _clips(manifests: Sequence[Manifest]) -> list[Clip]:
-    return [clip for manifest in manifests for clip in manifest.clips]
+def _data_sets(names: Sequence[str], manifests: Sequence[Listing], problems: Sequence[Problem]) -> list[DataSet]:
+    return [DataSet(name, usable_rows(manifest, problems)) for name, manifest in zip(names, manifests, strict=True)]
 
 
-def _data_sets(names: Sequence[str], manifests: Sequence[Manifest], problems: Sequence[Problem]) -> list[DataSet]:
-    return [DataSet(name, usable_clips(manifest, problems)) for name, manifest in zip(names, manifests, strict=True)]
-
-
-def _left_out(earlier: Record, digest: str, speech: Speech, settings: Settings) -> list[Problem]:
+def _left_out(earlier: Record, digest: str, subject: Subject, settings: Settings) -> list[Problem]:
     """The rows that the run skipped. Checking again would hold up every resume, and could change which are in."""
-    folder, clips = RunFolder(settings.output), _clips(speech.training)
+    folder, clips = RunFolder(settings.output), _rows(subject.training)
     try:
         if earlier.version == 1:
-            problems = first_release.skipped_rows(earlier, settings, speech.training)
+            problems = first_release.skipped_rows(earlier, settings, cast(Sequence[Manifest], subject.training))
         elif earlier.data == digest:
             problems = [Problem(clips[at].listed_in, clips[at].row, cause) for at, cause in earlier.bad_rows]
         else:
@@ -175,7 +157,3 @@ def _require_comparable_scores(earlier: Record, record: Record, folder: RunFolde
             f"The held-out rows are not those by which the run in {folder.path} chose its best step. "
             "Give those, or add --no-keep-best."
         )
-
-
-def _place(clip: Clip) -> object:
-    return clip.embedded or (os.path.abspath(clip.path), clip.offset)

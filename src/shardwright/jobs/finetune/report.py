@@ -28,6 +28,8 @@ _TITLES = {
     "raw_wer": "Raw WER",
     "cer": "CER",
     "accuracy": "Accuracy",
+    "token_accuracy": "Token accuracy",
+    "rouge_l": "ROUGE-L",
     "language_accuracy": "Language detected",
 }
 _DETECTION_DROP = 0.05
@@ -74,7 +76,7 @@ class Result:
             happened = f"The run had already ended, after step {self.last:,}: nothing more was trained."
         else:
             resumed = f" (resumed after step {self.first:,})" * bool(self.first)
-            happened = f"Trained for {self.last:,} steps{resumed} on {self._rows():,} clips."
+            happened = f"Trained for {self.last:,} steps{resumed} on {self._rows():,} {self.job.unit}."
         happened += f" Bad rows skipped: {skipped:,}." * bool(skipped)
         return [*self._findings(), f"{happened} The model is in {settings.output}"]
 
@@ -99,7 +101,9 @@ class Result:
 
     def _comparison(self, before: Score, after: Score) -> Iterator[str]:
         measure = self.job.task.measure
-        rows = [(f"Held out: {len(before.sizes):,} clips", *(f"Step {score.step:,}" for score in (before, after)))]
+        rows = [
+            (f"Held out: {len(before.sizes):,} {self.job.unit}", *(f"Step {score.step:,}" for score in (before, after)))
+        ]
         for name in [*_TITLES, *(name for name in before.figures if "/" in name)]:
             if name in before.figures and name in after.figures:
                 group, _, figure = name.partition("/")[2].rpartition("/")
@@ -136,7 +140,7 @@ class Result:
         front = {"library_name": "transformers", "pipeline_tag": job.task.hub_tag} | (
             {"base_model": base} if on_hub else {}
         )
-        sets = [f"{kind}: {data.name}, {len(data.rows):,} clips" for kind, data in self._sets()]
+        sets = [f"{kind}: {data.name}, {len(data.rows):,} {job.unit}" for kind, data in self._sets()]
         lines = [
             "---",
             *(f"{key}: {json.dumps(value)}" for key, value in front.items()),

@@ -36,6 +36,7 @@ class Settings:
     task: str = "transcribe"
     timestamps: bool | None = None
     window: int | None = None
+    max_length: int | None = None
 
     steps: int | None = None
     epochs: float | None = None
@@ -77,7 +78,9 @@ class Settings:
         self._settle_languages()
 
     def _check_ranges(self) -> None:
-        counts = dict.fromkeys(("steps", "batch_size", "lora", "window", "keep_checkpoints", "workers"), 1)
+        counts = dict.fromkeys(
+            ("steps", "batch_size", "lora", "window", "max_length", "keep_checkpoints", "workers"), 1
+        )
         counts |= dict.fromkeys(("warmup_steps", "seed", "eval_every", "save_every", "early_stopping"), 0)
         for name, least in counts.items():
             if getattr(self, name) is not None:

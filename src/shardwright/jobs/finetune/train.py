@@ -127,7 +127,7 @@ class _Run:
             batch = next(batches)
             metrics = self._train_step(batch)
             seconds = time.perf_counter() - started
-            metrics |= {"seconds": seconds, "clips_per_second": len(batch.everyone) / seconds}
+            metrics |= {"seconds": seconds, f"{self.job.unit}_per_second": len(batch.everyone) / seconds}
             metrics |= (self._figures(0, "initial_eval") if self.step == 1 else {}) | self._score(stop)
             signal = self._agreed_signal(stop)
             due = settings.keep_best and (self.history.keep_if_best(self.step) or self._is_over())

@@ -79,32 +79,31 @@ def classification(clips: Sequence[Clip], sound: Sound, settings: Settings) -> C
     if clips[0].text is not None:
         logger.warning("the data has labels and transcripts: training a classifier. --text-column picks the text.")
     config = sound.config
-    labels = {clip.label for clip in clips if clip.label}
-    known = [str(config.id2label[number]) for number in sorted(config.id2label)]
-    has_head = Classification.model_class in (config.architectures or ())
-    names = (
-        known
-        if has_head and labels <= set(known)
-        else sorted(labels, key=lambda name: (len(name) * name.isdecimal(), name))
-    )
-    data = ", ".join(map(str, settings.data))
-    if len(names) < 2:
-        raise DataError(
-            f"A classifier needs two labels or more, and {data} has {len(names)}. "
-            "To train on transcripts, name their column with --text-column."
-        )
-    if has_head and len(names) != len(known):
-        raise ModelError(
-            f"{settings.model} is a classifier of {len(known)} labels, and {data} has {len(names)}, "
-            "some of them new. Give --model the Whisper model that it was trained from."
-        )
-    config.id2label = dict(enumerate(names))
-    config.label2id = {name: number for number, name in enumerate(names)}
+    name_classes(config, {clip.label for clip in clips if clip.label}, Classification.model_class, settings)
     if settings.window is not None:
         if settings.window > sound.window:
             raise OptionError(f"--window can be at most the model's {sound.window:g} s, not {settings.window}.")
         config.max_source_positions = settings.window * POSITIONS_PER_SECOND
     return Classification(sound, config.label2id)
+
+
+def name_classes(config: Any, labels: set[str], model_class: str, settings: Settings) -> None:
+    """Give `config` the labels to choose among. A classifier that knows them all keeps its own."""
+    known = [str(config.id2label[number]) for number in sorted(config.id2label)]
+    has_head = model_class in (config.architectures or ())
+    in_order = sorted(labels, key=lambda name: (len(name) * name.isdecimal(), name))
+    names, data = known if has_head and labels <= set(known) else in_order, ", ".join(map(str, settings.data))
+    if len(names) < 2:
+        advice = "To train on transcripts, name their column with --text-column."
+        advice = advice if config.model_type == "whisper" else "To leave the column out, give --ignore-column."
+        raise DataError(f"A classifier needs two labels or more, and {data} has {len(names)}. {advice}")
+    if has_head and len(names) != len(known):
+        raise ModelError(
+            f"{settings.model} is a classifier of {len(known)} labels, and {data} has {len(names)}, "
+            "some of them new. Give --model the model that it was trained from."
+        )
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: number for number, name in enumerate(names)}
 
 
 def _check_settings(settings: Settings) -> None:

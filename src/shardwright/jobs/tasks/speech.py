@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from shardwright.comm.mesh import Group
+from shardwright.config import Options
+from shardwright.data.rows import Problem
 from shardwright.engine.runtime import files, hub
 from shardwright.errors import ModelError, OptionError
 from shardwright.families.registry import registered
+from shardwright.jobs.finetune import identity
 from shardwright.jobs.finetune.settings import Settings
 from shardwright.jobs.pretrained import POSITIONS_PER_SECOND
-from shardwright.jobs.rows import refuse_or_skip, usable_clips
+from shardwright.jobs.rows import OnProgress, find_problems, refuse_or_skip, usable_rows
 from shardwright.jobs.tasks.classification import classification
 from shardwright.jobs.tasks.sound import Sound
-from shardwright.jobs.tasks.task import Task
+from shardwright.jobs.tasks.task import Subject, Task, Trainable
 from shardwright.jobs.tasks.transcription import transcription
 from shardwright.languages import LANGUAGES, bare_name
 from shardwright.layers.padding import grouping_of
@@ -34,20 +40,34 @@ _WORTH_SAYING = 0.3
 
 
 @dataclass(frozen=True)
-class Speech:
-    """What a run learns, and from which rows. Those are yet to be checked."""
+class Speech(Subject):
+    """A run on recordings."""
 
     sound: Sound
-    task: Task
-    labelled: bool
-    training: Sequence[Manifest]
-    held_out: Sequence[Manifest]
+
+    def problems(self, rows: Sequence[Clip], on_progress: OnProgress | None, world: Group) -> list[Problem]:
+        return find_problems(rows, self.task.check, self.sound.window, on_progress, world)
+
+    def digest(self, sets: Sequence[Sequence[Clip]]) -> str:
+        return identity.rows_digest(sets)
+
+    def identity(self, row: Clip) -> object:
+        return row.embedded or (os.path.abspath(row.path), row.offset)
+
+    def recordings(self, rows: Sequence[Clip]) -> Sequence[Clip]:
+        return rows
+
+    def advise(self, rows: Sequence[Clip], options: Options) -> None:
+        if not options.merge_padding:
+            _suggest_merging(self.sound, rows)
 
 
 def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
     """Read the rows and the model's description. `was_labelled` is what a resumed run has learned so far."""
+    if settings.max_length is not None:
+        raise OptionError("--max-length is for a text model. Whisper's window sets the length of a clip.")
     added = {*settings.borrow_language, *filter(None, [settings.language])} - LANGUAGES.keys()
-    manifests = _read(settings, added)  # Before a model is fetched.
+    manifests = _read(settings, added)  # Before the weights are fetched.
     noises = find_noises(settings.noise) if settings.noise and "noise" in settings.augment else []
     if settings.noise and not noises:
         logger.warning("--noise has no effect without --augment noise.")
@@ -58,7 +78,7 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
     for manifest in manifests[: len(settings.data)]:
         if not manifest.clips:
             refuse_or_skip(manifest.problems, settings.skip_bad_rows)
-            usable_clips(manifest, manifest.problems)
+            usable_rows(manifest, manifest.problems)
     clips = [clip for manifest in manifests[: len(settings.data)] for clip in manifest.clips]
     labelled = settings.columns.text is None and any(clip.label is not None for clip in clips)
     if was_labelled not in (None, labelled):
@@ -66,11 +86,6 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
         raise OptionError(f"The run in {settings.output} learns {learns}, and must resume {how} --text-column.")
 
     config = read_config(settings.model)
-    if config.model_type != "whisper":
-        raise ModelError(
-            f"finetune trains Whisper, and {settings.model} is a {config.model_type} model. "
-            "Use one such as openai/whisper-small, or train this one with ParallelModel in Python."
-        )
     sound = Sound(config, folder, Augmentation(settings.augment, noises), settings.spec_augment)
     task: Task
     if labelled:
@@ -79,7 +94,29 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
     else:
         task = writer = transcription(sound, settings)
         manifests = [in_windows(manifest, sound.window, writer.fits) for manifest in manifests]
-    return Speech(sound, task, labelled, manifests[: len(settings.data)], manifests[len(settings.data) :])
+    _set_dropout(config, settings)
+    stacks = "decoder" if settings.freeze_encoder else "(encoder|decoder)"
+    trainable = Trainable(
+        # The encoder's positions are a fixed table, which loading leaves trainable.
+        frozen="*encoder.*" if settings.freeze_encoder else "*encoder.embed_positions.*",
+        adapted=rf".*{stacks}\.layers\.\d+\.(\w+_attn\.(q|k|v|out)_proj|fc1|fc2)",
+    )
+    sets = manifests[: len(settings.data)], manifests[len(settings.data) :]
+    return Speech(config, task, labelled, *sets, trainable, "clips", sound)
+
+
+def _set_dropout(config: Any, settings: Settings) -> None:
+    if settings.dropout is None:
+        return
+    if settings.dropout > config.dropout and not math.isclose(settings.dropout, config.dropout):
+        logger.warning(
+            "this model was trained with a dropout of %g, and --dropout %g may raise its loss tenfold at first.%s "
+            "The saved config keeps the new value.",
+            config.dropout,
+            settings.dropout,
+            " The frozen encoder gets it too, and cannot adapt." * settings.freeze_encoder,
+        )
+    config.dropout = settings.dropout
 
 
 def _read(settings: Settings, added: Collection[str]) -> list[Manifest]:
@@ -105,7 +142,7 @@ def _model_folder(name: str) -> Path:
     return folder
 
 
-def suggest_merging(sound: Sound, rows: Sequence[Clip]) -> None:
+def _suggest_merging(sound: Sound, rows: Sequence[Clip]) -> None:
     """Say what --merge-padding would save on these rows, if that is much."""
     policy = registered(sound.config.model_type)
     padding = next((stack.padding for stack in policy.stacks if stack.padding), None) if policy else None

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from shardwright.data.rows import Listing, Problem
 from shardwright.jobs.scores import Figures, Verdict
 
 if TYPE_CHECKING:
+    from shardwright.comm.mesh import Group
+    from shardwright.config import Options
+    from shardwright.jobs.rows import OnProgress
     from shardwright.training.model import ParallelModel
 
 IGNORED = -100
@@ -40,20 +46,27 @@ class Measure(NamedTuple):
 
 
 class Task(Protocol):
-    """One kind of thing to learn.
+    """One kind of thing to learn."""
 
-    Attributes:
-        model_class: The class in `transformers`.
-        head: The new modules, which train whole even with LoRA.
-        learning_rate: The default peak.
-        hub_tag: What the hub calls such a model.
-    """
+    @property
+    def model_class(self) -> str:
+        """The class in `transformers`."""
 
-    model_class: ClassVar[str]
-    head: ClassVar[Sequence[str]]
-    learning_rate: ClassVar[float]
-    hub_tag: ClassVar[str]
-    measure: ClassVar[Measure]
+    @property
+    def head(self) -> Sequence[str]:
+        """The new modules, which train whole even with LoRA."""
+
+    @property
+    def learning_rate(self) -> float:
+        """The default peak."""
+
+    @property
+    def hub_tag(self) -> str:
+        """What the hub calls such a model."""
+
+    @property
+    def measure(self) -> Measure:
+        """What models are ranked by."""
 
     def check(self, row: Any) -> None:
         """Raise what is wrong with a row's target."""
@@ -82,3 +95,47 @@ class Task(Protocol):
 
     def describe(self, folder: Path, trained: bool) -> None:
         """Write what a saved model needs beside its weights and its config."""
+
+
+class Trainable(NamedTuple):
+    """Which parts of a model train: a pattern for the parameters that do not, and one for the linears that get LoRA."""
+
+    frozen: str | None
+    adapted: str
+
+
+@dataclass(frozen=True)
+class Subject(abc.ABC):
+    """What a run learns, and from which rows, be they recordings or texts. The rows are yet to be checked.
+
+    Attributes:
+        unit: What a row is called, in the plural.
+    """
+
+    config: Any
+    task: Task
+    labelled: bool
+    training: Sequence[Listing]
+    held_out: Sequence[Listing]
+    trainable: Trainable
+    unit: str
+
+    @abc.abstractmethod
+    def problems(self, rows: Sequence[Any], on_progress: OnProgress | None, world: Group) -> list[Problem]:
+        """What is wrong with each row. Collective."""
+
+    @abc.abstractmethod
+    def digest(self, sets: Sequence[Sequence[Any]]) -> str:
+        """Of the rows and their order."""
+
+    @abc.abstractmethod
+    def identity(self, row: Any) -> object:
+        """Equal for two rows that the model cannot tell apart."""
+
+    def recordings(self, rows: Sequence[Any]) -> Sequence[Any]:
+        """The rows whose content lies in files of its own."""
+        return ()
+
+    def advise(self, rows: Sequence[Any], options: Options) -> None:
+        """Say what would make a run on these rows faster."""
+        return None

@@ -1,0 +1,119 @@
+"""From texts to the tokens that a model takes, with no row ever cut short."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.errors import DataError
+from shardwright.jobs.tasks.task import IGNORED
+
+_LOCK = threading.Lock()  # A tokenizer keeps its settings for a call in itself.
+
+
+class Example(NamedTuple):
+    """A row's tokens and its labels: one for each token, those of a target, or a class."""
+
+    ids: list[int]
+    labels: list[int] | int
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A model's tokenizer, the most tokens in a row, and what set that limit."""
+
+    tokenizer: Any
+    longest: int
+    limited_by: str
+
+    @property
+    def padding(self) -> int:
+        """What fills short rows."""
+        return next((t for t in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if t is not None), 0)
+
+    def encode(self, text: str, special: bool = True, target: bool = False) -> list[int]:
+        """With the tokenizer's own first and last tokens, if `special`. What looks like one in `text` stays text."""
+        with _LOCK:
+            given = {"text_target" if target else "text": text}
+            return self.tokenizer(**given, add_special_tokens=special, split_special_tokens=True)["input_ids"]
+
+    def ended(self, ids: list[int]) -> list[int]:
+        """With the token that ends a text, so that the model learns to stop."""
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        with _LOCK:
+            return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def require_short(self, ids: Sequence[int], what: str = "it") -> None:
+        """Refuse a row that would have to be cut."""
+        if len(ids) > self.longest:
+            raise DataError(f"{what} has {len(ids):,} tokens, and {self.limited_by} {self.longest:,}. Shorten it.")
+
+    def chat(self, messages: Sequence[dict[str, Any]], tools: Any = None) -> Example:
+        """The chat in the model's template, with labels on what the assistant writes, up to the end of each turn."""
+        for place, message in enumerate(messages, 1):
+            if found := [token for token in self.tokenizer.all_special_tokens if token in message["content"]]:
+                raise DataError(f"its message {place} holds {found[0]!r}, which the model would not read as text.")
+        whole, spans = self._render(messages, tools), [(0, 0)]
+        for place in (place for place, message in enumerate(messages) if message["role"] == "assistant"):
+            spans.append(self._turn(whole, messages[: place + 1], tools, spans[-1][1]))
+        for place, message in enumerate(messages, 1):
+            if message["role"] != "assistant" and not all(word in whole for word in message["content"].split()[:3]):
+                raise DataError(f"the model's chat template leaves out its message {place}, of a {message['role']!r}.")
+        with _LOCK:
+            found = self.tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
+        ids, offsets = found["input_ids"], found["offset_mapping"]
+        learned = [any(low < stop and start < high for low, high in spans) for start, stop in offsets]
+        return Example(
+            ids, [IGNORED, *(token if own else IGNORED for token, own in zip(ids[1:], learned[1:], strict=True))]
+        )
+
+    def _turn(self, whole: str, messages: Sequence[dict[str, Any]], tools: Any, after: int) -> tuple[int, int]:
+        """Where the last of `messages` is in the `whole` chat, without its header."""
+        before = self._render(messages[:-1], tools, prompt=True) if len(messages) > 1 else None
+        if before is not None and whole.startswith(before) and whole.startswith(upto := self._render(messages, tools)):
+            return len(before), len(upto)
+        # Some templates write a turn otherwise once it is no longer the last.
+        for message in messages[-2:]:
+            content = message["content"].rpartition("</think>")[2].strip()
+            if (start := whole.find(content, after)) < 0:
+                raise DataError(f"its message {len(messages)} cannot be found in the model's chat template.")
+            after = start + len(content)
+        ending = re.compile("|".join(map(re.escape, self.tokenizer.all_special_tokens))).search(whole, after)
+        return start, ending.end() if ending else after
+
+    def _render(self, messages: Sequence[dict[str, Any]], tools: Any, prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages), tools=tools, tokenize=False, add_generation_prompt=prompt
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise DataError(f"the model's chat template refuses it: {str(error).rstrip('.')}.") from None
+
+    def batch(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """The model's inputs and labels."""
+        labels = [example.labels for example in examples]
+        lists = [each for each in labels if isinstance(each, list)]
+        stacked = _padded(lists, IGNORED) if lists or not labels else torch.tensor(labels)
+        return self.inputs([example.ids for example in examples]) | {"labels": stacked}
+
+    def inputs(self, rows: Sequence[Sequence[int]], left: bool = False) -> dict[str, Any]:
+        """The rows' ids and their mask, padded on the right or the `left`."""
+        ones = [[1] * len(row) for row in rows]
+        return {"input_ids": _padded(rows, self.padding, left), "attention_mask": _padded(ones, 0, left)}
+
+
+def _padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> Tensor:
+    length = max(map(len, rows), default=1)
+    fills = [[value] * (length - len(row)) for row in rows]
+    padded = [[*fill, *row] if left else [*row, *fill] for row, fill in zip(rows, fills, strict=True)]
+    return torch.tensor(padded, dtype=torch.long).view(len(rows), length)

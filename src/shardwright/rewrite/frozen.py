@@ -1,0 +1,30 @@
+"""The pass for `frozen_dtype`: modules compute in the step's precision from weights that are stored in bf16."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from shardwright.layers.linear import DeferringLinear
+from shardwright.layers.state import RunState
+from shardwright.layers.vocabulary import VocabularyHead
+from shardwright.layers.widening import widen_output, with_wide_parameters
+from shardwright.rewrite.anatomy import ancestors
+from shardwright.rewrite.design import Design
+from shardwright.rewrite.editor import Editor
+
+
+def widen_modules(model: Any, design: Design, state: RunState, editor: Editor) -> None:
+    """Ready every module whose weight may be narrow, also one that trains now, as it may be frozen later."""
+    paths = (path for placement in design.placements if placement.may_be_narrow for path in placement.paths)
+    for module in dict.fromkeys(model.get_submodule(ancestors(path)[0]) for path in paths):
+        if isinstance(module, DeferringLinear | VocabularyHead):
+            continue
+        if isinstance(module, nn.Linear | Conv1D):
+            editor.become(module, DeferringLinear, state=state, transposed=isinstance(module, Conv1D), defers=False)
+        elif type(module).forward is nn.Embedding.forward:
+            editor.wrap(module, widen_output)
+        else:
+            editor.wrap(module, with_wide_parameters, module)

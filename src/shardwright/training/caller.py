@@ -1,0 +1,107 @@
+"""The caller's own parameters: those that a `loss_fn` uses, or that inputs were computed from.
+
+Every rank has its own copy of one, and the backward pass leaves a scaled term in some of them. Each must end with the
+gradient that one process would give it, or the copies drift apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.errors import DataError
+from shardwright.training.transforms import Rewritten
+from shardwright.trees import map_tensors, tensors_in
+
+
+class CallerParameters:
+    """Those of one step. Their earlier gradients are set aside as they are found."""
+
+    def __init__(self, rewritten: Rewritten, inputs: Sequence[Any]) -> None:
+        self._rewritten, self._mesh = rewritten, rewritten.state.mesh
+        self._earlier: dict[Tensor, Tensor | None] = {}
+        self._last_call: tuple[Any, Any] | None = None
+        self._data: list[Tensor] = []  # Inputs that ask for a gradient of their own, which differs between ranks.
+        self._in_loss: list[Tensor] = []
+        self.note_inputs(inputs)
+
+    @property
+    def in_inputs(self) -> bool:
+        """Whether the model's inputs need a gradient."""
+        return len(self._earlier) > len(self._in_loss)
+
+    def note_inputs(self, inputs: Any) -> None:
+        """Find those that `inputs` were computed from."""
+        self._data += [leaf for leaf in self._note(inputs, ()) if not isinstance(leaf, nn.Parameter)]
+
+    def note_loss(self, loss: Any, outputs: Any) -> None:
+        """Find those that `loss` was computed from, beside the model's `outputs`."""
+        self._in_loss += self._note(loss, outputs)
+
+    def call(self, loss_fn: Callable[..., Any], outputs: Any, microbatch: Any) -> Any:
+        """Call `loss_fn`, and find those that it uses."""
+        result = loss_fn(outputs, microbatch)
+        self.note_loss(result, outputs)
+        if self._in_loss and self._mesh.pp.size > 1:
+            self._last_call = map_tensors(Tensor.detach, outputs), microbatch
+        return result
+
+    def _note(self, results: Any, known: Any) -> list[Tensor]:
+        found = [leaf for leaf in _leaves(results, known) if leaf not in self._earlier]
+        own = {p: name for name, p in self._rewritten.model.named_parameters()} if found else {}
+        for leaf in found:
+            if leaf not in own:
+                self._earlier[leaf], leaf.grad = leaf.grad, None
+            elif self._mesh.world.size > self._mesh.dp.size // self._mesh.ep.size:
+                raise DataError(
+                    f"The loss reads {own[leaf]} itself, and ranks may hold only parts of it. Compute the loss from "
+                    "the model's outputs, and leave weight decay to the optimiser."
+                )
+        return [leaf for leaf in found if leaf not in own]
+
+    def find_on_earlier_stages(self, loss_fn: Callable[..., Any]) -> None:
+        """Only the last stage calls `loss_fn`. If that uses any, the others call it too, to find their copies."""
+        group, last = self._mesh.pp, self._rewritten.design.stages.ranks[-1]
+        sent = self._last_call and map_tensors(Tensor.cpu, self._last_call)
+        if (given := group.broadcast_object(sent, last)) and group.rank != last:
+            with torch.enable_grad():
+                self.note_loss(loss_fn(*map_tensors(lambda tensor: tensor.to(self._mesh.device), given)), ())
+
+    @torch.no_grad()
+    def finish(self, factor: float, always_collective: bool) -> Tensor:
+        """Sum the terms, and multiply them by `factor`. Returns the sum of their sizes, to see if all are finite."""
+        mesh, size = self._mesh, torch.zeros((), device=self._mesh.device)
+        if not (always_collective or self._earlier):
+            return size
+        shared = [leaf for leaf in self._earlier if not any(leaf is each for each in self._data)]
+        if len(set(mesh.world.all_gather_object(tuple(leaf.shape for leaf in shared)))) > 1:
+            raise DataError("The loss uses parameters of its own on some ranks that it does not use on others.")
+        for leaf in self._earlier:
+            total = mesh.pp.all_reduce((torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).to(mesh.device))
+            total = mesh["loss"].all_reduce(total) if any(leaf is each for each in shared) else total
+            leaf.grad = (total * factor).to(leaf.device)
+            size += total.abs().sum()
+        return mesh["loss"].all_reduce(size) if self._earlier else size
+
+    def keep(self, new: bool, earlier: bool) -> None:
+        """End the step, with this step's gradients, the earlier ones, both or neither."""
+        for leaf, before in self._earlier.items():
+            kept = [each for each, wanted in ((leaf.grad, new), (before, earlier)) if wanted and each is not None]
+            leaf.grad = sum(kept[1:], kept[0]) if kept else None
+
+
+def _leaves(results: Any, known: Any) -> list[Tensor]:
+    """The leaves of the graph behind `results`, in an order that follows from it, going no further than `known`."""
+    tensors = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+    leaves = [tensor for tensor in tensors if tensor.is_leaf]
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in tensors_in(known))}
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            pending += [earlier for earlier, _ in node.next_functions]
+    return list(dict.fromkeys(leaves))

@@ -1,0 +1,113 @@
+"""The same small run in a stock trainer with the global batch, and in a parallel one."""
+
+import datasets
+import filelock
+import peft
+import tokenizers
+import torch
+import transformers
+import trl
+from safetensors.torch import load_file
+
+import shardwright as sw
+from tests import zoo
+
+GLOBAL_BATCH = 4
+# With two batches a step, an epoch ends on a step of one batch, which has one row.
+TRAIN_ROWS, HELD_OUT_ROWS = 9, 5
+
+
+def tokenizer():
+    vocabulary = {"<pad>": 0, "<end>": 1, **{f"w{number}": number for number in range(2, zoo.VOCABULARY)}}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<end>", model_input_names=["input_ids", "attention_mask"]
+    )
+
+
+def rows_for(kind, count, seed):
+    generator = torch.Generator().manual_seed(seed)
+
+    def ids():
+        return torch.randint(
+            2, zoo.VOCABULARY, (int(torch.randint(2, 8, (), generator=generator)),), generator=generator
+        ).tolist()
+
+    def text():
+        return "".join(f"w{number} " for number in ids())
+
+    row = {
+        "Trainer": lambda: {"input_ids": ids(), "label": ids()[0] % 3},
+        "Seq2SeqTrainer": lambda: {"input_ids": ids(), "labels": ids()},
+        "SFTTrainer": lambda: {"prompt": text(), "completion": text()},
+        "DPOTrainer": lambda: {"prompt": text(), "chosen": text(), "rejected": text()},
+    }[kind]
+    return datasets.Dataset.from_list([row() for _ in range(count)])
+
+
+def on_disk(rows, folder):
+    """Where all ranks see one cache beside it, as TRL needs for the reference's scores."""
+    with filelock.FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            rows.save_to_disk(folder)
+    return datasets.load_from_disk(folder)
+
+
+def _metrics(prediction):
+    found = prediction.predictions[0] if isinstance(prediction.predictions, tuple) else prediction.predictions
+    return {"rows": len(found), "checksum": float((found.clip(0).sum(-1) * range(1, len(found) + 1)).sum())}
+
+
+def make(kind, folder, layout=None, lora=False, name=None, cls=None, options=None, extra=None, **settings):
+    name = name or {"Trainer": "BertForSequenceClassification", "Seq2SeqTrainer": "T5ForConditionalGeneration"}.get(
+        kind, "LlamaForCausalLM"
+    )
+    library = trl if kind in ("SFTTrainer", "DPOTrainer") else transformers
+    config = getattr(library, kind.replace("Trainer", "Config" if library is trl else "TrainingArguments"))
+    per_device = GLOBAL_BATCH // (layout.dp if layout else 1)
+    defaults = dict(
+        use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, optim="sgd", learning_rate=0.3, max_steps=4,
+        per_device_train_batch_size=per_device, per_device_eval_batch_size=per_device, gradient_accumulation_steps=2,
+        max_grad_norm=1.5, warmup_steps=1, logging_steps=1, eval_strategy="steps", eval_steps=2, save_steps=2,
+        load_best_model_at_end=True, weight_decay=0.1, dataloader_pin_memory=False,
+    )  # fmt: skip
+    if kind == "Seq2SeqTrainer":
+        defaults |= dict(predict_with_generate=True, generation_max_length=5)
+    model, keywords = zoo.build(name), dict(extra or {})
+    adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, r=2)
+    if library is transformers:
+        keywords["compute_metrics"] = _metrics
+        if kind == "Seq2SeqTrainer":
+            keywords["data_collator"] = transformers.DataCollatorForSeq2Seq(tokenizer())
+        adapter.task_type = "SEQ_CLS" if kind == "Trainer" else "SEQ_2_SEQ_LM"
+        model = peft.get_peft_model(model, adapter) if lora else model
+    elif lora:
+        adapter.task_type, keywords["peft_config"] = "CAUSAL_LM", adapter
+    elif kind == "DPOTrainer":
+        keywords["ref_model"] = zoo.build(name, initializer_range=0.15)
+    cls = cls or getattr(library, kind)
+    if layout:
+        cls, keywords = sw.parallel_trainer(cls), keywords | {"layout": layout, "options": options}
+    return cls(
+        model=model,
+        args=config(output_dir=str(folder), **defaults | settings),
+        train_dataset=on_disk(rows_for(kind, TRAIN_ROWS, 0), folder / "train"),
+        eval_dataset=on_disk(rows_for(kind, HELD_OUT_ROWS, 1), folder / "held-out"),
+        processing_class=tokenizer(),
+        **keywords,
+    )
+
+
+def train(kind, folder, layout=None, resume=None, **settings):
+    """What was logged, but for times, and the weights that were saved at the end."""
+    trainer = make(kind, folder, layout, **settings)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model(f"{folder}/final")
+    logged = {
+        f"{name} at {entry['step']}": value
+        for entry in trainer.state.log_history
+        for name, value in entry.items()
+        if not name.endswith(("runtime", "second", "flos", "_time"))
+    }
+    return logged, load_file(next(folder.glob("final/*.safetensors")))
