@@ -15,6 +15,12 @@ GENERATORS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": transformers.AutoModelForCausalLM,
     "openai/whisper-tiny": transformers.AutoModelForSpeechSeq2Seq,
 }
+DERIVED = [
+    "FacebookAI/roberta-base",
+    "facebook/bart-large-cnn",
+    "google/vit-base-patch16-224",
+    "facebook/wav2vec2-base-960h",
+]
 
 
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", *GENERATORS])
@@ -42,3 +48,11 @@ def test_greedy_search_gives_the_stock_tokens(name, layout, example_speech):
     assert len(expected.unique()) > 5
     for found in run_ranks(2, _generate, name, layout, inputs):
         assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("layout", [sw.Layout(tp=2), sw.Layout(pp=2)], ids=label)
+@pytest.mark.parametrize("name", DERIVED)
+def test_verify_passes_with_a_derived_policy(name, layout):
+    report = run_ranks(2, run_check, Check(name, layout, sw.Options()), timeout=590)[0]
+    print(name, report.loss_error, next(iter(report.errors.items())))
+    assert report.passed
