@@ -49,7 +49,7 @@ TASKS += ["IMAGE_CLASSIFICATION"]
 OTHERS = {"sam": "SamModel", "blip-2": "Blip2ForConditionalGeneration", "llava": "LlavaForConditionalGeneration"}
 LAYOUTS = {"dp": sw.Layout(dp=2), "pp": sw.Layout(pp=2), "tp": sw.Layout(tp=2), "ep": sw.Layout(dp=2, ep=2)}
 ACCEPTED = ("exact", "not compared")
-SECONDS = 300
+SECONDS = 600
 
 
 @dataclasses.dataclass

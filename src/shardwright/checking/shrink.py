@@ -30,7 +30,8 @@ _NO_WIDTH = re.compile(
 _TOKEN = re.compile(r"token_(ids?|index)$|^(pad|bos|eos|unk|mask|blank)_(index|idx|id)$|_(start|end)_id$")
 _EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _CHOSEN = re.compile(r"num_experts_per_tok(en)?|moe_(topk|k)|top_k_experts")
-_SHORT = {"sliding_window": 6, "max_source_positions": 24, "mamba_chunk_size": 8, "state_size": 8, "mamba_d_state": 8}
+_SHORT = {"sliding_window": 6, "max_source_positions": 24}
+_SHORT |= dict.fromkeys(("chunk_size", "mamba_chunk_size", "state_size", "mamba_d_state"), 8)
 
 
 @dataclass(frozen=True)
