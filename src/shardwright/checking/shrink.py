@@ -32,6 +32,7 @@ _EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _CHOSEN = re.compile(r"num_experts_per_tok(en)?|moe_(topk|k)|top_k_experts")
 _SHORT = {"sliding_window": 6, "max_source_positions": 24}
 _SHORT |= dict.fromkeys(("chunk_size", "mamba_chunk_size", "state_size", "mamba_d_state"), 8)
+_SHORT |= dict.fromkeys(("attention_window", "block_size", "local_radius", "num_global_tokens"), 8)
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,20 @@ def test_evaluate_gives_what_plain_transformers_chooses(lora, tmp_path, command)
     assert [each["reference"] for each in results] == list("abcabca")
 
 
+@pytest.mark.parametrize(("kind", "figure"), [("chats", "token_accuracy"), ("answers", "rouge_l")])
+def test_evaluate_gives_the_runs_own_scores(kind, figure, tmp_path, command):  # noqa: F811
+    flags = flags_for(kind, tmp_path, steps=6)
+    finetune(flags)
+    _, output, _ = command(
+        "evaluate", flags["data"], "--model", flags["output"], "--baseline", flags["model"], "--json"
+    )
+    report, run = json.loads(output), flags["output"]
+    assert report[figure] == pytest.approx(figures(run, f"eval_{figure}")[-1])
+    assert report["loss"] == pytest.approx(figures(run, "eval_loss")[-1], rel=1e-5)
+    assert 1 - report["baseline"]["before"] == pytest.approx(figures(run, f"initial_eval_{figure}")[0])
+    assert report["baseline"]["after"] < report["baseline"]["before"]
+
+
 def test_a_long_row_is_a_bad_row_and_is_never_cut(tmp_path):
     flags = flags_for("plain", tmp_path, [{"text": "w5 w6"}, {"text": "w5 " * 9}], max_length=9, steps=1)
     with pytest.raises(sw.DataError, match=r"2.* 10 tokens, and --max-length is 9"):
