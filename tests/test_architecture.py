@@ -20,6 +20,7 @@ ROWS = [
     ["pipeline", "checkpoint", "checking"],
     ["derive"],
     ["training", "engine"],
+    ["choosing"],
     ["jobs", "trainer", "server", "faster_whisper"],
     ["cli"],
 ]

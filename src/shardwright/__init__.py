@@ -36,6 +36,7 @@ from shardwright.policy import (
 )
 
 if TYPE_CHECKING:
+    from shardwright.choosing.search import choose_layout
     from shardwright.engine.engine import WhisperEngine
     from shardwright.rewrite.plan import Plan
     from shardwright.speech.transcript import Segment, Transcript, Word
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `import shardwright` and `--help` load neither torch nor transformers.
 _LAZY = {
+    "choosing.search": ["choose_layout"],
     "engine.engine": ["WhisperEngine"],
     "speech.transcript": ["Segment", "Transcript", "Word"],
     "rewrite.plan": ["Plan"],
@@ -88,6 +90,7 @@ __all__ = [
     "WhisperEngine",
     "Word",
     "accelerate",
+    "choose_layout",
     "parallel_trainer",
     "parallelize",
     "plan",

@@ -26,15 +26,17 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """How a model and its batches are spread over `tp * pp * dp` processes.
+    """How a model and its batches are spread over `tp * pp * dp * cp` processes.
 
     Attributes:
         tp: Ranks that split each layer's heads, hidden units and the vocabulary.
         pp: Ranks that each hold some of the layers.
         dp: Ranks that each take a share of the batch.
+        cp: Ranks that each take some of every row's positions.
+        replicas: Groups of the `dp` ranks that each shard a whole copy, so that FSDP gathers only within a host.
         ep: Of the `dp` ranks, the number that share out a mixture's experts and send each other tokens.
         sequence_parallel: Also split the activations between blocks, by position, over the `tp` ranks.
-        zero: What `dp` ranks shard: 0 nothing, 2 parameters, gradients and optimiser state between steps,
+        zero: What `dp` and `cp` ranks shard: 0 nothing, 2 parameters, gradients and optimiser state between steps,
             3 the same and also between a layer's forward and backward.
         fp8_communication: Send activations and their gradients in 8 bits. Lossy.
         schedule: The order in which a pipeline runs its microbatches.
@@ -47,7 +49,9 @@ class Layout:
     tp: int = 1
     pp: int = 1
     dp: int = 1
+    cp: int = 1
     ep: int = 1
+    replicas: int = 1
     sequence_parallel: bool = False
     zero: int = 3
     fp8_communication: bool = False
@@ -57,7 +61,7 @@ class Layout:
     layers_per_stage: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("tp", "pp", "dp", "ep"):
+        for name in ("tp", "pp", "dp", "cp", "ep", "replicas"):
             require_count(name, getattr(self, name))
         for name in ("microbatches", "stages_per_rank"):
             if getattr(self, name) is not None:
@@ -67,6 +71,8 @@ class Layout:
                 f"ep={self.ep} spreads the experts over some of the dp ranks, so it must divide dp={self.dp}. "
                 f"Use dp={self.ep}, or a multiple of it."
             )
+        if self.dp % self.replicas:
+            raise OptionError(f"replicas={self.replicas} are groups of the dp ranks, so it must divide dp={self.dp}.")
         require_choice("zero", self.zero, (0, 2, 3))
         require_choice("schedule", self.schedule, get_args(Schedule))
         if self.layers_per_stage is not None:
@@ -128,7 +134,12 @@ class Options:
 
 def world_size(layout: Layout) -> int:
     """The number of processes that `layout` needs."""
-    return layout.tp * layout.pp * layout.dp
+    return layout.tp * layout.pp * layout.dp * layout.cp
+
+
+def axis_sizes(layout: Layout) -> str:
+    """The factors of that number, as text."""
+    return f"tp={layout.tp} x pp={layout.pp} x dp={layout.dp}" + (f" x cp={layout.cp}" if layout.cp > 1 else "")
 
 
 def stage_count(layout: Layout) -> int:

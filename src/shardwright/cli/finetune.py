@@ -61,6 +61,8 @@ _RUN = Group(
     Flag("eval_data", FILE, "Held-out data to score while training. Repeatable.", repeatable=True),
     Flag("keep_best", SWITCH, "Leave the model with the best held-out score, not the last."),
     Flag("device", NAME, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if there are any."),
+    Flag("processes", WHOLE, "Run on so many, under the layout that fits and should be fastest."),
+    Flag("memory", TEXT, "With --processes: what each has, such as 80GB. Default: that of this machine's devices."),
     Flag("resume", ON, "Continue the run in --output, if there is one, with its own settings unless told others."),
     Flag("overwrite", ON, "Discard the run in --output."),
     defaults=Settings,
@@ -128,7 +130,7 @@ def _run(recipe: Recipe) -> None:
     quiet_transformers()
     with progress_bar() as progress:
         job = prepare(recipe, row_counter(progress, "Checking"))
-    outcome = launch(_train, (job,), world_size(recipe.layout))
+    outcome = launch(_train, (job,), world_size(job.recipe.layout))
     if outcome.signal:
         say("\n".join(outcome.summary))
         raise typer.Exit(128 + outcome.signal)

@@ -2,10 +2,10 @@
 
 | Axis | Its ranks differ in |
 | --- | --- |
-| `tp`, `pp`, `dp` | What the layout's fields say |
+| `tp`, `cp`, `dp`, `pp` | What the layout's fields say |
 | `ep` | Their experts. They are neighbours along `dp` |
 | `experts` | Their experts, which `tp` ranks share out again |
-| `loss` | The tokens that they compute the loss of, so that each has a term of every gradient |
+| `loss` | Their tokens: `dp` and `cp` together. Each has a term of every gradient |
 | `shard`, `replicas` | `loss` in two: their FSDP shard, and nothing but their tokens |
 | `expert_shard`, `expert_replicas`, `expert_loss` | The same three, among the ranks that hold the same experts |
 """
@@ -54,22 +54,24 @@ Axes = dict[str, Axis]
 
 def axes_of(layout: Layout) -> Axes:
     """The axes in the table above, and `world`."""
-    tp, pp, dp, ep = layout.tp, layout.pp, layout.dp, layout.ep
-    shards = dp if layout.zero else 1
-    expert_shards = shards // math.gcd(shards, ep)
+    tp, cp, dp, ep = layout.tp, layout.cp, layout.dp, layout.ep
+    row = tp * cp  # The stride of dp.
+    sharding_cp, sharding_dp = (cp, dp // layout.replicas) if layout.zero else (1, 1)
+    expert_dp = sharding_dp // math.gcd(sharding_dp, ep)
     digits = {
         "world": [(1, world_size(layout))],
         "tp": [(1, tp)],
-        "dp": [(tp, dp)],
-        "pp": [(tp * dp, pp)],
-        "ep": [(tp, ep)],
-        "experts": [(tp, ep), (1, tp)],
-        "loss": [(tp, dp)],
-        "shard": [(tp, shards)],
-        "replicas": [(tp * shards, dp // shards)],
-        "expert_loss": [(tp * ep, dp // ep)],
-        "expert_shard": [(tp * ep, expert_shards)],
-        "expert_replicas": [(tp * ep * expert_shards, dp // ep // expert_shards)],
+        "cp": [(tp, cp)],
+        "dp": [(row, dp)],
+        "pp": [(row * dp, layout.pp)],
+        "ep": [(row, ep)],
+        "experts": [(row, ep), (1, tp)],
+        "loss": [(row, dp), (tp, cp)],
+        "shard": [(row, sharding_dp), (tp, sharding_cp)],
+        "replicas": [(row * sharding_dp, dp // sharding_dp), (tp, cp // sharding_cp)],
+        "expert_loss": [(row * ep, dp // ep), (tp, cp)],
+        "expert_shard": [(row * ep, expert_dp), (tp, sharding_cp)],
+        "expert_replicas": [(row * ep * expert_dp, dp // ep // expert_dp), (tp, cp // sharding_cp)],
     }
     return {name: Axis(tuple(digit for digit in each if digit[1] > 1)) for name, each in digits.items()}
 

@@ -62,7 +62,7 @@ def _all_reduce(x: Tensor, group: Group, wire: _Wire) -> Tensor:
     return _all_gather(_reduce_scatter(parts, group, wire), group, wire).flatten()[: x.numel()].view(x.shape)
 
 
-def _by_rank(x: Tensor, group: Group) -> Tensor:
+def by_rank(x: Tensor, group: Group) -> Tensor:
     """`[batch, position, ...]` as `[rank, batch, position, ...]`."""
     if missing := -x.shape[1] % group.size:
         x = torch.cat([x, x.new_zeros(x.shape[0], missing, *x.shape[2:])], 1)
@@ -71,7 +71,7 @@ def _by_rank(x: Tensor, group: Group) -> Tensor:
 
 def own_positions(x: Tensor, group: Group) -> Tensor:
     """This rank's positions of `x`."""
-    return _by_rank(x, group)[group.rank].clone(memory_format=torch.contiguous_format)
+    return by_rank(x, group)[group.rank].clone(memory_format=torch.contiguous_format)
 
 
 def _gather_positions(x: Tensor, group: Group, wire: _Wire, length: int) -> Tensor:
@@ -79,7 +79,7 @@ def _gather_positions(x: Tensor, group: Group, wire: _Wire, length: int) -> Tens
 
 
 def _reduce_scatter_positions(x: Tensor, group: Group, wire: _Wire) -> Tensor:
-    return _reduce_scatter(_by_rank(x, group), group, wire)
+    return _reduce_scatter(by_rank(x, group), group, wire)
 
 
 def _wires(lossy: bool) -> tuple[_Wire, _Wire]:

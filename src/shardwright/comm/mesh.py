@@ -96,6 +96,7 @@ class Mesh:
             for name, axis in self.axes.items()
         }
         self.world, self.pp, self.dp, self.ep, self.tp = (self[name] for name in ("world", "pp", "dp", "ep", "tp"))
+        self.cp = self["cp"]
 
     def __getitem__(self, axis: str) -> Group:
         return self._groups[axis]
@@ -106,9 +107,19 @@ class Mesh:
         ours = self._process_group([[lane[rank] for rank in pp_ranks] for lane in lanes])
         return Group(list(pp_ranks).index(self.pp.rank), len(pp_ranks), ours) if self.pp.rank in pp_ranks else None
 
-    def fsdp_mesh(self, shard: str) -> DeviceMesh:
-        """The mesh for FSDP to shard along an axis. Collective."""
-        return DeviceMesh.from_group(self._along(shard), self.device.type, mesh_dim_names=(shard,))
+    def fsdp_mesh(self, shard: str, replicas: str) -> DeviceMesh:
+        """The mesh for FSDP to shard along one axis, and to sum gradients along another too. Collective."""
+        if self[replicas].size == 1:
+            return DeviceMesh.from_group(self._along(shard), self.device.type, mesh_dim_names=(shard,))
+        outer, inner = self.axes[replicas], self.axes[shard]
+        ranks = [[inner.moved(outer.moved(self.rank, i), j) for j in range(inner.size)] for i in range(outer.size)]
+        groups = [self._along(replicas), self._along(shard)]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=(replicas, shard))
+
+    def process_groups(self) -> list[Any]:
+        """All that this rank is in."""
+        made = [group for group in self._process_groups.values() if isinstance(group, dist.ProcessGroup)]
+        return [dist.group.WORLD, *made] if self.connected else []
 
     def _along(self, axis: str) -> Any:
         return self._process_group(self.axes[axis].lanes(self.axes["world"].size)) if self.connected else None

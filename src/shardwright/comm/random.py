@@ -48,4 +48,4 @@ def share_streams(mesh: Mesh) -> None:
     """Give the ranks that share a model the streams of the first of them, so that they sample the same tokens."""
     for generator in _generators(mesh.device):
         state = generator.get_state().to(mesh.device)
-        generator.set_state(mesh.pp.broadcast(mesh.tp.broadcast(state)).cpu())
+        generator.set_state(mesh.pp.broadcast(mesh.cp.broadcast(mesh.tp.broadcast(state))).cpu())

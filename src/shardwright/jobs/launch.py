@@ -37,7 +37,7 @@ def joins_group(world_size: int) -> bool:
     if started != world_size:
         fits = f", or multiply --dp by {started // world_size}" if started % world_size == 0 else ""
         raise OptionError(
-            f"torchrun started {started} processes, but --tp x --pp x --dp is {world_size}. "
+            f"torchrun started {started} processes, but --tp x --pp x --dp x --cp is {world_size}. "
             f"Start {world_size} over all nodes{fits}."
         )
     return True

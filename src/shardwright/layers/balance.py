@@ -67,6 +67,7 @@ class RouterBalance:
         if mask is None:
             given = next(inputs[name] for name in ("input_ids", "inputs_embeds") if inputs.get(name) is not None)
             mask = torch.ones(given.shape[:2], device=given.device)
+        mask = own_positions(mask, state.mesh.cp) if state.by_context else mask
         mask = own_positions(mask, state.mesh.tp) if state.by_position else mask
         self._mask = mask.flatten().float() * (not state.filler)
         self._counting = self.slope is None
@@ -101,11 +102,11 @@ class RouterBalance:
 
     def settle(self, axis: str = "world") -> Tensor:
         """This loss over all that the ranks along `axis` have counted. Collective."""
-        mesh = self._state.mesh
+        state, mesh = self._state, self._state.mesh
         own = torch.stack(self._sums).double().sum(0).cpu() if self._sums else None
         counted = [each for each in mesh[axis].all_gather_object(own) if each is not None]
-        copies = mesh.tp.size if axis == "world" and not self._state.by_position else 1
-        picks, chances, tokens = torch.stack(counted).sum(0) / copies
+        copies = (1 if state.by_position else mesh.tp.size) * (1 if state.by_context else mesh.cp.size)
+        picks, chances, tokens = torch.stack(counted).sum(0) / (copies if axis == "world" else 1)
         slope = len(picks) * picks / tokens.clamp(min=1).square()
         self._unit_slope = slope.to(mesh.device, torch.float32)
         self.differentiate(0.0)

@@ -19,7 +19,7 @@ from shardwright.layers.state import RunState
 class ConfigView:
     """A config as one block sees it: with some fields of its own, and the others as they are now."""
 
-    def __init__(self, config: Any, fields: dict[str, int]) -> None:
+    def __init__(self, config: Any, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _config=config)
 
     def __getattr__(self, name: str) -> Any:

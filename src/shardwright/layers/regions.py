@@ -37,7 +37,8 @@ class Regions:
 
     def note_length(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Around the first layer, on every stage."""
-        self.state.lengths[self.layers] = hidden_input(args, kwargs).shape[1]
+        ranks = self.state.mesh.cp.size if self.state.by_context else 1
+        self.state.lengths[self.layers] = -(-hidden_input(args, kwargs).shape[1] // ranks)
         return forward(*args, **kwargs)
 
     def split_layer(self, first: bool, last: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,6 +144,6 @@ def refuse_attention_weights(config: Any, forward: Forward, /, *args: Any, **kwa
     """Around a stack's model, where no rank has all heads of all layers."""
     if kwargs.get("output_attentions") or getattr(config, "output_attentions", False):
         raise OptionError(
-            "output_attentions needs every head of every layer on one rank. Use tp=1 and pp=1, or restore the model."
+            "output_attentions needs every head of every layer on one rank. Use dp alone, or restore the model."
         )
     return forward(*args, **kwargs)

@@ -15,7 +15,7 @@ from shardwright.layers.calls import Forward
 from shardwright.layers.state import RunState
 
 # Logits in a slice: 128 MB in fp32 on a CPU, and 512 MB on a GPU, which needs larger products to stay busy.
-_SLICE = {"cpu": 2**25, "cuda": 2**27}
+LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**27}
 
 
 def look_up_own_tokens(state: RunState, own: range, vocabulary: int, forward: Forward, ids: Tensor, /) -> Tensor:
@@ -75,7 +75,9 @@ class VocabularyHead(nn.Linear):
         """How the rows are cut, and where this rank's tokens are."""
         split, group = len(self.widths) > 1, self.state.mesh.tp
         return Slicing(
-            rows=max(_SLICE.get(device.type, _SLICE["cpu"]) // max(self.widths), 1) if self.sliced else None,
+            rows=max(LOGITS_AT_ONCE.get(device.type, LOGITS_AT_ONCE["cpu"]) // max(self.widths), 1)
+            if self.sliced
+            else None,
             multiple=self.multiple,
             first_token=sum(self.widths[: group.rank]) if split else 0,
             stack_ranks=group.all_gather if split else None,

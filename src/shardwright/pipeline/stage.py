@@ -143,6 +143,8 @@ class ShapeRoute:
             self.record["input", index] = hidden_input(*call)
         if index == kind:
             self._whole[kind] = passed = self._stubs.layer(stack.layer_path(index), *call[0], **call[1])
+            if state.by_context and not state.every_layer:
+                passed = map_hidden_output(partial(own_positions, group=state.mesh.cp), passed)
             if state.by_position and not state.every_layer:
                 passed = map_hidden_output(partial(own_positions, group=state.mesh.tp), passed)
             alike = [each for each, other in zip(stack.indices, stack.kinds, strict=True) if other == kind]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardwright.comm.axes import Axes, axes_of
-from shardwright.config import Layout, Options, microbatch_count, world_size
+from shardwright.config import Layout, Options, axis_sizes, microbatch_count, world_size
 from shardwright.errors import OptionError, PolicyError
 from shardwright.layers.batch_norm import couples_rows
 from shardwright.policy import Policy
@@ -36,9 +36,11 @@ def make_design(model: Any, policy: Policy, layout: Layout, options: Options, pr
     anatomy = find_anatomy(model, policy)
     if not anatomy.stacks and (options.compile or options.recompute):
         raise OptionError("compile and recompute work on layers, and need a policy that names a stack of them.")
+    if layout.cp > 1 and options.merge_padding:
+        raise OptionError("merge_padding changes the positions that cp shares out. Use one or the other.")
     try:
         if processes is not None and processes != world_size(layout):
-            sizes = f"tp={layout.tp} x pp={layout.pp} x dp={layout.dp} = {world_size(layout)}"
+            sizes = f"{axis_sizes(layout)} = {world_size(layout)}"
             raise OptionError(
                 f"The layout needs {sizes} processes, but there {'is' if processes == 1 else 'are'} {processes}."
             )
@@ -103,12 +105,17 @@ def _place(
         replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
         summed = ["tp"] if any(path in splits.partial for path in paths) else []
         summed += [replicas] if shard is None and axes[replicas].size > 1 else []
-        narrow = bool(options.frozen_dtype) and len(shape) > 1 and all(_can_widen(model, anatomy, p) for p in paths)
+        narrow = bool(options.frozen_dtype) and may_be_narrow(model, anatomy, paths)
         dtype = torch.bfloat16 if narrow and not parameter.requires_grad else torch.float32
         placements.append(
             Placement(tuple(paths), shape, split, shard, replicas, tuple(summed), tuple(sorted(ranks)), narrow, dtype)
         )
     return tuple(placements)
+
+
+def may_be_narrow(model: Any, anatomy: Anatomy, paths: list[str]) -> bool:
+    """Whether `frozen_dtype` applies to a parameter."""
+    return model.get_parameter(paths[0]).ndim > 1 and all(_can_widen(model, anatomy, path) for path in paths)
 
 
 def _can_widen(model: Any, anatomy: Anatomy, path: str) -> bool:

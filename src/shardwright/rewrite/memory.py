@@ -62,7 +62,7 @@ def activation_bytes(design: Design, pp_rank: int) -> int:
     kept = [0.0] * len(anatomy.layers)
     inputs = list(kept)
     for block in (block for block in anatomy.blocks if block.layer < len(kept)):
-        positions = anatomy.stack_of(block.layer).positions
+        positions = anatomy.stack_of(block.layer).positions / layout.cp
         residual = positions * block.row.outputs * FLOAT / (layout.tp if layout.sequence_parallel else 1)
         inner = (sum(column.outputs for column in block.columns) + block.row.inputs) / layout.tp
         kept[block.layer] += residual + positions * (block.row.outputs + inner) * width

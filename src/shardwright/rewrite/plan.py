@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.comm.axes import axes_of
-from shardwright.config import Layout, Options, microbatch_count
+from shardwright.config import Layout, Options, axis_sizes, microbatch_count
 from shardwright.rewrite import memory
 from shardwright.rewrite.design import Design
 from shardwright.rewrite.editor import Editor
@@ -80,20 +80,23 @@ class Plan:
 
     def __str__(self) -> str:
         layout = self.layout
-        title = f"{self.model}, {self.parameters:,} parameters, on tp={layout.tp} x pp={layout.pp} x dp={layout.dp}"
-        parts = [title + (f", with ep={layout.ep}" if layout.ep > 1 else ""), replacement_table(self)]
+        title = f"{self.model}, {self.parameters:,} parameters, on {axis_sizes(layout)}"
+        within = [f", with {name}={count}" for name in ("ep", "replicas") if (count := getattr(layout, name)) > 1]
+        parts = ["".join([title, *within]), replacement_table(self)]
         if layout.pp > 1:
             rows = [
                 (s.stage, s.pp_rank, f"{s.cost:.0%}", ", ".join((*_runs(s.layers), *s.others))) for s in self.stages
             ]
             heading = f"Schedule {layout.schedule}, {microbatch_count(layout)} microbatches"
-            parts.append(f"{heading}\n{_table(('Stage', 'pp rank', 'Cost', 'Holds'), rows)}")
+            parts.append(f"{heading}\n{table_text(('Stage', 'pp rank', 'Cost', 'Holds'), rows)}")
         # Data-parallel ranks differ by a few rows at most, so a large mesh lists only the first of them.
         shown = [rank for rank in self.ranks if rank.dp == 0 or len(self.ranks) <= 16]
         sizes = ("parameter_bytes", "optimizer_bytes", "activation_bytes", "training_bytes")
-        held = [(r.rank, r.pp, r.dp, r.tp, f"{r.parameters:,}", *(_size(getattr(r, s)) for s in sizes)) for r in shown]
+        held = [
+            (r.rank, r.pp, r.dp, r.tp, f"{r.parameters:,}", *(size_text(getattr(r, s)) for s in sizes)) for r in shown
+        ]
         parts.append(
-            _table(("Rank", "pp", "dp", "tp", "Parameters", "Weights", "AdamW", "Activations", "Training"), held)
+            table_text(("Rank", "pp", "dp", "tp", "Parameters", "Weights", "AdamW", "Activations", "Training"), held)
         )
         parts.append("Training memory is an estimate. It includes gradients, and activations for one row a microbatch.")
         return "\n\n".join(parts)
@@ -136,7 +139,7 @@ def make_plan(model: Any, design: Design, editor: Editor, notes: Sequence[str]) 
 def replacement_table(plan: Plan) -> str:
     """The replacements and the notes."""
     rows = [(change.old, change.new, change.count) for change in plan.replacements]
-    return "\n".join([_table(("Old", "New", "Count"), rows) if rows else "Nothing is replaced.", *plan.notes])
+    return "\n".join([table_text(("Old", "New", "Count"), rows) if rows else "Nothing is replaced.", *plan.notes])
 
 
 def _runs(layers: Sequence[str]) -> list[str]:
@@ -147,11 +150,13 @@ def _runs(layers: Sequence[str]) -> list[str]:
     return [f"{stack}.{'-'.join(dict.fromkeys((run[0], run[-1])))}" for stack, run in numbers.items()]
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
+    """Bytes, in MB or GB."""
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def table_text(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Columns, aligned with spaces."""
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

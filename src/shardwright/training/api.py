@@ -40,13 +40,18 @@ def plan(
         processes: The number of processes that the layout has to fit.
     """
     layout, options = with_defaults(layout, options)
+    return Planner(model_to_plan(model, model_class), policy, layout).plan(layout, options, processes)
+
+
+def model_to_plan(model: Any, model_class: type | None) -> Any:
+    """The transformers model itself, or a skeleton for a config, a folder or a hub name."""
     if isinstance(model, str | os.PathLike):
         model = read_config(model)
     if isinstance(model, PreTrainedConfig):
         model = build_skeleton(model, model_class)
     elif model_class is not None:
         raise OptionError("model_class is for a config or a name; a model already has its class.")
-    return Planner(core_of(model), policy, layout).plan(layout, options, processes)
+    return core_of(model)
 
 
 def accelerate(model: _Model, options: Options | None = None, *, policy: Policy | None = None) -> _Model:

@@ -81,7 +81,7 @@ class CallerParameters:
             raise DataError("The loss uses parameters of its own on some ranks that it does not use on others.")
         for leaf in self._earlier:
             total = mesh.pp.all_reduce((torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).to(mesh.device))
-            total = mesh["loss"].all_reduce(total) if any(leaf is each for each in shared) else total
+            total = mesh["loss" if any(leaf is each for each in shared) else "cp"].all_reduce(total)
             leaf.grad = (total * factor).to(leaf.device)
             size += total.abs().sum()
         return mesh["loss"].all_reduce(size) if self._earlier else size

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwright.checkpoint.shards import Shards
-from shardwright.comm import random
+from shardwright.comm import failures, random
 from shardwright.errors import ModelError, OptionError
 from shardwright.families.registry import is_shipped
 from shardwright.layers.calls import argument_names, cache_in, no_cache
@@ -48,11 +48,12 @@ class Executor:
 
     def train(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
         """Add the batch's gradients. Returns its loss, and whether they were kept; if not, no gradient is left."""
-        self.accumulation.begin_call()
-        objective, backward = self.differentiate(batch, loss_fn)
-        loss, factor = objective.finish()
-        admits = partial(self.accumulation.admits, items=objective.items, counts=objective.counts)
-        kept = backward.finish(loss, factor, loss_fn is not None, admits)
+        with failures.shared(self.mesh):
+            self.accumulation.begin_call()
+            objective, backward = self.differentiate(batch, loss_fn)
+            loss, factor = objective.finish()
+            admits = partial(self.accumulation.admits, items=objective.items, counts=objective.counts)
+            kept = backward.finish(loss, factor, loss_fn is not None, admits)
         self.accumulation.end_call(self.shards.parameters())
         return loss, kept
 
@@ -98,15 +99,21 @@ class Executor:
     @torch.no_grad()
     def evaluate(self, batch: Any, loss_fn: LossFunction | None) -> Tensor:
         """The batch's loss."""
-        objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
-        with self.running(objective.batch, step=True), objective.running():
-            self._forward(Work(objective.shapes, objective.loss, self.around))
-            objective.settle(0.0)
-        return objective.finish()[0]
+        with failures.shared(self.mesh):
+            objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
+            with self.running(objective.batch, step=True), objective.running():
+                self._forward(Work(objective.shapes, objective.loss, self.around))
+                objective.settle(0.0)
+            return objective.finish()[0]
 
     @torch.no_grad()
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
         """`function(*args, **kwargs)`, whole and exact. A `search` may call the model any number of times."""
+        # Data-parallel ranks that each have all their parameters do not wait for one another.
+        with failures.shared(self.mesh, by_dp_rank=self.mesh["shard"].size * self.mesh.ep.size == 1):
+            return self._call(function, args, kwargs, search)
+
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
         model = self.rewritten.model
         named = dict(zip(["inputs"] if search else argument_names(model), args, strict=False)) | kwargs
         if self.mesh.world.size > self.mesh.dp.size:
@@ -137,9 +144,11 @@ class Executor:
     def refuse_stock_checkpointing(self) -> None:
         """Its second run of a layer would have another layer's dropout seed, or take another route."""
         layout, modules = self.rewritten.design.layout, self.rewritten.model.modules()
-        if layout.tp * layout.pp > 1 and any(vars(module).get("gradient_checkpointing") for module in modules):
+        if layout.tp * layout.pp * layout.cp > 1 and any(
+            vars(module).get("gradient_checkpointing") for module in modules
+        ):
             raise OptionError(
-                "transformers' gradient checkpointing does not work under tp or pp. Leave it off, and use "
+                "transformers' gradient checkpointing does not work under tp, pp or cp. Leave it off, and use "
                 "Options(recompute=1.0)."
             )
 
@@ -149,7 +158,7 @@ class Executor:
             return self.sharding.run(function)
 
     def _seeded(self, microbatch: int, stage: int) -> contextlib.AbstractContextManager[None]:
-        place = (self.seed, self.draws, self.mesh.dp.rank, microbatch)
+        place = (self.seed, self.draws, self.mesh["loss" if self.rewritten.state.by_context else "dp"].rank, microbatch)
         self.rewritten.state.replica_seeds = random.mix(*place), Counter()
         if not self.rewritten.model.training:
             return contextlib.nullcontext()
@@ -179,6 +188,7 @@ class Executor:
         self.note_inputs(inputs)
         state.running = True
         state.by_position = step and design.layout.sequence_parallel
+        state.by_context = step and design.layout.cp > 1
         state.lossy = step and design.layout.fp8_communication
         if model.training:
             self.draws += 1
@@ -188,7 +198,9 @@ class Executor:
         try:
             yield
         finally:
-            state.running = state.by_position = state.lossy = state.every_layer = state.filler = False
+            state.running = state.by_position = state.by_context = state.lossy = state.every_layer = state.filler = (
+                False
+            )
             state.dropped, state.deferred, state.chain = frozenset(), None, None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwright.checkpoint.shards import Shards, local
 from shardwright.comm.mesh import Group
 
-_BUCKET = 2**24  # Elements summed in one collective.
+BUCKET = 2**24  # Elements summed in one collective.
 
 
 class Gradients:
@@ -126,7 +126,7 @@ def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[Tensor]]:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         gradient = local(parameter.grad)
-        if bucket and size + gradient.numel() > _BUCKET:
+        if bucket and size + gradient.numel() > BUCKET:
             yield bucket
             bucket, size = [], 0
         bucket.append(gradient)

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardwright.errors import DataError, OptionError
 from shardwright.layers.balance import RouterBalance
 from shardwright.layers.calls import no_cache
+from shardwright.layers.context import own_labels
 from shardwright.policy import Term
 from shardwright.training import batches
 from shardwright.training.caller import CallerParameters
@@ -53,7 +54,7 @@ class Objective:
         balance, layout = rewritten.balance, rewritten.design.layout
         if balance is None or not balance.is_on(self.batch):
             return None
-        if self._loss_fn is not None and (layout.pp > 1 or layout.sequence_parallel):
+        if self._loss_fn is not None and (layout.pp * layout.cp > 1 or layout.sequence_parallel):
             raise OptionError(
                 f"With {balance.role.switch}, loss_fn would see only some routers, or some positions, under this "
                 "layout. Turn it off, or use the model's own loss."
@@ -99,8 +100,12 @@ class Objective:
 
     def _models_loss(self, inputs: batches.Batch) -> Tensor:
         assert self._criterion is not None
-        _, sums = self._criterion.run(self._model, inputs, self._criterion.targets(inputs))
-        return torch.stack([term.weight * sums[term] / self._divisor(term) for term in sums]).sum()
+        # All cp ranks have every position's final state. They share out the labels of tokens, and split any other term.
+        cp, targets = self._mesh.cp, self._criterion.targets(inputs)
+        copies = {term: 1 if term.kind == "tokens" else cp.size for term in targets}
+        targets = {term: own_labels(each, cp) if term.kind == "tokens" else each for term, each in targets.items()}
+        _, sums = self._criterion.run(self._model, inputs, targets)
+        return torch.stack([term.weight * sums[term] / (self._divisor(term) * copies[term]) for term in sums]).sum()
 
     def _divisor(self, term: Term) -> float:
         assert self._criterion is not None
@@ -120,8 +125,9 @@ class Objective:
         ):
             raise DataError("loss_fn must return a pair: the summed loss as a tensor of one number, and its count.")
         # The count is not known before the last microbatch, so the rows stand in for it until then.
-        count = float(result[1])
-        return (result[0] if count > 0 else result[0].nan_to_num() * 0).reshape(()) / self._step.rows, count
+        count, copies = float(result[1]), self._mesh.cp.size
+        total = (result[0] if count > 0 else result[0].nan_to_num() * 0).reshape(())
+        return total / (self._step.rows * copies), count / copies
 
     def finish(self) -> tuple[Tensor, float]:
         """The whole batch's loss, and the factor that makes the gradients its own. Collective."""

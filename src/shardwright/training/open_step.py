@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.comm import failures
 from shardwright.errors import OptionError
 from shardwright.layers.balance import RouterBalance
 from shardwright.rewrite.design import refuse_coupled_rows
@@ -38,6 +39,7 @@ class OpenStep:
         refuse_coupled_rows(executor.rewritten.model, executor.rewritten.design.layout, 1)
         with contextlib.ExitStack() as stack:
             if self._training:
+                stack.enter_context(failures.shared(executor.mesh))
                 executor.refuse_stock_checkpointing()
                 self._backward = Backward(executor.gradients, self._caller, executor.scale)
                 stack.enter_context(self._backward.undone_on_error())
@@ -81,6 +83,7 @@ class OpenStep:
         mesh, last = self._executor.mesh, self._executor.rewritten.design.stages.ranks[-1]
         self._caller.note_loss(loss, self._outputs)
         self._outputs.clear()
+        loss = loss / mesh.cp.size  # Each has all of it, and a term of its gradient.
         # Each stage has computed the loss. One of them counts, and the others must still pass its gradient back.
         assert self._state.chain is not None
         (loss * (self._backward.weight if mesh.pp.rank == last else 0.0) + self._state.chain).backward()

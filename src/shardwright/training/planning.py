@@ -15,6 +15,7 @@ from shardwright.families.registry import flatten, is_shipped, registered
 from shardwright.policy import Policy
 from shardwright.rewrite.plan import Plan, make_plan, replacement_table
 from shardwright.rewrite.skeleton import skeleton_of
+from shardwright.training.mixing import find_mixing
 from shardwright.training.self_check import SelfCheck
 from shardwright.training.transforms import Rewritten, refuse_second_rewrite, rewrite
 
@@ -64,10 +65,23 @@ class Planner:
         """The user's policy, or the registered one, or a derived one."""
         return self._given or self._derivation.policy(layout)
 
+    def require_separate_positions(self) -> None:
+        """Refuse `cp` for a model that mixes positions outside attention."""
+        if self._mixing:
+            raise PolicyError(f"cp cannot split the positions of {type(self._model).__name__}. {self._mixing}")
+
+    @cached_property
+    def _mixing(self) -> str | None:
+        if isinstance(self.miniature, ModelError):
+            return f"{self.miniature} So it is not known whether it mixes them outside attention."
+        return find_mixing(self.miniature, self.policy(Layout()))
+
     def plan(self, layout: Layout, options: Options, processes: int | None, alone: bool = False) -> Plan:
         """The plan, from rewriting a skeleton of the model."""
         policy, mesh = self.policy(layout), offline_mesh(layout)
         done = rewrite(skeleton_of(self._model), policy, layout, options, mesh, processes, alone)
+        if layout.cp > 1:
+            self.require_separate_positions()
         if self._given is None and isinstance(self.miniature, ModelError):
             done.notes.append(f"{self.miniature} So its policy is not proved: check it with `shardwright verify`.")
         return make_plan(done.model, done.design, done.editor, done.notes)

@@ -15,7 +15,7 @@ from shardwright.checking.comparison import CHECK_TOLERANCE, is_close, relative_
 from shardwright.checking.dummy_inputs import first_output, run, take
 from shardwright.checking.miniature import Miniature, remove_randomness, undisturbed
 from shardwright.comm.mesh import Mesh, offline_mesh
-from shardwright.config import Layout, Options, microbatch_count
+from shardwright.config import Layout, Options, axis_sizes, microbatch_count
 from shardwright.derive.rehearsal import rehearse
 from shardwright.errors import ModelError, PolicyError, ShardwrightError
 from shardwright.layers.batch_norm import BATCH_NORMS
@@ -101,7 +101,7 @@ class SelfCheck:
         layout = self._layout
         return PolicyError(
             f"A shrunken copy of {self._name} does not give the stock model's numbers under this policy, at "
-            f"tp={layout.tp} pp={layout.pp} dp={layout.dp}. {reason}. Correct the policy, or choose another layout."
+            f"{axis_sizes(layout)}. {reason}. Correct the policy, or choose another layout."
         )
 
     def _copy(self, seed: int) -> Any:
@@ -129,7 +129,7 @@ class SelfCheck:
         """Each rank tries its share alone first: an error in a real step would leave the others waiting."""
         layout, failure = self._layout, None
         if layout.pp > 1:
-            stages = dataclasses.replace(layout, tp=1, dp=1, ep=1, sequence_parallel=False)
+            stages = dataclasses.replace(layout, tp=1, dp=1, cp=1, ep=1, replicas=1, sequence_parallel=False)
             switch = {name: False for loss in self._policy.losses if loss.router for name in [loss.router.switch]}
             failure = rehearse(self._stock(0), self._policy, [trial.batch | switch for trial in self._trials], stages)
         if layout.tp > 1 and failure is None:

@@ -79,8 +79,8 @@ class Sharding:
             for name in _FSDP_FLAGS:
                 rewritten.editor.set(module, name, False)
         design, holders = rewritten.design, rewritten.holders
-        axes = sorted({"shard", *(p.shard.axis for p in design.placements if p.shard)})
-        meshes, sure = {axis: self._mesh.fsdp_mesh(axis) for axis in axes}, _always_used(rewritten)
+        axes = sorted({("shard", "replicas"), *((p.shard.axis, p.replicas) for p in design.placements if p.shard)})
+        meshes, sure = {pair[0]: self._mesh.fsdp_mesh(*pair) for pair in axes}, _always_used(rewritten)
 
         def shard(holder: Holder, unit: Unit) -> None:
             cuts = {self._model.get_parameter(p.name): p.shard for p in unit.placements if p.shard}

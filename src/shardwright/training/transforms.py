@@ -17,6 +17,7 @@ from shardwright.layers import wrappers
 from shardwright.layers.balance import RouterBalance
 from shardwright.layers.batch_norm import BATCH_NORMS, synchronised
 from shardwright.layers.calls import argument_names
+from shardwright.layers.context import Context
 from shardwright.layers.criterion import Criterion
 from shardwright.layers.holder import Holder
 from shardwright.layers.padding import Merger
@@ -27,7 +28,7 @@ from shardwright.pipeline.router import Router
 from shardwright.pipeline.runner import Pipeline
 from shardwright.pipeline.stubs import MetaStubs
 from shardwright.policy import Policy, ReplaceParameter
-from shardwright.rewrite import frozen, fusion, merging, notes, tensor
+from shardwright.rewrite import context, frozen, fusion, merging, notes, tensor
 from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design, make_design
 from shardwright.rewrite.editor import Editor, set_by_path
@@ -68,6 +69,7 @@ class Rewritten:
     pipeline: Pipeline | None = None
     balance: RouterBalance | None = None
     merger: Merger | None = None
+    context: Context | None = None
     before_generating: Callable[[], None] | None = None
     owner: Any = None
 
@@ -233,6 +235,12 @@ def apply_sequence_parallel(r: Rewritten) -> None:
             r.editor.wrap(r.layer(index), r.regions[stack].split_layer, first, last)
 
 
+def apply_cp(r: Rewritten) -> None:
+    """Each rank runs the layers on its own positions, and attention on its own heads."""
+    if r.design.layout.cp > 1:
+        r.context = context.split_positions(r.model, r.design.anatomy, r.state, r.editor)
+
+
 def apply_pp(r: Rewritten) -> None:
     """A route decides what each module does on each stage."""
     design = r.design
@@ -249,11 +257,13 @@ def apply_stack_entrances(r: Rewritten) -> None:
     anatomy, layout = r.design.anatomy, r.design.layout
     for stack in anatomy.stacks if layout.sequence_parallel else ():
         r.editor.wrap(r.layer(stack.indices[0]), r.regions[stack].note_length)
+    if r.context:
+        r.editor.wrap(r.layer(0), r.context.note_length)
     if r.merger:
         merging.merge_positions(r.model, anatomy, r.merger, r.editor)
     for stack in anatomy.stacks if layout.dp > 1 and (anatomy.towers or anatomy.replicated) else ():
         r.editor.wrap(r.layer(stack.indices[0]), wrappers.always_differentiated)
-    for stack in (*anatomy.stacks, *anatomy.towers) if layout.tp * layout.pp > 1 else ():
+    for stack in (*anatomy.stacks, *anatomy.towers) if layout.tp * layout.pp * layout.cp > 1 else ():
         r.editor.wrap(r.model.get_submodule(stack.home), refuse_attention_weights, r.model.config)
 
 
@@ -278,6 +288,7 @@ _STEPS = (
     apply_fsdp,
     apply_layerdrop,
     apply_sequence_parallel,
+    apply_cp,
     apply_pp,
     apply_stack_entrances,
 )

@@ -129,10 +129,10 @@ def test_a_stopped_run_resumes_to_the_same_model_and_not_on_other_rows(tmp_path)
 def test_evaluate_gives_what_plain_transformers_chooses(lora, tmp_path, command):  # noqa: F811
     flags = flags_for("labels", tmp_path, **({"lora": lora} if lora else {}))
     finetune(flags)
-    status, _, messages = command("evaluate", flags["data"], "--model", flags["output"], "-o", "rows.json")
+    status, _, messages = command("evaluate", flags["data"], "--model", flags["output"], "-o", "out.jsonl")
     assert status in (0, None), messages
     classify = transformers.pipeline("text-classification", str(flags["output"]), device="cpu")
-    results = json.loads((tmp_path / "rows.json").read_text())["results"]
+    results = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert [each["hypothesis"] for each in results] == [each["label"] for each in classify(TEXTS)]
     assert [each["reference"] for each in results] == list("abcabca")
 

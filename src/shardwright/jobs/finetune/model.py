@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import logging
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -13,8 +12,8 @@ import transformers
 from shardwright.checkpoint.loading import spare_weights
 from shardwright.checkpoint.shards import local
 from shardwright.comm.mesh import Group
-from shardwright.engine.runtime.files import LORA_SCALE
 from shardwright.errors import ModelError
+from shardwright.jobs.finetune.choice import lora_config
 from shardwright.jobs.finetune.folder import writing
 from shardwright.jobs.finetune.prepare import Job
 from shardwright.rewrite.skeleton import core_of
@@ -33,7 +32,7 @@ def load_model(job: Job) -> ParallelModel:
         job.recipe.options,
         model_class=getattr(transformers, job.task.model_class),
         config=job.config,
-        lora=_lora(job) if settings.lora else None,
+        lora=lora_config(settings.lora, job.task, job.trainable) if settings.lora else None,
     )
     spare_weights.setLevel(logging.NOTSET)
     if job.trainable.frozen:
@@ -48,18 +47,6 @@ def require_finite(parallel: ParallelModel, world: Group, name: str) -> None:
     if bad := list(dict.fromkeys(path for found in world.all_gather_object(own) for path in found)):
         more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
         raise ModelError(f"{name} has weights that are not finite: {bad[0]}{more}. Copy or download it again.")
-
-
-def _lora(job: Job) -> Any:
-    from peft import LoraConfig
-
-    assert job.settings.lora is not None
-    return LoraConfig(
-        r=job.settings.lora,
-        lora_alpha=LORA_SCALE * job.settings.lora,
-        target_modules=job.trainable.adapted,
-        modules_to_save=list(job.task.head) or None,
-    )
 
 
 def describe(job: Job, folder: Path, trained: bool) -> None:

@@ -17,6 +17,7 @@ from shardwright.data.rows import Listing, Problem
 from shardwright.engine.options import full_model_name
 from shardwright.errors import DataError, OptionError
 from shardwright.jobs.finetune import first_release, identity
+from shardwright.jobs.finetune.choice import with_chosen_layout
 from shardwright.jobs.finetune.folder import RunFolder
 from shardwright.jobs.finetune.recipe import Recipe, compare, start_anew
 from shardwright.jobs.finetune.record import Record, damaged
@@ -59,12 +60,16 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     _require_extras(settings)
     names, held_out_names = set_names(settings.data), set_names(settings.eval_data)
     folder = RunFolder(settings.output)
-    if earlier := folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora)):
+    if (earlier := folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora))) and not recipe.open:
         compare(earlier, recipe, folder)
     was_labelled = earlier.classifier if earlier else None
     subject = (open_texts if takes_text(settings.model) else open_speech)(settings, was_labelled)
     config, task = subject.config, subject.task
     config.architectures = [task.model_class]
+    if recipe.open:
+        recipe = with_chosen_layout(recipe, subject)
+        if earlier:
+            compare(earlier, recipe, folder)
     plan(config, recipe.layout, recipe.options, model_class=getattr(transformers, task.model_class))
 
     if in_group:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwright.config import Layout, Options, world_size
+from shardwright.config import Layout, Options, require_count, world_size
 from shardwright.data.columns import Columns
 from shardwright.errors import OptionError
 from shardwright.jobs.devices import can_place, use_device
@@ -23,11 +23,13 @@ logger = logging.getLogger(__name__)
 
 
 class Recipe(NamedTuple):
-    """All that a run is asked to do."""
+    """All that a run is asked to do. If it is `open`, its layout only counts processes, which each have `memory`."""
 
     settings: Settings
     layout: Layout
     options: Options
+    open: bool = False
+    memory: str | None = None
 
     def stored(self) -> dict[str, Any]:
         """Each part as JSON has it, under its flags' names, and with paths that hold from any working folder."""
@@ -42,6 +44,8 @@ def resolve(settings: Mapping[str, Any], layout: Mapping[str, Any], options: Map
     """The recipe for the flags that were given. A resume takes the others from its run. It chooses the device."""
     folder = RunFolder(settings["output"])
     record = folder.read_record() if settings.get("resume") and not settings.get("overwrite") else None
+    if settings.keys() & {"processes", "memory"}:
+        return _for_processes(dict(settings), layout, options, record)
     if record is None:
         use_device(settings.get("device"))
         return Recipe(_settings(settings), Layout(**layout), Options(**options))
@@ -55,13 +59,29 @@ def resolve(settings: Mapping[str, Any], layout: Mapping[str, Any], options: Map
     if settings.keys() & {"steps", "epochs"}:
         known |= {"steps": None, "epochs": None}
     # Its parts suit one another, so another number of ranks starts from the defaults.
-    keeps_layout = all(layout.get(axis) is None for axis in ("tp", "pp", "dp")) and can_place(world_size(was))
-    keeps_layout |= all(layout.get(axis, 1) == getattr(was, axis) for axis in ("tp", "pp", "dp"))
+    keeps_layout = all(layout.get(axis) is None for axis in ("tp", "pp", "dp", "cp")) and can_place(world_size(was))
+    keeps_layout |= all(layout.get(axis, 1) == getattr(was, axis) for axis in ("tp", "pp", "dp", "cp"))
     return Recipe(
         _settings(known | dict(settings)),
         Layout(**{**(record.layout if keeps_layout else {}), **layout}),
         Options(**{**record.options, **options}),
     )
+
+
+def _for_processes(
+    settings: dict[str, Any], layout: Mapping[str, Any], options: Mapping[str, Any], record: Record | None
+) -> Recipe:
+    """A run that resumes on as many processes, and is told no memory, keeps its layout."""
+    processes, memory = settings.pop("processes", None), settings.pop("memory", None)
+    if processes is None:
+        raise OptionError("--memory is what each process has. Add --processes.")
+    require_count("--processes", processes)
+    if layout:
+        raise OptionError(f"With --processes the layout is chosen, so leave out {flag(min(layout))}.")
+    recipe = resolve(settings, {}, options)
+    if record and record.layout and world_size(recipe.layout) == processes and memory is None:
+        return recipe
+    return Recipe(recipe.settings, Layout(dp=processes), recipe.options, open=True, memory=memory)
 
 
 def known_settings(record: Record, folder: RunFolder) -> dict[str, Any]:

@@ -1,0 +1,63 @@
+"""The machines that times are estimated for. Only the ratios of their figures decide a choice."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What one process attains, in operations or bytes a second, and in seconds.
+
+    Attributes:
+        products: Operations in fp32 products, and `half_products` in bf16 or fp16.
+        memory: The bytes that other operators write.
+        near: The bytes that it sends within a host, and `far` to another.
+        latency: The time for one hop of a collective.
+        overlaps: Whether FSDP's collectives run beside the computation.
+    """
+
+    device: str
+    products: float
+    half_products: float
+    memory: float
+    near: float
+    far: float
+    latency: float
+    overlaps: bool
+
+
+HARDWARE = {
+    # An H100 with NVLink and a 400 Gb/s network card of its own, from the data sheets. Not measured.
+    "cuda": Hardware("cuda", 45e12, 600e12, 1e12, 300e9, 40e9, 5e-6, overlaps=True),
+    # One core with gloo.
+    "cpu": Hardware("cpu", 60e9, 60e9, 1.5e9, 0.7e9, 0.7e9, 3e-4, overlaps=False),
+}
+
+
+def usual_device(processes: int) -> str:
+    """The CPU only if this machine has no GPU, and could run so many processes itself."""
+    return "cuda" if torch.cuda.is_available() or processes > (os.cpu_count() or 1) else "cpu"
+
+
+def memory_of_each(processes: int) -> int:
+    """The bytes of this machine's smallest GPU, or else a process's share of its memory."""
+    if torch.cuda.device_count():
+        return min(torch.cuda.get_device_properties(n).total_memory for n in range(torch.cuda.device_count()))
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // processes
+
+
+def bytes_of(memory: int | str) -> int:
+    """A number of bytes, or a size such as "80GB" or "1.5 GiB"."""
+    if isinstance(memory, int) and not isinstance(memory, bool) and memory >= 1e6:
+        return memory
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MGT])(I?)B?", str(memory).strip().upper())
+    if found is None or not float(found[1]):
+        raise OptionError(f'memory is what each process has, with its unit, such as "80GB", not {memory!r}.')
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** ("MGT".index(found[2]) + 2))

@@ -1,0 +1,76 @@
+"""The layout of a run that is told only how many processes it has."""
+
+from __future__ import annotations
+
+import copy
+import heapq
+import logging
+import os
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+import transformers
+
+from shardwright.choosing import hardware, report
+from shardwright.choosing.search import Budget, Search
+from shardwright.config import world_size
+from shardwright.engine.runtime.files import LORA_SCALE
+from shardwright.errors import DataError
+from shardwright.jobs.finetune.recipe import Recipe
+from shardwright.jobs.tasks.task import Subject, Task, Trainable
+from shardwright.jobs.tasks.texts import Writing
+from shardwright.rewrite.plan import size_text
+from shardwright.rewrite.skeleton import build_skeleton, core_of
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_ROWS = 200  # By their characters: those whose tokens are counted.
+
+
+def lora_config(rank: int, task: Task, trainable: Trainable) -> Any:
+    """That of a run."""
+    from peft import LoraConfig
+
+    heads = list(task.head) or None
+    return LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=trainable.adapted, modules_to_save=heads)
+
+
+def with_chosen_layout(recipe: Recipe, subject: Subject) -> Recipe:
+    """A run has the model's own loss, so its microbatches may be chosen too."""
+    settings, processes, is_text = recipe.settings, world_size(recipe.layout), isinstance(subject, Writing)
+    model = build_skeleton(copy.deepcopy(subject.config), getattr(transformers, subject.task.model_class))
+    if settings.lora:
+        import peft
+
+        with torch.device("meta"):
+            model = core_of(peft.get_peft_model(model, lora_config(settings.lora, subject.task, subject.trainable)))
+    for name, parameter in model.named_parameters():
+        if subject.trainable.frozen and fnmatchcase(name, subject.trainable.frozen):
+            parameter.requires_grad_(False)
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    budget = Budget(
+        processes=processes,
+        memory=recipe.memory or hardware.memory_of_each(here),
+        batch_size=settings.batch_size,
+        sequence_length=_longest_text(subject) if is_text else None,
+        device="cuda" if torch.cuda.device_count() else "cpu",
+        processes_per_host=here,
+        microbatches=[None, *(2**power for power in range(1, settings.batch_size.bit_length()))],
+        padded=is_text,
+    )
+    best = Search(model, budget, recipe.options).best(1)[0]
+    logger.info("Chose %s, which should take %s on each process.", report.flags_of(best), size_text(best.memory))
+    return Recipe(settings, best.layout, best.options)
+
+
+def _longest_text(subject: Subject) -> int:
+    rows = (row for listing in subject.training for row in listing.rows)
+    lengths = [1]
+    for row in heapq.nlargest(_LONGEST_ROWS, rows, key=lambda row: len(row.content)):
+        try:
+            subject.task.check(row)
+        except DataError:  # It will be refused, or left out.
+            continue
+        lengths.append(len(subject.task.example(row, None).ids))
+    return max(lengths) if len(lengths) > 1 else subject.task.tokens.longest  # type: ignore[attr-defined]
