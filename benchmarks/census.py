@@ -104,7 +104,7 @@ def compare_on_rank(rank: int, store: str, miniature: Miniature, policy: sw.Poli
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=SECONDS), world_size=2, rank=rank)
     try:
         check = SelfCheck(miniature, policy, layout, sw.Options(), connect(layout, torch.device("cpu")))
-        cell = Cell("exact", f"{check.training(TOLERANCE, seeds=(2, 3)):.0e}")  # Weights that the derivation never saw.
+        cell = Cell("exact", f"{check.training(TOLERANCE, seeds=range(4, 8)):.0e}")  # The derivation never saw these.
     except sw.ModelError as error:
         return Cell("not compared", str(error))
     except sw.PolicyError as error:

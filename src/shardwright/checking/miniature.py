@@ -21,6 +21,7 @@ from shardwright.checking.shrink import Needs, configs_in, shrunken_configs
 from shardwright.comm import random
 from shardwright.config import Layout, stage_count
 from shardwright.errors import ModelError
+from shardwright.layers.batch_norm import BATCH_NORMS
 from shardwright.rewrite.anatomy import ancestors, without_numbers
 from shardwright.rewrite.editor import parameter_paths, set_by_path
 from shardwright.rewrite.skeleton import skeleton_of
@@ -179,6 +180,11 @@ def _randomise(model: Any, seed: int) -> Any:
         else:
             inputs = parameter[0].numel() if parameter.ndim != 3 or "Conv" in type(owner).__name__ else len(noise[0, 0])
             parameter.copy_(noise * (2 * inputs) ** -0.5)
+    # Each batch norm that centres a ReLU's input multiplies the errors, until even the stock gradients are 10% off.
+    for norm in (module for module in model.modules() if isinstance(module, BATCH_NORMS)):
+        norm.eps = 0.1
+        if norm.bias is not None:
+            norm.bias += 1
     return model
 
 
@@ -201,13 +207,14 @@ def _tried(model: Any) -> Miniature:
     for module in model.modules():
         if vars(module).get("gradient_checkpointing"):
             module.gradient_checkpointing = False
-        if vars(module).get(
-            "expert_capacity"
-        ):  # So that dropping tokens, which may couple rows, shows in a small batch.
+        # So that dropping tokens, which may couple rows, shows in a small batch.
+        if vars(module).get("expert_capacity"):
             module.expert_capacity = 1
     for config in configs_in(model.config):
         if vars(config).get("pad_token_id", 0) is None:  # Sequence classifiers refuse a batch without one.
             config.pad_token_id = 0
+        if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = 0
         vars(config).update(
             {name: 3 for name in ("image_token_id", "image_token_index") if vars(config).get(name, 0) is None}
         )

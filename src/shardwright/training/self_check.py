@@ -29,7 +29,8 @@ from shardwright.training.executor import Executor
 from shardwright.training.transforms import rewrite
 from shardwright.trees import tensors_in
 
-_SEEDS = (0, 1)  # A near tie between experts can fall either way by rounding. A fault shows under every seed.
+# Rounding can tip a near tie between experts, or a ReLU at zero, either way. A fault shows under every seed.
+_SEEDS = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,7 @@ class SelfCheck:
                 found = executor.call(executor.rewritten.model.eval().generate, (), inputs, search=True)["logits"]
             except Exception as error:
                 raise self._refusal(f"generate fails ({type(error).__name__}: {error})") from error
-            agree = is_close(torch.cat(found), torch.cat(expected), CHECK_TOLERANCE)
+            agree = is_close(torch.cat(tensors_in(found)), torch.cat(tensors_in(expected)), CHECK_TOLERANCE)
             if not all(self._mesh.world.all_gather_object(agree)):
                 raise self._refusal("generate gives other scores. Restore the model to generate")
 
@@ -165,10 +166,10 @@ class SelfCheck:
         return max(self._mesh.world.all_gather_object(max(found, key=_size)), key=_size)
 
     def _first_module_that_differs(self) -> str | None:
-        """Every rank runs one row, and compares the results that it has whole, in the stock model's order."""
+        """Every rank runs two rows, and compares the results that it has whole, in the stock model's order."""
         stock, executor = self._stock(0).to(self._mesh.device), self._spread(0, self._layout, self._mesh)
         trial = self._trials[-1]
-        row = batches.on_device(take(trial.batch, 0, 1), self._mesh.device)
+        row = batches.on_device(take(trial.batch, 0, 2), self._mesh.device)
         with _calls_in(stock) as (_, expected), torch.no_grad():
             run(stock, row)
         with _calls_in(executor.rewritten.model) as (_, found):
