@@ -35,7 +35,7 @@ $(READY): pyproject.toml
 
 demo: setup
 	rm -rf out/demo
-	$(BIN)/shardwright finetune examples/talk --model openai/whisper-tiny --tp 2 --steps 4 --batch-size 2 --output out/demo
+	$(BIN)/shardwright finetune examples/talk --model openai/whisper-tiny --device cpu --tp 2 --steps 4 --batch-size 2 --output out/demo
 	$(BIN)/shardwright transcribe examples/talk/talk.ogg --model out/demo --output-format srt
 
 # Many tests start a process, which would compile the source again where Python is told not to cache it.

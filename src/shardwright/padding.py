@@ -29,7 +29,7 @@ class Groups:
 
     def sizes(self, device: torch.device) -> Tensor:
         """How many of the window's positions each stands for."""
-        return torch.tensor([1] * self.head + [*self.merged] + [1] * self.tail, device=device)
+        return torch.tensor([1] * self.head + [*self.merged] + [1] * self.tail).to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)

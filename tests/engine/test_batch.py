@@ -34,7 +34,7 @@ def test_searches_with_different_options_that_are_admitted_at_once_each_give_wha
     engine, found = toy_engine(), {}
     searches = [request.searches[0] for request in mixture(engine, FEATURES)]
     for (width, _), alike in itertools.groupby(searches, lambda search: (search.width, search.uses_beams)):
-        batch = Batch(engine._runtime, engine._assets.vocabulary, width)
+        batch = Batch(engine._runtime, engine._assets.vocabulary, width, width > 1)
         batch.admit(list(alike))
         while batch.searches:
             for slot in batch.step():

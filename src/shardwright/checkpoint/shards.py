@@ -21,7 +21,8 @@ from shardwright.rewrite.placement import Box, Placement
 def local(tensor: Tensor) -> Tensor:
     """This rank's values of a tensor that FSDP may have sharded. Writing to them writes to it."""
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return own.detach() if own.requires_grad else own
 
 
 class Shards:

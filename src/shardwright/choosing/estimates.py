@@ -12,7 +12,8 @@ from shardwright.choosing.usage import Trace, Usage
 from shardwright.comm.axes import Axes, axes_of
 from shardwright.config import Layout, Options, microbatch_count
 from shardwright.layers.vocabulary import LOGITS_AT_ONCE
-from shardwright.training.gradients import BUCKET
+from shardwright.rewrite.memory import has_room_for
+from shardwright.training.overlap import BUCKET
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Work:
     batch_size: int
     hardware: Hardware
     per_host: int
+    memory: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class _Stage:
         self.is_last, self.half = sums.number == layout.pp - 1, options.precision != "fp32"
         # FSDP then gathers the linears in bf16, and autocast makes no copy.
         self.gathers_half = options.precision == "bf16" and self.shards > 1
+        self.whole_gradients = (sums.dense + sums.experts + sums.root).gradients
+        self.sums_once = layout.pp > 1 or (self.microbatches > 1 and has_room_for(self.whole_gradients, work.memory))
 
     def kept(self, usage: Usage) -> float:
         """What a microbatch keeps in some layers."""
@@ -71,8 +75,7 @@ class _Stage:
         state = weights + 2 * gradients + sums.root.weights * sharded
         gathered = layers.weights * (0.5 if self.gathers_half else 1) * sharded
         layer_weights, layer_gradients = gathered / count, layers.gradients / count
-        # A pipeline sums them once a step, so they stay whole.
-        late = (layers + sums.root).gradients if layout.pp > 1 and sharded else gradients
+        late = self.whole_gradients if self.sums_once and sharded else gradients
         earlier = late if self.microbatches > 1 else 0
 
         ends = sums.ends
@@ -149,7 +152,7 @@ class _Stage:
         each += 2 * self.sending("pp", self.rows * sums.widest.hidden / layout.cp / self.by_position, 1 / layout.pp)
 
         calls, half = sums.layers + 1, 0.5 if self.gathers_half else 1
-        gathers = 2 if layout.zero == 3 else 1 / self.microbatches if layout.pp > 1 else 1
+        gathers = 2 if layout.zero == 3 else 1 / self.microbatches if self.sums_once else 1
         fsdp = gathers * self.sending("shard", sums.dense.weights * half + sums.root.weights / gathers, calls)
         fsdp += gathers * self.sending("expert_shard", sums.experts.weights, calls)
         summing = self.sending("shard", held.gradients * (1 if hardware.overlaps else 2), calls)
@@ -157,8 +160,8 @@ class _Stage:
         own, own_experts = held.gradients / self.shards, sums.experts.gradients / self.expert_shards
         calls = calls if self.shards > 1 else own / (FLOAT * BUCKET) + 1
         summing += 2 * (self.sending("replicas", own, calls) + self.sending("expert_replicas", own_experts, calls))
-        if self.shards > 1 and layout.pp == 1:
-            fsdp, summing = fsdp + summing, 0
+        if layout.pp == 1:  # They go beside a backward pass: each microbatch's, or the last one's.
+            fsdp, summing = fsdp + summing / (self.microbatches if self.sums_once or self.shards == 1 else 1), 0
         # Even where they overlap, the first gather and the last sum do not.
         each = max(each, fsdp) + min(each, fsdp) / 10 if hardware.overlaps else each + fsdp
         stepping = 2 * (own + own_experts) / hardware.memory

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from shardwright.errors import OptionError
+from shardwright.rewrite.memory import device_memory
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,8 @@ def usual_device(processes: int) -> str:
 
 def memory_of_each(processes: int) -> int:
     """The bytes of this machine's smallest GPU, or else a process's share of its memory."""
-    if torch.cuda.device_count():
-        return min(torch.cuda.get_device_properties(n).total_memory for n in range(torch.cuda.device_count()))
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // processes
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    return min(device_memory(device, processes) for device in devices)
 
 
 def bytes_of(memory: int | str) -> int:

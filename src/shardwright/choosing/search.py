@@ -110,7 +110,7 @@ class Search:
         self._anatomy = find_anatomy(model, alone)
         device = budget.device or machines.usual_device(budget.processes)
         traced = trace(model, alone, options, budget.sequence_length, device, budget.padded)
-        self.work = Work(traced, budget.batch_size, machines.HARDWARE[device], budget.processes_per_host)
+        self.work = Work(traced, budget.batch_size, machines.HARDWARE[device], budget.processes_per_host, self.memory)
         self._sums, self._refusal = functools.cache(self._sums_for), functools.cache(self._refusal_of)
 
     def best(self, count: int) -> list[Estimate]:

@@ -29,7 +29,7 @@ from shardwright.cli.flags import (
     or_none,
     with_flags,
 )
-from shardwright.cli.layout_flags import LAYOUT, OPTIONS
+from shardwright.cli.layout_flags import DEVICE, LAYOUT, OPTIONS
 from shardwright.cli.terminal import console, emit, is_first_rank, memory_advice, progress_bar, say, show_log
 from shardwright.config import world_size
 from shardwright.jobs.finetune.settings import Settings
@@ -60,7 +60,7 @@ _RUN = Group(
     Flag("language", TEXT, "For rows that have none. Default: detected."),
     Flag("eval_data", FILE, "Held-out data to score while training. Repeatable.", repeatable=True),
     Flag("keep_best", SWITCH, "Leave the model with the best held-out score, not the last."),
-    Flag("device", NAME, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if there are any."),
+    DEVICE,
     Flag("processes", WHOLE, "Run on so many, under the layout that fits and should be fastest."),
     Flag("memory", TEXT, "With --processes: what each has, such as 80GB. Default: that of this machine's devices."),
     Flag("resume", ON, "Continue the run in --output, if there is one, with its own settings unless told others."),
@@ -146,7 +146,7 @@ def _train(job: Job) -> Outcome:
     quiet_transformers()
     display = _Display(job.unit)
     try:
-        with memory_advice("Add --microbatches N, --recompute 1 or --precision bf16, or use more GPUs; then --resume."):
+        with memory_advice("Add --microbatches N, --recompute 1 or --precision {half}, or more GPUs; then --resume."):
             return train(job, display.show)
     finally:
         if display.progress.live.is_started:

@@ -10,6 +10,7 @@ from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE, Flag, Group
 from shardwright.config import Layout, Options
 
 ModelName = Annotated[str, typer.Argument(help="A hub name or a folder.")]
+DEVICE = Flag("device", NAME, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if there are any.")
 MODEL_CLASS = Flag(
     "model_class", TEXT, "A class in transformers, such as BertForTokenClassification. Default: the saved one."
 )

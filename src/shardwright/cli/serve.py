@@ -59,4 +59,4 @@ def serve(*, address: Given, model: Given, limits: Given) -> None:
         name = live_model_name(model)
         with engine_memory_advice():
             engine = load_engine(model | {"model": name})
-        process.serve(engine, str(full_model_name(name)), listener, access, checked, say)
+            process.serve(engine, str(full_model_name(name)), listener, access, checked, say)

@@ -71,15 +71,18 @@ def progress_bar() -> Progress:
 
 @contextlib.contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
-    """Turn a GPU's running out of memory into one message that ends with `advice`."""
+    """Turn a GPU's running out of memory into one message that ends with `advice`, where {half} is its 16-bit type."""
     try:
         yield
     except RuntimeError as error:
         import torch
 
+        from shardwright.kernels.cuda import half_precision
+
         if not isinstance(error, torch.OutOfMemoryError):
             raise
-        raise JobError(f"The GPU ran out of memory. {advice}") from None
+        half = half_precision(torch.device("cuda")) if torch.cuda.is_available() else "bf16"
+        raise JobError(f"The GPU ran out of memory. {advice.format(half=half)}") from None
 
 
 class _Handler(logging.Handler):

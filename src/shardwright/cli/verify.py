@@ -5,10 +5,11 @@ from __future__ import annotations
 import typer
 
 from shardwright.cli.flags import COMMON, NUMBER, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
-from shardwright.cli.layout_flags import LAYOUT, MODEL_CLASS, OPTIONS, ModelName
+from shardwright.cli.layout_flags import DEVICE, LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit, is_first_rank, say
 from shardwright.config import Layout, Options, world_size
 from shardwright.errors import OptionError
+from shardwright.jobs.devices import use_device
 
 _SHOWN = 5
 
@@ -16,6 +17,7 @@ _CHECK = Group(
     COMMON,
     MODEL_CLASS,
     Flag("policy", TEXT, "A policy of your own, as FILE.py:NAME or MODULE:NAME. That code is run."),
+    DEVICE,
     Flag("shrink", ON, "Use a small random copy of the config, and download no weights."),
     Flag("tolerance", NUMBER, "The largest relative error. Default: 1e-4, or more for lossy options."),
     Flag("seed", WHOLE, "Seeds the batch and any random weights. Default: 0."),
@@ -27,6 +29,8 @@ def verify(model: ModelName, *, own: Given, layout: Given, options: Given) -> No
     """Run one training step beside the stock model, and compare the loss and every gradient."""
     if not own.get("tolerance", 0) >= 0:
         raise OptionError(f"--tolerance must be 0 or more, not {own['tolerance']}.")
+
+    use_device(own.pop("device", None))
 
     from shardwright.jobs.verify import Check, run_check
 

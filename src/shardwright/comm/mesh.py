@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwright.comm.axes import Axes, axes_of
 from shardwright.config import Layout, world_size
 from shardwright.errors import OptionError
+
+_EXIT_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,19 @@ class Group:
         if self.process_group is not None:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
+
+    def sum_counts(self, counts: Sequence[int], device: torch.device) -> list[int]:
+        """The sums of some numbers over the ranks. They go through `device` only if the group has no other way."""
+        if self.process_group is None:
+            return list(map(int, counts))
+        on_host = "cpu" in dist.get_backend_config(self.process_group)
+        return self.all_reduce(torch.tensor(counts, dtype=torch.int32, device="cpu" if on_host else device)).tolist()
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """`all_reduce` beside other work. Call the result before `tensor` is used."""
+        if self.process_group is None:
+            return lambda: None
+        return dist.all_reduce(tensor, group=self.process_group, async_op=True).wait
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's `tensor`, along a new first dimension."""
@@ -144,6 +160,11 @@ def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
+def local_process_count() -> int:
+    """Those of them that are on this host."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", process_count()))
+
+
 def process_rank() -> int:
     """This process's place among those."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
@@ -166,12 +187,12 @@ def join_processes(on_gpu: bool = False) -> torch.device:
         if device.index >= torch.cuda.device_count():
             raise OptionError(
                 f"Local rank {device.index} has no GPU: this host has {torch.cuda.device_count()}. Use fewer ranks "
-                "on each host, or set CUDA_VISIBLE_DEVICES to nothing to run on the CPU."
+                "on each host, or run on the CPU: by --device cpu, or with CUDA_VISIBLE_DEVICES set to nothing."
             )
         torch.cuda.set_device(device)
     if process_count() > 1 and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(_disconnect)
+        disconnect_at_exit()
     return device
 
 
@@ -183,6 +204,19 @@ def connect(layout: Layout, model_device: torch.device) -> Mesh:
     return Mesh(device, axes_of(layout), dist.get_rank() if spread else 0, spread)
 
 
-def _disconnect() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def disconnect_at_exit(seconds: float = _EXIT_SECONDS) -> None:
+    """NCCL would wait for ever for peers that are inside a collective, as they are when this rank has failed."""
+    exiting = threading.Event()
+
+    def disconnect() -> None:
+        exiting.wait()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def finish() -> None:
+        exiting.set()
+        thread.join(seconds)
+
+    thread = threading.Thread(target=disconnect, name="shardwright-exit", daemon=True)
+    thread.start()  # Now: some releases of Python start no thread during the exit.
+    atexit.register(finish)

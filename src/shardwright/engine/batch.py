@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from shardwright.engine.decoders import BeamSearchDecoder, GreedyDecoder, SamplingDecoder, TokenDecoder
-from shardwright.engine.filters import FILTERS, Filters, LogitFilter, RepetitionRules
+from shardwright.engine.filters import FILTERS, Filters, LogitFilter, RepetitionRules, TimestampRules
 from shardwright.engine.fused_filters import FusedFilters
 from shardwright.engine.runtime import Runtime
+from shardwright.engine.runtime.graphs import Graph, bucket_size
 from shardwright.engine.search import Result, Search, likeliest
 from shardwright.engine.state import SearchState
 from shardwright.engine.vocabulary import Vocabulary
@@ -21,6 +22,11 @@ from shardwright.kernels.native.backend import NativeKernels
 _CHECK_EVERY = {"cuda": 8, "cpu": 1}
 
 _Needs = tuple[type[TokenDecoder], frozenset[type[LogitFilter]]]
+# By whether the searches have beams. A filter leaves alone those that do not ask for it, as sampling does at 0.
+_GRAPHED: dict[bool, tuple[_Needs, ...]] = {
+    False: ((GreedyDecoder, frozenset([TimestampRules])), (SamplingDecoder, frozenset(FILTERS))),
+    True: ((BeamSearchDecoder, frozenset([TimestampRules])), (BeamSearchDecoder, frozenset(FILTERS))),
+}
 
 
 class Batch:
@@ -30,14 +36,29 @@ class Batch:
         searches: The one in each slot.
     """
 
-    def __init__(self, runtime: Runtime, vocabulary: Vocabulary, width: int) -> None:
+    def __init__(self, runtime: Runtime, vocabulary: Vocabulary, width: int, uses_beams: bool) -> None:
         self.searches: list[Search] = []
         self._runtime = runtime
         self._vocabulary = vocabulary
+        self._uses_beams = uses_beams
         self._slots = runtime.slots(width)
         self._state = self._new_state()
         self._choose: Callable[[Tensor], None] | None = None
-        self._recorded: dict[tuple[int, _Needs], Callable[[Tensor], None]] = {}
+        self._recorded: dict[int, dict[_Needs, Callable[[Tensor], None]]] = {}
+
+    def prepare(self, windows: int) -> None:
+        """Make room for so many windows, and capture every graph that they can need."""
+        self._slots.reserve(windows)
+        self._grow_state()
+        for size in sorted({bucket_size(count) for count in range(1, windows + 1)}, reverse=True):
+            self._graphs_for(size)  # The largest first, so that the others fit into its memory.
+
+    def _grow_state(self) -> None:
+        if len(self._state.step) < self._slots.capacity:
+            held, self._state, used = self._state, self._new_state(), len(self.searches)
+            self._state[:used].copy_(held[:used])
+            self._recorded.clear()
+            self._choose = None
 
     def admit(self, searches: Sequence[Search]) -> None:
         """Give each search a slot, and its first token."""
@@ -46,10 +67,7 @@ class Batch:
             for search, encoded in zip(new, self._runtime.encode(features), strict=True):
                 search.encoded = encoded
         slots = self._slots.add([search.encoded for search in searches if search.encoded is not None])
-        if len(self._state.step) < self._slots.capacity:
-            held, self._state = self._state, self._new_state()
-            self._state[: slots.start].copy_(held[: slots.start])
-            self._recorded.clear()
+        self._grow_state()
         self.searches += searches
         self._choose = None
         if not all(search.language for search in searches):
@@ -130,20 +148,29 @@ class Batch:
         return choose
 
     def _step_chooser(self) -> Callable[[Tensor], None]:
-        slots, needs, graphs = self._slots.stepped, _needs(self.searches), self._slots.graphs
-        if graphs is None:
-            return self._chooser(slots, needs)
-        if (slots.stop, needs) not in self._recorded:
-            choose = self._chooser(slots, needs)
-            replays: list[Callable[[], None]] = []
+        slots, (kind, filters) = self._slots.stepped, _needs(self.searches)
+        for (served, applied), graph in self._graphs_for(slots.stop).items():
+            if issubclass(served, kind) and filters <= applied:
+                return graph
+        return self._chooser(slots, (kind, filters))
 
-            def replay(logits: Tensor) -> None:  # A step of this size always leaves them at the same address.
-                if not replays:
-                    replays.append(graphs.capture(functools.partial(choose, logits), warm_up=False))
-                replays[0]()
+    def _graphs_for(self, size: int) -> dict[_Needs, Callable[[Tensor], None]]:
+        """Two choosers are captured with each step: one for the usual options, and one that serves any."""
+        if (graphs := self._slots.graphs) is None:
+            return {}
+        if size not in self._recorded:
+            self._recorded[size] = {}
+            if (logits := self._slots.capture(size)) is not None:
+                for needs in _GRAPHED[self._uses_beams]:
+                    choose = functools.partial(self._chooser(slice(0, size), needs), logits)
+                    if graph := graphs.capture(choose, warm_up=False):
+                        self._recorded[size][needs] = functools.partial(_replay, graph, choose)
+        return self._recorded[size]
 
-            self._recorded[slots.stop, needs] = replay
-        return self._recorded[slots.stop, needs]
+
+def _replay(graph: Graph[None], recorded: object, logits: Tensor) -> None:
+    """The logits are where they were at the capture. What was `recorded` owns tensors that the graph still uses."""
+    graph.replay()
 
 
 def _needs(searches: Sequence[Search]) -> _Needs:

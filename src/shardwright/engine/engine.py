@@ -218,7 +218,9 @@ class WhisperEngine:
         from_keywords(TranscribeOptions, options, list(StreamKeywords.__annotations__))
         # A pass adds a few tokens at the edge of the sound, which are often unlikely and are no reason to try again.
         rules = self._rules({**options, "timestamps": False, "logprob_threshold": None, "no_speech_threshold": None})
-        return Stream(self._scheduler, rules, self._assets.language(language))
+        stream = Stream(self._scheduler, rules, self._assets.language(language))
+        self._scheduler.prepare(rules, 1)
+        return stream
 
     def generate(
         self, input_features: Tensor, language: Languages = None, **options: Unpack[SearchKeywords]

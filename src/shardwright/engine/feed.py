@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,6 +62,18 @@ class Feed:
         if not self._cutters:
             self._read()
         return len(self._cutters)
+
+    def cut_for(self, rooms: Sequence[tuple[int, int | None]]) -> list[Cut]:
+        """Cut each channel up to as often as it has room for, from where it resumes."""
+        cuts = []
+        for channel, (room, resume_at) in enumerate(rooms):
+            for _ in range(room):
+                if (cut := self.cut(channel, resume_at)) is None:
+                    break
+                cuts.append(cut)
+                if cut.length is not None or cut.detects:
+                    break
+        return cuts
 
     def cut(self, channel: int, resume_at: int | None) -> Cut | None:
         """Cut once, or give None if that must wait for audio or for another channel."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from shardwright.engine.background import Background
 from shardwright.engine.channel import Channel
 from shardwright.engine.feed import Cut, Feed
 from shardwright.engine.scheduler import Client, Request, Scheduler
@@ -50,20 +52,18 @@ class Recording(Request[Cut | int]):
         self._spoken = Counter[str]()
         detects = language is None and not rules.multilingual
         self._feed = Feed(rules, source, detects, scheduler.wake) if scheduler.reads_audio else None
+        # On a CPU the model has all the cores, and one more thread would only slow it.
+        self._background = Background[Cut](scheduler.wake) if rules.runtime.device.type == "cuda" else None
 
-    def poll(self, wanted: int) -> list[Cut | int]:
+    def poll(self, wanted: int) -> Sequence[Cut | int]:
         assert self._feed is not None
         if not self._channels:
             return [count] if (count := self._feed.count_channels()) else []
-        cuts: list[Cut | int] = []
-        for number, channel in enumerate(self._channels):
-            for _ in range(channel.room(wanted)):
-                if (cut := self._feed.cut(number, channel.resume_at)) is None:
-                    break
-                cuts.append(cut)
-                if cut.length is not None or cut.detects:
-                    break
-        return cuts
+        rooms = [(channel.room(wanted), channel.resume_at) for channel in self._channels]
+        if not any(room for room, _ in rooms):
+            return []
+        work = functools.partial(self._feed.cut_for, rooms)
+        return self._background.poll(work) if self._background else work()
 
     def receive(self, news: Cut | int) -> None:
         if isinstance(news, int):

@@ -14,7 +14,7 @@ import torch
 
 from shardwright.engine.batch import Batch
 from shardwright.engine.runtime import Runtime
-from shardwright.engine.search import Search
+from shardwright.engine.search import Rules, Search
 from shardwright.engine.vocabulary import Vocabulary
 from shardwright.errors import JobError
 
@@ -92,6 +92,8 @@ class Scheduler:
         self._requests: dict[int, Request[Any]] = {}
         self._running: dict[Search, Request[Any]] = {}
         self._batches: dict[tuple[int, bool], Batch] = {}
+        self._reserved: dict[tuple[int, bool], int] = {}
+        self._unprepared: deque[tuple[tuple[int, bool], int]] = deque()
         self._numbers = itertools.count()
         self._turns = itertools.count()
         self._changed = threading.Event()
@@ -111,6 +113,16 @@ class Scheduler:
             if self.reads_audio:
                 self._cancelled.append(request)
                 self.wake()
+
+    def prepare(self, rules: Rules, windows: int) -> None:
+        """Capture now every CUDA graph that up to `windows` searches under `rules` need, and not in their midst."""
+        if self._runtime.graphed:
+            windows = min(windows, self.batch_size)
+            for kind in rules.batch_kinds:
+                if windows > self._reserved.get(kind, 0):
+                    self._unprepared.append((kind, windows))
+                    self.wake()
+                    self.wait(lambda: not self._unprepared)
 
     def wake(self) -> None:
         """Say that a request may have news."""
@@ -144,6 +156,7 @@ class Scheduler:
     def step(self) -> None:
         """Take the news, fill free slots, and decode a token for every running search. For one thread at a time."""
         try:
+            self._prepare()
             self._follow(self._runtime.ranks.broadcast_object(self._plan() if self.reads_audio else None))
             self._sweep()
             self._admit()
@@ -154,6 +167,23 @@ class Scheduler:
         except BaseException as error:  # Such as Ctrl-C, or a full GPU. No cache or request can be trusted after it.
             self._abandon(error)
             raise
+
+    def _prepare(self) -> None:
+        while self._unprepared:
+            kind, windows = self._unprepared[0]
+            try:
+                self._batch(kind).prepare(windows)
+                self._reserved[kind] = max(windows, self._reserved.get(kind, 0))
+            finally:
+                self._unprepared.popleft()
+
+    def _batch(self, kind: tuple[int, bool]) -> Batch:
+        """It becomes the last that was used."""
+        if (batch := self._batches.pop(kind, None)) is None:
+            batch = Batch(self._runtime, self._vocabulary, *kind)
+            batch.prepare(self._reserved.get(kind, 0))
+        self._batches[kind] = batch
+        return batch
 
     def _plan(self) -> _Plan:
         if not self._changed.is_set():
@@ -206,9 +236,7 @@ class Scheduler:
             self._running[search] = request
             chosen[search.width, search.uses_beams].append(search)
         for kind, searches in chosen.items():
-            batch = self._batches.pop(kind, None) or Batch(self._runtime, self._vocabulary, kind[0])
-            self._batches[kind] = batch
-            batch.admit(searches)
+            self._batch(kind).admit(searches)
             self.wake()
 
     def _conclude(self, batch: Batch, slot: int) -> None:
@@ -236,7 +264,8 @@ class Scheduler:
             for slot, search in reversed(list(enumerate(batch.searches))):
                 if self._running[search].done:
                     self._conclude(batch, slot)
-        for kind in [kind for kind, batch in self._batches.items() if not batch.searches][:-_IDLE_BATCHES]:
+        idle = [kind for kind, batch in self._batches.items() if not batch.searches and kind not in self._reserved]
+        for kind in idle[:-_IDLE_BATCHES]:
             del self._batches[kind]
         self.wake()
 

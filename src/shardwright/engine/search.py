@@ -20,6 +20,7 @@ from shardwright.engine.options import TranscribeOptions
 from shardwright.engine.runtime import Encoded, Runtime
 from shardwright.engine.state import START, TEXT, SearchState
 from shardwright.errors import ModelError, OptionError
+from shardwright.kernels.cuda import upload
 from shardwright.speech.features import HOP, log_mel
 
 _WINDOW_TOKENS = 224
@@ -96,6 +97,15 @@ class Rules:
         """For a search that is there for its language alone."""
         return self._with(replace(self.one_pass.options, max_new_tokens=1))
 
+    @property
+    def batch_kinds(self) -> set[tuple[int, bool]]:
+        """The widths of its searches, each with whether they have beams. Detecting a language takes one row."""
+        options = self.options
+        kinds = {
+            (options.best_of, False) if t else (options.beam_size, options.beam_size > 1) for t in options.temperatures
+        }
+        return kinds | {(1, False)}
+
     def _with(self, options: TranscribeOptions) -> Rules:
         other = copy.copy(self)
         other.options = options
@@ -109,7 +119,7 @@ class Rules:
 
     def features(self, samples: np.ndarray) -> Tensor:
         """The log-mel of a window's samples."""
-        waveform = torch.from_numpy(samples).to(self.runtime.encoder_device)
+        waveform = upload(torch.from_numpy(samples), self.runtime.encoder_device)
         return log_mel(waveform, self.runtime.shape.mel_bins, 2 * self.runtime.shape.audio_positions)
 
     def length_cost(self, length: int) -> float:

@@ -153,7 +153,7 @@ class EagerKernels(Kernels):
             if origins is None:
                 seen = cache[rows, :, :, :filled]
             else:
-                seen = cache[origins[rows, :filled], :, :, torch.arange(filled)].permute(0, 2, 3, 1, 4)
+                seen = cache[origins.view(-1, slots)[rows, :filled], :, :, torch.arange(filled)].permute(0, 2, 3, 1, 4)
             visible = None if count == 1 else torch.arange(filled) <= torch.arange(start, start + count)[:, None]
             parts.append(F.scaled_dot_product_attention(packed[rows, 0], seen[:, 0], seen[:, 1], visible))
             first += run

@@ -104,18 +104,30 @@ class Kernels:
             qkv: `[rows, n, 3 * width]`.
             cache: `[rows, 2, heads, slots, head_width]`, finite. Its first dimension may be strided.
             starts: int64. Slots past the end are clamped to the last.
-            origins: int64 `[rows, slots]`: the cache row that holds each slot of each row's history. Beams are
-                reordered by changing this, never the cache. None: every row holds its own.
+            origins: int64 `[windows, beams, slots]`: the cache row, of the same window, that holds each slot of each
+                row's history. Beams are reordered by changing this, never the cache. None: every row holds its own.
         """
         _, _, heads, slots, _ = cache.shape
         packed = split_heads(qkv, 3, heads)
         at = token_slots(starts, qkv.shape[1], slots)
         new = packed[:, 1:]
         cache.scatter_(3, at[:, None, None, :, None].expand_as(new), new)
-        if origins is not None:
-            cache = cache.gather(0, origins[:, None, None, :, None].expand_as(cache))
         visible = torch.arange(slots, device=qkv.device) <= at[:, None, :, None]
-        return merge_heads(F.scaled_dot_product_attention(packed[:, 0], cache[:, 0], cache[:, 1], visible))
+        if origins is None:
+            return merge_heads(F.scaled_dot_product_attention(packed[:, 0], cache[:, 0], cache[:, 1], visible))
+        # A window's beams all attend to all its rows, and each is shown its own history alone. So nothing is gathered.
+        beams = origins.shape[-2]
+        holds = (origins % beams).view(-1, 1, 1, slots) == torch.arange(beams, device=qkv.device)[:, None]
+        visible = (holds & visible.transpose(1, 2)).view(-1, 1, beams * qkv.shape[1], beams * slots)
+        q, k, v = (x.unflatten(0, (-1, beams)).transpose(1, 2).flatten(2, 3) for x in (packed[:, 0], *cache.unbind(1)))
+        return merge_heads(F.scaled_dot_product_attention(q, k, v, visible)).reshape(*qkv.shape[:2], -1)
+
+    def new_self_cache(self, size: tuple[int, ...], device: torch.device) -> Tensor:
+        """`[layers, windows, beams, 2, heads, slots, head_width]`, in the order of memory that suits this backend."""
+        if not self.reads_unfilled_slots:
+            return torch.empty(size, dtype=self.dtype, device=device)
+        order = (0, 3, 4, 1, 2, 5, 6)  # A head's beams are neighbours, and so are one run of keys.
+        return torch.zeros([size[dim] for dim in order], dtype=self.dtype, device=device).permute(order)
 
     def new_cross_cache(self, windows: int, heads: int, positions: int, width: int, device: torch.device) -> Tensor:
         """One layer's cross cache, for heads of `width`. Only its first dimension, windows, is fixed."""

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.errors import DataError, PolicyError
+from shardwright.kernels.cuda import upload
 from shardwright.layers.balance import setting
 from shardwright.layers.calls import Forward
 from shardwright.layers.vocabulary import VocabularyHead
@@ -79,8 +80,10 @@ class Criterion:
                     "must give that term the kind 'classes', not 'tokens'."
                 )
             else:
-                kept = (self._flat(term, target, held[0].hidden) != IGNORED).nonzero()[:, 0]
-                sums[term] = head.cross_entropy(held[0].hidden.flatten(0, -2)[kept], target.flatten()[kept])
+                hidden, flat = held[0].hidden, self._flat(term, target, held[0].hidden)
+                kept = (flat != IGNORED).nonzero()[:, 0]
+                rows, labels = upload(torch.stack([kept, flat[kept]]), hidden.device)
+                sums[term] = head.cross_entropy(hidden.flatten(0, -2).index_select(0, rows), labels)
                 outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != term.logits})
         return outputs, sums
 
@@ -153,7 +156,7 @@ class Criterion:
             length = next(batch[name] for name in names if batch.get(name) is not None).shape[1]
             return labels.clamp(min=0).masked_fill(labels >= length, IGNORED)
         if term.kind == "own" and term.per == "attended label" and batch.get("attention_mask") is not None:
-            labels = labels.masked_fill(batch["attention_mask"] == 0, IGNORED)
+            labels = labels.masked_fill(batch["attention_mask"].to(labels.device) == 0, IGNORED)
         if self.loss.loss_kwargs and batch.get("shift_labels") is not None:
             labels = batch["shift_labels"]
         elif term.shift:
@@ -174,9 +177,10 @@ class Criterion:
         logits, problem = logits.float(), self._problem(term)
         if problem == "single_label_classification":
             _check_range(term, target, logits.shape[-1])
-            return F.cross_entropy(logits.flatten(0, -2), self._flat(term, target, logits), reduction="sum")
+            labels = upload(self._flat(term, target, logits), logits.device)
+            return F.cross_entropy(logits.flatten(0, -2), labels, reduction="sum")
         loss = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
-        return loss(logits, target.float().reshape(logits.shape), reduction="sum")
+        return loss(logits, upload(target, logits.device).float().reshape(logits.shape), reduction="sum")
 
 
 def has_own_loss(model: Any) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwright.comm import random
+from shardwright.kernels.cuda import varying_attention
 from shardwright.layers.calls import (
     Forward,
     argument,
@@ -19,6 +21,7 @@ from shardwright.layers.calls import (
     without_cache,
 )
 from shardwright.layers.state import RunState
+from shardwright.trees import tensors_in
 
 
 def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -34,6 +37,16 @@ def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: Any
 
     # The hidden states also go by position, where `checkpoint` looks for the devices whose random state it keeps.
     return checkpoint(run, hidden_input(args, kwargs), use_reentrant=False)
+
+
+def plan_one_shape(first: list[Hashable], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Around a layer: its attention may build a plan for the `first` shapes that it trains on, and for no others."""
+    tensors = tensors_in((args, kwargs))
+    shapes = tuple(tensor.shape for tensor in tensors)
+    if not first and torch.is_grad_enabled():
+        first.append(shapes)
+    with contextlib.nullcontext() if shapes in first else varying_attention(tensors[0].device):
+        return forward(*args, **kwargs)
 
 
 def drop_layer(state: RunState, index: int, stand_in: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections import Counter
 from typing import Any
+
+import torch
 
 from shardwright.comm.axes import axes_of, uses_fsdp
 from shardwright.config import Layout, microbatch_count
@@ -18,6 +21,18 @@ FLOAT = 4
 def sums_once_a_step(layout: Layout) -> bool:
     """Whether FSDP keeps whole gradients through a step. A pipeline has too many microbatches to sum after each."""
     return layout.pp > 1
+
+
+def has_room_for(gradients: float, memory: int) -> bool:
+    """Whether FSDP keeps so many bytes of whole gradients through a step's microbatches, to sum them only once."""
+    return gradients <= memory / 10
+
+
+def device_memory(device: torch.device, processes: int) -> int:
+    """The bytes of a GPU, or the share of a host's that each of its `processes` has."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // processes
 
 
 def parameter_counts(model: Any, design: Design) -> list[list[int]]:

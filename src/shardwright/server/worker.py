@@ -42,6 +42,7 @@ class Worker:
         self._scheduler = engine._scheduler
         self._limits = limits
         self._stopping = False
+        self._scheduler.prepare(engine._rules({}), self._scheduler.batch_size)
 
     def run(self) -> None:
         """Take steps until `stop`."""

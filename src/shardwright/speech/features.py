@@ -43,7 +43,8 @@ def log_mel(waveforms: Tensor, mel_bins: int, frames: int = 3000) -> Tensor:
         )
     window, filters = _analysis(mel_bins, waveforms.device)
     # Frames that see only padding all have the floor's value, so they are not transformed.
-    heard = min(frames, (samples + _FFT) // HOP + 1)
+    # On a GPU they are, as cuFFT would build a plan for each new length.
+    heard = frames if waveforms.is_cuda else min(frames, (samples + _FFT) // HOP + 1)
     flat = waveforms.reshape(math.prod(batch), samples).float()
     padded = torch.nn.functional.pad(flat, (0, heard * HOP - samples))
     spectrum = torch.stft(padded, _FFT, HOP, window=window, return_complex=True)[..., :heard]

@@ -47,7 +47,7 @@ class Backward:
             self._gradients.finish(factor / self._loss_scale)
             size = self._gradients.norm() + self._caller.finish(factor / self.weight, callers_loss)
             had_earlier = self._gradients.on_any_rank(self._earlier)
-            finite, nothing, had_earlier = torch.stack([(size + loss).isfinite(), size == 0, had_earlier]).tolist()
+            finite, nothing = torch.stack([(size + loss).isfinite(), size == 0]).tolist()  # The one wait for a GPU.
             if nothing and self._gradients.are_all_missing():
                 raise ModelError(
                     "The loss depends on no parameter that trains, so there is no gradient. With reentrant gradient "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardwright.errors import DataError
+from shardwright.kernels.cuda import upload
 from shardwright.rewrite.placement import even_ranges
 from shardwright.trees import map_tensors, tensors_in
 
@@ -19,11 +20,16 @@ _SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_feature
 _NOT_BY_ROW = re.compile("pixel|image|video|audio|feature|input_values|grid|aspect_ratio|^cu_seq")
 
 
-def on_device(batch: Mapping[str, Any], device: torch.device) -> Batch:
-    """The batch on `device`, with its floats in fp32."""
+def in_fp32(batch: Mapping[str, Any]) -> Batch:
+    """The batch with its floats in fp32."""
     if not isinstance(batch, Mapping):
         raise DataError(f"A batch must be a dict of the model's keyword arguments, not a {type(batch).__name__}.")
-    return map_tensors(lambda t: t.to(device, torch.float32 if t.is_floating_point() else t.dtype), dict(batch))
+    return map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, dict(batch))
+
+
+def on_device(batch: Mapping[str, Any], device: torch.device) -> Batch:
+    """The same, on `device`."""
+    return map_tensors(lambda tensor: upload(tensor, device), in_fp32(batch))
 
 
 def require_tensors(batch: Batch) -> None:

@@ -26,7 +26,7 @@ from shardwright.training.gradients import Gradients
 from shardwright.training.microbatches import own_digest, require_one_batch
 from shardwright.training.objective import LossFunction, Objective
 from shardwright.training.scaling import LossScale
-from shardwright.training.sharding import Sharding
+from shardwright.training.sharding import Sharding, always_used
 from shardwright.training.transforms import Rewritten
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,7 +39,7 @@ class Executor:
         self.rewritten, self.mesh, design = rewritten, rewritten.state.mesh, rewritten.design
         self.sharding = Sharding(rewritten, allocate)
         self.shards = Shards(rewritten.model, design.placements, design.layout, self.mesh)
-        self.gradients = Gradients(self.shards)
+        self.gradients = Gradients(self.shards, always_used(rewritten))
         self._empty = next((name for name, p in rewritten.model.named_parameters() if p.is_meta), None)
         self.accumulation = Accumulation(self.mesh.world)
         self.scale = LossScale() if design.options.precision == "fp16" else None
@@ -85,7 +85,11 @@ class Executor:
             for index in range(len(work.shapes)):
                 loss = self.around(index, 0, partial(_differentiable, work.loss, index))
                 objective.settle(weight)
-                loss.backward()
+                last = index == len(work.shapes) - 1
+                if len(work.shapes) > 1:
+                    self.sharding.before_backward(last)
+                with self.gradients.overlapping() if last else contextlib.nullcontext():
+                    loss.backward()
 
     @torch.no_grad()
     def _forward(self, work: Work) -> None:

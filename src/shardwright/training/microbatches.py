@@ -39,7 +39,8 @@ class Microbatches:
     """This rank's microbatches, and what is known of the global batch.
 
     Attributes:
-        parts: As many on every rank. Those after the first `real` repeat a row, to keep the ranks in step.
+        parts: As many on every rank, and not yet on its device. Those after the first `real` repeat a row, to keep
+            the ranks in step.
         rows: The global batch's rows, `counts` what each term of its loss divides by, and `labels` its labels.
         items: What the caller wants the loss divided by in place of that, if anything.
     """
@@ -87,7 +88,7 @@ def agree(rewritten: Rewritten, batch: Any, own_loss: bool) -> Microbatches:
         lent = mesh.dp.broadcast_object(
             batches.fresh(batches.on_device(filler, torch.device("cpu"))), rows.index(max(rows))
         )
-        filler = filler or batches.on_device(lent, mesh.device)
+        filler = filler or lent
     counts = Counter[Term]()
     for share in shares:
         counts.update(share.counts)
@@ -114,7 +115,7 @@ def require_one_batch(mesh: Mesh, digests: Sequence[int]) -> None:
 def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Batch], _Share]:
     mesh, layout, model = rewritten.state.mesh, rewritten.design.layout, rewritten.model
     listed = isinstance(batch, list | tuple)
-    given = [batches.on_device(each, mesh.device) for each in (batch if listed else [batch])]
+    given = [_with_labels_on_host(batches.in_fp32(each), rewritten) for each in (batch if listed else [batch])]
     digest, items = own_digest(mesh, batch if listed else [batch]), set(map(_pop_items, given))
     for each in given:
         batches.require_tensors(each)
@@ -136,6 +137,13 @@ def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Bat
         counts.update(_count(rewritten, each, may_cut and microbatch_count(layout) > 1))
     labels = [each["labels"] for each in given if items != {None} and torch.is_tensor(each.get("labels"))]
     return given, _Share(rows, may_cut, counts, sum(int((each != IGNORED).sum()) for each in labels), items, digest)
+
+
+def _with_labels_on_host(batch: Batch, rewritten: Rewritten) -> Batch:
+    """They are checked, counted and picked there, so that no microbatch waits for a GPU."""
+    terms = rewritten.criterion.loss.terms if rewritten.criterion else ()
+    names = {"shift_labels", *(term.labels for term in terms)}
+    return batch | {name: batch[name].cpu() for name in names if torch.is_tensor(batch.get(name))}
 
 
 def _pop_items(batch: Batch) -> float | None:

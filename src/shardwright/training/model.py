@@ -18,6 +18,7 @@ from shardwright.checkpoint import resume, saving
 from shardwright.checkpoint.loading import Pretrained
 from shardwright.config import Layout, Options
 from shardwright.errors import ModelError, OptionError
+from shardwright.kernels.cuda import advise_on_precision
 from shardwright.layers.calls import Forward
 from shardwright.layers.state import RunState
 from shardwright.policy import Policy
@@ -174,6 +175,8 @@ class ParallelModel:
                 sums over that of all the counts. It sees this rank's whole batch, unless
                 the layout sets `microbatches`.
         """
+        if self._executor.mesh.rank == 0:
+            advise_on_precision(self.device, self._executor.rewritten.design.options.precision)
         loss, kept = self._executor.train(batch, loss_fn)
         self._skipped = not kept
         return _without_backward(loss)
@@ -187,9 +190,7 @@ class ParallelModel:
         if not max_norm >= 0:
             raise OptionError(f"max_norm must be 0 or more, not {max_norm!r}. With math.inf, nothing is clipped.")
         self._executor.accumulation.end_step()
-        norm = self._executor.gradients.norm()
-        self._executor.gradients.scale(min(max_norm / (float(norm) + 1e-6), 1.0))
-        return norm
+        return self._executor.gradients.clip(max_norm)
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         """The model's whole outputs for this rank's inputs, without gradients."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import DataError, OptionError
+from shardwright.kernels.cuda import upload
 from shardwright.layers.balance import RouterBalance
 from shardwright.layers.calls import no_cache
 from shardwright.layers.context import own_labels
@@ -84,13 +85,18 @@ class Objective:
 
     def loss(self, index: int) -> Tensor:
         """Run the model on a microbatch. Returns its part of the loss, which `finish` may have to rescale."""
-        microbatch, self._state.filler = self._step.parts[index], index >= self._step.real
+        given = self._step.parts[index]
+        microbatch = batches.on_device(given, self._mesh.device)
+        self._state.filler = index >= self._step.real
         with (
             self._merger.merging(self._merges[index]) if self._merger else contextlib.nullcontext(),
             self._balance.microbatch(microbatch) if self._balance else contextlib.nullcontext(),
         ):
             inputs = batches.fresh(microbatch) | self._settings
-            loss, count = self._callers_loss(inputs, microbatch) if self._loss_fn else (self._models_loss(inputs), 0.0)
+            if self._loss_fn:
+                loss, count = self._callers_loss(inputs, microbatch)
+            else:
+                loss, count = self._models_loss(inputs, given), 0.0
         if self._state.filler:
             return loss * 0
         if self._mesh.tp.rank == 0:
@@ -98,10 +104,10 @@ class Objective:
             self._totals[1] += count
         return loss
 
-    def _models_loss(self, inputs: batches.Batch) -> Tensor:
+    def _models_loss(self, inputs: batches.Batch, given: batches.Batch) -> Tensor:
         assert self._criterion is not None
         # All cp ranks have every position's final state. They share out the labels of tokens, and split any other term.
-        cp, targets = self._mesh.cp, self._criterion.targets(inputs)
+        cp, targets = self._mesh.cp, self._criterion.targets(given)
         copies = {term: 1 if term.kind == "tokens" else cp.size for term in targets}
         targets = {term: own_labels(each, cp) if term.kind == "tokens" else each for term, each in targets.items()}
         _, sums = self._criterion.run(self._model, inputs, targets)
@@ -117,7 +123,7 @@ class Objective:
             )
         return self.items or 1
 
-    def _callers_loss(self, inputs: batches.Batch, microbatch: batches.Batch) -> tuple[Tensor, float]:
+    def _callers_loss(self, inputs: batches.Batch, microbatch: batches.Batch) -> tuple[Tensor, Tensor]:
         assert self._loss_fn is not None
         result = self.caller.call(self._loss_fn, self._model(**inputs), microbatch)
         if not (
@@ -125,8 +131,8 @@ class Objective:
         ):
             raise DataError("loss_fn must return a pair: the summed loss as a tensor of one number, and its count.")
         # The count is not known before the last microbatch, so the rows stand in for it until then.
-        count, copies = float(result[1]), self._mesh.cp.size
-        total = (result[0] if count > 0 else result[0].nan_to_num() * 0).reshape(())
+        count = upload(torch.as_tensor(result[1], dtype=torch.float64).detach().reshape(()), self._mesh.device)
+        total, copies = torch.where(count > 0, result[0].reshape(()), 0), self._mesh.cp.size
         return total / (self._step.rows * copies), count / copies
 
     def finish(self) -> tuple[Tensor, float]:
@@ -134,6 +140,7 @@ class Objective:
         total, count = self._mesh.world.all_reduce(self._totals)
         factor = 1.0
         if self._loss_fn is not None:
-            self.counts = (float(count), float(count))
-            factor = self._step.rows / (self.items or float(count) or self._step.rows)
+            counted = float(count)
+            self.counts = (counted, counted)
+            factor = self._step.rows / (self.items or counted or self._step.rows)
         return (total * factor + (0 if self._router_loss is None else self._router_loss)).float(), factor

@@ -86,7 +86,8 @@ class OpenStep:
         loss = loss / mesh.cp.size  # Each has all of it, and a term of its gradient.
         # Each stage has computed the loss. One of them counts, and the others must still pass its gradient back.
         assert self._state.chain is not None
-        (loss * (self._backward.weight if mesh.pp.rank == last else 0.0) + self._state.chain).backward()
+        with self._executor.gradients.overlapping() if mesh.pp.size == 1 else contextlib.nullcontext():
+            (loss * (self._backward.weight if mesh.pp.rank == last else 0.0) + self._state.chain).backward()
         self._passes.close()
         total = mesh.pp.broadcast(mesh["loss"].all_reduce(loss.detach().float().clone()), last)
         return total, self._backward.finish(total, 1.0, callers_loss=True)

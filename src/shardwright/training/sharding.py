@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from shardwright.comm.axes import uses_fsdp
+from shardwright.comm.mesh import local_process_count
 from shardwright.families.registry import is_shipped
 from shardwright.layers.holder import Holder
 from shardwright.rewrite.anatomy import ancestors
 from shardwright.rewrite.editor import set_by_path
-from shardwright.rewrite.memory import sums_once_a_step
+from shardwright.rewrite.memory import FLOAT, device_memory, has_room_for, sums_once_a_step
 from shardwright.rewrite.placement import Placement
 from shardwright.rewrite.units import Unit, root_unit
 from shardwright.training.optimizers import guard, retire
@@ -80,7 +82,7 @@ class Sharding:
                 rewritten.editor.set(module, name, False)
         design, holders = rewritten.design, rewritten.holders
         axes = sorted({("shard", "replicas"), *((p.shard.axis, p.replicas) for p in design.placements if p.shard)})
-        meshes, sure = {pair[0]: self._mesh.fsdp_mesh(*pair) for pair in axes}, _always_used(rewritten)
+        meshes, sure = {pair[0]: self._mesh.fsdp_mesh(*pair) for pair in axes}, always_used(rewritten)
 
         def shard(holder: Holder, unit: Unit) -> None:
             cuts = {self._model.get_parameter(p.name): p.shard for p in unit.placements if p.shard}
@@ -105,6 +107,8 @@ class Sharding:
         root = Holder(*holders, self._model)
         shard(root, root_unit(design, self._mesh.pp.rank, holders.values()))
         self._holders = [root, *holders]
+        self._gradient_bytes = {p.name: FLOAT * math.prod(p.local_shape(0)) for p in design.placements}
+        self._memory = min(self._mesh.world.all_gather_object(device_memory(self._mesh.device, local_process_count())))
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Call `function`, which runs the model. Data-parallel ranks must make the same calls."""
@@ -144,17 +148,30 @@ class Sharding:
                 self.run(lambda: torch.zeros((), device=self._mesh.device, requires_grad=True).clone()).backward()
             if backward and self._watched:
                 self._drop_unused()
+        except BaseException:
+            for holder in self._holders if backward else ():
+                _drop_held_gradients(holder)
+            raise
         finally:
             for holder in self._holders:
                 holder.gathered = False
                 holder.used.clear()
                 holder.reshard()
 
+    def before_backward(self, last: bool) -> None:
+        """Without a pipeline: if whole gradients take little room, only the `last` microbatch's pass sums them."""
+        if self._holders:
+            trained = sum(size for name, size in self._gradient_bytes.items() if self._trains(name))
+            self._hold_back(not last and has_room_for(trained, self._memory))
+
+    def _trains(self, name: str) -> bool:
+        return self._model.get_parameter(name).requires_grad
+
     def _drop_unused(self) -> None:
         """A parameter that no rank's rows used has no gradient, as in the stock model, rather than zeros."""
         used = set().union(*(holder.used for holder in self._holders))
-        flags = torch.tensor([name in used for name in self._watched], device=self._mesh.device).int()
-        for name, count in zip(self._watched, self._mesh["loss"].all_reduce(flags).tolist(), strict=True):
+        counts = self._mesh["loss"].sum_counts([name in used for name in self._watched], self._mesh.device)
+        for name, count in zip(self._watched, counts, strict=True):
             if not count:
                 self._model.get_parameter(name).grad = None
 
@@ -165,7 +182,17 @@ class Sharding:
             holder.set_reshard_after_backward(not keep, recurse=False)
 
 
-def _always_used(rewritten: Rewritten) -> Callable[[Placement], bool]:
+def _drop_held_gradients(holder: Holder) -> None:
+    """Those that a failed step had not summed yet would join the next step's. FSDP has no public way to drop them."""
+    state = fully_shard.state(holder)  # type: ignore[attr-defined]
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for parameter in (parameter for group in groups if group for parameter in group.fsdp_params):
+        parameter.unsharded_accumulated_grad = None
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
+
+
+def always_used(rewritten: Rewritten) -> Callable[[Placement], bool]:
     """A test for the parameters that all rows use or none, so that ranks have the same gradients anyway."""
     anatomy = rewritten.design.anatomy
     if is_shipped(rewritten.policy):

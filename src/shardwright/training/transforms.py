@@ -182,6 +182,13 @@ def apply_compile(r: Rewritten) -> None:
         fusion.compile_layers(r.model, r.design.anatomy, r.editor)
 
 
+def apply_attention_plans(r: Rewritten) -> None:
+    """On a GPU, only a shape that is likely to repeat goes to cuDNN. Compiled layers choose when they are compiled."""
+    if r.state.mesh.device.type == "cuda" and not r.design.options.compile:
+        for index in range(len(r.design.anatomy.layers)):
+            r.editor.wrap(r.layer(index), wrappers.plan_one_shape, [])
+
+
 def apply_tp_seeds(r: Rewritten) -> None:
     """Each layer seeds its own dropout, so that ranks agree on it where they replicate a tensor."""
     for stack, region in r.regions.items():
@@ -282,6 +289,7 @@ _STEPS = (
     apply_fusion,
     apply_frozen_dtype,
     apply_compile,
+    apply_attention_plans,
     apply_tp_seeds,
     apply_activation_checkpointing,
     apply_key_weights,

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwright.engine.runtime import RuntimeOptions, placement
@@ -29,48 +28,8 @@ from tests.engine.runtime.models import (
     started,
     turnover_error,
 )
+from tests.engine.runtime.recording import RecordedGraphs, Recorder
 from tests.engine.toy import toy_engine, toy_model
-
-
-class Recorder(TorchDispatchMode):
-    """Notes each operator with its tensors, and what those that it changed held before."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.before = [], []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator is not torch.ops.aten._local_scalar_dense.default, "a graph cannot wait for the host"
-        kwargs = kwargs or {}
-        if operator._schema.is_mutable:
-            self.before += [(x, x.clone()) for x in tree_leaves(kwargs.get("out", args[0]))]
-        self.calls.append((operator, args, kwargs, operator(*args, **kwargs)))
-        return self.calls[-1][3]
-
-
-class RecordedGraphs:
-    """Behaves as `CudaGraphs` does: recording changes nothing, and a replay runs no Python and moves no tensor."""
-
-    def __init__(self, device):
-        self.count = 0
-
-    def capture(self, function, warm_up):
-        self.count += 1
-        if warm_up:
-            function()
-        with Recorder() as recorder:
-            result = function()
-        for tensor, value in reversed(recorder.before):
-            tensor.copy_(value)
-
-        def replay():
-            for operator, args, kwargs, outputs in recorder.calls:
-                for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
-                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
-            return result
-
-        return replay
 
 
 class CudaIndexing(TorchFunctionMode):
@@ -110,7 +69,7 @@ def record(monkeypatch):
 
     def graphed(runtime):
         assert type(runtime.decoder.kernels) is Kernels
-        runtime._graphed = True
+        runtime.graphed = True
         return runtime
 
     return graphed
@@ -136,14 +95,14 @@ def test_the_idle_slots_of_a_bucket_choose_real_tokens_when_every_logit_is_negat
     assert same_results(*(decode(engine, random_features(model)) for engine in (recorded, plain)))
 
 
-def test_a_buckets_step_and_its_chooser_are_recorded_once(record):
+def test_a_buckets_step_and_its_two_choosers_are_recorded_once(record):
     engine, features = toy_engine(compile=False), random_features(toy_model())
     record(engine._runtime)
     expected = decode(engine, features, beam_size=2)
     decode(engine, features, beam_size=2)  # The buffers no longer grow.
     (batch,) = engine._scheduler._batches.values()
     assert same_results(decode(engine, features, beam_size=2), expected)
-    assert batch._slots.graphs.count == 2 * len([1, 2, 4])
+    assert batch._slots.graphs.count == 3 * len([1, 2, 4])
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -12,6 +12,7 @@ import torch
 
 from shardwright.engine.runtime.options import DTYPES, RuntimeOptions
 from shardwright.errors import OptionError
+from shardwright.kernels.cuda import warn_of_slow_bf16
 from shardwright.kernels.eager import EagerKernels
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.native.backend import NativeKernels
@@ -50,14 +51,7 @@ def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:
     """The fastest kernels that `options` allow on `device`."""
     dtype = DTYPES[str(options.dtype)]
     if device.type == "cuda":
-        # Triton's kernels have not been proved on a GPU, so they run only when asked for.
-        if options.compile and importlib.util.find_spec("triton"):
-            from shardwright.kernels.gpu.backend import TritonKernels
-
-            return TritonKernels(dtype)
-        if options.compile:
-            _say_why_slower("Triton is not installed")
-        return Kernels(dtype)
+        return _gpu_kernels(options, dtype, device)
     if options.compile is not False and dtype != torch.float16:
         try:
             int8_attention = (options.quantize, options.quantize_scope) == ("int8", "all")
@@ -65,6 +59,24 @@ def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:
         except Unavailable as reason:
             _say_why_slower(str(reason))
     return EagerKernels(dtype)
+
+
+def _gpu_kernels(options: RuntimeOptions, dtype: torch.dtype, device: torch.device) -> Kernels:
+    """Triton's kernels have not been proved on a GPU, so they run only when asked for."""
+    if dtype == torch.bfloat16:
+        warn_of_slow_bf16(device, "dtype")
+    if not options.compile:
+        if options.quantize:
+            _say_why_slower("on a GPU, torch's operators unpack the quantised weights again for each token")
+    elif not importlib.util.find_spec("triton"):
+        _say_why_slower("Triton is not installed")
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        _say_why_slower("Triton uses tensor cores only on GPUs from Ampere on")
+    else:
+        from shardwright.kernels.gpu.backend import TritonKernels
+
+        return TritonKernels(dtype)
+    return Kernels(dtype)
 
 
 @functools.cache  # Once in a process, however many models it loads.

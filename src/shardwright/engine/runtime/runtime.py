@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,15 @@ from shardwright.engine.runtime.ranks import Ranks
 from shardwright.engine.runtime.shape import Part, parts
 from shardwright.engine.runtime.slots import Slots
 from shardwright.errors import DataError
+from shardwright.kernels.cuda import upload, varying_attention
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.weight import Weight
 from shardwright.padding import Groups, sound_positions
 
 logger = logging.getLogger(__name__)
+
+# On a CPU one window already fills the cores, and its activations stay in cache. On a GPU each size needs a plan.
+_ENCODER_BATCHES = {"cpu": (1,), "cuda": (8, 2, 1)}
 
 
 class Runtime:
@@ -39,6 +45,7 @@ class Runtime:
         files: Where the model's configs and tokenizer are. None for a live model.
         batch_size: The number of windows that an export was made for, else None.
         grouping: How the padding is merged, if it is.
+        graphed: Whether steps are replayed as CUDA graphs.
     """
 
     def __init__(self, source: Source) -> None:
@@ -63,9 +70,9 @@ class Runtime:
         self.decoder = Decoder(shape, held["decoder"], kernels[self.device], self.ranks, options.vocabulary_slice)
         merging = options.quantize is not None if options.merge_padding is None else options.merge_padding
         self.grouping = grouping_for(shape) if merging else None
-        self._graphed = options.cuda_graphs and self.device.type == "cuda"
-        if self._graphed and self.ranks.size > 1:
-            self._graphed = False
+        self.graphed = options.cuda_graphs and self.device.type == "cuda"
+        if self.graphed and self.ranks.size > 1:
+            self.graphed = False
             logger.info("CUDA graphs are off under tensor parallelism.")
 
     def _place(self, part: Part, weight: Weight, kernels: Kernels, device: torch.device) -> Any:
@@ -89,19 +96,25 @@ class Runtime:
     def encode(self, features: Tensor) -> list[Encoded]:
         """Run the encoder on log-mel windows `[windows, mel_bins, frames]`, which may be on any device."""
         self.check_features(features)
-        features = features.to(self.encoder_device, non_blocking=self.encoder_device.type == "cuda")
+        features = upload(features, self.encoder_device)
         layouts: list[Groups | None] = [None] * len(features)
         if self.grouping is not None:
             layouts = [self.grouping.groups(sound, self.shape.audio_positions) for sound in sound_positions(features)]
-        # On a CPU one window already fills the cores, and its activations stay in cache.
-        most = 1 if self.encoder_device.type == "cpu" else self.batch_size or len(features)
         encoded: list[Encoded] = []
         for groups, alike in itertools.groupby(layouts):
             sizes = None if groups is None else groups.sizes(self.device)
-            for batch in features[len(encoded) : len(encoded) + len(list(alike))].split(most):
-                states = self.encoder(batch, groups).to(self.device, self.decoder.kernels.activations)
-                encoded += [Encoded(window, sizes) for window in states]
+            with contextlib.nullcontext() if groups is None else varying_attention(self.encoder_device):
+                for count in self._encoder_batches(len(list(alike))):
+                    batch = features[len(encoded) : len(encoded) + count]
+                    states = self.encoder(batch, groups).to(self.device, self.decoder.kernels.activations)
+                    encoded += [Encoded(window, sizes) for window in states]
         return encoded
+
+    def _encoder_batches(self, windows: int) -> Iterator[int]:
+        for size in _ENCODER_BATCHES[self.encoder_device.type]:
+            if size <= (self.batch_size or size):
+                yield from [size] * (windows // size)
+                windows %= size
 
     def check_features(self, features: Tensor) -> None:
         """Refuse what `encode` cannot take."""
@@ -113,4 +126,4 @@ class Runtime:
 
     def slots(self, beams: int = 1) -> Slots:
         """New, empty KV caches for windows with `beams` rows of text each."""
-        return Slots(self.decoder, self.device, beams, self.grouping is not None, self._graphed)
+        return Slots(self.decoder, self.device, beams, self.grouping is not None, self.graphed)

@@ -14,6 +14,7 @@ from shardwright.engine.runtime.network import Caches, Decoder
 from shardwright.engine.runtime.padding import Encoded
 from shardwright.engine.runtime.table import Table
 from shardwright.errors import DataError
+from shardwright.kernels.cuda import upload, varying_attention
 from shardwright.kernels.inference import MergedKeys
 
 _RECORDED_STEPS = 32  # Each holds its own activations and logits.
@@ -43,9 +44,7 @@ class _Buffers:
             for _ in range(shape.decoder_layers)
         ]
         size = (shape.decoder_layers, capacity, beams, 2, heads, shape.text_positions, width)
-        # Where empty positions are masked they still enter a product, so they must be finite.
-        new = torch.zeros if kernels.reads_unfilled_slots else torch.empty
-        self.self_kv = new(size, dtype=kernels.dtype, device=device)
+        self.self_kv = kernels.new_self_cache(size, device)
 
         def integers(*size: int) -> Tensor:
             return torch.zeros(capacity, *size, dtype=torch.int64, device=device)
@@ -81,6 +80,7 @@ class Slots:
     def _use(self, buffers: _Buffers) -> None:
         self._buffers = buffers
         self._steps: dict[int, Callable[[], Tensor]] = {}
+        self._graph_logits: dict[int, Tensor] = {}
         self.graphs = CudaGraphs(self.device) if self._graphed else None
 
     def __len__(self) -> int:
@@ -107,11 +107,19 @@ class Slots:
         return self._buffers.rows.tokens
 
     @torch.inference_mode()
+    def reserve(self, windows: int) -> None:
+        """Make room for so many windows."""
+        if windows > self.capacity:
+            larger = _Buffers(self._decoder, self.device, bucket_size(max(windows, self.capacity * 3 // 2)), self.beams)
+            for slot in range(len(self)):
+                self._move(slot, larger, slot)
+            self._use(larger)
+
+    @torch.inference_mode()
     def add(self, windows: Sequence[Encoded]) -> slice:
         """Give each window a slot, with no text yet, and fill its cross-attention cache."""
         slots = slice(len(self), len(self) + len(windows))
-        if slots.stop > self.capacity:
-            self._grow(bucket_size(max(slots.stop, self.capacity * 3 // 2)))
+        self.reserve(slots.stop)
         buffers = self._buffers
         for slot, window in enumerate(windows, slots.start):
             states, rows = window.states.to(self.device, self._decoder.kernels.activations), buffers.rows[slot]
@@ -120,7 +128,7 @@ class Slots:
             rows.key_bias[: len(states)] = 0 if window.sizes is None else window.sizes.float().log()
             rows.key_bias[len(states) :] = -math.inf
         self._windows += windows
-        if self._decoder.kernels.reads_unfilled_slots:
+        if self._decoder.kernels.reads_unfilled_slots:  # Masked positions still enter a product, so none may be NaN.
             buffers.self_kv[:, slots].zero_()
         self.truncate(slots)
         return slots
@@ -157,8 +165,8 @@ class Slots:
         padded = torch.tensor([[*prompt, *[0] * (max(lengths) - len(prompt))] for prompt in prompts])
         self._check(padded, 0)
         self.truncate(slots)
-        x = self._decoder(padded.to(self.device), self._caches(slots, first_beams=True))
-        at = torch.tensor([[length - 1 for length in lengths], *([probes] if probes else [])], device=self.device)
+        x = self._decode(upload(padded, self.device), self._caches(slots, first_beams=True))
+        at = upload(torch.tensor([[length - 1 for length in lengths], *([probes] if probes else [])]), self.device)
         rows.starts.copy_(at[0, :, None] + 1)
         if self.beams > 1:  # The prompt is stored once, in the slot's first row.
             rows.origins.copy_(torch.where(self._filled(rows), rows.origins[:, :1], rows.origins))
@@ -171,12 +179,24 @@ class Slots:
         Returns:
             The next logits `[slots, beams, vocab_size]`, which the next step may overwrite.
         """
-        slots = self.stepped
-        if slots.stop not in self._steps:
+        return self._recorded(self.stepped.stop)()
+
+    @torch.inference_mode()
+    def capture(self, size: int) -> Tensor | None:
+        """Capture the step over `size` slots. Gives the tensor that it always writes its logits to, if it is a graph."""
+        self._recorded(size)
+        return self._graph_logits.get(size)
+
+    def _recorded(self, size: int) -> Callable[[], Tensor]:
+        if size not in self._steps:
             if len(self._steps) >= _RECORDED_STEPS and self.graphs is None:
                 self._steps.clear()
-            self._steps[slots.stop] = self._record(slots)
-        return self._steps[slots.stop]()
+            self._steps[size] = self._record(slice(0, size))
+        return self._steps[size]
+
+    def _decode(self, tokens: Tensor, caches: Caches, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
+        with varying_attention(self.device):
+            return self._decoder(tokens, caches, watch)
 
     @torch.inference_mode()
     def reorder(self, slots: slice, parents: Tensor) -> None:
@@ -206,7 +226,7 @@ class Slots:
                 found = [w.spread(self._decoder.cross_scores(layer, own, w.states, chosen), 3) for w, own in by_window]
                 scores.update(zip(((layer, head) for head in chosen), torch.cat(found).unbind(1), strict=True))
 
-        x = self._decoder(tokens.to(self.device, torch.int64), self._caches(slots, first_beams), watch)
+        x = self._decode(upload(tokens.long(), self.device), self._caches(slots, first_beams), watch)
         starts += tokens.shape[1]
         return self._decoder.logits(x), torch.stack([scores[pair] for pair in heads], 1) if heads else None
 
@@ -218,20 +238,23 @@ class Slots:
             self_kv=buffers.self_kv[:, slots, :beams].flatten(1, 2).unbind(),
             cross_kv=[cache[slots] for cache in buffers.cross_kv],
             starts=rows.starts[:, :beams].flatten().contiguous(),
-            origins=None if beams == 1 else rows.origins.flatten(0, 1),
+            origins=None if beams == 1 else rows.origins,
             active=rows.active,
             merged=MergedKeys(rows.audio_lengths, rows.key_bias) if self._merging else None,
         )
 
     def _record(self, slots: slice) -> Callable[[], Tensor]:
         decoder, tokens, caches = self._decoder, self.tokens[slots].view(-1, 1), self._caches(slots)
-        size = (-1, self.beams, decoder.shape.vocab_size)
+        size, device = (-1, self.beams, decoder.shape.vocab_size), self.device
 
         def forward() -> Tensor:  # Running it twice changes nothing, so it can be warmed up.
-            return decoder.logits(decoder(tokens, caches)).view(size)
+            with varying_attention(device):
+                return decoder.logits(decoder(tokens, caches)).view(size)
 
+        replay: Callable[[], Tensor] = forward
         if self.graphs is not None:
-            replay = self.graphs.capture(forward, warm_up=True)
+            if graph := self.graphs.capture(forward, warm_up=True):
+                replay, self._graph_logits[slots.stop] = graph.replay, graph.result
         else:  # A backend records only its own kernels, so it would leave out the sums over ranks.
             replay = decoder.kernels.capture(forward) if decoder.ranks.size == 1 else forward
 
@@ -241,12 +264,6 @@ class Slots:
             return logits
 
         return step
-
-    def _grow(self, capacity: int) -> None:
-        larger = _Buffers(self._decoder, self.device, capacity, self.beams)
-        for slot in range(len(self)):
-            self._move(slot, larger, slot)
-        self._use(larger)
 
     def _move(self, source: int, buffers: _Buffers, target: int) -> None:
         held = self._buffers

@@ -197,9 +197,8 @@ class _Run:
 
     def _agreed_signal(self, stop: StopRequest) -> int:
         """The signal that any rank has had, on every rank."""
-        signals = torch.zeros(self.world.size, dtype=torch.int32, device=self.parallel.device)
-        signals[self.world.rank] = stop.signal
-        return next(filter(None, self.world.all_reduce(signals).tolist()), 0)
+        signals = [stop.signal * (rank == self.world.rank) for rank in range(self.world.size)]
+        return next(filter(None, self.world.sum_counts(signals, self.parallel.device)), 0)
 
     def _save_checkpoint(self) -> None:
         """With the model's description beside it, so that it can be used as a model."""

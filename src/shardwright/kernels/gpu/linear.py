@@ -161,6 +161,8 @@ def fused_linear(x: Tensor, weight: Weight, norm: Weight | None, gelu: bool, add
         block = (1, 4 if weight.outputs <= 2048 else 8, 256 if weight.scale is None else 512)
     else:
         block = (16, 16, 128) if rows <= 16 else (64, 32, 128) if rows <= 256 else (128, 64, 64)
+        if x.dtype == torch.float32 and block[0] > 16:  # Many GPUs give a program only 99 KB of shared memory.
+            block = (64, 32, 64)
         if norm is not None:  # Inside the product, every program would compute it again for all its rows.
             x, norm = layer_norm(x, norm), None
     out = x.new_empty(*x.shape[:-1], weight.outputs)

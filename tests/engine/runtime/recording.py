@@ -1,0 +1,48 @@
+"""A stand-in for CUDA graphs, on a CPU."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from shardwright.engine.runtime.graphs import Graph
+
+
+class Recorder(TorchDispatchMode):
+    """Notes each operator with its tensors, and what those that it changed held before."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.before = [], []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator is not torch.ops.aten._local_scalar_dense.default, "a graph cannot wait for the host"
+        kwargs = kwargs or {}
+        if operator._schema.is_mutable:
+            self.before += [(x, x.clone()) for x in tree_leaves(kwargs.get("out", args[0]))]
+        self.calls.append((operator, args, kwargs, operator(*args, **kwargs)))
+        return self.calls[-1][3]
+
+
+class RecordedGraphs:
+    """Behaves as `CudaGraphs` does: recording changes nothing, and a replay runs no Python and moves no tensor."""
+
+    def __init__(self, device):
+        self.count = 0
+
+    def capture(self, function, warm_up):
+        self.count += 1
+        if warm_up:
+            function()
+        with Recorder() as recorder:
+            result = function()
+        for tensor, value in reversed(recorder.before):
+            tensor.copy_(value)
+
+        def replay():
+            for operator, args, kwargs, outputs in recorder.calls:
+                for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+            return result
+
+        return Graph(replay, result)
