@@ -1,6 +1,6 @@
 """One rank of each large layout takes a step, on a fake process group and fake tensors: python -m benchmarks.rehearsal
 
-Nothing is computed or sent. It shows that the shapes, the groups and the schedule fit together at a size that we cannot run.
+Nothing is computed or sent. It shows that shapes, groups and schedule fit together at a size that we cannot run.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ LENGTH, _SMALL = 8192, 256
 
 
 class FakeFloats(TorchDispatchMode):
-    """Ids, labels and counts keep their values, which the step reads. Weights and all that follows from them are fake."""
+    """Ids, labels and counts keep their values, which the step reads. Weights and their products are fake."""
 
     def __init__(self) -> None:
         super().__init__()

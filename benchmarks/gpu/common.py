@@ -83,7 +83,7 @@ def ceilings(dtype: torch.dtype) -> tuple[float, float]:
     operations = 2 * side**3 / min(seconds(lambda: matrix @ matrix) for _ in range(10))
     bandwidth = block.nbytes / min(seconds(block.sum) for _ in range(10))
     name = torch.cuda.get_device_name() if ON_GPU else "CPU"
-    print(f"{name}, torch {torch.__version__}: {operations / 1e12:.3g} TFLOP/s, {bandwidth / 1e12:.3g} TB/s read")
+    report(f"{name}, ceilings", f"{operations / 1e12:.3g} TFLOP/s, {bandwidth / 1e12:.3g} TB/s read")
     return operations, bandwidth
 
 

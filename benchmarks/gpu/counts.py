@@ -1,7 +1,7 @@
 """Counts of what wastes a GPU's time, taken on a CPU: python -m benchmarks.gpu.counts
 
-The first three are on fake tensors of large-v3's shape. Shapes do not depend on depth, so they are counted on two layers
-in training, and on whisper-tiny's real search through a recording.
+The first three are on fake tensors of large-v3's shape. Shapes do not depend on depth, so they are counted on two
+layers in training, and on whisper-tiny's real search through a recording.
 """
 
 from __future__ import annotations
@@ -47,9 +47,8 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         self.counts[str(function)] += function.namespace == "aten"
-        if any(tensor.untyped_storage() is self._storage for tensor in tensors_in(args)):
-            if "attention" not in str(function):
-                self.copied += sum(t.nbytes for t in tensors_in(result) if t.untyped_storage() is not self._storage)
+        if "attention" not in str(function) and any(t.untyped_storage() is self._storage for t in tensors_in(args)):
+            self.copied += sum(t.nbytes for t in tensors_in(result) if t.untyped_storage() is not self._storage)
         return result
 
 
@@ -67,16 +66,16 @@ def trained(config: Any, layout: sw.Layout, work: Callable[[sw.ParallelModel, An
             return work(sw.ParallelModel(model, rewritten, allocate=True).train(), gpu)
 
 
-def training_step(config: Any) -> tuple[int, int, dict[int, int]]:
-    """Our operators and stock's, in a step with clipping, and our host waits by the number of microbatches."""
+def training_step(config: Any) -> tuple[int, int, dict[int, tuple[int, int]]]:
+    """Our operators and stock's, in a step with clipping, and by microbatches our host waits and all."""
 
-    def ours(parallel: sw.ParallelModel, gpu: Any) -> tuple[int, int]:
+    def ours(parallel: sw.ParallelModel, gpu: Any) -> tuple[int, tuple[int, int]]:
         batch = batch_of(config, 96)
         gpu.waits.clear()
         with Operators() as operators:
             parallel.forward_backward(batch)
             parallel.clip_grad_norm_(1.0)
-        return operators.counts.total(), gpu.own_waits().total()
+        return operators.counts.total(), (gpu.own_waits().total(), gpu.waits.total())
 
     found = {count: trained(config, sw.Layout(microbatches=count), ours) for count in (1, 4)}
     with FakeTensorMode():
@@ -139,7 +138,8 @@ def main() -> None:
     audio, config = load_audio(parser.parse_args().recording), whisper_config("large-v3")
     ours, stock, waits = training_step(config)
     print(f"Operators in a training step with clipping: {ours:,}, {ours / stock:.2f} times stock's {stock:,}")
-    print("Host waits in a training step:", ", ".join(f"{n} in {count} microbatch(es)" for count, n in waits.items()))
+    for count, (own, every) in waits.items():
+        print(f"Host waits in a step of {count} microbatch(es): {own}, and {every - own} in transformers' forward")
     print(f"Cache copied for a token, {WINDOWS} windows of {BEAMS} beams: {cache_copied(config):,} bytes")
     config.update({"encoder_layers": 2, "decoder_layers": 2})
     shapes = {"100 training steps": training_shapes(config, 100)}

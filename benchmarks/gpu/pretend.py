@@ -144,5 +144,6 @@ def pretend_gpu(bf16: bool = True) -> Iterator[PretendGpu]:
     }
     fake_device = FakeTensor.device.fget  # A property of Python's, which no mode sees.
     device = property(lambda t: GPU if torch._C._len_torch_function_stack() and on_gpu(t) else fake_device(t))
-    with mock.patch.multiple(torch.cuda, **cuda), mock.patch.object(FakeTensor, "device", device), PretendGpu() as mode:
+    fakes = {"device": device, "tolist": Tensor.tolist}  # Its own would read the elements one by one.
+    with mock.patch.multiple(torch.cuda, **cuda), mock.patch.multiple(FakeTensor, **fakes), PretendGpu() as mode:
         yield mode

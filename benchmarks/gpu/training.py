@@ -4,7 +4,8 @@
     python benchmarks/gpu/training.py llama-1b --compile
 
 Every side has fp32 weights, bf16 products, SDPA, fused AdamW, the same batch of 8 and no recomputation. Liger Kernel
-joins for Llama where it is installed. Only one side is on the card at a time.
+joins for Llama where it is installed. With --compile, every side has its layers compiled. Only one side is on the card
+at a time.
 """
 
 from __future__ import annotations
@@ -59,7 +60,11 @@ def stepper(parameters: Any, forward_backward: Step) -> Step:
     return step
 
 
-def stock(model: Any, batch: dict[str, torch.Tensor]) -> Step:
+def stock(model: Any, batch: dict[str, torch.Tensor], compile: bool) -> Step:
+    for layer in model.modules() if compile else ():
+        if isinstance(layer, transformers.modeling_layers.GradientCheckpointingLayer):
+            layer.compile()
+
     def forward_backward() -> torch.Tensor:
         with torch.autocast(DEVICE.type, torch.bfloat16):
             loss = model(**batch).loss
@@ -69,12 +74,12 @@ def stock(model: Any, batch: dict[str, torch.Tensor]) -> Step:
     return stepper(model.parameters(), forward_backward)
 
 
-def liger(model: Any, batch: dict[str, torch.Tensor]) -> Step:
+def liger(model: Any, batch: dict[str, torch.Tensor], compile: bool) -> Step:
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     # It patches transformers for the whole process, so it runs last.
     apply_liger_kernel_to_llama(model=model)
-    return stock(model, batch)
+    return stock(model, batch, compile)
 
 
 def ours(model: Any, batch: dict[str, torch.Tensor], compile: bool) -> Step:
@@ -84,21 +89,22 @@ def ours(model: Any, batch: dict[str, torch.Tensor], compile: bool) -> Step:
 
 def main() -> None:
     parser = common.parser(__doc__, [*common.WHISPERS, *LLAMAS])
-    parser.add_argument("--compile", action="store_true", help="use Options(compile=True)")
+    parser.add_argument("--compile", action="store_true", help="compile the layers, on every side")
     arguments = parser.parse_args()
     build, batch = workload(arguments.size)
     common.ceilings(torch.bfloat16)
-    title = f"{arguments.size} training" + ", compile" * arguments.compile
-    sides = {"stock": lambda: stock(build(), batch), "ours": lambda: ours(build(), batch, arguments.compile)}
+    title = f"{arguments.size} training" + ", all compiled" * arguments.compile
+    sides = {"stock": stock, "ours": ours}
     if arguments.size in LLAMAS and ON_GPU and importlib.util.find_spec("liger_kernel"):
-        sides["liger"] = lambda: liger(build(), batch)
+        sides["liger"] = liger
     elif arguments.size in LLAMAS:
         report(f"{title}, Liger Kernel", "not run: it needs a GPU and the liger-kernel package")
 
     # Two full-size models with their activations would not fit one card, so the sides run in turn, twice over.
     times, peaks, losses = {name: [] for name in sides}, {}, {}
     for name in [*["stock", "ours"] * 2, *sides.keys() - {"stock", "ours"}]:
-        times[name], peaks[name], losses[name] = measure(sides[name], arguments.rounds, times[name])
+        make = lambda side=sides[name]: side(build(), batch, arguments.compile)  # noqa: E731
+        times[name], peaks[name], losses[name] = measure(make, arguments.rounds, times[name])
     assert abs(losses["ours"] / losses["stock"] - 1) < 1e-2, losses
     for name in sides.keys() - {"stock"}:
         ratio, judged = min(times["stock"]) / min(times[name]), name == "ours"
@@ -112,6 +118,7 @@ def main() -> None:
 
 def measure(make: Callable[[], Step], rounds: int, times: list[float]) -> tuple[list[float], int, float]:
     """`times` with this side's step times added, its peak memory, and its third step's loss."""
+    torch.compiler.reset()
     gc.collect()
     step = make()
     loss = [float(step()) for _ in range(3)][-1]

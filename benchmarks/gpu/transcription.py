@@ -3,8 +3,8 @@
     python benchmarks/gpu/transcription.py large-v3 single
 
 Each side takes the same log-mel windows and writes exactly 100 tokens for each: the end token's weights are zero,
-so it never wins. Random weights give no WER; the GPU tests check the results. `ready` is meant for a new
-process, once another part has filled Triton's cache.
+so it never wins. Random weights give no WER; the GPU tests check the results. The engine's `compile` is set
+only beside compiled transformers. `ready` is meant for a new process, once another part has filled Triton's cache.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from common import DEVICE, END, ON_GPU, report
 from shardwright import WhisperEngine
 
 DTYPE = torch.float16 if ON_GPU else torch.float32
+PARTS = ["single", "static", "batch", "static_batch", "beams", "quantized", "ready"]
 TOKENS = 100 if ON_GPU else 5
 ENGINES = {"default": {}, "compile": {"compile": ON_GPU}}
 QUANTIZED = {kind: {"compile": ON_GPU, "quantize": kind, "quantize_scope": "decoder"} for kind in ("int8", "int4")}
@@ -78,7 +79,9 @@ class Bench:
         encoder = windows * 2 * positions * width * per_position / operations
         return encoder + TOKENS * (weights + cross) * DTYPE.itemsize / bandwidth
 
-    def race(self, windows: int, engines: dict[str, Any], static: bool, factor: float, share: float | None) -> None:
+    def race(
+        self, windows: int, engines: dict[str, Any], static: bool, factor: float | None, share: float | None
+    ) -> None:
         """Each of `engines` must be `factor` times as fast as transformers, and reach `share` of the floor's speed."""
         features, floor = common.random_features(self.config, windows), self.floor(windows)
         works = {name: self.ours(features, placement) for name, placement in engines.items()}
@@ -86,18 +89,22 @@ class Bench:
         peer = "transformers" + ", static and compiled" * static
         for name in engines:
             title, took, ratio = f"{self.size}, batch {windows}, {name}", times[name], times["peer"] / times[name]
-            report(f"{title}, against {peer}", f"{ratio:.2f}x ({took * 1e3:.0f} ms)", f"{factor}x", ratio >= factor)
+            target = (f"{factor}x", ratio >= factor) if factor else ()
+            report(f"{title}, against {peer}", f"{ratio:.2f}x ({took * 1e3:.0f} ms)", *target)
             target = (f"{share:.0%}", floor / took >= share) if share else ()
             report(f"{title}, share of the floor's speed", f"{floor / took:.0%}", *target)
 
     def single(self) -> None:
-        self.race(1, ENGINES, static=False, factor=8, share=None)
+        self.race(1, {"default": {}}, static=False, factor=8, share=None)
 
     def static(self) -> None:
         self.race(1, ENGINES, static=True, factor=2, share=None)
 
     def batch(self) -> None:
-        self.race(32, ENGINES, static=False, factor=4, share=0.6)
+        self.race(32, {"default": {}}, static=False, factor=4, share=0.6)
+
+    def static_batch(self) -> None:
+        self.race(32, ENGINES, static=True, factor=None, share=0.6)
 
     def beams(self) -> None:
         features = common.random_features(self.config, 8)
@@ -121,7 +128,7 @@ class Bench:
 
 if __name__ == "__main__":
     parser = common.parser(__doc__, common.WHISPERS)
-    parser.add_argument("parts", nargs="+", choices=["single", "static", "batch", "beams", "quantized", "ready"])
+    parser.add_argument("parts", nargs="+", choices=PARTS)
     arguments = parser.parse_args()
     bench = Bench(arguments.size, arguments.rounds)
     for part in arguments.parts:

@@ -17,7 +17,7 @@ from shardwright.training import overlap
 
 
 class _Sum(NamedTuple):
-    """Some parameters whose terms a group sums. It has a slot for each distinct part of them, and one is this rank's."""
+    """Some parameters whose terms a group sums. It has a slot for each distinct part of them, one for this rank's."""
 
     axis: str
     group: Group

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.gpu.pretend import pretend_gpu
 from shardwright.engine.runtime import RuntimeOptions, placement
 from shardwright.engine.runtime.export import write_export
 from shardwright.engine.runtime.graphs import bucket_size
@@ -29,7 +30,7 @@ from tests.engine.runtime.models import (
     turnover_error,
 )
 from tests.engine.runtime.recording import RecordedGraphs, Recorder
-from tests.engine.toy import toy_engine, toy_model
+from tests.engine.toy import outline, toy_audio, toy_engine, toy_model
 
 
 class CudaIndexing(TorchFunctionMode):
@@ -59,6 +60,11 @@ def choose(slots, count=1):
 def mixed_results(engine):
     """Searches of all kinds, on windows of four lengths, that join and leave in turn."""
     return finish(engine, *mixture(engine, padded_features(toy_model(), (40, 300, 120, 7))))
+
+
+def heard(stream, samples):
+    updates = [*(stream.feed(part) for part in samples.reshape(4, -1)), stream.finish()]
+    return [word for update in updates for word in update.words]
 
 
 @pytest.fixture
@@ -103,6 +109,44 @@ def test_a_buckets_step_and_its_two_choosers_are_recorded_once(record):
     (batch,) = engine._scheduler._batches.values()
     assert same_results(decode(engine, features, beam_size=2), expected)
     assert batch._slots.graphs.count == 3 * len([1, 2, 4])
+
+
+@pytest.mark.usefixtures("eights")
+def test_nothing_is_captured_after_the_scheduler_is_prepared(record, monkeypatch):
+    plain, engine = (toy_engine(compile=False, merge_padding=True, batch_size=4) for _ in range(2))
+    record(engine._runtime)
+    engine._scheduler.prepare(engine._rules({"beam_size": 3, "best_of": 3}), 4)
+    monkeypatch.setattr(RecordedGraphs, "capture", lambda *_, **__: pytest.fail("A graph was captured."))
+    assert same_results(mixed_results(engine), mixed_results(plain))
+
+
+def test_live_audio_captures_nothing_once_its_stream_is_open(record, monkeypatch):
+    plain, engine = (toy_engine(compile=False) for _ in range(2))
+    record(engine._runtime)
+    streams = [each.stream(language="en", vad_filter=False) for each in (plain, engine)]
+    monkeypatch.setattr(RecordedGraphs, "capture", lambda *_, **__: pytest.fail("A graph was captured."))
+    expected, found = ([word.word for word in heard(stream, toy_audio(4))] for stream in streams)
+    assert found == expected != []
+
+
+def test_searches_go_on_without_graphs_when_a_capture_fails(record, monkeypatch):
+    plain, engine = (toy_engine(compile=False) for _ in range(2))
+    record(engine._runtime)
+    capture = RecordedGraphs.capture
+    monkeypatch.setattr(RecordedGraphs, "capture", lambda g, *a, **k: capture(g, *a, **k) if g.count < 4 else None)
+    assert same_results(mixed_results(engine), mixed_results(plain))
+
+
+@pytest.mark.parametrize("mode", ["sequential", "chunked"])
+def test_a_pretend_gpu_gives_the_cpus_transcript_and_plans_few_shapes(mode):
+    """It refuses to mix its tensors with the host's."""
+    options = {"mode": mode, "beam_size": 2, "word_timestamps": True, "temperature": 0.0}
+    expected = toy_engine(compile=False).transcribe(toy_audio(11), **options)
+    with pretend_gpu() as gpu:
+        found = toy_engine(device="cuda", cuda_graphs=False).transcribe(toy_audio(11), **options)
+    assert outline(found) == outline(expected) and found.segments
+    assert 1 <= len(gpu.planned) <= 4 < len(gpu.attention)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("beams", [1, 2])

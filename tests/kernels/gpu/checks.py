@@ -13,10 +13,12 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 REFERENCE = Kernels(torch.float32)
 
 
-def kernels(dtype):
+def kernels(dtype, fails=False):
+    """Unless it `fails`, it may not fall back on the references: they would pass every check."""
     from shardwright.kernels.gpu.backend import TritonKernels
 
-    return TritonKernels(dtype)
+    strict = {name: each.__wrapped__ for name, each in vars(TritonKernels).items() if hasattr(each, "__wrapped__")}
+    return type("Strict", (TritonKernels,), {} if fails else strict)(dtype)
 
 
 def error(ours, theirs):
@@ -106,18 +108,18 @@ def merged_cross_attention(device, dtype, beams, split, lengths=(70, 150, 1, 64)
     return error(ours, torch.cat(expected))
 
 
-def search(device, dtype, beams, merged=False):
+def search(device, dtype, beams, merged=False, fails=False):
     """A whole model, against transformers or, with merged padding, against its recipe."""
     from tests.engine.runtime import models
 
     model = models.random_model(encoder_layers=1, decoder_layers=1, max_source_positions=40 if merged else 20)
-    with mock.patch("shardwright.engine.runtime.runtime.choose_kernels", return_value=kernels(dtype)):
+    with mock.patch("shardwright.engine.runtime.runtime.choose_kernels", return_value=kernels(dtype, fails)):
         runtime = (models.merging_runtime if merged else models.runtime_of)(model, device=device, dtype=dtype)
     padded = (models.padded_features(model), models.merged_logits) if merged else ()
     return models.search_error(runtime, model, beams, 3, *padded) / 5  # Errors add up over the layers.
 
 
-def compiled_for_sm90(check, dtype, arguments):
+def compiled_for(architecture, check, dtype, arguments):
     """Compile what `check` launches, with no GPU and without running it. Returns each kernel's shared memory."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -137,10 +139,24 @@ def compiled_for_sm90(check, dtype, arguments):
             if torch.is_tensor(values[p.name]) or values[p.name] % 16 == 0
         }
         source = ASTSource(kernel, signature, fixed, aligned)
-        binary = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": num_stages})
+        binary = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_stages": num_stages})
         assert binary.asm["cubin"]
         shared[binary.name] = binary.metadata.shared
 
     with mock.patch.object(JITFunction, "run", compile_only):
         check("cpu", dtype, *arguments)
     return shared
+
+
+def without_a_compiler(dtype):
+    """The error of a whole search when no kernel can be built, and the warnings."""
+    from triton.runtime.jit import JITFunction
+
+    from shardwright.kernels.gpu import backend
+
+    with (
+        mock.patch.object(JITFunction, "run", side_effect=RuntimeError("Failed to find C compiler.")),
+        mock.patch.object(backend.logger, "warning") as warning,
+    ):
+        found = search("cpu", dtype, 2, fails=True)
+    return found, [call.args[0] % call.args[1:] for call in warning.call_args_list]

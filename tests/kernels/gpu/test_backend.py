@@ -77,8 +77,22 @@ def test_interpreted_kernels_match_their_references(interpreter, check, argument
 )
 @pytest.mark.parametrize(("check", "arguments"), LARGE, ids=name)
 def test_kernels_compile_for_sm90_within_its_shared_memory(compiler, check, arguments, dtype):
-    shared = compiler.submit(checks.compiled_for_sm90, check, dtype, arguments).result()
+    shared = compiler.submit(checks.compiled_for, 90, check, dtype, arguments).result()
     assert 0 <= max(shared.values()) <= 227 * 1024
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=name)
+@pytest.mark.parametrize("rows", [1, 16, 200, 1500])
+@pytest.mark.parametrize("kind", [128, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (32, "int8"))])
+def test_products_fit_the_smaller_shared_memory_of_sm86(compiler, kind, rows, dtype):
+    shared = compiler.submit(checks.compiled_for, 86, checks.linear, dtype, (kind, rows, False, 1280, 1280)).result()
+    assert max(shared.values()) <= 99 * 1024
+
+
+def test_a_failed_build_is_said_once_and_torchs_operators_take_over(compiler):
+    error, (warning,) = compiler.submit(checks.without_a_compiler, torch.float32).result()
+    assert error < checks.TOLERANCE[torch.float32]
+    assert "Failed to find C compiler" in warning
 
 
 @pytest.mark.gpu

@@ -38,7 +38,7 @@ class CudaGraphs:
     """Graphs that never run at the same time, and so share one memory pool.
 
     Destroying a graph frees the cuBLAS workspace of the stream that it was captured on, whose address the other graphs
-    of that stream hold (pytorch/pytorch#193402). So these have a stream to themselves, and all live as long as the last.
+    of that stream hold (pytorch/pytorch#193402). So these have a stream to themselves, and are destroyed together.
     """
 
     _alive: ClassVar[weakref.WeakSet[CudaGraphs]] = weakref.WeakSet()

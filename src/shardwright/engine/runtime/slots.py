@@ -183,7 +183,7 @@ class Slots:
 
     @torch.inference_mode()
     def capture(self, size: int) -> Tensor | None:
-        """Capture the step over `size` slots. Gives the tensor that it always writes its logits to, if it is a graph."""
+        """Capture the step over `size` slots. If it is a graph, gives the tensor that it writes its logits to."""
         self._recorded(size)
         return self._graph_logits.get(size)
 
