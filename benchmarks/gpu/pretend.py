@@ -137,7 +137,7 @@ def pretend_gpu(bf16: bool = True) -> Iterator[PretendGpu]:
         "set_device": lambda device: None,
         "_lazy_init": lambda: None,
         "device": lambda device: contextlib.nullcontext(),
-        "is_bf16_supported": lambda including_emulation=True: bf16,
+        "is_bf16_supported": lambda including_emulation=True: bf16 or including_emulation,
         "is_current_stream_capturing": lambda: False,
         "get_device_properties": lambda device: SimpleNamespace(total_memory=80 * 2**30),
         "default_generators": (torch.Generator(),),

@@ -32,7 +32,7 @@ def _replicas_sum_beside_the_last_pass():
     parallel.module.model.layers[0].input_layernorm.weight.register_hook(lambda _: events.append("first layer"))
     with mock.patch.object(Group, "start_all_reduce", lambda *args: (events.append("sum"), start(*args))[1]):
         parallel.forward_backward(batch)
-    assert events[0] == "first layer" and events.index("first layer", 1) > 4
+    assert events[0] == "first layer" and events.index("first layer", 1) > 4, events
     parity.assert_close(parity.whole_gradients(parallel), expected, "gradients")
 
 

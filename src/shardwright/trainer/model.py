@@ -23,6 +23,7 @@ from shardwright.checking.miniature import make_miniature, needs_of, undisturbed
 from shardwright.config import Layout, Options
 from shardwright.derive.losses import takes_a_count
 from shardwright.errors import ModelError
+from shardwright.kernels.cuda import advise_on_precision
 from shardwright.layers.calls import Forward, argument_names, no_cache
 from shardwright.layers.criterion import has_own_loss
 from shardwright.policy import Policy
@@ -52,6 +53,8 @@ class TrainerModel:
         self.parallel = parallelize(module, layout, options, policy=policy)
         self._executor = self.parallel._executor
         self._rewritten, self.mesh = self._executor.rewritten, self._executor.mesh
+        if trains and self.mesh.rank == 0:
+            advise_on_precision(self.mesh.device, options.precision)
         self._share: Share | None = None
         self._open: OpenStep | None = None
         self._finish: Any = None

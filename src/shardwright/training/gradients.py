@@ -31,7 +31,8 @@ class Gradients:
 
     def __init__(self, shards: Shards, always_used: Callable[[Placement], bool]) -> None:
         self._shards, mesh = shards, shards.mesh
-        self._overlapped = [p.name for p in shards.held if "replicas" in p.summed and always_used(p)]
+        replicated = shards.held if mesh["shard"].size == 1 else ()
+        self._overlapped = [p.name for p in replicated if "loss" in p.summed and always_used(p)]
         self._summed: set[str] = set()  # Over the replicas, in this step's backward pass.
         self._sums: list[_Sum] = []
         by_axis, by_stages = defaultdict(list), defaultdict(list)
@@ -78,7 +79,7 @@ class Gradients:
         """Around a step's last backward pass, if it is one call of `backward`: replicas sum while it runs."""
         named = {name: self._shards.model.get_parameter(name) for name in self._overlapped}
         named = {name: each for name, each in named.items() if each.requires_grad and each.is_contiguous()}
-        with overlap.summing(self._shards.mesh["replicas"], [*named.values()]) if named else contextlib.nullcontext():
+        with overlap.summing(self._shards.mesh["loss"], [*named.values()]) if named else contextlib.nullcontext():
             yield
         self._summed = set(named)
 
@@ -86,7 +87,7 @@ class Gradients:
     def _sum_terms(self) -> None:
         """Sum over all the ranks that hold a term. A parameter that none of them used keeps no gradient."""
         for axis, group, names, slots, slot in self._sums:
-            left = [name for name in names if axis != "replicas" or name not in self._summed]
+            left = [name for name in names if axis != "loss" or name not in self._summed]
             if not (parameters := [self._shards.model.get_parameter(name) for name in left]):
                 continue
             counts = group.sum_counts([p.grad is not None for p in parameters], self._shards.mesh.device)

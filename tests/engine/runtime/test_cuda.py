@@ -141,9 +141,9 @@ def test_searches_go_on_without_graphs_when_a_capture_fails(record, monkeypatch)
 def test_a_pretend_gpu_gives_the_cpus_transcript_and_plans_few_shapes(mode):
     """It refuses to mix its tensors with the host's."""
     options = {"mode": mode, "beam_size": 2, "word_timestamps": True, "temperature": 0.0}
-    expected = toy_engine(compile=False).transcribe(toy_audio(11), **options)
+    expected = toy_engine(compile=False).transcribe(toy_audio(7), **options)
     with pretend_gpu() as gpu:
-        found = toy_engine(device="cuda", cuda_graphs=False).transcribe(toy_audio(11), **options)
+        found = toy_engine(device="cuda", cuda_graphs=False).transcribe(toy_audio(7), **options)
     assert outline(found) == outline(expected) and found.segments
     assert 1 <= len(gpu.planned) <= 4 < len(gpu.attention)
     assert torch.backends.cuda.cudnn_sdp_enabled()
