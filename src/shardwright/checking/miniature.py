@@ -184,7 +184,10 @@ def _randomise(model: Any, seed: int) -> Any:
     for norm in (module for module in model.modules() if isinstance(module, BATCH_NORMS)):
         norm.eps = 0.1
         if norm.bias is not None:
-            norm.bias += 1
+            norm.bias.add_(1)
+    # A linear attention's first outputs are near zero, and the norm after them would magnify their rounding.
+    for norm in (module for module in model.modules() if "NormGated" in type(module).__name__):
+        vars(norm).update({name: 1e-3 for name in ("variance_epsilon", "eps") if name in vars(norm)})
     return model
 
 

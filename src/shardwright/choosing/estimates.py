@@ -158,8 +158,8 @@ class _Stage:
         summing = self.sending("shard", held.gradients * (1 if hardware.overlaps else 2), calls)
         summing += self.sending("expert_shard", sums.experts.gradients, calls)
         own, own_experts = held.gradients / self.shards, sums.experts.gradients / self.expert_shards
-        calls = calls if self.shards > 1 else own / (FLOAT * BUCKET) + 1
-        summing += 2 * (self.sending("replicas", own, calls) + self.sending("expert_replicas", own_experts, calls))
+        parts = calls if self.shards > 1 else own / (FLOAT * BUCKET) + 1
+        summing += 2 * (self.sending("replicas", own, parts) + self.sending("expert_replicas", own_experts, parts))
         if layout.pp == 1:  # They go beside a backward pass: each microbatch's, or the last one's.
             fsdp, summing = fsdp + summing / (self.microbatches if self.sums_once or self.shards == 1 else 1), 0
         # Even where they overlap, the first gather and the last sum do not.

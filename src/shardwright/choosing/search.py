@@ -169,8 +169,8 @@ class Search:
                     choices = (_divisors(dp, experts // tp), sharing, {False, tp > 1}, microbatches)
                     for ep, (zero, replicas), by_position, count in itertools.product(*choices):
                         if count is None or len(microbatches) == 1 or pp < count <= -(-self.budget.batch_size // dp):
-                            sizes = {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "replicas": replicas}
-                            yield Layout(**sizes, zero=zero, sequence_parallel=by_position, microbatches=count)
+                            split = Layout(tp=tp, pp=pp, dp=dp, cp=cp, ep=ep, replicas=replicas, zero=zero)
+                            yield dataclasses.replace(split, sequence_parallel=by_position, microbatches=count)
 
     def _is_accepted(self, layout: Layout) -> bool:
         several = (layout.microbatches or 1) > 1

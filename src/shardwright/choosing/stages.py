@@ -134,6 +134,7 @@ class Sums:
             differentiated = sum(self._trace.layers[index].split > 0 for index in run) / (len(run) or 1)
             passes = 1 + max(differentiated, trained) + trained
             rest = (passes, dense, experts, roots[number], cut.share, tables[number, "embedding"][0])
-            sums = StageSums(number, len(run), *usage, *rest, *tables[number, "head"])
+            kept, again, ends, widest = usage
+            sums = StageSums(number, len(run), kept, again, ends, widest, *rest, *tables[number, "head"])
             found.setdefault(repr((usage, rest, sums.tokens)), sums)
         return list(found.values())

@@ -25,7 +25,8 @@ def synchronised(state: RunState, norm: Any, forward: Forward, x: Tensor, /) -> 
     if not couples_rows(norm) or x.is_meta:
         return forward(x)
     group, share = state.mesh.dp, float(not state.filler)
-    values = x.float().transpose(0, 1).flatten(1)
+    wide = x.double() if x.is_cpu else x.float()  # As torch's own kernels sum.
+    values = wide.transpose(0, 1).flatten(1)
     count = group.all_reduce(values.new_tensor(share * values.shape[1]))
     mean = collectives.all_reduce(values.sum(1) * share, group) / count
     variance = collectives.all_reduce((values - mean[:, None]).square().sum(1) * share, group) / count
@@ -33,8 +34,8 @@ def synchronised(state: RunState, norm: Any, forward: Forward, x: Tensor, /) -> 
         with torch.no_grad():
             norm.num_batches_tracked += 1
             rate = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
-            norm.running_mean.lerp_(mean, rate)
-            norm.running_var.lerp_(variance * count / (count - 1).clamp(min=1), rate)
+            norm.running_mean.lerp_(mean.to(norm.running_mean), rate)
+            norm.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(norm.running_var), rate)
     shape = (-1, *[1] * (x.ndim - 2))
-    normed = (x - mean.view(shape)) * (variance + norm.eps).rsqrt().view(shape)
+    normed = (wide - mean.view(shape)) * (variance + norm.eps).rsqrt().view(shape)
     return (normed * norm.weight.view(shape) + norm.bias.view(shape) if norm.affine else normed).to(x.dtype)

@@ -82,9 +82,10 @@ def find_mixing(miniature: Miniature, policy: Policy) -> str | None:
         ranks = [_as_rank(model, policy, _Threads(rank, 2, None, barrier, posted)) for rank, model in enumerate(models)]
         with ThreadPoolExecutor(2) as pool:
             results = list(pool.map(lambda rank: rank(inputs), ranks))
-    for result, (_, path) in zip(results, running, strict=True):
+    for result, (_, open_) in zip(results, running, strict=True):
         if isinstance(result, Exception) and not isinstance(result, threading.BrokenBarrierError):
-            return f"{path[-1] if path else 'It'} cannot run on some of them ({str(result).rstrip('.')}). Use tp or pp."
+            where = open_[-1] if open_ else "It"
+            return f"{where} cannot run on some of them ({str(result).rstrip('.')}). Use tp or pp."
     if all(isinstance(result, Tensor) and is_close(result, wanted, CHECK_TOLERANCE) for result in results):
         return None
     for path, whole in expected.items():

@@ -93,15 +93,17 @@ class Objective:
             self._balance.microbatch(microbatch) if self._balance else contextlib.nullcontext(),
         ):
             inputs = batches.fresh(microbatch) | self._settings
+            count = None
             if self._loss_fn:
                 loss, count = self._callers_loss(inputs, microbatch)
             else:
-                loss, count = self._models_loss(inputs, given), 0.0
+                loss = self._models_loss(inputs, given)
         if self._state.filler:
             return loss * 0
         if self._mesh.tp.rank == 0:
             self._totals[0] += loss.detach()
-            self._totals[1] += count
+            if count is not None:
+                self._totals[1] += count
         return loss
 
     def _models_loss(self, inputs: batches.Batch, given: batches.Batch) -> Tensor:

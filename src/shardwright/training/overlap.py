@@ -16,7 +16,8 @@ BUCKET = 2**23  # Elements summed in one collective.
 
 def in_buckets(sizes: Sequence[int]) -> list[range]:
     """Runs of neighbours that have at most `BUCKET` elements, or else are alone."""
-    starts, total = [], 0
+    starts: list[int] = []
+    total = 0
     for index, size in enumerate(sizes):
         if not starts or total + size > BUCKET:
             starts.append(index)
