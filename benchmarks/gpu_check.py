@@ -16,6 +16,7 @@ import argparse
 import contextlib
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parent.parent
 LIMIT_SECONDS, SMOKE_SECONDS = 470, 175
 PYTEST = ["-m", "pytest", "-q", "-rs", "-m", "gpu"]
+FALLBACKS = re.compile("without CUDA graphs|Triton failed")
 ENDED, PASSED = "Ended: ", "passed"
 
 
@@ -44,7 +46,7 @@ def parts(smoke: bool) -> dict[str, list[str]]:
         "smoke": [*PYTEST, "tests/test_walk_through.py"],
         "test-engine": [*PYTEST, "tests/engine/runtime/test_cuda.py"],
         "test-training": [*PYTEST, "tests/training/test_gpu.py", "-k", "not layout"],
-        "test-kernels": [*PYTEST, "tests/kernels/gpu"],
+        "test-kernels": [*PYTEST, "tests/kernels"],
         "test-layouts": [*PYTEST, "tests/training/test_gpu.py", "-k", "share_one_gpu"],
         "test-nccl": [*PYTEST, "tests/training/test_gpu.py", "-k", "nccl"],
     }
@@ -93,6 +95,8 @@ def run(arguments: list[str], log: Path, first_line: str, limit: int) -> bool:
             ending = outcome(report) if report.exists() else PASSED
             if status and ending.startswith(PASSED):
                 ending = f"FAILED, exit status {status}"
+            if ending.startswith(PASSED) and FALLBACKS.search(log.read_text(errors="replace")):
+                ending = "FAILED, it fell back on torch's operators"
         except subprocess.TimeoutExpired:
             ending = f"FAILED, stopped after {limit} s"
         finally:

@@ -24,6 +24,16 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and -m gpu"))
 
 
+@pytest.fixture(autouse=True)
+def no_fallback_on_a_gpu(request):
+    """Torch's operators would pass in place of a graph or a kernel that could not be made."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        from shardwright.engine.runtime.graphs import CudaGraphs
+
+        assert not CudaGraphs._warned, "a CUDA graph could not be captured"
+
+
 @pytest.fixture(scope="module", autouse=True)
 def threads(request):
     """The kernels split their work among threads, so their tests get at least two."""

@@ -24,3 +24,13 @@ def test_a_log_of_another_card_or_one_that_was_cut_off_does_not_count(tmp_path):
     assert [row.split("|")[-2] for row in gpu_check.rows("part", log, there)] == [" not run "]
     log.write_text(f"{here}\n..")
     assert gpu_check.rows("part", log, here)[0].endswith("| FAILED |")
+
+
+def test_timings_of_a_fallback_do_not_pass(tmp_path):
+    assert not gpu_check.run(["-c", "print('Running without CUDA graphs')"], tmp_path / "part.log", "here", 240)
+
+
+def test_every_file_with_gpu_tests_is_in_a_part():
+    named = [gpu_check.ROOT / word for part in gpu_check.parts(smoke=False).values() for word in part if "/" in word]
+    files = [path for path in (gpu_check.ROOT / "tests").rglob("test_*.py") if "mark" + ".gpu" in path.read_text()]
+    assert files and [path for path in files if not any(map(path.is_relative_to, named))] == []

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from shardwright.trees import tensors_in
 
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
-_READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal"}
+READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal"}
 # For fake tensors. The list is a training step's: its loss is finite, and its gradient is not zero.
 _ANSWERS = {"__bool__": True, "equal": True, "tolist": [True, False], "item": 1, "__int__": 1, "__float__": 1.0}
 _TAKE_ANY_DEVICE = {"copy_", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "__set__", "backward"}
@@ -110,7 +110,7 @@ class PretendGpu(TorchFunctionMode):
         if name == "numpy" or (strangers and name not in _TAKE_ANY_DEVICE):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
         masked = name == "__getitem__" and any(index.dtype == torch.bool for index in tensors_in(args[1]))
-        if name in _READS or masked or any(t.ndim for t in on_host if name == "copy_" or indexing):
+        if name in READS or masked or any(t.ndim for t in on_host if name == "copy_" or indexing):
             self._wait()
         if name == "scaled_dot_product_attention":
             self.attention.add(shapes := (args[0].shape, args[1].shape))

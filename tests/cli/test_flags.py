@@ -150,4 +150,4 @@ def test_finetunes_flags_become_its_settings(monkeypatch, tmp_path):
     words = ["finetune", str(tmp_path), "--model", "tiny", "--output", str(tmp_path / "out"), "--learning-rate", "1e-4"]
     CliRunner().invoke(main.app, [*words, "--spec-augment", "--tp", "2", "--no-fuse"], catch_exceptions=False)
     settings = Settings(data=tmp_path, model="tiny", output=tmp_path / "out", learning_rate=1e-4, spec_augment=True)
-    assert runs == [(settings, Layout(tp=2), Options(fuse=False))]
+    assert [run[:3] for run in runs] == [(settings, Layout(tp=2), Options(fuse=False))]

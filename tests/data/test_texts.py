@@ -49,6 +49,9 @@ def test_the_columns_say_what_is_learned(tmp_path):
     [
         ("text,label,summary\na,b,c\n", "--label-column or --target-column"),
         ("instruction,input,output\na,b,c\n", "'instruction' looks like part of the input"),
+        ("question,passage,label\na,b,c\n", "'passage' looks like part of the input"),
+        ("system_prompt,question,response\na,b,c\n", "'system_prompt' looks like part of the input"),
+        ("system,messages\na,[]\n", "'system' looks like part of the input"),
         ("text,prompt\na,b\n", "--text-column"),
         ("file_name,text\na.wav,b\n", "lists recordings"),
         ("text,label\n", "no rows"),
@@ -76,3 +79,18 @@ def test_a_bad_row_is_named_and_the_others_are_kept(tmp_path, row, message):
     found = read(tmp_path, "a.jsonl", [good, row, good])
     assert [each.row for each in found.rows] == [1, 3]
     assert len(found.problems) == 1 and message in str(found.problems[0])
+
+
+def test_naming_one_part_of_the_input_does_not_drop_the_other(tmp_path):
+    with pytest.raises(DataError, match="--ignore-column input"):
+        read(tmp_path, "a.csv", "instruction,input,output\na,b,c\n", text="instruction")
+
+
+def test_a_quote_that_a_later_row_closes_does_not_merge_rows(tmp_path):
+    with pytest.raises(DataError, match="swallows the rows to 4"):
+        read(tmp_path, "a.tsv", 'sentence\tlabel\n"Awful.\tneg\nDull.\tneg\nA triumph."\tpos\n')
+    assert read(tmp_path, "a.tsv", 'sentence\tlabel\n"One.\nTwo."\tneg\n').rows[0].text == "One.\nTwo."
+
+
+def test_a_long_cell_is_read(tmp_path):
+    assert len(read(tmp_path, "a.csv", f'text,label\n"{"a" * 150_000}",b\n').rows[0].text) == 150_000

@@ -59,7 +59,19 @@ def _metrics(prediction):
     return {"rows": len(found), "checksum": float((found.clip(0).sum(-1) * range(1, len(found) + 1)).sum())}
 
 
-def make(kind, folder, layout=None, lora=False, name=None, cls=None, options=None, extra=None, **settings):
+def make(
+    kind,
+    folder,
+    layout=None,
+    lora=False,
+    name=None,
+    cls=None,
+    options=None,
+    loss_function=None,
+    saved=None,
+    streams=False,
+    **settings,
+):
     name = name or {"Trainer": "BertForSequenceClassification", "Seq2SeqTrainer": "T5ForConditionalGeneration"}.get(
         kind, "LlamaForCausalLM"
     )
@@ -74,8 +86,10 @@ def make(kind, folder, layout=None, lora=False, name=None, cls=None, options=Non
     )  # fmt: skip
     if kind == "Seq2SeqTrainer":
         defaults |= dict(predict_with_generate=True, generation_max_length=5)
-    model, keywords = zoo.build(name), dict(extra or {})
-    adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, r=2)
+    model, keywords = zoo.build(name), {"compute_loss_func": loss_function} if loss_function else {}
+    adapter = peft.LoraConfig(
+        target_modules="all-linear", init_lora_weights=False, r=2, modules_to_save=saved and list(saved)
+    )
     if library is transformers:
         keywords["compute_metrics"] = _metrics
         if kind == "Seq2SeqTrainer":
@@ -89,11 +103,12 @@ def make(kind, folder, layout=None, lora=False, name=None, cls=None, options=Non
     cls = cls or getattr(library, kind)
     if layout:
         cls, keywords = sw.parallel_trainer(cls), keywords | {"layout": layout, "options": options}
+    held_out = on_disk(rows_for(kind, HELD_OUT_ROWS, 1), folder / "held-out")
     return cls(
         model=model,
         args=config(output_dir=str(folder), **defaults | settings),
         train_dataset=on_disk(rows_for(kind, TRAIN_ROWS, 0), folder / "train"),
-        eval_dataset=on_disk(rows_for(kind, HELD_OUT_ROWS, 1), folder / "held-out"),
+        eval_dataset=held_out.to_iterable_dataset() if streams else held_out,
         processing_class=tokenizer(),
         **keywords,
     )

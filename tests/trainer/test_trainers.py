@@ -59,6 +59,14 @@ def test_the_run_is_the_stock_trainers(kind, layout, lora, stock, tmp_path):
     assert_same_run(spread(kind, tmp_path, layout, lora=lora), stock(kind, lora=lora))
 
 
+def _mean_loss(outputs, labels, num_items_in_batch=None):
+    return torch.nn.functional.cross_entropy(outputs.logits, labels)
+
+
+def _summed_loss(outputs, labels, num_items_in_batch=None):
+    return _mean_loss(outputs, labels) * len(labels) / (num_items_in_batch or len(labels))
+
+
 class OwnLoss(transformers.Seq2SeqTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
@@ -69,6 +77,8 @@ class OwnLoss(transformers.Seq2SeqTrainer):
     ("kind", "layout", "settings"),
     [
         ("Seq2SeqTrainer", Layout(pp=2, dp=2), dict(cls=OwnLoss)),
+        ("Trainer", Layout(dp=2), dict(loss_function=_mean_loss, streams=True)),
+        ("SFTTrainer", Layout(tp=2), dict(lora=True, saved=("lm_head", "embed_tokens"))),
         ("DPOTrainer", Layout(dp=2), dict(lora=True, precompute_ref_log_probs=True)),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
@@ -76,6 +86,9 @@ class OwnLoss(transformers.Seq2SeqTrainer):
                 ("SFTTrainer", Layout(tp=2, pp=2, sequence_parallel=True), dict(name="MixtralForCausalLM")),
                 ("SFTTrainer", Layout(dp=2, ep=2), dict(name="MixtralForCausalLM")),
                 ("SFTTrainer", Layout(tp=2), dict(name="Gemma2ForCausalLM", padding_free=True, max_length=None)),
+                ("SFTTrainer", Layout(cp=2), {}),
+                ("SFTTrainer", Layout(pp=2, dp=2), dict(lora=True, saved=("lm_head", "embed_tokens"))),
+                ("Trainer", Layout(dp=2), dict(loss_function=_summed_loss)),
                 ("Trainer", Layout(dp=2), dict(label_smoothing_factor=0.1)),
             ]
         ),
@@ -105,6 +118,26 @@ def _refusals(folder):
         runs.make("Trainer", folder, Layout(tp=2), optim="adafactor").train()
     with pytest.raises(sw.OptionError, match="conflicts with"):
         runs.make("Trainer", folder, Layout(tp=2), options=Options(precision="fp16"), bf16=True)
+
+
+def _two_trainers(folder):
+    first = runs.make(
+        "SFTTrainer", folder, Layout(dp=2), gradient_checkpointing=True, max_steps=2, per_device_eval_batch_size=5
+    )
+    first.train()
+    before = first.evaluate()["eval_loss"]
+    keywords = dict(
+        train_dataset=first.train_dataset, eval_dataset=first.eval_dataset, processing_class=runs.tokenizer()
+    )
+    second = type(first)(model=first.model, args=first.args, layout=Layout(tp=2), **keywords)
+    assert second._spread().parallel._executor.rewritten.design.options.recompute == 1
+    assert second.evaluate()["eval_loss"] == pytest.approx(before, rel=1e-4)
+    with pytest.raises(sw.OptionError, match="loss_type 'sft' under dp"):
+        runs.make("DPOTrainer", folder, Layout(dp=2), loss_type=["sigmoid", "sft"])
+
+
+def test_a_second_trainer_takes_over_the_first_ones_model_and_arguments(tmp_path):
+    run_ranks(2, _two_trainers, tmp_path)
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):

@@ -173,7 +173,7 @@ def _call(parallel, finite, **extra):
 
 
 @pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 20}], ids=["uncounted", "counted"])
-@pytest.mark.parametrize("bad", [0, 2, 3])
+@pytest.mark.parametrize("bad", [(0, 0), (1, 0), (1, 2), (1, 3)])
 def test_one_call_that_is_not_finite_skips_its_whole_step_and_no_other(bad, extra):
     _, parallel = pair()
     optimizer = torch.optim.SGD(parallel.parameter_groups(), lr=0.1)
@@ -181,11 +181,11 @@ def test_one_call_that_is_not_finite_skips_its_whole_step_and_no_other(bad, extr
     for step in range(3):  # This loop never asks whether a step was skipped.
         before = copy.deepcopy(weights(parallel.module))
         for call in range(4):
-            _call(parallel, (step, call) != (1, bad), **extra)
+            _call(parallel, (step, call) != bad, **extra)
         optimizer.step()
         optimizer.zero_grad()
         moved.append(not all(map(torch.equal, before.values(), weights(parallel.module).values())))
-    assert moved == [True, False, True]
+    assert moved == [step != bad[0] for step in range(3)]
 
 
 def test_skipped_holds_to_the_end_of_a_step_and_a_loop_may_continue_past_it():

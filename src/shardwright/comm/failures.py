@@ -32,7 +32,7 @@ def shared(mesh: Mesh, by_dp_rank: bool = False) -> Iterator[None]:
     if not mesh.connected or ranks == 1:
         yield
         return
-    store = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(mesh.name, dist.distributed_c10d._get_default_store())
     try:
         with _watched(mesh, store) if mesh.device.type == "cuda" else contextlib.nullcontext():
             yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,6 +105,7 @@ class Mesh:
     axes: Axes
     rank: int = 0
     connected: bool = False
+    name: str = ""  # Of this mesh alone: torchrun keeps its store when it restarts the ranks.
     _process_groups: dict[tuple[tuple[int, ...], ...], Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -201,7 +203,9 @@ def connect(layout: Layout, model_device: torch.device) -> Mesh:
     if on_gpu := model_device.type == "cuda":
         torch.cuda.set_device(model_device)  # Moving a model to a GPU does not make that the current one.
     device, spread = join_processes(on_gpu), world_size(layout) > 1
-    return Mesh(device, axes_of(layout), dist.get_rank() if spread else 0, spread)
+    mesh = Mesh(device, axes_of(layout), dist.get_rank() if spread else 0, spread)
+    mesh.name = mesh.world.broadcast_object(uuid.uuid4().hex)
+    return mesh
 
 
 def disconnect_at_exit(seconds: float = _EXIT_SECONDS) -> None:

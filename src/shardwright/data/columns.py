@@ -179,7 +179,18 @@ _OF_TEXT = {
 }
 _OF_RECORDINGS = ("file_name", "audio_filepath", "audio")
 # Beside a text, these are a second part of the model's input, which would be lost.
-_SECOND_TEXTS = ("instruction", "context", "text_pair", "sentence2", "hypothesis")
+_SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
+_SECOND_TEXTS: tuple[str, ...] = (
+    "instruction",
+    "context",
+    "passage",
+    "text_pair",
+    "sentence1",
+    "sentence2",
+    "question1",
+    "question2",
+)
+_SECOND_TEXTS += ("premise", "hypothesis", *_SYSTEM_PROMPTS, *_OF_TEXT["text"])
 
 
 class TextColumns(Columns):
@@ -221,7 +232,8 @@ class TextColumns(Columns):
                 f"{found['label'][0]!r} could be a label and {found['target'][0]!r} a target. Choose one with "
                 "--label-column or --target-column."
             )
-        if "text" in roles and (second_texts := [key for key in unnamed if key in _SECOND_TEXTS]):
+        lost = set(_SECOND_TEXTS if "text" in roles else _SYSTEM_PROMPTS) - set(found["text"])
+        if second_texts := [key for key in unnamed if key in lost]:
             raise DataError(
                 f"its column {second_texts[0]!r} looks like part of the input, which is one column. Join them, or "
                 f"add --ignore-column {second_texts[0]}."

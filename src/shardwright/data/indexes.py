@@ -206,9 +206,17 @@ def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns)
             yield number, fields
 
 
+def _holds_rows(cells: list[str], delimiter: str, spoken: bool) -> bool:
+    """Whether the lines of a row that has several look like rows themselves. Prose has commas, but seldom tabs."""
+    if spoken:
+        return any(map(_SWALLOWED_ROW.search, cells))
+    return delimiter == "\t" and {line.count("\t") for line in "\t".join(cells).split("\n")} == {len(cells) - 1} != {0}
+
+
 def _cells(
     lines: Iterable[str], before: int, delimiter: str, literal: bool, spoken: bool
 ) -> Iterator[tuple[int, list[str] | str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     # Blanks after a closing quote would offend the strict reader, which we need: the lax one joins rows silently.
     trimmed = (line.rstrip(" \n") + "\n" for line in lines)
@@ -223,7 +231,7 @@ def _cells(
         except csv.Error:
             cells = None
         last = before + reader.line_num
-        if last > number and (cells is None or (spoken and any(map(_SWALLOWED_ROW.search, cells)))):
+        if last > number and (cells is None or _holds_rows(cells, delimiter, spoken)):
             # Not a row's problem: skipping this one would drop the others uncounted.
             raise DataError(f"a double quote in row {number} is not closed, and swallows the rows to {last}. {advice}")
         yield number, f"its double quotes do not pair up. {advice}" if cells is None else cells

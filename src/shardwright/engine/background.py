@@ -35,7 +35,10 @@ class Background(Generic[T]):
             if found := job.result():
                 return found
         self._asked_meanwhile = False
-        self._job = _pool().submit(work)
+        try:
+            self._job = _pool().submit(work)
+        except RuntimeError:  # The pool ends with the main thread.
+            return work()
         self._job.add_done_callback(self._ended)
         return []
 

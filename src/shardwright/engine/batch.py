@@ -53,6 +53,11 @@ class Batch:
         for size in sorted({bucket_size(count) for count in range(1, windows + 1)}, reverse=True):
             self._graphs_for(size)  # The largest first, so that the others fit into its memory.
 
+    def release(self) -> None:
+        """Give up the caches and graphs for good."""
+        for owner in (self._slots, self):
+            vars(owner).clear()
+
     def _grow_state(self) -> None:
         if len(self._state.step) < self._slots.capacity:
             held, self._state, used = self._state, self._new_state(), len(self.searches)

@@ -59,9 +59,10 @@ def transcribe_all(
     held: dict[int, _Input] = {}
     changed: deque[int] = deque()
     unfinished = 0
+    most_open = _OPEN_BATCHES * scheduler.batch_size if scheduler.batch_size > 1 else 1
     try:
         while True:
-            while unfinished < _OPEN_BATCHES * scheduler.batch_size:
+            while unfinished < most_open:
                 if len(held) >= _WAITING_BATCHES * scheduler.batch_size or (item := next(numbered, None)) is None:
                     break
                 number, (source, language) = item

@@ -6,10 +6,11 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, cast, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
@@ -174,7 +175,8 @@ class WhisperEngine:
         """Transcribe recordings lazily and in order, with windows of different recordings in one batch.
 
         Args:
-            sources: What `transcribe` takes, any number of times.
+            sources: What `transcribe` takes, any number of times. Several are read at once, so a file object must
+                stay open until its transcript has come.
             on_error: Called with a source that cannot be read and its error; None is then yielded in its place.
                 Without it, the error is raised in that source's turn.
             language: One for all, or one for each source, as in `transcribe`.
@@ -188,7 +190,10 @@ class WhisperEngine:
             logger.warning("transcribe_many takes this array's rows for two recordings. For stereo, use transcribe.")
         if on_error is not None and not callable(on_error):
             raise OptionError(f"on_error must be a function of the source and its error, or None, not {on_error!r}.")
-        events = transcribe_all(self._scheduler, self._rules(options), self._with_languages(sources, language))
+        inputs = self._with_languages(sources, language)
+        if not isinstance(sources, Sequence):  # It may fill one buffer again and again, and several are read at once.
+            inputs = ((_own_copy(source), spoken) for source, spoken in inputs)
+        events = transcribe_all(self._scheduler, self._rules(options), inputs)
 
         def results() -> Iterator[Transcript | None]:
             with contextlib.closing(events):
@@ -219,7 +224,7 @@ class WhisperEngine:
         # A pass adds a few tokens at the edge of the sound, which are often unlikely and are no reason to try again.
         rules = self._rules({**options, "timestamps": False, "logprob_threshold": None, "no_speech_threshold": None})
         stream = Stream(self._scheduler, rules, self._assets.language(language))
-        self._scheduler.prepare(rules, 1)
+        self._scheduler.prepare(rules, self._scheduler.batch_size)
         return stream
 
     def generate(
@@ -282,6 +287,12 @@ def translates(engine: WhisperEngine, task: Task | None) -> bool:
 def added_languages(engine: WhisperEngine) -> set[str]:
     """The codes that `engine` takes beyond Whisper's."""
     return engine._assets.vocabulary.added_languages
+
+
+def _own_copy(source: AudioSource) -> AudioSource:
+    if isinstance(source, Tensor):
+        return source.detach().clone()
+    return source.copy() if isinstance(source, np.ndarray) else source
 
 
 def _is_waveform(value: object) -> bool:

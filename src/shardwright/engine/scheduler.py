@@ -271,6 +271,8 @@ class Scheduler:
 
     def _abandon(self, cause: BaseException) -> None:
         error = cause if isinstance(cause, Exception) else JobError("The engine was interrupted in mid-step.")
+        for batch in self._batches.values():  # The error's traceback would keep their caches on the device.
+            batch.release()
         self._batches.clear()
         self._running.clear()
         for request in self._requests.values():

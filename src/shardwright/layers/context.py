@@ -91,6 +91,7 @@ class Context:
             key, value = key.index_select(1, served), value.index_select(1, served)
         if own:
             view = _OwnHeads(module, own, heads, len(own) // key.shape[1])
+            args = tuple(map(view.cut, args))
             kwargs = {name: view.cut(each) for name, each in kwargs.items()}
             attended = function(view, query, key, value, *args, **kwargs)[0]
         else:
@@ -133,7 +134,9 @@ class _OwnHeads:
         return self.cut(getattr(self._module, name))
 
     def cut(self, value: Any) -> Any:
-        """Its part of a tensor with a number for each head, such as the sinks."""
+        """Its part of a tensor with a number for each head, such as the sinks, or of a mask for each head."""
+        if isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == self._heads:
+            return value[:, self._own.start : self._own.stop]
         by_head = isinstance(value, Tensor) and value.shape == (self._heads,) and value.is_floating_point()
         return value[self._own.start : self._own.stop] if by_head else value
 

@@ -50,7 +50,7 @@ class Holder(nn.Module):
             if not vars(parameter).get("is_watched"):
                 parameter.is_watched = True
                 parameter.register_post_accumulate_grad_hook(partial(self._note, path))
-        for tensor in [tensor for tensor in tensors_in(output) if tensor.requires_grad][:1]:
+        for tensor in (tensor for tensor in tensors_in(output) if tensor.requires_grad):
             tensor.register_hook(partial(_fill, list(whole.values())))
 
     def _note(self, path: str, _: Tensor) -> None:

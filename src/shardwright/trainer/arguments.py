@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from shardwright.comm.mesh import process_count
-from shardwright.config import Options
+from shardwright.config import Layout, Options
 from shardwright.errors import OptionError
 
 _REFUSED = {
@@ -20,6 +20,7 @@ _REFUSED = {
     "save_on_each_node": "All hosts must share the output folder",
     "enable_jit_checkpoint": "All ranks must save at the same step",
 }
+_ASKED = "_shardwright_recomputes"  # For another trainer that is given the same arguments.
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
 
@@ -47,7 +48,8 @@ def take_options(args: Any, model: Any, options: Options) -> Options:
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else options.precision
     if options.precision not in ("fp32", precision):
         raise OptionError(f"The trainer's {precision}=True conflicts with Options(precision={options.precision!r}).")
-    recomputes = any(vars(args).get(name) for name in _CHECKPOINTING)
+    recomputes = any(vars(args).get(name) for name in (*_CHECKPOINTING, _ASKED))
+    vars(args)[_ASKED] = recomputes
     for module in model.modules():
         for name in (name for name in _CHECKPOINTING if vars(module).get(name) is True):
             recomputes = True
@@ -60,3 +62,14 @@ def take_options(args: Any, model: Any, options: Options) -> Options:
         recompute=options.recompute or float(recomputes),
         compile=options.compile or bool(args.torch_compile),
     )
+
+
+def refuse_losses_over_rows(args: Any, layout: Layout) -> None:
+    """Some of DPO's losses sort a batch's rows, or pool their tokens."""
+    kinds = vars(args).get("loss_type") or ()
+    if layout.dp > 1 and (
+        found := {"sft", "aot", "aot_pair", "aot_unpaired"} & {*([kinds] if isinstance(kinds, str) else kinds)}
+    ):
+        raise OptionError(
+            f"parallel_trainer cannot honour loss_type {min(found)!r} under dp: it needs all rows. Use tp."
+        )

@@ -95,10 +95,11 @@ class TrainerModel:
         """This rank's term of the global batch's loss."""
         if self.is_filler and not (self.counted and self._balanced):  # Then it has its share of the routers' loss.
             return loss.nan_to_num() * 0
-        return loss * (1 / self.mesh.dp.size if self.counted else self._fraction)
+        return loss * (1 / self.mesh.dp.size if self.counted else self.fraction)
 
     @property
-    def _fraction(self) -> float:
+    def fraction(self) -> float:
+        """This rank's share of the global batch's rows."""
         return self._share.own / self._share.total if self._share else 1 / self.mesh.dp.size
 
     def backward(self, loss: Tensor) -> None:
@@ -199,9 +200,9 @@ class TrainerModel:
         (term, target), *others = criterion.targets(inputs).items()
         own = 0 if self.is_filler else criterion.count(term, target)
         total = sum(group.all_gather_object(own))
-        share = self._fraction if others else own / total if total else 1.0
+        share = self.fraction if others else own / total if total else 1.0
         return (
-            (loss if own or not total else loss.nan_to_num()) * share / (1 if ITEMS in inputs else self._fraction or 1)
+            (loss if own or not total else loss.nan_to_num()) * share / (1 if ITEMS in inputs else self.fraction or 1)
         )
 
 

@@ -11,19 +11,24 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from torch import Tensor
+from transformers.trainer_pt_utils import find_batch_size
 
 from shardwright.checkpoint.loading import read_into
 from shardwright.config import Layout, Options
 from shardwright.errors import OptionError, StorageError
 from shardwright.policy import Policy
 from shardwright.rewrite.editor import Editor
-from shardwright.trainer.arguments import refuse_arguments, take_options
+from shardwright.rewrite.skeleton import core_of
+from shardwright.trainer.arguments import refuse_arguments, refuse_losses_over_rows, take_options
 from shardwright.trainer.loader import SHARE, without_fillers_labels
 from shardwright.trainer.model import TrainerModel
+from shardwright.trainer.own_loss import adapt_own_loss
+from shardwright.training.api import restore
 from shardwright.training.microbatches import ITEMS
 from shardwright.training.model import ParallelModel
 from shardwright.training.optimizers import require_elementwise
 from shardwright.training.planning import with_defaults
+from shardwright.training.transforms import MARK
 
 _Trainer = TypeVar("_Trainer")
 _STATE = "shardwright"  # Within a trainer's checkpoint: ours, with the optimiser's state.
@@ -65,6 +70,9 @@ class _Spread(_Base):
                 raise OptionError("parallel_trainer spreads the model itself. Pass the plain model, and layout=.")
             if isinstance(given, transformers.TrainingArguments):
                 refuse_arguments(given, kwargs.get("model_init"))
+                refuse_losses_over_rows(given, self._layout)
+            if isinstance(given, torch.nn.Module) and MARK in vars(core_of(given)):  # An earlier trainer's.
+                restore(given)
         super().__init__(*args, **kwargs)
         self._spread()
 
@@ -78,6 +86,8 @@ class _Spread(_Base):
             if isinstance(reference := getattr(self, "ref_model", None), torch.nn.Module):
                 options = take_options(self.args, reference, options)
                 TrainerModel(reference.requires_grad_(False), self._layout, options, self._policy, trains=False)
+            if self._layout.dp > 1:
+                adapt_own_loss(self, self._spread_model)
             for group in self.optimizer.param_groups if self.optimizer else ():
                 group["params"] = [self.model.get_parameter(names[p]) if p in names else p for p in group["params"]]
         return self._spread_model
@@ -130,6 +140,7 @@ class _Spread(_Base):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         spread, editor = self._spread(), Editor()
         spread.counted = False
+        self._note_last_batch(inputs)
         if ITEMS in inspect.signature(self.compute_loss).parameters and spread.mesh.dp.size > 1:
             editor.set(self, "compute_loss", functools.partial(self._counted_loss, self.compute_loss, inputs))
             editor.set(self, "current_gradient_accumulation_steps", 1)
@@ -143,6 +154,13 @@ class _Spread(_Base):
             loss = group.all_reduce(spread.term(loss.detach()))
             loss = loss if group.size == 1 else loss.repeat(0 if group.rank else group.size)
         return loss, *rest
+
+    def _note_last_batch(self, inputs: Any) -> None:
+        """A stream's length is not known, so the loop would weigh its last batch as a full one."""
+        state = self.accelerator.gradient_state
+        if state.end_of_dataloader and state.remainder < 0:
+            share = inputs.get(SHARE)
+            state.active_dataloader.remainder = share.total if share else find_batch_size(inputs) or -1
 
     def _counted_loss(self, compute_loss: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A mean over one rank's labels is no part of the mean over all, so evaluation counts them as training does."""

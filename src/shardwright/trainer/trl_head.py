@@ -49,6 +49,9 @@ class TrlHead:
         if unknown := [name for name in ("support_ids", "score_ids") if inputs.pop(name, None) is not None]:
             raise OptionError(f"parallel_trainer cannot honour {unknown[0]}.")
         head = model.get_submodule(path) if path else model.get_output_embeddings()
+        if hasattr(head, "modules_to_save"):  # PEFT trains a copy of it.
+            copies = [head.modules_to_save[name] for name in head.active_adapters if name in head.modules_to_save]
+            head = copies[0] if copies and not head.disable_adapters else head.original_module
         if not isinstance(head, torch.nn.Linear) or (path is None and rewritten.pipeline):
             raise PolicyError(f"TRL's loss needs a plain linear head that the policy of {type(model).__name__} names.")
         items = inputs.pop("num_items_in_batch", None)

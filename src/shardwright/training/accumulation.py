@@ -19,7 +19,7 @@ class Accumulation:
 
     def __init__(self, world: Group) -> None:
         self._world, self._watch = world, GradientWatch()
-        self._spoiled = self._noticed = self._accumulates = False
+        self._spoiled = self._noticed = False
         self._items: float | None = None
         self._counts = (0.0, 0.0)
 
@@ -43,8 +43,7 @@ class Accumulation:
         if items != self._items or not (had_earlier or self._spoiled) or self._is_complete():
             self._spoiled, self._counts = False, (0.0, 0.0)
         self._items, self._counts = items, (self._counts[0] + counts[0], self._counts[1] + counts[1])
-        self._accumulates |= had_earlier
-        self._spoiled |= not finite and (self._accumulates or items is not None)
+        self._spoiled |= not finite
         self._noticed = False
         return finite and not self._spoiled
 

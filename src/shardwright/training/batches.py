@@ -35,7 +35,9 @@ def on_device(batch: Mapping[str, Any], device: torch.device) -> Batch:
 def require_tensors(batch: Batch) -> None:
     """Refuse inputs that no model takes, and that would fail deep inside it."""
     for name in (name for name in _SEQUENCES if batch.get(name) is not None):
-        if not isinstance(value := batch[name], torch.Tensor):
+        if isinstance(value := batch[name], Mapping) and name == "attention_mask":  # One for each type of layer.
+            continue
+        if not isinstance(value, torch.Tensor):
             raise DataError(
                 f"The batch's {name!r} must be a tensor, not a {type(value).__name__}. Pass return_tensors='pt' to the "
                 "tokenizer, or use a collator."

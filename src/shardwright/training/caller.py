@@ -6,11 +6,12 @@ gradient that one process would give it, or the copies drift apart.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwright.errors import DataError
 from shardwright.training.transforms import Rewritten
@@ -20,13 +21,13 @@ from shardwright.trees import map_tensors, tensors_in
 class CallerParameters:
     """Those of one step. Their earlier gradients are set aside as they are found."""
 
-    def __init__(self, rewritten: Rewritten, inputs: Sequence[Any]) -> None:
+    def __init__(self, rewritten: Rewritten) -> None:
         self._rewritten, self._mesh = rewritten, rewritten.state.mesh
         self._earlier: dict[Tensor, Tensor | None] = {}
         self._last_call: tuple[Any, Any] | None = None
         self._data: list[Tensor] = []  # Inputs that ask for a gradient of their own, which differs between ranks.
         self._in_loss: list[Tensor] = []
-        self.note_inputs(inputs)
+        self._stand_ins: dict[Tensor, Tensor] = {}
 
     @property
     def in_inputs(self) -> bool:
@@ -35,7 +36,39 @@ class CallerParameters:
 
     def note_inputs(self, inputs: Any) -> None:
         """Find those that `inputs` were computed from."""
-        self._data += [leaf for leaf in self._note(inputs, ()) if not isinstance(leaf, nn.Parameter)]
+        for tensor in tensors_in(inputs):
+            plain = [leaf for leaf in self._note(tensor, ()) if not isinstance(leaf, nn.Parameter)]
+            if self._mesh.dp.size > 1 and any(leaf.shape != tensor.shape for leaf in plain):
+                raise DataError(
+                    "An input was computed from a plain tensor that needs a gradient. If all ranks train that tensor, "
+                    "make it an nn.Parameter. If it is this rank's data, give it the input's shape."
+                )
+            self._data += plain
+
+    def detached(self, batch: Any) -> Any:
+        """`batch`, cut off from what computed it: that graph can be differentiated once, and not per microbatch."""
+        if not torch.is_grad_enabled():
+            return batch
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            if not tensor.requires_grad:
+                return tensor
+            self._stand_ins[leaf := tensor.detach().requires_grad_()] = tensor
+            return leaf
+
+        if isinstance(batch, list | tuple):
+            return [self.detached(each) for each in batch]
+        return map_tensors(stand_in, dict(batch)) if isinstance(batch, Mapping) else batch
+
+    def note_detached(self) -> None:
+        """Find those that the tensors which were detached were computed from."""
+        self.note_inputs(list(self._stand_ins.values()))
+
+    def backward_through_inputs(self) -> None:
+        """After the model's backward passes."""
+        if self._stand_ins:
+            terms = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self._stand_ins]
+            torch.autograd.backward(list(self._stand_ins.values()), terms)
 
     def note_loss(self, loss: Any, outputs: Any) -> None:
         """Find those that `loss` was computed from, beside the model's `outputs`."""
@@ -51,15 +84,15 @@ class CallerParameters:
 
     def _note(self, results: Any, known: Any) -> list[Tensor]:
         found = [leaf for leaf in _leaves(results, known) if leaf not in self._earlier]
+        found = [leaf for leaf in found if leaf not in self._stand_ins]
         own = {p: name for name, p in self._rewritten.model.named_parameters()} if found else {}
         for leaf in found:
+            if isinstance(leaf, DTensor):
+                raise reads_parameters(own.get(leaf, "a parameter"))
             if leaf not in own:
                 self._earlier[leaf], leaf.grad = leaf.grad, None
             elif self._mesh.world.size > self._mesh.dp.size // self._mesh.ep.size:
-                raise DataError(
-                    f"The loss reads {own[leaf]} itself, and ranks may hold only parts of it. Compute the loss from "
-                    "the model's outputs, and leave weight decay to the optimiser."
-                )
+                raise reads_parameters(own[leaf])
         return [leaf for leaf in found if leaf not in own]
 
     def find_on_earlier_stages(self, loss_fn: Callable[..., Any]) -> None:
@@ -91,6 +124,14 @@ class CallerParameters:
         for leaf, before in self._earlier.items():
             kept = [each for each, wanted in ((leaf.grad, new), (before, earlier)) if wanted and each is not None]
             leaf.grad = sum(kept[1:], kept[0]) if kept else None
+
+
+def reads_parameters(name: str) -> DataError:
+    """The refusal of a loss that uses the model's parameter `name`."""
+    return DataError(
+        f"The loss reads {name} itself, and ranks may hold only parts of it. Compute the loss from the model's "
+        "outputs, and leave weight decay to the optimiser."
+    )
 
 
 def _leaves(results: Any, known: Any) -> list[Tensor]:

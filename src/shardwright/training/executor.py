@@ -22,6 +22,7 @@ from shardwright.rewrite.design import refuse_coupled_rows
 from shardwright.training import batches
 from shardwright.training.accumulation import Accumulation
 from shardwright.training.backward import Backward
+from shardwright.training.caller import reads_parameters
 from shardwright.training.gradients import Gradients
 from shardwright.training.microbatches import own_digest, require_one_batch
 from shardwright.training.objective import LossFunction, Objective
@@ -48,6 +49,8 @@ class Executor:
 
     def train(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
         """Add the batch's gradients. Returns its loss, and whether they were kept; if not, no gradient is left."""
+        if self.rewritten.state.running:
+            raise OptionError("A loss_fn cannot call forward_backward. Return the whole loss from it.")
         with failures.shared(self.mesh):
             self.accumulation.begin_call()
             objective, backward = self.differentiate(batch, loss_fn)
@@ -66,6 +69,7 @@ class Executor:
         work = Work(objective.shapes, lambda i: objective.loss(i) * weight, self.around, objective.caller.in_inputs)
         with backward.undone_on_error(), torch.enable_grad(), self.running(objective.batch, True), objective.running():
             self._backward(objective, work, weight)
+            objective.caller.backward_through_inputs()
             if loss_fn and self.rewritten.pipeline:
                 with self._autocast():
                     objective.caller.find_on_earlier_stages(loss_fn)
@@ -103,6 +107,7 @@ class Executor:
     @torch.no_grad()
     def evaluate(self, batch: Any, loss_fn: LossFunction | None) -> Tensor:
         """The batch's loss."""
+        self._refuse_within_pipelined_step()
         with failures.shared(self.mesh):
             objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
             with self.running(objective.batch, step=True), objective.running():
@@ -113,9 +118,17 @@ class Executor:
     @torch.no_grad()
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
         """`function(*args, **kwargs)`, whole and exact. A `search` may call the model any number of times."""
+        self._refuse_within_pipelined_step()
         # Data-parallel ranks that each have all their parameters do not wait for one another.
         with failures.shared(self.mesh, by_dp_rank=self.mesh["shard"].size * self.mesh.ep.size == 1):
             return self._call(function, args, kwargs, search)
+
+    def _refuse_within_pipelined_step(self) -> None:
+        if self.rewritten.state.running and (self.rewritten.pipeline or self.rewritten.merger):
+            raise OptionError(
+                "Under pp, or with merge_padding, a loss_fn cannot run the model again. Compute what it needs, such as "
+                "a reference's outputs, before the step."
+            )
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
         model = self.rewritten.model
@@ -188,7 +201,10 @@ class Executor:
         state, design, model = self.rewritten.state, self.rewritten.design, self.rewritten.model
         if self._empty:
             raise ModelError(f"{self._empty} is on the meta device. Load the model with ParallelModel.from_pretrained.")
-        self.shards.require_unchanged()
+        if not state.running:
+            self.shards.require_unchanged()
+        before = vars(state) | {"lengths": dict(state.lengths)}  # A loss_fn may run the model in the midst of a step.
+        state.filler, state.deferred, state.dropped = False, None, frozenset()
         self.note_inputs(inputs)
         state.running = True
         state.by_position = step and design.layout.sequence_parallel
@@ -201,11 +217,12 @@ class Executor:
             state.dropped = frozenset(i for i, p in chances if random.mix(self.seed, self.draws, "drop", i) < p * 2**63)
         try:
             yield
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" in str(error):
+                raise reads_parameters("a parameter") from error
+            raise
         finally:
-            state.running = state.by_position = state.by_context = state.lossy = state.every_layer = state.filler = (
-                False
-            )
-            state.dropped, state.deferred, state.chain = frozenset(), None, None
+            vars(state).update(before)
 
 
 def _differentiable(loss: Callable[[int], Tensor], index: int) -> Tensor:

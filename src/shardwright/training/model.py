@@ -208,6 +208,12 @@ class ParallelModel:
         timed = inputs.get("max_time") or any(getattr(each, "max_time", None) for each in settings)
         if timed and mesh.tp.size * mesh.pp.size * mesh.ep.size > 1:
             raise OptionError("max_time would stop the ranks at different tokens, and hang. Use max_new_tokens.")
+        caches = [
+            inputs.get("cache_implementation"),
+            *(getattr(each, "cache_implementation", None) for each in settings),
+        ]
+        if mesh.ep.size > 1 and any("static" in str(cache) for cache in caches):
+            raise OptionError("Under ep, a rank that has finished goes on, which would overflow a static cache.")
         if check := self._executor.rewritten.before_generating:
             check()
             self._executor.rewritten.before_generating = None

@@ -19,6 +19,7 @@ from shardwright.training import batches
 from shardwright.training.caller import CallerParameters
 from shardwright.training.microbatches import ITEMS, agree
 from shardwright.training.transforms import Rewritten
+from shardwright.trees import tensors_in
 
 LossFunction = Callable[[Any, dict[str, Any]], tuple[Tensor, Any]]
 
@@ -33,14 +34,15 @@ class Objective:
     def __init__(self, rewritten: Rewritten, batch: Any, loss_fn: LossFunction | None, lossy: bool) -> None:
         self._model, self._criterion, self._loss_fn = rewritten.model, rewritten.criterion, loss_fn
         self._state, self._mesh = rewritten.state, rewritten.state.mesh
-        self._step = step = agree(rewritten, batch, own_loss=loss_fn is None)
+        self.caller = CallerParameters(rewritten)
+        self._step = step = agree(rewritten, self.caller.detached(batch), own_loss=loss_fn is None)
         self.batch, self.items, self.shapes = step.parts[0], step.items, list(map(batches.shapes_of, step.parts))
         if step.items is not None and len(step.counts) > 1:
             raise DataError(
                 f"{ITEMS} is one count, but this loss is several means. Pass the step's batches as one list instead."
             )
         self.counts = (float(max(step.counts.values(), default=0)), float(step.labels))
-        self.caller = CallerParameters(rewritten, step.parts)
+        self.caller.note_detached()
         self._merger = rewritten.merger if lossy else None
         self._merges = self._merger.plan(step.parts) if self._merger else []
         self._settings = no_cache(self._model)
@@ -127,7 +129,8 @@ class Objective:
 
     def _callers_loss(self, inputs: batches.Batch, microbatch: batches.Batch) -> tuple[Tensor, Tensor]:
         assert self._loss_fn is not None
-        result = self.caller.call(self._loss_fn, self._model(**inputs), microbatch)
+        outputs = self._model(**inputs)
+        result = self.caller.call(self._loss_fn, outputs, microbatch)
         if not (
             isinstance(result, tuple) and len(result) == 2 and torch.is_tensor(result[0]) and result[0].numel() == 1
         ):
@@ -135,6 +138,8 @@ class Objective:
         # The count is not known before the last microbatch, so the rows stand in for it until then.
         count = upload(torch.as_tensor(result[1], dtype=torch.float64).detach().reshape(()), self._mesh.device)
         total, copies = torch.where(count > 0, result[0].reshape(()), 0), self._mesh.cp.size
+        if torch.is_grad_enabled() and not total.requires_grad and not count:
+            total = total + _nothing_of(outputs)
         return total / (self._step.rows * copies), count / copies
 
     def finish(self) -> tuple[Tensor, float]:
@@ -146,3 +151,9 @@ class Objective:
             self.counts = (counted, counted)
             factor = self._step.rows / (self.items or counted or self._step.rows)
         return (total * factor + (0 if self._router_loss is None else self._router_loss)).float(), factor
+
+
+def _nothing_of(outputs: Any) -> Tensor | int:
+    """A zero whose backward pass goes through the model, for a rank that has nothing to count: the others need it."""
+    first = next((tensor for tensor in tensors_in(outputs) if tensor.requires_grad and tensor.ndim), None)
+    return 0 if first is None else first[:0].sum()

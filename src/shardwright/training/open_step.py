@@ -28,7 +28,7 @@ class OpenStep:
 
     def __init__(self, executor: Executor, training: bool, filler: bool) -> None:
         self._executor, self._training, self._filler = executor, training, filler
-        self._state, self._caller = executor.rewritten.state, CallerParameters(executor.rewritten, [])
+        self._state, self._caller = executor.rewritten.state, CallerParameters(executor.rewritten)
         self._passes, self._calls, self._balanced = contextlib.ExitStack(), 0, False
         self._outputs: list[Any] = []
 

@@ -21,6 +21,7 @@ from shardwright.rewrite.editor import set_by_path
 from shardwright.rewrite.memory import FLOAT, device_memory, has_room_for, sums_once_a_step
 from shardwright.rewrite.placement import Placement
 from shardwright.rewrite.units import Unit, root_unit
+from shardwright.training import fsdp_state
 from shardwright.training.optimizers import guard, retire
 from shardwright.training.transforms import Rewritten
 from shardwright.trees import map_tensors, tensors_in
@@ -39,6 +40,8 @@ class Sharding:
         self._model, self._mesh, self._layout = rewritten.model, rewritten.state.mesh, rewritten.design.layout
         self._holders: list[Any] = []
         self._watched: list[str] = []
+        self._trained: list[bool] = []
+        self._in_step = self._in_root = False
         pending = {self._model.get_parameter(p.name): p for p in rewritten.design.placements}
         for name, buffer in self._model.named_buffers(remove_duplicate=False):
             set_by_path(self._model, name, buffer if buffer.is_meta else buffer.to(self._mesh.device))
@@ -112,13 +115,17 @@ class Sharding:
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Call `function`, which runs the model. Data-parallel ranks must make the same calls."""
-        if not self._holders:
+        if not self._holders or self._in_root:
             return function()
         results = []
 
         def keep() -> Any:
             # FSDP needs to see only the tensors to differentiate, and may not keep other results as they are.
-            results.append(function())
+            self._in_root = True
+            try:
+                results.append(function())
+            finally:
+                self._in_root = False
             return [tensor for tensor in tensors_in(results) if tensor.requires_grad]
 
         seen = iter(tensors := self._holders[0](keep))
@@ -131,15 +138,26 @@ class Sharding:
             for holder in self._holders[1:]:
                 holder.unshard()
                 holder.gathered = True
-            return function()
+            try:
+                return function()
+            finally:
+                for holder in self._holders:
+                    holder.gathered = False
 
         return self.run(gathered)
 
     @contextlib.contextmanager
     def step(self, backward: bool) -> Iterator[None]:
         """Around all the passes of one step. Afterwards the parameters and their gradients are shards again."""
+        if self._in_step:  # A loss_fn runs the model again.
+            yield
+            return
         late = backward and sums_once_a_step(self._layout)
+        self._in_step = True
         try:
+            if self._holders and (trains := list(map(self._trains, self._gradient_bytes))) != self._trained:
+                self._trained = trains
+                fsdp_state.find_gradient_types(self._holders)
             self._hold_back(late)
             yield
             if late and self._holders:
@@ -149,12 +167,11 @@ class Sharding:
             if backward and self._watched:
                 self._drop_unused()
         except BaseException:
-            for holder in self._holders if backward else ():
-                _drop_held_gradients(holder)
+            fsdp_state.forget_step(self._holders)
             raise
         finally:
+            self._in_step = False
             for holder in self._holders:
-                holder.gathered = False
                 holder.used.clear()
                 holder.reshard()
 
@@ -182,22 +199,12 @@ class Sharding:
             holder.set_reshard_after_backward(not keep, recurse=False)
 
 
-def _drop_held_gradients(holder: Holder) -> None:
-    """Those that a failed step had not summed yet would join the next step's. FSDP has no public way to drop them."""
-    state = fully_shard.state(holder)  # type: ignore[attr-defined]
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    for parameter in (parameter for group in groups if group for parameter in group.fsdp_params):
-        parameter.unsharded_accumulated_grad = None
-        if hasattr(parameter, "_unsharded_param"):
-            parameter._unsharded_param.grad = None
-
-
 def always_used(rewritten: Rewritten) -> Callable[[Placement], bool]:
     """A test for the parameters that all rows use or none, so that ranks have the same gradients anyway."""
     anatomy = rewritten.design.anatomy
-    if is_shipped(rewritten.policy):
-        return lambda _: True
     blocks = [block for block in anatomy.blocks if block.layer < len(anatomy.layers)]
     modules = {projection.path for block in blocks for projection in (*block.columns, block.row)}
     modules |= {*anatomy.embeddings, anatomy.head or "", *(mixture.path for mixture in anatomy.mixtures)} - {""}
+    if is_shipped(rewritten.policy):
+        modules |= set(anatomy.layers)
     return lambda placement: any(path in modules for path in ancestors(placement.name))

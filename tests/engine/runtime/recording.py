@@ -1,9 +1,11 @@
 """A stand-in for CUDA graphs, on a CPU."""
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.gpu.pretend import READS
 from shardwright.engine.runtime.graphs import Graph
 
 
@@ -15,12 +17,21 @@ class Recorder(TorchDispatchMode):
         self.calls, self.before = [], []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator is not torch.ops.aten._local_scalar_dense.default, "a graph cannot wait for the host"
         kwargs = kwargs or {}
         if operator._schema.is_mutable:
             self.before += [(x, x.clone()) for x in tree_leaves(kwargs.get("out", args[0]))]
         self.calls.append((operator, args, kwargs, operator(*args, **kwargs)))
         return self.calls[-1][3]
+
+
+class NoHost(TorchFunctionMode):
+    """Refuses what would wait for a device, or copy from the host."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        masked = name == "__getitem__" and any(getattr(x, "dtype", None) == torch.bool for x in tree_leaves(args[1]))
+        assert name not in (*READS, "tensor") and not masked, f"a graph cannot hold {name}"
+        return function(*args, **kwargs or {})
 
 
 class RecordedGraphs:
@@ -33,7 +44,7 @@ class RecordedGraphs:
         self.count += 1
         if warm_up:
             function()
-        with Recorder() as recorder:
+        with NoHost(), Recorder() as recorder:
             result = function()
         for tensor, value in reversed(recorder.before):
             tensor.copy_(value)

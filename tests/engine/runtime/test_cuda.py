@@ -1,5 +1,6 @@
 """The CUDA path: on a GPU where there is one, and otherwise as far as fake tensors and a recorder take it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -62,9 +63,9 @@ def mixed_results(engine):
     return finish(engine, *mixture(engine, padded_features(toy_model(), (40, 300, 120, 7))))
 
 
-def heard(stream, samples):
-    updates = [*(stream.feed(part) for part in samples.reshape(4, -1)), stream.finish()]
-    return [word for update in updates for word in update.words]
+def heard(stream):
+    updates = [*(stream.feed(part) for part in toy_audio(4).reshape(4, -1)), stream.finish()]
+    return [word.word for update in updates for word in update.words]
 
 
 @pytest.fixture
@@ -123,10 +124,11 @@ def test_nothing_is_captured_after_the_scheduler_is_prepared(record, monkeypatch
 def test_live_audio_captures_nothing_once_its_stream_is_open(record, monkeypatch):
     plain, engine = (toy_engine(compile=False) for _ in range(2))
     record(engine._runtime)
-    streams = [each.stream(language="en", vad_filter=False) for each in (plain, engine)]
+    streams = [each.stream(language="en", vad_filter=False) for each in (plain, engine, engine, engine)]
     monkeypatch.setattr(RecordedGraphs, "capture", lambda *_, **__: pytest.fail("A graph was captured."))
-    expected, found = ([word.word for word in heard(stream, toy_audio(4))] for stream in streams)
-    assert found == expected != []
+    with ThreadPoolExecutor(4) as pool:
+        expected, *found = pool.map(heard, streams)
+    assert expected and found == [expected] * 3
 
 
 def test_searches_go_on_without_graphs_when_a_capture_fails(record, monkeypatch):
@@ -216,6 +218,12 @@ def test_the_gpu_gives_the_recipes_logits_with_merged_padding(model, cuda_graphs
 def test_graphs_give_the_eager_tokens(merge_padding):
     graphed, plain = (toy_engine(device="cuda", cuda_graphs=on, merge_padding=merge_padding) for on in (True, False))
     assert same_results(mixed_results(graphed), mixed_results(plain))
+
+
+@pytest.mark.gpu
+def test_live_audio_on_a_gpu_gives_the_cpus_words():
+    expected, found = (heard(toy_engine(device=d).stream(language="en", vad_filter=False)) for d in ("cpu", "cuda"))
+    assert expected and found == expected
 
 
 @pytest.mark.gpu

@@ -49,6 +49,7 @@ def cuda(monkeypatch):
         "stream": on_stream,
         "device": lambda device: contextlib.nullcontext(),
         "graph_pool_handle": object,
+        "empty_cache": lambda: None,
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)

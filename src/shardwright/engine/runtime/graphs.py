@@ -79,7 +79,7 @@ class CudaGraphs:
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[torch.cuda.CUDAGraph]:
-        """Not `torch.cuda.graph`, which waits for the device and empties the allocator."""
+        """Not `torch.cuda.graph`, which waits for the device and empties the allocator each time."""
         stream, current = self._own_stream(), torch.cuda.current_stream(self._device)
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         stream.wait_stream(current)
@@ -101,6 +101,7 @@ class CudaGraphs:
             if self._stream is None:
                 raise RuntimeError(f"all {_STREAMS} streams have graphs")
             self._alive.add(self)
+            torch.cuda.empty_cache()  # A capture cannot take memory back from the pools of graphs that have gone.
         return self._stream
 
     @classmethod

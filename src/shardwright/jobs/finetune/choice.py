@@ -32,7 +32,7 @@ def lora_config(rank: int, task: Task, trainable: Trainable) -> Any:
     """That of a run."""
     from peft import LoraConfig
 
-    heads = list(task.head) or None
+    heads = [*task.head, "pooler"] if task.head else None  # A masked language model is saved without its pooler.
     return LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=trainable.adapted, modules_to_save=heads)
 
 

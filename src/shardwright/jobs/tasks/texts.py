@@ -100,7 +100,11 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
         raise OptionError(f"The run in {settings.output} does not learn {kind}. Resume it with the same columns.")
     task = _task(kind, config, _tokens(config, settings), training, settings, learns)
     for each in configs_in(config) if settings.dropout is not None else ():
-        chances = [n for n, value in vars(each).items() if type(value) is float and re.search("dropout|pdrop", n)]
+        chances = [
+            n
+            for n, value in vars(each).items()
+            if type(value) in (float, int) and value < 1 and re.search("dropout|pdrop", n)
+        ]
         vars(each).update(dict.fromkeys(chances, settings.dropout))
     logger.info("The rows have %s, so the model is a %s.", kind, task.model_class)
     return Writing(config, task, kind == "labels", training, held_out, _trainable(config, task, settings), "rows", kind)
@@ -141,12 +145,12 @@ def _task(kind: Kind, config: Any, tokens: Tokens, training: Sequence[Texts], se
                 config, {row.label for each in training for row in each.rows if row.label}, model_class, settings
             )
         config.problem_type = "single_label_classification"
-        if getattr(config, "pad_token_id", None) is None:  # A causal model classifies by its last token before these.
-            config.pad_token_id = tokens.padding
         if tokens.tokenizer.pad_token is None and tokens.tokenizer.eos_token is not None:
             tokens.tokenizer.pad_token = tokens.tokenizer.eos_token
-        if config.pad_token_id != tokens.padding and 0 <= config.pad_token_id < len(tokens.tokenizer):
-            config.pad_token_id = tokens.padding
+        # A causal model classifies by its last token before these.
+        config.pad_token_id = config.get_text_config().pad_token_id = tokens.padding
+        if learns and all(re.fullmatch(r"-?[\d.]+", str(label)) for label in config.id2label.values()):
+            _warn_of_scores([str(label) for label in config.id2label.values()])
         model = build_skeleton(config, getattr(transformers, model_class))
         head = [n for n, child in model.named_children() if child is not model.base_model and list(child.parameters())]
         return Labels(tokens, model_class, head, {str(label): number for number, label in config.id2label.items()})
@@ -168,6 +172,13 @@ def _task(kind: Kind, config: Any, tokens: Tokens, training: Sequence[Texts], se
         if kind == "targets"
         else NextTokens(tokens, model_class, ())
     )
+
+
+def _warn_of_scores(numbers: Sequence[str]) -> None:
+    if fraction := next((number for number in numbers if "." in number), None):
+        logger.warning(
+            "Labels such as %s are read as %d classes, and not as a score to predict.", fraction, len(numbers)
+        )
 
 
 def _trainable(config: Any, task: Task, settings: Settings) -> Trainable:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import DataError
+from shardwright.jobs.tasks.chats import Message, written_chat
 from shardwright.jobs.tasks.task import IGNORED
 
 _LOCK = threading.Lock()  # A tokenizer keeps its settings for a call in itself.
@@ -58,46 +58,14 @@ class Tokens:
         if len(ids) > self.longest:
             raise DataError(f"{what} has {len(ids):,} tokens, and {self.limited_by} {self.longest:,}. Shorten it.")
 
-    def chat(self, messages: Sequence[dict[str, Any]], tools: Any = None) -> Example:
+    def chat(self, messages: Sequence[Message], tools: Any = None) -> Example:
         """The chat in the model's template, with labels on what the assistant writes, up to the end of each turn."""
-        for place, message in enumerate(messages, 1):
-            if found := [token for token in self.tokenizer.all_special_tokens if token in message["content"]]:
-                raise DataError(f"its message {place} holds {found[0]!r}, which the model would not read as text.")
-        whole, spans = self._render(messages, tools), [(0, 0)]
-        for place in (place for place, message in enumerate(messages) if message["role"] == "assistant"):
-            spans.append(self._turn(whole, messages[: place + 1], tools, spans[-1][1]))
-        for place, message in enumerate(messages, 1):
-            if message["role"] != "assistant" and not all(word in whole for word in message["content"].split()[:3]):
-                raise DataError(f"the model's chat template leaves out its message {place}, of a {message['role']!r}.")
+        whole, spans = written_chat(self.tokenizer, messages, tools)
         with _LOCK:
             found = self.tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
-        ids, offsets = found["input_ids"], found["offset_mapping"]
-        learned = [any(low < stop and start < high for low, high in spans) for start, stop in offsets]
-        return Example(
-            ids, [IGNORED, *(token if own else IGNORED for token, own in zip(ids[1:], learned[1:], strict=True))]
-        )
-
-    def _turn(self, whole: str, messages: Sequence[dict[str, Any]], tools: Any, after: int) -> tuple[int, int]:
-        """Where the last of `messages` is in the `whole` chat, without its header."""
-        before = self._render(messages[:-1], tools, prompt=True) if len(messages) > 1 else None
-        if before is not None and whole.startswith(before) and whole.startswith(upto := self._render(messages, tools)):
-            return len(before), len(upto)
-        # Some templates write a turn otherwise once it is no longer the last.
-        for message in messages[-2:]:
-            content = message["content"].rpartition("</think>")[2].strip()
-            if (start := whole.find(content, after)) < 0:
-                raise DataError(f"its message {len(messages)} cannot be found in the model's chat template.")
-            after = start + len(content)
-        ending = re.compile("|".join(map(re.escape, self.tokenizer.all_special_tokens))).search(whole, after)
-        return start, ending.end() if ending else after
-
-    def _render(self, messages: Sequence[dict[str, Any]], tools: Any, prompt: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tools=tools, tokenize=False, add_generation_prompt=prompt
-            )
-        except Exception as error:  # A template raises what it likes.
-            raise DataError(f"the model's chat template refuses it: {str(error).rstrip('.')}.") from None
+        learned = [any(low < stop and start < high for low, high in spans) for start, stop in found["offset_mapping"]]
+        labels = [token if own else IGNORED for token, own in zip(found["input_ids"], learned, strict=True)]
+        return Example(found["input_ids"], [IGNORED, *labels[1:]])
 
     def batch(self, examples: Sequence[Example]) -> dict[str, Any]:
         """The model's inputs and labels."""
