@@ -9,8 +9,8 @@ import torch.distributed as dist
 import shardwright as sw
 from shardwright.checking.comparison import TOLERANCE, relative_errors, stock_loss
 from shardwright.checkpoint.shards import local
+from shardwright.comm.axes import even_ranges
 from shardwright.config import world_size
-from shardwright.rewrite.placement import even_ranges
 from tests import zoo
 from tests.ranks import run_ranks
 

@@ -118,7 +118,10 @@ def test_plan_lists_layouts_that_it_then_accepts(command, tmp_path):  # noqa: F8
 @pytest.mark.parametrize("lora", [{}, {"lora": 2}])
 def test_finetune_chooses_for_its_processes_and_a_resume_keeps_the_choice(lora, tmp_path):
     flags = flags_for("chats", tmp_path, steps=1, **lora)
-    assert world_size(prepare(resolve(flags | {"processes": 2}, {}, {})).recipe.layout) == 2
+    chosen = prepare(resolve(flags | {"processes": 2}, {}, {})).recipe.layout
+    assert world_size(chosen) == 2 and chosen != sw.Layout(dp=2)  # So small a model is not worth sharding.
+    with pytest.raises(sw.OptionError, match="It would fit with"):
+        prepare(resolve(flags | {"processes": 2, "memory": "1MB"}, {}, {}))
     with pytest.raises(sw.OptionError, match="leave out --tp"):
         resolve(flags | {"processes": 2}, {"tp": 2}, {})
     finetune(flags, sw.Layout(microbatches=3))

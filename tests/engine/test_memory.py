@@ -12,7 +12,7 @@ from tests.engine.toy import outline, toy_audio, toy_engine
 
 
 def test_a_generator_may_fill_one_buffer_again_and_again():
-    engine, clips = toy_engine(), [toy_audio(2, seed) for seed in range(4)]
+    engine, clips = toy_engine(), [toy_audio(2, seed) for seed in range(6)]
     expected = list(map(outline, engine.transcribe_many(clips, temperature=0.0)))
 
     def refilled(buffer):
@@ -20,7 +20,7 @@ def test_a_generator_may_fill_one_buffer_again_and_again():
             np.asarray(buffer)[:] = clip
             yield buffer
 
-    assert expected[0] != expected[1]
+    assert len(set(map(repr, expected))) > 1
     for buffer in (np.zeros_like(clips[0]), torch.zeros(len(clips[0]))):
         assert list(map(outline, engine.transcribe_many(refilled(buffer), temperature=0.0))) == expected
 

@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwright.comm.axes import even_ranges
 from shardwright.rewrite.partition import balance, fill_counts
-from shardwright.rewrite.placement import Placement, Shard, Split, even_ranges
+from shardwright.rewrite.placement import Placement, Shard, Split
 from shardwright.rewrite.splits import split_heads, split_tokens
 
 

@@ -15,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
+from shardwright.comm.axes import even_ranges
 from shardwright.errors import ModelError
-from shardwright.rewrite.placement import Box, even_ranges
+from shardwright.rewrite.placement import Box
 
 _PIECE = 2**22  # Elements read at once. The file is mapped anew for each, so its pages do not add up in memory.
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
+from shardwright import processor_files
 from shardwright.checkpoint.conversions import as_saved
 from shardwright.checkpoint.loading import stock_name
 from shardwright.checkpoint.shards import Shards
@@ -28,23 +29,6 @@ from shardwright.rewrite.placement import Placement
 
 logger = logging.getLogger(__name__)
 
-_PROCESSOR_FILES = [
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "normalizer.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "spiece.model",
-    "chat_template.jinja",
-    "chat_template.json",
-]
 # An earlier model's files, which transformers could pick in place of the new ones.
 _STALE_FILES = ["model.safetensors.index.json", "model-*-of-*.safetensors"]
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.*"]
@@ -187,7 +171,7 @@ def _copy_processor(source: str, folder: Path) -> None:
     if not source:
         return
     try:  # By name, as transformers fetched the rest: not every mirror of the hub lists a model's files.
-        found = [cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in _PROCESSOR_FILES]
+        found = [cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in processor_files.ALL]
     except (OSError, ValueError) as error:
         logger.warning("The model is saved without a tokenizer: %s cannot be read (%s).", source, error)
         return

@@ -77,8 +77,8 @@ def _defaults_to_int8(given: Given) -> bool:
 
 
 def _is_on_cpu(given: Given) -> bool:
+    from shardwright.engine.runtime.devices import settle
     from shardwright.engine.runtime.options import RuntimeOptions
-    from shardwright.engine.runtime.placement import settle
 
     placed = settle(RuntimeOptions(**{name: given[name] for name in given.keys() & {"device", "encoder_device", "tp"}}))
     return str(placed.device) == str(placed.encoder_device) == "cpu"

@@ -52,6 +52,12 @@ class Axis:
 Axes = dict[str, Axis]
 
 
+def even_ranges(count: int, parts: int) -> list[range]:
+    """`count` things in `parts` runs whose lengths differ by at most one, the longer ones first."""
+    starts = [part * (count // parts) + min(part, count % parts) for part in range(parts + 1)]
+    return [range(starts[part], starts[part + 1]) for part in range(parts)]
+
+
 def axes_of(layout: Layout) -> Axes:
     """The axes in the table above, and `world`."""
     tp, cp, dp, ep = layout.tp, layout.cp, layout.dp, layout.ep

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from shardwright.checking.comparison import is_close
 from shardwright.checking.dummy_inputs import run
+from shardwright.comm.axes import even_ranges
 from shardwright.comm.mesh import offline_mesh
 from shardwright.config import Layout
 from shardwright.derive.guesses import guess_roles
@@ -31,7 +32,7 @@ from shardwright.policy import Attention, Experts, Mlp
 from shardwright.rewrite import tensor
 from shardwright.rewrite.anatomy import ancestors, build_of, find_block, is_within, without_numbers
 from shardwright.rewrite.editor import Editor, set_by_path
-from shardwright.rewrite.placement import Placement, Split, even_ranges
+from shardwright.rewrite.placement import Placement, Split
 from shardwright.rewrite.splits import Splits, split_block
 from shardwright.trees import map_tensors
 

@@ -50,14 +50,14 @@ class WhisperEngine:
         model: A `WhisperForConditionalGeneration`. Its weights are copied, and it is left as it is.
         processor: Its `WhisperProcessor`.
         batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
-        placement: `device`, `dtype`, `quantize`, `compile` and the other keywords of `from_pretrained`.
+        options: `device`, `dtype`, `quantize`, `compile` and the other keywords of `from_pretrained`.
     """
 
     def __init__(
-        self, model: Any, processor: Any, *, batch_size: int | None = None, **placement: Unpack[RuntimeKeywords]
+        self, model: Any, processor: Any, *, batch_size: int | None = None, **options: Unpack[RuntimeKeywords]
     ) -> None:
         _check_batch_size(batch_size)
-        runtime = Runtime.from_model(model, from_keywords(RuntimeOptions, placement))
+        runtime = Runtime.from_model(model, from_keywords(RuntimeOptions, options))
         self._set_up(runtime, Assets.from_objects(model, processor), batch_size)
 
     @classmethod
@@ -69,7 +69,7 @@ class WhisperEngine:
         quantize: str | None = None,
         compile: bool | None = None,
         batch_size: int | None = None,
-        **placement: Unpack[PlacementKeywords],
+        **options: Unpack[PlacementKeywords],
     ) -> WhisperEngine:
         """Load a hub name, one of openai-whisper's short names, a saved model's folder or an export.
 
@@ -80,12 +80,12 @@ class WhisperEngine:
             quantize: "int8" or "int4" weights. Lossy.
             compile: Run on our own kernels. None is wherever they can be used on a CPU, and not on a GPU.
             batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
-            placement: `revision` and `subfolder`, which docs/models.md describes; `merge_padding`, `encoder_device`,
+            options: `revision` and `subfolder`, which docs/models.md describes; `merge_padding`, `encoder_device`,
                 `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice`, `vocabulary_slice` and
                 `trust_compiled`, which docs/export.md does.
         """
         _check_batch_size(batch_size)
-        keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **placement}
+        keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **options}
         source = full_model_name(name_or_folder) if isinstance(name_or_folder, str) else Path(name_or_folder)
         runtime = Runtime.load(source, from_keywords(RuntimeOptions, keywords))
         assert runtime.files is not None

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwright.engine.runtime import hub
-from shardwright.engine.runtime.files import TOKENIZER, ModelFiles, first_with, read_json
+from shardwright.engine.runtime.files import ModelFiles, first_with, read_json
 from shardwright.engine.vocabulary import TIMESTAMPS
 from shardwright.errors import ModelError
+from shardwright.processor_files import TOKENIZER
 
 logger = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from shardwright.engine.tokenizer_folder import find_tokenizer, tokenizer_reader
 from shardwright.errors import OptionError
 from shardwright.faster_whisper import client, clips
 from shardwright.faster_whisper.audio import decode_audio
-from shardwright.faster_whisper.placement import refuse_ctranslate2_keywords, runtime_options
+from shardwright.faster_whisper.devices import refuse_ctranslate2_keywords, runtime_options
 from shardwright.faster_whisper.results import Segment, TranscriptionInfo, TranscriptionOptions, Word
 from shardwright.faster_whisper.rules import FasterWhisperRules, window_samples
 from shardwright.faster_whisper.splice import Splice

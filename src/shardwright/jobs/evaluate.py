@@ -174,12 +174,14 @@ def _detect_languages(
         on_progress(done, len(stated))
 
 
-def score_labels(sets: Sets, models: Sequence[str], placement: Mapping[str, Any], checks: Checks) -> dict[str, Any]:
+def score_labels(
+    sets: Sets, models: Sequence[str], runtime_options: Mapping[str, Any], checks: Checks
+) -> dict[str, Any]:
     """Classify every row, and again with a baseline if `models` has two.
 
     The worst clips are the wrong ones whose own label the model found least likely.
     """
-    classifier, batch_size = _load_classifier(str(full_model_name(models[0])), **placement)
+    classifier, batch_size = _load_classifier(str(full_model_name(models[0])), **runtime_options)
     classes, window = _classes(classifier), window_seconds(classifier.config)
     sets = {name: in_windows(manifest, window) for name, manifest in sets.items()}
     rows, skipped = _checked(sets, lambda clip: class_of(clip, classes), window, checks)
@@ -194,7 +196,9 @@ def score_labels(sets: Sets, models: Sequence[str], placement: Mapping[str, Any]
         "results": results,
     }
     for name in models[1:]:
-        before, _ = _classified(*_load_classifier(str(full_model_name(name)), **placement), rows, checks.on_progress)
+        before, _ = _classified(
+            *_load_classifier(str(full_model_name(name)), **runtime_options), rows, checks.on_progress
+        )
         report["baseline"] = _change(before, results, "errors", [1] * len(results))
     return report
 

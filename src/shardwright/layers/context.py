@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from shardwright.comm import collectives
+from shardwright.comm.axes import even_ranges
 from shardwright.comm.mesh import Group
 from shardwright.errors import DataError, OptionError
 from shardwright.layers.calls import Forward, hidden_input, map_hidden_output, with_hidden_input
@@ -82,7 +83,7 @@ class Context:
         if qkv[0].shape[2] != qkv[1].shape[2]:
             raise DataError("Under cp, a training step cannot attend to a cache of earlier positions.")
         per_key = heads // qkv[1].shape[1]
-        queries = [range(heads * rank // group.size, heads * (rank + 1) // group.size) for rank in range(group.size)]
+        queries = even_ranges(heads, group.size)
         keys = [range(own.start // per_key, (own.stop - 1) // per_key + 1) if own else range(0) for own in queries]
         query, key, value = self._by_head(qkv, [queries, keys, keys])
         own, own_keys = queries[group.rank], keys[group.rank]

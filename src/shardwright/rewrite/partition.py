@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from shardwright.comm.axes import even_ranges
 from shardwright.config import Layout, stage_count
 from shardwright.errors import OptionError
 from shardwright.policy import Attention
 from shardwright.rewrite.anatomy import Anatomy, ancestors, is_within, join
-from shardwright.rewrite.placement import even_ranges
 
 
 @dataclass(frozen=True)

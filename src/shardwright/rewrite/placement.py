@@ -14,12 +14,6 @@ from shardwright.comm.axes import Axes
 Ranges = tuple[range, ...]
 
 
-def even_ranges(count: int, parts: int) -> list[range]:
-    """`count` things in `parts` runs whose lengths differ by at most one, the longer ones first."""
-    starts = [part * (count // parts) + min(part, count % parts) for part in range(parts + 1)]
-    return [range(starts[part], starts[part + 1]) for part in range(parts)]
-
-
 @dataclass(frozen=True)
 class Split:
     """A cut of `dim` along an axis. Each rank on it holds its `ranges`, joined. Ranks may hold the same ones."""

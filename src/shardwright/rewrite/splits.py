@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardwright.comm.axes import even_ranges
 from shardwright.config import Layout
 from shardwright.errors import OptionError, PolicyError
 from shardwright.policy import Attention
 from shardwright.rewrite.anatomy import Anatomy, Block, Mixture, Projection, ancestors, is_within, join
 from shardwright.rewrite.editor import parameter_paths
-from shardwright.rewrite.placement import Ranges, Split, even_ranges
+from shardwright.rewrite.placement import Ranges, Split
 
 
 @dataclass

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from shardwright.comm.axes import even_ranges
 from shardwright.errors import OptionError
 from shardwright.layers.criterion import IGNORED
-from shardwright.rewrite.placement import even_ranges
 
 SHARE = "shardwright_share"  # The key of a batch that holds its `Share`.
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from shardwright.comm.axes import even_ranges
 from shardwright.errors import DataError
 from shardwright.kernels.cuda import upload
-from shardwright.rewrite.placement import even_ranges
 from shardwright.trees import map_tensors, tensors_in
 
 Batch = dict[str, Any]

@@ -15,9 +15,9 @@ from shardwright.checking.comparison import scales_of, stock_loss
 from shardwright.checking.dummy_inputs import Batch, made_up_loss, run, take, with_labels
 from shardwright.checking.miniature import remove_randomness
 from shardwright.checkpoint.shards import Shards, local
+from shardwright.comm.axes import even_ranges
 from shardwright.policy import Loss, Policy
 from shardwright.rewrite.editor import Editor, parameter_paths, set_by_path
-from shardwright.rewrite.placement import even_ranges
 from shardwright.rewrite.rules import apply_rules, converted_parameter
 from shardwright.training import batches
 from shardwright.training.executor import Executor

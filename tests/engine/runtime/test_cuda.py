@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.pretend import pretend_gpu
-from shardwright.engine.runtime import RuntimeOptions, placement
+from shardwright.engine.runtime import RuntimeOptions, devices
 from shardwright.engine.runtime.export import write_export
 from shardwright.engine.runtime.graphs import bucket_size
 from shardwright.engine.runtime.loading import Source
@@ -71,7 +71,7 @@ def heard(stream):
 @pytest.fixture
 def record(monkeypatch):
     """Makes a CPU runtime take a GPU's path: the reference kernels, padded buckets and graphs."""
-    monkeypatch.setattr(placement, "EagerKernels", Kernels)
+    monkeypatch.setattr(devices, "EagerKernels", Kernels)
     monkeypatch.setattr("shardwright.engine.runtime.slots.CudaGraphs", RecordedGraphs)
 
     def graphed(runtime):

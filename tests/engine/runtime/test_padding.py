@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwright.engine.runtime import Encoded, Runtime, RuntimeOptions, padding, placement
+from shardwright.engine.runtime import Encoded, Runtime, RuntimeOptions, devices, padding
 from shardwright.engine.runtime.export import write_export
 from shardwright.engine.runtime.padding import CAREFUL, grouping_for
 from shardwright.kernels.inference import Kernels
@@ -104,7 +104,7 @@ def test_a_full_window_is_left_as_it_is(model, compile):
 @pytest.mark.parametrize("kernels", ["reference", "eager", "native"])
 def test_windows_of_mixed_lengths_join_and_leave_with_the_recipes_logits(model, kernels, beams, monkeypatch):
     if kernels == "reference":
-        monkeypatch.setattr(placement, "EagerKernels", Kernels)
+        monkeypatch.setattr(devices, "EagerKernels", Kernels)
     runtime = merging_runtime(model, compile=kernels == "native")
     assert turnover_error(runtime, model, beams, padded_features(model), merged_logits) < 1e-5
 

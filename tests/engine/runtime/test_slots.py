@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from shardwright.engine.runtime import placement
+from shardwright.engine.runtime import devices
 from shardwright.errors import DataError
 from shardwright.kernels.inference import Kernels
 from tests.engine.runtime.models import (
@@ -37,7 +37,7 @@ def test_ragged_prompts_steps_and_reordered_beams_give_the_stock_logits(model, c
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.quick
 def test_the_reference_kernels_give_the_stock_logits(model, beams, monkeypatch):
-    monkeypatch.setattr(placement, "EagerKernels", Kernels)
+    monkeypatch.setattr(devices, "EagerKernels", Kernels)
     assert search_error(runtime_of(model), model, beams) < 1e-5
 
 
@@ -126,7 +126,7 @@ def test_two_sets_of_slots_do_not_share_caches_and_a_freed_slot_is_reused(model,
 @pytest.mark.parametrize("kernels", ["reference", "eager", "native"])
 def test_windows_keep_their_histories_while_others_join_and_leave(model, kernels, beams, monkeypatch):
     if kernels == "reference":
-        monkeypatch.setattr(placement, "EagerKernels", Kernels)
+        monkeypatch.setattr(devices, "EagerKernels", Kernels)
     assert turnover_error(runtime_of(model, compile=kernels == "native"), model, beams) < 1e-5
 
 

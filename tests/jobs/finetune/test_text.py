@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -83,6 +84,23 @@ def test_the_loss_is_the_stock_models_on_the_tokens_to_learn_and_falls(kind, tmp
         count += learned
     losses = figures(tmp_path / "run", "loss")
     assert losses[0] == pytest.approx(total / count, rel=1e-5) and losses[-1] < losses[0]
+
+
+def test_a_causal_classifier_passes_over_the_padding_whatever_id_its_config_names(tmp_path):
+    flags = flags_for("labels", tmp_path, steps=1)
+    zoo.build("LlamaForCausalLM", pad_token_id=-1).save_pretrained(flags["model"])
+    for size in (1, 7):
+        finetune(flags | {"batch_size": size, "output": tmp_path / str(size)})
+    assert figures(tmp_path / "1", "initial_eval_loss") == pytest.approx(figures(tmp_path / "7", "initial_eval_loss"))
+
+
+def test_a_classifiers_adapter_holds_the_pooler_that_its_base_lacks(tmp_path):
+    flags = flags_for("labels", tmp_path, lora=2, steps=1)
+    zoo.build("BertForMaskedLM").save_pretrained(flags["model"])
+    run_ranks(2, finetune, flags, sw.Layout(pp=2))
+    load, batch = transformers.AutoModelForSequenceClassification.from_pretrained, torch.tensor([[5, 6, 7]])
+    adapted = peft.PeftModel.from_pretrained(load(flags["model"], num_labels=3), flags["output"] / "adapter")
+    torch.testing.assert_close(adapted(batch).logits, load(flags["output"])(batch).logits)
 
 
 def _finetune_all(each_flags, layout):

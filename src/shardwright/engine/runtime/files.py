@@ -10,21 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from shardwright import processor_files
 from shardwright.errors import ModelError
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
-TOKENIZER = "tokenizer.json"
-TOKENIZER_FILES = (
-    TOKENIZER,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-)
-NORMALIZER = "normalizer.json"
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 SAFETENSORS = "model.safetensors"
 PICKLED = "pytorch_model.bin"
@@ -87,8 +77,8 @@ class ModelFiles:
         # The files of a group describe one thing, so they come from one folder.
         for folders, names in (
             (self.folders, [GENERATION]),
-            ([*self.folders, tokenizer_folder], PROCESSOR_FILES),
-            ([tokenizer_folder], [*TOKENIZER_FILES, NORMALIZER]),
+            ([*self.folders, tokenizer_folder], processor_files.PROCESSOR_FILES),
+            ([tokenizer_folder], [*processor_files.TOKENIZER_FILES, processor_files.NORMALIZER]),
         ):
             home = first_with(folders, names)
             for name in names:

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import TypedDict
 
+from shardwright import processor_files
 from shardwright.engine.runtime import files
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.files import expand_home
 
-_PROCESSOR = [*files.TOKENIZER_FILES, files.NORMALIZER, *files.PROCESSOR_FILES]
+_PROCESSOR = [*processor_files.TOKENIZER_FILES, processor_files.NORMALIZER, *processor_files.PROCESSOR_FILES]
 _MODEL = [
     *_PROCESSOR,
     files.CONFIG,
@@ -26,7 +27,7 @@ _MODEL = [
     "vocabulary.*",  # It tells a CTranslate2 model, without its weights.
 ]
 _PICKLED = [files.PICKLED, files.PICKLED + files.INDEX_SUFFIX, "pytorch_model-*.bin"]
-_WHOLE = [[files.SAFETENSORS], [files.TOKENIZER], [files.GENERATION], files.PROCESSOR_FILES]
+_WHOLE = [[files.SAFETENSORS], [processor_files.TOKENIZER], [files.GENERATION], processor_files.PROCESSOR_FILES]
 
 
 class Access(TypedDict, total=False):
@@ -79,7 +80,7 @@ def find_tokenizer(name: str) -> Path:
     """A folder with the tokenizer of a hub model."""
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, files.TOKENIZER)
+    cached = try_to_load_from_cache(name, processor_files.TOKENIZER)
     return Path(cached).parent if isinstance(cached, str) else _download(name, None, _PROCESSOR, {})
 
 

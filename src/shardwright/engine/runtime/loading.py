@@ -10,6 +10,7 @@ from typing import Any
 
 from shardwright.engine.options import full_model_name
 from shardwright.engine.runtime import hub, weights
+from shardwright.engine.runtime.devices import settle
 from shardwright.engine.runtime.files import (
     ADAPTER_CONFIG,
     CHECKPOINT_FILES,
@@ -23,7 +24,6 @@ from shardwright.engine.runtime.files import (
 from shardwright.engine.runtime.lora import Adapter, Merged
 from shardwright.engine.runtime.manifest import Export
 from shardwright.engine.runtime.options import RuntimeOptions
-from shardwright.engine.runtime.placement import settle
 from shardwright.engine.runtime.shape import Part, Shape
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight

@@ -14,13 +14,14 @@ import torch
 
 from shardwright.config import require_choice, require_count
 from shardwright.engine.runtime import weights
-from shardwright.engine.runtime.files import CONFIG, GENERATION, MANIFEST, TOKENIZER_FILES, WEIGHTS, read_json
+from shardwright.engine.runtime.devices import settle
+from shardwright.engine.runtime.files import CONFIG, GENERATION, MANIFEST, WEIGHTS, read_json
 from shardwright.engine.runtime.options import DTYPES, RuntimeOptions
-from shardwright.engine.runtime.placement import settle
 from shardwright.engine.runtime.shape import Part, Shape
 from shardwright.errors import ModelError, OptionError, StorageError
 from shardwright.kernels.processor import has_bf16
 from shardwright.kernels.weight import Weight
+from shardwright.processor_files import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 

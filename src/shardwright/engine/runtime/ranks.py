@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardwright.comm.axes import even_ranges
 from shardwright.comm.mesh import Group, join_processes, process_count
 from shardwright.engine.runtime.shape import Part
 from shardwright.errors import OptionError
@@ -35,7 +36,7 @@ class Ranks(Group):
 
     def portion(self, units: int) -> range:
         """This rank's heads, hidden units or tokens. Shares differ by one at most."""
-        return range(units * self.rank // self.size, units * (self.rank + 1) // self.size)
+        return even_ranges(units, self.size)[self.rank]
 
     def cut(self, part: Part, weight: Weight, group_size: int | None) -> Weight:
         """This rank's share of `weight`. `group_size` is given if it is int4."""

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from shardwright.engine.runtime import weights
+from shardwright.engine.runtime.devices import choose_kernels
 from shardwright.engine.runtime.loading import Source, open_live, open_saved
 from shardwright.engine.runtime.network import Decoder, Encoder
 from shardwright.engine.runtime.options import RuntimeOptions
 from shardwright.engine.runtime.padding import Encoded, grouping_for
-from shardwright.engine.runtime.placement import choose_kernels
 from shardwright.engine.runtime.ranks import Ranks
 from shardwright.engine.runtime.shape import Part, parts
 from shardwright.engine.runtime.slots import Slots

@@ -16,6 +16,7 @@ from typing import Any
 
 import filelock
 
+from shardwright import processor_files
 from shardwright.engine.runtime import files
 from shardwright.errors import OptionError, StorageError
 from shardwright.jobs.finetune.record import Record, damaged, parse, read_fields
@@ -27,7 +28,12 @@ EVENTS_SUFFIX = ".shardwright"
 _LOCK_SECONDS = 5
 _CHECKPOINT = re.compile(r"step-(\d{6,})")
 _SPARE_CARD = "model_card.md"
-_DESCRIPTION = (files.GENERATION, *files.PROCESSOR_FILES, *files.TOKENIZER_FILES, files.NORMALIZER)
+_DESCRIPTION = (
+    files.GENERATION,
+    *processor_files.PROCESSOR_FILES,
+    *processor_files.TOKENIZER_FILES,
+    processor_files.NORMALIZER,
+)
 _MODEL = (files.SAFETENSORS, files.CONFIG, *_DESCRIPTION)
 _ADAPTER = tuple(f"adapter/{name}" for name in (files.ADAPTER_CONFIG, files.ADAPTER_SAFETENSORS, *_DESCRIPTION))
 # No run writes these, and a loader could take them in place of what it does write.

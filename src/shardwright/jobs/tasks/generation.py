@@ -11,6 +11,7 @@ from typing import Any
 
 import transformers
 
+from shardwright import processor_files
 from shardwright.engine.runtime import files
 from shardwright.engine.vocabulary import Vocabulary
 from shardwright.errors import ModelError, OptionError
@@ -26,10 +27,12 @@ _STOCK_LATEST_START = 50
 
 def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[Vocabulary, dict[str, Any]]:
     """A model's vocabulary and its whole generation config, where a borrowed code has its lender's token."""
-    if not (folder / files.TOKENIZER).exists() and not all((folder / n).exists() for n in ("vocab.json", "merges.txt")):
+    if not (folder / processor_files.TOKENIZER).exists() and not all(
+        (folder / n).exists() for n in ("vocab.json", "merges.txt")
+    ):
         raise ModelError(
-            f"{settings.model} has no {files.TOKENIZER}, nor vocab.json with merges.txt, so it cannot spell a "
-            "transcript. Add them with the save_pretrained of the model's processor."
+            f"{settings.model} has no {processor_files.TOKENIZER}, nor vocab.json with merges.txt, so it cannot "
+            "spell a transcript. Add them with the save_pretrained of the model's processor."
         )
     tokenizer = load_part(transformers.WhisperTokenizer, str(folder)).backend_tokenizer.to_str()
     read = functools.partial(json.loads, tokenizer)

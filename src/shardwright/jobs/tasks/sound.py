@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from shardwright import processor_files
 from shardwright.data.rows import Problem
 from shardwright.engine.runtime import files
 from shardwright.errors import AudioError
@@ -81,7 +82,7 @@ class Sound:
 
     def save_processor(self, folder: Path) -> None:
         """Write the starting model's tokenizer, and the feature extractor that training stood for."""
-        for name in (*files.TOKENIZER_FILES, files.NORMALIZER):
+        for name in (*processor_files.TOKENIZER_FILES, processor_files.NORMALIZER):
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, folder / name)
         (folder / "processor_config.json").unlink(missing_ok=True)  # It would take precedence.

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwright import processor_files
 from shardwright.comm.mesh import Group
 from shardwright.config import Options
 from shardwright.data.rows import Problem
@@ -136,7 +137,12 @@ def _model_folder(name: str) -> Path:
     if (folder / files.ADAPTER_CONFIG).exists() and not files.first_with([folder], files.CHECKPOINT_FILES):
         raise ModelError(f"{name} is an adapter. Give the model with the adapter merged into it.")
     files.require_checkpoint(folder, name)
-    for file in (files.GENERATION, *files.PROCESSOR_FILES, *files.TOKENIZER_FILES, files.NORMALIZER):
+    for file in (
+        files.GENERATION,
+        *processor_files.PROCESSOR_FILES,
+        *processor_files.TOKENIZER_FILES,
+        processor_files.NORMALIZER,
+    ):
         if file.endswith(".json") and (folder / file).exists():
             files.read_json(folder / file)
     return folder

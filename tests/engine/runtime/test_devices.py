@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardwright.engine.runtime import RuntimeOptions, placement
+from shardwright.engine.runtime import RuntimeOptions, devices
 from shardwright.errors import OptionError
 from shardwright.kernels.eager import EagerKernels
 from shardwright.kernels.inference import Kernels
@@ -14,12 +14,12 @@ pytestmark = pytest.mark.skipif(instruction_set() is None, reason="this processo
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet():
-    placement._say_why_slower.cache_clear()
+    devices._say_why_slower.cache_clear()
 
 
 def chosen(device, **options):
     options = RuntimeOptions(**{"dtype": "fp32", **options})
-    return type(placement.choose_kernels(options, torch.device(device)))
+    return type(devices.choose_kernels(options, torch.device(device)))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_native_kernels_are_the_default_wherever_they_can_run(device, options, e
 
 def test_asking_for_compiled_fp16_on_a_cpu_is_refused():
     with pytest.raises(OptionError, match="fp16"):
-        placement.settle(RuntimeOptions(device="cpu", dtype="fp16", compile=True))
+        devices.settle(RuntimeOptions(device="cpu", dtype="fp16", compile=True))
 
 
 def test_an_installation_without_kernels_runs_on_torch_and_says_why_once(monkeypatch, tmp_path, caplog):

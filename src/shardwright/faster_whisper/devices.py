@@ -8,7 +8,7 @@ import torch
 
 from shardwright.config import require_choice
 from shardwright.engine.runtime import RuntimeOptions
-from shardwright.engine.runtime.placement import settle
+from shardwright.engine.runtime.devices import settle
 from shardwright.errors import OptionError
 
 _COMPUTE_TYPES = {  # Each one's dtype and quantisation.
