@@ -16,7 +16,7 @@ import transformers
 import shardwright as sw
 from benchmarks.training_tools import MEGABYTE, in_processes, memory_bytes, seconds, start_measuring_memory, verdict
 from shardwright.choosing.report import flags_of
-from shardwright.choosing.search import Budget, Search
+from shardwright.choosing.search import Budget, LayoutSearch
 from shardwright.config import world_size
 from shardwright.rewrite.skeleton import build_skeleton
 
@@ -74,9 +74,9 @@ def large_config(name: str) -> Any:
     )
 
 
-def _search(name: str, processes: int, rows: int, length: int) -> Search:
+def _search(name: str, processes: int, rows: int, length: int) -> LayoutSearch:
     budget = Budget(processes=processes, memory="8GB", batch_size=rows, sequence_length=length, device="cpu")
-    return Search(build_skeleton(*config_of(name)), budget, sw.Options())
+    return LayoutSearch(build_skeleton(*config_of(name)), budget, sw.Options())
 
 
 def _stepper(name: str, layout: sw.Layout, recompute: float, **changes: Any) -> Any:
@@ -161,7 +161,7 @@ def large() -> None:
     for name, processes, rows in [*((name, *sizes[4:]) for name, sizes in LARGE.items()), ("405B", 1024, 256)]:
         start = time.perf_counter()
         budget = Budget(processes=processes, memory="80GiB", batch_size=rows, sequence_length=8192, device="cuda")
-        best = Search(build_skeleton(large_config(name)), budget, sw.Options(precision="bf16")).best(1)[0]
+        best = LayoutSearch(build_skeleton(large_config(name)), budget, sw.Options(precision="bf16")).best(1)[0]
         taken = time.perf_counter() - start
         print(f"{name} on {processes}, {rows} rows: {flags_of(best)}; {best.memory / 1e9:.0f} GB, {best.seconds:.1f} s")
     verdict("seconds to choose for 405B on 1,024", taken, 10, at_least=False)

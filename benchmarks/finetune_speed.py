@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from benchmarks.training_tools import verdict
-from shardwright.jobs.finetune.batches import Order
+from shardwright.jobs.finetune.batches import RowOrder
 from shardwright.jobs.finetune.model import load_model
 from shardwright.jobs.finetune.prepare import Job, prepare
 from shardwright.jobs.finetune.recipe import resolve
@@ -39,7 +39,7 @@ def job_for(arguments: argparse.Namespace, output: Path, merged: bool) -> Job:
 
 
 def batches_of(job: Job, steps: int) -> list[dict[str, torch.Tensor]]:
-    order = Order([job.training[0].rows], (), BATCH, 0)
+    order = RowOrder([job.training[0].rows], (), BATCH, 0)
     return [job.task.batch([job.task.example(row, None) for row in order.rows(step + 1)]) for step in range(steps)]
 
 

@@ -7,7 +7,7 @@ import transformers
 
 import shardwright as sw
 from shardwright.choosing.hardware import bytes_of
-from shardwright.choosing.search import MARGIN, Budget, Search
+from shardwright.choosing.search import MARGIN, Budget, LayoutSearch
 from shardwright.choosing.usage import Usage, trace
 from shardwright.config import world_size
 from shardwright.jobs.finetune.prepare import prepare
@@ -67,7 +67,7 @@ def test_a_large_model_keeps_tp_within_a_host_and_changes_no_result():
     budget = Budget(
         processes=64, memory="80GB", batch_size=16, sequence_length=8192, processes_per_host=4, device="cuda"
     )
-    best = Search(build_skeleton(config), budget, BF16).best(4)
+    best = LayoutSearch(build_skeleton(config), budget, BF16).best(4)
     assert len(best) == 4 and best[0].seconds <= 1.03 * min(each.seconds for each in best)
     for each in best:
         layout = each.layout
@@ -90,7 +90,9 @@ def test_each_remedy_for_a_model_that_does_not_fit_makes_it_fit():
 
 def test_an_axis_that_the_model_refuses_is_not_chosen():
     model = zoo.build("BloomForCausalLM")
-    best = Search(model, Budget(processes=2, memory="1GB", batch_size=1, sequence_length=512), sw.Options()).best(9)
+    best = LayoutSearch(model, Budget(processes=2, memory="1GB", batch_size=1, sequence_length=512), sw.Options()).best(
+        9
+    )
     assert {each.layout.cp for each in best} == {1} and len(best) == 3
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from shardwright import Layout, OptionError, Options
 from shardwright.cli import finetune, main
 from shardwright.cli.decoding_flags import RECORDING, SEARCH
-from shardwright.cli.flags import ON, SWITCH, WHOLE, WHOLE_OR_NONE, Flag, Given, Group, GroupedHelp, with_flags
+from shardwright.cli.flags import ON, SWITCH, WHOLE, WHOLE_OR_NONE, Flag, FlagGroup, Given, GroupedHelp, with_flags
 from shardwright.cli.layout_flags import LAYOUT, OPTIONS
 from shardwright.cli.model_flags import MODEL
 from shardwright.engine.options import TranscribeOptions
@@ -96,8 +96,10 @@ class Defaults:
 def toy():
     """Runs a small command. Gives the result of that, and what the command received."""
     received = []
-    first = Group("First", Flag("beam_size", WHOLE, "Beams."), Flag("energy_gate", SWITCH, "Gate."), defaults=Defaults)
-    second = Group(
+    first = FlagGroup(
+        "First", Flag("beam_size", WHOLE, "Beams."), Flag("energy_gate", SWITCH, "Gate."), defaults=Defaults
+    )
+    second = FlagGroup(
         "Second", Flag("seed", WHOLE_OR_NONE, "Seed."), Flag("json", ON, "JSON.", common=True), Flag("old", ON)
     )
 

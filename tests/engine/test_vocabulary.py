@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from shardwright import OptionError
 from shardwright.engine.assets import Assets
 from shardwright.engine.runtime.files import ModelFiles
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import WhisperVocabulary
 
 pytestmark = pytest.mark.quick
 
@@ -60,7 +60,7 @@ def extended(vocabulary, added, generation=None, timestamps=True):
     listed = [token for token in tokenizer["added_tokens"] if timestamps or not vocabulary.is_timestamp(token["id"])]
     for content, special in added:
         listed.append(listed[-1] | {"id": listed[-1]["id"] + 1, "content": content, "special": special})
-    return Vocabulary(lambda: tokenizer | {"added_tokens": listed}, generation or {}, listed[-1]["id"] + 1)
+    return WhisperVocabulary(lambda: tokenizer | {"added_tokens": listed}, generation or {}, listed[-1]["id"] + 1)
 
 
 def test_added_tokens_are_text_or_control_and_never_timestamps(vocabulary):
@@ -82,7 +82,7 @@ def test_tokens_added_to_an_older_tokenizer_take_the_place_of_the_timestamps(voc
     assert not ours.is_timestamp(ours.first_timestamp)
     padded = extended(vocabulary, [("[PAD]", True)], timestamps=False)
     assert not padded.is_timestamp(padded.first_timestamp)
-    never_resized = Vocabulary(padded._read, {}, vocabulary.size)
+    never_resized = WhisperVocabulary(padded._read, {}, vocabulary.size)
     assert never_resized.last_timestamp == vocabulary.last_timestamp
 
 

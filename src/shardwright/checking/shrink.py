@@ -45,7 +45,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Reduction:
     divisor: int
     depths: dict[int, int]  # What each number of layers becomes.
     needs: Needs
@@ -59,7 +59,7 @@ def shrunken_configs(model: Any, needs: Needs) -> Iterator[Any]:
     for narrow_inner, small_inputs, depths in ((True, True, shallow), (False, False, shallow), (True, True, {})):
         for divisor in [divisor for divisor in (16, 8, 4, 2, 1) if _keeps_heads_whole(model.config, divisor)][:3]:
             config = copy.deepcopy(model.config)
-            _shrink(config, _Cut(divisor, depths, needs, narrow_inner, small_inputs))
+            _shrink(config, _Reduction(divisor, depths, needs, narrow_inner, small_inputs))
             yield config
     yield copy.deepcopy(model.config)
 
@@ -101,7 +101,7 @@ def _keeps_heads_whole(config: Any, divisor: int) -> bool:
     return divisor == 1 or all(width % (2 * divisor) == 0 and width >= 4 * divisor for width in widths)
 
 
-def _shrink(config: Any, cut: _Cut) -> None:
+def _shrink(config: Any, cut: _Reduction) -> None:
     tokens: dict[int, int] = {}
     for each in configs_in(config):
         fields = vars(each)
@@ -124,7 +124,7 @@ def _shrink(config: Any, cut: _Cut) -> None:
             }
 
 
-def _shrunk(name: str, value: Any, cut: _Cut, depths: dict[int, int], tokens: dict[int, int]) -> Any:
+def _shrunk(name: str, value: Any, cut: _Reduction, depths: dict[int, int], tokens: dict[int, int]) -> Any:
     if isinstance(value, dict):
         return {key: _shrunk(str(key), each, cut, {}, tokens) for key, each in value.items()}
     if type(value) in (list, tuple):

@@ -22,7 +22,7 @@ from shardwright.rewrite.placement import Box
 
 
 @dataclass
-class Source:
+class StoredTensor:
     """One of the model's tensors, as it is in the files."""
 
     files: Files
@@ -68,7 +68,7 @@ class _Conversion:
 
 
 @dataclass
-class _Converted(Source):
+class _Converted(StoredTensor):
     conversion: _Conversion
     name: str
 
@@ -81,10 +81,10 @@ class _Converted(Source):
             into[box.local][place] = expert[box.whole[1:]]
 
 
-def sources_of(model: Any, files: Files) -> dict[str, Source]:
+def sources_of(model: Any, files: Files) -> dict[str, StoredTensor]:
     """What the files hold, by the names that this release of transformers has for it."""
     changes, own = get_model_conversion_mapping(model), model.state_dict().keys()
-    sources: dict[str, Source] = {}
+    sources: dict[str, StoredTensor] = {}
     conversions: dict[str, _Conversion] = {}
     for key in sorted(files.shapes, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key)):
         name, pattern = key, None
@@ -97,7 +97,7 @@ def sources_of(model: Any, files: Files) -> dict[str, Source]:
                 break
         if pattern is None:
             # As in transformers, a key that the model has is not renamed to one that it lacks.
-            sources[key if key in own and name not in own else name] = Source(files, [key], files.shapes[key])
+            sources[key if key in own and name not in own else name] = StoredTensor(files, [key], files.shapes[key])
     for conversion in conversions.values():
         keys = [key for each in conversion.keys.values() for key in each]
         try:

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
-from shardwright.checkpoint.conversions import Source, sources_of
+from shardwright.checkpoint.conversions import StoredTensor, sources_of
 from shardwright.checkpoint.files import Files
 from shardwright.checkpoint.shards import Shards, local
 from shardwright.comm import random
@@ -66,9 +66,9 @@ class Pretrained:
             return read(self._name, config_file_name="config.json", _from_model_config=True)
         return None
 
-    def _match(self, model: Any) -> dict[str, Source]:
+    def _match(self, model: Any) -> dict[str, StoredTensor]:
         """What the files have for each path. Unties what they hold different values for."""
-        prefix, found = f"{model.base_model_prefix}.", dict[str, Source]()
+        prefix, found = f"{model.base_model_prefix}.", dict[str, StoredTensor]()
         paths = model.state_dict().keys()
         unused: dict[str, Sequence[str]] = {}
         for name, source in sources_of(model, Files(self._name)).items():
@@ -200,7 +200,7 @@ def read_into(shards: Shards, module: Any, folder: str) -> None:
         if adapted:
             files, adapter = Files(folder, "adapter_model.safetensors"), module.active_adapter
             prefix = next(path for path, child in module.named_modules() if child is model)
-            sources = {key.removeprefix(f"{prefix}."): Source(files, [key], s) for key, s in files.shapes.items()}
+            sources = {key.removeprefix(f"{prefix}."): StoredTensor(files, [key], s) for key, s in files.shapes.items()}
             own_name = re.compile(rf"\.modules_to_save\.{re.escape(adapter)}(?=\.)|\.{re.escape(adapter)}(?=\.|$)")
         else:
             sources = sources_of(model, Files(folder))

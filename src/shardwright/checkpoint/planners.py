@@ -28,7 +28,7 @@ _PICKLED = {
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalShard:
     """This rank's `tensor`, made of `boxes` of one that has `shape`."""
 
     tensor: Tensor
@@ -36,7 +36,7 @@ class Part:
     boxes: Sequence[Box]
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> Part:
+    def whole(cls, tensor: Tensor) -> LocalShard:
         """A tensor that is not cut."""
         origin = (0,) * tensor.ndim
         return cls(tensor, tensor.shape, [Box(origin, origin, tuple(tensor.shape))])
@@ -53,7 +53,7 @@ class Part:
 class PartSaver(dcp.DefaultSavePlanner):
     """Writes `parts`. No two ranks may be given the same block."""
 
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, LocalShard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._parts = parts
 
@@ -77,7 +77,7 @@ class PartSaver(dcp.DefaultSavePlanner):
 class PartLoader(dcp.DefaultLoadPlanner):
     """Fills `parts`, however the ranks that wrote them were cut."""
 
-    def __init__(self, parts: Mapping[str, Part]) -> None:
+    def __init__(self, parts: Mapping[str, LocalShard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._parts = parts
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
-from shardwright.checkpoint.planners import Part, PartLoader, PartSaver, SafeReader
+from shardwright.checkpoint.planners import LocalShard, PartLoader, PartSaver, SafeReader
 from shardwright.checkpoint.shards import Shards, local
 from shardwright.errors import StorageError
 
@@ -33,7 +33,7 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
     world, action = shards.mesh.world, f"write the checkpoint {folder}"
     shards.require_unchanged()
     staging = folder.with_name(f".{folder.name}.partial")
-    parts: dict[str, Part] = {}
+    parts: dict[str, LocalShard] = {}
     states: dict[str, Any] = {}
     with shards.together(action):
         groups = [
@@ -41,7 +41,7 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
         ]
         for placement in filter(shards.is_owner, shards.held):
             parameter, boxes = shards.model.get_parameter(placement.name), shards.owned_boxes(placement)
-            parts[f"model/{placement.name}"] = Part(local(parameter), placement.shape, boxes)
+            parts[f"model/{placement.name}"] = LocalShard(local(parameter), placement.shape, boxes)
             for key, value in optimizer.state.get(parameter, {}).items():
                 sharded = isinstance(value, Tensor) and value.ndim > 0
                 if sharded and value.shape != parameter.shape:
@@ -49,10 +49,10 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
                         f"{type(optimizer).__name__}'s {key!r} is not one number a weight, so it cannot be saved."
                     )
                 if sharded:
-                    parts[f"optimizer/{placement.name}/{key}"] = Part(local(value), placement.shape, boxes)
+                    parts[f"optimizer/{placement.name}/{key}"] = LocalShard(local(value), placement.shape, boxes)
                 states.setdefault(placement.name, {})[key] = _SHARDED if sharded else _as_json(value, key)
         if world.rank == 0:
-            parts |= {f"model/{name}": Part.whole(buffer) for name, buffer in shards.buffers().items()}
+            parts |= {f"model/{name}": LocalShard.whole(buffer) for name, buffer in shards.buffers().items()}
             if folder.exists() and any(folder.iterdir()):
                 raise StorageError(f"{folder} already exists. Give each checkpoint a new folder.")
             shutil.rmtree(staging, ignore_errors=True)
@@ -96,17 +96,17 @@ def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tupl
         manifest = _read_manifest(folder)
         _check_fit(folder, manifest, shards, optimizer)
         _check_files(folder, sorted(manifest["files"].items())[world.rank :: world.size])
-    parts = {f"model/{name}": Part.whole(buffer) for name, buffer in shards.buffers().items()}
+    parts = {f"model/{name}": LocalShard.whole(buffer) for name, buffer in shards.buffers().items()}
     indices = {p: index for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
     states: dict[int, dict[str, Any]] = {}
     optimizer.state.clear()
     for placement in shards.held:
         parameter, boxes = shards.model.get_parameter(placement.name), shards.boxes(placement)
-        parts[f"model/{placement.name}"] = Part(local(parameter), placement.shape, boxes)
+        parts[f"model/{placement.name}"] = LocalShard(local(parameter), placement.shape, boxes)
         for key, value in manifest["state"].get(placement.name, {}).items() if parameter in indices else ():
             if value == _SHARDED:
                 value = torch.zeros_like(parameter)
-                parts[f"optimizer/{placement.name}/{key}"] = Part(local(value), placement.shape, boxes)
+                parts[f"optimizer/{placement.name}/{key}"] = LocalShard(local(value), placement.shape, boxes)
             states.setdefault(indices[parameter], {})[key] = torch.tensor(value) if isinstance(value, float) else value
     with shards.together(action), _plain_errors(action, folder):
         dcp.load({}, storage_reader=SafeReader(folder), planner=PartLoader(parts), no_dist=True)
@@ -124,7 +124,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     manifest = _read_manifest(folder)
     _check_files(folder, sorted(manifest["files"].items()))
     weights = {name: torch.empty(shape) for name, shape in manifest["shapes"].items()}
-    parts = {f"model/{name}": Part.whole(weight) for name, weight in weights.items()}
+    parts = {f"model/{name}": LocalShard.whole(weight) for name, weight in weights.items()}
     with _plain_errors(f"read the checkpoint {folder}", folder):
         dcp.load({}, storage_reader=SafeReader(folder), planner=PartLoader(parts), no_dist=True)
     return weights

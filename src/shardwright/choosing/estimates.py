@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardwright.choosing.hardware import Hardware
 from shardwright.choosing.stages import FLOAT, StageSums
-from shardwright.choosing.usage import Trace, Usage
+from shardwright.choosing.usage import ModelUsage, Usage
 from shardwright.comm.axes import Axes, axes_of
 from shardwright.config import Layout, Options, microbatch_count
 from shardwright.layers.vocabulary import LOGITS_AT_ONCE
@@ -17,10 +17,10 @@ from shardwright.training.overlap import BUCKET
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """What is to be trained, and on what."""
 
-    trace: Trace
+    trace: ModelUsage
     batch_size: int
     hardware: Hardware
     per_host: int
@@ -38,16 +38,16 @@ class Estimate:
     waiting: float
 
 
-def estimate(work: Work, stages: Sequence[StageSums], layout: Layout, options: Options) -> Estimate:
+def estimate(work: Workload, stages: Sequence[StageSums], layout: Layout, options: Options) -> Estimate:
     """For a layout whose stages have these sums."""
     axes = axes_of(layout)
-    each = [_Stage(work, sums, layout, options, axes) for sums in stages]
+    each = [_StageCosts(work, sums, layout, options, axes) for sums in stages]
     seconds, busy = max(stage.seconds() for stage in each)
     return Estimate(layout, options, int(max(stage.memory() for stage in each)), seconds, 1 - busy / seconds)
 
 
-class _Stage:
-    def __init__(self, work: Work, sums: StageSums, layout: Layout, options: Options, axes: Axes) -> None:
+class _StageCosts:
+    def __init__(self, work: Workload, sums: StageSums, layout: Layout, options: Options, axes: Axes) -> None:
         self.work, self.sums, self.layout, self.options, self.axes = work, sums, layout, options, axes
         rows = math.ceil(work.batch_size / layout.dp)
         self.microbatches = min(microbatch_count(layout), rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from shardwright.choosing.estimates import Estimate, Work
+from shardwright.choosing.estimates import Estimate, Workload
 from shardwright.config import Layout
 from shardwright.rewrite.plan import size_text, table_text
 
@@ -27,7 +27,7 @@ def reason(found: Estimate, best: Estimate) -> str:
     return "; ".join([rank if found is best or slower > 0.005 else "As fast, but less simple", *causes])
 
 
-def as_text(model: str, work: Work, best: Sequence[Estimate]) -> str:
+def as_text(model: str, work: Workload, best: Sequence[Estimate]) -> str:
     """The best few, as a table."""
     rows = [(flags_of(each), size_text(each.memory), f"{each.seconds:.3g} s", reason(each, best[0])) for each in best]
     machine = "H100s" if work.hardware.device == "cuda" else "CPU cores"

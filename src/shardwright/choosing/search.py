@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwright.choosing import hardware as machines
-from shardwright.choosing.estimates import Estimate, Work, estimate
+from shardwright.choosing.estimates import Estimate, Workload, estimate
 from shardwright.choosing.report import advice
 from shardwright.choosing.stages import Sums
 from shardwright.choosing.usage import trace
@@ -96,11 +96,11 @@ def choose_layout(
         processes_per_host=processes_per_host,
         microbatches=[microbatches],
     )
-    best = Search(model_to_plan(model, model_class), budget, with_defaults(None, options)[1], policy).best(1)[0]
+    best = LayoutSearch(model_to_plan(model, model_class), budget, with_defaults(None, options)[1], policy).best(1)[0]
     return best.layout, best.options
 
 
-class Search:
+class LayoutSearch:
     """Over the layouts of one model, which is not changed."""
 
     def __init__(self, model: Any, budget: Budget, options: Options, policy: Policy | None = None) -> None:
@@ -110,7 +110,9 @@ class Search:
         self._anatomy = find_anatomy(model, alone)
         device = budget.device or machines.usual_device(budget.processes)
         traced = trace(model, alone, options, budget.sequence_length, device, budget.padded)
-        self.work = Work(traced, budget.batch_size, machines.HARDWARE[device], budget.processes_per_host, self.memory)
+        self.work = Workload(
+            traced, budget.batch_size, machines.HARDWARE[device], budget.processes_per_host, self.memory
+        )
         self._sums, self._refusal = functools.cache(self._sums_for), functools.cache(self._refusal_of)
 
     def best(self, count: int) -> list[Estimate]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from shardwright.choosing.usage import Trace, Usage
+from shardwright.choosing.usage import ModelUsage, Usage
 from shardwright.config import Layout, Options
 from shardwright.policy import Policy
 from shardwright.rewrite.anatomy import ancestors, find_anatomy
@@ -22,14 +22,14 @@ FLOAT = 4
 
 
 @dataclass(frozen=True)
-class Held:
+class ParameterBytes:
     """The bytes of some parameters, and of their gradients, on the first `tp` and `ep` rank, which has the most."""
 
     weights: float = 0
     gradients: float = 0
 
-    def __add__(self, other: Held) -> Held:
-        return Held(self.weights + other.weights, self.gradients + other.gradients)
+    def __add__(self, other: ParameterBytes) -> ParameterBytes:
+        return ParameterBytes(self.weights + other.weights, self.gradients + other.gradients)
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class StageSums:
     ends: Usage
     widest: Usage
     passes: float
-    dense: Held
-    experts: Held
-    root: Held
+    dense: ParameterBytes
+    experts: ParameterBytes
+    root: ParameterBytes
     share: float
     embedding: float
     head: float
@@ -65,17 +65,17 @@ class StageSums:
 
 
 @dataclass(frozen=True)
-class _Cut:
-    dense: list[Held]
-    experts: list[Held]
-    others: list[tuple[list[str], Held, tuple[int, ...]]]
+class _LayerBytes:
+    dense: list[ParameterBytes]
+    experts: list[ParameterBytes]
+    others: list[tuple[list[str], ParameterBytes, tuple[int, ...]]]
     share: float
 
 
 class Sums:
     """For one model and policy. Its methods raise what `plan` would, for a cut that does not fit."""
 
-    def __init__(self, model: Any, policy: Policy, options: Options, trace: Trace) -> None:
+    def __init__(self, model: Any, policy: Policy, options: Options, trace: ModelUsage) -> None:
         self._model, self._options, self._trace = model, options, trace
         self._anatomy, self._paths = find_anatomy(model, policy), parameter_paths(model)
         self._cut, self._stages = functools.cache(self._find_cut), functools.cache(self._find_stages)
@@ -84,18 +84,24 @@ class Sums:
     def _find_stages(self, pp: int) -> Stages:
         return find_stages(self._model, self._anatomy, Layout(pp=pp))
 
-    def _find_cut(self, tp: int, ep: int) -> _Cut:
+    def _find_cut(self, tp: int, ep: int) -> _LayerBytes:
         model, anatomy = self._model, self._anatomy
         splits = find_splits(model, anatomy, Layout(tp=tp, dp=ep, ep=ep), self._options.vocab_multiple).parameters
         layers = {path: index for index, path in enumerate(anatomy.layers)}
-        dense, experts, others, own, whole = [Held()] * len(layers), [Held()] * len(layers), [], 0, 0
+        dense, experts, others, own, whole = (
+            [ParameterBytes()] * len(layers),
+            [ParameterBytes()] * len(layers),
+            [],
+            0,
+            0,
+        )
         for parameter, paths in self._paths.items():
             shape = list(parameter.shape)
             if split := splits.get(paths[0]):
                 shape[split.dim] = split.size(0)
             narrow = self._options.frozen_dtype and not parameter.requires_grad and may_be_narrow(model, anatomy, paths)
             size = FLOAT * math.prod(shape)
-            held = Held(size / 2 if narrow else size, size * parameter.requires_grad)
+            held = ParameterBytes(size / 2 if narrow else size, size * parameter.requires_grad)
             layer = next((layers[above] for above in ancestors(paths[0]) if above in layers), None)
             if layer is None:
                 others.append((paths, held, tuple(shape)))
@@ -103,7 +109,7 @@ class Sums:
             (experts if split and split.axis == "experts" and ep > 1 else dense)[layer] += held
             if split:
                 own, whole = own + size * (ep if split.axis == "experts" else 1), whole + FLOAT * parameter.numel()
-        return _Cut(dense, experts, others, own / whole if whole and tp > 1 else 1.0)
+        return _LayerBytes(dense, experts, others, own / whole if whole and tp > 1 else 1.0)
 
     def _sum_usage(self, pp: int, recompute: float) -> list[tuple[Usage, Usage, Usage, Usage]]:
         trace, recomputed, found = self._trace, recomputed_layers(self._anatomy, recompute), []
@@ -118,7 +124,7 @@ class Sums:
     def _sum(self, tp: int, pp: int, ep: int, recompute: float) -> list[StageSums]:
         """Of the stages that are alike, only the first is listed: it has the most microbatches in flight."""
         anatomy, stages, cut = self._anatomy, self._stages(pp), self._cut(tp, ep)
-        roots: dict[int, Held] = defaultdict(Held)
+        roots: dict[int, ParameterBytes] = defaultdict(ParameterBytes)
         tables: dict[tuple[int, str], tuple[float, int]] = defaultdict(lambda: (0, 0))
         for paths, held, shape in cut.others:
             homes = [next((stages.units[at] for at in ancestors(path) if at in stages.units), None) for path in paths]
@@ -129,7 +135,7 @@ class Sums:
                     tables[home or 0, "head" if module == anatomy.head else "embedding"] = held.gradients, shape[0]
         found: dict[str, StageSums] = {}
         for number, (run, usage) in enumerate(zip(stages.layers, self._usage(pp, recompute), strict=True)):
-            dense, experts = (sum(each[run.start : run.stop], Held()) for each in (cut.dense, cut.experts))
+            dense, experts = (sum(each[run.start : run.stop], ParameterBytes()) for each in (cut.dense, cut.experts))
             trained = (dense + experts).gradients / ((dense + experts).weights or 1)
             differentiated = sum(self._trace.layers[index].split > 0 for index in run) / (len(run) or 1)
             passes = 1 + max(differentiated, trained) + trained

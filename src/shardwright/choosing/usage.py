@@ -75,7 +75,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Trace:
+class ModelUsage:
     """The usage of each layer, of what runs `before` each, and of what runs `after` the last.
 
     `predictions` are the positions whose logits the sliced loss forms, and `logits` the bytes of any whole ones.
@@ -89,7 +89,7 @@ class Trace:
     length: int
 
 
-def trace(model: Any, policy: Policy, options: Options, length: int | None, device: str, padded: bool) -> Trace:
+def trace(model: Any, policy: Policy, options: Options, length: int | None, device: str, padded: bool) -> ModelUsage:
     """For rows of `length` tokens, some of them `padded` or none, with the kernels of a `device`."""
     options = dataclasses.replace(options, recompute=0.0, compile=False, merge_padding=False, frozen_dtype=None)
     with undisturbed():
@@ -113,7 +113,7 @@ def trace(model: Any, policy: Policy, options: Options, length: int | None, devi
                 ) from error
     predictions = sum(each.hidden.shape[:-1].numel() for each in held)
     whole = 0 if held or logits is None else 4 * logits.numel()
-    return Trace(recorder.layers, recorder.before, recorder.usage, predictions, whole, length)
+    return ModelUsage(recorder.layers, recorder.before, recorder.usage, predictions, whole, length)
 
 
 def _one_row(model: Any, length: int) -> dict[str, Tensor]:

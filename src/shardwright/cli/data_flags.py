@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from rich.progress import Progress, TaskID
 
-from shardwright.cli.flags import ON, TEXT, WHOLE, Flag, Group
+from shardwright.cli.flags import ON, TEXT, WHOLE, Flag, FlagGroup
 
 DATA_HELP = "Data sets: each an index such as metadata.csv, Parquet, subtitles beside recordings, or texts."
 SKIP_BAD_ROWS = Flag("skip_bad_rows", ON, "Leave out rows that cannot be used, and count them.")
 MAX_LENGTH = Flag("max_length", WHOLE, "For a text model, the most tokens in a row. Default: the model's limit.")
 
-COLUMNS = Group(
+COLUMNS = FlagGroup(
     "Columns",
     Flag("audio_column", TEXT, "The column of file names. Default: file_name, audio_filepath or path."),
     Flag("text_column", TEXT, "The column of transcripts or texts. Default: text, transcription or sentence."),

@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE_OR_NONE, Flag, Given, Group, Kind, list_of, or_none
+from shardwright.cli.flags import (
+    NAME,
+    NUMBER,
+    SWITCH,
+    TEXT,
+    WHOLE_OR_NONE,
+    Flag,
+    FlagGroup,
+    Given,
+    Kind,
+    list_of,
+    or_none,
+)
 from shardwright.engine.options import TranscribeOptions, from_keywords
 from shardwright.errors import OptionError
 from shardwright.languages import possible_language
@@ -17,7 +29,7 @@ _CHANNELS = Kind("mix|split", "mix or split", str.lower)
 _SECONDS = Kind("S,S,...", "seconds, such as 30,90", list_of(float))
 _TOKENS = Kind("ID,ID,...", "token ids, such as -1,13", list_of(int))
 
-RECORDING = Group(
+RECORDING = FlagGroup(
     "Recordings and their text",
     Flag("language", _LANGUAGE, "Such as de or German, or auto. Default: a tuned model's, else auto.", common=True),
     Flag("multilingual", SWITCH, "Detect the language of each stretch of speech."),
@@ -39,7 +51,7 @@ RECORDING = Group(
     defaults=TranscribeOptions,
 )
 
-SEARCH = Group(
+SEARCH = FlagGroup(
     "Search",
     Flag("beam_size", _WIDTH, "Beams. 1 is greedy search."),
     Flag("patience", _FACTOR, "End beam search at beams x patience finished texts."),

@@ -14,7 +14,7 @@ import typer
 from shardwright.cli.clip_results import check_results_path, write_results
 from shardwright.cli.data_flags import COLUMNS, DATA_HELP, MAX_LENGTH, SKIP_BAD_ROWS, quiet_transformers, row_counter
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
-from shardwright.cli.flags import COMMON, FILE, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.flags import COMMON, FILE, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
 from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
 from shardwright.config import require_count
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _WORST = 5
 
-_REPORT = Group(
+_REPORT = FlagGroup(
     COMMON,
     Flag("json", ON, "Print one JSON object, with rates as fractions."),
     Flag("output", FILE, "Write each clip's reference, hypothesis and errors: a .jsonl, .csv or .tsv.", short="-o"),

@@ -7,17 +7,17 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli.flags import COMMON, WHOLE_OR_NONE, Flag, Given, Group, with_flags
+from shardwright.cli.flags import COMMON, WHOLE_OR_NONE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import MODEL, WEIGHT_FORMAT
 from shardwright.cli.terminal import emit
 from shardwright.speech.files import expand_home
 
-_WEIGHTS = Group(
+_WEIGHTS = FlagGroup(
     COMMON,
     Flag("quantize", WEIGHT_FORMAT, "Smaller, faster and lossy weights. Default: none."),
     *(MODEL.flags[name] for name in ("quantize_scope", "group_size", "dtype", "device", "revision", "subfolder")),
 )
-_SIZES = Group(
+_SIZES = FlagGroup(
     COMMON,
     Flag("batch_size", WHOLE_OR_NONE, "Windows that the export decodes together. Default: 1."),
     Flag("max_length", WHOLE_OR_NONE, "Its longest sequence of tokens, prompt included. Default: the model's, 448."),

@@ -22,8 +22,8 @@ from shardwright.cli.flags import (
     TEXT,
     WHOLE,
     Flag,
+    FlagGroup,
     Given,
-    Group,
     Kind,
     list_of,
     or_none,
@@ -48,7 +48,7 @@ def _loan(text: str) -> tuple[str, str]:
     return code, lender
 
 
-_RUN = Group(
+_RUN = FlagGroup(
     COMMON,
     Flag("model", TEXT, "Whisper or a text model: a hub name, a short name such as small, or a folder."),
     Flag("output", FOLDER, "The folder for the model, its metrics and its checkpoints.", required=True),
@@ -67,7 +67,7 @@ _RUN = Group(
     Flag("overwrite", ON, "Discard the run in --output."),
     defaults=Settings,
 )
-_TRAINING = Group(
+_TRAINING = FlagGroup(
     "Training",
     Flag("warmup_steps", WHOLE, "Steps to reach the peak. Default: a tenth of the run, at most 500."),
     Flag("decay", NAME, "After the peak: linear, cosine or none."),

@@ -1,6 +1,6 @@
 """How every command gets its flags.
 
-A flag is one line in a `Group`. `with_flags` hands a command each of its groups as a dict of the flags that were given,
+A flag is one line in a `FlagGroup`. `with_flags` hands a command each of its groups as a dict of the flags that were given,
 parsed, so defaults live in the Python that is called and a command can tell a given flag from a default:
 
     SHOUTING = Group("Shouting", Flag("times", WHOLE, "How often."), defaults=ShoutOptions)
@@ -90,7 +90,7 @@ class Flag:
     repeatable: bool = False
 
 
-class Group:
+class FlagGroup:
     """Flags that share a heading in the help and reach a command together.
 
     Args:
@@ -110,7 +110,7 @@ def dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def with_flags(**groups: Group) -> Callable[[Command], Command]:
+def with_flags(**groups: FlagGroup) -> Callable[[Command], Command]:
     """Fill each of a command's parameters named in `groups` with that group's given flags. The rest are typer's."""
 
     def decorate(command: Command) -> Command:
@@ -153,7 +153,7 @@ def _keys(keyword: str, flag: Flag) -> tuple[str, str]:
     return f"{keyword}_{flag.name}", f"{keyword}_{flag.name}_underscored"
 
 
-def _parameters(group: Group, keyword: str) -> Iterator[inspect.Parameter]:
+def _parameters(group: FlagGroup, keyword: str) -> Iterator[inspect.Parameter]:
     for flag in group.flags.values():
         ours, theirs = _keys(keyword, flag)
         spelling = dashed(flag.name) + (f"/{dashed('no_' + flag.name)}" if flag.kind.negatable else "")
@@ -177,14 +177,14 @@ def _parameter(key: str, annotation: object, flag: Flag) -> inspect.Parameter:
     return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _help(flag: Flag, group: Group) -> str:
+def _help(flag: Flag, group: FlagGroup) -> str:
     default = getattr(group.defaults, flag.name, None)
     if "Default:" in flag.help or flag.kind is ON or not isinstance(default, str | int | float):
         return flag.help
     return f"{flag.help} Default: {('on' if default else 'off') if isinstance(default, bool) else default}."
 
 
-def _take(group: Group, keyword: str, values: dict[str, object]) -> Mapping[str, object]:
+def _take(group: FlagGroup, keyword: str, values: dict[str, object]) -> Mapping[str, object]:
     """Remove a group's flags from typer's `values`, and parse those that were given."""
     given: dict[str, Any] = {}
     for flag in group.flags.values():

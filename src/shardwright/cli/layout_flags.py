@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE, Flag, Group, Kind, list_of
+from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE, Flag, FlagGroup, Kind, list_of
 from shardwright.config import Layout, Options
 
 ModelName = Annotated[str, typer.Argument(help="A hub name or a folder.")]
@@ -17,7 +17,7 @@ MODEL_CLASS = Flag(
 
 _COUNTS = Kind("N,N,...", "whole numbers, such as 3,-1", list_of(int))
 
-LAYOUT = Group(
+LAYOUT = FlagGroup(
     "Layout",
     Flag("tp", WHOLE, "Tensor-parallel ranks: each layer is split between them."),
     Flag("pp", WHOLE, "Pipeline ranks: each holds some of the layers."),
@@ -35,7 +35,7 @@ LAYOUT = Group(
     defaults=Layout,
 )
 
-OPTIONS = Group(
+OPTIONS = FlagGroup(
     "Computation",
     Flag("precision", NAME, "Type of the products: fp32, bf16 or fp16. Weights stay in fp32."),
     Flag("fuse", SWITCH, "Fused attention and norms, and the loss in slices."),

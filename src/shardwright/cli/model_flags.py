@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING
 
-from shardwright.cli.flags import NAME, SWITCH, TEXT, TRUTH, WHOLE_OR_NONE, Flag, Given, Group, Kind, or_none
+from shardwright.cli.flags import NAME, SWITCH, TEXT, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, Kind, or_none
 from shardwright.cli.terminal import memory_advice, say
 from shardwright.engine.options import DEFAULT_MODEL
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 LIVE_CPU_MODEL = "openai/whisper-base"
 WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
 
-MODEL = Group(
+MODEL = FlagGroup(
     "Model and device",
     Flag("model", TEXT, f"A hub name, short name (small), folder or export. Default: {DEFAULT_MODEL}.", common=True),
     Flag("revision", TEXT, "The branch, tag or commit of a hub model. Default: main."),

@@ -6,8 +6,8 @@ import os
 from collections.abc import Container
 from pathlib import Path
 
-from shardwright.cli.flags import COMMON, FOLDER, NAME, ON, SWITCH, TRUTH, WHOLE_OR_NONE, Flag, Given, Group, dashed
-from shardwright.cli.recordings import Recording
+from shardwright.cli.flags import COMMON, FOLDER, NAME, ON, SWITCH, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, dashed
+from shardwright.cli.recordings import InputFile
 from shardwright.cli.terminal import emit, is_first_rank, require_stdout, say
 from shardwright.config import require_choice
 from shardwright.errors import OptionError, StorageError
@@ -17,7 +17,7 @@ from shardwright.speech.pieces import one_line
 from shardwright.speech.subtitles import FORMATS, render, text_line
 from shardwright.speech.transcript import Segment, Transcript
 
-OUTPUT = Group(
+OUTPUT = FlagGroup(
     COMMON,
     Flag("output_dir", FOLDER, "Write a file for each recording and format here. Default: print.", short="-o"),
     Flag("output_format", NAME, "txt, srt, vtt, tsv, json, a list, or all. Default: txt, or all with -o.", short="-f"),
@@ -26,7 +26,7 @@ OUTPUT = Group(
     Flag("verbose", TRUTH),
 )
 
-SUBTITLES = Group(
+SUBTITLES = FlagGroup(
     "Subtitles",
     Flag("broadcast", SWITCH, "Subtitles within broadcasters' limits, broken at sentences and clauses.", common=True),
     Flag("max_line_width", WHOLE_OR_NONE, "Characters on a line."),
@@ -68,7 +68,7 @@ class Outputs:
         except OSError as error:
             raise StorageError(f"Cannot write in {self._folder}: {error.strerror}. Change --output-dir.") from None
 
-    def check(self, recording: Recording, inputs: Container[tuple[int, int] | None]) -> None:
+    def check(self, recording: InputFile, inputs: Container[tuple[int, int] | None]) -> None:
         """Refuse a recording if one of its outputs is among `inputs`, which are given by their `file_identity`."""
         for path in self._paths(recording).values():
             if os.path.exists(path) and file_identity(path) in inputs:
@@ -76,7 +76,7 @@ class Outputs:
                     f"The output for {recording.name} would replace {path}, which is an input. Change --output-dir."
                 )
 
-    def is_done(self, recording: Recording) -> bool:
+    def is_done(self, recording: InputFile) -> bool:
         """Whether --skip-existing leaves nothing to do for a recording."""
         return self._skip_existing and all(map(os.path.isfile, self._paths(recording).values()))
 
@@ -85,7 +85,7 @@ class Outputs:
         if self._streaming and is_first_rank():
             emit(text_line(segment))
 
-    def put(self, recording: Recording, transcript: Transcript, place: str = "") -> None:
+    def put(self, recording: InputFile, transcript: Transcript, place: str = "") -> None:
         """Put out whatever `stream` did not. `place` ends the message, to say how far the job is.
 
         Raises:
@@ -98,7 +98,7 @@ class Outputs:
             heading = f"==> {one_line(recording.name)} <==\n" if self._several and format == "txt" else ""
             emit(heading + render(transcript, format, self.limits, recording.name))
 
-    def _write(self, recording: Recording, transcript: Transcript, place: str) -> None:
+    def _write(self, recording: InputFile, transcript: Transcript, place: str) -> None:
         done: dict[str, list[Path]] = {"Wrote": [], "Replaced": []}
         try:
             for format, path in self._paths(recording).items():
@@ -114,7 +114,7 @@ class Outputs:
                     files = ", ".join([str(paths[0]), *(path.suffix for path in paths[1:])])
                     say(f"{verb} {files} for {recording.name}{place}")
 
-    def _paths(self, recording: Recording) -> dict[str, Path]:
+    def _paths(self, recording: InputFile) -> dict[str, Path]:
         if self._folder is None:
             return {}
         return {format: self._folder / f"{recording.stem}.{format}" for format in self._formats}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 
-from shardwright.cli.flags import COMMON, NAME, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.flags import COMMON, NAME, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit
 from shardwright.config import Layout, Options, require_count
 from shardwright.errors import OptionError
 
-_PLAN = Group(
+_PLAN = FlagGroup(
     COMMON,
     MODEL_CLASS,
     Flag("processes", WHOLE, "Refuse a layout that needs another number.", envvar="WORLD_SIZE"),
@@ -52,13 +52,13 @@ def _choose(name: str, own: Given, budget: Given, layout: Given, options: Option
         raise OptionError(f"With --memory the layout is chosen, so leave out --{min(fixed).replace('_', '-')}.")
 
     from shardwright.choosing import report
-    from shardwright.choosing.search import Budget, Search
+    from shardwright.choosing.search import Budget, LayoutSearch
     from shardwright.rewrite.skeleton import class_named
     from shardwright.training.api import model_to_plan
 
     budget = {"processes": own["processes"], "batch_size": max(own["processes"], 8)} | budget
     wanted = Budget(**budget, microbatches=[Layout(**layout).microbatches])
     model = model_to_plan(name, class_named(own.get("model_class")))
-    best = (search := Search(model, wanted, options)).best(_SHOWN)
+    best = (search := LayoutSearch(model, wanted, options)).best(_SHOWN)
     text = report.as_text(type(model).__name__, search.work, best)
     emit(f"{json.dumps({'choices': report.as_data(best)}) if own.get('json') else text}\n")

@@ -22,7 +22,7 @@ OnError = Callable[[AudioError], None]
 
 
 @dataclass(frozen=True)
-class Recording:
+class InputFile:
     """One input.
 
     Attributes:
@@ -39,7 +39,7 @@ def is_folder(argument: str) -> bool:
     return argument != STDIN and os.path.isdir(argument)
 
 
-def find_recordings(arguments: Sequence[str], on_error: OnError) -> list[Recording]:
+def find_recordings(arguments: Sequence[str], on_error: OnError) -> list[InputFile]:
     """The files among `arguments`, and the recordings below the folders, in order.
 
     The stems depend on nothing but the recordings' names, so a second run finds the first one's outputs.
@@ -54,7 +54,7 @@ def find_recordings(arguments: Sequence[str], on_error: OnError) -> list[Recordi
                 places.setdefault(name, top / os.path.relpath(name, argument))
         else:
             places.setdefault(argument, Path("stdin" if argument == STDIN else Path(argument).name))
-    return list(itertools.starmap(Recording, _distinct_stems(places).items()))
+    return list(itertools.starmap(InputFile, _distinct_stems(places).items()))
 
 
 def _recordings_in(folder: str, on_error: OnError) -> list[str]:

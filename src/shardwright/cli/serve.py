@@ -6,7 +6,7 @@ import dataclasses
 import importlib.util
 import os
 
-from shardwright.cli.flags import COMMON, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.flags import COMMON, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import LIVE_CPU_MODEL, MODEL, engine_memory_advice, live_model_name, load_engine
 from shardwright.cli.terminal import say
 from shardwright.engine.options import DEFAULT_MODEL, full_model_name
@@ -18,13 +18,13 @@ _HOST = "127.0.0.1"
 _PORT = 8000
 _LIBRARIES = ("fastapi", "uvicorn", "python-multipart", "websockets")
 
-_ADDRESS = Group(
+_ADDRESS = FlagGroup(
     COMMON,
     Flag("host", TEXT, f"The address to listen on. Any but loopback needs a key in {KEY_VARIABLE}. Default: {_HOST}."),
     Flag("port", WHOLE, f"The port to listen on, or 0 for any free one. Default: {_PORT}."),
     Flag("allow_no_key", ON, "Serve whoever can reach --host, with no key."),
 )
-_LIMITS = Group(
+_LIMITS = FlagGroup(
     "Limits",
     Flag("max_upload_mb", WHOLE, "The largest upload."),
     Flag("max_audio_seconds", WHOLE, "The longest uploaded recording."),
@@ -37,7 +37,7 @@ _HELP = {
     "model": f"A hub name, short name, folder or export. Default: {LIVE_CPU_MODEL} on a CPU, else {DEFAULT_MODEL}.",
     "tp": "",
 }
-_MODEL = Group(
+_MODEL = FlagGroup(
     MODEL.title, *(dataclasses.replace(flag, help=_HELP.get(name, flag.help)) for name, flag in MODEL.flags.items())
 )
 

@@ -15,7 +15,7 @@ from shardwright.cli.flags import Given, with_flags
 from shardwright.cli.live import transcribe_live
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine
 from shardwright.cli.outputs import OUTPUT, SUBTITLES, OutputError, Outputs
-from shardwright.cli.recordings import STDIN, Recording, find_recordings, is_folder
+from shardwright.cli.recordings import STDIN, InputFile, find_recordings, is_folder
 from shardwright.cli.terminal import is_first_rank, progress_bar, say
 from shardwright.errors import AudioError, OptionError, ShardwrightError
 from shardwright.speech.files import file_identity
@@ -68,13 +68,13 @@ class _Job:
     def __init__(self, arguments: Sequence[str], outputs: Outputs, decoding: Given) -> None:
         self._outputs = outputs
         self._decoding = decoding
-        self.lengths: dict[Recording, float] = {}
+        self.lengths: dict[InputFile, float] = {}
         self.failures = 0
         recordings = find_recordings(arguments, self._fail)
         self.total = len(recordings) + self.failures
         self._check(recordings)
 
-    def _check(self, recordings: Sequence[Recording]) -> None:
+    def _check(self, recordings: Sequence[InputFile]) -> None:
         """Read the headers first, so that a mistyped name is reported before a model is fetched."""
         inputs = {file_identity(0 if recording.name == STDIN else recording.name) for recording in recordings}
         skipped = 0
@@ -126,7 +126,7 @@ class _Job:
                     self._put(recording, transcript, place)
             progress.update(task, total=round(sum(reached)), completed=round(sum(reached)))
 
-    def _put(self, recording: Recording, transcript: Transcript, place: str) -> None:
+    def _put(self, recording: InputFile, transcript: Transcript, place: str) -> None:
         if not transcript.text:
             say(f"Warning: found no speech in {recording.name}.")
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from shardwright.cli.flags import COMMON, NUMBER, ON, TEXT, WHOLE, Flag, Given, Group, with_flags
+from shardwright.cli.flags import COMMON, NUMBER, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import DEVICE, LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit, is_first_rank, say
 from shardwright.config import Layout, Options, world_size
@@ -13,7 +13,7 @@ from shardwright.jobs.devices import use_device
 
 _SHOWN = 5
 
-_CHECK = Group(
+_CHECK = FlagGroup(
     COMMON,
     MODEL_CLASS,
     Flag("policy", TEXT, "A policy of your own, as FILE.py:NAME or MODULE:NAME. That code is run."),

@@ -14,7 +14,7 @@ from shardwright.engine.options import Task, TranscribeOptions
 from shardwright.engine.runtime.files import ModelFiles
 from shardwright.engine.tokenizer_folder import find_tokenizer, tokenizer_reader
 from shardwright.engine.tuning import Tuning, tuned_for
-from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.errors import ModelError, OptionError
 
 _TURBO = {"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4}
@@ -30,7 +30,7 @@ class Assets:
 
     config: dict[str, Any]
     generation: dict[str, Any]
-    vocabulary: Vocabulary
+    vocabulary: WhisperVocabulary
     save: Callable[[Path], None]
 
     @classmethod
@@ -40,7 +40,7 @@ class Assets:
         # Checkpoints from before generation configs keep those settings in the config.
         generation = files.generation() or config
         folder = find_tokenizer(files, config, generation)
-        vocabulary = Vocabulary(tokenizer_reader(folder), generation, config["vocab_size"])
+        vocabulary = WhisperVocabulary(tokenizer_reader(folder), generation, config["vocab_size"])
         return cls(config, generation, vocabulary, functools.partial(files.save, tokenizer_folder=folder))
 
     @classmethod
@@ -55,7 +55,7 @@ class Assets:
             for part in (config, generation, processor):
                 part.save_pretrained(folder)
 
-        vocabulary = Vocabulary(
+        vocabulary = WhisperVocabulary(
             functools.partial(json.loads, backend.to_str()), generation.to_dict(), config.vocab_size
         )
         return cls(config.to_dict(), generation.to_dict(), vocabulary, save)

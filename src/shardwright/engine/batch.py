@@ -15,7 +15,7 @@ from shardwright.engine.runtime import Runtime
 from shardwright.engine.runtime.graphs import Graph, bucket_size
 from shardwright.engine.search import Result, Search, likeliest
 from shardwright.engine.state import SearchState
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import WhisperVocabulary
 from shardwright.kernels.native.backend import NativeKernels
 
 # A GPU runs ahead of the host until it is asked which searches are over. A CPU has nothing to run ahead of.
@@ -36,7 +36,7 @@ class Batch:
         searches: The one in each slot.
     """
 
-    def __init__(self, runtime: Runtime, vocabulary: Vocabulary, width: int, uses_beams: bool) -> None:
+    def __init__(self, runtime: Runtime, vocabulary: WhisperVocabulary, width: int, uses_beams: bool) -> None:
         self.searches: list[Search] = []
         self._runtime = runtime
         self._vocabulary = vocabulary

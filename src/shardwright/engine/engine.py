@@ -19,7 +19,7 @@ from shardwright.config import require_count
 from shardwright.engine.assets import Assets
 from shardwright.engine.clients import Finished, Progress, Spoken, generate_tokens, transcribe_all
 from shardwright.engine.keywords import (
-    PlacementKeywords,
+    DeviceKeywords,
     RuntimeKeywords,
     SearchKeywords,
     StreamKeywords,
@@ -69,7 +69,7 @@ class WhisperEngine:
         quantize: str | None = None,
         compile: bool | None = None,
         batch_size: int | None = None,
-        **options: Unpack[PlacementKeywords],
+        **options: Unpack[DeviceKeywords],
     ) -> WhisperEngine:
         """Load a hub name, one of openai-whisper's short names, a saved model's folder or an export.
 

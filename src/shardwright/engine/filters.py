@@ -15,11 +15,11 @@ from torch import Tensor
 
 from shardwright.engine.options import TranscribeOptions
 from shardwright.engine.state import BLOCK, CLOSED, OPENED, PHASES, REOPENED, START, TEXT, SearchState, padded_size
-from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.errors import OptionError
 
 
-def suppression_table(vocabulary: Vocabulary, options: TranscribeOptions) -> Tensor:
+def suppression_table(vocabulary: WhisperVocabulary, options: TranscribeOptions) -> Tensor:
     """What is added to the logits in each phase, `[phases, padded size]`: 0, or -inf for a token that may not come."""
     suppressed = [token for token in options.suppress_tokens if token >= 0]
     if suppressed and max(suppressed) >= vocabulary.size:
@@ -51,7 +51,7 @@ def suppression_table(vocabulary: Vocabulary, options: TranscribeOptions) -> Ten
 class LogitFilter:
     """One rule. It leaves alone the slots whose options do not ask for it."""
 
-    def __init__(self, vocabulary: Vocabulary, state: SearchState, scores: Tensor) -> None:
+    def __init__(self, vocabulary: WhisperVocabulary, state: SearchState, scores: Tensor) -> None:
         self.vocabulary = vocabulary
         self.state = state
         self.scores = scores
@@ -102,7 +102,7 @@ class TimestampRules(LogitFilter):
     follows, a segment opened before `min_end_timestamp` must be written.
     """
 
-    def __init__(self, vocabulary: Vocabulary, state: SearchState, scores: Tensor) -> None:
+    def __init__(self, vocabulary: WhisperVocabulary, state: SearchState, scores: Tensor) -> None:
         super().__init__(vocabulary, state, scores)
         first, after = vocabulary.first_timestamp, min(vocabulary.size, vocabulary.last_timestamp + 1)
         self._texts = [scores[..., :first], *([scores[..., after:]] if vocabulary.added_text else [])]
@@ -152,7 +152,9 @@ class Best(NamedTuple):
 class Filters:
     """Suppression, and then each of the `needed` filters, for the slots of `state`."""
 
-    def __init__(self, vocabulary: Vocabulary, state: SearchState, needed: Collection[type[LogitFilter]]) -> None:
+    def __init__(
+        self, vocabulary: WhisperVocabulary, state: SearchState, needed: Collection[type[LogitFilter]]
+    ) -> None:
         slots, width = state.phase.shape
         self._vocabulary = vocabulary
         self._phase = state.phase

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwright.engine.filters import Best, Filters, LogitFilter
 from shardwright.engine.state import REOPENED, SearchState
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import WhisperVocabulary
 from shardwright.kernels.native.backend import NativeKernels
 
 
@@ -17,7 +17,11 @@ class FusedFilters(Filters):
     """For searches without `RepetitionRules`. The arguments of a call are those of the next, but for the logits."""
 
     def __init__(
-        self, vocabulary: Vocabulary, state: SearchState, needed: Collection[type[LogitFilter]], kernels: NativeKernels
+        self,
+        vocabulary: WhisperVocabulary,
+        state: SearchState,
+        needed: Collection[type[LogitFilter]],
+        kernels: NativeKernels,
     ) -> None:
         super().__init__(vocabulary, state, needed)
         self._state = state

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class PlacementKeywords(TypedDict, total=False):
+class DeviceKeywords(TypedDict, total=False):
     """Those of `from_pretrained` that it does not name."""
 
     encoder_device: str | torch.device | None
@@ -25,7 +25,7 @@ class PlacementKeywords(TypedDict, total=False):
     subfolder: str | None
 
 
-class RuntimeKeywords(PlacementKeywords, total=False):
+class RuntimeKeywords(DeviceKeywords, total=False):
     """Those of `WhisperEngine` itself."""
 
     device: str | torch.device | None

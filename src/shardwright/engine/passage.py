@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from shardwright.engine.evidence import holds_speech, leaves_speech_out
 from shardwright.engine.search import Result, Rules
-from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.features import HOP
 from shardwright.speech.silence import last_pause, sounding
@@ -21,7 +21,7 @@ _LONGEST_TAIL = 5 * SAMPLE_RATE  # Of silence: the gate has cut off a longer one
 _TIMESTAMP_SLACK = 15  # Sound often outlasts a closing timestamp by up to 0.3 s, which is less than a word.
 
 
-def split_at_timestamps(tokens: list[int], vocabulary: Vocabulary) -> tuple[list[list[int]], int | None]:
+def split_at_timestamps(tokens: list[int], vocabulary: WhisperVocabulary) -> tuple[list[list[int]], int | None]:
     """A window's tokens as segments, and the timestamp to go on from, or None to go on from the window's end.
 
     Two timestamps in a row close one segment and open the next. Text after the last pair was cut off by the window's

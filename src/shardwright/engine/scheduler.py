@@ -15,7 +15,7 @@ import torch
 from shardwright.engine.batch import Batch
 from shardwright.engine.runtime import Runtime
 from shardwright.engine.search import Rules, Search
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import WhisperVocabulary
 from shardwright.errors import JobError
 
 News = TypeVar("News")
@@ -82,7 +82,7 @@ class Scheduler:
     decides what is admitted and cancelled, so that all ranks build one batch.
     """
 
-    def __init__(self, runtime: Runtime, vocabulary: Vocabulary, batch_size: int) -> None:
+    def __init__(self, runtime: Runtime, vocabulary: WhisperVocabulary, batch_size: int) -> None:
         self.batch_size = batch_size
         self.reads_audio = runtime.ranks.rank == 0
         self._runtime = runtime

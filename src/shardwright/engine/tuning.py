@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import WhisperVocabulary
 from shardwright.errors import ModelError
 
 
@@ -16,7 +16,7 @@ class Tuning(NamedTuple):
     task: str | None = None
 
 
-def tuned_for(config: Mapping[str, Any], generation: Mapping[str, Any], vocabulary: Vocabulary) -> Tuning:
+def tuned_for(config: Mapping[str, Any], generation: Mapping[str, Any], vocabulary: WhisperVocabulary) -> Tuning:
     """What `language` and `task` name. As in `generate`, only a model that names neither has its forced ids read."""
     named = Tuning(generation.get("language"), generation.get("task"))
     if any(named) or not vocabulary.multilingual:
@@ -33,7 +33,7 @@ def tuned_for(config: Mapping[str, Any], generation: Mapping[str, Any], vocabula
     return Tuning(None, newer.task or older.task) if older.language in (None, "en") else older
 
 
-def _forced(settings: Mapping[str, Any], vocabulary: Vocabulary) -> Tuning:
+def _forced(settings: Mapping[str, Any], vocabulary: WhisperVocabulary) -> Tuning:
     pairs = settings.get("forced_decoder_ids") or ()
     try:
         tokens = [token for _, token in pairs]

@@ -30,7 +30,7 @@ _TO_BYTE = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _ENGLISH_ONLY_SIZE = 51_864
 
 
-class Vocabulary:
+class WhisperVocabulary:
     """The tokens of one checkpoint.
 
     Ids run: text, `end`, the other special tokens, `no_timestamps`, then the timestamps from `first_timestamp`

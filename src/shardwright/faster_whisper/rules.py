@@ -10,7 +10,7 @@ from shardwright.engine.assets import Assets
 from shardwright.engine.options import Task, TranscribeOptions, require_number
 from shardwright.engine.runtime import Runtime
 from shardwright.engine.search import Rules
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import WhisperVocabulary
 from shardwright.errors import OptionError
 from shardwright.faster_whisper.results import TranscriptionOptions
 from shardwright.faster_whisper.utils import get_logger
@@ -88,7 +88,7 @@ def _refuse_unsupported(given: TranscriptionOptions) -> None:
 
 
 def _engine_options(
-    given: TranscriptionOptions, vocabulary: Vocabulary, task: str, clips: Sequence[float], batched: bool
+    given: TranscriptionOptions, vocabulary: WhisperVocabulary, task: str, clips: Sequence[float], batched: bool
 ) -> TranscribeOptions:
     """The engine refuses settings that can have no effect, and faster-whisper does not, so they are left out here."""
     beam_size = given.beam_size if 0 in given.temperatures else 1
@@ -126,7 +126,7 @@ def _at_most(name: str, threshold: float | None, highest: float) -> float | None
     return min(threshold, highest)
 
 
-def _suppressed(tokens: Sequence[int] | None, vocabulary: Vocabulary) -> list[int]:
+def _suppressed(tokens: Sequence[int] | None, vocabulary: WhisperVocabulary) -> list[int]:
     """Any list but an empty one also bans the control tokens."""
     if isinstance(tokens, str) or not isinstance(tokens, Iterable | None):
         raise OptionError(f"suppress_tokens must be a list of ids, such as [-1, 13], not {tokens!r}.")

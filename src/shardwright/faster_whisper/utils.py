@@ -76,7 +76,7 @@ def download_model(
             f"revision={revision!r} belongs to a CTranslate2 conversion, and {size_or_id} loads {original}. "
             f"Leave revision out, or name {original} and one of its revisions."
         )
-    access = hub.Access(
+    access = hub.HubKeywords(
         cache_dir=cache_dir, local_dir=output_dir, local_files_only=local_files_only, token=use_auth_token
     )
     folder = hub.find_folder(original or size_or_id, revision, access=access)

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from shardwright.errors import AudioError, OptionError
 from shardwright.languages import LANGUAGES
-from shardwright.server.fields import Order
+from shardwright.server.fields import HttpRequest
 from shardwright.server.limits import Refusal
 from shardwright.speech.transcript import Segment, Transcript
 
@@ -34,7 +34,7 @@ _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
-def transcript_response(transcript: Transcript, order: Order) -> Response:
+def transcript_response(transcript: Transcript, order: HttpRequest) -> Response:
     """The answer in the format that was ordered."""
     if order.format == "text":
         return PlainTextResponse(transcript.text + "\n")
@@ -48,7 +48,7 @@ def transcript_response(transcript: Transcript, order: Order) -> Response:
     return JSONResponse(body)
 
 
-def _details(transcript: Transcript, order: Order) -> dict[str, Any]:
+def _details(transcript: Transcript, order: HttpRequest) -> dict[str, Any]:
     code = "en" if order.task == "translate" else transcript.language or "unknown"
     details: dict[str, Any] = {
         "task": order.task,

@@ -31,7 +31,7 @@ _KNOWN = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class HttpRequest:
     """What one HTTP request asks for."""
 
     file: BinaryIO
@@ -42,7 +42,7 @@ class Order:
     stream: bool
 
 
-def read_order(form: FormData, task: Task) -> Order:
+def read_order(form: FormData, task: Task) -> HttpRequest:
     """Check a form. Its `model` may be anything, and is not read."""
     refuse_unknown(form, _KNOWN)
     if not isinstance(file := form.get("file"), UploadFile):
@@ -63,7 +63,7 @@ def read_order(form: FormData, task: Task) -> Order:
         **_temperature(form),
     }
     decoding = Decoding(_single(form, "language", "languages"), _single(form, "prompt") or "", options)
-    return Order(
+    return HttpRequest(
         file=file.file, task=task, decoding=decoding, format=format, granularities=granularities, stream=stream
     )
 

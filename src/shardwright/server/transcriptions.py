@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from shardwright.engine.options import Task
 from shardwright.server.answers import server_sent_events, transcript_response
-from shardwright.server.fields import Order, read_order
+from shardwright.server.fields import HttpRequest, read_order
 from shardwright.server.limits import Limits, Places
 from shardwright.server.upload import Upload, check_length
 from shardwright.server.waiting import first_of, unless_idle
@@ -56,7 +56,7 @@ class Transcriptions:
 
         return counted
 
-    async def _answer(self, order: Order, audio: BinaryIO, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, order: HttpRequest, audio: BinaryIO, scope: Scope, receive: Receive, send: Send) -> None:
         await asyncio.to_thread(check_length, audio, self.limits)
         async with contextlib.aclosing(self.worker.transcribe(audio, order.decoding)) as results:
             result = await anext(results)  # Until there is one, an error can still have its status.

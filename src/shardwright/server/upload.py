@@ -11,7 +11,7 @@ from shardwright.server.limits import Limits
 from shardwright.speech.audio.container import open_track
 from shardwright.speech.audio.losses import Losses
 from shardwright.speech.audio.packets import NextLinkError, demux
-from shardwright.speech.audio.source import Request
+from shardwright.speech.audio.source import ReadOptions
 
 _PADDING_SECONDS = 1.0  # Packets also hold an encoder's padding, which the decoder drops.
 
@@ -50,7 +50,7 @@ class Upload(io.RawIOBase):
 
 def check_length(upload: BinaryIO, limits: Limits) -> None:
     """Refuse a recording whose packets last too long, with none decoded. A header may be missing, a guess or false."""
-    request = Request(allow_damage=True)
+    request = ReadOptions(allow_damage=True)
     losses = Losses(Upload.name, request)
     with open_track(upload, request, losses) as track, contextlib.suppress(NextLinkError):
         tick = track.tick

@@ -26,7 +26,7 @@ _LONGEST = round(1000 * broadcast.LONGEST_SECONDS)
 
 
 @dataclass
-class Cue:
+class ShownCue:
     """Lines of one channel, and when they are shown, in milliseconds.
 
     Attributes:
@@ -54,7 +54,7 @@ def milliseconds(seconds: float) -> int:
 
 def make_cues(
     segments: Sequence[Segment], limits: CueLimits, duration: float, indents: Mapping[int | None, int]
-) -> list[Cue]:
+) -> list[ShownCue]:
     """The cues for `segments`, each of which has text.
 
     Args:
@@ -75,14 +75,16 @@ def make_cues(
     return cues
 
 
-def _channel_cues(segments: Sequence[Segment], channel: int | None, limits: CueLimits, indent: int) -> Iterator[Cue]:
+def _channel_cues(
+    segments: Sequence[Segment], channel: int | None, limits: CueLimits, indent: int
+) -> Iterator[ShownCue]:
     width = limits.max_line_width or (broadcast.LINE_WIDTH if limits.broadcast else math.inf)
     split = smallest_pieces if limits.broadcast else word_pieces
     own = [split(segment, width - indent) for segment in segments if segment.channel == channel]
     others = sorted(segment.start for segment in segments if segment.channel != channel)
     for turn in _turns(own, others):
         for lines in (broadcast.broadcast_cues if limits.broadcast else _filled_cues)(turn, limits, indent):
-            yield Cue(lines, channel, milliseconds(lines[0][0].start), milliseconds(lines[-1][-1].end))
+            yield ShownCue(lines, channel, milliseconds(lines[0][0].start), milliseconds(lines[-1][-1].end))
 
 
 def _turns(segments: Sequence[list[Piece]], interruptions: Sequence[float]) -> Iterator[list[Piece]]:
@@ -126,7 +128,7 @@ def _fits(line: Sequence[Piece], limits: CueLimits, indent: int) -> bool:
     return indent + len("".join(piece.text for piece in line).strip(" ")) <= limits.max_line_width
 
 
-def _separate(cues: Sequence[Cue]) -> None:
+def _separate(cues: Sequence[ShownCue]) -> None:
     """Have each cue last some time, and start no earlier than the one before it ends."""
     for before, cue in itertools.pairwise([None, *cues]):
         assert cue is not None
@@ -139,7 +141,7 @@ def _separate(cues: Sequence[Cue]) -> None:
             cue.needed = max(cue.needed, _GLANCE)
 
 
-def _share(before: Cue, cue: Cue) -> None:
+def _share(before: ShownCue, cue: ShownCue) -> None:
     """Divide the time of two cues that overlap by how much each has to read, moving only the edges that overlap."""
     cue.end = max(cue.end, before.end)
     fair = before.start + (cue.end - before.start) * before.size // (before.size + cue.size)
@@ -149,7 +151,7 @@ def _share(before: Cue, cue: Cue) -> None:
         before.needed = cue.needed = _SHORTEST
 
 
-def _lengthen(cues: Sequence[Cue], duration: int) -> None:
+def _lengthen(cues: Sequence[ShownCue], duration: int) -> None:
     """Give each cue the time that it wants and needs, as far as there is any."""
     for index, cue in enumerate(cues):
         before = cues[index - 1] if index else None
@@ -162,5 +164,5 @@ def _lengthen(cues: Sequence[Cue], duration: int) -> None:
             cue.start = before.end = before.end - taken
 
 
-def _spare(cue: Cue, least: int) -> int:
+def _spare(cue: ShownCue, least: int) -> int:
     return cue.end - cue.start - least

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol
 
 from shardwright.config import require_choice
 from shardwright.speech.cue_limits import CueLimits
-from shardwright.speech.cues import Cue, make_cues, milliseconds
+from shardwright.speech.cues import ShownCue, make_cues, milliseconds
 from shardwright.speech.pieces import Piece, one_line
 from shardwright.speech.segment import Segment
 
@@ -101,7 +101,7 @@ def _subtitles(segments: Sequence[Segment], format: str, limits: CueLimits, dura
     return "".join(block + "\n\n" for block in blocks)
 
 
-def _highlights(cue: Cue) -> Iterator[tuple[int, int, Piece | None]]:
+def _highlights(cue: ShownCue) -> Iterator[tuple[int, int, Piece | None]]:
     """A cue's time in parts, each with the piece that is being spoken, if any is."""
     shown_until = cue.start
     for piece in itertools.chain(*cue.lines):
@@ -116,7 +116,7 @@ def _highlights(cue: Cue) -> Iterator[tuple[int, int, Piece | None]]:
         yield shown_until, cue.end, None
 
 
-def _show(cue: Cue, marked: Piece | None, format: str) -> str:
+def _show(cue: ShownCue, marked: Piece | None, format: str) -> str:
     # Lines are escaped whole, since an arrow or a tag can form across words. Control characters mark the word.
     texts = (
         "".join(

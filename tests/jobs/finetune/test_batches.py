@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwright.jobs.finetune.batches import Order
+from shardwright.jobs.finetune.batches import RowOrder
 from shardwright.jobs.finetune.settings import Settings
 from shardwright.jobs.tasks.sound import Sound
 from shardwright.jobs.tasks.task import Draw
@@ -18,21 +18,21 @@ from shardwright.speech.augment import Augmentation
 @given(st.integers(1, 30), st.integers(1, 9))
 def test_each_epoch_has_every_row_of_every_set_once(count, batch_size):
     rows, per_epoch = list(range(count)), -(-count // batch_size)
-    order = Order([rows[:3], rows[3:]], (), batch_size, 7)
+    order = RowOrder([rows[:3], rows[3:]], (), batch_size, 7)
     assert sorted(itertools.chain(*map(order.rows, range(per_epoch + 1, 2 * per_epoch + 1)))) == rows
 
 
 def test_epochs_and_seeds_have_their_own_orders():
-    orders = [tuple(Order([range(20)], (), 20, seed).rows(step)) for seed in (0, 1) for step in (1, 2)]
+    orders = [tuple(RowOrder([range(20)], (), 20, seed).rows(step)) for seed in (0, 1) for step in (1, 2)]
     assert len(set(orders)) == 4
 
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=4), st.integers(1, 9), st.integers(1, 40))
 def test_weights_give_each_set_its_share_and_its_rows_equal_turns(weights, batch_size, steps):
     sets = [[(number, row) for row in range(3 + 5 * number)] for number in range(len(weights))]
-    batches = list(map(Order(sets, weights, batch_size, 0).rows, range(1, steps + 1)))
+    batches = list(map(RowOrder(sets, weights, batch_size, 0).rows, range(1, steps + 1)))
     assert {len(batch) for batch in batches} == {batch_size}
-    assert Order(sets, weights, batch_size, 0).rows(steps) == batches[-1]
+    assert RowOrder(sets, weights, batch_size, 0).rows(steps) == batches[-1]
     seen = collections.Counter(itertools.chain(*batches))
     for rows, weight in zip(sets, weights, strict=True):
         turns = [seen[row] for row in rows]
@@ -41,7 +41,7 @@ def test_weights_give_each_set_its_share_and_its_rows_equal_turns(weights, batch
 
 
 def test_with_weights_an_epoch_is_one_pass_over_the_first_set():
-    assert Order([range(90), range(100_000)], [9, 1], 10, 0).steps_per_epoch == 10
+    assert RowOrder([range(90), range(100_000)], [9, 1], 10, 0).steps_per_epoch == 10
 
 
 def test_spec_augment_blanks_part_of_the_speech_and_none_of_the_padding(example_speech):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from shardwright import Layout, WhisperEngine
-from shardwright.jobs.finetune.batches import Order
+from shardwright.jobs.finetune.batches import RowOrder
 from shardwright.speech.audio import load_audio
 from shardwright.speech.manifest import read_manifest
 from tests.jobs.small import TOKENS, finetune, metrics
@@ -46,7 +46,7 @@ def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(flags):
     clips, lines = read_manifest(flags["data"]).clips, metrics(flags["output"])
     everything = stock_batch(processor, clips)
     assert lines[0]["initial_eval_loss"] == pytest.approx(model(**everything).loss.item(), rel=1e-5)
-    batches = map(Order([clips], (), 3, 0).rows, range(1, 6))
+    batches = map(RowOrder([clips], (), 3, 0).rows, range(1, 6))
     for line, batch, share in zip(lines, batches, (1 / 2, 1, 1, 2 / 3, 1 / 3), strict=True):
         for group in optimizer.param_groups:
             group["lr"] = 1e-3 * share

@@ -30,7 +30,7 @@ _PICKLED = [files.PICKLED, files.PICKLED + files.INDEX_SUFFIX, "pytorch_model-*.
 _WHOLE = [[files.SAFETENSORS], [processor_files.TOKENIZER], [files.GENERATION], processor_files.PROCESSOR_FILES]
 
 
-class Access(TypedDict, total=False):
+class HubKeywords(TypedDict, total=False):
     """Keywords of `snapshot_download` that replace the hub's own settings."""
 
     cache_dir: str | None
@@ -40,7 +40,7 @@ class Access(TypedDict, total=False):
 
 
 def find_folder(
-    source: str | Path, revision: str | None = None, subfolder: str | None = None, access: Access | None = None
+    source: str | Path, revision: str | None = None, subfolder: str | None = None, access: HubKeywords | None = None
 ) -> Path:
     """The local folder of a model, downloaded if `source` is a hub name."""
     inner = _inner(subfolder)
@@ -124,7 +124,7 @@ def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: st
     return None
 
 
-def _download(name: str, revision: str | None, patterns: list[str], access: Access) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], access: HubKeywords) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
@@ -136,7 +136,7 @@ def _download(name: str, revision: str | None, patterns: list[str], access: Acce
         raise _not_fetched(name, revision, error) from error
 
 
-def _download_by_name(name: str, revision: str | None, patterns: list[str], access: Access) -> Path | None:
+def _download_by_name(name: str, revision: str | None, patterns: list[str], access: HubKeywords) -> Path | None:
     from huggingface_hub import hf_hub_download
 
     folder = None

@@ -24,7 +24,7 @@ from shardwright.engine.runtime.files import (
 from shardwright.engine.runtime.lora import Adapter, Merged
 from shardwright.engine.runtime.manifest import Export
 from shardwright.engine.runtime.options import RuntimeOptions
-from shardwright.engine.runtime.shape import Part, Shape
+from shardwright.engine.runtime.shape import Shape, WeightSpec
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight
 
@@ -42,7 +42,7 @@ class Source:
     """
 
     shape: Shape
-    read: Callable[[Part], Weight]
+    read: Callable[[WeightSpec], Weight]
     options: RuntimeOptions
     files: ModelFiles | None = None
     batch_size: int | None = None

@@ -17,7 +17,7 @@ from shardwright.engine.runtime import weights
 from shardwright.engine.runtime.devices import settle
 from shardwright.engine.runtime.files import CONFIG, GENERATION, MANIFEST, WEIGHTS, read_json
 from shardwright.engine.runtime.options import DTYPES, RuntimeOptions
-from shardwright.engine.runtime.shape import Part, Shape
+from shardwright.engine.runtime.shape import Shape, WeightSpec
 from shardwright.errors import ModelError, OptionError, StorageError
 from shardwright.kernels.processor import has_bf16
 from shardwright.kernels.weight import Weight
@@ -106,7 +106,7 @@ class Export:
                     f"{fault if name in found else 'is missing'}. Copy it again, or export the model again."
                 )
 
-    def weight(self, part: Part) -> Weight:
+    def weight(self, part: WeightSpec) -> Weight:
         """One weight. Kernels read by address, so each tensor must be exactly what the manifest implies."""
         tensors = {}
         for field, (dtype, size) in self._fields(part).items():
@@ -121,7 +121,7 @@ class Export:
             tensors[field] = tensor.clone()
         return Weight(**tensors)
 
-    def _fields(self, part: Part) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    def _fields(self, part: WeightSpec) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         if not part.is_matrix:
             data = {"data": (torch.float32, part.size)}
             return data | {"bias": (torch.float32, part.size)} if part.has_bias else data

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwright.comm.axes import even_ranges
 from shardwright.comm.mesh import Group, join_processes, process_count
-from shardwright.engine.runtime.shape import Part
+from shardwright.engine.runtime.shape import WeightSpec
 from shardwright.errors import OptionError
 from shardwright.kernels.weight import Weight
 
@@ -38,7 +38,7 @@ class Ranks(Group):
         """This rank's heads, hidden units or tokens. Shares differ by one at most."""
         return even_ranges(units, self.size)[self.rank]
 
-    def cut(self, part: Part, weight: Weight, group_size: int | None) -> Weight:
+    def cut(self, part: WeightSpec, weight: Weight, group_size: int | None) -> Weight:
         """This rank's share of `weight`. `group_size` is given if it is int4."""
         if self.size == 1 or part.split is None:
             return weight

@@ -19,7 +19,7 @@ from shardwright.engine.runtime.network import Decoder, Encoder
 from shardwright.engine.runtime.options import RuntimeOptions
 from shardwright.engine.runtime.padding import Encoded, grouping_for
 from shardwright.engine.runtime.ranks import Ranks
-from shardwright.engine.runtime.shape import Part, parts
+from shardwright.engine.runtime.shape import WeightSpec, parts
 from shardwright.engine.runtime.slots import Slots
 from shardwright.errors import DataError
 from shardwright.kernels.cuda import upload, varying_attention
@@ -75,7 +75,7 @@ class Runtime:
             self.graphed = False
             logger.info("CUDA graphs are off under tensor parallelism.")
 
-    def _place(self, part: Part, weight: Weight, kernels: Kernels, device: torch.device) -> Any:
+    def _place(self, part: WeightSpec, weight: Weight, kernels: Kernels, device: torch.device) -> Any:
         group_size = weights.group_size_of(part, self.options)
         weight = self.ranks.cut(part, weight, group_size).map(lambda tensor: tensor.to(device))
         if not part.is_matrix:

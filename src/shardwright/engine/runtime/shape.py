@@ -63,7 +63,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightSpec:
     """One of the runtime's weights.
 
     Attributes:
@@ -103,20 +103,20 @@ class Part:
         return not self.in_encoder and not self.name.endswith("cross_kv")
 
 
-def parts(shape: Shape) -> Iterator[Part]:
+def parts(shape: Shape) -> Iterator[WeightSpec]:
     """Every weight of a model."""
     width, vocabulary = shape.width, (shape.vocab_size, shape.width)
-    yield Part("decoder.tokens", ("decoder.embed_tokens",), vocabulary, "vocabulary", 0, shape.vocab_size)
+    yield WeightSpec("decoder.tokens", ("decoder.embed_tokens",), vocabulary, "vocabulary", 0, shape.vocab_size)
     if not shape.tied:
-        yield Part("decoder.head", ("proj_out",), vocabulary, "vocabulary", 0, shape.vocab_size)
-    yield Part("encoder.conv1", ("encoder.conv1",), (width, shape.mel_bins, 3), "convolution")
-    yield Part("encoder.conv2", ("encoder.conv2",), (width, width, 3), "convolution")
+        yield WeightSpec("decoder.head", ("proj_out",), vocabulary, "vocabulary", 0, shape.vocab_size)
+    yield WeightSpec("encoder.conv1", ("encoder.conv1",), (width, shape.mel_bins, 3), "convolution")
+    yield WeightSpec("encoder.conv2", ("encoder.conv2",), (width, width, 3), "convolution")
     for side, positions, layers, heads, hidden in (
         ("encoder", shape.audio_positions, shape.encoder_layers, shape.encoder_heads, shape.encoder_hidden),
         ("decoder", shape.text_positions, shape.decoder_layers, shape.decoder_heads, shape.decoder_hidden),
     ):
-        yield Part(f"{side}.positions", (f"{side}.embed_positions",), (positions, width), "positions")
-        yield Part(f"{side}.norm", (f"{side}.layer_norm",), (width,), "norm")
+        yield WeightSpec(f"{side}.positions", (f"{side}.embed_positions",), (positions, width), "positions")
+        yield WeightSpec(f"{side}.norm", (f"{side}.layer_norm",), (width,), "norm")
         square = (width, width)
         layer: list[tuple[Any, ...]] = [
             ("self_norm", ["self_attn_layer_norm"], (width,), "norm"),
@@ -135,4 +135,4 @@ def parts(shape: Shape) -> Iterator[Part]:
             ]
         for index in range(layers):
             for name, sources, *rest in layer:
-                yield Part(f"{side}.{index}.{name}", tuple(f"{side}.layers.{index}.{s}" for s in sources), *rest)
+                yield WeightSpec(f"{side}.{index}.{name}", tuple(f"{side}.layers.{index}.{s}" for s in sources), *rest)

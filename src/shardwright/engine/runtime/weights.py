@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardwright.engine.runtime import files
 from shardwright.engine.runtime.options import DTYPES, GROUP_SIZES, RuntimeOptions
-from shardwright.engine.runtime.shape import Part, Shape
+from shardwright.engine.runtime.shape import Shape, WeightSpec
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
 
@@ -116,7 +116,7 @@ def warn_of_unused_layers(names: Iterable[str], shape: Shape, source: str) -> No
         )
 
 
-def convert(part: Part, tensors: Tensors, options: RuntimeOptions, source: str) -> Weight:
+def convert(part: WeightSpec, tensors: Tensors, options: RuntimeOptions, source: str) -> Weight:
     """Make one weight from a checkpoint's tensors. `options` has no open choices."""
 
     def take(name: str, size: tuple[int, ...]) -> Tensor:
@@ -151,7 +151,7 @@ def convert(part: Part, tensors: Tensors, options: RuntimeOptions, source: str) 
     return dataclasses.replace(quantize_int4(matrix, group_size), bias=bias)
 
 
-def require_whole_groups(part: Part, group_size: int) -> None:
+def require_whole_groups(part: WeightSpec, group_size: int) -> None:
     """Refuse a group size that does not divide the inputs of `part`."""
     if part.size[1] % group_size:
         fitting = [size for size in GROUP_SIZES if part.size[1] % size == 0]
@@ -161,12 +161,12 @@ def require_whole_groups(part: Part, group_size: int) -> None:
         )
 
 
-def is_quantized(part: Part, options: RuntimeOptions) -> bool:
+def is_quantized(part: WeightSpec, options: RuntimeOptions) -> bool:
     """Whether `options` pack `part`."""
     in_scope = options.quantize_scope == "all" or not part.in_encoder
     return options.quantize is not None and part.kind in ("linear", "vocabulary") and in_scope
 
 
-def group_size_of(part: Part, options: RuntimeOptions) -> int | None:
+def group_size_of(part: WeightSpec, options: RuntimeOptions) -> int | None:
     """The group size of `part` if it is int4. The vocabulary stays int8: in int4 it alone changes 1 token in 20."""
     return options.group_size if is_quantized(part, options) and part.kind == "linear" else None

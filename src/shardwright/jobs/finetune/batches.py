@@ -16,7 +16,7 @@ from shardwright.jobs.tasks.task import Draw, Task
 _BATCHES_AHEAD = 2
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     """This data-parallel rank's rows and the model's inputs for them, and the rows of all ranks."""
 
     rows: Sequence[Any]
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     everyone: Sequence[Any]
 
 
-class Order:
+class RowOrder:
     """The rows of each step.
 
     Without `weights` the sets are one, and each epoch is a new permutation of it. With them, each set is drawn from
@@ -71,7 +71,7 @@ def load_ahead(
     dp_rank: int,
     dp_size: int,
     workers: int,
-) -> Generator[Batch, None, None]:
+) -> Generator[StepBatch, None, None]:
     """This rank's share of each batch, made by `workers` while earlier ones train.
 
     Each of `batches` is a step, or None if it is held out, and its rows. The workers are threads: decoding and the
@@ -79,9 +79,9 @@ def load_ahead(
     """
     queue: collections.deque[tuple[Sequence[Any], list[Future[Any]]]] = collections.deque()
 
-    def oldest() -> Batch:
+    def oldest() -> StepBatch:
         rows, examples = queue.popleft()
-        return Batch(rows[dp_rank::dp_size], task.batch([example.result() for example in examples]), rows)
+        return StepBatch(rows[dp_rank::dp_size], task.batch([example.result() for example in examples]), rows)
 
     pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
     try:

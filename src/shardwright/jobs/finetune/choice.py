@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from shardwright.choosing import hardware, report
-from shardwright.choosing.search import Budget, Search
+from shardwright.choosing.search import Budget, LayoutSearch
 from shardwright.config import world_size
 from shardwright.engine.runtime.files import LORA_SCALE
 from shardwright.errors import DataError
@@ -59,7 +59,7 @@ def with_chosen_layout(recipe: Recipe, subject: Subject) -> Recipe:
         microbatches=[None, *(2**power for power in range(1, settings.batch_size.bit_length()))],
         padded=is_text,
     )
-    best = Search(model, budget, recipe.options).best(1)[0]
+    best = LayoutSearch(model, budget, recipe.options).best(1)[0]
     logger.info("Chose %s, which should take %s on each process.", report.flags_of(best), size_text(best.memory))
     return Recipe(settings, best.layout, best.options)
 

@@ -58,7 +58,7 @@ def stopped(folder: RunFolder, step: int, total: int, model_step: int | None) ->
 
 
 @dataclass(frozen=True)
-class Result:
+class RunSummary:
     """A run that went from step `first` to `last`, of a planned `total`, and leaves the model of step `chosen`."""
 
     job: Job

@@ -17,7 +17,7 @@ from shardwright.comm.mesh import Group, world_group
 from shardwright.config import world_size
 from shardwright.errors import JobError, OptionError, StorageError
 from shardwright.jobs.finetune import held_out, report
-from shardwright.jobs.finetune.batches import Batch, Order, load_ahead
+from shardwright.jobs.finetune.batches import RowOrder, StepBatch, load_ahead
 from shardwright.jobs.finetune.folder import RunFolder, writing
 from shardwright.jobs.finetune.journal import Journal, OnStep
 from shardwright.jobs.finetune.model import describe, load_model, require_finite, save_model
@@ -54,7 +54,9 @@ class _Run:
         settings = job.settings
         self.job, self.settings, self.stack = job, settings, stack
         self.folder = RunFolder(settings.output)
-        self.order = Order([data.rows for data in job.training], settings.weights, settings.batch_size, settings.seed)
+        self.order = RowOrder(
+            [data.rows for data in job.training], settings.weights, settings.batch_size, settings.seed
+        )
         self.total = settings.total_steps(self.order.steps_per_epoch)
         self.parallel = load_model(job)
         self.world = world_group() if world_size(job.recipe.layout) > 1 else Group()
@@ -147,7 +149,7 @@ class _Run:
         stalled = 0 < self.settings.early_stopping <= self.history.stale
         return (self.step == self.total or stalled) and not self._score_is_owed()
 
-    def _train_step(self, batch: Batch) -> dict[str, Any]:
+    def _train_step(self, batch: StepBatch) -> dict[str, Any]:
         self.step += 1
         settings, parallel, fp16 = self.settings, self.parallel, self.job.recipe.options.precision == "fp16"
         peak = _ADAPTER_LEARNING_RATE if settings.lora else self.job.task.learning_rate
@@ -224,7 +226,7 @@ class _Run:
                 "written. Use --precision bf16 or fp32, and start again with --overwrite."
             )
         chosen = self.history.bests[-1] if self.history.bests else self.step
-        result = report.Result(self.job, self.history, self.folder.logged(), first, self.step, self.total, chosen)
+        result = report.RunSummary(self.job, self.history, self.folder.logged(), first, self.step, self.total, chosen)
         if not self.world.broadcast_object(
             self.model_step == chosen and first == self.step and self.folder.has_model()
         ):

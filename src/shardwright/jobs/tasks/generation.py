@@ -13,7 +13,7 @@ import transformers
 
 from shardwright import processor_files
 from shardwright.engine.runtime import files
-from shardwright.engine.vocabulary import Vocabulary
+from shardwright.engine.vocabulary import WhisperVocabulary
 from shardwright.errors import ModelError, OptionError
 from shardwright.jobs.finetune.settings import Settings
 from shardwright.jobs.pretrained import load_part
@@ -25,7 +25,7 @@ _LISTED = 12
 _STOCK_LATEST_START = 50
 
 
-def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[Vocabulary, dict[str, Any]]:
+def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[WhisperVocabulary, dict[str, Any]]:
     """A model's vocabulary and its whole generation config, where a borrowed code has its lender's token."""
     if not (folder / processor_files.TOKENIZER).exists() and not all(
         (folder / n).exists() for n in ("vocab.json", "merges.txt")
@@ -41,15 +41,15 @@ def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[Vocabula
         older = files.read_json(folder / files.CONFIG)
         known = {*vars(transformers.GenerationConfig()), "forced_decoder_ids"} - {"transformers_version"}
         generation = {key: value for key, value in older.items() if key in known} | {"_from_model_config": True}
-    vocabulary = Vocabulary(read, generation, config.vocab_size)
+    vocabulary = WhisperVocabulary(read, generation, config.vocab_size)
     generation = _needed_by_generate(vocabulary, config) | {k: v for k, v in generation.items() if v is not None}
     if settings.borrow_language:
         generation["lang_to_id"] = _with_borrowed(generation, vocabulary, settings.borrow_language)
-        vocabulary = Vocabulary(read, generation, config.vocab_size)
+        vocabulary = WhisperVocabulary(read, generation, config.vocab_size)
     return vocabulary, generation
 
 
-def _needed_by_generate(vocabulary: Vocabulary, config: Any) -> dict[str, Any]:
+def _needed_by_generate(vocabulary: WhisperVocabulary, config: Any) -> dict[str, Any]:
     needed = {
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), vocabulary.end),
         "decoder_start_token_id": vocabulary.start,
@@ -64,7 +64,9 @@ def _needed_by_generate(vocabulary: Vocabulary, config: Any) -> dict[str, Any]:
     return needed | {"lang_to_id": languages, "task_to_id": vocabulary.tasks}
 
 
-def _with_borrowed(generation: dict[str, Any], vocabulary: Vocabulary, borrowed: Mapping[str, str]) -> dict[str, int]:
+def _with_borrowed(
+    generation: dict[str, Any], vocabulary: WhisperVocabulary, borrowed: Mapping[str, str]
+) -> dict[str, int]:
     if not vocabulary.multilingual:
         raise OptionError("--borrow-language needs a model with language tokens. Use one without '.en' in its name.")
     tokens = dict(generation["lang_to_id"])
@@ -76,7 +78,7 @@ def _with_borrowed(generation: dict[str, Any], vocabulary: Vocabulary, borrowed:
     return tokens
 
 
-def lift_bans(generation: dict[str, Any], config: Any, vocabulary: Vocabulary, taught: Collection[int]) -> None:
+def lift_bans(generation: dict[str, Any], config: Any, vocabulary: WhisperVocabulary, taught: Collection[int]) -> None:
     """Take the `taught` tokens off the lists of those that the model may not write, and say which they spell."""
     lifted = [token for token in generation.get("suppress_tokens") or () if token in taught]
     if lifted:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwright.data.subtitles import Cue
-from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.languages import UNSPACED
 from shardwright.speech.manifest import Clip
 from shardwright.speech.packing import in_turn
@@ -30,7 +30,7 @@ class Targets:
         task: Likewise.
     """
 
-    vocabulary: Vocabulary
+    vocabulary: WhisperVocabulary
     longest: int
     language: str | None
     task: str

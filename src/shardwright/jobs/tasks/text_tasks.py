@@ -114,7 +114,7 @@ class Labels(_TextTask):
 
 
 @dataclass
-class Targets(_TextTask):
+class TextToText(_TextTask):
     """The `Task` of writing each text's target. A model without an encoder goes on from the text."""
 
     learning_rate: ClassVar[float] = 1e-4

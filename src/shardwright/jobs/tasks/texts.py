@@ -27,7 +27,7 @@ from shardwright.jobs.pretrained import load_part
 from shardwright.jobs.rows import OnProgress, refuse_or_skip, usable_rows
 from shardwright.jobs.tasks.classification import name_classes
 from shardwright.jobs.tasks.task import Subject, Task, Trainable
-from shardwright.jobs.tasks.text_tasks import Labels, NextTokens, Targets
+from shardwright.jobs.tasks.text_tasks import Labels, NextTokens, TextToText
 from shardwright.jobs.tasks.tokens import Tokens
 from shardwright.rewrite.anatomy import without_numbers
 from shardwright.rewrite.skeleton import build_skeleton, read_config
@@ -155,7 +155,7 @@ def _task(kind: Kind, config: Any, tokens: Tokens, training: Sequence[Texts], se
         head = [n for n, child in model.named_children() if child is not model.base_model and list(child.parameters())]
         return Labels(tokens, model_class, head, {str(label): number for number, label in config.id2label.items()})
     if config.is_encoder_decoder and kind == "targets" and (model_class := _class_for(config, "SEQ_TO_SEQ_CAUSAL_LM")):
-        return Targets(tokens, model_class, (), has_encoder=True)
+        return TextToText(tokens, model_class, (), has_encoder=True)
     model_class = _class_for(config, "CAUSAL_LM")
     # An encoder such as BERT has a class for causal modelling too, but was not trained so.
     encoder = _class_for(config, "MASKED_LM") and not getattr(config, "is_decoder", False)
@@ -168,7 +168,7 @@ def _task(kind: Kind, config: Any, tokens: Tokens, training: Sequence[Texts], se
     if kind == "chats" and not tokens.tokenizer.chat_template:
         raise ModelError(f"The data has chats, and {name} has no chat template. Give its instruction-tuned release.")
     return (
-        Targets(tokens, model_class, (), has_encoder=False)
+        TextToText(tokens, model_class, (), has_encoder=False)
         if kind == "targets"
         else NextTokens(tokens, model_class, ())
     )

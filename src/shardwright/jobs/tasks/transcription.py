@@ -19,7 +19,7 @@ from torch import Tensor
 from shardwright.data.subtitles import Cue
 from shardwright.engine.runtime.files import GENERATION
 from shardwright.engine.tuning import tuned_for
-from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, Vocabulary
+from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.errors import AudioError, DataError, ModelError, OptionError
 from shardwright.jobs.finetune.settings import Settings
 from shardwright.jobs.rows import load_clip
@@ -294,7 +294,7 @@ def transcription(sound: Sound, settings: Settings) -> Transcription:
     return Transcription(sound, targets, generation, timestamps, settings.allow_empty_text, lenders)
 
 
-def _unstated_language(config: Any, generation: dict[str, Any], vocabulary: Vocabulary) -> str | None:
+def _unstated_language(config: Any, generation: dict[str, Any], vocabulary: WhisperVocabulary) -> str | None:
     """The language of rows that name none, or None to detect it."""
     if not vocabulary.multilingual:
         return "en"

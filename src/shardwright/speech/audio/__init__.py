@@ -15,7 +15,7 @@ from shardwright.errors import AudioError, OptionError
 from shardwright.speech.audio.arrays import Resampler, checked_rate, read_array
 from shardwright.speech.audio.files import file_seconds, read_file
 from shardwright.speech.audio.mixing import mix
-from shardwright.speech.audio.source import SAMPLE_RATE, AudioSource, Block, Request, is_file, source_name
+from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock, AudioSource, ReadOptions, is_file, source_name
 
 __all__ = [
     "SAMPLE_RATE",
@@ -113,7 +113,7 @@ def load_audio(
     if not 0 <= offset < math.inf or not (duration is None or 0 < duration < math.inf):
         raise OptionError(f"offset must be 0 or more and duration above 0 seconds, not {offset} and {duration}.")
     wanted = None if duration is None else round(duration * SAMPLE_RATE)
-    request = Request(offset, _checked_track(track), allow_damage, end=offset + (duration or math.inf))
+    request = ReadOptions(offset, _checked_track(track), allow_damage, end=offset + (duration or math.inf))
     blocks = []
     count = 0
     with contextlib.closing(_blocks(source, request, sample_rate)) as stream:
@@ -139,12 +139,14 @@ def audio_seconds(path: str | os.PathLike[str], *, track: int | None = None) -> 
 
 def _stream_request(
     offset: float, track: int | None, allow_damage: bool, block_seconds: float, raw_rate: int | None
-) -> Request:
+) -> ReadOptions:
     if not 0 <= offset < math.inf:
         raise OptionError(f"offset must be 0 or more seconds, not {offset}.")
     if not 0.01 <= block_seconds <= 60:
         raise OptionError(f"block_seconds must be from 0.01 to 60, not {block_seconds}.")
-    return Request(offset, _checked_track(track), allow_damage, round(block_seconds * SAMPLE_RATE), raw_rate=raw_rate)
+    return ReadOptions(
+        offset, _checked_track(track), allow_damage, round(block_seconds * SAMPLE_RATE), raw_rate=raw_rate
+    )
 
 
 def _checked_track(track: object) -> int | None:
@@ -155,7 +157,7 @@ def _checked_track(track: object) -> int | None:
     return int(track)
 
 
-def _blocks(source: AudioSource, request: Request, sample_rate: int) -> Generator[Block, None, None]:
+def _blocks(source: AudioSource, request: ReadOptions, sample_rate: int) -> Generator[AudioBlock, None, None]:
     blocks = read_file(source, request) if is_file(source) else read_array(source, request, sample_rate)
     empty = True
     with contextlib.closing(blocks):

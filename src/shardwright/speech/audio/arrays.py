@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardwright.errors import AudioError, OptionError
-from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, Block, Request
+from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioBlock, ReadOptions
 
 if TYPE_CHECKING:
     import av
@@ -79,7 +79,7 @@ class Resampler:
         return piece.T if axis else piece
 
 
-def read_array(source: object, request: Request, sample_rate: int) -> Generator[Block, None, None]:
+def read_array(source: object, request: ReadOptions, sample_rate: int) -> Generator[AudioBlock, None, None]:
     """The blocks of a whole array, whose shorter axis is its channels."""
     rate = checked_rate(sample_rate)
     array = _as_array(source)
@@ -95,11 +95,11 @@ def read_array(source: object, request: Request, sample_rate: int) -> Generator[
     skip = round(request.offset * SAMPLE_RATE)
     if rate == SAMPLE_RATE:
         for start in range(skip, len(samples), request.block_samples):
-            yield Block(_as_floats(samples[start : start + request.block_samples]))
+            yield AudioBlock(_as_floats(samples[start : start + request.block_samples]))
         return
     for converted in _convert_channels(samples, rate):
         for start in range(max(skip, 0), len(converted), request.block_samples):
-            yield Block(converted[start : start + request.block_samples])
+            yield AudioBlock(converted[start : start + request.block_samples])
         skip -= len(converted)
 
 

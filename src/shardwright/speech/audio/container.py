@@ -15,7 +15,7 @@ from shardwright.speech.audio.bare import counted_mp3_seconds, is_aac, peek_firs
 from shardwright.speech.audio.headers import all_samples, counts_all, peek_header
 from shardwright.speech.audio.losses import Losses
 from shardwright.speech.audio.pipes import InterruptError, Pipe, Reader
-from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, Request, source_name
+from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, ReadOptions, source_name
 
 if TYPE_CHECKING:
     import av
@@ -75,7 +75,7 @@ class Track(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_track(source: AudioFile, request: Request, losses: Losses) -> Iterator[Track]:
+def open_track(source: AudioFile, request: ReadOptions, losses: Losses) -> Iterator[Track]:
     """Open the track that `request` asks for. Errors of FFmpeg and of the system, later ones too, become ours."""
     import av
 
@@ -107,7 +107,7 @@ def _binary_file(source: AudioFile, stack: contextlib.ExitStack) -> BinaryIO:
     return stack.enter_context(open(source, "rb"))
 
 
-def _open(file: BinaryIO, seekable: bool, request: Request, losses: Losses, stack: contextlib.ExitStack) -> Track:
+def _open(file: BinaryIO, seekable: bool, request: ReadOptions, losses: Losses, stack: contextlib.ExitStack) -> Track:
     name = source_name(file)
     start = file.tell() if seekable else 0
     reader = Reader(file)

@@ -17,7 +17,7 @@ from shardwright.speech.audio.container import Track, list_tracks, open_next_lin
 from shardwright.speech.audio.losses import TOLERATED_SECONDS, Losses
 from shardwright.speech.audio.packets import Decoded, NextLinkError, decode, decode_bare, demux
 from shardwright.speech.audio.resampling import resample
-from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioFile, Block, Request, source_name
+from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioBlock, AudioFile, ReadOptions, source_name
 from shardwright.speech.audio.survey import seconds_per_lost_byte, survey
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _SEEK_MARGIN_SECONDS = 2.0
 _MAX_MEASURED_BYTES = 256 << 20  # A film is not read through just to check its header.
 
 
-def read_file(source: AudioFile, request: Request) -> Generator[Block, None, None]:
+def read_file(source: AudioFile, request: ReadOptions) -> Generator[AudioBlock, None, None]:
     """The blocks of a path or a file object. What was lost is logged when the reading ends or is closed."""
     name = source_name(source)
     losses = Losses(name, request)
@@ -51,7 +51,7 @@ def read_file(source: AudioFile, request: Request) -> Generator[Block, None, Non
 
 def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
     """The length of a track, by the cheapest way that agrees with the reading."""
-    request = Request(track=number, allow_damage=True)
+    request = ReadOptions(track=number, allow_damage=True)
     losses = Losses(source_name(path), request)
     with open_track(path, request, losses) as track:
         if track.file is not None:
@@ -70,7 +70,7 @@ def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
         return clock.now
 
 
-def _mention_other_tracks(track: Track, request: Request, name: str) -> None:
+def _mention_other_tracks(track: Track, request: ReadOptions, name: str) -> None:
     indices = [stream.index for stream in track.container.streams.audio]
     if request.track is None and len(indices) > 1:
         logger.warning(
@@ -82,7 +82,7 @@ def _mention_other_tracks(track: Track, request: Request, name: str) -> None:
         )
 
 
-def _seekable_origin(source: AudioFile, track: Track, request: Request) -> float | None:
+def _seekable_origin(source: AudioFile, track: Track, request: ReadOptions) -> float | None:
     """The timestamp of the clock's 0, if the offset is worth a seek and timestamps can be trusted to find it."""
     if request.offset <= _SEEK_MARGIN_SECONDS or not isinstance(source, str | os.PathLike):
         return None
@@ -136,15 +136,17 @@ def _decode_links(track: Track, losses: Losses) -> Iterator[Decoded]:
                 current.container.close()
 
 
-def _from_offset(clock: Clock, decoded: Iterator[Decoded], request: Request) -> Iterator[Block]:
+def _from_offset(clock: Clock, decoded: Iterator[Decoded], request: ReadOptions) -> Iterator[AudioBlock]:
     skip = round(request.offset * SAMPLE_RATE) - round(clock.now * SAMPLE_RATE)
     for block in resample(clock, decoded, request.block_samples):
         if skip < len(block.samples):
-            yield Block(block.samples[skip:], block.layout) if skip > 0 else block
+            yield AudioBlock(block.samples[skip:], block.layout) if skip > 0 else block
         skip -= len(block.samples)
 
 
-def _checked(blocks: Iterator[Block], track: Track, request: Request, losses: Losses, name: str) -> Iterator[Block]:
+def _checked(
+    blocks: Iterator[AudioBlock], track: Track, request: ReadOptions, losses: Losses, name: str
+) -> Iterator[AudioBlock]:
     """Refuse samples that no recording has."""
     stores_floats = track.codec.startswith(("pcm_f", "wavpack"))
     now = request.offset
@@ -162,7 +164,7 @@ def _checked(blocks: Iterator[Block], track: Track, request: Request, losses: Lo
                 "from -1 to 1. Divide 16-bit values by 32768, and save it again."
             )
         now += len(samples) / SAMPLE_RATE
-        yield Block(samples, block.layout)
+        yield AudioBlock(samples, block.layout)
 
 
 def _check_length(track: Track, clock: Clock, losses: Losses) -> None:

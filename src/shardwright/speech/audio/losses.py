@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from shardwright.errors import AudioError
-from shardwright.speech.audio.source import Request
+from shardwright.speech.audio.source import ReadOptions
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _GAPS = "has no sound for {:.2f} s, starting at {:.1f} s, where the recording pa
 class Losses:
     """The faults of one reading. Those outside the slice that was asked for do not count."""
 
-    def __init__(self, name: str, request: Request) -> None:
+    def __init__(self, name: str, request: ReadOptions) -> None:
         self.dead_end: str | None = None  # FFmpeg's complaint, if it has found no packet since.
         self._name = name
         self._request = request

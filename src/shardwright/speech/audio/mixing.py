@@ -6,10 +6,10 @@ import functools
 
 import numpy as np
 
-from shardwright.speech.audio.source import SAMPLE_RATE, Block
+from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock
 
 
-def mix(block: Block) -> np.ndarray:
+def mix(block: AudioBlock) -> np.ndarray:
     """The channels' mean, or FFmpeg's downmix of surround sound. Where that loses the sound, the loudest channel."""
     count = block.samples.shape[1]
     if count == 1:

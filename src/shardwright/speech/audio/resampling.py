@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwright.speech.audio.clock import Clock
 from shardwright.speech.audio.packets import Decoded
-from shardwright.speech.audio.source import SAMPLE_RATE, Block
+from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock
 
 if TYPE_CHECKING:
     import av
@@ -32,27 +32,27 @@ class _Stretch:
     def takes(self, frame: av.AudioFrame) -> bool:
         return self._setup == (frame.sample_rate, frame.format.name, frame.layout.name)
 
-    def add(self, frame: av.AudioFrame) -> list[Block]:
+    def add(self, frame: av.AudioFrame) -> list[AudioBlock]:
         frame.pts = None
         self._queue.write(frame)
         return self._drain() if self._queue.samples >= self._batch else []
 
-    def finish(self) -> list[Block]:
+    def finish(self) -> list[AudioBlock]:
         return self._drain() + self._convert(None)
 
-    def _drain(self) -> list[Block]:
+    def _drain(self) -> list[AudioBlock]:
         frame = self._queue.read()
         if frame is None:
             return []
         frame.pts = None
         return self._convert(frame)
 
-    def _convert(self, frame: av.AudioFrame | None) -> list[Block]:
+    def _convert(self, frame: av.AudioFrame | None) -> list[AudioBlock]:
         outputs = self._resampler.resample(frame)
-        return [Block(output.to_ndarray().reshape(output.samples, -1), self.layout) for output in outputs]
+        return [AudioBlock(output.to_ndarray().reshape(output.samples, -1), self.layout) for output in outputs]
 
 
-def resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[Block]:
+def resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[AudioBlock]:
     """Blocks of at most `size` samples, from where `clock` stands."""
     stretch = None
     position = round(clock.now * SAMPLE_RATE)
@@ -70,7 +70,7 @@ def resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[Bl
             # Up to the clock, and not by `silence`, so that rounding does not add up over many gaps.
             end = round((clock.now - (0 if frame is None else frame.samples / frame.sample_rate)) * SAMPLE_RATE)
             for start in range(position, end, size):
-                yield Block(np.zeros((min(size, end - start), stretch.channels), np.float32), stretch.layout)
+                yield AudioBlock(np.zeros((min(size, end - start), stretch.channels), np.float32), stretch.layout)
             position = max(position, end)
         if frame is None or stretch is None:
             stretch = None

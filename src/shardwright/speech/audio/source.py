@@ -18,7 +18,7 @@ AudioFile: TypeAlias = "str | os.PathLike[str] | BinaryIO"
 AudioSource: TypeAlias = "str | os.PathLike[str] | BinaryIO | np.ndarray | torch.Tensor"
 
 
-class Request(NamedTuple):
+class ReadOptions(NamedTuple):
     """How to read a source. Damage counts only between `offset` and `end`, in seconds."""
 
     offset: float = 0.0
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     raw_rate: int | None = None  # The file is 16-bit mono samples at this rate, with no header.
 
 
-class Block(NamedTuple):
+class AudioBlock(NamedTuple):
     """Float32 [samples, channels] at 16 kHz, with FFmpeg's name for the channels' layout where there is one."""
 
     samples: np.ndarray

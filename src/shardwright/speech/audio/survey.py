@@ -11,10 +11,10 @@ from shardwright.speech.audio.clock import JITTER_SECONDS, MAX_GAP_SECONDS, orig
 from shardwright.speech.audio.container import Track, open_track
 from shardwright.speech.audio.losses import Losses
 from shardwright.speech.audio.packets import Decoded, NextLinkError, decode, demux
-from shardwright.speech.audio.source import Request, source_name
+from shardwright.speech.audio.source import ReadOptions, source_name
 
 _STEADY_SECONDS = 0.01
-_QUIET = Request(allow_damage=True)
+_QUIET = ReadOptions(allow_damage=True)
 
 
 class Survey(NamedTuple):
