@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from shardwright.layers.criterion import IGNORED
 from shardwright.policy import Loss
 from shardwright.trees import map_tensors, tensors_in
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 Batch = dict[str, Any]
 _LENGTHS, _CHOICES = (13, 6), 2
 _MEDIA = {"pixel_values": "image", "input_features": "audio", "input_values": "audio"}
@@ -29,7 +32,7 @@ class DoesNotRun(Exception):
     """The model runs on none of the inputs that can be made up."""
 
 
-def dummy_inputs(model: Any, rows: int) -> list[Batch]:
+def dummy_inputs(model: PreTrainedModel, rows: int) -> list[Batch]:
     """Inputs without labels. A language model with towers gets a batch with text alone, and one for each tower."""
     accepted, errors = inspect.signature(model.forward).parameters, []
 
@@ -54,7 +57,7 @@ def dummy_inputs(model: Any, rows: int) -> list[Batch]:
     return found
 
 
-def run(model: Any, batch: Batch) -> Any:
+def run(model: PreTrainedModel, batch: Batch) -> Any:
     """The model's outputs. It may write to its inputs."""
     return model(**map_tensors(torch.clone, batch) | no_cache(model))
 
@@ -77,7 +80,7 @@ def made_up_loss(outputs: Any, batch: Any) -> tuple[Tensor, int]:
 
 
 @torch.no_grad()
-def with_labels(model: Any, inputs: Batch, loss: Loss | None = None) -> Batch | None:
+def with_labels(model: PreTrainedModel, inputs: Batch, loss: Loss | None = None) -> Batch | None:
     """`inputs` with labels for each term of `loss`, or else with any for which the model gives a loss, or None."""
     outputs, accepted = run(model, inputs), inspect.signature(model.forward).parameters
     bare = {name: value for name, value in inputs.items() if name != "decoder_input_ids"}
@@ -92,7 +95,7 @@ def with_labels(model: Any, inputs: Batch, loss: Loss | None = None) -> Batch | 
     return None
 
 
-def _label_forms(model: Any, accepted: Any, inputs: Batch, outputs: Any) -> Iterator[Batch]:
+def _label_forms(model: PreTrainedModel, accepted: Any, inputs: Batch, outputs: Any) -> Iterator[Batch]:
     fields = outputs if isinstance(outputs, dict) else {}
     if "start_positions" in accepted and "start_logits" in fields:
         yield {f"{end}_positions": _labels(model, fields[f"{end}_logits"]) for end in ("start", "end")}
@@ -107,7 +110,7 @@ def _label_forms(model: Any, accepted: Any, inputs: Batch, outputs: Any) -> Iter
         yield {"labels": _labels(model, logits[:, :1].expand(-1, inputs["input_ids"].shape[1], -1))}
 
 
-def _labels(model: Any, logits: Tensor, real: bool = False, prompt: bool = True) -> Tensor:
+def _labels(model: PreTrainedModel, logits: Tensor, real: bool = False, prompt: bool = True) -> Tensor:
     rows, *shape, classes = logits.shape
     problem = getattr(model.config, "problem_type", None)
     if real and not shape and (classes == 1 or problem not in (None, "single_label_classification")):
@@ -119,12 +122,12 @@ def _labels(model: Any, logits: Tensor, real: bool = False, prompt: bool = True)
     return labels
 
 
-def _setting(model: Any, *names: str) -> Any:
+def _setting(model: PreTrainedModel, *names: str) -> Any:
     found = (vars(config).get(name) for name in names for config in configs_in(model.config))
     return next((value for value in found if value is not None), None)
 
 
-def _tokens(model: Any, *shape: int) -> Tensor:
+def _tokens(model: PreTrainedModel, *shape: int) -> Tensor:
     names = ("vocab_size", "src_vocab_size", "tgt_vocab_size")
     sizes = [size for name in names if (size := getattr(model.config.get_text_config(), name, None))] or [8]
     return torch.randint(min(sizes) // 4, min(sizes) // 2, shape)  # Special tokens are at either end.
@@ -134,7 +137,7 @@ def _padding(rows: int, length: int) -> Tensor:
     return (torch.arange(length) < length - torch.arange(rows)[:, None] % 3 * (length // 4)).long()
 
 
-def _text(model: Any, accepted: Any, rows: int, length: int) -> Batch:
+def _text(model: PreTrainedModel, accepted: Any, rows: int, length: int) -> Batch:
     choices = (_CHOICES,) if "MultipleChoice" in type(model).__name__ or "mc_labels" in accepted else ()
     ids, mask = _tokens(model, rows, *choices, length), _padding(rows, length)
     mask = mask[:, None].expand(ids.shape).contiguous() if choices else mask
@@ -149,7 +152,7 @@ def _text(model: Any, accepted: Any, rows: int, length: int) -> Batch:
     return {name: value for name, value in batch.items() if name in accepted or "kwargs" in accepted}
 
 
-def _images(model: Any, accepted: Any, rows: int) -> Iterator[Batch]:
+def _images(model: PreTrainedModel, accepted: Any, rows: int) -> Iterator[Batch]:
     size, channels = _setting(model, "image_size") or 64, _setting(model, "num_channels") or 3
     size = tuple(size[:2]) if isinstance(size, list | tuple) else (size, size)
     small = [(min(size[0], most), min(size[1], most)) for most in (64, 224)]
@@ -158,7 +161,7 @@ def _images(model: Any, accepted: Any, rows: int) -> Iterator[Batch]:
         yield batch | ({"input_points": torch.rand(rows, 1, 2, 2) * height} if "input_points" in accepted else {})
 
 
-def _sounds(model: Any, accepted: Any, name: str, rows: int) -> Iterator[Batch]:
+def _sounds(model: PreTrainedModel, accepted: Any, name: str, rows: int) -> Iterator[Batch]:
     bins = _setting(model, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim")
     frames = 2 * (_setting(model, "max_source_positions") or 48)
     shapes: list[tuple[int, ...]] = [(bins, frames), (min(frames, 96), bins)] if bins else []
@@ -174,7 +177,7 @@ def _sounds(model: Any, accepted: Any, name: str, rows: int) -> Iterator[Batch]:
         yield batch
 
 
-def _beside_text(model: Any, media: Batch, name: str, text: Batch) -> Iterator[Batch]:
+def _beside_text(model: PreTrainedModel, media: Batch, name: str, text: Batch) -> Iterator[Batch]:
     """`media` with the text that goes with it. In a language model, a run of special tokens stands for each item."""
     kind = _MEDIA[name]
     token = _setting(model, f"{kind}_token_id", f"{kind}_token_index")

@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -27,6 +27,9 @@ from shardwright.rewrite.editor import parameter_paths, set_by_path
 from shardwright.rewrite.skeleton import skeleton_of
 from shardwright.trees import tensors_in
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 ROWS = 5
 _SMALL, _LARGEST = 3_000_000, 80_000_000  # Parameters: a model that is copied as it is, and the most in a copy.
 _MOST_ACTIVATIONS = 100_000_000
@@ -37,7 +40,7 @@ _CHANCE = re.compile(r"drop|jitter|noise")
 class Miniature:
     """The model, which draws nothing at random, and batches of `ROWS` rows without labels."""
 
-    model: Any
+    model: PreTrainedModel
     inputs: list[Batch]
 
     def copy(self, seed: int = 0) -> Any:
@@ -74,7 +77,7 @@ def needs_of(layout: Layout) -> Needs:
     return Needs(max(least.layers, stage_count(layout)), experts, max(least.units, 4 * layout.tp))
 
 
-def without_adapters(model: Any) -> Any:
+def without_adapters(model: PreTrainedModel) -> PreTrainedModel:
     """A skeleton of `model`, with each module that PEFT has wrapped back in its place."""
     skeleton = skeleton_of(model)
     for path, module in reversed(list(skeleton.named_modules(remove_duplicate=False))):
@@ -83,7 +86,7 @@ def without_adapters(model: Any) -> Any:
     return skeleton
 
 
-def make_miniature(model: Any, needs: Needs) -> Miniature:
+def make_miniature(model: PreTrainedModel, needs: Needs) -> Miniature:
     """The first candidate that is built like `model` and trains. Raises `ModelError` if there is none."""
     skeleton, reasons = without_adapters(model), []
     with undisturbed():
@@ -97,7 +100,7 @@ def make_miniature(model: Any, needs: Needs) -> Miniature:
     raise ModelError(f"No shrunken copy of {type(model).__name__} could be built and run ({reason}).")
 
 
-def remove_randomness(model: Any) -> Any:
+def remove_randomness(model: PreTrainedModel) -> PreTrainedModel:
     """Turn dropout, LayerDrop, SpecAugment and jitter off: no two layouts draw the same numbers."""
     for module in model.modules():
         if "Dropout" in type(module).__name__ and hasattr(module, "p"):
@@ -108,7 +111,7 @@ def remove_randomness(model: Any) -> Any:
     return model
 
 
-def without_randomness(config: Any) -> Any:
+def without_randomness(config: PreTrainedConfig) -> PreTrainedConfig:
     """The same for a config."""
     for each in configs_in(config):
         _zero_chances(vars(each))
@@ -121,7 +124,7 @@ def _zero_chances(fields: dict[str, Any]) -> None:
     fields.update({name: 0.0 for name, value in fields.items() if type(value) is float and _CHANCE.search(name)})
 
 
-def _copied(model: Any, skeleton: Any) -> Any:
+def _copied(model: PreTrainedModel, skeleton: PreTrainedModel) -> PreTrainedModel:
     """A model that is small already is its own miniature, with whatever its user has changed in it."""
     buffers = {name.replace(".base_layer", ""): each for name, each in model.named_buffers(remove_duplicate=False)}
     if any(buffer.is_meta for buffer in buffers.values()):
@@ -138,12 +141,12 @@ def _copied(model: Any, skeleton: Any) -> Any:
     return small.float()
 
 
-def _use_plain_attention(config: Any) -> None:
+def _use_plain_attention(config: PreTrainedConfig) -> None:
     if config._attn_implementation not in (None, "eager", "sdpa"):  # The others need a GPU, or half precision.
         config._attn_implementation = "eager"
 
 
-def _built(skeleton: Any, config: Any) -> Any:
+def _built(skeleton: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
     for each in configs_in(config):
         each.dtype = torch.float32
         _use_plain_attention(each)
@@ -170,7 +173,7 @@ def _layer_parts(model: nn.Module) -> set[tuple[str, str]]:
 
 
 @torch.no_grad()
-def _randomise(model: Any, seed: int) -> Any:
+def _randomise(model: PreTrainedModel, seed: int) -> PreTrainedModel:
     """Weights so small that rounding errors do not grow. None is zero: a zero bias hides one that is added twice."""
     generator = torch.Generator().manual_seed(seed)
     for path, parameter in model.requires_grad_(True).named_parameters():
@@ -205,7 +208,7 @@ def _limit_activations(model: nn.Module) -> None:
         module.register_forward_hook(count)
 
 
-def _tried(model: Any) -> Miniature:
+def _tried(model: PreTrainedModel) -> Miniature:
     model = remove_randomness(_randomise(model, 0)).train()
     for module in model.modules():
         if vars(module).get("gradient_checkpointing"):

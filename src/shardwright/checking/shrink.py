@@ -10,12 +10,15 @@ import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers import PreTrainedConfig
 
 from shardwright.rewrite.anatomy import build_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _VOCABULARY, _EXPERTS, _INNER = 397, 16, 48
 _DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(\w+_)?(encoder|decoder)_layers|depth")
@@ -53,7 +56,7 @@ class _Reduction:
     small_inputs: bool
 
 
-def shrunken_configs(model: Any, needs: Needs) -> Iterator[Any]:
+def shrunken_configs(model: PreTrainedModel, needs: Needs) -> Iterator[PreTrainedConfig]:
     """The candidates for `model`, which may be on the meta device."""
     shallow = _depths(model, needs.layers) or {0: 0}
     for narrow_inner, small_inputs, depths in ((True, True, shallow), (False, False, shallow), (True, True, {})):
@@ -64,7 +67,7 @@ def shrunken_configs(model: Any, needs: Needs) -> Iterator[Any]:
     yield copy.deepcopy(model.config)
 
 
-def configs_in(config: Any) -> Iterator[Any]:
+def configs_in(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     """`config`, and those of the models that it is composed of."""
     yield config
     for value in list(vars(config).values()):
@@ -72,7 +75,7 @@ def configs_in(config: Any) -> Iterator[Any]:
             yield from configs_in(value)
 
 
-def _depths(model: Any, least: int) -> dict[int, int]:
+def _depths(model: PreTrainedModel, least: int) -> dict[int, int]:
     """For each length of a list of layers: as many as hold one of every kind, and one after it."""
     depths: dict[int, int] = {}
     lists = [value for config in configs_in(model.config) for value in vars(config).values() if isinstance(value, list)]
@@ -89,7 +92,7 @@ def _is_width(name: str) -> bool:
     return bool(_WIDTH.search(name)) and not _NO_WIDTH.search(name)
 
 
-def _keeps_heads_whole(config: Any, divisor: int) -> bool:
+def _keeps_heads_whole(config: PreTrainedConfig, divisor: int) -> bool:
     """Whether every head's width stays an even number, of at least 4."""
     widths = []
     for each in configs_in(config):
@@ -101,7 +104,7 @@ def _keeps_heads_whole(config: Any, divisor: int) -> bool:
     return divisor == 1 or all(width % (2 * divisor) == 0 and width >= 4 * divisor for width in widths)
 
 
-def _shrink(config: Any, cut: _Reduction) -> None:
+def _shrink(config: PreTrainedConfig, cut: _Reduction) -> None:
     tokens: dict[int, int] = {}
     for each in configs_in(config):
         fields = vars(each)

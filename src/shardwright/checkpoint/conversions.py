@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from shardwright.checkpoint.files import Files
 from shardwright.errors import ModelError
 from shardwright.rewrite.editor import Editor
 from shardwright.rewrite.placement import Box
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass
@@ -46,7 +49,7 @@ class _Conversion:
 
     converter: Any
     target: str
-    model: Any
+    model: PreTrainedModel
     keys: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def run(self, get: Callable[[str], Tensor], only: int | None = None) -> dict[str, Tensor]:
@@ -81,7 +84,7 @@ class _Converted(StoredTensor):
             into[box.local][place] = expert[box.whole[1:]]
 
 
-def sources_of(model: Any, files: Files) -> dict[str, StoredTensor]:
+def sources_of(model: PreTrainedModel, files: Files) -> dict[str, StoredTensor]:
     """What the files hold, by the names that this release of transformers has for it."""
     changes, own = get_model_conversion_mapping(model), model.state_dict().keys()
     sources: dict[str, StoredTensor] = {}
@@ -112,7 +115,7 @@ def sources_of(model: Any, files: Files) -> dict[str, StoredTensor]:
 
 
 def as_saved(
-    model: Any, blanks: Mapping[str, Tensor], tensors: Iterator[Tensor]
+    model: PreTrainedModel, blanks: Mapping[str, Tensor], tensors: Iterator[Tensor]
 ) -> tuple[dict[str, Tensor], Iterator[Tensor]]:
     """The names and shapes that transformers would save, as tensors on the meta device, and their values in turn.
 

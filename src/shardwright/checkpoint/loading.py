@@ -7,7 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -23,6 +23,9 @@ from shardwright.policy import ReplaceParameter
 from shardwright.rewrite.editor import parameter_paths, set_by_path
 from shardwright.rewrite.rules import converted_parameter
 from shardwright.rewrite.skeleton import build_skeleton, read_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
 spare_weights = logger.getChild("spare")  # For a caller that swaps the head on purpose to silence.
@@ -66,7 +69,7 @@ class Pretrained:
             return read(self._name, config_file_name="config.json", _from_model_config=True)
         return None
 
-    def _match(self, model: Any) -> dict[str, StoredTensor]:
+    def _match(self, model: PreTrainedModel) -> dict[str, StoredTensor]:
         """What the files have for each path. Unties what they hold different values for."""
         prefix, found = f"{model.base_model_prefix}.", dict[str, StoredTensor]()
         paths = model.state_dict().keys()
@@ -102,7 +105,7 @@ class Pretrained:
             logger.warning("%s lacks these weights, which start at random: %s", self._name, ", ".join(missing))
         return found
 
-    def _warn_of_unused(self, model: Any, unused: Mapping[str, Sequence[str]]) -> None:
+    def _warn_of_unused(self, model: PreTrainedModel, unused: Mapping[str, Sequence[str]]) -> None:
         """Name the saved layers past the end of a stack, and then any other weights that are left over."""
         stacks = {path: len(module) for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}
         buffers = {path.rpartition(".")[2] for path, _ in model.named_buffers()}
@@ -125,7 +128,7 @@ class Pretrained:
             names = ", ".join(dict.fromkeys(others))
             spare_weights.warning("%s has weights that %s does not use: %s.", self._name, type(model).__name__, names)
 
-    def _initialise(self, model: Any, paths: Sequence[str]) -> None:
+    def _initialise(self, model: PreTrainedModel, paths: Sequence[str]) -> None:
         """Give values to the buffers and to the parameters at `paths`. The rest stays on the meta device."""
         for path, buffer in model.named_buffers(remove_duplicate=False):
             set_by_path(model, path, torch.zeros_like(buffer, device="cpu"))
@@ -135,7 +138,7 @@ class Pretrained:
             vars(module).pop("_is_hf_initialized", None)
         model.initialize_weights()
 
-    def _adapt(self, model: Any) -> Any:
+    def _adapt(self, model: PreTrainedModel) -> Any:
         if self._lora is None:
             return model
         try:

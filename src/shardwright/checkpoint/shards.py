@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,9 @@ from shardwright.errors import ModelError, ShardwrightError, StorageError
 from shardwright.rewrite.editor import set_by_path
 from shardwright.rewrite.placement import Box, Placement
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's values of a tensor that FSDP may have sharded. Writing to them writes to it."""
@@ -28,7 +31,7 @@ def local(tensor: Tensor) -> Tensor:
 class Shards:
     """A model whose parameters are cut as `placements` say."""
 
-    def __init__(self, model: Any, placements: Sequence[Placement], layout: Layout, mesh: Mesh) -> None:
+    def __init__(self, model: PreTrainedModel, placements: Sequence[Placement], layout: Layout, mesh: Mesh) -> None:
         self.model, self.placements, self.layout, self.mesh = model, placements, layout, mesh
         self.held = [placement for placement in placements if mesh.pp.rank in placement.pp_ranks]
         self._answered = {p.name for p in self.held if self._is_first_holder(p)}

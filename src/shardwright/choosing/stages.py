@@ -6,7 +6,7 @@ import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright.choosing.usage import ModelUsage, Usage
 from shardwright.config import Layout, Options
@@ -17,6 +17,9 @@ from shardwright.rewrite.editor import parameter_paths
 from shardwright.rewrite.fusion import recomputed_layers
 from shardwright.rewrite.partition import Stages, find_stages
 from shardwright.rewrite.splits import find_splits
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 FLOAT = 4
 
@@ -75,7 +78,7 @@ class _LayerBytes:
 class Sums:
     """For one model and policy. Its methods raise what `plan` would, for a cut that does not fit."""
 
-    def __init__(self, model: Any, policy: Policy, options: Options, trace: ModelUsage) -> None:
+    def __init__(self, model: PreTrainedModel, policy: Policy, options: Options, trace: ModelUsage) -> None:
         self._model, self._options, self._trace = model, options, trace
         self._anatomy, self._paths = find_anatomy(model, policy), parameter_paths(model)
         self._cut, self._stages = functools.cache(self._find_cut), functools.cache(self._find_stages)

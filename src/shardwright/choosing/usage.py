@@ -11,7 +11,7 @@ import inspect
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,9 @@ from shardwright.policy import Policy
 from shardwright.rewrite.skeleton import skeleton_of
 from shardwright.training.transforms import Rewritten, rewrite
 from shardwright.trees import map_tensors, tensors_in
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 aten = torch.ops.aten
 _AUTOCAST = (F.linear, torch.addmm, torch.matmul, Tensor.matmul, torch.bmm, torch.baddbmm, F.conv1d, F.conv2d)
@@ -89,7 +92,9 @@ class ModelUsage:
     length: int
 
 
-def trace(model: Any, policy: Policy, options: Options, length: int | None, device: str, padded: bool) -> ModelUsage:
+def trace(
+    model: PreTrainedModel, policy: Policy, options: Options, length: int | None, device: str, padded: bool
+) -> ModelUsage:
     """For rows of `length` tokens, some of them `padded` or none, with the kernels of a `device`."""
     options = dataclasses.replace(options, recompute=0.0, compile=False, merge_padding=False, frozen_dtype=None)
     with undisturbed():
@@ -116,7 +121,7 @@ def trace(model: Any, policy: Policy, options: Options, length: int | None, devi
     return ModelUsage(recorder.layers, recorder.before, recorder.usage, predictions, whole, length)
 
 
-def _one_row(model: Any, length: int) -> dict[str, Tensor]:
+def _one_row(model: PreTrainedModel, length: int) -> dict[str, Tensor]:
     config, name = model.config, model.main_input_name
     ids = torch.zeros(1, length, dtype=torch.long, device="meta")
     if name == "input_ids":

@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -27,7 +26,7 @@ _GENERIC_HEADS = {
 }
 
 
-def policy_from_config(model: Any) -> Policy:
+def policy_from_config(model: PreTrainedModel) -> Policy:
     """The language model's layers are the stack. All else but the vocabulary is replicated."""
     vocabulary = losses.find_vocabulary(model, None)
     tokens = [path[1:] for path in (*vocabulary.embedding, *filter(None, [vocabulary.head]))] if vocabulary else []
@@ -56,7 +55,7 @@ def policy_from_config(model: Any) -> Policy:
     )
 
 
-def _losses(model: Any) -> Iterator[Loss]:
+def _losses(model: PreTrainedModel) -> Iterator[Loss]:
     yield from (Loss(name, terms) for name, terms in _GENERIC_HEADS.items())
     stock = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
     name, reduction = stock.__name__, getattr(model.config, "ctc_loss_reduction", None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -25,16 +25,19 @@ from shardwright.rewrite.editor import Editor, parameter_paths
 from shardwright.rewrite.splits import is_plain_linear
 from shardwright.trees import tensors_in
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _PARTS = ((0, 2), (2, 5))
 _TIGHT = 1e-5  # The routers' term may be a thousandth of the loss.
 
 
-def takes_labels(model: Any) -> bool:
+def takes_labels(model: PreTrainedModel) -> bool:
     """Whether the model is meant to compute a loss."""
     return bool({"labels", "start_positions"} & set(inspect.signature(model.forward).parameters))
 
 
-def find_vocabulary(model: Any, trace: Trace | None) -> Vocabulary | None:
+def find_vocabulary(model: PreTrainedModel, trace: Trace | None) -> Vocabulary | None:
     """The token embeddings and the head, if nothing else reads their weights. The head alone may still be fused."""
     modules = dict(model.named_modules(remove_duplicate=False))
     try:
@@ -63,7 +66,7 @@ def _only_looks_up(module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def couples_rows(model: Any, inputs: Batch) -> bool:
+def couples_rows(model: PreTrainedModel, inputs: Batch) -> bool:
     """Whether a row's results depend on the other rows of its batch."""
     whole = first_output(run(model, inputs))
     parts = [first_output(run(model, take(inputs, *part))) for part in _PARTS]
@@ -71,7 +74,7 @@ def couples_rows(model: Any, inputs: Batch) -> bool:
 
 
 @torch.no_grad()
-def derive_loss(model: Any, batches: list[Batch], vocabulary: Vocabulary | None) -> Loss | None:
+def derive_loss(model: PreTrainedModel, batches: list[Batch], vocabulary: Vocabulary | None) -> Loss | None:
     """The first description that gives the stock loss on all `batches`, which have labels."""
     head = vocabulary.head[1:] if vocabulary and vocabulary.head else None
     switch = {RouterLoss.switch: False} if setting(model, RouterLoss.switch) is not None else {}
@@ -119,7 +122,7 @@ def _adds_up(criterion: Criterion, batch: Batch, expected: torch.Tensor) -> bool
     return is_close(total, expected, _TIGHT)
 
 
-def takes_a_count(model: Any, batch: Batch) -> bool:
+def takes_a_count(model: PreTrainedModel, batch: Batch) -> bool:
     """Whether the model's loss heeds `num_items_in_batch`."""
     try:
         one, two = (run(model, {**batch, "num_items_in_batch": torch.tensor(count)})["loss"] for count in (1, 2))
@@ -128,7 +131,7 @@ def takes_a_count(model: Any, batch: Batch) -> bool:
     return not is_close(one, two)
 
 
-def _derive_router(model: Any, batch: Batch, without: torch.Tensor) -> RouterLoss | None:
+def _derive_router(model: PreTrainedModel, batch: Batch, without: torch.Tensor) -> RouterLoss | None:
     """None if switching it on adds something else to the loss, or nothing."""
     editor = Editor()
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright.checking.dummy_inputs import Batch, run, take, with_labels
 from shardwright.checking.miniature import Miniature, undisturbed, without_adapters
@@ -22,6 +22,9 @@ from shardwright.layers.criterion import has_own_loss
 from shardwright.policy import Attention, Mlp, Policy, RouterLoss, Stack
 from shardwright.rewrite.anatomy import find_anatomy, is_within
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _TRACED_ROWS = 3
 _PLAIN_STYLES = {"colwise", "rowwise", "embedding_rowwise", "replicate", "replicated", "replicated_with_grad_allreduce"}
 
@@ -29,7 +32,7 @@ _PLAIN_STYLES = {"colwise", "rowwise", "embedding_rowwise", "replicate", "replic
 class Derivation:
     """What can be found out about `model`, which is not changed, from its miniature if it has one."""
 
-    def __init__(self, model: Any, miniature: Miniature | None) -> None:
+    def __init__(self, model: PreTrainedModel, miniature: Miniature | None) -> None:
         self._real, self._miniature = without_adapters(model), miniature
         self._couples_rows = self._has_strange_loss = False
         self._pipeline: Policy | str | None = None

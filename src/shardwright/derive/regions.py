@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -17,6 +17,9 @@ from shardwright.derive.trace import Call, Edge, Sources, Trace
 from shardwright.rewrite.anatomy import ancestors, is_within
 from shardwright.rewrite.splits import is_plain_linear
 from shardwright.trees import tensors_in
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _MIXES_POSITIONS = re.compile("Softmax|ScaledDotProduct|Bmm|Baddbmm")
 
@@ -53,7 +56,7 @@ def is_expert(path: str) -> bool:
     return any("experts" in part and "shared" not in part for part in path.split("."))
 
 
-def find_regions(model: Any, lists: Sequence[str], trace: Trace) -> list[Region]:
+def find_regions(model: PreTrainedModel, lists: Sequence[str], trace: Trace) -> list[Region]:
     """The regions in the layers of `lists`. They may overlap."""
     layers = [f"{path}.{index}" for path in lists for index in range(len(model.get_submodule(path)))]
     linears = {path: module for path, module in model.named_modules() if is_plain_linear(module) and trace.calls[path]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -25,8 +25,13 @@ from shardwright.rewrite.design import Design, make_design
 from shardwright.rewrite.editor import Editor
 from shardwright.rewrite.skeleton import skeleton_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def rehearse(model: Any, policy: Policy, batches: Sequence[Batch], layout: Layout | None = None) -> str | None:
+
+def rehearse(
+    model: PreTrainedModel, policy: Policy, batches: Sequence[Batch], layout: Layout | None = None
+) -> str | None:
     """Why a pipeline would not give the stock numbers, or None. With no `layout`, every layer is a stage."""
     editor = Editor()
     try:
@@ -54,19 +59,21 @@ def rehearse(model: Any, policy: Policy, batches: Sequence[Batch], layout: Layou
     return None
 
 
-def _loss(model: Any, batch: Batch) -> Tensor:
+def _loss(model: PreTrainedModel, batch: Batch) -> Tensor:
     outputs = run(model, batch)
     has_loss = isinstance(outputs, dict) and outputs.get("loss") is not None
     return stock_loss(outputs) if has_loss else torch.div(*made_up_loss(outputs, batch))
 
 
-def _numbers(model: Any, loss: Callable[[], Tensor]) -> dict[str, Tensor | None]:
+def _numbers(model: PreTrainedModel, loss: Callable[[], Tensor]) -> dict[str, Tensor | None]:
     names, parameters = zip(*((n, p) for n, p in model.named_parameters() if p.requires_grad), strict=True)
     gradients = torch.autograd.grad(value := loss(), parameters, allow_unused=True, materialize_grads=True)
     return {"loss": value.detach(), **dict(zip(names, gradients, strict=True))}
 
 
-def _as_stage(model: Any, design: Design, microbatch: int, stage: int, function: Callable[[], Tensor]) -> Tensor:
+def _as_stage(
+    model: PreTrainedModel, design: Design, microbatch: int, stage: int, function: Callable[[], Tensor]
+) -> Tensor:
     """Run `function` with the other stages' parameters empty, as they are on a rank."""
     rank = design.stages.ranks[stage]
     absent = [model.get_parameter(p.name) for p in design.placements if rank not in p.pp_ranks]

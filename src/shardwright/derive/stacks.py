@@ -46,7 +46,7 @@ def main_lists(real: nn.Module, small: nn.Module, traces: Sequence[Trace]) -> li
     return sorted(regular, key=lambda path: traces[0].calls[f"{path}.0"][0].start)
 
 
-def _layer_calls(model: Any, path: str, trace: Trace) -> list[list[Call]]:
+def _layer_calls(model: PreTrainedModel, path: str, trace: Trace) -> list[list[Call]]:
     return [trace.calls.get(f"{path}.{index}", []) for index in range(len(model.get_submodule(path)))]
 
 
@@ -87,7 +87,7 @@ def describe_stacks(
     return stacks, [f"^{unit}" for unit, found in phases.items() if len(found) != 1 or ("anywhere", 0) in found]
 
 
-def describe_stack(model: Any, path: str) -> Stack:
+def describe_stack(model: PreTrainedModel, path: str) -> Stack:
     """What can be seen of a stack without running it."""
     home, owner = home_of(model, path), model.get_submodule(ancestors(path)[0])
     within = ancestors(path)[0].removeprefix(home).lstrip(".")

@@ -8,7 +8,7 @@ import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwright.engine.options import Task, TranscribeOptions
 from shardwright.engine.runtime.files import ModelFiles
@@ -16,6 +16,9 @@ from shardwright.engine.tokenizer_folder import find_tokenizer, tokenizer_reader
 from shardwright.engine.tuning import Tuning, tuned_for
 from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.errors import ModelError, OptionError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _TURBO = {"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4}
 
@@ -44,7 +47,7 @@ class Assets:
         return cls(config, generation, vocabulary, functools.partial(files.save, tokenizer_folder=folder))
 
     @classmethod
-    def from_objects(cls, model: Any, processor: Any) -> Assets:
+    def from_objects(cls, model: PreTrainedModel, processor: Any) -> Assets:
         """Take them from a live model and its processor, as they are now."""
         backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
         if backend is None:

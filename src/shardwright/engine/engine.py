@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 import torch
@@ -34,6 +34,9 @@ from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import AudioSource
 from shardwright.speech.transcript import Segment, Transcript
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
@@ -54,7 +57,12 @@ class WhisperEngine:
     """
 
     def __init__(
-        self, model: Any, processor: Any, *, batch_size: int | None = None, **options: Unpack[RuntimeKeywords]
+        self,
+        model: PreTrainedModel,
+        processor: Any,
+        *,
+        batch_size: int | None = None,
+        **options: Unpack[RuntimeKeywords],
     ) -> None:
         _check_batch_size(batch_size)
         runtime = Runtime.from_model(model, from_keywords(RuntimeOptions, options))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
 from shardwright.errors import ModelError
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.features import HOP
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # The encoder's second convolution has a stride of 2.
 POSITIONS_PER_SECOND = SAMPLE_RATE // HOP // 2
@@ -22,11 +25,11 @@ def load_part(kind: Any, name: str, **keywords: Any) -> Any:
         raise ModelError(f"Cannot read the {kind.__name__} of {name}: {str(error).splitlines()[0]}") from None
 
 
-def window_frames(config: Any) -> int:
+def window_frames(config: PreTrainedConfig) -> int:
     """The log-mel frames that the encoder takes."""
     return 2 * config.max_source_positions
 
 
-def window_seconds(config: Any) -> float:
+def window_seconds(config: PreTrainedConfig) -> float:
     """The longest clip that the encoder takes."""
     return config.max_source_positions / POSITIONS_PER_SECOND

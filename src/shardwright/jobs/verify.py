@@ -6,7 +6,7 @@ import dataclasses
 import importlib
 import runpy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -23,6 +23,9 @@ from shardwright.rewrite.skeleton import build_skeleton, class_named, read_confi
 from shardwright.training import api
 from shardwright.training.comparing import Trial, exact_products, with_rules
 from shardwright.training.model import ParallelModel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _LOSSY_TOLERANCE = 0.3  # Rounding to 8 or 16 bits stays under this; a missing sum over ranks does not.
 
@@ -131,14 +134,14 @@ def _on_each_rank(check: Check) -> Report:
     return world_group().broadcast_object(report)
 
 
-def _make_trial(stock: Any, loss: Loss | None, rows: int) -> Trial:
+def _make_trial(stock: PreTrainedModel, loss: Loss | None, rows: int) -> Trial:
     try:
         return Trial.of(stock, dummy_inputs(stock, rows)[-1], loss)
     except DoesNotRun as reason:
         raise ModelError(f"verify cannot make up a batch that {type(stock).__name__} runs ({reason}).") from None
 
 
-def _report(check: Check, ours: Any, found: torch.Tensor, stock: Any, expected: torch.Tensor) -> Report:
+def _report(check: Check, ours: Any, found: torch.Tensor, stock: PreTrainedModel, expected: torch.Tensor) -> Report:
     exact = check.options.precision == "fp32" and not check.layout.fp8_communication
     default = TOLERANCE if exact else _LOSSY_TOLERANCE
     return Report(

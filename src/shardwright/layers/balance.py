@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,8 +21,11 @@ from shardwright.layers.state import RunState
 from shardwright.policy import RouterLoss
 from shardwright.trees import tensors_in, with_tensors
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def setting(model: Any, name: str) -> Any:
+
+def setting(model: PreTrainedModel, name: str) -> Any:
     """An attribute of the model, or else a field of its config or its language model's. None if there is none."""
     owners = (model, model.config, model.config.get_text_config())
     return next((value for owner in owners if (value := getattr(owner, name, None)) is not None), None)
@@ -31,7 +34,7 @@ def setting(model: Any, name: str) -> Any:
 class RouterBalance:
     """Watches one model's routers. The model's own form of this loss is switched off meanwhile."""
 
-    def __init__(self, model: Any, role: RouterLoss, state: RunState) -> None:
+    def __init__(self, model: PreTrainedModel, role: RouterLoss, state: RunState) -> None:
         self._model, self.role, self._state = model, role, state
         self._active = self._counting = False
         self._mask: Tensor | None = None

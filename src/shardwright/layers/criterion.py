@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,9 @@ from shardwright.layers.calls import Forward
 from shardwright.layers.vocabulary import VocabularyHead
 from shardwright.policy import Loss, Term
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 IGNORED = -100
 Batch = Mapping[str, Any]
 
@@ -25,7 +28,7 @@ Batch = Mapping[str, Any]
 class Criterion:
     """The loss of one model. `head` is the path of its projection onto the vocabulary."""
 
-    def __init__(self, model: Any, loss: Loss, head: str | None) -> None:
+    def __init__(self, model: PreTrainedModel, loss: Loss, head: str | None) -> None:
         self.model, self.loss, self.head = model, loss, head
         names = inspect.signature(model.forward).parameters
         self._label_arguments = {name for name in names if name.endswith(("label", "labels")) and "input" not in name}
@@ -183,7 +186,7 @@ class Criterion:
         return loss(logits, upload(target, logits.device).float().reshape(logits.shape), reduction="sum")
 
 
-def has_own_loss(model: Any) -> bool:
+def has_own_loss(model: PreTrainedModel) -> bool:
     """Whether the user has set `model.loss_function`, which no policy can know."""
     return "_loss_function" in vars(model)
 

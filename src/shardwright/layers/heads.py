@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +15,14 @@ from shardwright.comm.mesh import Group
 from shardwright.layers.calls import Forward, map_argument
 from shardwright.layers.state import RunState
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 class ConfigView:
     """A config as one block sees it: with some fields of its own, and the others as they are now."""
 
-    def __init__(self, config: Any, fields: dict[str, Any]) -> None:
+    def __init__(self, config: PreTrainedConfig, fields: dict[str, Any]) -> None:
         vars(self).update(fields, _config=config)
 
     def __getattr__(self, name: str) -> Any:

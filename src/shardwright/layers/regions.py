@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from shardwright.comm import collectives, random
 from shardwright.errors import OptionError
 from shardwright.layers.calls import Forward, hidden_input, map_argument, map_hidden_output, with_hidden_input
 from shardwright.layers.state import RunState
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 class Regions:
@@ -140,7 +143,7 @@ def copy_memory_to_region(
     return forward(*args, **kwargs)
 
 
-def refuse_attention_weights(config: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def refuse_attention_weights(config: PreTrainedConfig, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Around a stack's model, where no rank has all heads of all layers."""
     if kwargs.get("output_attentions") or getattr(config, "output_attentions", False):
         raise OptionError(

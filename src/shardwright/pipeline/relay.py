@@ -5,7 +5,7 @@ So every rank sees what the unsplit model would, and transformers' own search ru
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from shardwright.layers.state import RunState
 from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design
 from shardwright.trees import map_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 class Relay:
@@ -91,7 +94,7 @@ class _Broadcast(torch.autograd.Function):
         return None, None, chain, total if ctx.group.rank == ctx.source else None
 
 
-def has_plain_cache(config: Any, design: Design) -> bool:
+def has_plain_cache(config: PreTrainedConfig, design: Design) -> bool:
     """Whether the model's cache has keys and values for each layer and nothing else, so that a relay can keep it."""
     try:
         layers = DynamicCache(config=config).layers

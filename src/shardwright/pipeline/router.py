@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shardwright.layers.calls import Call, Forward
 from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design
 from shardwright.rewrite.editor import Editor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Route(Protocol):
@@ -28,7 +31,7 @@ class Route(Protocol):
 class Router:
     """Sends the calls of one model's modules to the current route."""
 
-    def __init__(self, model: Any, design: Design, default: Route, editor: Editor) -> None:
+    def __init__(self, model: PreTrainedModel, design: Design, default: Route, editor: Editor) -> None:
         self._route, self._units = default, design.stages.units
         units: dict[Any, list[str]] = {}  # One module may have several paths, on different stages.
         for path in design.stages.units:

@@ -130,7 +130,7 @@ def build_of(module: nn.Module) -> Hashable:
     return tuple(map(type, module.modules())), shapes
 
 
-def find_anatomy(model: Any, policy: Policy) -> Anatomy:
+def find_anatomy(model: PreTrainedModel, policy: Policy) -> Anatomy:
     """Match `policy` against `model`, and refuse what does not fit."""
     finder = _Finder(model)
     stacks: list[Layers] = []
@@ -184,7 +184,7 @@ def find_anatomy(model: Any, policy: Policy) -> Anatomy:
     )
 
 
-def find_block(model: Any, role: Attention | Mlp, path: str) -> Block:
+def find_block(model: PreTrainedModel, role: Attention | Mlp, path: str) -> Block:
     """One block, outside any stack."""
     return _Finder(model, path).block(role, path, {path: 0})
 
@@ -200,7 +200,7 @@ def _runs_as(module: nn.Module, owner: type | str) -> bool:
 
 
 class _Finder:
-    def __init__(self, model: Any, within: str = "") -> None:
+    def __init__(self, model: PreTrainedModel, within: str = "") -> None:
         self.model = model
         self.modules: dict[str, Any] = dict(model.get_submodule(within).named_modules(None, within, False))
         self._by_depth: dict[int, list[list[str]]] = defaultdict(list)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers import AttentionInterface
@@ -16,6 +16,9 @@ from shardwright.layers.state import RunState
 from shardwright.rewrite.anatomy import Anatomy
 from shardwright.rewrite.editor import Editor
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def eager_attention_of(module: nn.Module) -> Any:
     """The eager attention function of a module that takes its own from transformers' registry. None for any other."""
@@ -25,7 +28,7 @@ def eager_attention_of(module: nn.Module) -> Any:
     return None
 
 
-def split_positions(model: Any, anatomy: Anatomy, state: RunState, editor: Editor) -> Context:
+def split_positions(model: PreTrainedModel, anatomy: Anatomy, state: RunState, editor: Editor) -> Context:
     """Wrap the layers, and point their attention at ours. The caller puts `note_length` around the first."""
     name = type(model).__name__
     if len(anatomy.stacks) != 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,6 +18,9 @@ from shardwright.rewrite.partition import Stages, find_stages
 from shardwright.rewrite.placement import Placement, Shard, Split
 from shardwright.rewrite.splits import Splits, find_splits, is_plain_linear, widest_tp
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 @dataclass(frozen=True)
 class Design:
@@ -31,7 +34,9 @@ class Design:
     placements: tuple[Placement, ...]
 
 
-def make_design(model: Any, policy: Policy, layout: Layout, options: Options, processes: int | None) -> Design:
+def make_design(
+    model: PreTrainedModel, policy: Policy, layout: Layout, options: Options, processes: int | None
+) -> Design:
     """The design, or a refusal that names layouts which do fit."""
     anatomy = find_anatomy(model, policy)
     if not anatomy.stacks and (options.compile or options.recompute):
@@ -60,7 +65,7 @@ def make_design(model: Any, policy: Policy, layout: Layout, options: Options, pr
     return Design(layout, options, anatomy, splits, stages, _place(model, anatomy, splits, stages, layout, options))
 
 
-def refuse_coupled_rows(model: Any, layout: Layout, microbatches: int) -> None:
+def refuse_coupled_rows(model: PreTrainedModel, layout: Layout, microbatches: int) -> None:
     """Refuse to run a batch norm on microbatches, or on every stage of a pipeline."""
     for path, module in model.named_modules() if microbatches > 1 or layout.pp > 1 else ():
         if couples_rows(module):
@@ -88,7 +93,7 @@ def _fitting_layouts(processes: int, widest: int, layers: int) -> list[str]:
 
 
 def _place(
-    model: Any, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout, options: Options
+    model: PreTrainedModel, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout, options: Options
 ) -> tuple[Placement, ...]:
     owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(anatomy.layers)}}
     axes, placements = axes_of(layout), []
@@ -113,12 +118,12 @@ def _place(
     return tuple(placements)
 
 
-def may_be_narrow(model: Any, anatomy: Anatomy, paths: list[str]) -> bool:
+def may_be_narrow(model: PreTrainedModel, anatomy: Anatomy, paths: list[str]) -> bool:
     """Whether `frozen_dtype` applies to a parameter."""
     return model.get_parameter(paths[0]).ndim > 1 and all(_can_widen(model, anatomy, path) for path in paths)
 
 
-def _can_widen(model: Any, anatomy: Anatomy, path: str) -> bool:
+def _can_widen(model: PreTrainedModel, anatomy: Anatomy, path: str) -> bool:
     """Linears, token embeddings and experts hold nearly all of a model's bytes."""
     owner = ancestors(path)[0]
     known = owner in anatomy.embeddings or any(owner == mixture.path for mixture in anatomy.mixtures)

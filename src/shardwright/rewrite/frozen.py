@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -15,8 +15,11 @@ from shardwright.rewrite.anatomy import ancestors
 from shardwright.rewrite.design import Design
 from shardwright.rewrite.editor import Editor
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def widen_modules(model: Any, design: Design, state: RunState, editor: Editor) -> None:
+
+def widen_modules(model: PreTrainedModel, design: Design, state: RunState, editor: Editor) -> None:
     """Ready every module whose weight may be narrow, also one that trains now, as it may be frozen later."""
     paths = (path for placement in design.placements if placement.may_be_narrow for path in placement.paths)
     for module in dict.fromkeys(model.get_submodule(ancestors(path)[0]) for path in paths):

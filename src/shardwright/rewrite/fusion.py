@@ -22,7 +22,7 @@ from shardwright.rewrite.editor import Editor
 from shardwright.rewrite.splits import Splits, is_plain_linear
 
 
-def fuse_attention(model: Any, anatomy: Anatomy, editor: Editor) -> list[str]:
+def fuse_attention(model: PreTrainedModel, anatomy: Anatomy, editor: Editor) -> list[str]:
     """Select SDPA where attention is eager; any other choice is the user's. Returns notes for the plan."""
     roles = [block.role for block in anatomy.blocks if isinstance(block.role, Attention)]
     if not roles or model.config._attn_implementation != "eager":
@@ -39,7 +39,7 @@ def fuse_attention(model: Any, anatomy: Anatomy, editor: Editor) -> list[str]:
     return []
 
 
-def fuse_norms(model: Any, anatomy: Anatomy, editor: Editor) -> None:
+def fuse_norms(model: PreTrainedModel, anatomy: Anatomy, editor: Editor) -> None:
     """Replace the RMS norms."""
     for path, role in anatomy.norms:
         if "forward" in vars(norm := model.get_submodule(path)):  # It spans ranks.
@@ -48,7 +48,7 @@ def fuse_norms(model: Any, anatomy: Anatomy, editor: Editor) -> None:
 
 
 def convert_head(
-    model: Any, anatomy: Anatomy, splits: Splits, options: Options, state: RunState, editor: Editor
+    model: PreTrainedModel, anatomy: Anatomy, splits: Splits, options: Options, state: RunState, editor: Editor
 ) -> None:
     """Let the head take part in the loss, if it is split or fused."""
     head = model.get_submodule(anatomy.head) if anatomy.head else None
@@ -65,14 +65,14 @@ def convert_head(
         )
 
 
-def slice_loss(model: Any, criterion: Criterion, editor: Editor) -> None:
+def slice_loss(model: PreTrainedModel, criterion: Criterion, editor: Editor) -> None:
     """Make the model's own `forward` compute its loss in slices."""
     if any(term.kind == "tokens" for term in criterion.loss.terms):
         editor.wrap(model, criterion.sliced_forward, inspect.signature(model.forward))
         _let_rebind(model, editor)
 
 
-def _let_rebind(model: Any, editor: Editor) -> None:
+def _let_rebind(model: PreTrainedModel, editor: Editor) -> None:
     """Give `forward` a method's `__func__`, which Trainer's mixed precision wraps and binds to the model again.
 
     Without one it closes over `forward`, and a deep copy of the model would go on running the original.
@@ -83,11 +83,11 @@ def _let_rebind(model: Any, editor: Editor) -> None:
     editor.set(model, "_shardwright_forward", model.forward)
 
 
-def _run_own_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_own_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     return model._shardwright_forward(*args, **kwargs)
 
 
-def compile_layers(model: Any, anatomy: Anatomy, editor: Editor) -> None:
+def compile_layers(model: PreTrainedModel, anatomy: Anatomy, editor: Editor) -> None:
     """Compile each layer. Layers of one class share their code."""
     for layer in map(model.get_submodule, anatomy.layers):
         editor.note(type(layer).__name__, "compiled")
@@ -106,7 +106,9 @@ def recomputed_layers(anatomy: Anatomy, fraction: float) -> set[int]:
     }
 
 
-def recompute_layers(model: Any, anatomy: Anatomy, fraction: float, state: RunState, editor: Editor) -> None:
+def recompute_layers(
+    model: PreTrainedModel, anatomy: Anatomy, fraction: float, state: RunState, editor: Editor
+) -> None:
     """Make some layers recompute their activations."""
     for index in sorted(recomputed_layers(anatomy, fraction)):
         layer = model.get_submodule(anatomy.layers[index])

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +14,9 @@ from shardwright.comm.axes import axes_of, uses_fsdp
 from shardwright.config import Layout, microbatch_count
 from shardwright.rewrite.design import Design
 from shardwright.rewrite.fusion import recomputed_layers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 FLOAT = 4
 
@@ -35,7 +38,7 @@ def device_memory(device: torch.device, processes: int) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // processes
 
 
-def parameter_counts(model: Any, design: Design) -> list[list[int]]:
+def parameter_counts(model: PreTrainedModel, design: Design) -> list[list[int]]:
     """The parameters that each rank holds, how many of them train, and their bytes."""
     axes = axes_of(design.layout)
     alike = Counter(
@@ -52,7 +55,7 @@ def parameter_counts(model: Any, design: Design) -> list[list[int]]:
     return counts
 
 
-def gathered_bytes(model: Any, design: Design, pp_rank: int) -> int:
+def gathered_bytes(model: PreTrainedModel, design: Design, pp_rank: int) -> int:
     """What FSDP holds whole during a step, beside the shards."""
     layout, prefixes = design.layout, tuple(f"{layer}." for layer in design.anatomy.layers)
     if not uses_fsdp(layout):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -13,8 +13,11 @@ from shardwright.layers.state import RunState
 from shardwright.rewrite.anatomy import Anatomy, Layers
 from shardwright.rewrite.editor import Editor
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def weigh_keys(model: Any, anatomy: Anatomy, state: RunState, editor: Editor) -> Merger:
+
+def weigh_keys(model: PreTrainedModel, anatomy: Anatomy, state: RunState, editor: Editor) -> Merger:
     """Make every layer that attends to merged positions weigh each by the size of its group."""
     padded, readers = _stacks(model, anatomy)
     if model.config._attn_implementation not in ("eager", "sdpa"):
@@ -30,7 +33,7 @@ def weigh_keys(model: Any, anatomy: Anatomy, state: RunState, editor: Editor) ->
     return merger
 
 
-def merge_positions(model: Any, anatomy: Anatomy, merger: Merger, editor: Editor) -> None:
+def merge_positions(model: PreTrainedModel, anatomy: Anatomy, merger: Merger, editor: Editor) -> None:
     """Merge what enters the stack. Stages that only stand in for its first layer must find the same shapes."""
     padded, readers = _stacks(model, anatomy)
     layers = _layers(model, padded)
@@ -39,7 +42,7 @@ def merge_positions(model: Any, anatomy: Anatomy, merger: Merger, editor: Editor
         editor.wrap(layers[-1], merger.leave)
 
 
-def _stacks(model: Any, anatomy: Anatomy) -> tuple[Layers, list[Layers]]:
+def _stacks(model: PreTrainedModel, anatomy: Anatomy) -> tuple[Layers, list[Layers]]:
     """The stack with padding, and those that read it."""
     padded = [stack for stack in anatomy.stacks if stack.role.padding]
     if len(padded) != 1:
@@ -49,7 +52,7 @@ def _stacks(model: Any, anatomy: Anatomy) -> tuple[Layers, list[Layers]]:
     return padded[0], [stack for stack in anatomy.stacks if stack.role.reads == padded[0].role.path]
 
 
-def _layers(model: Any, stack: Layers) -> list[nn.Module]:
+def _layers(model: PreTrainedModel, stack: Layers) -> list[nn.Module]:
     return [model.get_submodule(stack.layer_path(index)) for index in stack.indices]
 
 

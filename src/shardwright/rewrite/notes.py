@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright.rewrite.anatomy import ancestors, is_within, without_numbers
 from shardwright.rewrite.design import Design
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _WORTH_A_NOTE = 0.01  # Of all parameters.
 
 
-def about(model: Any, design: Design) -> list[str]:
+def about(model: PreTrainedModel, design: Design) -> list[str]:
     """The notes."""
     anatomy, layout, notes = design.anatomy, design.layout, []
     if layout.tp > 1 and (anatomy.embeddings or anatomy.head) and not design.splits.tokens:
@@ -30,7 +33,7 @@ def about(model: Any, design: Design) -> list[str]:
     return notes
 
 
-def _not_split(model: Any, design: Design) -> list[str]:
+def _not_split(model: PreTrainedModel, design: Design) -> list[str]:
     """The largest modules of which nothing is split."""
     anatomy, sizes = design.anatomy, Counter[str]()
     touched = {above for p in design.placements if p.split for path in p.paths for above in ancestors(path)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -14,6 +14,9 @@ from shardwright.config import Layout, stage_count
 from shardwright.errors import OptionError
 from shardwright.policy import Attention
 from shardwright.rewrite.anatomy import Anatomy, ancestors, is_within, join
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
     return stages
 
 
-def experts_per_token(model: Any) -> int:
+def experts_per_token(model: PreTrainedModel) -> int:
     """How many of a mixture's experts a token meets, for estimates."""
     count = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     return count if isinstance(count, int) else 2

@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwright.comm.axes import axes_of
 from shardwright.config import Layout, Options, axis_sizes, microbatch_count
 from shardwright.rewrite import memory
 from shardwright.rewrite.design import Design
 from shardwright.rewrite.editor import Editor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Plan:
         return "\n\n".join(parts)
 
 
-def make_plan(model: Any, design: Design, editor: Editor, notes: Sequence[str]) -> Plan:
+def make_plan(model: PreTrainedModel, design: Design, editor: Editor, notes: Sequence[str]) -> Plan:
     """The plan, from a skeleton that has been rewritten but still has whole parameters."""
     layout, stages, ranks = design.layout, design.stages, []
     axes = axes_of(layout)

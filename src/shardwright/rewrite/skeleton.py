@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -13,10 +13,13 @@ from torch import nn
 
 from shardwright.errors import ModelError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 logger = logging.getLogger(__name__)
 
 
-def skeleton_of(model: nn.Module) -> Any:
+def skeleton_of(model: nn.Module) -> PreTrainedModel:
     """A copy of `model` on the meta device, with its ties and its own config."""
     memo: dict[int, Any] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
     for parameter in model.parameters():
@@ -26,7 +29,7 @@ def skeleton_of(model: nn.Module) -> Any:
     return copy.deepcopy(model, memo)
 
 
-def build_skeleton(config: Any, model_class: Any = None) -> Any:
+def build_skeleton(config: PreTrainedConfig, model_class: Any = None) -> PreTrainedModel:
     """The model that `config` describes, in fp32 on the meta device. By default it has the class that was saved.
 
     Every parameter trains, even a table that its class builds frozen, as when transformers loads a saved model.
@@ -73,7 +76,7 @@ def read_config(name: str | os.PathLike[str]) -> Any:
         ) from error
 
 
-def core_of(model: Any) -> Any:
+def core_of(model: Any) -> PreTrainedModel:
     """The transformers model itself: `model`, or the one inside a PEFT model."""
     if isinstance(model, transformers.PreTrainedModel):
         return model

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,9 @@ from shardwright.policy import Attention
 from shardwright.rewrite.anatomy import Anatomy, Block, Mixture, Projection, ancestors, is_within, join
 from shardwright.rewrite.editor import parameter_paths
 from shardwright.rewrite.placement import Ranges, Split
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass
@@ -71,7 +74,7 @@ def widest_tp(anatomy: Anatomy) -> int:
     return min((block.units[0] for block in anatomy.blocks), default=1)
 
 
-def find_splits(model: Any, anatomy: Anatomy, layout: Layout, multiple: int) -> Splits:
+def find_splits(model: PreTrainedModel, anatomy: Anatomy, layout: Layout, multiple: int) -> Splits:
     """The cuts for `layout`. Refuses a model with a parameter that they would leave wrong."""
     splits = Splits()
     if layout.ep > 1 and not anatomy.mixtures:

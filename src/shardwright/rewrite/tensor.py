@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -18,9 +18,12 @@ from shardwright.rewrite.anatomy import Anatomy, Block, Layers, Projection, ance
 from shardwright.rewrite.editor import Editor
 from shardwright.rewrite.splits import Splits, require_plain_linear
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def split_modules(
-    model: Any, anatomy: Anatomy, splits: Splits, state: RunState, editor: Editor
+    model: PreTrainedModel, anatomy: Anatomy, splits: Splits, state: RunState, editor: Editor
 ) -> dict[Layers, Regions]:
     """Rewrite the blocks and the embeddings. Returns each stack's regions, for the passes around whole layers."""
     rank, stacks = state.mesh.tp.rank, (*anatomy.stacks, *anatomy.towers)
@@ -76,7 +79,12 @@ def split_block_modules(model: nn.Module, block: Block, splits: Splits, regions:
 
 
 def split_experts(
-    model: Any, anatomy: Anatomy, splits: Splits, regions: dict[Layers, Regions], state: RunState, editor: Editor
+    model: PreTrainedModel,
+    anatomy: Anatomy,
+    splits: Splits,
+    regions: dict[Layers, Regions],
+    state: RunState,
+    editor: Editor,
 ) -> None:
     """Make each mixture run this rank's experts, on the tokens that choose them."""
     for mixture in anatomy.mixtures:

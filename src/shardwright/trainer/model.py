@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ from shardwright.training.api import parallelize
 from shardwright.training.microbatches import ITEMS
 from shardwright.training.open_step import OpenStep
 from shardwright.trees import map_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class TrainerModel:
@@ -206,7 +209,7 @@ class TrainerModel:
         )
 
 
-def _divides_by_items(model: Any, layout: Layout) -> bool | None:
+def _divides_by_items(model: PreTrainedModel, layout: Layout) -> bool | None:
     """Whether the stock model heeds `num_items_in_batch`, which differs between classes and releases."""
     try:
         miniature = make_miniature(model, needs_of(layout))

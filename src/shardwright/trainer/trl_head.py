@@ -7,7 +7,7 @@ are, for labelled positions only. It takes its settings from the function that T
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from shardwright.layers import widening
 from shardwright.layers.criterion import IGNORED
 from shardwright.layers.vocabulary import VocabularyHead
 from shardwright.training.transforms import Rewritten
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 FLAG = "fused_lm_head"
 _SETTINGS = ("outputs", "temperature", "logit_scale", "final_logit_softcapping")
@@ -36,7 +39,7 @@ class TrlHead:
         self._output = found.globals["FusedCausalLMOutput"]
 
     @classmethod
-    def take_from(cls, model: Any) -> TrlHead | None:
+    def take_from(cls, model: PreTrainedModel) -> TrlHead | None:
         """Give the model its own `forward` back, if TRL has replaced it."""
         function = getattr(vars(model).get("forward"), "__func__", None)
         if function is None or FLAG not in getattr(getattr(function, "__code__", None), "co_varnames", ()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +13,9 @@ from shardwright.comm.axes import even_ranges
 from shardwright.errors import DataError
 from shardwright.kernels.cuda import upload
 from shardwright.trees import map_tensors, tensors_in
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 Batch = dict[str, Any]
 _SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_features", "input_values", "pixel_values")
@@ -78,7 +81,7 @@ def row_counts(batch: Batch) -> dict[str, int]:
     return {name: len(tensor) for name, value in batch.items() for tensor in tensors_in(value) if tensor.ndim}
 
 
-def can_cut(batch: Batch, config: Any) -> bool:
+def can_cut(batch: Batch, config: PreTrainedConfig) -> bool:
     """Whether all tensors go by rows, as the images of a chat need not. One with a single row goes to every part."""
     rows, ids = count_rows(batch), batch.get("input_ids")
     if ids is None or not (items := {n for name, n in row_counts(batch).items() if _NOT_BY_ROW.search(name)}):
@@ -103,7 +106,7 @@ def shapes_of(batch: Batch) -> Hashable:
     return tuple(tensor.shape for tensor in tensors_in(batch))
 
 
-def first_row(batch: Batch, config: Any) -> Batch:
+def first_row(batch: Batch, config: PreTrainedConfig) -> Batch:
     """The smallest part of `batch` that the model can run."""
     return take_rows(batch, count_rows(batch), range(1)) if can_cut(batch, config) else batch
 

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from shardwright.training import batches
 from shardwright.training.executor import Executor
 from shardwright.training.objective import LossFunction
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _FP16_TRIES = 24  # The loss scale starts high, and halves until a step fits.
 
 
@@ -34,14 +37,14 @@ class Trial:
     loss_fn: LossFunction | None
 
     @classmethod
-    def of(cls, stock: Any, inputs: Batch, loss: Loss | None) -> Trial:
+    def of(cls, stock: PreTrainedModel, inputs: Batch, loss: Loss | None) -> Trial:
         """With labels for `loss`. The routers' term is on, as it may be in any later batch."""
         labelled = with_labels(stock, inputs, loss) if loss else None
         if loss is None or labelled is None:
             return cls(inputs, made_up_loss)
         return cls(labelled | ({loss.router.switch: True} if loss.router else {}), None)
 
-    def stock_step(self, stock: Any) -> Tensor:
+    def stock_step(self, stock: PreTrainedModel) -> Tensor:
         """The stock model's loss. Its gradients are left in it."""
         batch = batches.on_device(self.batch, stock.device)
         outputs = run(stock, batch)
@@ -82,7 +85,7 @@ def gradient_errors(shards: Shards, expected: Mapping[str, Tensor | None]) -> di
     return dict(sorted(errors.items(), key=lambda item: -item[1]))
 
 
-def with_rules(stock: Any, policy: Policy) -> Any:
+def with_rules(stock: PreTrainedModel, policy: Policy) -> PreTrainedModel:
     """The oracle has the policy's rules too, as they are meant to change the numbers."""
     pending = apply_rules(stock, policy.rules, Editor())
     aliases = {paths[0]: paths for paths in parameter_paths(stock).values()}

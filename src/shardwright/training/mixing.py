@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,9 @@ from shardwright.rewrite.context import eager_attention_of, split_positions
 from shardwright.rewrite.editor import Editor
 from shardwright.training.comparing import with_rules
 from shardwright.trees import tensors_in
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ def find_mixing(miniature: Miniature, policy: Policy) -> str | None:
     return "It mixes them outside attention. Use tp or pp."
 
 
-def _as_rank(model: Any, policy: Policy, group: _Threads) -> Callable[[Batch], Tensor | Exception]:
+def _as_rank(model: PreTrainedModel, policy: Policy, group: _Threads) -> Callable[[Batch], Tensor | Exception]:
     anatomy, editor, mesh = find_anatomy(model, policy), Editor(), offline_mesh(Layout(cp=2), group.rank, "cpu")
     mesh.cp = group
     context = split_positions(model, anatomy, RunState(mesh, by_context=True), editor)

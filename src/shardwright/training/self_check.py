@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,9 @@ from shardwright.training.comparing import Trial, exact_products, gradient_error
 from shardwright.training.executor import Executor
 from shardwright.training.transforms import rewrite
 from shardwright.trees import tensors_in
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # Rounding can tip a near tie between experts, or a ReLU at zero, either way. A fault shows under every seed.
 _SEEDS = range(4)
@@ -105,7 +108,7 @@ class SelfCheck:
             f"{axis_sizes(layout)}. {reason}. Correct the policy, or choose another layout."
         )
 
-    def _copy(self, seed: int) -> Any:
+    def _copy(self, seed: int) -> PreTrainedModel:
         model = self._miniature.copy(seed)
         if self._layout.pp > 1 or self._layout.microbatches != 1:  # The real ones would be refused if they trained.
             for module in model.modules():
@@ -113,7 +116,7 @@ class SelfCheck:
                     module.eval()
         return model
 
-    def _stock(self, seed: int) -> Any:
+    def _stock(self, seed: int) -> PreTrainedModel:
         model = self._copy(seed)
         torch.manual_seed(seed)
         return with_rules(model, self._policy)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -36,6 +36,9 @@ from shardwright.rewrite.rules import apply_rules, converted_parameter
 from shardwright.rewrite.skeleton import skeleton_of
 from shardwright.rewrite.units import Unit, layer_units
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 MARK = "_shardwright"  # The attribute of a rewritten model that holds its `Rewritten`.
 
 
@@ -52,7 +55,7 @@ class Rewritten:
         owner: The `ParallelModel` that runs it, if there is one.
     """
 
-    model: Any
+    model: PreTrainedModel
     policy: Policy
     alone: bool
     design: Design
@@ -87,7 +90,13 @@ def refuse_second_rewrite(model: nn.Module) -> None:
 
 
 def rewrite(
-    model: Any, policy: Policy, layout: Layout, options: Options, mesh: Mesh, processes: int | None, alone: bool
+    model: PreTrainedModel,
+    policy: Policy,
+    layout: Layout,
+    options: Options,
+    mesh: Mesh,
+    processes: int | None,
+    alone: bool,
 ) -> Rewritten:
     """Rewrite the modules of `model` and leave its parameters whole, or fail and leave it as it was."""
     if not alone and getattr(model.config, "quantization_config", None):

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright.engine.options import full_model_name
 from shardwright.engine.runtime import hub, weights
@@ -27,6 +27,9 @@ from shardwright.engine.runtime.options import RuntimeOptions
 from shardwright.engine.runtime.shape import Shape, WeightSpec
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +89,7 @@ def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
     return _converting(shape, weights.checkpoint_tensors(folder), settled, name, files)
 
 
-def open_live(model: Any, options: RuntimeOptions) -> Source:
+def open_live(model: PreTrainedModel, options: RuntimeOptions) -> Source:
     """Open a live `WhisperForConditionalGeneration`, which is left as it is."""
     name = type(model).__name__
     if not hasattr(model, "state_dict") or not hasattr(model, "config"):

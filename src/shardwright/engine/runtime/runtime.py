@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ from shardwright.kernels.cuda import upload, varying_attention
 from shardwright.kernels.inference import Kernels
 from shardwright.kernels.weight import Weight
 from shardwright.padding import Groups, sound_positions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +91,7 @@ class Runtime:
         return cls(open_saved(source, options or RuntimeOptions()))
 
     @classmethod
-    def from_model(cls, model: Any, options: RuntimeOptions | None = None) -> Runtime:
+    def from_model(cls, model: PreTrainedModel, options: RuntimeOptions | None = None) -> Runtime:
         """Copy the weights of a live `WhisperForConditionalGeneration`, which is left as it is."""
         return cls(open_live(model, options or RuntimeOptions()))
 

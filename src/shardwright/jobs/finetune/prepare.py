@@ -7,7 +7,7 @@ import importlib.util
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import transformers
 
@@ -30,6 +30,9 @@ from shardwright.jobs.tasks.texts import open_texts, takes_text
 from shardwright.speech.manifest import Clip, Manifest
 from shardwright.training.api import plan
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 logger = logging.getLogger(__name__)
 
 
@@ -38,7 +41,7 @@ class Job:
     """A checked run, as each rank gets it. `record` is what identifies the run in its folder."""
 
     recipe: Recipe
-    config: Any
+    config: PreTrainedConfig
     task: Task
     training: Sequence[DataSet]
     held_out: Sequence[DataSet]

@@ -21,6 +21,8 @@ from shardwright.jobs.tasks.task import DataSet, Draw, Measure
 from shardwright.speech.manifest import Clip
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
     from shardwright.training.model import ParallelModel
 
 logger = logging.getLogger(__name__)
@@ -87,7 +89,7 @@ def classification(clips: Sequence[Clip], sound: Sound, settings: Settings) -> C
     return Classification(sound, config.label2id)
 
 
-def name_classes(config: Any, labels: set[str], model_class: str, settings: Settings) -> None:
+def name_classes(config: PreTrainedConfig, labels: set[str], model_class: str, settings: Settings) -> None:
     """Give `config` the labels to choose among. A classifier that knows them all keeps its own."""
     known = [str(config.id2label[number]) for number in sorted(config.id2label)]
     has_head = model_class in (config.architectures or ())

@@ -7,7 +7,7 @@ import json
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
@@ -19,13 +19,16 @@ from shardwright.jobs.finetune.settings import Settings
 from shardwright.jobs.pretrained import load_part
 from shardwright.languages import LANGUAGES
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 logger = logging.getLogger(__name__)
 
 _LISTED = 12
 _STOCK_LATEST_START = 50
 
 
-def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[WhisperVocabulary, dict[str, Any]]:
+def read_tokens(folder: Path, config: PreTrainedConfig, settings: Settings) -> tuple[WhisperVocabulary, dict[str, Any]]:
     """A model's vocabulary and its whole generation config, where a borrowed code has its lender's token."""
     if not (folder / processor_files.TOKENIZER).exists() and not all(
         (folder / n).exists() for n in ("vocab.json", "merges.txt")
@@ -49,7 +52,7 @@ def read_tokens(folder: Path, config: Any, settings: Settings) -> tuple[WhisperV
     return vocabulary, generation
 
 
-def _needed_by_generate(vocabulary: WhisperVocabulary, config: Any) -> dict[str, Any]:
+def _needed_by_generate(vocabulary: WhisperVocabulary, config: PreTrainedConfig) -> dict[str, Any]:
     needed = {
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), vocabulary.end),
         "decoder_start_token_id": vocabulary.start,
@@ -78,7 +81,9 @@ def _with_borrowed(
     return tokens
 
 
-def lift_bans(generation: dict[str, Any], config: Any, vocabulary: WhisperVocabulary, taught: Collection[int]) -> None:
+def lift_bans(
+    generation: dict[str, Any], config: PreTrainedConfig, vocabulary: WhisperVocabulary, taught: Collection[int]
+) -> None:
     """Take the `taught` tokens off the lists of those that the model may not write, and say which they spell."""
     lifted = [token for token in generation.get("suppress_tokens") or () if token in taught]
     if lifted:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from shardwright.speech.augment import Augmentation
 from shardwright.speech.features import HOP, log_mel
 from shardwright.speech.manifest import Clip
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _MASKS = 2
 _MASKED_BINS = 0.25
 _MASKED_TIME = 0.1
@@ -39,7 +42,7 @@ class Sound:
         masks: Whether SpecAugment blanks some bands, and some spans of the speech.
     """
 
-    config: Any
+    config: PreTrainedConfig
     folder: Path
     augmentation: Augmentation
     masks: bool

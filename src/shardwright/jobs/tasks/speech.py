@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright import processor_files
 from shardwright.comm.mesh import Group
@@ -33,6 +33,9 @@ from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.augment import Augmentation, find_noises
 from shardwright.speech.manifest import Clip, Manifest, read_manifest
 from shardwright.speech.packing import in_windows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +109,7 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
     return Speech(config, task, labelled, *sets, trainable, "clips", sound)
 
 
-def _set_dropout(config: Any, settings: Settings) -> None:
+def _set_dropout(config: PreTrainedConfig, settings: Settings) -> None:
     if settings.dropout is None:
         return
     if settings.dropout > config.dropout and not math.isclose(settings.dropout, config.dropout):

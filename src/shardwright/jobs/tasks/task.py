@@ -12,6 +12,8 @@ from shardwright.data.rows import Listing, Problem
 from shardwright.jobs.scores import Figures, Verdict
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
     from shardwright.comm.mesh import Group
     from shardwright.config import Options
     from shardwright.jobs.rows import OnProgress
@@ -112,7 +114,7 @@ class Subject(abc.ABC):
         unit: What a row is called, in the plural.
     """
 
-    config: Any
+    config: PreTrainedConfig
     task: Task
     labelled: bool
     training: Sequence[Listing]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import transformers
 from torch import nn
@@ -31,6 +31,9 @@ from shardwright.jobs.tasks.text_tasks import Labels, NextTokens, TextToText
 from shardwright.jobs.tasks.tokens import Tokens
 from shardwright.rewrite.anatomy import without_numbers
 from shardwright.rewrite.skeleton import build_skeleton, read_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 logger = logging.getLogger(__name__)
 
@@ -110,11 +113,11 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
     return Writing(config, task, kind == "labels", training, held_out, _trainable(config, task, settings), "rows", kind)
 
 
-def _class_for(config: Any, task: str) -> str | None:
+def _class_for(config: PreTrainedConfig, task: str) -> str | None:
     return getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").get(config.model_type)
 
 
-def _tokens(config: Any, settings: Settings) -> Tokens:
+def _tokens(config: PreTrainedConfig, settings: Settings) -> Tokens:
     tokenizer = load_part(transformers.AutoTokenizer, settings.model, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise ModelError(f"{settings.model} has no tokenizer. Save the model's tokenizer into its folder.")
@@ -135,7 +138,9 @@ def _tokens(config: Any, settings: Settings) -> Tokens:
     return Tokens(tokenizer, settings.max_length, "--max-length is")
 
 
-def _task(kind: Kind, config: Any, tokens: Tokens, training: Sequence[Texts], settings: Settings, learns: bool) -> Task:
+def _task(
+    kind: Kind, config: PreTrainedConfig, tokens: Tokens, training: Sequence[Texts], settings: Settings, learns: bool
+) -> Task:
     name, saved = settings.model, config.architectures or []
     if kind == "labels":
         if not (model_class := _class_for(config, "SEQUENCE_CLASSIFICATION")) or not (learns or model_class in saved):
@@ -181,7 +186,7 @@ def _warn_of_scores(numbers: Sequence[str]) -> None:
         )
 
 
-def _trainable(config: Any, task: Task, settings: Settings) -> Trainable:
+def _trainable(config: PreTrainedConfig, task: Task, settings: Settings) -> Trainable:
     model, frozen = build_skeleton(config, getattr(transformers, task.model_class)), None
     if settings.freeze_encoder:
         if not (config.is_encoder_decoder or (task.head and not settings.lora)):

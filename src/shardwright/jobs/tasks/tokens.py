@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from torch import Tensor
 from shardwright.errors import DataError
 from shardwright.jobs.tasks.chats import Message, written_chat
 from shardwright.jobs.tasks.task import IGNORED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _LOCK = threading.Lock()  # A tokenizer keeps its settings for a call in itself.
 
@@ -28,7 +31,7 @@ class Example(NamedTuple):
 class Tokens:
     """A model's tokenizer, the most tokens in a row, and what set that limit."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     longest: int
     limited_by: str
 

@@ -35,6 +35,8 @@ from shardwright.speech.manifest import Clip
 from shardwright.speech.voice import find_stretches
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
     from shardwright.training.model import ParallelModel
 
 logger = logging.getLogger(__name__)
@@ -294,7 +296,9 @@ def transcription(sound: Sound, settings: Settings) -> Transcription:
     return Transcription(sound, targets, generation, timestamps, settings.allow_empty_text, lenders)
 
 
-def _unstated_language(config: Any, generation: dict[str, Any], vocabulary: WhisperVocabulary) -> str | None:
+def _unstated_language(
+    config: PreTrainedConfig, generation: dict[str, Any], vocabulary: WhisperVocabulary
+) -> str | None:
     """The language of rows that name none, or None to detect it."""
     if not vocabulary.multilingual:
         return "en"
