@@ -13,7 +13,8 @@ TOLERANCE = 1e-4
 CHECK_TOLERANCE = 1e-3
 # Some gradients, such as that of a key's bias, are zero in exact arithmetic. In fp32 they come out as rounding noise
 # of about 1e-7 of the largest tensor, in the stock model too, and have no relative error to speak of.
-_NOISE, _SCALE_FOR_NOISE = 1e-6, 1e-2
+_NOISE = 1e-6
+_SCALE_FOR_NOISE = 1e-2
 
 
 def scales_of(expected: Mapping[str, Tensor | None]) -> dict[str, float]:
@@ -25,9 +26,11 @@ def scales_of(expected: Mapping[str, Tensor | None]) -> dict[str, float]:
 
 def relative_errors(found: Mapping[str, Tensor | None], expected: Mapping[str, Tensor | None]) -> dict[str, float]:
     """The relative L2 error of each tensor, the worst first. It is infinite where only one side has a tensor."""
-    errors, scales = {}, scales_of(expected)
+    errors = {}
+    scales = scales_of(expected)
     for name in {**expected, **found}:
-        ours, theirs = found.get(name), expected.get(name)
+        ours = found.get(name)
+        theirs = expected.get(name)
         if ours is None or theirs is None or ours.shape != theirs.shape:
             errors[name] = 0.0 if ours is theirs else math.inf
         else:

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Batch = dict[str, Any]
-_LENGTHS, _CHOICES = (13, 6), 2
+_LENGTHS = (13, 6)
+_CHOICES = 2
 _MEDIA = {"pixel_values": "image", "input_features": "audio", "input_values": "audio"}
 
 
@@ -34,7 +35,8 @@ class DoesNotRun(Exception):
 
 def dummy_inputs(model: PreTrainedModel, rows: int) -> list[Batch]:
     """Inputs without labels. A language model with towers gets a batch with text alone, and one for each tower."""
-    accepted, errors = inspect.signature(model.forward).parameters, []
+    accepted = inspect.signature(model.forward).parameters
+    errors = []
 
     def first_that_runs(forms: Iterator[Batch]) -> list[Batch]:
         for form in forms:
@@ -82,7 +84,8 @@ def made_up_loss(outputs: Any, batch: Any) -> tuple[Tensor, int]:
 @torch.no_grad()
 def with_labels(model: PreTrainedModel, inputs: Batch, loss: Loss | None = None) -> Batch | None:
     """`inputs` with labels for each term of `loss`, or else with any for which the model gives a loss, or None."""
-    outputs, accepted = run(model, inputs), inspect.signature(model.forward).parameters
+    outputs = run(model, inputs)
+    accepted = inspect.signature(model.forward).parameters
     bare = {name: value for name, value in inputs.items() if name != "decoder_input_ids"}
     if loss and all(term.kind != "own" for term in loss.terms):
         labels = {term.labels: _labels(model, outputs[term.logits], term.kind == "problem_type") for term in loss.terms}
@@ -139,7 +142,8 @@ def _padding(rows: int, length: int) -> Tensor:
 
 def _text(model: PreTrainedModel, accepted: Any, rows: int, length: int) -> Batch:
     choices = (_CHOICES,) if "MultipleChoice" in type(model).__name__ or "mc_labels" in accepted else ()
-    ids, mask = _tokens(model, rows, *choices, length), _padding(rows, length)
+    ids = _tokens(model, rows, *choices, length)
+    mask = _padding(rows, length)
     mask = mask[:, None].expand(ids.shape).contiguous() if choices else mask
     end = getattr(model.config, "eos_token_id", None)
     if isinstance(end, int) and end < getattr(model.config, "vocab_size", 0):  # Some classifiers read its position.
@@ -153,7 +157,8 @@ def _text(model: PreTrainedModel, accepted: Any, rows: int, length: int) -> Batc
 
 
 def _images(model: PreTrainedModel, accepted: Any, rows: int) -> Iterator[Batch]:
-    size, channels = _setting(model, "image_size") or 64, _setting(model, "num_channels") or 3
+    size = _setting(model, "image_size") or 64
+    channels = _setting(model, "num_channels") or 3
     size = tuple(size[:2]) if isinstance(size, list | tuple) else (size, size)
     small = [(min(size[0], most), min(size[1], most)) for most in (64, 224)]
     for height, width in dict.fromkeys([size] if _setting(model, "patch_size") else small):

@@ -52,7 +52,8 @@ class Miniature:
 @contextlib.contextmanager
 def undisturbed(device: torch.device | None = None) -> Iterator[None]:
     """Around work on a miniature: it is the same on every rank, quiet, and leaves the caller's random state alone."""
-    state, verbosity = python_random.getstate(), transformers.logging.get_verbosity()
+    state = python_random.getstate()
+    verbosity = transformers.logging.get_verbosity()
     with contextlib.ExitStack() as stack:
         stack.callback(python_random.setstate, state)
         stack.callback(transformers.logging.set_verbosity, verbosity)
@@ -88,7 +89,8 @@ def without_adapters(model: PreTrainedModel) -> PreTrainedModel:
 
 def make_miniature(model: PreTrainedModel, needs: Needs) -> Miniature:
     """The first candidate that is built like `model` and trains. Raises `ModelError` if there is none."""
-    skeleton, reasons = without_adapters(model), []
+    skeleton = without_adapters(model)
+    reasons = []
     with undisturbed():
         small = sum(parameter.numel() for parameter in skeleton.parameters()) <= _SMALL
         for config in itertools.chain([None] if small else [], shrunken_configs(skeleton, needs)):
@@ -154,7 +156,8 @@ def _built(skeleton: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedMod
         trial = type(skeleton)(copy.deepcopy(config))
     if (count := sum(parameter.numel() for parameter in trial.parameters())) > _LARGEST:
         raise DoesNotRun(f"it still has {count:,} parameters")
-    theirs, ours = _layer_parts(skeleton), _layer_parts(trial)
+    theirs = _layer_parts(skeleton)
+    ours = _layer_parts(trial)
     kinds = [{(without_numbers(path), kind) for path, kind in parts} for parts in (theirs, ours)]
     if other := (ours - theirs) | (kinds[0] - kinds[1]):
         raise DoesNotRun(f"{min(other)[0]} is not as its class builds it")
@@ -177,7 +180,8 @@ def _randomise(model: PreTrainedModel, seed: int) -> PreTrainedModel:
     """Weights so small that rounding errors do not grow. None is zero: a zero bias hides one that is added twice."""
     generator = torch.Generator().manual_seed(seed)
     for path, parameter in model.requires_grad_(True).named_parameters():
-        noise, owner = torch.randn(parameter.shape, generator=generator), model.get_submodule(ancestors(path)[0])
+        noise = torch.randn(parameter.shape, generator=generator)
+        owner = model.get_submodule(ancestors(path)[0])
         if sum(size > 1 for size in parameter.shape) < 2:
             parameter.copy_(0.1 * noise + (0 if "bias" in path else 0.8))
         else:

@@ -20,7 +20,9 @@ from shardwright.rewrite.anatomy import build_of
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_VOCABULARY, _EXPERTS, _INNER = 397, 16, 48
+_VOCABULARY = 397
+_EXPERTS = 16
+_INNER = 48
 _DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(\w+_)?(encoder|decoder)_layers|depth")
 _WIDTH = re.compile(r"(^|_)(dims?|width|channels|rank|feats|embd|sizes?)($|_)|^d_|_d_|^dff$|^n_inner$|^mrope_section$")
 _INNER_WIDTH = re.compile(r"intermediate|ffn_(dim|hidden)|^(d_ff|dff|dim_ff|n_inner|d_inner|mlp_dim)$")

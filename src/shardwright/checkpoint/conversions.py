@@ -38,7 +38,8 @@ class StoredTensor:
 
     def whole(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         """Its leading `shape`."""
-        tensor, origin = torch.empty(shape, dtype=dtype), (0,) * len(shape)
+        tensor = torch.empty(shape, dtype=dtype)
+        origin = (0,) * len(shape)
         self.read(Box(origin, origin, tuple(shape)), tensor)
         return tensor
 
@@ -86,11 +87,13 @@ class _Converted(StoredTensor):
 
 def sources_of(model: PreTrainedModel, files: Files) -> dict[str, StoredTensor]:
     """What the files hold, by the names that this release of transformers has for it."""
-    changes, own = get_model_conversion_mapping(model), model.state_dict().keys()
+    changes = get_model_conversion_mapping(model)
+    own = model.state_dict().keys()
     sources: dict[str, StoredTensor] = {}
     conversions: dict[str, _Conversion] = {}
     for key in sorted(files.shapes, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key)):
-        name, pattern = key, None
+        name = key
+        pattern = None
         for change in (change for change in changes if isinstance(change, loading.WeightRenaming)):
             name, _ = change.rename_source_key(name)
         for change in (change for change in changes if not isinstance(change, loading.WeightRenaming)):

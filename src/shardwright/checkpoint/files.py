@@ -35,7 +35,8 @@ class Files:
                 for path in paths:
                     with safe_open(path, "pt") as file:
                         for key in file.keys():  # noqa: SIM118 (it is not a mapping)
-                            self.shapes[key], self._paths[key] = tuple(file.get_slice(key).get_shape()), path
+                            self.shapes[key] = tuple(file.get_slice(key).get_shape())
+                            self._paths[key] = path
             elif paths := self._find("pytorch_model.bin"):
                 for path in paths:
                     self._pickled |= _unpickled(path)

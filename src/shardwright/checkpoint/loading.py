@@ -44,8 +44,10 @@ class Pretrained:
     """A saved model. `model` has its buffers, and its parameters on the meta device until `fill`."""
 
     def __init__(self, name: str | os.PathLike[str], config: Any, model_class: Any, lora: Any) -> None:
-        self._name, self._config = os.fspath(name), read_config(name) if config is None else config
-        self._model_class, self._lora = model_class, lora
+        self._name = os.fspath(name)
+        self._config = read_config(name) if config is None else config
+        self._model_class = model_class
+        self._lora = lora
         model = build_skeleton(self._config, model_class)
         model.name_or_path = model.config.name_or_path = self._name
         self._sources = self._match(model)
@@ -71,7 +73,8 @@ class Pretrained:
 
     def _match(self, model: PreTrainedModel) -> dict[str, StoredTensor]:
         """What the files have for each path. Unties what they hold different values for."""
-        prefix, found = f"{model.base_model_prefix}.", dict[str, StoredTensor]()
+        prefix = f"{model.base_model_prefix}."
+        found = dict[str, StoredTensor]()
         paths = model.state_dict().keys()
         unused: dict[str, Sequence[str]] = {}
         for name, source in sources_of(model, Files(self._name)).items():
@@ -110,7 +113,8 @@ class Pretrained:
         stacks = {path: len(module) for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}
         buffers = {path.rpartition(".")[2] for path, _ in model.named_buffers()}
         spare = [each for module in model.modules() for each in getattr(module, _SPARE, None) or ()]
-        past, others = set(), []
+        past = set()
+        others = []
         for name, spellings in unused.items():
             if name.rpartition(".")[2] in buffers or any(re.search(pattern, name) for pattern in spare):
                 continue
@@ -183,7 +187,8 @@ class Pretrained:
         """Read this rank's parameters. Collective."""
         new = self._new_values(shards)
         for placement in shards.held:
-            name, own = placement.name, local(shards.model.get_parameter(placement.name))
+            name = placement.name
+            own = local(shards.model.get_parameter(placement.name))
             whole = new.get(name)
             if name in rules:
                 whole = self._sources[stock_name(name)].whole(placement.shape) if whole is None else whole
@@ -198,10 +203,12 @@ class Pretrained:
 @torch.no_grad()
 def read_into(shards: Shards, module: Any, folder: str) -> None:
     """Replace the values of a spread model by those that `save_pretrained` wrote, or a PEFT model's adapter's."""
-    model, adapted = shards.model, module is not shards.model
+    model = shards.model
+    adapted = module is not shards.model
     with shards.together(f"read the model in {folder}"):
         if adapted:
-            files, adapter = Files(folder, "adapter_model.safetensors"), module.active_adapter
+            files = Files(folder, "adapter_model.safetensors")
+            adapter = module.active_adapter
             prefix = next(path for path, child in module.named_modules() if child is model)
             sources = {key.removeprefix(f"{prefix}."): StoredTensor(files, [key], s) for key, s in files.shapes.items()}
             own_name = re.compile(rf"\.modules_to_save\.{re.escape(adapter)}(?=\.)|\.{re.escape(adapter)}(?=\.|$)")

@@ -30,7 +30,8 @@ _SHARDED = "sharded"  # In the manifest: a value of the optimiser's state that i
 
 def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any], extra: Any) -> None:
     """Write under another name and then rename, so that `folder` appears whole or not at all. Collective."""
-    world, action = shards.mesh.world, f"write the checkpoint {folder}"
+    world = shards.mesh.world
+    action = f"write the checkpoint {folder}"
     shards.require_unchanged()
     staging = folder.with_name(f".{folder.name}.partial")
     parts: dict[str, LocalShard] = {}
@@ -40,7 +41,8 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
             {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups
         ]
         for placement in filter(shards.is_owner, shards.held):
-            parameter, boxes = shards.model.get_parameter(placement.name), shards.owned_boxes(placement)
+            parameter = shards.model.get_parameter(placement.name)
+            boxes = shards.owned_boxes(placement)
             parts[f"model/{placement.name}"] = LocalShard(local(parameter), placement.shape, boxes)
             for key, value in optimizer.state.get(parameter, {}).items():
                 sharded = isinstance(value, Tensor) and value.ndim > 0
@@ -91,7 +93,8 @@ def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progres
 
 def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], Any]:
     """Check the whole checkpoint, and only then read it. Returns its manifest and `extra`. Collective."""
-    world, action = shards.mesh.world, f"read the checkpoint {folder}"
+    world = shards.mesh.world
+    action = f"read the checkpoint {folder}"
     with shards.together(action):
         manifest = _read_manifest(folder)
         _check_fit(folder, manifest, shards, optimizer)
@@ -101,7 +104,8 @@ def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tupl
     states: dict[int, dict[str, Any]] = {}
     optimizer.state.clear()
     for placement in shards.held:
-        parameter, boxes = shards.model.get_parameter(placement.name), shards.boxes(placement)
+        parameter = shards.model.get_parameter(placement.name)
+        boxes = shards.boxes(placement)
         parts[f"model/{placement.name}"] = LocalShard(local(parameter), placement.shape, boxes)
         for key, value in manifest["state"].get(placement.name, {}).items() if parameter in indices else ():
             if value == _SHARDED:
@@ -167,7 +171,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def _check_fit(folder: Path, manifest: dict[str, Any], shards: Shards, optimizer: torch.optim.Optimizer) -> None:
-    ours, saved = {placement.name: list(placement.shape) for placement in shards.placements}, manifest["shapes"]
+    ours = {placement.name: list(placement.shape) for placement in shards.placements}
+    saved = manifest["shapes"]
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name):
             raise StorageError(

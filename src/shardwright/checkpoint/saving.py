@@ -115,7 +115,8 @@ def _merged(shards: Shards, placement: Placement) -> Tensor | None:
 def _write_model(
     module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path, dtype: torch.dtype
 ) -> None:
-    model, buffers = shards.model, shards.buffers()
+    model = shards.model
+    buffers = shards.buffers()
     blanks = {stock_name(p.name): torch.empty(p.shape, dtype=dtype, device="meta") for p in kept}
     blanks |= {name: torch.empty_like(buffer, device="meta") for name, buffer in buffers.items()}
     values = itertools.chain(tensors, buffers.values())
@@ -155,7 +156,8 @@ def _stream_safetensors(path: Path, blanks: Mapping[str, Tensor], tensors: Itera
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, blank in blanks.items():
-        start, end = end, end + blank.numel() * blank.itemsize
+        start = end
+        end = end + blank.numel() * blank.itemsize
         header[name] = {"dtype": _TYPES[blank.dtype], "shape": blank.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

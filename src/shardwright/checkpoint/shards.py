@@ -32,7 +32,10 @@ class Shards:
     """A model whose parameters are cut as `placements` say."""
 
     def __init__(self, model: PreTrainedModel, placements: Sequence[Placement], layout: Layout, mesh: Mesh) -> None:
-        self.model, self.placements, self.layout, self.mesh = model, placements, layout, mesh
+        self.model = model
+        self.placements = placements
+        self.layout = layout
+        self.mesh = mesh
         self.held = [placement for placement in placements if mesh.pp.rank in placement.pp_ranks]
         self._answered = {p.name for p in self.held if self._is_first_holder(p)}
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
@@ -67,7 +70,8 @@ class Shards:
         return placement.name in self._answered
 
     def _is_first_holder(self, placement: Placement) -> bool:
-        mesh, part = self.mesh, self.mesh[placement.split_axis].rank
+        mesh = self.mesh
+        part = self.mesh[placement.split_axis].rank
         first = placement.pp_ranks[0] == mesh.pp.rank and placement.first_holder(part) == part
         return first and mesh[placement.replicas].rank == 0
 
@@ -83,7 +87,8 @@ class Shards:
             return None
         whole = own.new_empty(placement.shape)
         for source in placement.owners(mesh.axes):
-            at, part = placement.at(mesh.axes, source), own
+            at = placement.at(mesh.axes, source)
+            part = own
             if source != 0 and (part := own.new_empty(placement.local_shape(*at))).numel():
                 dist.recv(part, source)
             for box in placement.boxes(*at):
@@ -92,7 +97,8 @@ class Shards:
 
     def make_whole(self) -> None:
         """Put the whole parameters, and their gradients, in the model on every rank. Collective."""
-        world, device = self.mesh.world, self.mesh.device
+        world = self.mesh.world
+        device = self.mesh.device
         parameters = [self.model.get_parameter(placement.name) for placement in self.placements]
         graded = world.all_reduce(torch.tensor([p.grad is not None for p in parameters], device=device).int()).tolist()
 

@@ -48,13 +48,19 @@ def estimate(work: Workload, stages: Sequence[StageSums], layout: Layout, option
 
 class _StageCosts:
     def __init__(self, work: Workload, sums: StageSums, layout: Layout, options: Options, axes: Axes) -> None:
-        self.work, self.sums, self.layout, self.options, self.axes = work, sums, layout, options, axes
+        self.work = work
+        self.sums = sums
+        self.layout = layout
+        self.options = options
+        self.axes = axes
         rows = math.ceil(work.batch_size / layout.dp)
         self.microbatches = min(microbatch_count(layout), rows)
         self.rows = math.ceil(rows / self.microbatches)
         self.by_position = layout.tp if layout.sequence_parallel else 1
-        self.shards, self.expert_shards = axes["shard"].size, axes["expert_shard"].size
-        self.is_last, self.half = sums.number == layout.pp - 1, options.precision != "fp32"
+        self.shards = axes["shard"].size
+        self.expert_shards = axes["expert_shard"].size
+        self.is_last = sums.number == layout.pp - 1
+        self.half = options.precision != "fp32"
         # FSDP then gathers the linears in bf16, and autocast makes no copy.
         self.gathers_half = options.precision == "bf16" and self.shards > 1
         self.whole_gradients = (sums.dense + sums.experts + sums.root).gradients
@@ -62,19 +68,25 @@ class _StageCosts:
 
     def kept(self, usage: Usage) -> float:
         """What a microbatch keeps in some layers."""
-        share, cp = self.sums.share, self.layout.cp
+        share = self.sums.share
+        cp = self.layout.cp
         own = (usage.split + usage.attended * (cp > 1)) * share + usage.entering + usage.between / self.by_position
         return self.rows * (own / cp + usage.masks) + (0 if self.gathers_half else usage.copies * share)
 
     def memory(self) -> float:
         """The peak is in the loss, at either end of a backward pass, or where the gradients are summed."""
-        sums, layout, trace, sharded = self.sums, self.layout, self.work.trace, self.shards > 1
-        layers, count = sums.dense + sums.experts, max(sums.layers, 1)
+        sums = self.sums
+        layout = self.layout
+        trace = self.work.trace
+        sharded = self.shards > 1
+        layers = sums.dense + sums.experts
+        count = max(sums.layers, 1)
         weights = (sums.dense + sums.root).weights / self.shards + sums.experts.weights / self.expert_shards
         gradients = (sums.dense + sums.root).gradients / self.shards + sums.experts.gradients / self.expert_shards
         state = weights + 2 * gradients + sums.root.weights * sharded
         gathered = layers.weights * (0.5 if self.gathers_half else 1) * sharded
-        layer_weights, layer_gradients = gathered / count, layers.gradients / count
+        layer_weights = gathered / count
+        layer_gradients = layers.gradients / count
         late = self.whole_gradients if self.sums_once and sharded else gradients
         earlier = late if self.microbatches > 1 else 0
 
@@ -105,7 +117,8 @@ class _StageCosts:
 
     def sending(self, axis: str, size: float, calls: float) -> float:
         """The seconds for `calls` gathers, scatters or all-to-alls along `axis`, of `size` bytes in all."""
-        along, hardware = self.axes[axis], self.work.hardware
+        along = self.axes[axis]
+        hardware = self.work.hardware
         if along.size == 1 or not size:
             return 0.0
         span = max(stride * base for stride, base in along.digits)
@@ -128,7 +141,8 @@ class _StageCosts:
 
     def exchanging(self, usage: Usage) -> float:
         """What that sends, for `tp`, `cp` and `ep`."""
-        sums, cp = self.sums, self.layout.cp
+        sums = self.sums
+        cp = self.layout.cp
         hidden = sums.widest.hidden / (2 if self.half else 1)
         return (
             self.sending("tp", 2 * usage.regions * self.rows * hidden / cp, 2 * usage.regions)
@@ -138,8 +152,12 @@ class _StageCosts:
 
     def seconds(self) -> tuple[float, float]:
         """A step's, if this stage is the slowest, and those that it computes for."""
-        sums, layout, hardware, trace = self.sums, self.layout, self.work.hardware, self.work.trace
-        layers, held = sums.kept + sums.again, sums.dense + sums.root
+        sums = self.sums
+        layout = self.layout
+        hardware = self.work.hardware
+        trace = self.work.trace
+        layers = sums.kept + sums.again
+        held = sums.dense + sums.root
         busy = sums.passes * self.computing(layers, sums.share, self.by_position) / layout.cp
         busy += self.computing(sums.again, sums.share, self.by_position) / layout.cp
         logits = trace.predictions * sums.tokens * self.is_last / layout.cp
@@ -151,17 +169,20 @@ class _StageCosts:
         each = busy + 2 * self.exchanging(layers) + self.exchanging(sums.again)
         each += 2 * self.sending("pp", self.rows * sums.widest.hidden / layout.cp / self.by_position, 1 / layout.pp)
 
-        calls, half = sums.layers + 1, 0.5 if self.gathers_half else 1
+        calls = sums.layers + 1
+        half = 0.5 if self.gathers_half else 1
         gathers = 2 if layout.zero == 3 else 1 / self.microbatches if self.sums_once else 1
         fsdp = gathers * self.sending("shard", sums.dense.weights * half + sums.root.weights / gathers, calls)
         fsdp += gathers * self.sending("expert_shard", sums.experts.weights, calls)
         summing = self.sending("shard", held.gradients * (1 if hardware.overlaps else 2), calls)
         summing += self.sending("expert_shard", sums.experts.gradients, calls)
-        own, own_experts = held.gradients / self.shards, sums.experts.gradients / self.expert_shards
+        own = held.gradients / self.shards
+        own_experts = sums.experts.gradients / self.expert_shards
         parts = calls if self.shards > 1 else own / (FLOAT * BUCKET) + 1
         summing += 2 * (self.sending("replicas", own, parts) + self.sending("expert_replicas", own_experts, parts))
         if layout.pp == 1:  # They go beside a backward pass: each microbatch's, or the last one's.
-            fsdp, summing = fsdp + summing / (self.microbatches if self.sums_once or self.shards == 1 else 1), 0
+            fsdp = fsdp + summing / (self.microbatches if self.sums_once or self.shards == 1 else 1)
+            summing = 0
         # Even where they overlap, the first gather and the last sum do not.
         each = max(each, fsdp) + min(each, fsdp) / 10 if hardware.overlaps else each + fsdp
         stepping = 2 * (own + own_experts) / hardware.memory

@@ -27,7 +27,9 @@ from shardwright.training.planning import Planner, with_defaults
 MARGIN = 1.15  # A layout fits if its estimate does with this much more.
 _EQUAL = 1.03  # Times that are this close count as the same.
 _FRACTIONS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_MOST_PROCESSES, _MOST_CP, _MOST_PP = 2**16, 16, 32
+_MOST_PROCESSES = 2**16
+_MOST_CP = 16
+_MOST_PP = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +106,11 @@ class LayoutSearch:
     """Over the layouts of one model, which is not changed."""
 
     def __init__(self, model: Any, budget: Budget, options: Options, policy: Policy | None = None) -> None:
-        self._model, self.budget, self._options = model, budget, options
-        self._planner, self.memory = Planner(model, policy, Layout()), machines.bytes_of(budget.memory)
+        self._model = model
+        self.budget = budget
+        self._options = options
+        self._planner = Planner(model, policy, Layout())
+        self.memory = machines.bytes_of(budget.memory)
         alone = self._planner.policy(Layout())
         self._anatomy = find_anatomy(model, alone)
         device = budget.device or machines.usual_device(budget.processes)
@@ -118,7 +123,8 @@ class LayoutSearch:
     def best(self, count: int) -> list[Estimate]:
         """Up to `count` that fit, each with other sizes of its axes. If none does, the error says what would."""
         found = self._estimates(self.budget.processes, self.budget.microbatches)
-        fitting, chosen = sorted(filter(self._fits, found), key=lambda each: each.seconds), list[Estimate]()
+        fitting = sorted(filter(self._fits, found), key=lambda each: each.seconds)
+        chosen = list[Estimate]()
         while fitting and len(chosen) < count:
             first = min((each for each in fitting if each.seconds <= fitting[0].seconds * _EQUAL), key=_complexity)
             if self._is_accepted(first.layout):
@@ -145,7 +151,8 @@ class LayoutSearch:
     def _estimates(self, processes: int, microbatches: Sequence[int | None]) -> list[Estimate]:
         chosen = [self._options.recompute] if self._options.recompute or not self._anatomy.stacks else _FRACTIONS
         each_options = [dataclasses.replace(self._options, recompute=fraction) for fraction in chosen]
-        found, refused = [], set()
+        found = []
+        refused = set()
         for layout in self._layouts(processes, microbatches):
             if (cuts := (layout.tp, layout.pp, layout.ep)) not in refused:
                 try:
@@ -158,13 +165,16 @@ class LayoutSearch:
         return found
 
     def _layouts(self, processes: int, microbatches: Sequence[int | None]) -> Iterator[Layout]:
-        anatomy, per_host = self._anatomy, self.budget.processes_per_host
-        experts, heads = min((mixture.count for mixture in anatomy.mixtures), default=1), widest_tp(anatomy)
+        anatomy = self._anatomy
+        per_host = self.budget.processes_per_host
+        experts = min((mixture.count for mixture in anatomy.mixtures), default=1)
+        heads = widest_tp(anatomy)
         splits_positions = len(anatomy.stacks) == 1 and not self._options.merge_padding
         for tp in _divisors(processes if processes <= per_host else math.gcd(processes, per_host), heads):
             for pp in _divisors(processes // tp, min(len(anatomy.layers), _MOST_PP)):
                 for cp in _divisors(processes // (tp * pp), min(heads // tp, _MOST_CP) if splits_positions else 1):
-                    dp, in_host = processes // (tp * pp * cp), max(per_host // (tp * cp), 1)
+                    dp = processes // (tp * pp * cp)
+                    in_host = max(per_host // (tp * cp), 1)
                     sharing = [(0, 1), (2, 1), (3, 1)] if dp * cp > 1 else [(3, 1)]
                     if dp > in_host and dp % in_host == 0 and in_host * cp > 1:
                         sharing += [(2, dp // in_host), (3, dp // in_host)]
@@ -201,7 +211,8 @@ class LayoutSearch:
         return next((each for each in sorted(found, key=lambda e: e.memory) if self._is_accepted(each.layout)), None)
 
     def _why_nothing_fits(self, found: Sequence[Estimate]) -> str:
-        processes, name = self.budget.processes, type(self._model).__name__
+        processes = self.budget.processes
+        name = type(self._model).__name__
         if (least := self._least(found)) is None:
             return f"No layout spreads {name} over {processes} processes. {self._refusal(Layout(dp=2)) or ''}".strip()
 

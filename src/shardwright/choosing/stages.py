@@ -79,8 +79,11 @@ class Sums:
     """For one model and policy. Its methods raise what `plan` would, for a cut that does not fit."""
 
     def __init__(self, model: PreTrainedModel, policy: Policy, options: Options, trace: ModelUsage) -> None:
-        self._model, self._options, self._trace = model, options, trace
-        self._anatomy, self._paths = find_anatomy(model, policy), parameter_paths(model)
+        self._model = model
+        self._options = options
+        self._trace = trace
+        self._anatomy = find_anatomy(model, policy)
+        self._paths = parameter_paths(model)
         self._cut, self._stages = functools.cache(self._find_cut), functools.cache(self._find_stages)
         self._usage, self.of = functools.cache(self._sum_usage), functools.cache(self._sum)
 
@@ -88,16 +91,15 @@ class Sums:
         return find_stages(self._model, self._anatomy, Layout(pp=pp))
 
     def _find_cut(self, tp: int, ep: int) -> _LayerBytes:
-        model, anatomy = self._model, self._anatomy
+        model = self._model
+        anatomy = self._anatomy
         splits = find_splits(model, anatomy, Layout(tp=tp, dp=ep, ep=ep), self._options.vocab_multiple).parameters
         layers = {path: index for index, path in enumerate(anatomy.layers)}
-        dense, experts, others, own, whole = (
-            [ParameterBytes()] * len(layers),
-            [ParameterBytes()] * len(layers),
-            [],
-            0,
-            0,
-        )
+        dense = [ParameterBytes()] * len(layers)
+        experts = [ParameterBytes()] * len(layers)
+        others = []
+        own = 0
+        whole = 0
         for parameter, paths in self._paths.items():
             shape = list(parameter.shape)
             if split := splits.get(paths[0]):
@@ -111,11 +113,14 @@ class Sums:
                 continue
             (experts if split and split.axis == "experts" and ep > 1 else dense)[layer] += held
             if split:
-                own, whole = own + size * (ep if split.axis == "experts" else 1), whole + FLOAT * parameter.numel()
+                own = own + size * (ep if split.axis == "experts" else 1)
+                whole = whole + FLOAT * parameter.numel()
         return _LayerBytes(dense, experts, others, own / whole if whole and tp > 1 else 1.0)
 
     def _sum_usage(self, pp: int, recompute: float) -> list[tuple[Usage, Usage, Usage, Usage]]:
-        trace, recomputed, found = self._trace, recomputed_layers(self._anatomy, recompute), []
+        trace = self._trace
+        recomputed = recomputed_layers(self._anatomy, recompute)
+        found = []
         for number, run in enumerate(self._stages(pp).layers):
             kept = sum((trace.layers[index] for index in run if index not in recomputed), Usage())
             again = sum((trace.layers[index] for index in run if index in recomputed), Usage())
@@ -126,7 +131,9 @@ class Sums:
 
     def _sum(self, tp: int, pp: int, ep: int, recompute: float) -> list[StageSums]:
         """Of the stages that are alike, only the first is listed: it has the most microbatches in flight."""
-        anatomy, stages, cut = self._anatomy, self._stages(pp), self._cut(tp, ep)
+        anatomy = self._anatomy
+        stages = self._stages(pp)
+        cut = self._cut(tp, ep)
         roots: dict[int, ParameterBytes] = defaultdict(ParameterBytes)
         tables: dict[tuple[int, str], tuple[float, int]] = defaultdict(lambda: (0, 0))
         for paths, held, shape in cut.others:

@@ -101,7 +101,8 @@ def trace(
         done = rewrite(skeleton_of(model).float(), policy, Layout(), options, offline_mesh(Layout()), None, alone=False)
         anatomy = done.design.anatomy
         length = length or (anatomy.stacks[-1].positions if anatomy.stacks else 512)
-        inputs, recorder = _one_row(done.model, length), _Recorder(done)
+        inputs = _one_row(done.model, length)
+        recorder = _Recorder(done)
         head = done.model.get_submodule(anatomy.head) if anatomy.head else None
         sliced = options.fuse and anatomy.loss and any(term.kind == "tokens" for term in anatomy.loss.terms)
         with contextlib.ExitStack() as stack:
@@ -122,7 +123,8 @@ def trace(
 
 
 def _one_row(model: PreTrainedModel, length: int) -> dict[str, Tensor]:
-    config, name = model.config, model.main_input_name
+    config = model.config
+    name = model.main_input_name
     ids = torch.zeros(1, length, dtype=torch.long, device="meta")
     if name == "input_ids":
         inputs = {name: ids}
@@ -141,10 +143,13 @@ class _Recorder:
     """Knows where in the model the run is, and adds to the usage there."""
 
     def __init__(self, done: Rewritten) -> None:
-        model, anatomy, editor = done.model, done.design.anatomy, done.editor
+        model = done.model
+        anatomy = done.design.anatomy
+        editor = done.editor
         self.layers: list[Usage] = []
         self.before: list[Usage] = []
-        self.usage, self.place = Usage(), "between"
+        self.usage = Usage()
+        self.place = "between"
         self._kinds: dict[Hashable, tuple[Usage, Any]] = {}
         # By storage, whose Python object lasts as long as it is held.
         self._seen = {id(storage): storage for storage in (p.untyped_storage() for p in model.parameters())}
@@ -186,7 +191,8 @@ class _Recorder:
             self._kinds[key] = self.usage, forward(*args, **kwargs)
         usage, output = self._kinds[key]
         self.layers.append(usage)
-        self.usage, self.place = Usage(), "between"
+        self.usage = Usage()
+        self.place = "between"
         return map_hidden_output(lambda x: torch.empty_like(x, requires_grad=x.requires_grad), output)
 
     def _moves(self, during: str, after: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,7 +212,10 @@ class _Kernels(TorchFunctionMode):
 
     def __init__(self, recorder: _Recorder, device: str, half: bool, padded: bool) -> None:
         super().__init__()
-        self._recorder, self._on_gpu, self._half, self._padded = recorder, device == "cuda", half, padded
+        self._recorder = recorder
+        self._on_gpu = device == "cuda"
+        self._half = half
+        self._padded = padded
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -227,7 +236,8 @@ class _Kernels(TorchFunctionMode):
     def _attention(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **settings: Any
     ) -> Tensor:
-        recorder, pairs = self._recorder, (query.shape[-2], key.shape[-2])
+        recorder = self._recorder
+        pairs = (query.shape[-2], key.shape[-2])
         widths = query.shape[-1] + value.shape[-1]
         skipped = 0.5 if settings.get("is_causal") and not self._padded else 0
         if not self._on_gpu and (settings.get("dropout_p") or query.shape[-1] != value.shape[-1]):
@@ -260,7 +270,8 @@ class _Operators(TorchDispatchMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, work = function.overloadpacket, self._recorder.work
+        operator = function.overloadpacket
+        work = self._recorder.work
         if operator is aten._local_scalar_dense and args[0].is_meta:
             return True if args[0].dtype == torch.bool else 1
         if operator is aten.histc:

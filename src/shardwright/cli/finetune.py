@@ -157,14 +157,16 @@ class _Display:
     """A bar on a terminal. In a log file, where a bar would show only at the end, a line now and then."""
 
     def __init__(self, unit: str) -> None:
-        self._unit, self.progress = unit, progress_bar()
+        self._unit = unit
+        self.progress = progress_bar()
         self._task = self.progress.add_task("Training", detail="")
         self._pace = 0.0
         self._last_line = -math.inf
 
     def show(self, metrics: dict[str, Any], total: int) -> None:
         unit = self._unit
-        step, detail = metrics["step"], f"loss {metrics['loss']:.4f}, {metrics[f'{unit}_per_second']:.3g} {unit}/s"
+        step = metrics["step"]
+        detail = f"loss {metrics['loss']:.4f}, {metrics[f'{unit}_per_second']:.3g} {unit}/s"
         self._pace += (metrics["seconds"] - self._pace) * (_SMOOTHING if self._pace else 1)
         if console.is_terminal:
             if not self.progress.live.is_started:

@@ -1,9 +1,9 @@
 """How every command gets its flags.
 
-A flag is one line in a `FlagGroup`. `with_flags` hands a command each of its groups as a dict of the flags that were given,
-parsed, so defaults live in the Python that is called and a command can tell a given flag from a default:
+A flag is one line in a `FlagGroup`. `with_flags` hands a command each of its groups as a dict of the flags that were
+given, parsed, so defaults live in the Python that is called and a command can tell a given flag from a default:
 
-    SHOUTING = Group("Shouting", Flag("times", WHOLE, "How often."), defaults=ShoutOptions)
+    SHOUTING = FlagGroup("Shouting", Flag("times", WHOLE, "How often."), defaults=ShoutOptions)
 
     @with_flags(shouting=SHOUTING)
     def shout(text: Annotated[str, typer.Argument()], *, shouting: Given) -> None: ...

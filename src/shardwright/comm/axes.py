@@ -60,7 +60,10 @@ def even_ranges(count: int, parts: int) -> list[range]:
 
 def axes_of(layout: Layout) -> Axes:
     """The axes in the table above, and `world`."""
-    tp, cp, dp, ep = layout.tp, layout.cp, layout.dp, layout.ep
+    tp = layout.tp
+    cp = layout.cp
+    dp = layout.dp
+    ep = layout.ep
     row = tp * cp  # The stride of dp.
     sharding_cp, sharding_dp = (cp, dp // layout.replicas) if layout.zero else (1, 1)
     expert_dp = sharding_dp // math.gcd(sharding_dp, ep)

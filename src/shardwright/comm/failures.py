@@ -21,7 +21,8 @@ from shardwright.comm.mesh import Mesh
 from shardwright.errors import ShardwrightError
 
 PATIENCE = 10.0  # Seconds that a rank waits for the others to fail too, and then for them to have read why.
-_CAUSE, _READ = "shardwright/cause", "shardwright/read"
+_CAUSE = "shardwright/cause"
+_READ = "shardwright/read"
 _UNUSED_TAG = 2**20
 
 
@@ -88,7 +89,8 @@ def _break_groups(mesh: Mesh) -> None:
 @contextlib.contextmanager
 def _watched(mesh: Mesh, store: Any) -> Iterator[None]:
     """NCCL does not notice that a peer has given up, so a thread looks for that, and aborts this rank's collectives."""
-    done, aborted = threading.Event(), threading.Event()
+    done = threading.Event()
+    aborted = threading.Event()
 
     def watch() -> None:
         while not done.wait(1):

@@ -129,7 +129,8 @@ class Mesh:
         """The mesh for FSDP to shard along one axis, and to sum gradients along another too. Collective."""
         if self[replicas].size == 1:
             return DeviceMesh.from_group(self._along(shard), self.device.type, mesh_dim_names=(shard,))
-        outer, inner = self.axes[replicas], self.axes[shard]
+        outer = self.axes[replicas]
+        inner = self.axes[shard]
         ranks = [[inner.moved(outer.moved(self.rank, i), j) for j in range(inner.size)] for i in range(outer.size)]
         groups = [self._along(replicas), self._along(shard)]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=(replicas, shard))
@@ -202,7 +203,8 @@ def connect(layout: Layout, model_device: torch.device) -> Mesh:
     """Join the other processes and lay `layout` over them, for a model that is now on `model_device`."""
     if on_gpu := model_device.type == "cuda":
         torch.cuda.set_device(model_device)  # Moving a model to a GPU does not make that the current one.
-    device, spread = join_processes(on_gpu), world_size(layout) > 1
+    device = join_processes(on_gpu)
+    spread = world_size(layout) > 1
     mesh = Mesh(device, axes_of(layout), dist.get_rank() if spread else 0, spread)
     mesh.name = mesh.world.broadcast_object(uuid.uuid4().hex)
     return mesh

@@ -33,7 +33,8 @@ def reseed(seed: int, device: torch.device) -> None:
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from `seed` inside, and leave the caller's streams as they were. SpecAugment draws from NumPy."""
-    states, numpy_state = [(g, g.get_state()) for g in _generators(device)], np.random.get_state()
+    states = [(g, g.get_state()) for g in _generators(device)]
+    numpy_state = np.random.get_state()
     reseed(seed, device)
     np.random.seed(seed % 2**32)
     try:

@@ -46,7 +46,9 @@ class _Cursor:
     """Reads one column of a row group, a few rows at a time. Parquet cannot seek within a group."""
 
     def __init__(self, file: str, column: str, group: int) -> None:
-        self._file, self._column, self._group = file, column, group
+        self._file = file
+        self._column = column
+        self._group = group
         self._lock = threading.Lock()
         self._batches: Iterator[Any] = iter(())
         # Threads ask for neighbouring rows in any order, so the batch before the last is kept too.

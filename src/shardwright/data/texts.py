@@ -56,7 +56,8 @@ def read_texts(path: Path, columns: Columns) -> Texts:
             raise OptionError(f"--{role}-column is for recordings, and this model takes text.")
     if path.is_dir() and not any(path.rglob("*.*")):
         raise DataError(f"{path} is empty. Name a file of texts.")
-    rows, problems = [], []
+    rows = []
+    problems = []
     for file, (number, fields) in read_rows(path, TextColumns(**vars(columns))):
         try:
             if isinstance(fields, str):

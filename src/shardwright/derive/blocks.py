@@ -82,7 +82,8 @@ def spread(real: nn.Module, ran: set[str], proved: Mapping[str, tuple[str, _Role
     for key, (path, _) in proved.items():
         if key in roles:
             continue
-        within, build = key.removeprefix(path), build_of(modules[path])
+        within = key.removeprefix(path)
+        build = build_of(modules[path])
         twins = [other for other in alike[without_numbers(path)] if build_of(modules[other]) == build]
         tried = [other for other in twins if other in ran]
         for other in twins if all(other + within in proved for other in tried) else [path]:
@@ -137,7 +138,8 @@ def _experiment(model: nn.Module, trace: Trace, regions: Mapping[str, Region], r
     wrong: set[str] = set()
     parts: dict[str, list[Tensor]] = defaultdict(list)
     for rank in range(2):
-        editor, state = Editor(), RunState(offline_mesh(Layout(tp=2), rank, "cpu"))
+        editor = Editor()
+        state = RunState(offline_mesh(Layout(tp=2), rank, "cpu"))
         with contextlib.ExitStack() as stack:
             stack.callback(editor.undo)
             ready = {}
@@ -208,7 +210,8 @@ def _experts_add_up(module: Any, call: Call) -> bool:
         (2, True),
     ]:
         return False
-    owned, total = even_ranges(count := module.num_experts, 2), 0
+    owned = even_ranges(count := module.num_experts, 2)
+    total = 0
     splits = {name: Split(0, tuple((own,) for own in owned)) for name, _ in module.named_parameters()}
     try:
         for rank, own in enumerate(owned):

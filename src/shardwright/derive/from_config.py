@@ -58,7 +58,8 @@ def policy_from_config(model: PreTrainedModel) -> Policy:
 def _losses(model: PreTrainedModel) -> Iterator[Loss]:
     yield from (Loss(name, terms) for name, terms in _GENERIC_HEADS.items())
     stock = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
-    name, reduction = stock.__name__, getattr(model.config, "ctc_loss_reduction", None)
+    name = stock.__name__
+    reduction = getattr(model.config, "ctc_loss_reduction", None)
     if not losses.takes_labels(model):
         return
     if name.endswith("ForCTC") and reduction:

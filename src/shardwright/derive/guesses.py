@@ -49,7 +49,9 @@ class _Guesser:
     """Numbers are read in the real model and in the miniature: a coincidence in one is seldom one in both."""
 
     def __init__(self, real: nn.Module, small: nn.Module, region: Region, trace: Trace) -> None:
-        self._models, self._region, self._trace = (real, small), region, trace
+        self._models = (real, small)
+        self._region = region
+        self._trace = trace
         self._parents = [model.get_submodule(region.parent) for model in self._models]
         self._widths = [widths_of(model.get_submodule(region.row))[0] for model in self._models]
 
@@ -66,7 +68,8 @@ class _Guesser:
 
     def _other_parts(self, inner_only: bool) -> dict[str, list[str]]:
         """The parent's children and own parameters besides the projections, each with its parameters' names."""
-        region, parts = self._region, dict[str, list[str]]()
+        region = self._region
+        parts = dict[str, list[str]]()
         for name, _ in self._parents[1].named_parameters():
             path = join(region.parent, name)
             projects = any(is_within(path, linear) for linear in (*region.columns, region.row))
@@ -76,16 +79,19 @@ class _Guesser:
 
     def _spans(self, part: str, names: list[str]) -> bool:
         """Whether a child takes a whole projection's result."""
-        region, small = self._region, self._models[1]
+        region = self._region
+        small = self._models[1]
         calls = self._trace.calls.get(join(region.parent, part))
         if not calls or len(calls[0].given) != 1 or join(region.parent, names[0]) not in region.inner:
             return False
         widths = {self._widths[1], *(widths_of(small.get_submodule(column))[1] for column in region.columns)}
-        taken, parameter = next(iter(calls[0].values.values())), small.get_parameter(join(region.parent, names[0]))
+        taken = next(iter(calls[0].values.values()))
+        parameter = small.get_parameter(join(region.parent, names[0]))
         return taken.ndim <= 3 and taken.shape[-1] in widths and parameter.shape == taken.shape[-1:]
 
     def mlp(self) -> Iterator[Mlp]:
-        region, parts = self._region, self._other_parts(inner_only=True)
+        region = self._region
+        parts = self._other_parts(inner_only=True)
         across = [part for part, names in parts.items() if self._spans(part, names)]
         packed = any(widths_of(self._models[1].get_submodule(c))[1] != self._widths[1] for c in region.columns)
         if region.direct:
@@ -149,7 +155,8 @@ class _Guesser:
 
     def _goes_by_head(self, name: str, heads: int) -> bool:
         call = self._region.call
-        shape, hidden = call.values[name].shape, call.values[call.hidden or name].shape
+        shape = call.values[name].shape
+        hidden = call.values[call.hidden or name].shape
         if name in self._region.handed or shape == hidden:
             return False
         return (len(shape) == 4 and shape[1] == heads) or (len(shape) == 3 and shape[0] in (heads, heads * hidden[0]))

@@ -41,7 +41,8 @@ def find_vocabulary(model: PreTrainedModel, trace: Trace | None) -> Vocabulary |
     """The token embeddings and the head, if nothing else reads their weights. The head alone may still be fused."""
     modules = dict(model.named_modules(remove_duplicate=False))
     try:
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
     except (NotImplementedError, AttributeError):
         return None
     if not isinstance(embedding, nn.Embedding):
@@ -99,7 +100,8 @@ def _guesses(trace: Trace, head: str | None, by_problem: bool) -> Iterator[list[
         return
     if by_problem:
         yield SEQUENCE
-    calls, logits = trace.calls[head] if head else [], trace.outputs.get("logits")
+    calls = trace.calls[head] if head else []
+    logits = trace.outputs.get("logits")
     unchanged = len(calls) == 1 and calls[0].returned is logits and logits._version == calls[0].version
     for shift in (True, False):
         yield [Term("tokens" if unchanged else "classes", shift=shift)]

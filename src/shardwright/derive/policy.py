@@ -33,7 +33,8 @@ class Derivation:
     """What can be found out about `model`, which is not changed, from its miniature if it has one."""
 
     def __init__(self, model: PreTrainedModel, miniature: Miniature | None) -> None:
-        self._real, self._miniature = without_adapters(model), miniature
+        self._real = without_adapters(model)
+        self._miniature = miniature
         self._couples_rows = self._has_strange_loss = False
         self._pipeline: Policy | str | None = None
         with undisturbed():
@@ -63,11 +64,13 @@ class Derivation:
         )
 
     def _observe(self, miniature: Miniature) -> Policy:
-        real, small = self._real, miniature.copy()
+        real = self._real
+        small = miniature.copy()
         for module in small.modules():
             if isinstance(module, BATCH_NORMS):  # They couple rows in a way that is known, and dealt with.
                 module.eval()
-        self._small, self._couples_rows = small, losses.couples_rows(small, miniature.inputs[-1])
+        self._small = small
+        self._couples_rows = losses.couples_rows(small, miniature.inputs[-1])
         self._traces = traces = [Trace(small, take(inputs, 0, _TRACED_ROWS)) for inputs in miniature.inputs]
         lists = [path for path in stacks.layer_lists(small) if path in stacks.layer_lists(real)]
         self._main = stacks.main_lists(real, small, traces)
@@ -98,7 +101,8 @@ class Derivation:
         return dataclasses.replace(policy, stacks=[*found, *towers], replicated=replicated)
 
     def _require_separate_rows(self) -> None:
-        what, advice = "a batch that is cut over ranks or microbatches", "Use tp alone"
+        what = "a batch that is cut over ranks or microbatches"
+        advice = "Use tp alone"
         if self._couples_rows:
             raise self._refusal(what, "a row's results depend on the other rows of its batch", advice)
 

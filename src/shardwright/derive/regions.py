@@ -90,10 +90,12 @@ def _inputs(trace: Trace, path: str) -> list[Edge]:
 def _describe(
     model: nn.Module, trace: Trace, parent: str, columns: list[str], row: str, fed: set[str], found: Sources
 ) -> Region | None:
-    call, into_row = trace.calls[parent][0], _inputs(trace, row)[:1]
+    call = trace.calls[parent][0]
+    into_row = _inputs(trace, row)[:1]
     arguments = set(call.inputs.values())
     projected = {each.result for path in fed for each in trace.calls[path] if each.result}
-    inner, whole = trace.sources(into_row, arguments | projected), trace.sources(into_row, arguments)
+    inner = trace.sources(into_row, arguments | projected)
+    whole = trace.sources(into_row, arguments)
     if not all(is_within(path, parent) for path in inner.parameters):
         return None
     after = Sources()

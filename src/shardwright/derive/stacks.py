@@ -89,7 +89,8 @@ def describe_stacks(
 
 def describe_stack(model: PreTrainedModel, path: str) -> Stack:
     """What can be seen of a stack without running it."""
-    home, owner = home_of(model, path), model.get_submodule(ancestors(path)[0])
+    home = home_of(model, path)
+    owner = model.get_submodule(ancestors(path)[0])
     within = ancestors(path)[0].removeprefix(home).lstrip(".")
     places = [(within, vars(owner)), (join(within, "config"), getattr(getattr(owner, "config", None), "__dict__", {}))]
     chances = [join(at, name) for at, fields in places for name in ("layerdrop", "layer_drop") if name in fields]
@@ -129,7 +130,8 @@ def _phases(model: nn.Module, unit: str, stacks: Sequence[str], traces: Sequence
 
 def _phase(model: nn.Module, call: Call, stacks: Sequence[str], trace: Trace) -> tuple[str, int]:
     for place, path in enumerate(stacks):
-        layers, homes = _layer_calls(model, path, trace), trace.calls[home_of(model, path)]
+        layers = _layer_calls(model, path, trace)
+        homes = trace.calls[home_of(model, path)]
         if call.end < layers[0][0].start:
             return "stem", place
         if call.start < layers[-1][0].end:

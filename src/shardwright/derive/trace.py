@@ -69,7 +69,8 @@ class Trace:
     """Runs `model` on `batch`. `calls` has each module's, under all its paths."""
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
-        self.batch, self._clock = batch, itertools.count()
+        self.batch = batch
+        self._clock = itertools.count()
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._calls: dict[nn.Module, list[Call]] = defaultdict(list)
         hooks = [module.register_forward_pre_hook(self._enter, with_kwargs=True) for module in model.modules()]
@@ -93,15 +94,18 @@ class Trace:
         if is_plain_linear(module):  # Its result is a view, and writing to a view reroutes the graph around it.
             output = output.clone()
         call = next(call for call in reversed(self._calls[module]) if not call.end)
-        call.end, call.returned = next(self._clock), output
+        call.end = next(self._clock)
+        call.returned = output
         call.output = map_tensors(lambda tensor: tensor.detach().clone(), output)
         for first in tensors_in(output)[:1]:
-            call.result, call.version = edge_of(first), first._version
+            call.result = edge_of(first)
+            call.version = first._version
         return output
 
     def _count_uses(self) -> Counter[str]:
         """How many operations read each parameter."""
-        uses, pending = Counter[str](), [tensor.grad_fn for tensor in tensors_in(self.outputs) if tensor.grad_fn]
+        uses = Counter[str]()
+        pending = [tensor.grad_fn for tensor in tensors_in(self.outputs) if tensor.grad_fn]
         seen = set(pending := list(dict.fromkeys(pending)))
         while pending:
             for node, _ in pending.pop().next_functions:
@@ -114,7 +118,9 @@ class Trace:
 
     def sources(self, starts: Iterable[Edge | None], stops: Collection[Edge]) -> Sources:
         """What the tensors at `starts` were computed from, going no further back than `stops`."""
-        found, seen, pending = Sources(), set(), [start for start in starts if start]
+        found = Sources()
+        seen = set()
+        pending = [start for start in starts if start]
         while pending:
             node, _ = edge = pending.pop()
             if edge in stops:

@@ -18,7 +18,8 @@ from shardwright.errors import DataError, OptionError, StorageError
 
 class _Encoder(nn.Module):
     # Whisper's `generate` reads these strides to count frames.
-    conv1, conv2 = SimpleNamespace(stride=(1,)), SimpleNamespace(stride=(2,))
+    conv1 = SimpleNamespace(stride=(1,))
+    conv2 = SimpleNamespace(stride=(2,))
     main_input_name = "input_features"
 
     def __init__(self, runtime: Runtime) -> None:
@@ -55,7 +56,8 @@ class _Memory:
         # Beam search repeats each window's states. Those rows share one cross cache.
         same = int((states == states[:1]).flatten(1).all(1).cumprod(0).sum())
         repeated = same and len(states) % same == 0 and torch.equal(states, states[::same].repeat_interleave(same, 0))
-        self.states, self._beams = states, same if repeated else 1
+        self.states = states
+        self._beams = same if repeated else 1
         self.slots = spare if spare is not None and spare.beams == self._beams else runtime.slots(self._beams)
         while len(self.slots):
             self.slots.free(len(self.slots) - 1)
@@ -161,7 +163,8 @@ class WhisperForConditionalGeneration(WhisperGenerationMixin, WhisperPreTrainedM
         states = encoded if isinstance(encoded, Tensor) else encoded[0]
         if len(states) != len(decoder_input_ids):
             raise DataError(f"There are {len(states)} windows for {len(decoder_input_ids)} rows of decoder_input_ids.")
-        stepping, shape = logits_to_keep == 1, self._runtime.shape
+        stepping = logits_to_keep == 1
+        shape = self._runtime.shape
         if self._memory is None or self._memory.states is not states or not stepping:
             self._memory = _Memory(self._runtime, states, self._memory.slots if self._memory else None)
 

@@ -66,7 +66,8 @@ class Assets:
     @property
     def alignment_heads(self) -> list[tuple[int, int]]:
         """The (layer, head) pairs that follow the speech. If the model names none, all of its later half."""
-        layers, heads = self.config["decoder_layers"], self.config["decoder_attention_heads"]
+        layers = self.config["decoder_layers"]
+        heads = self.config["decoder_attention_heads"]
         named = [(layer, head) for layer, head in self.generation.get("alignment_heads") or ()]
         if named and all(layer < layers and head < heads for layer, head in named):  # Distilled models copy the list.
             return named

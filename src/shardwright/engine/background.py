@@ -31,7 +31,8 @@ class Background(Generic[T]):
         if self._job is not None:
             if not self._job.done():
                 return []
-            job, self._job = self._job, None
+            job = self._job
+            self._job = None
             if found := job.result():
                 return found
         self._asked_meanwhile = False

@@ -87,7 +87,8 @@ class Batch:
         self._chooser(slots, _needs(searches))(logits[:, None])
 
     def _detect_languages(self, slots: slice) -> None:
-        searches, languages = self.searches[slots], self._vocabulary.languages
+        searches = self.searches[slots]
+        languages = self._vocabulary.languages
         (logits,) = self._slots.prefill(slots, [[self._vocabulary.start]] * len(searches))
         for search, shares in zip(searches, logits[:, list(languages.values())].softmax(1).tolist(), strict=True):
             if search.language is None:
@@ -107,7 +108,8 @@ class Batch:
 
     def result(self, slot: int) -> Result:
         """What a finished slot found."""
-        search, state = self.searches[slot], self._state[slot]
+        search = self.searches[slot]
+        state = self._state[slot]
         decoder = BeamSearchDecoder if search.uses_beams else GreedyDecoder
         return search.result(decoder.hypotheses(state, self._vocabulary.end), float(state.no_speech_prob))
 
@@ -129,13 +131,16 @@ class Batch:
         self._choose = None
 
     def _new_state(self) -> SearchState:
-        runtime, slots = self._runtime, self._slots
+        runtime = self._runtime
+        slots = self._slots
         steps = runtime.shape.text_positions + 1
         return SearchState.zeros(slots.capacity, slots.beams, steps, self._vocabulary.size, runtime.device)
 
     def _chooser(self, slots: slice, needs: _Needs) -> Callable[[Tensor], None]:
         """What turns the logits of `slots` into the next step's input."""
-        (kind, needed), state, caches = needs, self._state[slots], self._slots
+        kind, needed = needs
+        state = self._state[slots]
+        caches = self._slots
         kernels = self._runtime.decoder.kernels
         if isinstance(kernels, NativeKernels) and RepetitionRules not in needed:
             filters: Filters = FusedFilters(self._vocabulary, state, needed, kernels)
@@ -153,7 +158,8 @@ class Batch:
         return choose
 
     def _step_chooser(self) -> Callable[[Tensor], None]:
-        slots, (kind, filters) = self._slots.stepped, _needs(self.searches)
+        slots = self._slots.stepped
+        kind, filters = _needs(self.searches)
         for (served, applied), graph in self._graphs_for(slots.stop).items():
             if issubclass(served, kind) and filters <= applied:
                 return graph

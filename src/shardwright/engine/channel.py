@@ -84,7 +84,8 @@ class Channel:
             self._passages[0].seek = cut.window.start if cut.window else cut.seek
         if (window := cut.window) is None:
             return self._collect()
-        passage, piece = self._passages[-1], window if self._chunked else None
+        passage = self._passages[-1]
+        piece = window if self._chunked else None
         passage.window = window
         self._detecting = cut.detects
         if not cut.detects:

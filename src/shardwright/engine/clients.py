@@ -55,7 +55,8 @@ def transcribe_all(
     scheduler: Scheduler, rules: Rules, inputs: Iterator[tuple[AudioSource, str | None]]
 ) -> Generator[Spoken | Progress | Finished, None, None]:
     """Transcribe each source in its language. Inputs are opened as they are needed, and finish in their order."""
-    client, numbered = Client(), enumerate(inputs)
+    client = Client()
+    numbered = enumerate(inputs)
     held: dict[int, _Input] = {}
     changed: deque[int] = deque()
     unfinished = 0

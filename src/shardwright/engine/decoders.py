@@ -69,7 +69,8 @@ class GreedyDecoder(TokenDecoder):
 
     @staticmethod
     def hypotheses(state: SearchState, end: int) -> list[Hypothesis]:
-        steps, found = int(state.step), []
+        steps = int(state.step)
+        found = []
         for tokens, logprobs in zip(state.tokens[:, :steps].tolist(), state.logprobs[:, :steps].tolist(), strict=True):
             length = [*tokens, end].index(end)
             found.append(Hypothesis(tokens[:length], sum(logprobs[: length + 1])))
@@ -80,7 +81,8 @@ class SamplingDecoder(GreedyDecoder):
     """Each row samples at its slot's temperature, by its own draws. At temperature 0 it is greedy."""
 
     def _pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs, warm = self._filters.apply(logits).log_softmax(2), self._state.temperature > 0
+        logprobs = self._filters.apply(logits).log_softmax(2)
+        warm = self._state.temperature > 0
         mass = (logprobs / torch.where(warm, self._state.temperature, 1.0)).softmax(2).cumsum(2, dtype=torch.float64)
         target = self._state.draws.gather(2, self._column) * mass[..., -1:]
         sampled = torch.searchsorted(mass, target, right=True).clamp_(max=logits.shape[2] - 1)
@@ -95,12 +97,14 @@ class BeamSearchDecoder(TokenDecoder):
     """
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        state, width = self._state, self._state.phase.shape[1]
+        state = self._state
+        width = self._state.phase.shape[1]
         best = self._filters.best(logits, width, end_apart=True)
         assert best.ending is not None
         ending = state.sum_logprobs + best.ending
         sums, picked = (best.logprobs + state.sum_logprobs[..., None]).flatten(1).topk(width)
-        tokens, parents = best.tokens.flatten(1).gather(1, picked), picked // width
+        tokens = best.tokens.flatten(1).gather(1, picked)
+        parents = picked // width
 
         ends = ending > sums[:, -1:]
         self._note(state.parents, parents)
@@ -111,7 +115,9 @@ class BeamSearchDecoder(TokenDecoder):
 
     @staticmethod
     def hypotheses(state: SearchState, end: int) -> list[Hypothesis]:
-        steps, wanted, width = int(state.step), int(state.max_finished), len(state.tokens)
+        steps = int(state.step)
+        wanted = int(state.max_finished)
+        width = len(state.tokens)
         notes = (state.tokens, state.parents, state.logprobs, state.ended_logprobs)
         tokens, parents, sums, endings = (column[:, :steps].T.tolist() for column in notes)
 

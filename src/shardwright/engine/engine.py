@@ -305,7 +305,8 @@ def _own_copy(source: AudioSource) -> AudioSource:
 
 def _is_waveform(value: object) -> bool:
     """Whether it is an array of samples, or of frames that have a sample for each channel."""
-    shape, kind = list(getattr(value, "shape", [])), str(getattr(value, "dtype", ""))
+    shape = list(getattr(value, "shape", []))
+    kind = str(getattr(value, "dtype", ""))
     return ("float" in kind or "int" in kind) and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= _MAX_CHANNELS))
 
 

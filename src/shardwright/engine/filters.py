@@ -28,7 +28,8 @@ def suppression_table(vocabulary: WhisperVocabulary, options: TranscribeOptions)
         raise OptionError(f"suppress_tokens has {vocabulary.end}, the end token, so text could never end. Remove it.")
     if -1 in options.suppress_tokens:
         suppressed += vocabulary.non_speech
-    first, after = vocabulary.first_timestamp, min(vocabulary.size, vocabulary.last_timestamp + 1)
+    first = vocabulary.first_timestamp
+    after = min(vocabulary.size, vocabulary.last_timestamp + 1)
     row = torch.zeros(padded_size(vocabulary.size))
     row[after:] = -math.inf
     row[vocabulary.added_text] = 0
@@ -78,15 +79,19 @@ class RepetitionRules(LogitFilter):
         return options.repetition_penalty != 1 or options.no_repeat_ngram_size > 0
 
     def apply(self) -> None:
-        state, scores = self.state, self.scores
-        seen, penalty = scores.gather(2, state.history), state.repetition_penalty
+        state = self.state
+        scores = self.scores
+        seen = scores.gather(2, state.history)
+        penalty = state.repetition_penalty
         scores.scatter_(2, state.history, torch.where(seen < 0, seen * penalty, seen / penalty))
         scores.scatter_(
             2, torch.where(state.matches >= state.ngram_prefix, state.history, self.vocabulary.size), -math.inf
         )
 
     def record(self, tokens: Tensor, parents: Tensor | None) -> None:
-        history, matches, new = self.state.history, self.state.matches, tokens[..., None]
+        history = self.state.history
+        matches = self.state.matches
+        new = tokens[..., None]
         if parents is not None:
             history, matches = (column.take_along_dim(parents[..., None], 1) for column in (history, matches))
         is_text = (new < self.vocabulary.end) | (new > self.vocabulary.last_timestamp)
@@ -104,7 +109,8 @@ class TimestampRules(LogitFilter):
 
     def __init__(self, vocabulary: WhisperVocabulary, state: SearchState, scores: Tensor) -> None:
         super().__init__(vocabulary, state, scores)
-        first, after = vocabulary.first_timestamp, min(vocabulary.size, vocabulary.last_timestamp + 1)
+        first = vocabulary.first_timestamp
+        after = min(vocabulary.size, vocabulary.last_timestamp + 1)
         self._texts = [scores[..., :first], *([scores[..., after:]] if vocabulary.added_text else [])]
         self._times = scores[..., first:after]
         self._end = scores[..., vocabulary.end]
@@ -127,9 +133,11 @@ class TimestampRules(LogitFilter):
             text.add_(torch.where(due, -math.inf, 0.0)[..., None])
 
     def record(self, tokens: Tensor, parents: Tensor | None) -> None:
-        phase, earliest = self.state.phase, self.state.earliest_timestamp
+        phase = self.state.phase
+        earliest = self.state.earliest_timestamp
         if parents is not None:
-            phase, earliest = phase.gather(1, parents), earliest.gather(1, parents)
+            phase = phase.gather(1, parents)
+            earliest = earliest.gather(1, parents)
         timed = (tokens >= self.vocabulary.first_timestamp) & self.state.timestamps
         if self.vocabulary.added_text:
             timed &= tokens <= self.vocabulary.last_timestamp
@@ -176,7 +184,8 @@ class Filters:
 
     def best(self, logits: Tensor, count: int, end_apart: bool = False) -> Best:
         """The `count` likeliest tokens under the rules. Where fewer are allowed, the others score -inf."""
-        logprobs, ending = self.apply(logits).log_softmax(2), None
+        logprobs = self.apply(logits).log_softmax(2)
+        ending = None
         if end_apart:
             ending = logprobs[..., self._vocabulary.end].clone()
             logprobs[..., self._vocabulary.end].fill_(-math.inf)

@@ -36,7 +36,9 @@ class FusedFilters(Filters):
         return best
 
     def _prepare(self, logits: Tensor, count: int, end_apart: bool) -> tuple[Best, Callable[[], None]]:
-        state, vocabulary, rows = self._state, self._vocabulary, self._state.phase.shape
+        state = self._state
+        vocabulary = self._vocabulary
+        rows = self._state.phase.shape
         logits = logits.expand(*rows, vocabulary.size)
         assert logits.dtype == torch.float32 and logits.stride(2) == 1
         best = Best(

@@ -83,7 +83,8 @@ class Listener:
         return words
 
     def _find_speech(self) -> tuple[Stretch, ...]:
-        audio, options = self._audio, self._rules.options
+        audio = self._audio
+        options = self._rules.options
         if options.detects_voice:
             return tuple(stretch for stretch in find_stretches(audio.samples, audio.start) if stretch.sure)
         sound = sounding(audio.samples) if options.energy_gate else np.ones(len(audio.samples) // FRAME + 1, bool)
@@ -91,7 +92,8 @@ class Listener:
         return within(runs, audio.start, audio.end)
 
     def _advance(self, last: bool) -> list[Word]:
-        stretches, end = self._audio.stretches, self._audio.end
+        stretches = self._audio.stretches
+        end = self._audio.end
         quiet = _seconds(end - stretches[-1].end) if stretches else _BREAK
         words: list[Word] = []
         if self._guess or (stretches and stretches[-1].end > self._answered_until):
@@ -125,7 +127,8 @@ class Listener:
         opening = not self._language_is_known or not (self._final or self._context)
         if opening and self._spoken() < _TELLING and len(self._audio.samples) < self._most_held:
             return 0
-        now, agreed = _seconds(self._audio.end), True
+        now = _seconds(self._audio.end)
+        agreed = True
         # The last word's punctuation depends on what follows it.
         for index, (heard, earlier) in enumerate(zip(found[:-1], [*self._guess, *[None] * len(found)], strict=False)):
             agreed = agreed and earlier is not None and heard.key == earlier.key
@@ -140,7 +143,8 @@ class Listener:
 
     def _decode(self) -> list[_Heard]:
         """The words after the final ones."""
-        rules, audio = self._rules, self._audio
+        rules = self._rules
+        audio = self._audio
         if not audio.stretches:
             return []
         if not self._final:
@@ -191,12 +195,15 @@ class Listener:
 
     def _trim(self) -> None:
         """Keep a pass cheap: let go of the oldest final words, up to the end of a sentence if there is one."""
-        audio, most_tokens = self._audio, self._rules.max_context // 2
+        audio = self._audio
+        most_tokens = self._rules.max_context // 2
         if len(audio.samples) <= self._most_held and sum(len(heard.tokens) for heard in self._final) <= most_tokens:
             return
-        now, options = _seconds(audio.end), []
+        now = _seconds(audio.end)
+        options = []
         for count, (before, after) in enumerate(itertools.pairwise(self._final), 1):
-            kept, mark = now - after.word.start, before.word.word.rstrip()[-1:]
+            kept = now - after.word.start
+            mark = before.word.word.rstrip()[-1:]
             if (
                 kept <= _seconds(self._most_held) * 2 / 3
                 and sum(len(h.tokens) for h in self._final[count:]) <= most_tokens

@@ -69,7 +69,8 @@ class Stream:
         step = _STEP_SECONDS + (self._lag if self._alone and self._lag > _TOLERATED_LAG else 0)
         if self._waiting < step * SAMPLE_RATE:
             return Update((), self._listener.pending)
-        began, seconds = time.perf_counter(), self._waiting / SAMPLE_RATE
+        began = time.perf_counter()
+        seconds = self._waiting / SAMPLE_RATE
         update = self._listen(last=False)
         self._lag = max(self._lag + time.perf_counter() - began - seconds, 0)
         return update

@@ -76,18 +76,21 @@ class Passage:
 
     def accept(self, result: Result, language: str, add_words: Callable[[list[Segment], float], list[Segment]]) -> None:
         """Turn the window's result into segments, and move on. `window` is left set if a part must be tried again."""
-        window, options = self.window, self._options
+        window = self.window
+        options = self._options
         assert window is not None
         if not holds_speech(self._rules, window, result, language):
             self._move_to(window.end)
             return
-        parts, resume = [result.tokens], None
+        parts = [result.tokens]
+        resume = None
         if options.timestamps:
             parts, resume = split_at_timestamps(result.tokens, self._vocabulary)
         if resume is not None and result.ended and (earliest := self.min_end_timestamp()) is not None:
             rest = result.tokens[sum(map(len, parts)) :]
             if len(rest) > 1 or rest[0] >= earliest:  # The piece's end cut nothing off.
-                parts, resume = [*parts, rest], None
+                parts = [*parts, rest]
+                resume = None
         if resume is None and options.timestamps:
             resume = self._early_end(window, result.tokens)
         if result.overflowed and resume is None and len(window.samples) > _SHORTEST_SPLIT:
@@ -158,5 +161,6 @@ def _fit_to_speech(window: Window, start: int, end: int) -> tuple[int, int]:
         heard = tuple(part for part in heard if part.clear or part.word or part.length >= SAMPLE_RATE)
     if not heard:
         return start, end
-    first, last = heard[0].start - MARGIN, heard[-1].end + MARGIN
+    first = heard[0].start - MARGIN
+    last = heard[-1].end + MARGIN
     return first if first - start > MARGIN else start, last if end - last > MARGIN else end

@@ -135,7 +135,8 @@ class Rules:
 
     def needs_fallback(self, result: Result) -> bool:
         """Whether the text is so repetitive or unlikely that a higher temperature should be tried."""
-        ratio, logprob = self.options.compression_ratio_threshold, self.options.logprob_threshold
+        ratio = self.options.compression_ratio_threshold
+        logprob = self.options.logprob_threshold
         repetitive = ratio is not None and result.compression_ratio > ratio
         unlikely = logprob is not None and result.avg_logprob < logprob
         return (repetitive or unlikely) and not self.is_silence(result)
@@ -201,7 +202,8 @@ class Search:
 
     def begin(self, state: SearchState) -> None:
         """Put this attempt's options into one slot's `state`, and clear its progress."""
-        options, steps = self.rules.options, state.history.shape[1]
+        options = self.rules.options
+        steps = state.history.shape[1]
         state.suppressed.copy_(self.rules.suppressed)
         state.timestamps.fill_(bool(options.timestamps))
         state.min_end_timestamp.fill_(-1 if self.min_end_timestamp is None else self.min_end_timestamp)
@@ -223,7 +225,8 @@ class Search:
 
     def result(self, hypotheses: list[Hypothesis], no_speech_prob: float) -> Result:
         """The best of this attempt's `hypotheses`."""
-        rules, best = self.rules, max(hypotheses, key=self._rank)
+        rules = self.rules
+        best = max(hypotheses, key=self._rank)
         if math.isnan(best.logprob):
             raise ModelError(
                 f"The model's output is not finite in {rules.runtime.options.dtype}. "

@@ -47,7 +47,8 @@ class WhisperVocabulary:
     """
 
     def __init__(self, read: Callable[[], dict[str, Any]], generation: Mapping[str, Any], size: int) -> None:
-        self._read, tokenizer = read, read()
+        self._read = read
+        tokenizer = read()
         special = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", ())}
         try:
             self.end: int = special["<|endoftext|>"]
@@ -155,16 +156,20 @@ class WhisperVocabulary:
         """
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         words: list[tuple[str, int]] = []
-        text, count = "", 0
+        text = ""
+        count = 0
         for index, token in enumerate(tokens, 1):
-            text, count = text + decoder.decode(self._bytes(token), final=index == len(tokens)), count + 1
+            text = text + decoder.decode(self._bytes(token), final=index == len(tokens))
+            count = count + 1
             if decoder.getstate()[0]:
                 continue
             if words and not (language in UNSPACED or text.startswith(" ") or text.strip() in string.punctuation):
                 start, before = words.pop()
-                text, count = start + text, before + count
+                text = start + text
+                count = before + count
             words.append((text, count))
-            text, count = "", 0
+            text = ""
+            count = 0
         return join_clusters(words)
 
     def language(self, name_or_code: str) -> str:

@@ -75,13 +75,16 @@ def _spans(
     texts: list[list[int]], reread: Reread, rules: Rules, language: str, window: tuple[float, float]
 ) -> tuple[list[list[_Span]], float]:
     """The words and marks of each of a window's `texts`, and the length of a typical word."""
-    vocabulary, task = rules.vocabulary, str(rules.options.task)
-    tokens, prompt = list(itertools.chain(*texts)), vocabulary.prompt(language, task, timestamps=False)
+    vocabulary = rules.vocabulary
+    task = str(rules.options.task)
+    tokens = list(itertools.chain(*texts))
+    prompt = vocabulary.prompt(language, task, timestamps=False)
     frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
     onsets, probabilities = _align(reread, rules, prompt, tokens, frames)
     times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
 
-    groups, first = [], 0
+    groups = []
+    first = 0
     for text in texts:
         groups.append(list[_Span]())
         for word, count in vocabulary.split_words(text, language if task == "transcribe" else "en"):
@@ -146,12 +149,17 @@ def dtw_onsets(costs: np.ndarray) -> list[int]:
         # A path enters the row at some column and then runs right, so the best entry so far is a running minimum.
         entry = np.minimum(total[row, :-1], total[row, 1:]) - (running - costs[row])
         total[row + 1, 1:] = running + np.minimum.accumulate(entry)
-    first, row, column = [0] * rows, rows, columns
+    first = [0] * rows
+    row = rows
+    column = columns
     while row > 1 and column > 1:
         first[row - 1] = column - 1
-        diagonal, above, left = total[row - 1, column - 1], total[row - 1, column], total[row, column - 1]
+        diagonal = total[row - 1, column - 1]
+        above = total[row - 1, column]
+        left = total[row, column - 1]
         if diagonal < min(above, left):
-            row, column = row - 1, column - 1
+            row = row - 1
+            column = column - 1
         elif above < left:
             row -= 1
         else:
@@ -181,7 +189,9 @@ def _attach_punctuation(spans: list[_Span], rules: Rules) -> list[_Span]:
 
 def _trim_pause(words: list[_Span], last_speech: float, typical: float) -> None:
     """After a pause, shorten a segment's first two words if they are too long."""
-    first, second, longest = words[0], words[min(1, len(words) - 1)], 2 * typical
+    first = words[0]
+    second = words[min(1, len(words) - 1)]
+    longest = 2 * typical
     stretched = first.end - first.start > longest or second.end - first.start > 2 * longest
     if stretched and first.end - last_speech > 2 * longest:
         if second is not first and second.end - second.start > longest:
@@ -191,7 +201,8 @@ def _trim_pause(words: list[_Span], last_speech: float, typical: float) -> None:
 
 def _reconcile(segment: Segment, spans: list[_Span], typical: float, earliest: float, latest: float) -> Segment:
     """Words set a segment's ends, unless they overrun its timestamps by over half a second."""
-    first, last = spans[0], spans[-1]
+    first = spans[0]
+    last = spans[-1]
     if first.start + 0.5 < segment.start < first.end:
         first.start = min(segment.start, first.end - typical)
     if last.start < segment.end < last.end - 0.5:

@@ -126,7 +126,8 @@ def collect_chunks(
     audio: np.ndarray, chunks: Sequence[Span], sampling_rate: int = SAMPLE_RATE, max_duration: float = math.inf
 ) -> tuple[list[np.ndarray], list[Chunk]]:
     """The spans `chunks` of `audio`, joined into arrays of up to `max_duration` seconds, and what each holds."""
-    arrays, described = [], []
+    arrays = []
+    described = []
     offset = 0
     for group in pack(chunks, max_duration * sampling_rate) or [[]]:
         array = np.concatenate([audio[:0], *(audio[span["start"] : span["end"]] for span in group)])

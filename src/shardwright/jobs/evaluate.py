@@ -127,7 +127,8 @@ def _transcribed(
         known = {*LANGUAGES, *added_languages(engine)}
         spoken = [code if _code(code, known) else "auto" if code else None for code in spoken]
     tasks: list[Any] = [clip.task or decoding.get("task") for clip in clips]
-    started, transcripts = time.perf_counter(), {}
+    started = time.perf_counter()
+    transcripts = {}
     for task in dict.fromkeys(tasks):
         places = [place for place, own in enumerate(tasks) if own == task]
         options = {**decoding, "task": task, "language": [spoken[place] for place in places]}
@@ -182,7 +183,8 @@ def score_labels(
     The worst clips are the wrong ones whose own label the model found least likely.
     """
     classifier, batch_size = _load_classifier(str(full_model_name(models[0])), **runtime_options)
-    classes, window = _classes(classifier), window_seconds(classifier.config)
+    classes = _classes(classifier)
+    window = window_seconds(classifier.config)
     sets = {name: in_windows(manifest, window) for name, manifest in sets.items()}
     rows, skipped = _checked(sets, lambda clip: class_of(clip, classes), window, checks)
     started = time.perf_counter()
@@ -212,8 +214,10 @@ def _classified(
     classifier: Any, batch_size: int, rows: Sequence[tuple[str, Clip]], on_progress: OnProgress
 ) -> tuple[list[dict[str, Any]], int]:
     """Each row's result, and the number of samples."""
-    config, classes = classifier.config, _classes(classifier)
-    samples, results = 0, []
+    config = classifier.config
+    classes = _classes(classifier)
+    samples = 0
+    results = []
     for start in range(0, len(rows), batch_size):
         batch = rows[start : start + batch_size]
         waves = [torch.from_numpy(load_clip(clip)) for _, clip in batch]
@@ -221,7 +225,8 @@ def _classified(
         features = torch.stack([log_mel(wave, config.num_mel_bins, window_frames(config)) for wave in waves])
         chances = classifier(features.to(classifier.device, classifier.dtype)).logits.float().softmax(-1).cpu()
         for (name, clip), row in zip(batch, chances, strict=True):
-            right, chosen = class_of(clip, classes), int(row.argmax())
+            right = class_of(clip, classes)
+            chosen = int(row.argmax())
             scores = {"errors": int(chosen != right), "probability": float(row[right]), "set": name}
             results.append(_entry(clip, clip.label, config.id2label[chosen]) | scores)
         on_progress(start + len(batch), len(rows))

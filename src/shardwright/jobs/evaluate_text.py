@@ -48,9 +48,11 @@ def score_texts(
         problems += subject.problems([row for listing in listings for row in listing.rows], checks.on_check, Group())
     skipped = refuse_or_skip(list(dict.fromkeys(problems)), checks.skip_bad_rows)
     sets = [DataSet(name, usable_rows(each, problems)) for name, each in zip(set_names(data), listings, strict=True)]
-    started, task = time.perf_counter(), subjects[0].task
+    started = time.perf_counter()
+    task = subjects[0].task
     loss, results = _judged(subjects[0], each_settings[0], sets, given.get("dtype", "fp32"), checks)
-    errors, size = task.measure.errors, task.measure.size
+    errors = task.measure.errors
+    size = task.measure.size
     groups = by_group(results, "set", task.figures)
     report = {
         "loss": loss,
@@ -76,8 +78,10 @@ def score_texts(
 def _judged(
     subject: Writing, settings: Settings, sets: Sequence[DataSet], precision: Any, checks: Checks
 ) -> tuple[float, list[dict[str, Any]]]:
-    task, rows = subject.task, [row for each in sets for row in each.rows]
-    kind, options = getattr(transformers, task.model_class), Options(precision=precision)
+    task = subject.task
+    rows = [row for each in sets for row in each.rows]
+    kind = getattr(transformers, task.model_class)
+    options = Options(precision=precision)
     parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=subject.config)
     task.begin(parallel, lambda value: value, (), sets, {})
     found = judge_sets(

@@ -102,7 +102,8 @@ def find_problems(
         return found
 
     world = world or Group()
-    ours, problems = clips[world.rank :: world.size], []
+    ours = clips[world.rank :: world.size]
+    problems = []
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         for start in range(0, len(ours), _CHUNK):
             problems += [problem for found in pool.map(problems_of, ours[start : start + _CHUNK]) for problem in found]
@@ -152,7 +153,8 @@ def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
     lines = [f"  {problem}" for problem in sorted(problems)[:_LISTED]]
     if len(problems) > _LISTED:
         lines.append(f"  and {len(problems) - _LISTED:,} more problems.")
-    rows, listing = f"{count:,} row{'s' * (count != 1)}", "\n".join(lines)
+    rows = f"{count:,} row{'s' * (count != 1)}"
+    listing = "\n".join(lines)
     if not skip:
         raise DataError(f"{rows} cannot be used:\n{listing}\nMend them, or leave them out with --skip-bad-rows.")
     logger.warning("skipping %s that cannot be used:\n%s", rows, listing)

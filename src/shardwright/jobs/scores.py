@@ -39,7 +39,8 @@ class Change(NamedTuple):
 
 def paired_change(before: Sequence[int], after: Sequence[int], sizes: Sequence[int]) -> Change:
     """From each row's errors under two models, and its size. Both models get the same resamples of the rows."""
-    gains, lengths = np.subtract(after, before), np.asarray(sizes)
+    gains = np.subtract(after, before)
+    lengths = np.asarray(sizes)
     random = np.random.default_rng(0)
     draws = (random.integers(len(gains), size=len(gains)) for _ in range(_RESAMPLES))
     low, high = np.quantile([gains[rows].sum() / max(lengths[rows].sum(), 1) for rows in draws], [0.025, 0.975])

@@ -92,10 +92,15 @@ def _skeleton(check: Check) -> Any:
 def _on_each_rank(check: Check) -> Report:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    device, skeleton, policy = join_processes(), _skeleton(check), _load_policy(check.policy)
+    device = join_processes()
+    skeleton = _skeleton(check)
+    policy = _load_policy(check.policy)
     torch.manual_seed(check.seed)
     # This is the check, and it reports a mismatch rather than refusing it.
-    layout, options, stock, new = check.layout, dataclasses.replace(check.options, self_check=False), None, []
+    layout = check.layout
+    options = dataclasses.replace(check.options, self_check=False)
+    stock = None
+    new = []
     if check.shrink:
         needs = needs_of(layout)
         needs = dataclasses.replace(needs, layers=2**30) if layout.layers_per_stage else needs
@@ -103,7 +108,8 @@ def _on_each_rank(check: Check) -> Report:
         stock = miniature.copy(check.seed)
         parallel = api.parallelize(miniature.copy(check.seed), layout, options, policy=policy)
     else:
-        kind, config = type(skeleton), skeleton.config
+        kind = type(skeleton)
+        config = skeleton.config
         parallel = ParallelModel.from_pretrained(check.model, layout, options, kind, policy=policy, config=config)
         remove_randomness(parallel.module).train()
         if process_rank() == 0:
@@ -126,7 +132,8 @@ def _on_each_rank(check: Check) -> Report:
             raise
         except Exception as error:
             raise JobError(f"The rewritten model does not run: {type(error).__name__}: {error}") from error
-        ours, report = api.restore(parallel), None
+        ours = api.restore(parallel)
+        report = None
         if stock is not None and process_rank() == 0:
             stock = with_rules(stock.to(device), rewritten.policy)
             stock.load_state_dict({name: ours.state_dict()[name] for name in new}, strict=False)

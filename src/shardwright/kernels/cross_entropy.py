@@ -50,7 +50,8 @@ def _cast(tensor: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     padded = tensor.new_empty(rows, *tensor.shape[1:], dtype=dtype)
-    padded[: len(tensor)], padded[len(tensor) :] = tensor, 0
+    padded[: len(tensor)] = tensor
+    padded[len(tensor) :] = 0
     return padded
 
 
@@ -78,7 +79,8 @@ class _SlicedCrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
         training: bool,
     ) -> Tensor:
-        tokens, exact = len(weight), torch.promote_types(dtype, torch.float32)
+        tokens = len(weight)
+        exact = torch.promote_types(dtype, torch.float32)
         table = _cast(weight, dtype, tokens + -tokens % slicing.multiple)
         offsets = None if bias is None else F.pad(bias.to(dtype), (0, len(table) - tokens))
         gradients = [
@@ -125,6 +127,7 @@ def _loss_and_gradient(logits: Tensor, labels: Tensor, tokens: int, slicing: Sli
     normaliser = peak + logits.sub_(peak).exp_().sum(1, keepdim=True).log_()
     if slicing.stack_ranks is not None:
         normalisers, picks = slicing.stack_ranks(torch.stack([normaliser, picked])).unbind(1)
-        normaliser, picked = normalisers.logsumexp(0), picks.sum(0)
+        normaliser = normalisers.logsumexp(0)
+        picked = picks.sum(0)
     logits.mul_((peak - normaliser).exp_()).scatter_add_(1, columns, -here.to(logits.dtype))
     return (normaliser - picked).sum()

@@ -29,7 +29,8 @@ class _Int8:
     def __call__(self, x: Tensor) -> Tensor:
         assert self.weight.scale is not None
         x = x.float()
-        low, high = x.amin(1, keepdim=True).clamp_(max=0), x.amax(1, keepdim=True).clamp_(min=1e-30)
+        low = x.amin(1, keepdim=True).clamp_(max=0)
+        high = x.amax(1, keepdim=True).clamp_(min=1e-30)
         step = high.sub_(low).div_(254)  # One level is spare, so that zero can lie on the grid.
         middle = low.div_(step).round_().add_(127)
         levels = torch.div(x, step).sub_(middle).round_().clamp_(max=127).to(torch.int8)
@@ -48,7 +49,8 @@ class _Int8Weights:
     ones: Tensor  # The scales are applied afterwards, in fp32.
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight, rounded = self.weight, x.bfloat16().contiguous()
+        weight = self.weight
+        rounded = x.bfloat16().contiguous()
         assert weight.scale is not None
         if len(x) <= 64:
             y = torch._weight_int8pack_mm(rounded, weight.data, self.ones)
@@ -131,7 +133,8 @@ class EagerKernels(Kernels):
         # In bf16, two products and a softmax for each head take half the time of torch's fused attention.
         q, k, v = split_heads(qkv, 3, heads).unbind(1)
         q, size = q * q.shape[-1] ** -0.5, min(queries_at_once or q.shape[2], q.shape[2])
-        out, room = torch.empty(q.shape, dtype=self.dtype), q.new_empty(size, k.shape[2])
+        out = torch.empty(q.shape, dtype=self.dtype)
+        room = q.new_empty(size, k.shape[2])
         for window in range(len(q)):
             for head in range(heads):
                 for part, target in zip(q[window, head].split(size), out[window, head].split(size), strict=True):
@@ -143,12 +146,16 @@ class EagerKernels(Kernels):
 
     def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
         """Rows of one length at a time, so that no result depends on another window's length."""
-        packed, count, slots = split_heads(qkv, 3, cache.shape[2]), qkv.shape[1], cache.shape[3]
+        packed = split_heads(qkv, 3, cache.shape[2])
+        count = qkv.shape[1]
+        slots = cache.shape[3]
         at = token_slots(starts, count, slots)
         lengths, runs = starts.unique_consecutive(return_counts=True)
-        parts, first = [], 0
+        parts = []
+        first = 0
         for start, run in zip(lengths.tolist(), runs.tolist(), strict=True):
-            rows, filled = slice(first, first + run), min(start + count, slots)
+            rows = slice(first, first + run)
+            filled = min(start + count, slots)
             cache[rows].index_copy_(3, at[first], packed[rows, 1:])  # In bf16, `scatter_` copies the whole cache.
             if origins is None:
                 seen = cache[rows, :, :, :filled]

@@ -21,9 +21,11 @@ def own_sums(
 
 def _sums(logits_of: Callable[[Tensor], Tensor], hidden: Tensor, labels: Tensor, wanted: Collection[str]) -> Tensor:
     logits = logits_of(hidden)
-    here, columns = (labels >= 0) & (labels < logits.shape[1]), labels.clamp(0, logits.shape[1] - 1)
+    here = (labels >= 0) & (labels < logits.shape[1])
+    columns = labels.clamp(0, logits.shape[1] - 1)
     peak, best = logits.detach().max(1)
-    weights, none = (logits - peak[:, None]).exp_(), torch.zeros_like(peak)
+    weights = (logits - peak[:, None]).exp_()
+    none = torch.zeros_like(peak)
     sums = [
         peak,
         weights.sum(1),

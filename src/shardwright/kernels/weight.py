@@ -75,7 +75,8 @@ def quantize_int8(matrix: Tensor) -> Weight:
     """Round a finite matrix to int8 with one scale a row. A constant row is exact."""
 
     def convert(rows: Tensor) -> tuple[Tensor, ...]:
-        low, high = rows.amin(1), rows.amax(1)
+        low = rows.amin(1)
+        high = rows.amax(1)
         largest = torch.maximum(-low, high)
         scale = _nonzero(torch.where(low == high, largest, largest / 127))
         return (rows / scale[:, None]).round_().clamp_(-127, 127).to(torch.int8), scale
@@ -89,8 +90,10 @@ def quantize_int4(matrix: Tensor, group_size: int) -> Weight:
 
     def convert(rows: Tensor) -> tuple[Tensor, ...]:
         groups = rows.unflatten(1, (-1, group_size))
-        least, most = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-        low, high = least.clamp(max=0), most.clamp(min=0)
+        least = groups.amin(2, keepdim=True)
+        most = groups.amax(2, keepdim=True)
+        low = least.clamp(max=0)
+        high = most.clamp(min=0)
         scale = _nonzero(torch.where(least == most, high - low, high / 15 - low / 15))
         zero = (-low / scale).round_().clamp_(0, 15)
         nibbles = (groups / scale).round_().add_(zero).clamp_(0, 15).to(torch.uint8).flatten(1)

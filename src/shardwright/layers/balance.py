@@ -35,7 +35,9 @@ class RouterBalance:
     """Watches one model's routers. The model's own form of this loss is switched off meanwhile."""
 
     def __init__(self, model: PreTrainedModel, role: RouterLoss, state: RunState) -> None:
-        self._model, self.role, self._state = model, role, state
+        self._model = model
+        self.role = role
+        self._state = state
         self._active = self._counting = False
         self._mask: Tensor | None = None
         self._sums: list[Tensor] = []
@@ -55,16 +57,21 @@ class RouterBalance:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Around all the passes of one step."""
-        self._active, self._sums, self.slope = True, [], None
+        self._active = True
+        self._sums = []
+        self.slope = None
         try:
             yield
         finally:
-            self._active, self._mask, self.logits = False, None, None
+            self._active = False
+            self._mask = None
+            self.logits = None
 
     @contextlib.contextmanager
     def microbatch(self, inputs: Mapping[str, Any]) -> Iterator[None]:
         """Around a forward pass. A layer that is recomputed runs outside it, and is not counted twice."""
-        mask, state = inputs.get("attention_mask"), self._state
+        mask = inputs.get("attention_mask")
+        state = self._state
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
             raise DataError("The routers' loss needs an attention_mask of [rows, positions], or none.")
         if mask is None:
@@ -98,14 +105,16 @@ class RouterBalance:
 
     def _count(self, logits: Tensor) -> None:
         assert self._mask is not None
-        chances, mask = logits.softmax(-1), self._mask[:, None]
+        chances = logits.softmax(-1)
+        mask = self._mask[:, None]
         chosen = chances.topk(setting(self._model, self.role.top_k)).indices
         picks = torch.zeros_like(chances, dtype=torch.float32).scatter_(1, chosen, 1.0)
         self._sums.append(torch.stack([(each * mask).sum(0) for each in (picks, chances, torch.ones_like(picks))]))
 
     def settle(self, axis: str = "world") -> Tensor:
         """This loss over all that the ranks along `axis` have counted. Collective."""
-        state, mesh = self._state, self._state.mesh
+        state = self._state
+        mesh = self._state.mesh
         own = torch.stack(self._sums).double().sum(0).cpu() if self._sums else None
         counted = [each for each in mesh[axis].all_gather_object(own) if each is not None]
         copies = (1 if state.by_position else mesh.tp.size) * (1 if state.by_context else mesh.cp.size)
@@ -125,7 +134,8 @@ class RouterBalance:
         with self.step(), self.microbatch(named):
             self.logits = {}
             outputs = model(*args, **{**inputs, self.role.switch: False, "return_dict": True})
-            own, loss = {index: each.cpu() for index, each in self.logits.items()}, self.settle("pp")
+            own = {index: each.cpu() for index, each in self.logits.items()}
+            loss = self.settle("pp")
         found = {index: each for part in self._state.mesh.pp.all_gather_object(own) for index, each in part.items()}
         fields = {"aux_loss": loss, "router_logits": tuple(found[index].to(loss.device) for index in sorted(found))}
         if outputs.get("loss") is not None:
@@ -138,13 +148,15 @@ class _AddGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, balance: RouterBalance, mask: Tensor, logits: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
-        ctx.balance, ctx.mask = balance, mask
+        ctx.balance = balance
+        ctx.mask = mask
         ctx.save_for_backward(logits)
         return tuple(result.clone() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (logits,), slope = ctx.saved_tensors, ctx.balance.slope
+        (logits,) = ctx.saved_tensors
+        slope = ctx.balance.slope
         chances = logits.flatten(0, -2).float().softmax(-1)
         gradient = ctx.mask[:, None] * chances * (slope - (chances * slope).sum(-1, keepdim=True))
         return None, None, gradient.view(logits.shape).to(logits.dtype), *gradients

@@ -24,7 +24,8 @@ def synchronised(state: RunState, norm: Any, forward: Forward, x: Tensor, /) -> 
     """Around a batch norm."""
     if not couples_rows(norm) or x.is_meta:
         return forward(x)
-    group, share = state.mesh.dp, float(not state.filler)
+    group = state.mesh.dp
+    share = float(not state.filler)
     wide = x.double() if x.is_cpu else x.float()  # As torch's own kernels sum.
     values = wide.transpose(0, 1).flatten(1)
     count = group.all_reduce(values.new_tensor(share * values.shape[1]))

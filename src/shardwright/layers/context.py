@@ -31,7 +31,8 @@ class Context:
     """The positions of one stack. `memory` is the argument with what it may attend to beside them."""
 
     def __init__(self, state: RunState, memory: str | None) -> None:
-        self.state, self._memory = state, memory
+        self.state = state
+        self._memory = memory
 
     @property
     def length(self) -> int:
@@ -47,7 +48,8 @@ class Context:
         self, names: Sequence[str], first: bool, last: bool, forward: Forward, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Around a layer, whose arguments have `names`. Each rank ends with a term of every earlier gradient."""
-        state, group = self.state, self.state.mesh.cp
+        state = self.state
+        group = self.state.mesh.cp
         if not state.by_context:
             return forward(*args, **kwargs)
         hidden = hidden_input(args, kwargs)
@@ -79,17 +81,20 @@ class Context:
         self, function: Callable[..., Any], module: nn.Module, qkv: Sequence[Tensor], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, None]:
         """`function` on this rank's heads. `qkv` are `[rows, heads, positions, width]`."""
-        group, heads = self.state.mesh.cp, qkv[0].shape[1]
+        group = self.state.mesh.cp
+        heads = qkv[0].shape[1]
         if qkv[0].shape[2] != qkv[1].shape[2]:
             raise DataError("Under cp, a training step cannot attend to a cache of earlier positions.")
         per_key = heads // qkv[1].shape[1]
         queries = even_ranges(heads, group.size)
         keys = [range(own.start // per_key, (own.stop - 1) // per_key + 1) if own else range(0) for own in queries]
         query, key, value = self._by_head(qkv, [queries, keys, keys])
-        own, own_keys = queries[group.rank], keys[group.rank]
+        own = queries[group.rank]
+        own_keys = keys[group.rank]
         if len(own_keys) > 1 and (own.start % per_key or own.stop % per_key):  # Its keys serve unequal numbers.
             served = torch.tensor([head // per_key - own_keys.start for head in own], device=key.device)
-            key, value = key.index_select(1, served), value.index_select(1, served)
+            key = key.index_select(1, served)
+            value = value.index_select(1, served)
         if own:
             view = _OwnHeads(module, own, heads, len(own) // key.shape[1])
             args = tuple(map(view.cut, args))
@@ -105,7 +110,8 @@ class Context:
         parts = [
             [x[:, own.start : own.stop] for x, own in zip(qkv, each, strict=True)] for each in zip(*runs, strict=True)
         ]
-        sent, shapes = [sum(part.numel() for part in each) for each in parts], [p.shape for p in parts[group.rank]]
+        sent = [sum(part.numel() for part in each) for each in parts]
+        shapes = [p.shape for p in parts[group.rank]]
         flat = torch.cat([part.flatten() for each in parts for part in each])
         arrived = collectives.all_to_all_rows(flat, group, sent, [sent[group.rank]] * group.size)
         pieces = arrived.view(group.size, sent[group.rank]).split([math.prod(shape) for shape in shapes], 1)
@@ -129,7 +135,10 @@ class _OwnHeads:
     """An attention module, as one with only the heads `own` would look to an attention function."""
 
     def __init__(self, module: nn.Module, own: range, heads: int, per_key: int) -> None:
-        self._module, self._own, self._heads, self.num_key_value_groups = module, own, heads, per_key
+        self._module = module
+        self._own = own
+        self._heads = heads
+        self.num_key_value_groups = per_key
 
     def __getattr__(self, name: str) -> Any:
         return self.cut(getattr(self._module, name))

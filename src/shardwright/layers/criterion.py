@@ -29,7 +29,9 @@ class Criterion:
     """The loss of one model. `head` is the path of its projection onto the vocabulary."""
 
     def __init__(self, model: PreTrainedModel, loss: Loss, head: str | None) -> None:
-        self.model, self.loss, self.head = model, loss, head
+        self.model = model
+        self.loss = loss
+        self.head = head
         names = inspect.signature(model.forward).parameters
         self._label_arguments = {name for name in names if name.endswith(("label", "labels")) and "input" not in name}
 
@@ -83,7 +85,8 @@ class Criterion:
                     "must give that term the kind 'classes', not 'tokens'."
                 )
             else:
-                hidden, flat = held[0].hidden, self._flat(term, target, held[0].hidden)
+                hidden = held[0].hidden
+                flat = self._flat(term, target, held[0].hidden)
                 kept = (flat != IGNORED).nonzero()[:, 0]
                 rows, labels = upload(torch.stack([kept, flat[kept]]), hidden.device)
                 sums[term] = head.cross_entropy(hidden.flatten(0, -2).index_select(0, rows), labels)
@@ -141,7 +144,8 @@ class Criterion:
         return self.model.config.problem_type if term.kind == "problem_type" else "single_label_classification"
 
     def _target(self, term: Term, batch: Batch) -> Tensor:
-        labels, config = batch[term.labels], self.model.config
+        labels = batch[term.labels]
+        config = self.model.config
         if not isinstance(labels, Tensor):
             raise DataError(f"The batch's {term.labels!r} must be a tensor, not a {type(labels).__name__}.")
         if term.kind == "problem_type" and config.problem_type is None:
@@ -177,7 +181,8 @@ class Criterion:
         return target.flatten().long()
 
     def _sum(self, term: Term, logits: Tensor, target: Tensor) -> Tensor:
-        logits, problem = logits.float(), self._problem(term)
+        logits = logits.float()
+        problem = self._problem(term)
         if problem == "single_label_classification":
             _check_range(term, target, logits.shape[-1])
             labels = upload(self._flat(term, target, logits), logits.device)

@@ -23,7 +23,10 @@ class Dispatcher:
     """
 
     def __init__(self, state: RunState, regions: Regions | None, owned: Sequence[range], names: Sequence[str]) -> None:
-        self._state, self._regions, self._owned, self._names = state, regions, owned, names
+        self._state = state
+        self._regions = regions
+        self._owned = owned
+        self._names = names
 
     @torch.compiler.disable
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -36,7 +39,8 @@ class Dispatcher:
         return self._regions.reduce_out(self._own_share(forward, hidden, chosen, weights))
 
     def _own_share(self, forward: Forward, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        tp, ep = self._state.mesh.tp, self._state.mesh.ep
+        tp = self._state.mesh.tp
+        ep = self._state.mesh.ep
         # Sorted by expert, the pairs of a token and an expert are also sorted by rank.
         experts, pairs = chosen.flatten().sort(stable=True)
         load = torch.bincount(experts, minlength=self._owned[-1].stop)
@@ -44,14 +48,16 @@ class Dispatcher:
         targets = self._owned[tp.rank :: tp.size]
         runs = [pairs[ends[own.start] : ends[own.stop]] for own in targets]
         pairs = torch.cat(runs) if tp.size > 1 else pairs
-        tokens, own = pairs // chosen.shape[-1], targets[ep.rank]
+        tokens = pairs // chosen.shape[-1]
+        own = targets[ep.rank]
         rows = hidden.index_select(0, tokens)
         if ep.size == 1:
             results = _run_experts(forward, rows, load[None, own.start : own.stop])
         else:
             loads = [F.pad(load[run.start : run.stop], (0, max(map(len, targets)) - len(run))) for run in targets]
             arriving = ep.all_to_all(torch.stack(loads))[:, : len(own)]
-            sent, received = list(map(len, runs)), arriving.sum(1).tolist()
+            sent = list(map(len, runs))
+            received = arriving.sum(1).tolist()
             results = _run_experts(forward, collectives.all_to_all_rows(rows, ep, sent, received), arriving)
             results = collectives.all_to_all_rows(results, ep, received, sent)
         weighted = (results * weights.flatten()[pairs, None]).to(hidden.dtype)
@@ -64,5 +70,6 @@ def _run_experts(forward: Forward, rows: Tensor, loads: Tensor) -> Tensor:
     numbers = torch.arange(loads.shape[1], device=rows.device).repeat(len(loads))
     experts = numbers.repeat_interleave(loads.flatten(), output_size=count)
     if count == 0:  # The gradients must still be made, and the collectives that carry them must still run.
-        rows, experts = F.pad(rows, (0, 0, 0, 1)), numbers[:1]
+        rows = F.pad(rows, (0, 0, 0, 1))
+        experts = numbers[:1]
     return forward(rows, experts[:, None], rows.new_ones(len(rows), 1))[:count]

@@ -62,8 +62,10 @@ def rms_norm_across_ranks(
     state: RunState, shares: Sequence[range], norm: nn.Module, eps: float, offset: float, _: Forward, x: Tensor, /
 ) -> Tensor:
     """`across_ranks` for an RMS norm, for which one number a position is enough."""
-    group, weight = state.mesh.tp, norm.get_parameter("weight")
-    own, values = shares[group.rank], x.float()
+    group = state.mesh.tp
+    weight = norm.get_parameter("weight")
+    own = shares[group.rank]
+    values = x.float()
     squares = values.square().sum(-1, keepdim=True) * (shares.index(own) == group.rank)
     scale = (collectives.all_reduce(squares, group) / shares[-1].stop + eps).rsqrt()
     return (values * scale * (weight[own.start : own.stop].float() + offset)).to(x.dtype)
@@ -92,7 +94,8 @@ def sum_overlap(
 def _summed_overlap(group: Group, dim: int, runs: Sequence[Sequence[range]], gradient: Tensor) -> Tensor:
     """The first of a rank's runs is its queries. The rest are key/value heads, all of one size."""
     slots = sorted({tuple(run.start for run in own[1:]) for own in runs})
-    queries, slot = len(runs[group.rank][0]), slots.index(tuple(run.start for run in runs[group.rank][1:]))
+    queries = len(runs[group.rank][0])
+    slot = slots.index(tuple(run.start for run in runs[group.rank][1:]))
     own, shared = gradient.tensor_split([queries], dim)
     terms = shared.new_zeros(len(slots), *shared.shape)
     terms[slot] = shared

@@ -56,7 +56,9 @@ class _DeferringProduct(torch.autograd.Function):
     ) -> Tensor:
         output = F.linear(x, weight.T if transposed else weight, bias)
         ctx.save_for_backward(x.to(output.dtype), weight)
-        ctx.parameter, ctx.transposed, ctx.queue = weight, transposed, queue
+        ctx.parameter = weight
+        ctx.transposed = transposed
+        ctx.queue = queue
         return output
 
     @staticmethod

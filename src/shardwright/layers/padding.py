@@ -58,12 +58,14 @@ class Merger:
     """Wraps the layers of a stack with padding, and those that read it. Outside `merging` they run as they were."""
 
     def __init__(self, padding: Padding, state: RunState) -> None:
-        self._padding, self._state = padding, state
+        self._padding = padding
+        self._state = state
         self._merge: Merge | None = None
 
     def plan(self, microbatches: Sequence[Mapping[str, Any]]) -> list[Merge | None]:
         """For each of a step's microbatches. None if there is nothing to merge."""
-        padding, grouping = self._padding, grouping_of(self._padding)
+        padding = self._padding
+        grouping = grouping_of(self._padding)
         features = [microbatch.get(padding.features) for microbatch in microbatches]
         if any(each is None for each in features) or microbatches[0].get("encoder_outputs") is not None:
             return [None] * len(microbatches)
@@ -100,7 +102,8 @@ class Merger:
 
     def leave(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Around the last layer, if no stack reads it: a task head gets each position again."""
-        output, merge = forward(*args, **kwargs), self._merge
+        output = forward(*args, **kwargs)
+        merge = self._merge
         if merge is None:
             return output
         return map_hidden_output(
@@ -115,7 +118,8 @@ class Merger:
         merge = self._merge
         if merge is None or self._state.by_position:
             return self.read(mask, forward, *args, **kwargs)
-        hidden, bias = hidden_input(args, kwargs), merge.bias
+        hidden = hidden_input(args, kwargs)
+        bias = merge.bias
         inputs = hidden.unbind()
         done: dict[int, Tensor] = {}
         for rows, length in merge.runs():

@@ -25,7 +25,9 @@ class Regions:
     """The regions in the layers of one stack."""
 
     def __init__(self, state: RunState, layers: nn.Module, tower: bool = False) -> None:
-        self.state, self.layers, self.tower = state, layers, tower
+        self.state = state
+        self.layers = layers
+        self.tower = tower
         self._inputs: list[tuple[Tensor, Tensor]] = []  # What has entered the open region, before and after.
 
     @property
@@ -46,7 +48,8 @@ class Regions:
 
     def split_layer(self, first: bool, last: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Around a layer: split the positions before the first, and join them after the last."""
-        state, group = self.state, self.state.mesh.tp
+        state = self.state
+        group = self.state.mesh.tp
         if not state.by_position:
             return forward(*args, **kwargs)
         if first or state.every_layer:
@@ -120,7 +123,8 @@ class Regions:
 
     def reduce_out(self, x: Tensor) -> Tensor:
         """The sum of the ranks' results of that work."""
-        group, lossy = self.state.mesh.tp, self.state.lossy
+        group = self.state.mesh.tp
+        lossy = self.state.lossy
         if not self.by_position:
             return collectives.reduce_from_region(x, group, lossy)
         if x.ndim == 2:

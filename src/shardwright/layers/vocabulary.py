@@ -57,7 +57,8 @@ class VocabularyHead(nn.Linear):
             self.held = None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        split, group = len(self.widths) > 1, self.state.mesh.tp
+        split = len(self.widths) > 1
+        group = self.state.mesh.tp
         if split:
             hidden = collectives.copy_to_region(hidden, group, self.state.lossy)
         if self.held is not None:
@@ -73,7 +74,8 @@ class VocabularyHead(nn.Linear):
 
     def slicing(self, device: torch.device) -> Slicing:
         """How the rows are cut, and where this rank's tokens are."""
-        split, group = len(self.widths) > 1, self.state.mesh.tp
+        split = len(self.widths) > 1
+        group = self.state.mesh.tp
         return Slicing(
             rows=max(LOGITS_AT_ONCE.get(device.type, LOGITS_AT_ONCE["cpu"]) // max(self.widths), 1)
             if self.sliced

@@ -76,7 +76,8 @@ class Unpack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, buffer: P2PBuffer, carrier: Tensor, trained: Sequence[bool]) -> tuple[Tensor, ...]:
-        ctx.buffer, ctx.device = buffer, carrier.device
+        ctx.buffer = buffer
+        ctx.device = carrier.device
         ctx.set_materialize_grads(False)
         tensors = buffer.read(carrier, fp8.FORWARD)
         ctx.mark_non_differentiable(*(tensor for tensor, wanted in zip(tensors, trained, strict=True) if not wanted))

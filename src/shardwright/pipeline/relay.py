@@ -26,7 +26,8 @@ class Relay:
     """Runs this rank's modules and receives the others' results."""
 
     def __init__(self, design: Design, state: RunState) -> None:
-        self._design, self._state = design, state
+        self._design = design
+        self._state = state
         self._received: Any = None
 
     def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> Any:
@@ -34,7 +35,8 @@ class Relay:
         return self._send(forward(*call[0], **call[1])) if source == self._state.mesh.pp.rank else self._receive(source)
 
     def layer(self, index: int, forward: Forward, call: Call) -> Any:
-        stages, stack = self._design.stages, self._design.anatomy.stack_of(index)
+        stages = self._design.stages
+        stack = self._design.anatomy.stack_of(index)
         stage = stages.stage_of(index)
         # Only the end of a stage's run of layers is shared: it stands in for all of them.
         run = [index] if self._state.every_layer else [i for i in stages.layers[stage] if i in stack.indices]
@@ -58,7 +60,8 @@ class Relay:
         return self._share(output, group.rank)
 
     def _receive(self, source: int) -> Any:
-        group, device = self._state.mesh.pp, self._state.mesh.device
+        group = self._state.mesh.pp
+        device = self._state.mesh.device
         blanks = group.broadcast_object(None, source)
         return self._share(
             map_tensors(lambda b: torch.empty_like(b, device=device, requires_grad=b.requires_grad), blanks), source
@@ -85,7 +88,8 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, group: Group, source: int, chain: Tensor, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.group, ctx.source = group, source
+        ctx.group = group
+        ctx.source = source
         return chain.clone(), group.broadcast(tensor.clone(memory_format=torch.contiguous_format), source)
 
     @staticmethod

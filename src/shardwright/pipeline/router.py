@@ -32,7 +32,8 @@ class Router:
     """Sends the calls of one model's modules to the current route."""
 
     def __init__(self, model: PreTrainedModel, design: Design, default: Route, editor: Editor) -> None:
-        self._route, self._units = default, design.stages.units
+        self._route = default
+        self._units = design.stages.units
         units: dict[Any, list[str]] = {}  # One module may have several paths, on different stages.
         for path in design.stages.units:
             units.setdefault(model.get_submodule(path), []).append(path)
@@ -47,7 +48,8 @@ class Router:
     @contextlib.contextmanager
     def along(self, route: Route) -> Iterator[None]:
         """Take `route` inside."""
-        default, self._route = self._route, route
+        default = self._route
+        self._route = route
         try:
             yield
         finally:

@@ -71,7 +71,11 @@ class Pipeline:
     """This rank's stages."""
 
     def __init__(self, model: nn.Module, design: Design, state: RunState, router: Router, stubs: MetaStubs) -> None:
-        self._model, self._design, self._state, self._router, self._stubs = model, design, state, router, stubs
+        self._model = model
+        self._design = design
+        self._state = state
+        self._router = router
+        self._stubs = stubs
         self._own = [stage for stage, rank in enumerate(design.stages.ranks) if rank == state.mesh.pp.rank]
         self._last = len(design.stages.layers) - 1
         # The layer by which each parameter has come into play, or None for one that only the task head uses.
@@ -92,7 +96,9 @@ class Pipeline:
 
     def train(self, work: Work) -> None:
         """Run forward and backward. The schedule is built anew, as shapes may change at every step."""
-        cuts, mesh, schedule = self._cuts(work), self._state.mesh, self._design.layout.schedule
+        cuts = self._cuts(work)
+        mesh = self._state.mesh
+        schedule = self._design.layout.schedule
         count = len(work.shapes)
         self._state.deferred = [] if schedule == "zbv" else None
 
@@ -121,13 +127,16 @@ class Pipeline:
             "zbv": pipelining.ScheduleZBVZeroBubble,
         }[schedule]
         runner = kind(stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss, scale_grads=False)
-        indices, unused = torch.arange(count), torch.zeros(count, device=mesh.device)
+        indices = torch.arange(count)
+        unused = torch.zeros(count, device=mesh.device)
         with _own_errors():
             runner.step(*([unused] if 0 in self._own else []), microbatch=indices, target=indices, return_outputs=False)
 
     def evaluate(self, work: Work) -> None:
         """Run forward only. torch's zero-bubble schedule cannot, so each microbatch is handed along in turn."""
-        cuts, mesh, ranks = self._cuts(work), self._state.mesh, self._design.stages.ranks
+        cuts = self._cuts(work)
+        mesh = self._state.mesh
+        ranks = self._design.stages.ranks
         carrier = torch.zeros(1, device=mesh.device)
         for microbatch in range(len(work.shapes)):
             for stage in self._own:
@@ -140,7 +149,8 @@ class Pipeline:
 
     def rehearse(self, work: Work) -> Tensor:
         """The first microbatch's loss, with every stage run here in turn."""
-        cuts, carrier = self._cuts(work), torch.zeros(1, device=self._state.mesh.device)
+        cuts = self._cuts(work)
+        carrier = torch.zeros(1, device=self._state.mesh.device)
         for stage in range(self._last + 1):
             carrier = self._run_stage(work, cuts, stage, 0, carrier)
         return carrier
@@ -174,7 +184,8 @@ class Pipeline:
             received: Record = {}
             anchor = torch.zeros((), device=carrier.device, requires_grad=True)
             if stage > 0:
-                cut, shapes = cuts[stage], cuts[stage].shapes[microbatch]
+                cut = cuts[stage]
+                shapes = cuts[stage].shapes[microbatch]
                 trained = [wanted for wanted, value in zip(cut.trained, shapes, strict=True) for _ in tensors_in(value)]
                 anchor, *tensors = Unpack.apply(buffer(cut), carrier, trained)
                 received = dict(zip(cut.keys, with_tensors(shapes, tensors), strict=True))
@@ -183,7 +194,8 @@ class Pipeline:
                 loss = route.run(partial(work.loss, microbatch))
             if loss is not None:
                 return loss.float() + anchor
-            sent, expected = tensors_in([route.record[key] for key in cuts[stage + 1].keys]), buffer(cuts[stage + 1])
+            sent = tensors_in([route.record[key] for key in cuts[stage + 1].keys])
+            expected = buffer(cuts[stage + 1])
             if _shapes(sent) != _shapes(expected.blanks):
                 raise PolicyError(
                     f"Stage {stage} returns shapes {_shapes(sent)}, not {_shapes(expected.blanks)}. A pipeline needs "
@@ -196,7 +208,8 @@ class Pipeline:
     def _take_deferred(self) -> Callable[[], None]:
         """The weight gradients that the backward pass just run has queued, as the schedule's later step."""
         queue = self._state.deferred or []
-        taken, queue[:] = queue[::-1], []
+        taken = queue[::-1]
+        queue[:] = []
 
         def run() -> None:
             while taken:

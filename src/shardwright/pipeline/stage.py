@@ -30,7 +30,8 @@ def crossing(design: Design, cut: int, every_layer: bool) -> list[Key]:
     """What the stages from layer `cut` on need from those before it."""
     keys: list[Key] = []
     for stack in design.anatomy.stacks:
-        first, stop = stack.indices.start, stack.indices.stop
+        first = stack.indices.start
+        stop = stack.indices.stop
         if every_layer and first < cut:
             keys += [("input", first), *(("layer", index) for index in range(first, min(stop, cut)))]
         elif first < cut < stop:
@@ -44,8 +45,11 @@ class StageRoute:
     """One stage on one microbatch. Earlier layers return what was received, so the model's own loop passes it on."""
 
     def __init__(self, design: Design, state: RunState, stubs: MetaStubs, stage: int, received: Record) -> None:
-        self._design, self._every_layer, self._stubs = design, state.every_layer, stubs
-        self._stage, self._layers = stage, design.stages.layers[stage]
+        self._design = design
+        self._every_layer = state.every_layer
+        self._stubs = stubs
+        self._stage = stage
+        self._layers = design.stages.layers[stage]
         self._live = stage == 0  # Whether real values are flowing, rather than stand-ins' blanks.
         self._ran = 0
         self.record = received
@@ -75,7 +79,8 @@ class StageRoute:
         return forward(*call[0], **call[1])
 
     def layer(self, index: int, forward: Forward, call: Call) -> Any:
-        start, stack = self._layers.start, self._design.anatomy.stack_of(index)
+        start = self._layers.start
+        stack = self._design.anatomy.stack_of(index)
         if index >= self._layers.stop:
             raise _Finished
         if index < start:
@@ -92,7 +97,8 @@ class StageRoute:
         return output
 
     def stack(self, stack: Layers, forward: Forward, call: Call) -> Any:
-        first, stop = stack.indices.start, stack.indices.stop
+        first = stack.indices.start
+        stop = stack.indices.stop
         if stop <= self._layers.start and not self._every_layer:
             outputs = BaseModelOutput(last_hidden_state=self.record["result", first])
         else:
@@ -109,7 +115,8 @@ class StageRoute:
 
     def _put_back_ends(self, stack: Layers, outputs: Any) -> None:
         """Replace the blanks that the stand-ins for an earlier stage's stem and tail gave."""
-        first, done = stack.indices.start, stack.indices.stop <= self._layers.start
+        first = stack.indices.start
+        done = stack.indices.stop <= self._layers.start
         if done:
             outputs["last_hidden_state"] = self.record["result", first]
         if states := outputs.get("hidden_states"):
@@ -121,7 +128,9 @@ class ShapeRoute:
     """Runs nothing but stand-ins, and fills `record` with blanks shaped like all that any stage could pass on."""
 
     def __init__(self, design: Design, state: RunState, stubs: MetaStubs) -> None:
-        self._design, self._state, self._stubs = design, state, stubs
+        self._design = design
+        self._state = state
+        self._stubs = stubs
         self._whole: dict[int, Any] = {}  # What the first layer of each kind returns.
         self.record: Record = {}
 
@@ -137,7 +146,8 @@ class ShapeRoute:
         return self._stubs.unit(path, *call[0], **call[1])
 
     def layer(self, index: int, forward: Forward, call: Call) -> Any:
-        stack, state = self._design.anatomy.stack_of(index), self._state
+        stack = self._design.anatomy.stack_of(index)
+        state = self._state
         kind = stack.kinds[index - stack.indices.start]
         if index == stack.indices.start:
             self.record["input", index] = hidden_input(*call)

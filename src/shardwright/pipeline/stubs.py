@@ -17,7 +17,8 @@ class MetaStubs:
     """Finds the shapes by running `twin`, a copy of the model on the meta device with this rank's share of heads."""
 
     def __init__(self, twin: nn.Module, anatomy: Anatomy, device: torch.device) -> None:
-        self._twin, self._device = twin.eval(), device
+        self._twin = twin.eval()
+        self._device = device
         # Layers known to return nothing but hidden states, shaped as they came.
         self._plain = {stack.layer_path(i) for stack in anatomy.stacks if stack.role.plain for i in stack.indices}
         for mixture in anatomy.mixtures:  # Which tokens an expert gets depends on values.

@@ -253,7 +253,8 @@ class _Finder:
         )
         if positions is None:
             raise self.misfit(f"its config has no {role.positions!r}")
-        stem, tail = tuple(map(nearest, role.stem)), tuple(map(nearest, role.tail))
+        stem = tuple(map(nearest, role.stem))
+        tail = tuple(map(nearest, role.tail))
         builds = list(map(build_of, layers))
         kinds = tuple(first + builds.index(build) for build in builds)
         return Layers(role, path, home, range(first, first + len(layers)), stem, tail, positions, kinds)
@@ -291,10 +292,13 @@ class _Finder:
     def block(self, role: Attention | Mlp, path: str, layers: dict[str, int]) -> Block:
         layer = self.layer_of(path, layers)
         if isinstance(role, Attention):
-            names, out = [*role.qkv, *role.gates], role.out
+            names = [*role.qkv, *role.gates]
+            out = role.out
         else:
-            names, out = [name for name in role.up if join(path, name) in self.modules] or list(role.up), role.down
-        columns, row = tuple(self.projection(join(path, name)) for name in names), self.projection(join(path, out))
+            names = [name for name in role.up if join(path, name) in self.modules] or list(role.up)
+            out = role.down
+        columns = tuple(self.projection(join(path, name)) for name in names)
+        row = self.projection(join(path, out))
         parent = ancestors(columns[0].path)[0]
         if isinstance(role, Attention):
             return Block(role, path, parent, columns, row, layer, self.heads(role, path, parent, columns, row))

@@ -96,7 +96,8 @@ def _place(
     model: PreTrainedModel, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout, options: Options
 ) -> tuple[Placement, ...]:
     owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(anatomy.layers)}}
-    axes, placements = axes_of(layout), []
+    axes = axes_of(layout)
+    placements = []
     for parameter, paths in parameter_paths(model).items():
         cuts = {splits.parameters[path] for path in paths if path in splits.parameters}
         if len(cuts) > 1:
@@ -104,7 +105,8 @@ def _place(
         holders = [next((owners[above] for above in ancestors(path) if above in owners), None) for path in paths]
         # What hangs directly on a module that every stage runs is held by every stage.
         ranks = {rank for h in holders for rank in (range(layout.pp) if h is None else [stages.ranks[h]])}
-        split, shape = next(iter(cuts), None), tuple(parameter.shape)
+        split = next(iter(cuts), None)
+        shape = tuple(parameter.shape)
         prefix = "expert_" if split and split.axis == "experts" and layout.ep > 1 else ""
         shard = _shard(shape, split, axes, f"{prefix}shard")
         replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
@@ -134,6 +136,7 @@ def _shard(shape: tuple[int, ...], split: Split | None, axes: Axes, axis: str) -
     """FSDP takes no scalars. It pads the rows that it cuts, so a few large experts go by their second dimension."""
     if axes["shard"].size == 1 or not shape:
         return None
-    count, rows = axes[axis].size, split.size(0) if split and split.dim == 0 else shape[0]
+    count = axes[axis].size
+    rows = split.size(0) if split and split.dim == 0 else shape[0]
     by_second = len(shape) == 3 and rows % count and shape[1] % count == 0 and not (split and split.dim == 1)
     return Shard(axis, count, 1 if by_second else 0)

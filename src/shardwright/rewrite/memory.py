@@ -57,11 +57,13 @@ def parameter_counts(model: PreTrainedModel, design: Design) -> list[list[int]]:
 
 def gathered_bytes(model: PreTrainedModel, design: Design, pp_rank: int) -> int:
     """What FSDP holds whole during a step, beside the shards."""
-    layout, prefixes = design.layout, tuple(f"{layer}." for layer in design.anatomy.layers)
+    layout = design.layout
+    prefixes = tuple(f"{layer}." for layer in design.anatomy.layers)
     if not uses_fsdp(layout):
         return 0
     sizes = {p.name: math.prod(p.local_shape(0)) for p in design.placements if pp_rank in p.pp_ranks}
-    held, trained = sum(sizes.values()), sum(n for name, n in sizes.items() if model.get_parameter(name).requires_grad)
+    held = sum(sizes.values())
+    trained = sum(n for name, n in sizes.items() if model.get_parameter(name).requires_grad)
     outside = sum(size for name, size in sizes.items() if not name.startswith(prefixes))
     own_layers = sum(
         len(run) for run, rank in zip(design.stages.layers, design.stages.ranks, strict=True) if rank == pp_rank
@@ -74,7 +76,9 @@ def gathered_bytes(model: PreTrainedModel, design: Design, pp_rank: int) -> int:
 
 def activation_bytes(design: Design, pp_rank: int) -> int:
     """What the backward pass keeps, for each row in a microbatch, at each stack's usual length."""
-    layout, anatomy, stages = design.layout, design.anatomy, design.stages
+    layout = design.layout
+    anatomy = design.anatomy
+    stages = design.stages
     width = FLOAT if design.options.precision == "fp32" else 2
     recomputed = recomputed_layers(anatomy, design.options.recompute)
     kept = [0.0] * len(anatomy.layers)

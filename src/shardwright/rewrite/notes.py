@@ -16,7 +16,9 @@ _WORTH_A_NOTE = 0.01  # Of all parameters.
 
 def about(model: PreTrainedModel, design: Design) -> list[str]:
     """The notes."""
-    anatomy, layout, notes = design.anatomy, design.layout, []
+    anatomy = design.anatomy
+    layout = design.layout
+    notes = []
     if layout.tp > 1 and (anatomy.embeddings or anatomy.head) and not design.splits.tokens:
         notes.append("The vocabulary is not split: its modules have adapters, or differ in size.")
     if layout.tp > 1 and (whole := _not_split(model, design)):
@@ -35,7 +37,8 @@ def about(model: PreTrainedModel, design: Design) -> list[str]:
 
 def _not_split(model: PreTrainedModel, design: Design) -> list[str]:
     """The largest modules of which nothing is split."""
-    anatomy, sizes = design.anatomy, Counter[str]()
+    anatomy = design.anatomy
+    sizes = Counter[str]()
     touched = {above for p in design.placements if p.split for path in p.paths for above in ancestors(path)}
     vocabulary = [*anatomy.embeddings, *filter(None, [anatomy.head])]
     for placement in design.placements:

@@ -73,7 +73,8 @@ def fill_counts(wanted: Sequence[int], layers: int, stages: int) -> list[int]:
         raise OptionError(f"{shown} has {len(wanted)} entries, but this layout has {stages} stages.")
     if any(not isinstance(count, int) or count == 0 or count < -1 for count in wanted):
         raise OptionError(f"{shown} must give each stage at least 1 layer, or -1 for a share of the rest.")
-    fixed, free = sum(count for count in wanted if count > 0), list(wanted).count(-1)
+    fixed = sum(count for count in wanted if count > 0)
+    free = list(wanted).count(-1)
     if fixed + free > layers or (not free and fixed != layers):
         needs = f"needs at least {fixed + free}" if free else f"adds up to {fixed}"
         raise OptionError(f"{shown} {needs} layers, but the model has {layers}.")
@@ -83,7 +84,8 @@ def fill_counts(wanted: Sequence[int], layers: int, stages: int) -> list[int]:
 
 def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
     """The stages for `layout`."""
-    count, layers = stage_count(layout), len(anatomy.layers)
+    count = stage_count(layout)
+    layers = len(anatomy.layers)
     if layout.pp == 1:
         return Stages((range(layers),), (0,), (sum(_layer_costs(model, anatomy)),), {}, [])
     if count > layers:

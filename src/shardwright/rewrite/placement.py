@@ -111,7 +111,8 @@ class Placement:
 
     def owners(self, axes: Axes) -> list[int]:
         """One rank for each distinct tensor that ranks hold."""
-        first, along = axes["pp"].moved(0, self.pp_ranks[0]), axes[self.split_axis]
+        first = axes["pp"].moved(0, self.pp_ranks[0])
+        along = axes[self.split_axis]
         ranks = [along.moved(first, part) for part in range(along.size) if self.first_holder(part) == part]
         if self.shard is None:
             return ranks
@@ -135,12 +136,16 @@ class Placement:
         kept = range(self.local_shape(part)[cut])
         if self.shard and shard is not None:
             kept = _chunk(len(kept), shard, self.shard.count)
-        boxes, filled = [], 0
+        boxes = []
+        filled = 0
         for run in ranges:
-            start, local, size = [0] * len(self.shape), [0] * len(self.shape), list(self.shape)
+            start = [0] * len(self.shape)
+            local = [0] * len(self.shape)
+            size = list(self.shape)
             start[dim], local[dim], size[dim] = run.start, filled, len(run)
             filled += len(run)
-            low, high = max(local[cut], kept.start), min(local[cut] + size[cut], kept.stop)
+            low = max(local[cut], kept.start)
+            high = min(local[cut] + size[cut], kept.stop)
             start[cut], local[cut], size[cut] = start[cut] + low - local[cut], low - kept.start, max(high - low, 0)
             if math.prod(size) and not (owned and self.split and self.split.holders(run)[0] != part):
                 boxes.append(Box(tuple(start), tuple(local), tuple(size)))

@@ -107,7 +107,9 @@ class Plan:
 
 def make_plan(model: PreTrainedModel, design: Design, editor: Editor, notes: Sequence[str]) -> Plan:
     """The plan, from a skeleton that has been rewritten but still has whole parameters."""
-    layout, stages, ranks = design.layout, design.stages, []
+    layout = design.layout
+    stages = design.stages
+    ranks = []
     axes = axes_of(layout)
     in_step = [
         (memory.activation_bytes(design, pp), memory.gathered_bytes(model, design, pp)) for pp in range(layout.pp)

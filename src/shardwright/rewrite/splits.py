@@ -116,8 +116,10 @@ def _only_multiplies(kind: Any) -> bool:
         return True
     if not issubclass(kind, nn.Linear) or not kind.__module__.startswith("transformers."):
         return False
-    probe, x = nn.Module(), torch.linspace(-90, 70, 6, device="cpu").view(2, 3)
-    probe.weight, probe.bias = x.cos(), x[:, 0]
+    probe = nn.Module()
+    x = torch.linspace(-90, 70, 6, device="cpu").view(2, 3)
+    probe.weight = x.cos()
+    probe.bias = x[:, 0]
     try:
         return torch.allclose(kind.forward(probe, x), F.linear(x, x.cos(), x[:, 0]))
     except (AttributeError, TypeError, RuntimeError):
@@ -159,7 +161,8 @@ def _contents(block: Block) -> list[list[int]]:
 
 def split_block(model: nn.Module, block: Block, ranks: int, splits: Splits) -> None:
     """Add the cuts of an attention block or an MLP."""
-    role, units = block.role, block.units
+    role = block.role
+    units = block.units
     heads = splits.heads[block.row.path] = split_heads(*units, ranks)
     if role.interleaved and isinstance(role, Attention) and len(role.qkv) == 1 and units[1] < ranks:
         raise OptionError(

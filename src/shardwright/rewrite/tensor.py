@@ -26,7 +26,8 @@ def split_modules(
     model: PreTrainedModel, anatomy: Anatomy, splits: Splits, state: RunState, editor: Editor
 ) -> dict[Layers, Regions]:
     """Rewrite the blocks and the embeddings. Returns each stack's regions, for the passes around whole layers."""
-    rank, stacks = state.mesh.tp.rank, (*anatomy.stacks, *anatomy.towers)
+    rank = state.mesh.tp.rank
+    stacks = (*anatomy.stacks, *anatomy.towers)
     regions = {stack: Regions(state, model.get_submodule(stack.path), stack.role.tower) for stack in stacks}
     for block in anatomy.blocks:
         split_block_modules(model, block, splits, regions[anatomy.stack_of(block.layer)], editor)
@@ -41,7 +42,8 @@ def split_modules(
         else:
             editor.wrap(module, heads.across_ranks, state, shares)
     for path, split in splits.overlapping.items():
-        module, name = model.get_submodule(ancestors(path)[0]), path.rpartition(".")[2]
+        module = model.get_submodule(ancestors(path)[0])
+        name = path.rpartition(".")[2]
         editor.set(module, "defers", False)  # A queued gradient would pass the hook by.
         editor.wrap(module, heads.sum_overlap, state, module, name, split.dim, split.ranges)
     for stack in stacks:
@@ -60,7 +62,9 @@ def split_modules(
 
 def split_block_modules(model: nn.Module, block: Block, splits: Splits, regions: Regions, editor: Editor) -> None:
     """Rewrite one attention block or MLP."""
-    state, role, parent = regions.state, block.role, model.get_submodule(block.parent)
+    state = regions.state
+    role = block.role
+    parent = model.get_submodule(block.parent)
     queries, keys = splits.heads[block.row.path][state.mesh.tp.rank]
     for projection in (*block.columns, block.row):
         _convert(model, projection, RowLinear if projection is block.row else ColumnLinear, state, editor)
@@ -89,7 +93,8 @@ def split_experts(
     """Make each mixture run this rank's experts, on the tokens that choose them."""
     for mixture in anatomy.mixtures:
         if owned := splits.experts.get(mixture.path):
-            module, region = model.get_submodule(mixture.path), regions.get(anatomy.stack_of(mixture.layer))
+            module = model.get_submodule(mixture.path)
+            region = regions.get(anatomy.stack_of(mixture.layer))
             editor.note(type(module).__name__, "split by expert")
             editor.set(module, mixture.role.count, len(owned[state.mesh["experts"].rank]))
             editor.wrap(module, Dispatcher(state, region, owned, argument_names(module)).run)
@@ -116,7 +121,8 @@ def _convert(model: nn.Module, projection: Projection, kind: type, state: RunSta
 
 def _mark_region(model: nn.Module, block: Block, units: int, regions: Regions, editor: Editor) -> None:
     """Put the collectives outside any adapter, whose partial results then travel with the linear's."""
-    role, parent = block.role, model.get_submodule(block.parent)
+    role = block.role
+    parent = model.get_submodule(block.parent)
     columns = [column.path for column in block.columns]
     shared = [join(block.parent, name) for name in role.shared]
     known = (*columns, block.row.path, *shared, *(join(block.parent, name) for name in role.across))

@@ -23,7 +23,9 @@ def _analysis(mel_bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
     knee, per_log = 15.0, 27 / math.log(6.4)  # The scale is linear up to 1 kHz, which is 15 mel, then logarithmic.
     mels = np.linspace(0, knee + per_log * math.log(SAMPLE_RATE / 2 / 1000), mel_bins + 2)
     edges = np.where(mels < knee, mels * 1000 / knee, 1000 * np.exp((mels - knee) / per_log))[:, None]
-    low, peak, high = edges[:-2], edges[1:-1], edges[2:]
+    low = edges[:-2]
+    peak = edges[1:-1]
+    high = edges[2:]
     hertz = np.linspace(0, SAMPLE_RATE / 2, _FFT // 2 + 1)
     triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(min=0) * 2 / (high - low)
     with torch.inference_mode(False):  # They are kept, and a later caller may be training.

@@ -108,12 +108,14 @@ def read_manifest(
     Raises:
         DataError: There is no index, it has no rows, or its columns cannot be told.
     """
-    path, columns = Path(path), columns or Columns()
+    path = Path(path)
+    columns = columns or Columns()
     for role in ("target", "messages"):
         if getattr(columns, role) is not None:
             raise OptionError(f"--{role}-column is for a text model, and this one takes recordings.")
     reader = _Reader(columns, task == "translate", frozenset(added))
-    clips, problems = [], []
+    clips = []
+    problems = []
     for file, (row, fields) in read_rows(path, columns, "en" if task == "translate" else language):
         try:
             if isinstance(fields, str):
@@ -131,7 +133,9 @@ def read_manifest(
 
 class _Reader:
     def __init__(self, columns: Columns, translating: bool, added: frozenset[str]) -> None:
-        self._columns, self._translating, self._added = columns, translating, added
+        self._columns = columns
+        self._translating = translating
+        self._added = added
         self.other_tasks: set[str] = set()
 
     def clip(self, fields: dict[str, Any], index: str, row: int) -> Clip:
@@ -144,7 +148,8 @@ class _Reader:
             stated = None if self._translating or self._columns.language == "none" else fields["text_language"]
             timing = Timing(tuple(fields["cues"]))
             return Clip(path, "", None, self._language(stated), 0.0, None, index, row, timing=timing, whole=True)
-        text, label = fields.get("text"), fields.get("label")
+        text = fields.get("text")
+        label = fields.get("label")
         offset, duration, maybe_cut = _slice(fields, self._columns.first_release)
         language = self._language(fields.get("language"))
         clip = Clip(
@@ -189,7 +194,8 @@ def _with_marks(clip: Clip) -> Clip:
     """`clip` with the timestamp tokens that were typed into its text as cues."""
     assert clip.text is not None
     parts = [part.strip() for part in _TIME_MARK.split(clip.text)]
-    times, texts = [float(time) for time in parts[1::2]], parts[2:-1:2]
+    times = [float(time) for time in parts[1::2]]
+    texts = parts[2:-1:2]
     cues = [Cue(start, end, text) for start, end, text in zip(times, times[1:], texts, strict=False) if text]
     if parts[0] or parts[-1] or times != sorted(times) or any(cue.end <= cue.start for cue in cues):
         raise DataError(
@@ -205,7 +211,8 @@ def _slice(fields: dict[str, Any], first_release: bool) -> tuple[float, float | 
         return offset, duration, False
     start = _seconds(fields, "start") if offset is None else offset
     maybe_cut = start is None
-    start, end = _in_any_unit(fields, "start") if start is None else start, _in_any_unit(fields, "end")
+    start = _in_any_unit(fields, "start") if start is None else start
+    end = _in_any_unit(fields, "end")
     if start is None and not first_release and fields.keys() & {"offset", "start", "start_s", "start_ms"}:
         start = 0.0  # The cell is empty.
     maybe_cut = maybe_cut and bool(start)

@@ -52,19 +52,23 @@ def in_turn(cues: Sequence[Cue]) -> list[Cue]:
 class _Packer:
     def __init__(self, recording: Clip, seconds: float, fits: Fits) -> None:
         assert recording.timing is not None
-        self._recording, self._cues = recording, recording.timing.cues
-        self._seconds, self._fits = seconds + _ROUNDING, fits
+        self._recording = recording
+        self._cues = recording.timing.cues
+        self._seconds = seconds + _ROUNDING
+        self._fits = fits
         self._reached = list(itertools.accumulate((cue.end for cue in self._cues), max))
         self.problems: list[Problem] = []
 
     def windows(self) -> Iterator[Clip]:
         """As sequential decoding would meet them: each starts where the one before ended, if its first cues allow."""
-        cues, first = self._cues, 0
+        cues = self._cues
+        first = 0
         before: tuple[Cue, ...] = ()
         while first < len(cues):
             if cause := self._objection(cues[first]):
                 self.problems.append(Problem(self._recording.listed_in, cues[first].number, cause))
-                first, before = first + 1, ()
+                first = first + 1
+                before = ()
                 continue
             start = cues[first].start
             if not first or not self._objection(cues[first - 1]):
@@ -73,11 +77,13 @@ class _Packer:
             if stop == first or self._overlap(stop):
                 late = max(start, cues[first].start - _EDGE, cues[first].end - self._seconds + _ROUNDING)
                 if stop == first or not self._overlap(self._stop(first, late)):
-                    start, stop = late, self._stop(first, late)
+                    start = late
+                    stop = self._stop(first, late)
             window = self._window(first, stop, start, before)
             yield window
             assert window.timing is not None
-            first, before = stop, window.timing.cues
+            first = stop
+            before = window.timing.cues
 
     def _objection(self, cue: Cue) -> str | None:
         if cue.end <= cue.start:

@@ -32,7 +32,8 @@ class _Network:
         self._layers = []
         columns = (FRAME + 2 * _CONTEXT - _FFT) // _HOP + 1
         for index, stride in enumerate(_STRIDES, 1):
-            kernel, bias = weights[f"conv{index}.weight"], weights[f"conv{index}.bias"]
+            kernel = weights[f"conv{index}.weight"]
+            bias = weights[f"conv{index}.bias"]
             starts = range(0, columns, stride)
             rows = [F.pad(kernel, (start, columns - 1 - start))[..., 1:-1].mT.flatten(1) for start in starts]
             self._layers.append((torch.cat(rows), bias.repeat(len(starts))))

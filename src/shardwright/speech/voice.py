@@ -70,7 +70,8 @@ def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
     gains = np.sqrt(_LEVEL / nearby.clip(_LEVEL / _MOST_GAIN**2, _LEVEL))
     probabilities = Silero().feed((centred * gains[:, None]).ravel())
 
-    voiced, found = probabilities >= _OFFSET, []
+    voiced = probabilities >= _OFFSET
+    found = []
     for first, last in np.flatnonzero(np.diff(voiced, prepend=False, append=False)).reshape(-1, 2).tolist():
         heard = probabilities[first:last]
         if len(heard) < _SHORTEST or heard.max() < _ONSET or first * FRAME >= len(samples):

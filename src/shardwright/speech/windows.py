@@ -149,7 +149,8 @@ class WindowCutter:
             self.seek = seek + (len(samples) if lead >= len(samples) and not more else max(lead - _MARGIN, lead // 2))
             return None
         if cuts := [begin + _MARGIN for begin, end in gaps if end - begin >= _LONGEST_GAP]:
-            samples, more = samples[: cuts[0]], False
+            samples = samples[: cuts[0]]
+            more = False
         window = Window(seek, samples)
         if self._voice is not None:
             stretches, end, wanted = self._voice.choose(before, samples, seek, more)

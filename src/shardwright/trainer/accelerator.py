@@ -45,7 +45,8 @@ class LayoutAccelerator(Accelerator):
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return data_loader
-        group, settings = self._model().mesh.dp, self.dataloader_config
+        group = self._model().mesh.dp
+        settings = self.dataloader_config
         prepared = prepare_data_loader(
             shared_out(data_loader, group.rank, group.size),
             self.device,
@@ -75,7 +76,8 @@ class LayoutAccelerator(Accelerator):
             return super().gather_for_metrics(input_data)
         model = self._model()
         parts = model.mesh.dp.all_gather_object([] if model.is_filler else input_data)
-        found, state = [item for part in parts for item in part], self.gradient_state
+        found = [item for part in parts for item in part]
+        state = self.gradient_state
         return found[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else found
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
@@ -88,7 +90,8 @@ class LayoutAccelerator(Accelerator):
 
 def _gather_rows(model: TrainerModel, tensor: Tensor) -> Tensor:
     """The data-parallel ranks' rows, of which the last batch leaves some with fewer, or none."""
-    group, rows = model.mesh.dp, torch.atleast_1d(tensor.detach())
+    group = model.mesh.dp
+    rows = torch.atleast_1d(tensor.detach())
     if group.size == 1:
         return rows
     counts = group.all_gather_object(0 if model.is_filler else len(rows))

@@ -49,7 +49,9 @@ class _OwnExamples(Dataset[Any]):
     """Fetches only this rank's examples of each batch."""
 
     def __init__(self, dataset: Any, rank: int, ranks: int) -> None:
-        self._dataset, self._rank, self._ranks = dataset, rank, ranks
+        self._dataset = dataset
+        self._rank = rank
+        self._ranks = ranks
 
     def __len__(self) -> int:
         return len(self._dataset)

@@ -77,7 +77,10 @@ class TrainerModel:
     @contextlib.contextmanager
     def batch(self, share: Share | None, training: bool = False, plain: bool = False) -> Iterator[None]:
         """Around a trainer's step. It is `plain` if the loss is the model's own, and nothing else is read."""
-        self._share, self._training, self._plain, self._balanced = share, training, plain, False
+        self._share = share
+        self._training = training
+        self._plain = plain
+        self._balanced = False
         try:
             with contextlib.ExitStack() as self._stack:
                 yield
@@ -88,7 +91,8 @@ class TrainerModel:
     @contextlib.contextmanager
     def outside_batch(self) -> Iterator[None]:
         """A batch's share holds until this ends, as a trainer gathers its predictions after the step."""
-        share, self._share = self._share, None
+        share = self._share
+        self._share = None
         try:
             yield
         finally:
@@ -119,7 +123,8 @@ class TrainerModel:
 
     def end_accumulation(self) -> None:
         """The optimiser steps next."""
-        self.overflowed, self._spoiled = self._spoiled and self._executor.scale is not None, False
+        self.overflowed = self._spoiled and self._executor.scale is not None
+        self._spoiled = False
 
     def _generate(self, generate: Forward, /, *args: Any, **inputs: Any) -> Any:
         if self._inside:
@@ -174,12 +179,14 @@ class TrainerModel:
         return {"loss": leaf / ranks}
 
     def _call(self, step: OpenStep, forward: Forward, inputs: dict[str, Any], in_batch: bool) -> Any:
-        balance, fused = self._rewritten.balance, inputs.pop(FLAG, False)
+        balance = self._rewritten.balance
+        fused = inputs.pop(FLAG, False)
         weight = inputs.pop("router_aux_loss_coef", None) if fused else None
         function = partial(self._head.forward, self._rewritten) if fused and self._head else forward
         inputs = (no_cache(self._rewritten.model) if in_batch or batches.is_packed(inputs) else {}) | inputs
         if fused and self.counted and balance and balance.is_on(inputs):
-            inputs, self._balanced = without_fillers_labels(inputs, self._share), True
+            inputs = without_fillers_labels(inputs, self._share)
+            self._balanced = True
         outputs, router_loss = step.call(function, inputs)
         if self._rewritten.design.options.precision != "fp32":  # As accelerate does.
             outputs = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, outputs)
@@ -197,7 +204,8 @@ class TrainerModel:
 
     def _over_global_batch(self, loss: Tensor, inputs: dict[str, Any]) -> Tensor:
         """The model's mean over this rank's labels, weighted so that the ranks' add up to the mean over all."""
-        criterion, group = self._rewritten.criterion, self.mesh.dp
+        criterion = self._rewritten.criterion
+        group = self.mesh.dp
         if group.size == 1 or criterion is None or self._honours(inputs):
             return loss
         (term, target), *others = criterion.targets(inputs).items()

@@ -63,7 +63,8 @@ class _Spread(_Base):
         policy: Policy | None = None,
         **kwargs: Any,
     ) -> None:
-        (self._layout, self._options), self._policy = with_defaults(layout, options), policy
+        self._layout, self._options = with_defaults(layout, options)
+        self._policy = policy
         self._spread_model: TrainerModel | None = None
         for given in (*args, *kwargs.values()):
             if isinstance(given, ParallelModel):
@@ -128,7 +129,8 @@ class _Spread(_Base):
             return super()._get_num_items_in_batch(list(map(without_fillers_labels, batch_samples)), device)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        spread, stock = self._spread(), type(self).compute_loss is transformers.Trainer.compute_loss
+        spread = self._spread()
+        stock = type(self).compute_loss is transformers.Trainer.compute_loss
         plain = stock and self.compute_loss_func is None and self.label_smoother is None
         with spread.outside_batch(), spread.batch(inputs.get(SHARE), training=True, plain=plain):
             spread.counted = (args[0] if args else kwargs.get(ITEMS)) is not None
@@ -138,7 +140,8 @@ class _Spread(_Base):
         return spread.loss.to(self.args.device)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        spread, editor = self._spread(), Editor()
+        spread = self._spread()
+        editor = Editor()
         spread.counted = False
         self._note_last_batch(inputs)
         if ITEMS in inspect.signature(self.compute_loss).parameters and spread.mesh.dp.size > 1:

@@ -48,7 +48,8 @@ class TrlHead:
 
     def forward(self, rewritten: Rewritten, /, labels: Any = None, shift_labels: Any = None, **inputs: Any) -> Any:
         """The outputs, with the summed loss over `num_items_in_batch`, or else its mean."""
-        model, path = rewritten.model, rewritten.design.anatomy.head
+        model = rewritten.model
+        path = rewritten.design.anatomy.head
         if unknown := [name for name in ("support_ids", "score_ids") if inputs.pop(name, None) is not None]:
             raise OptionError(f"parallel_trainer cannot honour {unknown[0]}.")
         head = model.get_submodule(path) if path else model.get_output_embeddings()
@@ -75,8 +76,10 @@ class TrlHead:
         widths = head.widths if isinstance(head, VocabularyHead) else (len(head.weight),)
         group = head.state.mesh.tp if len(widths) > 1 else None
         if group:
-            hidden, labels = collectives.copy_to_region(hidden, group), labels - sum(widths[: group.rank])
-        weight, bias = head.weight, head.bias
+            hidden = collectives.copy_to_region(hidden, group)
+            labels = labels - sum(widths[: group.rank])
+        weight = head.weight
+        bias = head.bias
 
         def logits_of(rows: Tensor) -> Tensor:
             logits = widening.linear(rows, weight, bias).float()

@@ -18,7 +18,8 @@ class Accumulation:
     """Decides, alike on all ranks, whether a call's gradients may be kept."""
 
     def __init__(self, world: Group) -> None:
-        self._world, self._watch = world, GradientWatch()
+        self._world = world
+        self._watch = GradientWatch()
         self._spoiled = self._noticed = False
         self._items: float | None = None
         self._counts = (0.0, 0.0)
@@ -30,7 +31,8 @@ class Accumulation:
     def end_step(self) -> None:
         """All ranks are at the end of a step."""
         self._watch.stop()
-        self._spoiled, self._items = False, None
+        self._spoiled = False
+        self._items = None
 
     def begin_call(self) -> None:
         """Before the gradients are touched."""
@@ -41,7 +43,8 @@ class Accumulation:
     def admits(self, finite: bool, had_earlier: bool, items: float | None, counts: tuple[float, float]) -> bool:
         """Record a call. Trainers count a causal model's labels with or without each row's first: `counts` has both."""
         if items != self._items or not (had_earlier or self._spoiled) or self._is_complete():
-            self._spoiled, self._counts = False, (0.0, 0.0)
+            self._spoiled = False
+            self._counts = (0.0, 0.0)
         self._items, self._counts = items, (self._counts[0] + counts[0], self._counts[1] + counts[1])
         self._spoiled |= not finite
         self._noticed = False

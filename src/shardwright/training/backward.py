@@ -22,7 +22,9 @@ class Backward:
     """
 
     def __init__(self, gradients: Gradients, caller: CallerParameters, scale: LossScale | None) -> None:
-        self._gradients, self._caller, self._scale = gradients, caller, scale
+        self._gradients = gradients
+        self._caller = caller
+        self._scale = scale
         self._loss_scale = scale.value if scale else 1.0
         self.weight = self._loss_scale * gradients.mean_over
         self._earlier = gradients.set_aside()

@@ -83,7 +83,8 @@ def row_counts(batch: Batch) -> dict[str, int]:
 
 def can_cut(batch: Batch, config: PreTrainedConfig) -> bool:
     """Whether all tensors go by rows, as the images of a chat need not. One with a single row goes to every part."""
-    rows, ids = count_rows(batch), batch.get("input_ids")
+    rows = count_rows(batch)
+    ids = batch.get("input_ids")
     if ids is None or not (items := {n for name, n in row_counts(batch).items() if _NOT_BY_ROW.search(name)}):
         return True
     tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))

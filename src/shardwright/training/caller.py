@@ -22,7 +22,8 @@ class CallerParameters:
     """Those of one step. Their earlier gradients are set aside as they are found."""
 
     def __init__(self, rewritten: Rewritten) -> None:
-        self._rewritten, self._mesh = rewritten, rewritten.state.mesh
+        self._rewritten = rewritten
+        self._mesh = rewritten.state.mesh
         self._earlier: dict[Tensor, Tensor | None] = {}
         self._last_call: tuple[Any, Any] | None = None
         self._data: list[Tensor] = []  # Inputs that ask for a gradient of their own, which differs between ranks.
@@ -90,14 +91,16 @@ class CallerParameters:
             if isinstance(leaf, DTensor):
                 raise reads_parameters(own.get(leaf, "a parameter"))
             if leaf not in own:
-                self._earlier[leaf], leaf.grad = leaf.grad, None
+                self._earlier[leaf] = leaf.grad
+                leaf.grad = None
             elif self._mesh.world.size > self._mesh.dp.size // self._mesh.ep.size:
                 raise reads_parameters(own[leaf])
         return [leaf for leaf in found if leaf not in own]
 
     def find_on_earlier_stages(self, loss_fn: Callable[..., Any]) -> None:
         """Only the last stage calls `loss_fn`. If that uses any, the others call it too, to find their copies."""
-        group, last = self._mesh.pp, self._rewritten.design.stages.ranks[-1]
+        group = self._mesh.pp
+        last = self._rewritten.design.stages.ranks[-1]
         sent = self._last_call and map_tensors(Tensor.cpu, self._last_call)
         if (given := group.broadcast_object(sent, last)) and group.rank != last:
             with torch.enable_grad():
@@ -106,7 +109,8 @@ class CallerParameters:
     @torch.no_grad()
     def finish(self, factor: float, always_collective: bool) -> Tensor:
         """Sum the terms, and multiply them by `factor`. Returns the sum of their sizes, to see if all are finite."""
-        mesh, size = self._mesh, torch.zeros((), device=self._mesh.device)
+        mesh = self._mesh
+        size = torch.zeros((), device=self._mesh.device)
         if not (always_collective or self._earlier):
             return size
         shared = [leaf for leaf in self._earlier if not any(leaf is each for each in self._data)]

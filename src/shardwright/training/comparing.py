@@ -78,7 +78,8 @@ def gradient_errors(shards: Shards, expected: Mapping[str, Tensor | None]) -> di
     worst: dict[tuple[str, Any], float] = {}
     for own in shards.mesh.world.all_gather_object(squares):
         worst.update({key: max(square, worst.get(key, 0.0)) for key, square in own.items()})
-    totals, scales = dict.fromkeys(expected, 0.0), scales_of(expected)
+    totals = dict.fromkeys(expected, 0.0)
+    scales = scales_of(expected)
     for (name, _), square in worst.items():
         totals[name] += square
     errors = {name: math.sqrt(total) / scales.get(name, 1.0) for name, total in totals.items()}
@@ -101,7 +102,8 @@ def exact_products() -> Iterator[None]:
     """TF32 is good to three digits only, and convolutions on a GPU use it by default."""
     # By the older switches: once the newer ones differ from them, reading them fails, as transformers' CTC loss does.
     backends: Any = torch.backends
-    cuda, cudnn = backends.cuda.matmul, backends.cudnn
+    cuda = backends.cuda.matmul
+    cudnn = backends.cudnn
     on = [backend for backend, kind in ((cuda, cuda), (cudnn, cudnn.conv)) if kind.fp32_precision == "tf32"]
     for backend in on:
         backend.allow_tf32 = False

@@ -37,7 +37,9 @@ class Executor:
     """Shards a rewritten model's parameters, and runs it. All methods are collective."""
 
     def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
-        self.rewritten, self.mesh, design = rewritten, rewritten.state.mesh, rewritten.design
+        self.rewritten = rewritten
+        self.mesh = rewritten.state.mesh
+        design = rewritten.design
         self.sharding = Sharding(rewritten, allocate)
         self.shards = Shards(rewritten.model, design.placements, design.layout, self.mesh)
         self.gradients = Gradients(self.shards, always_used(rewritten))
@@ -160,7 +162,8 @@ class Executor:
 
     def refuse_stock_checkpointing(self) -> None:
         """Its second run of a layer would have another layer's dropout seed, or take another route."""
-        layout, modules = self.rewritten.design.layout, self.rewritten.model.modules()
+        layout = self.rewritten.design.layout
+        modules = self.rewritten.model.modules()
         if layout.tp * layout.pp * layout.cp > 1 and any(
             vars(module).get("gradient_checkpointing") for module in modules
         ):
@@ -187,7 +190,8 @@ class Executor:
 
     def note_inputs(self, inputs: Mapping[str, Any]) -> None:
         """See whether a call with `inputs` reads every layer's output."""
-        model, stacks = self.rewritten.model, self.rewritten.design.anatomy.stacks
+        model = self.rewritten.model
+        stacks = self.rewritten.design.anatomy.stacks
         settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
         self.rewritten.state.every_layer = (
             inputs.get("output_hidden_states") not in (None, False)
@@ -198,7 +202,9 @@ class Executor:
     @contextlib.contextmanager
     def running(self, inputs: Mapping[str, Any], step: bool) -> Iterator[None]:
         """Set how the layers run. Splitting by position and fp8 are for the `step`s of training only."""
-        state, design, model = self.rewritten.state, self.rewritten.design, self.rewritten.model
+        state = self.rewritten.state
+        design = self.rewritten.design
+        model = self.rewritten.model
         if self._empty:
             raise ModelError(f"{self._empty} is on the meta device. Load the model with ParallelModel.from_pretrained.")
         if not state.running:

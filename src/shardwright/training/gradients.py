@@ -30,12 +30,14 @@ class Gradients:
     """This rank's gradients. Making one is collective. Ranks all have, or all lack, those that are `always_used`."""
 
     def __init__(self, shards: Shards, always_used: Callable[[Placement], bool]) -> None:
-        self._shards, mesh = shards, shards.mesh
+        self._shards = shards
+        mesh = shards.mesh
         replicated = shards.held if mesh["shard"].size == 1 else ()
         self._overlapped = [p.name for p in replicated if "loss" in p.summed and always_used(p)]
         self._summed: set[str] = set()  # Over the replicas, in this step's backward pass.
         self._sums: list[_Sum] = []
-        by_axis, by_stages = defaultdict(list), defaultdict(list)
+        by_axis = defaultdict(list)
+        by_stages = defaultdict(list)
         for placement in shards.placements:
             for axis in placement.summed if mesh.pp.rank in placement.pp_ranks else ():
                 along = range(mesh[axis].size)
@@ -58,7 +60,8 @@ class Gradients:
 
     def add(self, earlier: Sequence[Tensor | None]) -> None:
         """Add what was set aside."""
-        sums, terms = [], []
+        sums = []
+        terms = []
         for parameter, gradient in zip(self._shards.parameters(), earlier, strict=True):
             if gradient is not None:
                 if parameter.grad is not None:
@@ -118,7 +121,8 @@ class Gradients:
     def finish(self, factor: float) -> None:
         """Make whole gradients, times `factor`, of what the backward pass has left. Collective."""
         self._sum_terms()
-        shards, by_factor = self._shards, defaultdict(list)
+        shards = self._shards
+        by_factor = defaultdict(list)
         for placement, parameter in zip(shards.held, shards.parameters(), strict=True):
             divided = placement.shard.count * shards.mesh[placement.replicas].size if placement.shard else 1
             by_factor[factor * divided / self.mean_over].append(parameter)
@@ -135,7 +139,8 @@ class Gradients:
     @torch.no_grad()
     def norm(self) -> Tensor:
         """The L2 norm of the whole model's gradient, which counts each shard, replica and tied weight once."""
-        shards, counted = self._shards, []
+        shards = self._shards
+        counted = []
         for placement, parameter in zip(shards.held, shards.parameters(), strict=True):
             if parameter.grad is not None and shards.is_owner(placement):
                 own = local(parameter.grad)

@@ -55,7 +55,9 @@ class Microbatches:
 
 def agree(rewritten: Rewritten, batch: Any, own_loss: bool) -> Microbatches:
     """Collective, so that a bad share fails on every rank. `own_loss` is for the model's, and not a `loss_fn`."""
-    mesh, layout, config = rewritten.state.mesh, rewritten.design.layout, rewritten.model.config
+    mesh = rewritten.state.mesh
+    layout = rewritten.design.layout
+    config = rewritten.model.config
     given: list[Batch] = []
     report: _Share | ShardwrightError
     try:
@@ -113,10 +115,13 @@ def require_one_batch(mesh: Mesh, digests: Sequence[int]) -> None:
 
 
 def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Batch], _Share]:
-    mesh, layout, model = rewritten.state.mesh, rewritten.design.layout, rewritten.model
+    mesh = rewritten.state.mesh
+    layout = rewritten.design.layout
+    model = rewritten.model
     listed = isinstance(batch, list | tuple)
     given = [_with_labels_on_host(batches.in_fp32(each), rewritten) for each in (batch if listed else [batch])]
-    digest, items = own_digest(mesh, batch if listed else [batch]), set(map(_pop_items, given))
+    digest = own_digest(mesh, batch if listed else [batch])
+    items = set(map(_pop_items, given))
     for each in given:
         batches.require_tensors(each)
         if rewritten.pipeline and len(rewritten.design.anatomy.stacks) > 1 and each.get("encoder_outputs") is not None:
@@ -158,7 +163,8 @@ def _pop_items(batch: Batch) -> float | None:
 
 
 def _count(rewritten: Rewritten, batch: Batch, will_be_cut: bool) -> dict[Term, int]:
-    criterion, rows = rewritten.criterion, batches.count_rows(batch)
+    criterion = rewritten.criterion
+    rows = batches.count_rows(batch)
     if criterion is None or has_own_loss(rewritten.model):
         raise PolicyError(
             f"{type(rewritten.model).__name__} has no loss that its policy describes. Pass loss_fn(outputs, "

@@ -78,10 +78,12 @@ def find_mixing(miniature: Miniature, policy: Policy) -> str | None:
         switch = {RouterLoss.switch: False} if setting(miniature.model, RouterLoss.switch) else {}
         inputs = take(miniature.inputs[-1], 0, 2) | switch
         stock, *models = (with_rules(miniature.copy(), policy).eval() for _ in range(3))
-        expected, running = _watch(stock, policy)[0], [_watch(model, policy) for model in models]
+        expected = _watch(stock, policy)[0]
+        running = [_watch(model, policy) for model in models]
         with torch.no_grad():
             wanted = first_output(run(stock, inputs))
-        barrier, posted = threading.Barrier(2), dict[int, Any]()
+        barrier = threading.Barrier(2)
+        posted = dict[int, Any]()
         ranks = [_as_rank(model, policy, _Threads(rank, 2, None, barrier, posted)) for rank, model in enumerate(models)]
         with ThreadPoolExecutor(2) as pool:
             results = list(pool.map(lambda rank: rank(inputs), ranks))
@@ -99,7 +101,9 @@ def find_mixing(miniature: Miniature, policy: Policy) -> str | None:
 
 
 def _as_rank(model: PreTrainedModel, policy: Policy, group: _Threads) -> Callable[[Batch], Tensor | Exception]:
-    anatomy, editor, mesh = find_anatomy(model, policy), Editor(), offline_mesh(Layout(cp=2), group.rank, "cpu")
+    anatomy = find_anatomy(model, policy)
+    editor = Editor()
+    mesh = offline_mesh(Layout(cp=2), group.rank, "cpu")
     mesh.cp = group
     context = split_positions(model, anatomy, RunState(mesh, by_context=True), editor)
     editor.wrap(model.get_submodule(anatomy.layers[0]), context.note_length)
@@ -119,7 +123,8 @@ def _as_rank(model: PreTrainedModel, policy: Policy, group: _Threads) -> Callabl
 
 def _watch(model: nn.Module, policy: Policy) -> tuple[dict[str, Tensor], list[str]]:
     """What the layers' modules will return, in the order that they do, and those that are running."""
-    results, running = dict[str, Tensor](), list[str]()
+    results = dict[str, Tensor]()
+    running = list[str]()
 
     def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
         running.pop()

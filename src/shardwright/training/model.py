@@ -54,7 +54,9 @@ class ParallelModel:
     def __init__(self, module: nn.Module, rewritten: Rewritten, allocate: bool = False) -> None:
         mesh = rewritten.state.mesh
         self.module: Any = module
-        self.device, self.dp_rank, self.dp_size = mesh.device, mesh.dp.rank, mesh.dp.size
+        self.device = mesh.device
+        self.dp_rank = mesh.dp.rank
+        self.dp_size = mesh.dp.size
         self._skipped = False
         self._running: Executor | None = Executor(rewritten, allocate)
         rewritten.owner = self
@@ -144,7 +146,8 @@ class ParallelModel:
         for placement in matched:
             parameter = shards.model.get_parameter(placement.name).requires_grad_(False)
             if placement.may_be_narrow and not placement.shard:
-                parameter.data, parameter.grad = parameter.data.bfloat16(), None
+                parameter.data = parameter.data.bfloat16()
+                parameter.grad = None
         if any(p.may_be_narrow and p.shard and p.dtype != torch.bfloat16 for p in matched):
             logger.warning("FSDP has sharded %s in fp32. For frozen_dtype, freeze it before parallelize.", pattern)
 
@@ -204,7 +207,8 @@ class ParallelModel:
         model = self._executor.rewritten.model
         if not model.can_generate():
             raise ModelError(f"{type(model).__name__} does not generate.")
-        mesh, settings = self._executor.mesh, (model.generation_config, inputs.get("generation_config"))
+        mesh = self._executor.mesh
+        settings = (model.generation_config, inputs.get("generation_config"))
         timed = inputs.get("max_time") or any(getattr(each, "max_time", None) for each in settings)
         if timed and mesh.tp.size * mesh.pp.size * mesh.ep.size > 1:
             raise OptionError("max_time would stop the ranks at different tokens, and hang. Use max_new_tokens.")
@@ -251,7 +255,8 @@ class ParallelModel:
         """
         executor = self._executor
         progress, extra = resume.load(Path(folder).expanduser(), executor.shards, optimizer)
-        executor.seed, executor.draws = progress["seed"], progress["draws"]
+        executor.seed = progress["seed"]
+        executor.draws = progress["draws"]
         if executor.scale and progress["loss_scale"]:
             executor.scale = LossScale(**progress["loss_scale"])
         return extra

@@ -32,11 +32,16 @@ class Objective:
     """
 
     def __init__(self, rewritten: Rewritten, batch: Any, loss_fn: LossFunction | None, lossy: bool) -> None:
-        self._model, self._criterion, self._loss_fn = rewritten.model, rewritten.criterion, loss_fn
-        self._state, self._mesh = rewritten.state, rewritten.state.mesh
+        self._model = rewritten.model
+        self._criterion = rewritten.criterion
+        self._loss_fn = loss_fn
+        self._state = rewritten.state
+        self._mesh = rewritten.state.mesh
         self.caller = CallerParameters(rewritten)
         self._step = step = agree(rewritten, self.caller.detached(batch), own_loss=loss_fn is None)
-        self.batch, self.items, self.shapes = step.parts[0], step.items, list(map(batches.shapes_of, step.parts))
+        self.batch = step.parts[0]
+        self.items = step.items
+        self.shapes = list(map(batches.shapes_of, step.parts))
         if step.items is not None and len(step.counts) > 1:
             raise DataError(
                 f"{ITEMS} is one count, but this loss is several means. Pass the step's batches as one list instead."
@@ -54,7 +59,8 @@ class Objective:
 
     def _router_balance(self, rewritten: Rewritten) -> RouterBalance | None:
         """What computes the routers' loss, if this step has one."""
-        balance, layout = rewritten.balance, rewritten.design.layout
+        balance = rewritten.balance
+        layout = rewritten.design.layout
         if balance is None or not balance.is_on(self.batch):
             return None
         if self._loss_fn is not None and (layout.pp * layout.cp > 1 or layout.sequence_parallel):
@@ -111,7 +117,8 @@ class Objective:
     def _models_loss(self, inputs: batches.Batch, given: batches.Batch) -> Tensor:
         assert self._criterion is not None
         # All cp ranks have every position's final state. They share out the labels of tokens, and split any other term.
-        cp, targets = self._mesh.cp, self._criterion.targets(given)
+        cp = self._mesh.cp
+        targets = self._criterion.targets(given)
         copies = {term: 1 if term.kind == "tokens" else cp.size for term in targets}
         targets = {term: own_labels(each, cp) if term.kind == "tokens" else each for term, each in targets.items()}
         _, sums = self._criterion.run(self._model, inputs, targets)
@@ -137,7 +144,8 @@ class Objective:
             raise DataError("loss_fn must return a pair: the summed loss as a tensor of one number, and its count.")
         # The count is not known before the last microbatch, so the rows stand in for it until then.
         count = upload(torch.as_tensor(result[1], dtype=torch.float64).detach().reshape(()), self._mesh.device)
-        total, copies = torch.where(count > 0, result[0].reshape(()), 0), self._mesh.cp.size
+        total = torch.where(count > 0, result[0].reshape(()), 0)
+        copies = self._mesh.cp.size
         if torch.is_grad_enabled() and not total.requires_grad and not count:
             total = total + _nothing_of(outputs)
         return total / (self._step.rows * copies), count / copies

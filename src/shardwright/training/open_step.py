@@ -27,9 +27,14 @@ class OpenStep:
     """Use it inside `running`. All its methods are collective."""
 
     def __init__(self, executor: Executor, training: bool, filler: bool) -> None:
-        self._executor, self._training, self._filler = executor, training, filler
-        self._state, self._caller = executor.rewritten.state, CallerParameters(executor.rewritten)
-        self._passes, self._calls, self._balanced = contextlib.ExitStack(), 0, False
+        self._executor = executor
+        self._training = training
+        self._filler = filler
+        self._state = executor.rewritten.state
+        self._caller = CallerParameters(executor.rewritten)
+        self._passes = contextlib.ExitStack()
+        self._calls = 0
+        self._balanced = False
         self._outputs: list[Any] = []
 
     @contextlib.contextmanager
@@ -52,7 +57,9 @@ class OpenStep:
 
     def call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Any, Tensor | None]:
         """`function(**inputs)`, which runs the model, and the routers' loss on the global batch if that is on."""
-        executor, mesh, balance = self._executor, self._executor.mesh, self._executor.rewritten.balance
+        executor = self._executor
+        mesh = self._executor.mesh
+        balance = self._executor.rewritten.balance
         if mesh.world.size > mesh.dp.size:
             require_one_batch(mesh, mesh.world.all_gather_object(own_digest(mesh, [dict(inputs)])))
         inputs = batches.with_document_positions(batches.fresh(batches.on_device(inputs, mesh.device)))
@@ -80,7 +87,8 @@ class OpenStep:
 
     def backward(self, loss: Tensor) -> tuple[Tensor, bool]:
         """Add the gradients of the sum of the data-parallel ranks' `loss`. Returns it, and whether it was finite."""
-        mesh, last = self._executor.mesh, self._executor.rewritten.design.stages.ranks[-1]
+        mesh = self._executor.mesh
+        last = self._executor.rewritten.design.stages.ranks[-1]
         self._caller.note_loss(loss, self._outputs)
         self._outputs.clear()
         loss = loss / mesh.cp.size  # Each has all of it, and a term of its gradient.
@@ -98,7 +106,8 @@ class _Settled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, balance: RouterBalance, state: Any, anchor: Tensor) -> Tensor:
-        ctx.balance, ctx.mesh = balance, state.mesh
+        ctx.balance = balance
+        ctx.mesh = state.mesh
         return balance.settle()
 
     @staticmethod

@@ -104,7 +104,8 @@ class GradientWatch:
 
     def start(self, parameters: Iterable[Tensor]) -> None:
         """Start to watch."""
-        self._classes, self._seen = [(parameter, type(parameter)) for parameter in parameters], False
+        self._classes = [(parameter, type(parameter)) for parameter in parameters]
+        self._seen = False
         for parameter, _ in self._classes:
             _with_grad_hook(parameter, self._see)
 
@@ -113,7 +114,8 @@ class GradientWatch:
         while self._classes:
             parameter, kind = self._classes.pop()
             parameter.__class__ = kind
-        seen, self._seen = self._seen, False
+        seen = self._seen
+        self._seen = False
         return seen
 
     def _see(self) -> None:

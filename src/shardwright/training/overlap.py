@@ -63,7 +63,8 @@ class _Buckets:
     """Every rank sends every bucket, and in one order, whichever gradients it has."""
 
     def __init__(self, group: Group, parameters: Sequence[nn.Parameter]) -> None:
-        self._group, self._parameters = group, parameters
+        self._group = group
+        self._parameters = parameters
         runs = in_buckets([parameter.numel() for parameter in parameters])
         self.waiting = [_Bucket(parameters[run.start : run.stop]) for run in runs]
         self._sent: list[_Bucket] = []
@@ -81,7 +82,8 @@ class _Buckets:
     def finish(self) -> None:
         while self.waiting:
             self._send_next()
-        parameters, count = self._parameters, len(self._parameters)
+        parameters = self._parameters
+        count = len(self._parameters)
         # Under reentrant checkpointing, a weight that layers share gets its gradient in several terms.
         flags = [*(had for bucket in self._sent for had in bucket.had), *(p.grad is not None for p in parameters)]
         counts = self._group.sum_counts(flags, parameters[0].device)

@@ -35,7 +35,8 @@ class Planner:
 
     def __init__(self, model: Any, policy: Policy | None, layout: Layout) -> None:
         refuse_second_rewrite(model)
-        self._model, self._needs = model, needs_of(layout)
+        self._model = model
+        self._needs = needs_of(layout)
         self._given = registered(model.config.model_type) if policy is None else flatten(policy)
         if self._given and self._given.model_type != model.config.model_type and policy is not None:
             raise PolicyError(
@@ -78,7 +79,8 @@ class Planner:
 
     def plan(self, layout: Layout, options: Options, processes: int | None, alone: bool = False) -> Plan:
         """The plan, from rewriting a skeleton of the model."""
-        policy, mesh = self.policy(layout), offline_mesh(layout)
+        policy = self.policy(layout)
+        mesh = offline_mesh(layout)
         done = rewrite(skeleton_of(self._model), policy, layout, options, mesh, processes, alone)
         if layout.cp > 1:
             self.require_separate_positions()
@@ -89,8 +91,10 @@ class Planner:
 
 def plan_and_rewrite(model: Any, policy: Policy | None, layout: Layout, options: Options, alone: bool) -> Rewritten:
     """Check the rewrite, join the other ranks, and make it."""
-    planner, check = Planner(model, policy, layout), None
-    plan, policy = planner.plan(layout, options, None if alone else process_count(), alone), planner.policy(layout)
+    planner = Planner(model, policy, layout)
+    check = None
+    plan = planner.plan(layout, options, None if alone else process_count(), alone)
+    policy = planner.policy(layout)
     mesh = offline_mesh(layout, device="cpu") if alone else connect(layout, model.device)
     if options.self_check and not planner.is_tested:
         try:

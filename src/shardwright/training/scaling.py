@@ -20,4 +20,5 @@ class LossScale:
         if not finite:
             self.value = max(self.value / 2, 2.0**-14)
         elif self.good_steps == _PATIENCE:
-            self.value, self.good_steps = self.value * 2, 0
+            self.value = self.value * 2
+            self.good_steps = 0

@@ -48,7 +48,9 @@ class SelfCheck:
     """All its methods are collective. Making one raises `ModelError` if the policy cannot be tried on the miniature."""
 
     def __init__(self, miniature: Miniature, policy: Policy, layout: Layout, options: Options, mesh: Mesh) -> None:
-        self._miniature, self._policy, self._mesh = miniature, policy, mesh
+        self._miniature = miniature
+        self._policy = policy
+        self._mesh = mesh
         self._name = type(miniature.model).__name__
         microbatches = usable_microbatches(layout, min(microbatch_count(layout), 2))
         self._layout = dataclasses.replace(layout, fp8_communication=False, microbatches=microbatches)
@@ -131,7 +133,8 @@ class SelfCheck:
 
     def _require_that_it_runs(self) -> None:
         """Each rank tries its share alone first: an error in a real step would leave the others waiting."""
-        layout, failure = self._layout, None
+        layout = self._layout
+        failure = None
         if layout.pp > 1:
             stages = dataclasses.replace(layout, tp=1, dp=1, cp=1, ep=1, replicas=1, sequence_parallel=False)
             switch = {name: False for loss in self._policy.losses if loss.router for name in [loss.router.switch]}
@@ -149,7 +152,8 @@ class SelfCheck:
             raise self._refusal(f"It cannot run: {failure.rstrip('.')}")
 
     def _compare(self, seed: int) -> Mismatch:
-        stock, executor = self._stock(seed).to(self._mesh.device), self._spread(seed, self._layout, self._mesh)
+        stock = self._stock(seed).to(self._mesh.device)
+        executor = self._spread(seed, self._layout, self._mesh)
         found = []
         for trial in self._trials:
             expected = trial.stock_step(stock)
@@ -170,17 +174,20 @@ class SelfCheck:
 
     def _first_module_that_differs(self) -> str | None:
         """Every rank runs two rows, and compares the results that it has whole, in the stock model's order."""
-        stock, executor = self._stock(0).to(self._mesh.device), self._spread(0, self._layout, self._mesh)
+        stock = self._stock(0).to(self._mesh.device)
+        executor = self._spread(0, self._layout, self._mesh)
         trial = self._trials[-1]
         row = batches.on_device(take(trial.batch, 0, 2), self._mesh.device)
         with _calls_in(stock) as (_, expected), torch.no_grad():
             run(stock, row)
         with _calls_in(executor.rewritten.model) as (_, found):
             executor.evaluate(row, trial.loss_fn)
-        design, held = executor.rewritten.design, {placement.name for placement in executor.shards.held}
+        design = executor.rewritten.design
+        held = {placement.name for placement in executor.shards.held}
         places = []
         for place, (path, theirs) in enumerate(expected.items()):
-            ours, parameters = found.get(path), [p for p in design.placements if is_within(p.name, path)]
+            ours = found.get(path)
+            parameters = [p for p in design.placements if is_within(p.name, path)]
             own = parameters and all(placement.name in held for placement in parameters)
             if own and ours is not None and ours.shape == theirs.shape:
                 places += [] if is_close(ours, theirs, CHECK_TOLERANCE) else [place]

@@ -37,7 +37,9 @@ class Sharding:
 
     def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
         self._allocate = allocate
-        self._model, self._mesh, self._layout = rewritten.model, rewritten.state.mesh, rewritten.design.layout
+        self._model = rewritten.model
+        self._mesh = rewritten.state.mesh
+        self._layout = rewritten.design.layout
         self._holders: list[Any] = []
         self._watched: list[str] = []
         self._trained: list[bool] = []
@@ -58,7 +60,8 @@ class Sharding:
             whole = parameters.pop(0)
             if (placement := pending.pop(whole, None)) is None:
                 continue
-            held, part = mesh.pp.rank in placement.pp_ranks, mesh[placement.split_axis].rank
+            held = mesh.pp.rank in placement.pp_ranks
+            part = mesh[placement.split_axis].rank
             # Other stages' parameters stay, empty: they still tell the model its device and us whether they train.
             device = whole.device if whole.is_meta and not self._allocate else mesh.device
             dtype = placement.dtype
@@ -83,9 +86,11 @@ class Sharding:
                 rewritten.editor.set(module, name, getattr(module, name).copy())
             for name in _FSDP_FLAGS:
                 rewritten.editor.set(module, name, False)
-        design, holders = rewritten.design, rewritten.holders
+        design = rewritten.design
+        holders = rewritten.holders
         axes = sorted({("shard", "replicas"), *((p.shard.axis, p.replicas) for p in design.placements if p.shard)})
-        meshes, sure = {pair[0]: self._mesh.fsdp_mesh(*pair) for pair in axes}, always_used(rewritten)
+        meshes = {pair[0]: self._mesh.fsdp_mesh(*pair) for pair in axes}
+        sure = always_used(rewritten)
 
         def shard(holder: Holder, unit: Unit) -> None:
             cuts = {self._model.get_parameter(p.name): p.shard for p in unit.placements if p.shard}

@@ -128,7 +128,8 @@ def rewrite(
 
 def make_stubs(r: Rewritten) -> None:
     """Copy the model's shapes, before any wrapper is on it, for the layers that will be passed over."""
-    design, rank = r.design, r.state.mesh.tp.rank
+    design = r.design
+    rank = r.state.mesh.tp.rank
     if design.layout.pp == 1 and not _layerdrop_chances(r):
         return
     twin = skeleton_of(r.model).float()
@@ -170,7 +171,8 @@ def apply_sync_batch_norm(r: Rewritten) -> None:
 
 def apply_fusion(r: Rewritten) -> None:
     """Fused attention and norms, and a head that takes part in the loss."""
-    anatomy, options = r.design.anatomy, r.design.options
+    anatomy = r.design.anatomy
+    options = r.design.options
     fusion.convert_head(r.model, anatomy, r.design.splits, options, r.state, r.editor)
     if options.fuse:
         r.notes += fusion.fuse_attention(r.model, anatomy, r.editor)
@@ -228,7 +230,8 @@ def apply_layerdrop(r: Rewritten) -> None:
     """One draw for all ranks decides which layers a step skips."""
     for stack, chance in _layerdrop_chances(r).items():
         assert r.stubs and stack.role.layerdrop
-        home, (above, _, name) = r.model.get_submodule(stack.home), stack.role.layerdrop.rpartition(".")
+        home = r.model.get_submodule(stack.home)
+        above, _, name = stack.role.layerdrop.rpartition(".")
         r.editor.wrap(home, wrappers.without_own_layerdrop, attrgetter(above)(home) if above else home, name)
         for index in stack.indices:
             r.layerdrop[index], layer = chance, r.layer(index)
@@ -247,7 +250,8 @@ def apply_sequence_parallel(r: Rewritten) -> None:
     for stack in r.design.anatomy.stacks if r.design.layout.sequence_parallel else ():
         for index in stack.indices:
             r.editor.note(type(r.layer(index)).__name__, "split by position")
-            first, last = index == stack.indices[0], index == stack.indices[-1]
+            first = index == stack.indices[0]
+            last = index == stack.indices[-1]
             r.editor.wrap(r.layer(index), r.regions[stack].split_layer, first, last)
 
 
@@ -270,7 +274,8 @@ def apply_pp(r: Rewritten) -> None:
 
 def apply_stack_entrances(r: Rewritten) -> None:
     """What every stage does on entering a stack, also one that only stands in for its first layer."""
-    anatomy, layout = r.design.anatomy, r.design.layout
+    anatomy = r.design.anatomy
+    layout = r.design.layout
     for stack in anatomy.stacks if layout.sequence_parallel else ():
         r.editor.wrap(r.layer(stack.indices[0]), r.regions[stack].note_length)
     if r.context:

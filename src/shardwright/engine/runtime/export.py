@@ -30,10 +30,12 @@ from shardwright.speech.files import expand_home
 
 logger = logging.getLogger(__name__)
 
-MAX_BATCH, MIN_LENGTH = 256, 16
+MAX_BATCH = 256
+MIN_LENGTH = 16
 _CHECKED_STEPS = 4
 # Rounding alone stays well under these shares of the logits' spread, and a wrong weight or kernel is well over them.
-_EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 0.25
+_EXACT_LIMIT = 1e-3
+_ROUNDED_LIMIT = 0.25
 
 
 def write_export(
@@ -52,7 +54,8 @@ def write_export(
         max_length: Its longest sequence, prompt included. None is the model's.
         save_files: Writes the configs and the tokenizer into a folder. None copies them from `runtime.files`.
     """
-    shape, options = _exported_shape(runtime, batch_size, max_length), runtime.options
+    shape = _exported_shape(runtime, batch_size, max_length)
+    options = runtime.options
     on_gpu = runtime.device.type == "cuda"
     with staging(expand_home(folder)) as stage:
         if save_files is not None:
@@ -111,7 +114,8 @@ def stored_tensors(runtime: Runtime, shape: Shape) -> dict[str, Tensor]:
 def _write_programs(
     stage: Path, shape: Shape, dtype: torch.dtype, tensors: dict[str, Tensor], windows: int
 ) -> dict[str, Any]:
-    encoder, step = EncoderProgram(shape, dtype), StepProgram(shape, dtype)
+    encoder = EncoderProgram(shape, dtype)
+    step = StepProgram(shape, dtype)
     step_inputs = {name: torch.zeros(windows, dtype=torch.int64) for name in ("tokens", "positions")}
     for name, slots in (("cache", shape.text_positions), ("cross", shape.audio_positions)):
         step_inputs[name] = torch.empty(step.cache_size(windows, slots), dtype=dtype)
@@ -129,8 +133,10 @@ def _write_programs(
 @torch.no_grad()
 def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tensor], windows: int) -> dict[str, float]:
     """Decode a few tokens with what was written, and give each way's largest error against the eager model."""
-    device, dtype = runtime.device, DTYPES[str(runtime.options.dtype)]
-    frames, bins = torch.arange(2 * shape.audio_positions), torch.arange(shape.mel_bins)[:, None]
+    device = runtime.device
+    dtype = DTYPES[str(runtime.options.dtype)]
+    frames = torch.arange(2 * shape.audio_positions)
+    bins = torch.arange(shape.mel_bins)[:, None]
     features = (0.5 * torch.sin(frames / 9 + bins / 5) * torch.cos(frames / 70))[None].to(device)
     tokens = (torch.arange(1, _CHECKED_STEPS + 1, device=device) * 263 % shape.vocab_size)[:, None]
     if (stage / CONFIG).exists():  # Without its start token, a trained decoder magnifies rounding tenfold.
@@ -144,7 +150,8 @@ def _check(runtime: Runtime, stage: Path, shape: Shape, tensors: dict[str, Tenso
         return torch.stack([step(weights, row, torch.full_like(row, i), cache, cross) for i, row in enumerate(batch)])
 
     def run_engine(engine: Runtime) -> Tensor:
-        slots, steps = engine.slots(), []
+        slots = engine.slots()
+        steps = []
         slots.add(engine.encode(features))
         with torch.inference_mode():
             for token in tokens:

@@ -80,7 +80,8 @@ class CudaGraphs:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Not `torch.cuda.graph`, which waits for the device and empties the allocator each time."""
-        stream, current = self._own_stream(), torch.cuda.current_stream(self._device)
+        stream = self._own_stream()
+        current = torch.cuda.current_stream(self._device)
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         stream.wait_stream(current)
         with torch.cuda.device(self._device), torch.cuda.stream(stream), _no_collection():

@@ -125,7 +125,8 @@ class Export:
         if not part.is_matrix:
             data = {"data": (torch.float32, part.size)}
             return data | {"bias": (torch.float32, part.size)} if part.has_bias else data
-        rows, columns = len(part.sources) * part.size[0], torch.Size(part.size[1:]).numel()
+        rows = len(part.sources) * part.size[0]
+        columns = torch.Size(part.size[1:]).numel()
         fields: dict[str, tuple[torch.dtype, tuple[int, ...]]]
         if not weights.is_quantized(part, self.stored):
             fields = {"data": (DTYPES[str(self.stored.dtype)], (rows, columns))}

@@ -46,7 +46,8 @@ class _Side:
         )
 
     def _project(self, x: Tensor, layer: int, block: str, name: str, gelu: bool = False) -> Tensor:
-        weight, norm = self.weights[f"{layer}.{block}_{name}"], self.weights[f"{layer}.{block}_norm"]
+        weight = self.weights[f"{layer}.{block}_{name}"]
+        norm = self.weights[f"{layer}.{block}_norm"]
         return self.kernels.linear(x, weight, norm=norm, gelu=gelu)
 
     def _mlp(self, x: Tensor, layer: int) -> Tensor:
@@ -58,9 +59,11 @@ class Encoder(_Side):
 
     def __call__(self, features: Tensor, groups: Groups | None = None) -> Tensor:
         """`[windows, mel_bins, frames]` to `[windows, n, width]`: a state for each position, or each of `groups`."""
-        kernels, heads = self.kernels, len(self.ranks.portion(self.shape.encoder_heads))
+        kernels = self.kernels
+        heads = len(self.ranks.portion(self.shape.encoder_heads))
         if groups is None:
-            x, key_bias = self._convolve(features, self.weights["positions"].data), None
+            x = self._convolve(features, self.weights["positions"].data)
+            key_bias = None
         else:
             x, key_bias = self._merge(features, groups)
         for layer in range(self.shape.encoder_layers):
@@ -69,7 +72,8 @@ class Encoder(_Side):
         return kernels.norm(x, self.weights["norm"])
 
     def _convolve(self, features: Tensor, positions: Tensor | None = None) -> Tensor:
-        kernels, weights = self.kernels, self.weights
+        kernels = self.kernels
+        weights = self.weights
         x = features.transpose(1, 2).to(kernels.activations)
         x = kernels.linear(_neighbours(x, 1), weights["conv1"], gelu=True)
         add = None if positions is None else positions.expand(len(x), -1, -1)
@@ -80,7 +84,8 @@ class Encoder(_Side):
         # In the padding the convolutions give one constant row, so the merged stretch is left out of their input.
         x = self._convolve(features[..., : 2 * (groups.head + groups.tail)])
         head, tail = x.split([groups.head, groups.tail], 1)
-        table, sizes = self.weights["positions"].data, groups.sizes(x.device)
+        table = self.weights["positions"].data
+        sizes = groups.sizes(x.device)
         merged = sizes[groups.head : -groups.tail]
         sums = self._summed_positions[sizes.cumsum(0)[groups.head - 1 : -groups.tail] - 1]
         means = (sums.diff(dim=0) / merged[:, None]).to(x.dtype)
@@ -124,7 +129,8 @@ class Decoder(_Side):
 
     def logits(self, x: Tensor) -> Tensor:
         """`[..., width]` to fp32 `[..., vocab_size]`, whole on every rank."""
-        kernels, norm = self.kernels, self.weights["norm"]
+        kernels = self.kernels
+        norm = self.weights["norm"]
         head = self.weights["tokens" if self.shape.tied else "head"]
         size = None if kernels.tiled else self.slice_size
         if size is None and self.ranks.size == 1:
@@ -143,7 +149,8 @@ class Decoder(_Side):
     def cross_scores(self, layer: int, q: Tensor, states: Tensor, heads: Sequence[int]) -> Tensor:
         """One window's scaled scores before the softmax and any bias, fp32 `[rows, len(heads), n, len(states)]`."""
         kv = self.kernels.linear(states[None].to(q), self.weights[f"{layer}.cross_kv"])
-        queries, keys = split_heads(q, 1, len(self.heads))[:, 0], split_heads(kv, 2, len(self.heads))[0, 0]
+        queries = split_heads(q, 1, len(self.heads))[:, 0]
+        keys = split_heads(kv, 2, len(self.heads))[0, 0]
         scores = q.new_zeros(len(q), len(heads), q.shape[1], len(states), dtype=torch.float32)
         for index, head in enumerate(heads):
             if head in self.heads:
@@ -152,7 +159,8 @@ class Decoder(_Side):
         return self.ranks.all_reduce(scores)
 
     def _embed(self, tokens: Tensor, starts: Tensor) -> Tensor:
-        table, positions = self.weights["tokens"], self.weights["positions"].data
+        table = self.weights["tokens"]
+        positions = self.weights["positions"].data
         if self.ranks.size == 1:
             return self.kernels.embed(tokens, starts, table, positions)
         share = self.ranks.portion(self.shape.vocab_size)

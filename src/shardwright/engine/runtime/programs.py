@@ -24,7 +24,8 @@ Tensors = Mapping[str, Tensor]
 class _Program(torch.nn.Module):
     def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shape, self.kernels = shape, Kernels(dtype)
+        self.shape = shape
+        self.kernels = Kernels(dtype)
 
     def _weights(self, tensors: Tensors, side: str) -> dict[str, Weight]:
         fields: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -57,7 +58,8 @@ class StepProgram(_Program):
     """One token a row to the next logits. It writes that token's slot of `cache` in place."""
 
     def forward(self, weights: Tensors, tokens: Tensor, positions: Tensor, cache: Tensor, cross: Tensor) -> Tensor:
-        decoder, layers = self._decoder(weights), range(len(cache))
+        decoder = self._decoder(weights)
+        layers = range(len(cache))
         active = torch.ones_like(tokens, dtype=torch.bool)
         caches = Caches([cache[i] for i in layers], [cross[i] for i in layers], positions, None, active)
         return decoder.logits(decoder(tokens[:, None], caches))[:, 0]

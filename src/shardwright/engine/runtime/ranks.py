@@ -42,13 +42,16 @@ class Ranks(Group):
         """This rank's share of `weight`. `group_size` is given if it is int4."""
         if self.size == 1 or part.split is None:
             return weight
-        units, length = part.units, part.size[part.split]
+        units = part.units
+        length = part.size[part.split]
         if group_size and ".mlp_" in part.name:
             units //= group_size
         if units < self.size:
             raise OptionError(f"tp={self.size} is more than the {units} parts of {part.sources[0]}. Use tp={units}.")
-        share, step = self.portion(units), length // units
-        start, stop = share.start * step, share.stop * step
+        share = self.portion(units)
+        step = length // units
+        start = share.start * step
+        stop = share.stop * step
         if part.split == 0:
             return weight.map(lambda tensor: tensor.unflatten(0, (-1, length))[:, start:stop].flatten(0, 1).clone())
         if group_size and step % group_size:

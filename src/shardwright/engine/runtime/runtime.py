@@ -55,8 +55,10 @@ class Runtime:
         shape = source.shape
         options = source.options
         assert isinstance(options.device, torch.device) and isinstance(options.encoder_device, torch.device)
-        self.shape, self.options = shape, options
-        self.device, self.encoder_device = options.device, options.encoder_device
+        self.shape = shape
+        self.options = options
+        self.device = options.device
+        self.encoder_device = options.encoder_device
         self.folder = source.folder
         self.files = source.files
         self.batch_size = source.batch_size

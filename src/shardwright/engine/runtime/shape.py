@@ -105,7 +105,8 @@ class WeightSpec:
 
 def parts(shape: Shape) -> Iterator[WeightSpec]:
     """Every weight of a model."""
-    width, vocabulary = shape.width, (shape.vocab_size, shape.width)
+    width = shape.width
+    vocabulary = (shape.vocab_size, shape.width)
     yield WeightSpec("decoder.tokens", ("decoder.embed_tokens",), vocabulary, "vocabulary", 0, shape.vocab_size)
     if not shape.tied:
         yield WeightSpec("decoder.head", ("proj_out",), vocabulary, "vocabulary", 0, shape.vocab_size)

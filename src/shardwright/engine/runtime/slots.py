@@ -36,8 +36,10 @@ class _Buffers:
     """Room for `capacity` slots."""
 
     def __init__(self, decoder: Decoder, device: torch.device, capacity: int, beams: int) -> None:
-        shape, kernels = decoder.shape, decoder.kernels
-        heads, width = len(decoder.heads), shape.width // shape.decoder_heads
+        shape = decoder.shape
+        kernels = decoder.kernels
+        heads = len(decoder.heads)
+        width = shape.width // shape.decoder_heads
         self.capacity = capacity
         self.cross_kv = [
             kernels.new_cross_cache(capacity, heads, shape.audio_positions, width, device)
@@ -122,7 +124,8 @@ class Slots:
         self.reserve(slots.stop)
         buffers = self._buffers
         for slot, window in enumerate(windows, slots.start):
-            states, rows = window.states.to(self.device, self._decoder.kernels.activations), buffers.rows[slot]
+            states = window.states.to(self.device, self._decoder.kernels.activations)
+            rows = buffers.rows[slot]
             self._decoder.fill(states[None], [cache[slot : slot + 1] for cache in buffers.cross_kv])
             rows.audio_lengths.fill_(len(states))
             rows.key_bias[: len(states)] = 0 if window.sizes is None else window.sizes.float().log()
@@ -159,7 +162,8 @@ class Slots:
             The logits `[1, slots, vocab_size]` after each prompt. With `probes`, a second plane has those after the
             token at that index of each prompt.
         """
-        lengths, rows = [len(prompt) for prompt in prompts], self._buffers.rows[slots]
+        lengths = [len(prompt) for prompt in prompts]
+        rows = self._buffers.rows[slots]
         if len(prompts) != len(rows.active) or min(lengths) == 0:
             raise DataError(f"Each of the {len(rows.active)} windows needs a prompt of at least one token.")
         padded = torch.tensor([[*prompt, *[0] * (max(lengths) - len(prompt))] for prompt in prompts])
@@ -213,7 +217,8 @@ class Slots:
             The logits `[rows, n, vocab_size]` after each token and, for the `(layer, head)` pairs in `heads`, the
             cross-attention scores before the softmax, `[rows, len(heads), n, audio_positions]`.
         """
-        windows, starts = self._windows[slots], self._buffers.rows.starts[slots]
+        windows = self._windows[slots]
+        starts = self._buffers.rows.starts[slots]
         first_beams = len(tokens) == len(windows)
         if tokens.dim() != 2 or not tokens.numel() or not (first_beams or len(tokens) == len(self) * self.beams):
             raise DataError(f"The tokens must have the shape [{starts.numel()}, n], not {list(tokens.shape)}.")
@@ -233,7 +238,8 @@ class Slots:
     def _caches(self, slots: slice, first_beams: bool = False) -> Caches:
         """What a pass over `slots` uses. `origins` count rows from slot 0, so a pass over beams starts there."""
         buffers = self._buffers
-        rows, beams = buffers.rows[slots], 1 if first_beams else self.beams
+        rows = buffers.rows[slots]
+        beams = 1 if first_beams else self.beams
         return Caches(
             self_kv=buffers.self_kv[:, slots, :beams].flatten(1, 2).unbind(),
             cross_kv=[cache[slots] for cache in buffers.cross_kv],
@@ -244,8 +250,11 @@ class Slots:
         )
 
     def _record(self, slots: slice) -> Callable[[], Tensor]:
-        decoder, tokens, caches = self._decoder, self.tokens[slots].view(-1, 1), self._caches(slots)
-        size, device = (-1, self.beams, decoder.shape.vocab_size), self.device
+        decoder = self._decoder
+        tokens = self.tokens[slots].view(-1, 1)
+        caches = self._caches(slots)
+        size = (-1, self.beams, decoder.shape.vocab_size)
+        device = self.device
 
         def forward() -> Tensor:  # Running it twice changes nothing, so it can be warmed up.
             with varying_attention(device):
@@ -254,7 +263,8 @@ class Slots:
         replay: Callable[[], Tensor] = forward
         if self.graphs is not None:
             if graph := self.graphs.capture(forward, warm_up=True):
-                replay, self._graph_logits[slots.stop] = graph.replay, graph.result
+                replay = graph.replay
+                self._graph_logits[slots.stop] = graph.result
         else:  # A backend records only its own kernels, so it would leave out the sums over ranks.
             replay = decoder.kernels.capture(forward) if decoder.ranks.size == 1 else forward
 
@@ -281,11 +291,13 @@ class Slots:
         return torch.arange(rows.origins.shape[2], device=self.device) < rows.starts[..., None]
 
     def _check(self, tokens: Tensor, before: int) -> None:
-        shape, length = self._decoder.shape, before + tokens.shape[1]
+        shape = self._decoder.shape
+        length = before + tokens.shape[1]
         if length > shape.text_positions:
             raise DataError(
                 f"A sequence of {length} tokens is too long: this model holds at most {shape.text_positions}."
             )
-        low, high = int(tokens.min()), int(tokens.max())
+        low = int(tokens.min())
+        high = int(tokens.max())
         if low < 0 or high >= shape.vocab_size:
             raise DataError(f"Token {low if low < 0 else high} is outside the vocabulary, 0 to {shape.vocab_size - 1}.")

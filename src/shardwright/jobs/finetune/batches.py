@@ -33,7 +33,8 @@ class RowOrder:
 
     def __init__(self, sets: Sequence[Sequence[Any]], weights: Sequence[float], batch_size: int, seed: int) -> None:
         self._sets = sets if weights else [[row for rows in sets for row in rows]]
-        self._weights, self._batch_size = weights, batch_size
+        self._weights = weights
+        self._batch_size = batch_size
         self._permutation = functools.lru_cache(2 * len(self._sets))(functools.partial(_permutation, seed))
         share = weights[0] / sum(weights) if weights else 1
         self.steps_per_epoch = math.ceil(round(len(self._sets[0]) / share / batch_size, 9))
@@ -41,7 +42,8 @@ class RowOrder:
     def rows(self, step: int) -> list[Any]:
         """The global batch of `step`, counted from 1. Without weights, an epoch's last may be short."""
         if not self._weights:
-            (rows,), (epoch, batch) = self._sets, divmod(step - 1, self.steps_per_epoch)
+            (rows,) = self._sets
+            epoch, batch = divmod(step - 1, self.steps_per_epoch)
             start = batch * self._batch_size
             return [rows[index] for index in self._permutation(len(rows), epoch)[start : start + self._batch_size]]
         drawn = zip(self._sets, self._drawn(step - 1), self._drawn(step), strict=True)
@@ -53,7 +55,8 @@ class RowOrder:
 
     def _drawn(self, steps: int) -> list[int]:
         """How many rows each set has given after `steps`. No count ever falls, and each keeps to its share."""
-        counts, left = [], steps * self._batch_size
+        counts = []
+        left = steps * self._batch_size
         for number, weight in enumerate(self._weights):
             counts.append(math.floor(left * (weight / sum(self._weights[number:])) + 0.5))
             left -= counts[-1]

@@ -38,7 +38,9 @@ def lora_config(rank: int, task: Task, trainable: Trainable) -> Any:
 
 def with_chosen_layout(recipe: Recipe, subject: Subject) -> Recipe:
     """A run has the model's own loss, so its microbatches may be chosen too."""
-    settings, processes, is_text = recipe.settings, world_size(recipe.layout), isinstance(subject, Writing)
+    settings = recipe.settings
+    processes = world_size(recipe.layout)
+    is_text = isinstance(subject, Writing)
     model = build_skeleton(copy.deepcopy(subject.config), getattr(transformers, subject.task.model_class))
     if settings.lora:
         import peft

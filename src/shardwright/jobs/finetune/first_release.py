@@ -48,7 +48,8 @@ def unrecorded_settings(folder: RunFolder) -> dict[str, Any]:
 
 def _schedule(rates: dict[int, float], total: int) -> dict[str, Any]:
     """The peak, warm-up and decay that give the longest run of the latest `rates`. The defaults win a tie."""
-    last, top = max(rates), max(rates, key=rates.__getitem__)
+    last = max(rates)
+    top = max(rates, key=rates.__getitem__)
     steps = sorted(rates, reverse=True)
     steps = steps[:_RECENT] + steps[_RECENT :: len(steps) // _RECENT + 1]
     candidates = []

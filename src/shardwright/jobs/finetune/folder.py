@@ -184,7 +184,8 @@ class RunFolder:
     def publish(self, step: int) -> None:
         """Put the model in `staging`, which has the weights of `step`, in place of all of the one before."""
         with writing(self.path):
-            record, card = self.read_record(), zlib.crc32((self.staging / CARD).read_bytes())
+            record = self.read_record()
+            card = zlib.crc32((self.staging / CARD).read_bytes())
             assert record is not None
             if (self.path / CARD).exists() and CARD not in self._model_files():
                 (self.staging / CARD).rename(self.staging / _SPARE_CARD)

@@ -69,7 +69,8 @@ class History:
 
     def keep_if_best(self, step: int) -> bool:
         """Whether `step` has a score that beats every step kept so far. If so, it is now the best."""
-        score, best = self.at(step), self.at(self.bests[-1]) if self.bests else None
+        score = self.at(step)
+        best = self.at(self.bests[-1]) if self.bests else None
         if score is None or (best is not None and score.rank >= best.rank):
             return False
         self.bests.append(step)
@@ -94,7 +95,8 @@ def judge_sets(
     """The mean loss and each row's verdict. None if `interrupted`, which is told the rows so far. Collective."""
     rows = [row for data in sets for row in data.rows]
     order = ((None, rows[start : start + size]) for start in range(0, len(rows), size))
-    losses, terms = [], []
+    losses = []
+    terms = []
     judged: dict[int, dict[str, Any]] = {}
     parallel.eval()
     batches = load_ahead(task, order, 0, parallel.dp_rank, parallel.dp_size, workers)
@@ -119,7 +121,8 @@ def judge_sets(
 
 def score(job: Job, parallel: ParallelModel, world: Group, step: int, interrupted: Callable[[], int]) -> Score | None:
     """The loss and the task's figures, in all and for each set and language. None if `interrupted`. Collective."""
-    task, settings = job.task, job.settings
+    task = job.task
+    settings = job.settings
     found = judge_sets(
         task, job.held_out, parallel, world, settings.batch_size, settings.workers, lambda _: interrupted()
     )

@@ -50,7 +50,8 @@ def audio_marks(clips: Sequence[Clip]) -> str:
 
 def changed_recordings(clips: Sequence[Clip], then: str, now: str) -> list[Clip]:
     """A row of each recording whose mark differs."""
-    old, new = base64.b64decode(then), base64.b64decode(now)
+    old = base64.b64decode(then)
+    new = base64.b64decode(now)
     rows = enumerate(recordings(clips).values())
     return [clip for at, clip in rows if old[4 * at : 4 * at + 4] != new[4 * at : 4 * at + 4]]
 

@@ -50,7 +50,9 @@ class Journal:
     """metrics.jsonl, TensorBoard and the display."""
 
     def __init__(self, folder: RunFolder, total: int, on_step: OnStep | None) -> None:
-        self._folder, self._total, self._on_step = folder, total, on_step
+        self._folder = folder
+        self._total = total
+        self._on_step = on_step
         self._board: Any = None
         self._divergence = Divergence()
 

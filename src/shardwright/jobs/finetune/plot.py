@@ -11,8 +11,12 @@ from shardwright.jobs.tasks.task import Measure
 
 Points = list[tuple[float, float]]
 
-_WIDTH, _HEIGHT = 720, 260
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 24, 40, 40
+_WIDTH = 720
+_HEIGHT = 260
+_LEFT = 64
+_RIGHT = 24
+_TOP = 40
+_BOTTOM = 40
 _MOST_POINTS = 300
 _COLOURS = {"training": "#0072b2", "held out": "#d55e00"}
 
@@ -52,8 +56,10 @@ def _tick(span: float) -> float:
 
 def _panel(title: str, series: Mapping[str, Points], steps: int, chosen: int) -> Iterator[str]:
     highest = max((y for points in series.values() for _, y in points), default=0) or 1
-    rise, stride = _tick(highest), max(round(_tick(steps)), 1)
-    levels, floor = math.ceil(highest / rise), _HEIGHT - _BOTTOM
+    rise = _tick(highest)
+    stride = max(round(_tick(steps)), 1)
+    levels = math.ceil(highest / rise)
+    floor = _HEIGHT - _BOTTOM
 
     def across(step: float) -> float:
         return round(_LEFT + step / steps * (_WIDTH - _LEFT - _RIGHT), 1)
@@ -70,7 +76,8 @@ def _panel(title: str, series: Mapping[str, Points], steps: int, chosen: int) ->
     yield f'<text x="{across(steps / 2)}" y="{floor + 32}" text-anchor="middle">Step (dashed: the saved model)</text>'
     yield f'<path d="M{across(chosen)} {_TOP}V{floor}" stroke="#666" stroke-dasharray="4"/>'
     for place, (name, points) in enumerate(item for item in series.items() if item[1]):
-        colour, path = _COLOURS[name], " ".join(f"{across(x)},{up(y)}" for x, y in points)
+        colour = _COLOURS[name]
+        path = " ".join(f"{across(x)},{up(y)}" for x, y in points)
         yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
         for x, y in points if len(points) <= 50 else ():
             yield f'<circle cx="{across(x)}" cy="{up(y)}" r="2.5" fill="{colour}"/>'

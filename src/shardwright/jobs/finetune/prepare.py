@@ -61,13 +61,15 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     settings = _with_full_model_name(recipe.settings)
     recipe = recipe._replace(settings=settings)
     _require_extras(settings)
-    names, held_out_names = set_names(settings.data), set_names(settings.eval_data)
+    names = set_names(settings.data)
+    held_out_names = set_names(settings.eval_data)
     folder = RunFolder(settings.output)
     if (earlier := folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora))) and not recipe.open:
         compare(earlier, recipe, folder)
     was_labelled = earlier.classifier if earlier else None
     subject = (open_texts if takes_text(settings.model) else open_speech)(settings, was_labelled)
-    config, task = subject.config, subject.task
+    config = subject.config
+    task = subject.task
     config.architectures = [task.model_class]
     if recipe.open:
         recipe = with_chosen_layout(recipe, subject)
@@ -78,7 +80,8 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     if in_group:
         join_processes()
     world = world_group() if in_group else Group()
-    listed, digest = _rows(subject.training), subject.digest([each.rows for each in subject.training])
+    listed = _rows(subject.training)
+    digest = subject.digest([each.rows for each in subject.training])
     problems = _left_out(earlier, digest, subject, settings) if earlier else []
     if not earlier or earlier.version == 1:
         out = {problem[:2] for problem in problems}
@@ -133,7 +136,8 @@ def _data_sets(names: Sequence[str], manifests: Sequence[Listing], problems: Seq
 
 def _left_out(earlier: Record, digest: str, subject: Subject, settings: Settings) -> list[Problem]:
     """The rows that the run skipped. Checking again would hold up every resume, and could change which are in."""
-    folder, clips = RunFolder(settings.output), _rows(subject.training)
+    folder = RunFolder(settings.output)
+    clips = _rows(subject.training)
     try:
         if earlier.version == 1:
             problems = first_release.skipped_rows(earlier, settings, cast(Sequence[Manifest], subject.training))

@@ -51,7 +51,8 @@ def resolve(settings: Mapping[str, Any], layout: Mapping[str, Any], options: Map
         return Recipe(_settings(settings), Layout(**layout), Options(**options))
     known = known_settings(record, folder)
     try:
-        was, _ = Layout(**record.layout), Options(**record.options)
+        was = Layout(**record.layout)
+        _ = Options(**record.options)
         _settings({"data": (), "output": folder.path} | known)
     except (TypeError, OptionError) as error:
         raise damaged(folder.record, str(error).rstrip(".")) from None
@@ -72,7 +73,8 @@ def _for_processes(
     settings: dict[str, Any], layout: Mapping[str, Any], options: Mapping[str, Any], record: Record | None
 ) -> Recipe:
     """A run that resumes on as many processes, and is told no memory, keeps its layout."""
-    processes, memory = settings.pop("processes", None), settings.pop("memory", None)
+    processes = settings.pop("processes", None)
+    memory = settings.pop("memory", None)
     if processes is None:
         raise OptionError("--memory is what each process has. Add --processes.")
     require_count("--processes", processes)

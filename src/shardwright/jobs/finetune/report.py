@@ -71,7 +71,8 @@ class RunSummary:
 
     def summary(self) -> list[str]:
         """Before against after, then warnings, and last what happened."""
-        settings, skipped = self.job.settings, self.job.record.skipped_rows
+        settings = self.job.settings
+        skipped = self.job.record.skipped_rows
         if self.first == self.last:
             happened = f"The run had already ended, after step {self.last:,}: nothing more was trained."
         else:
@@ -84,7 +85,8 @@ class RunSummary:
         return sum(len(data.rows) for data in self.job.training)
 
     def _findings(self) -> Iterator[str]:
-        before, after = next(iter(self.history.scores), None), self.history.at(self.chosen)
+        before = next(iter(self.history.scores), None)
+        after = self.history.at(self.chosen)
         if before and after:
             compared = self.history.at(self.last) if before is after else after
             assert compared is not None
@@ -134,7 +136,8 @@ class RunSummary:
 
     def write_card(self, folder: Path) -> None:
         """Write the model card and the plot. They name no folder of this machine."""
-        job, settings = self.job, self.job.settings
+        job = self.job
+        settings = self.job.settings
         on_hub = not os.path.isabs(settings.model)
         base = settings.model if on_hub else Path(settings.model).name
         front = {"library_name": "transformers", "pipeline_tag": job.task.hub_tag} | (

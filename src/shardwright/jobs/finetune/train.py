@@ -52,7 +52,9 @@ def train(job: Job, on_step: OnStep | None = None) -> Outcome:
 class _Run:
     def __init__(self, job: Job, stack: contextlib.ExitStack, on_step: OnStep | None) -> None:
         settings = job.settings
-        self.job, self.settings, self.stack = job, settings, stack
+        self.job = job
+        self.settings = settings
+        self.stack = stack
         self.folder = RunFolder(settings.output)
         self.order = RowOrder(
             [data.rows for data in job.training], settings.weights, settings.batch_size, settings.seed
@@ -73,7 +75,9 @@ class _Run:
 
     def start(self) -> None:
         """Take the folder, and the last good checkpoint in it if the run is resumed."""
-        job, settings, checkpoints = self.job, self.settings, []
+        job = self.job
+        settings = self.settings
+        checkpoints = []
         if self.first_rank:
             self.stack.enter_context(self.folder.held())
             # Asked again under the lock: another run may have finished here while the rows were checked.
@@ -114,7 +118,9 @@ class _Run:
 
     def loop(self, stop: StopRequest) -> Outcome:
         """Train, score and save, step after step."""
-        settings, parallel, first = self.settings, self.parallel, self.step
+        settings = self.settings
+        parallel = self.parallel
+        first = self.step
         steps = ((step, self.order.rows(step)) for step in range(first + 1, self.total + 1))
         batches = load_ahead(self.job.task, steps, settings.seed, parallel.dp_rank, parallel.dp_size, settings.workers)
         self.stack.enter_context(contextlib.closing(batches))
@@ -151,7 +157,9 @@ class _Run:
 
     def _train_step(self, batch: StepBatch) -> dict[str, Any]:
         self.step += 1
-        settings, parallel, fp16 = self.settings, self.parallel, self.job.recipe.options.precision == "fp16"
+        settings = self.settings
+        parallel = self.parallel
+        fp16 = self.job.recipe.options.precision == "fp16"
         peak = _ADAPTER_LEARNING_RATE if settings.lora else self.job.task.learning_rate
         rate = settings.rate_at(self.step, self.total, peak)
         for group in self.optimizer.param_groups:

@@ -49,7 +49,9 @@ class _Chat:
         self.whole = self._render(messages)
 
     def span(self, place: int) -> tuple[int, int]:
-        earlier, turn, later = self._messages[:place], self._messages[place], self._messages[place + 1 :]
+        earlier = self._messages[:place]
+        turn = self._messages[place]
+        later = self._messages[place + 1 :]
         prompt = self._render(earlier, prompt=True) if earlier else None
         follows = prompt is not None and self.whole.startswith(prompt)
         if (

@@ -94,7 +94,8 @@ def name_classes(config: PreTrainedConfig, labels: set[str], model_class: str, s
     known = [str(config.id2label[number]) for number in sorted(config.id2label)]
     has_head = model_class in (config.architectures or ())
     in_order = sorted(labels, key=lambda name: (len(name) * name.isdecimal(), name))
-    names, data = known if has_head and labels <= set(known) else in_order, ", ".join(map(str, settings.data))
+    names = known if has_head and labels <= set(known) else in_order
+    data = ", ".join(map(str, settings.data))
     if len(names) < 2:
         advice = "To train on transcripts, name their column with --text-column."
         advice = advice if config.model_type == "whisper" else "To leave the column out, give --ignore-column."

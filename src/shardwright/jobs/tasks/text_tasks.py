@@ -77,7 +77,8 @@ class NextTokens(_TextTask):
         for place in range(max(parallel._executor.mesh.dp.all_gather_object(len(rows)))):
             length = int(batch["attention_mask"][place % len(rows)].sum())
             ids, labels = (batch[name][place % len(rows), :length] for name in ("input_ids", "labels"))
-            chosen, wanted = parallel(input_ids=ids[None]).logits[0, :-1].argmax(-1).cpu(), labels[1:]
+            chosen = parallel(input_ids=ids[None]).logits[0, :-1].argmax(-1).cpu()
+            wanted = labels[1:]
             counted = wanted != IGNORED
             verdicts.append({"errors": int((chosen != wanted)[counted].sum()), "tokens": int(counted.sum())})
         return verdicts[: len(rows)]
@@ -125,12 +126,15 @@ class TextToText(_TextTask):
     most_new_tokens: int = _MOST_NEW_TOKENS
 
     def example(self, row: Text, draw: Draw | None) -> Example:
-        tokens, text, target = self.tokens, row.text or "", row.target or ""
+        tokens = self.tokens
+        text = row.text or ""
+        target = row.target or ""
         if self.has_encoder:
             return Example(tokens.encode(text), tokens.ended(tokens.encode(target, target=True)))
         if tokens.tokenizer.chat_template:
             return tokens.chat([{"role": "user", "content": text}, {"role": "assistant", "content": target}])
-        prompt, answer = tokens.encode(f"{text}\n"), tokens.ended(tokens.encode(target, special=False))
+        prompt = tokens.encode(f"{text}\n")
+        answer = tokens.ended(tokens.encode(target, special=False))
         return Example(prompt + answer, [IGNORED] * len(prompt) + answer)
 
     def check(self, row: Text) -> None:

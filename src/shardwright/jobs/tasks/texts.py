@@ -83,7 +83,8 @@ def takes_text(model: str) -> bool:
 
 def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = True) -> Writing:
     """Read the rows and the model's description. Unless it `learns`, a classifier keeps the labels that it has."""
-    config, name = read_config(settings.model), settings.model
+    config = read_config(settings.model)
+    name = settings.model
     if files.is_training_checkpoint(Path(name)):
         raise ModelError(f"{name} is a checkpoint. Give the run's finished model, or go on from it with --resume.")
     for setting in [s for s in _OF_SPEECH.split() if getattr(settings, s)] + ["task"] * (settings.task != "transcribe"):
@@ -94,7 +95,8 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
             "Train it in Python, with parallel_trainer or ParallelModel."
         )
     sets = [read_texts(path, settings.columns) for path in (*settings.data, *settings.eval_data)]
-    training, held_out = sets[: len(settings.data)], sets[len(settings.data) :]
+    training = sets[: len(settings.data)]
+    held_out = sets[len(settings.data) :]
     for listing in (listing for listing in training if not listing.rows):
         refuse_or_skip(listing.problems, settings.skip_bad_rows)
         usable_rows(listing, listing.problems)
@@ -141,7 +143,8 @@ def _tokens(config: PreTrainedConfig, settings: Settings) -> Tokens:
 def _task(
     kind: Kind, config: PreTrainedConfig, tokens: Tokens, training: Sequence[Texts], settings: Settings, learns: bool
 ) -> Task:
-    name, saved = settings.model, config.architectures or []
+    name = settings.model
+    saved = config.architectures or []
     if kind == "labels":
         if not (model_class := _class_for(config, "SEQUENCE_CLASSIFICATION")) or not (learns or model_class in saved):
             raise ModelError(f"The data has labels, and {name} {'cannot be' if learns else 'is not'} a classifier.")
@@ -187,7 +190,8 @@ def _warn_of_scores(numbers: Sequence[str]) -> None:
 
 
 def _trainable(config: PreTrainedConfig, task: Task, settings: Settings) -> Trainable:
-    model, frozen = build_skeleton(config, getattr(transformers, task.model_class)), None
+    model = build_skeleton(config, getattr(transformers, task.model_class))
+    frozen = None
     if settings.freeze_encoder:
         if not (config.is_encoder_decoder or (task.head and not settings.lora)):
             raise OptionError(f"--freeze-encoder would leave nothing of {settings.model} to train, or to adapt.")

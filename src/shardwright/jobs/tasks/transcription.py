@@ -185,7 +185,8 @@ class Transcription:
             return sound.features(samples, draw), self.targets.no_speech()
         if skips_lead:
             row, samples = _without_lead(row, samples)
-        timing, target = row.timing, self.targets.plain(row)
+        timing = row.timing
+        target = self.targets.plain(row)
         if timed:
             following = timing.following if timing and speed <= 1 else None
             if following is not None and following < (sound.window - SECONDS_PER_TIMESTAMP) * speed:
@@ -221,7 +222,9 @@ class Transcription:
 
     def judge(self, parallel: ParallelModel, batch: dict[str, Any], rows: Sequence[Clip]) -> list[dict[str, Any]]:
         """The errors of greedy search on each clip, and the language that the model hears in it."""
-        targets, vocabulary, features = self.targets, self.targets.vocabulary, batch["input_features"]
+        targets = self.targets
+        vocabulary = self.targets.vocabulary
+        features = batch["input_features"]
         prompts = torch.tensor([targets.prompt(row, timestamps=False) for row in rows])
         # Half of the positions is Whisper's own bound on a loop, but some scripts need more for their text.
         lengths = (batch["labels"] != IGNORED).sum(1).tolist()

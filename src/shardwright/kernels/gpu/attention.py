@@ -28,32 +28,45 @@ def _self_attention_kernel(
     BLOCK_S: tl.constexpr,
 ) -> None:
     """One query of one head. New keys are read from `qkv`, so no program waits for what another one stores."""
-    row, token, head = (tl.program_id(0) // count).to(tl.int64), tl.program_id(0) % count, tl.program_id(1)
+    row = (tl.program_id(0) // count).to(tl.int64)
+    token = tl.program_id(0) % count
+    head = tl.program_id(1)
     d = tl.arange(0, BLOCK_D)
-    real, model, values = d < WIDTH, HEADS * WIDTH, HEADS * SLOTS * WIDTH
+    real = d < WIDTH
+    model = HEADS * WIDTH
+    values = HEADS * SLOTS * WIDTH
     start = tl.minimum(tl.load(starts + row), SLOTS - 1).to(tl.int32)
-    new, held = qkv + row * count * 3 * model + head * WIDTH, cache + head * SLOTS * WIDTH
-    ours, own_slot = new + token * 3 * model + d, held + row * cache_stride + (start + token) * WIDTH + d
+    new = qkv + row * count * 3 * model + head * WIDTH
+    held = cache + head * SLOTS * WIDTH
+    ours = new + token * 3 * model + d
+    own_slot = held + row * cache_stride + (start + token) * WIDTH + d
     q = tl.load(ours, real, 0.0).to(tl.float32) * WIDTH**-0.5
     tl.store(own_slot, tl.load(ours + model, real), real & (start + token < SLOTS))
     tl.store(own_slot + values, tl.load(ours + 2 * model, real), real & (start + token < SLOTS))
 
-    peak, total, sums = -float("inf"), 0.0, tl.zeros((BLOCK_D,), tl.float32)
+    peak = -float("inf")
+    total = 0.0
+    sums = tl.zeros((BLOCK_D,), tl.float32)
     for first in range(0, start + token + 1, BLOCK_S):
         slot = first + tl.arange(0, BLOCK_S)
-        seen, old = slot <= start + token, slot < start
+        seen = slot <= start + token
+        old = slot < start
         source = row + tl.zeros_like(slot) if origins is None else tl.load(origins + row * SLOTS + slot, old, 0)
         past = held + (source * cache_stride + slot * WIDTH)[:, None] + d[None, :]
         fresh = new + ((slot - start) * 3 * model)[:, None] + d[None, :]
-        in_past, in_fresh = old[:, None] & real[None, :], (seen & (slot >= start))[:, None] & real[None, :]
+        in_past = old[:, None] & real[None, :]
+        in_fresh = (seen & (slot >= start))[:, None] & real[None, :]
         k = tl.load(past, in_past, 0.0).to(tl.float32) + tl.load(fresh + model, in_fresh, 0.0).to(tl.float32)
         v = tl.load(past + values, in_past, 0.0).to(tl.float32) + tl.load(fresh + 2 * model, in_fresh, 0.0).to(
             tl.float32
         )
         scores = tl.where(seen, tl.sum(k * q[None, :], 1), -float("inf"))
         higher = tl.maximum(peak, tl.max(scores))
-        weights, fade = tl.exp(scores - higher), tl.exp(peak - higher)
-        peak, total, sums = higher, total * fade + tl.sum(weights), sums * fade + tl.sum(weights[:, None] * v, 0)
+        weights = tl.exp(scores - higher)
+        fade = tl.exp(peak - higher)
+        peak = higher
+        total = total * fade + tl.sum(weights)
+        sums = sums * fade + tl.sum(weights[:, None] * v, 0)
     tl.store(out + (row * count + token) * model + head * WIDTH + d, (sums / total).to(out.dtype.element_ty), real)
 
 
@@ -76,9 +89,13 @@ def _cross_attention_kernel(
     BLOCK_S: tl.constexpr,
 ) -> None:
     """All beams of one window and head, over one span of positions. `levels` gets the span's log-sum-exp."""
-    window, head, part = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS, tl.program_id(2)
-    query, d = tl.program_id(1) * BLOCK_Q + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)[None, :]
-    vector, asked = (window * queries + query) * HEADS + head, (query < queries)[:, None] & (d < WIDTH)
+    window = (tl.program_id(0) // HEADS).to(tl.int64)
+    head = tl.program_id(0) % HEADS
+    part = tl.program_id(2)
+    query = tl.program_id(1) * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    d = tl.arange(0, BLOCK_D)[None, :]
+    vector = (window * queries + query) * HEADS + head
+    asked = (query < queries)[:, None] & (d < WIDTH)
     asking = tl.load(q + vector[:, None] * WIDTH + d, asked, 0.0)
     keys = cache + (window * 2 * HEADS + head) * POSITIONS * WIDTH
     length = POSITIONS if lengths is None else tl.load(lengths + window).to(tl.int32)
@@ -86,20 +103,25 @@ def _cross_attention_kernel(
     end = tl.where(wanted, tl.minimum((part + 1) * SPAN, length), 0)
 
     peak = tl.full((BLOCK_Q,), -float("inf"), tl.float32)
-    total, sums = tl.zeros((BLOCK_Q,), tl.float32), tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+    total = tl.zeros((BLOCK_Q,), tl.float32)
+    sums = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     for first in range(part * SPAN, end, BLOCK_S):
         position = first + tl.arange(0, BLOCK_S)
-        at, inside = keys + position[:, None] * WIDTH + d, (position < end)[:, None] & (d < WIDTH)
+        at = keys + position[:, None] * WIDTH + d
+        inside = (position < end)[:, None] & (d < WIDTH)
         scores = tl.dot(asking, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee") * WIDTH**-0.5
         if bias is not None:
             scores += tl.load(bias + window * POSITIONS + position, position < end, 0.0)[None, :]
         scores = tl.where((position < end)[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights = tl.exp(scores - higher[:, None])
+        fade = tl.exp(peak - higher)
         v = tl.load(at + HEADS * POSITIONS * WIDTH, inside, 0.0)
         sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None], input_precision="ieee")
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-    total, vector = tl.where(wanted, total, 1.0), vector * tl.num_programs(2) + part
+        peak = higher
+        total = total * fade + tl.sum(weights, 1)
+    total = tl.where(wanted, total, 1.0)
+    vector = vector * tl.num_programs(2) + part
     tl.store(out + vector[:, None] * WIDTH + d, (sums / total[:, None]).to(out.dtype.element_ty), asked)
     if levels is not None:
         tl.store(levels + vector, tl.where(wanted, peak + tl.log(total), -1e30), query < queries)
@@ -115,7 +137,9 @@ def _merge_kernel(
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    vector, part, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_D)
+    vector = tl.program_id(0).to(tl.int64)
+    part = tl.arange(0, BLOCK_P)
+    d = tl.arange(0, BLOCK_D)
     level = tl.load(levels + vector * PARTS + part, part < PARTS, -float("inf"))
     weights = tl.exp(level - tl.max(level))
     inside = (part < PARTS)[:, None] & (d < WIDTH)[None, :]
@@ -130,7 +154,8 @@ def _padded(width: int) -> int:
 
 def self_attention(qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
     """`Kernels.self_attention`, for tensors that are contiguous but for the cache's first dimension."""
-    (rows, count, _), (_, _, heads, slots, width) = qkv.shape, cache.shape
+    rows, count, _ = qkv.shape
+    _, _, heads, slots, width = cache.shape
     out = qkv.new_empty(rows, count, heads * width)
     _self_attention_kernel[(rows * count, heads)](
         qkv, cache, starts, origins, out, count, cache.stride(0), heads, slots, width, _padded(width), _KEYS
@@ -141,12 +166,14 @@ def self_attention(qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor |
 def cross_attention(q: Tensor, cache: Tensor, active: Tensor, merged: MergedKeys | None = None) -> Tensor:
     """`Kernels.cross_attention`, for contiguous tensors. A small batch is split by position, to fill the GPU."""
     windows, _, heads, positions, width = cache.shape
-    out, vectors = torch.empty_like(q), q.numel() // width
+    out = torch.empty_like(q)
+    vectors = q.numel() // width
     queries = vectors // (windows * heads)
     grid = (windows * heads, triton.cdiv(queries, _QUERIES))
     span = _KEYS * triton.cdiv(positions, _KEYS * triton.cdiv(_BUSY_PROGRAMS, grid[0] * grid[1]))
     count = triton.cdiv(positions, span)
-    parts, levels = out, None
+    parts = out
+    levels = None
     if count > 1:
         parts, levels = (q.new_empty(vectors, count, size, dtype=torch.float32) for size in (width, 1))
     tensors = (q, cache, active, *(merged or (None, None)), parts, levels)

@@ -66,7 +66,8 @@ class TritonKernels(Kernels):
     def linear(
         self, x: Tensor, weight: Weight, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
     ) -> Tensor:
-        add, group = None if add is None else add.contiguous(), linear.group_size(weight)
+        add = None if add is None else add.contiguous()
+        group = linear.group_size(weight)
         fused = x.numel() <= _FEW_ROWS * weight.inputs if weight.scale is None else group & (group - 1) == 0
         if fused:
             return linear.fused_linear(x.contiguous(), weight, norm, gelu, add)

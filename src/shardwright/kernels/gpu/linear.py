@@ -46,7 +46,8 @@ def _finish(y: tl.tensor, out: tl.tensor, add: tl.tensor, at: tl.tensor, inside:
 def _norm_kernel(
     x: tl.tensor, gain: tl.tensor, shift: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    start, at = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    at = tl.arange(0, BLOCK)
     mean, inverse = _statistics(x + start, WIDTH, BLOCK)
     y = _normed(tl.load(x + start + at, at < WIDTH, 0.0), mean, inverse, gain + at, shift + at, at < WIDTH)
     tl.store(out + start + at, y.to(out.dtype.element_ty), at < WIDTH)
@@ -79,7 +80,8 @@ def _weight_tile(
         pairs = tl.load(data + outputs[:, None] * (K // 2) + at, at < K // 2, 0)
         group = first // GROUP + tl.arange(0, BLOCK_K // GROUP)[None, :]
         where = outputs[:, None] * (K // GROUP) + group
-        scales, zeros = tl.load(scale + where, group < K // GROUP, 0.0), tl.load(zero + where, group < K // GROUP, 0)
+        scales = tl.load(scale + where, group < K // GROUP, 0.0)
+        zeros = tl.load(zero + where, group < K // GROUP, 0)
         levels = tl.reshape(tl.join(pairs & 15, pairs >> 4), (BLOCK_N, BLOCK_K // GROUP, GROUP)).to(tl.float32)
         tile = tl.reshape((levels - zeros.to(tl.float32)[:, :, None]) * scales[:, :, None], (BLOCK_N, BLOCK_K))
     return tile
@@ -137,7 +139,8 @@ def _linear_kernel(
 
 def layer_norm(x: Tensor, norm: Weight) -> Tensor:
     """LayerNorm over the last dimension of a contiguous `x`."""
-    out, width = torch.empty_like(x), x.shape[-1]
+    out = torch.empty_like(x)
+    width = x.shape[-1]
     _norm_kernel[(x.numel() // width,)](x, norm.data, norm.bias, out, width, triton.next_power_of_2(width))
     return out
 
@@ -164,7 +167,8 @@ def fused_linear(x: Tensor, weight: Weight, norm: Weight | None, gelu: bool, add
         if x.dtype == torch.float32 and block[0] > 16:  # Many GPUs give a program only 99 KB of shared memory.
             block = (64, 32, 64)
         if norm is not None:  # Inside the product, every program would compute it again for all its rows.
-            x, norm = layer_norm(x, norm), None
+            x = layer_norm(x, norm)
+            norm = None
     out = x.new_empty(*x.shape[:-1], weight.outputs)
     _linear_kernel[(triton.cdiv(weight.outputs, block[1]), triton.cdiv(rows, block[0]))](
         x,

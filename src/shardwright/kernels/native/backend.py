@@ -51,8 +51,10 @@ class NativeKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype, path: Path, int8_attention: bool = False) -> None:
         super().__init__(dtype)
-        self.activations, self.path = torch.float32, path
-        self._library, self._kind = load(path), KINDS[dtype]
+        self.activations = torch.float32
+        self.path = path
+        self._library = load(path)
+        self._kind = KINDS[dtype]
         self._packed_kind = KINDS[torch.int8 if int8_attention else dtype]
         self._arena = Arena()
         self._pool = Pool()
@@ -83,7 +85,8 @@ class NativeKernels(Kernels):
         return replay
 
     def norm(self, x: Tensor, norm: Weight) -> Tensor:
-        out, width = self._pool.empty(x.shape), x.shape[-1]
+        out = self._pool.empty(x.shape)
+        width = x.shape[-1]
         self._call(_Operation.NORM, x.contiguous(), x.numel() // width, width, norm.data, norm.bias, out)
         return out
 
@@ -91,7 +94,8 @@ class NativeKernels(Kernels):
         self, x: Tensor, weight: Panels, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
     ) -> Tensor:
         assert x.dtype == torch.float32 and x.shape[-1] == weight.inputs
-        rows, out = _rows(x), self._pool.empty((*x.shape[:-1], weight.outputs))
+        rows = _rows(x)
+        out = self._pool.empty((*x.shape[:-1], weight.outputs))
         gain, bias = (None, None) if norm is None else (norm.data, norm.bias)
         add = None if add is None else add.contiguous()
         self._call(_Operation.LINEAR, *weight.arguments(), rows, len(rows), rows.stride(0), gain, bias, gelu, add, out)
@@ -113,8 +117,10 @@ class NativeKernels(Kernels):
         return self._attend(qkv[..., :width], cache, positions, None, None, key_bias, 0)
 
     def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
-        (rows, count, _), (_, _, heads, slots, width) = qkv.shape, cache.shape
-        out, sizes = self._pool.empty((rows, count, heads * width)), (rows, count, heads, width, slots)
+        rows, count, _ = qkv.shape
+        _, _, heads, slots, width = cache.shape
+        out = self._pool.empty((rows, count, heads * width))
+        sizes = (rows, count, heads, width, slots)
         qkv = qkv.contiguous()
         self._call(_Operation.SELF_ATTEND, self._kind, qkv, *sizes, cache, cache.stride(0), starts, origins, out)
         return out
@@ -123,7 +129,8 @@ class NativeKernels(Kernels):
         return allocate((windows, heads, self._library.head_words(self._packed_kind, positions, width)), torch.int32)
 
     def fill_cross_cache(self, kv: Tensor, cache: Tensor, heads: int) -> None:
-        rows, sizes = _rows(kv), (*kv.shape[:2], heads, kv.shape[2] // 2 // heads)
+        rows = _rows(kv)
+        sizes = (*kv.shape[:2], heads, kv.shape[2] // 2 // heads)
         self._call(_Operation.PACK_HEADS, self._packed_kind, rows, rows.stride(0), *sizes, cache, cache.stride(1))
 
     def cross_attention(
@@ -140,7 +147,9 @@ class NativeKernels(Kernels):
 
     def _attend(self, q: Tensor, cache: Tensor, positions: int, *keys: Tensor | int | None) -> Tensor:
         """`keys` are the fields of `Attend` from `active` to `bias_stride`."""
-        rows, out, (windows, heads, words) = _rows(q), self._pool.empty(q.shape), cache.shape
+        rows = _rows(q)
+        out = self._pool.empty(q.shape)
+        windows, heads, words = cache.shape
         sizes = (windows, len(rows) // windows, positions, heads, q.shape[2] // heads)
         self._call(_Operation.ATTEND, self._packed_kind, rows, rows.stride(0), *sizes, cache, words, *keys, out)
         return out
