@@ -15,6 +15,7 @@ from shardwright import Layout, Options
 from shardwright.cli.main import app
 from shardwright.jobs.verify import Check, run_check
 from tests.ranks import run_ranks
+from tests.server.running import running
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -81,10 +82,36 @@ def test_the_text_example_learns_under_torchrun(tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").config.n_embd == 16
 
 
+def _losses_of(script):
+    return [entry["loss"] for entry in run(script)["trainer"].state.log_history if "loss" in entry]
+
+
+@pytest.mark.slow
+def test_the_trainers_page_logs_the_losses_that_it_states(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script,), (change,) = blocks("docs/trainers.md"), blocks("docs/trainers.md", "diff")
+    first, old, new = (line[1:] for line in change.splitlines())
+    stated = re.search(r"log the losses (.*?), and leave", (ROOT / "docs/trainers.md").read_text())[1]
+    for ranks, text in ((1, script), (2, f"{first}\n{script.replace(old, new)}")):
+        found = run_ranks(ranks, _losses_of, text)[0]
+        assert found == pytest.approx([float(loss) for loss in re.findall(r"[\d.]+", stated)], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_walk_through_tunes_and_serves(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    *steps, serve, curl = (shlex.split(each.splitlines()[0])[1:] for each in blocks("docs/walk-through.md", "console"))
+    said = [subprocess.check_output([sys.executable, "-m", *words], cwd=tmp_path, text=True) for words in steps]
+    with running(tmp_path, f"--model={tmp_path / serve[-1]}") as server:
+        words = [word.replace(":8000", f":{server.port}") for word in curl]
+        said.append(subprocess.check_output(words, cwd=tmp_path, text=True))
+    assert [each.strip() for each in said[-2:]] == ["The library closes early on the last day of the month."] * 2
+
+
 def test_every_command_in_the_manual_parses():
     commands = typer.main.get_command(app).commands
-    scripts = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
-    lines = re.findall(r"(?:^|-m )shardwright ([^>\n]*)", scripts, re.MULTILINE)
+    scripts = "".join(block for page in PAGES for block in blocks(page, "(?:sh|console)")).replace("\\\n", " ")
+    lines = re.findall(r"(?:^|-m |^\$ )shardwright ([^<>\n]*)", scripts, re.MULTILINE)
     assert len(lines) > 15
     for name, *words in (shlex.split(line, comments=True) for line in lines):
         commands[name].make_context(name, words)
