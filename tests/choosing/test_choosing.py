@@ -123,7 +123,7 @@ def test_finetune_chooses_for_its_processes_and_a_resume_keeps_the_choice(lora, 
     chosen = prepare(resolve(flags | {"processes": 2}, {}, {})).recipe.layout
     assert world_size(chosen) == 2 and chosen != sw.Layout(dp=2)  # So small a model is not worth sharding.
     with pytest.raises(sw.OptionError, match="It would fit with"):
-        prepare(resolve(flags | {"processes": 2, "memory": "1MB"}, {}, {}))
+        prepare(resolve(flags | {"processes": 2, "memory": "0.05MB"}, {}, {}))
     with pytest.raises(sw.OptionError, match="leave out --tp"):
         resolve(flags | {"processes": 2}, {"tp": 2}, {})
     finetune(flags, sw.Layout(microbatches=3))

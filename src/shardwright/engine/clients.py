@@ -52,7 +52,7 @@ class _Input:
 
 
 def transcribe_all(
-    scheduler: Scheduler, rules: Rules, inputs: Iterator[tuple[AudioSource, str | None]]
+    scheduler: Scheduler, rules: Rules, inputs: Iterator[tuple[AudioSource, str | None]], one_at_a_time: bool = False
 ) -> Generator[Spoken | Progress | Finished, None, None]:
     """Transcribe each source in its language. Inputs are opened as they are needed, and finish in their order."""
     client = Client()
@@ -60,7 +60,7 @@ def transcribe_all(
     held: dict[int, _Input] = {}
     changed: deque[int] = deque()
     unfinished = 0
-    most_open = _OPEN_BATCHES * scheduler.batch_size if scheduler.batch_size > 1 else 1
+    most_open = 1 if one_at_a_time else _OPEN_BATCHES * scheduler.batch_size
     try:
         while True:
             while unfinished < most_open:

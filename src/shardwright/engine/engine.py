@@ -183,8 +183,8 @@ class WhisperEngine:
         """Transcribe recordings lazily and in order, with windows of different recordings in one batch.
 
         Args:
-            sources: What `transcribe` takes, any number of times. Several are read at once, so a file object must
-                stay open until its transcript has come.
+            sources: What `transcribe` takes, any number of times. Unless `batch_size` is 1, several are read at once,
+                so a file object must stay open until its transcript has come.
             on_error: Called with a source that cannot be read and its error; None is then yielded in its place.
                 Without it, the error is raised in that source's turn.
             language: One for all, or one for each source, as in `transcribe`.
@@ -199,9 +199,11 @@ class WhisperEngine:
         if on_error is not None and not callable(on_error):
             raise OptionError(f"on_error must be a function of the source and its error, or None, not {on_error!r}.")
         inputs = self._with_languages(sources, language)
-        if not isinstance(sources, Sequence):  # It may fill one buffer again and again, and several are read at once.
+        if is_lazy := not isinstance(sources, Sequence):  # It may reuse a buffer, or close a file, once it goes on.
             inputs = ((_own_copy(source), spoken) for source, spoken in inputs)
-        events = transcribe_all(self._scheduler, self._rules(options), inputs)
+        events = transcribe_all(
+            self._scheduler, self._rules(options), inputs, is_lazy and self._scheduler.batch_size == 1
+        )
 
         def results() -> Iterator[Transcript | None]:
             with contextlib.closing(events):

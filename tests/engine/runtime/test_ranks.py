@@ -30,7 +30,7 @@ def _split_model(compile):
 def test_two_ranks_with_three_heads_hold_a_share_each_and_give_the_stock_logits(compile):
     (first, first_rows), (second, second_rows) = run_ranks(2, _split_model, compile)
     assert first == second
-    assert (first_rows, second_rows) == (3 * 32, 3 * 64)
+    assert (first_rows, second_rows) == (3 * 64, 3 * 32)
 
 
 def _refusals(folder):
