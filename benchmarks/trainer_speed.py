@@ -44,7 +44,7 @@ class ShardedTrainer(transformers.Trainer):
         self.accelerator.prepare_model = lambda model, *args, **kwargs: model
 
 
-def _train(ours: bool, rows: list[dict[str, list[int]]], steps: int) -> tuple[float, int, list[float]]:
+def _train(ours: sw.Layout | None, rows: list[dict[str, list[int]]], steps: int) -> tuple[float, int, list[float]]:
     before, clock = start_measuring_memory(), Clock()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False)
     collator = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(MODEL))
@@ -60,7 +60,7 @@ def _train(ours: bool, rows: list[dict[str, list[int]]], steps: int) -> tuple[fl
         )
         given = {"args": args, "train_dataset": rows, "data_collator": collator, "callbacks": [clock]}
         kind = sw.parallel_trainer(transformers.Trainer) if ours else ShardedTrainer
-        trainer = kind(model, **given, **({"layout": sw.Layout(dp=2)} if ours else {}))
+        trainer = kind(model, **given, **({"layout": ours} if ours else {}))
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -72,11 +72,13 @@ def main() -> None:
     parser.add_argument("chats", type=Path, help="JSON Lines, with `messages`")
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--rounds", type=int, default=2, help="times that the contenders take turns")
+    parser.add_argument("--microbatches", type=int, help="for our layout")
     arguments = parser.parse_args()
     tokens = Tokens(transformers.AutoTokenizer.from_pretrained(MODEL), LONGEST, "")
     chats = [tokens.chat(json.loads(line)["messages"]) for line in arguments.chats.read_bytes().splitlines()]
     rows = [{"input_ids": ids, "labels": labels} for ids, labels in chats if len(ids) <= LONGEST]
-    runs: dict[bool, list[tuple[float, int]]] = {False: [], True: []}
+    layout = sw.Layout(dp=2, microbatches=arguments.microbatches)
+    runs: dict[sw.Layout | None, list[tuple[float, int]]] = {None: [], layout: []}
     for _ in range(arguments.rounds):
         for ours, results in runs.items():
             ranks = in_processes(2, _train, ours, rows, arguments.steps)

@@ -69,6 +69,7 @@ def test_the_policy_pages_rules_apply():
     assert model.decoder.layers[0].dropout == 0.1
 
 
+@pytest.mark.slow
 def test_the_text_example_learns_under_torchrun(tmp_path):
     config = transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "small")

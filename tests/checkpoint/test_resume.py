@@ -9,6 +9,7 @@ import shardwright as sw
 from shardwright import Layout
 from shardwright.config import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parity import assert_close, share_of, weights
 from tests.ranks import run_ranks
 from tests.training.test_dropout import NOISY
@@ -42,7 +43,7 @@ def _train(name, layout, steps, load=None, save=None, options=None, config=None)
     "name",
     [
         WHISPER,
-        "GPT2LMHeadModel",
+        slow("GPT2LMHeadModel"),
         *(pytest.param(name, marks=pytest.mark.slow) for name in ("LlamaForCausalLM", "T5ForConditionalGeneration")),
     ],
 )
@@ -58,6 +59,7 @@ def test_a_run_goes_on_under_any_other_layout(name, tmp_path):
     assert_close(found, final, name)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_bit_identical_with_dropout_and_loss_scaling(tmp_path):
     def run(steps, load=None, save=None):
         return run_ranks(

@@ -14,6 +14,7 @@ from shardwright.cli.main import app
 ALONE = "import sys; sys.modules['transformers'] = None; from shardwright.cli.main import main; main()"
 
 
+@pytest.mark.slow
 def test_an_export_transcribes_offline_with_no_compiler_and_no_transformers(tmp_path, example_speech):
     folder = tmp_path / "export"
     with open(example_speech / "metadata.csv", encoding="utf-8") as file:

@@ -110,6 +110,7 @@ def test_integers_at_another_rate_in_odd_pieces_have_their_language_detected(eng
     assert errors(text, follow(engine, (doubled * 32767).astype(np.int16), 777, None, sample_rate=32000)) == 0
 
 
+@pytest.mark.slow
 def test_streams_that_share_an_engine_give_what_each_gives_alone(engine, spoken):
     def texts(clip):
         return [word.word for word, _ in follow(engine, clip[0])]

@@ -47,6 +47,7 @@ def test_a_classifier_gets_its_accuracy(evaluate, flags, tones, tmp_path):
         evaluate(*words, "--quantize", "int8")
 
 
+@pytest.mark.slow
 def test_several_sets_a_baseline_and_languages(evaluate, example_speech, tmp_path):
     (tmp_path / "claimed.csv").write_text(f"file_name,text,language\n{example_speech}/clip-2.flac,Bitte,de\n")
     words = [example_speech, tmp_path / "claimed.csv", "--model", "tiny", "--language", "en", "--baseline", "tiny"]

@@ -8,6 +8,7 @@ from shardwright import Layout, Options, PolicyError
 from shardwright.config import world_size
 from shardwright.jobs.verify import Check, run_check
 from tests import zoo
+from tests.marks import slow
 from tests.ranks import run_ranks
 
 # NeoX interleaves its packed projection by head, so this fits the model's structure and is wrong.
@@ -33,7 +34,7 @@ def _check_all(folder, names):
         assert max(report.errors.values()) > 0
 
 
-@pytest.mark.parametrize("family", ["Whisper", "Bert", "GPT2", "T5"])
+@pytest.mark.parametrize("family", ["Whisper", slow("Bert"), "GPT2", slow("T5")])
 def test_it_passes_for_every_head_on_saved_weights(family, tmp_path):
     leader = next(name for name in zoo.LEADERS if name.startswith(family))
     zoo.build(leader, num_labels=2, dropout=0.1, resid_pdrop=0.1, dropout_rate=0.1).save_pretrained(tmp_path)

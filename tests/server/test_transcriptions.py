@@ -191,6 +191,7 @@ def test_concurrent_requests_get_their_own_text_and_a_failure_harms_none(server,
         assert [item.text for item in found] == [item.text for item in engine.transcribe_many(paths)]
 
 
+@pytest.mark.slow
 def test_a_short_request_passes_long_ones_and_those_that_leave_are_dropped(server):
     long = wav(pcm(*ALL) * 40)
     with server.begin_upload(long, stream="true") as streamed, server.begin_upload(long):

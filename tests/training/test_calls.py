@@ -7,6 +7,7 @@ import shardwright as sw
 from shardwright import Layout
 from shardwright.config import world_size
 from tests import zoo
+from tests.marks import slow_but
 from tests.parity import assert_close, label, share_of
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
@@ -40,7 +41,7 @@ def _compare_calls(names, layout):
                 assert_close(_flat(outputs), _flat(stock(**batch, **extra)), name)
 
 
-@pytest.mark.parametrize("family", zoo.HEADS)
+@pytest.mark.parametrize("family", slow_but(zoo.HEADS, "Whisper", "Llama"))
 def test_calling_gives_whole_outputs_on_every_rank(family):
     names = [family + head for head in zoo.HEADS[family]]
     run_ranks(4, _compare_calls, names, Layout(tp=2, pp=2, sequence_parallel=True))

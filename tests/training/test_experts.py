@@ -10,6 +10,7 @@ from shardwright.checkpoint import files
 from shardwright.checkpoint.shards import local
 from shardwright.config import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parity import assert_close, check_parity, label, oracle_loss, share_of, weights
 from tests.ranks import run_ranks
 
@@ -26,8 +27,8 @@ EP = Layout(dp=2, ep=2)
         (QWEN, Layout(pp=2, schedule="zbv")),
         (DEEPSEEK, Layout(tp=2, sequence_parallel=True)),
         (OLMOE, Layout(tp=2, sequence_parallel=True)),
-        (GPT_OSS, Layout(tp=2, dp=2, ep=2)),
-        (MIXTRAL, Layout(dp=4, ep=2)),
+        slow(GPT_OSS, Layout(tp=2, dp=2, ep=2)),
+        slow(MIXTRAL, Layout(dp=4, ep=2)),
         (QWEN, Layout(pp=2, dp=2, ep=2, zero=0)),
         *(
             pytest.param(name, layout, marks=pytest.mark.slow)

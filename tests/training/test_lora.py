@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import shardwright as sw
 from shardwright import Layout, Options
 from tests import zoo
+from tests.marks import every_second_slow
 from tests.parity import assert_close, check_parity, label, share_of
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
@@ -28,7 +29,7 @@ def with_lora(model, **changes):
     return peft.get_peft_model(model, peft.LoraConfig(**settings))
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", every_second_slow(TARGETS))
 def test_adapters_match_in_every_family(name):
     layout = Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv")
     check_parity(name, layout, Options(recompute=1.0), prepare=partial(with_lora, lora_alpha=1))
@@ -57,7 +58,7 @@ def _train_and_save(name, folder, layout):
     return start, parallel(**batch).logits
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", every_second_slow(TARGETS))
 def test_the_saved_adapter_loads_in_plain_peft_and_merges(name, tmp_path):
     stock, batch = zoo.build(name).eval(), zoo.batch_for(name)
     stock.save_pretrained(tmp_path / "base")

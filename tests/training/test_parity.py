@@ -4,6 +4,7 @@ import transformers
 
 from shardwright import Layout, Options
 from tests import zoo
+from tests.marks import every_second_slow, slow
 from tests.parity import check_parity, label
 from tests.zoo import WHISPER
 
@@ -19,8 +20,16 @@ def test_the_zoo_has_every_class_of_each_family(family):
     assert models - {f"{family}PreTrainedModel"} == {family + head for head in zoo.HEADS[family]}
 
 
-@pytest.mark.parametrize("layout", [Layout(tp=2, microbatches=2), Layout(pp=2)], ids=label)
-@pytest.mark.parametrize("name", zoo.CLASSES)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        # Each class meets one of them here, and the other in the slow tests.
+        slow(name, layout) if (row + column) % 2 else (name, layout)
+        for row, name in enumerate(zoo.CLASSES)
+        for column, layout in enumerate([Layout(tp=2, microbatches=2), Layout(pp=2)])
+    ],
+    ids=label,
+)
 def test_every_class_matches_the_stock_model(name, layout):
     check_parity(name, layout)
 
@@ -53,20 +62,20 @@ def test_every_family_matches_under_each_kind_of_parallelism(name, layout):
         Layout(microbatches=3),
         Layout(pp=2, schedule="gpipe", microbatches=3),
         Layout(pp=2, schedule="interleaved"),
-        Layout(pp=2, schedule="interleaved", stages_per_rank=3),
+        slow(Layout(pp=2, schedule="interleaved", stages_per_rank=3)),
         Layout(pp=2, layers_per_stage=[1, -1]),
         Layout(pp=2, layers_per_stage=[3, 3]),
         Layout(pp=2, layers_per_stage=[4, -1]),
-        Layout(pp=3, layers_per_stage=[2, 2, 2]),
+        slow(Layout(pp=3, layers_per_stage=[2, 2, 2])),
         Layout(pp=3, schedule="zbv"),
         Layout(dp=2, zero=0, microbatches=2),
-        Layout(dp=3, zero=2, microbatches=2),
-        Layout(tp=2, dp=2),
+        slow(Layout(dp=3, zero=2, microbatches=2)),
+        slow(Layout(tp=2, dp=2)),
         Layout(tp=2, dp=2, zero=0, sequence_parallel=True),
         Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv"),
-        Layout(pp=2, dp=2, layers_per_stage=[4, 2]),
+        slow(Layout(pp=2, dp=2, layers_per_stage=[4, 2])),
         Layout(pp=2, dp=2, zero=2, schedule="interleaved"),
-        Layout(pp=2, dp=2, schedule="zbv"),
+        slow(Layout(pp=2, dp=2, schedule="zbv")),
         pytest.param(Layout(tp=2, pp=2, dp=2), marks=pytest.mark.slow),
     ],
     ids=label,
@@ -78,10 +87,10 @@ def test_whisper_matches_under_every_combination(layout):
 @pytest.mark.parametrize(
     ("name", "layout", "options"),
     [
-        (WHISPER, Layout(tp=2, pp=2, dp=2, sequence_parallel=True, schedule="zbv"), Options(recompute=1.0)),
+        slow(WHISPER, Layout(tp=2, pp=2, dp=2, sequence_parallel=True, schedule="zbv"), Options(recompute=1.0)),
         ("T5ForConditionalGeneration", Layout(tp=2, pp=2, sequence_parallel=True), Options(recompute=0.5)),
         ("GPT2LMHeadModel", Layout(tp=2, dp=2), Options(recompute=1.0, fuse=False)),
-        ("LlamaForCausalLM", Layout(tp=4, dp=2, sequence_parallel=True), Options()),
+        slow("LlamaForCausalLM", Layout(tp=4, dp=2, sequence_parallel=True), Options()),
         ("T5ForConditionalGeneration", Layout(pp=2, dp=2, schedule="zbv"), Options(fuse=False)),
     ],
     ids=label,
@@ -146,7 +155,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", every_second_slow(VARIANTS))
 def test_variants_match_split_by_head_position_and_stage(variant):
     name, keywords = VARIANTS[variant]
     check_parity(name, Layout(tp=2, pp=2, sequence_parallel=True, microbatches=5), **keywords)

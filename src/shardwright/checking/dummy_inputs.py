@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -171,7 +172,8 @@ def _sounds(model: PreTrainedModel, accepted: Any, name: str, rows: int) -> Iter
     frames = 2 * (_setting(model, "max_source_positions") or 48)
     shapes: list[tuple[int, ...]] = [(bins, frames), (min(frames, 96), bins)] if bins else []
     if name == "input_values":
-        shapes = [(6400,), (1, 6400), *([(_setting(model, "max_length") or frames, bins)] if bins else [])]
+        samples = min(6400, 20 * math.prod(_setting(model, "conv_stride") or [320]))  # About 20 frames.
+        shapes = [(samples,), (1, samples), *([(_setting(model, "max_length") or frames, bins)] if bins else [])]
     for shape in shapes:
         batch = {name: torch.randn(rows, *shape) / 2}
         masks = [each for each in ("feature_attention_mask", "input_features_mask") if each in accepted]

@@ -216,6 +216,7 @@ def _split_over_ranks():
     return [list(map(outline, transcribed(engine, beam_size=2))) for engine in engines]
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_recipes_tokens_languages_and_word_times():
     for ours, theirs in run_ranks(2, _split_over_ranks):
         assert ours == theirs

@@ -21,6 +21,7 @@ from tests.engine.runtime.models import (
     stock_logits,
     turnover_error,
 )
+from tests.marks import slow
 
 
 def prefilled(runtime, features, prompts, beams=1):
@@ -174,7 +175,7 @@ print(instruction_set(), type(runtime.decoder.kernels).__name__)
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86-64")
-@pytest.mark.parametrize(("cap", "path"), [("avx2", "avx2 NativeKernels"), ("default", "None EagerKernels")])
+@pytest.mark.parametrize(("cap", "path"), [("avx2", "avx2 NativeKernels"), slow("default", "None EagerKernels")])
 def test_a_processor_with_fewer_instructions_gets_right_results(cap, path, request):
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": cap, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     result = subprocess.run(

@@ -15,6 +15,7 @@ from tests.data.files import write_parquet, write_srt
 from tests.jobs.finetune.test_resume import checkpoints, same_result
 from tests.jobs.processes import live_members, wait_until
 from tests.jobs.small import finetune, metrics, write_tone
+from tests.marks import slow
 
 
 def arguments(flags):
@@ -51,6 +52,7 @@ def succeed(process):
     assert process.returncode == 0, errors
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_stops_every_rank(flags, start):
     job = start(sys.executable, *arguments(flags | {"steps": 100_000, "tp": 2}))
     wait_until(lambda: steps_done(flags) >= 2 or job.poll() is not None)
@@ -159,7 +161,7 @@ def every_kind(flags, tmp_path):
     return flags | told, [*arguments(plain), *map(str, sets[1:]), "--eval-data", str(sets[2]), *words]
 
 
-@pytest.mark.parametrize("axis", ["tp", "pp"])
+@pytest.mark.parametrize("axis", ["tp", slow("pp")])
 def test_every_kind_of_data_trains_through_a_kill(every_kind, start, tmp_path, axis):
     flags, words = every_kind
     finetune(flags | {"output": tmp_path / "unbroken"}, options=Options(merge_padding=True))

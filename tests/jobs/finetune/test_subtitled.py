@@ -69,6 +69,7 @@ def test_it_still_gives_long_audio_in_segments(tuned, example_speech):
     assert transcript.segments[-1].end == pytest.approx(transcript.duration, abs=1.5)
 
 
+@pytest.mark.slow
 def test_it_converts_for_faster_whisper_as_the_manual_shows(talk, tuned):
     (command,) = (block for block in blocks("docs/finetuning.md", "sh") if block.startswith("ct2-"))
     program, *words = shlex.split(re.sub(r"\\\n", " ", command))

@@ -14,6 +14,7 @@ from shardwright.jobs.finetune.batches import RowOrder
 from shardwright.speech.audio import load_audio
 from shardwright.speech.manifest import read_manifest
 from tests.jobs.small import TOKENS, finetune, metrics
+from tests.marks import slow
 from tests.ranks import run_ranks
 
 
@@ -65,7 +66,7 @@ def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(flags):
 @pytest.mark.parametrize(
     ("layout", "extra"),
     [
-        (Layout(tp=2, sequence_parallel=True), {"language": None}),
+        slow(Layout(tp=2, sequence_parallel=True), {"language": None}),
         (Layout(pp=2, schedule="zbv"), {"language": None, "freeze_encoder": True}),
         (Layout(dp=3), {"lora": 2}),  # The short batch leaves a rank with no rows.
     ],

@@ -1,5 +1,6 @@
 """What is learned of a chat, under the real templates that TRL ships."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -11,7 +12,9 @@ import trl
 from shardwright.errors import DataError
 from shardwright.jobs.tasks.chats import written_chat
 
-TEMPLATES = sorted(Path(trl.__file__).parent.glob("chat_templates/*.jinja"))
+TEMPLATES = [
+    path for path in sorted(Path(trl.__file__).parent.glob("chat_templates/*.jinja")) if "training" not in path.stem
+]
 CALL = [{"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}]
 
 
@@ -34,6 +37,7 @@ CHATS = [
 ]
 
 
+@functools.cache
 def tokenizer_with(template):
     special = sorted(set(re.findall(r"<\|[^<>|]+\|>|<｜[^<>]+｜>|<start_of_turn>|<end_of_turn>|<turn\|>", template)))
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"x": 0}, "x"))

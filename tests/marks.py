@@ -1,0 +1,15 @@
+"""Leaving the costliest cases of a test to `make test-slow`."""
+
+import pytest
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_but(values, *kept):
+    return [value if value in kept else slow(value) for value in values]
+
+
+def every_second_slow(values):
+    return [slow(value) if place % 2 else value for place, value in enumerate(values)]
