@@ -28,6 +28,7 @@ class RunState:
         lengths: The positions of the running microbatch that each list of layers, and the `cp` ranks, share out.
         chain: If plain calls through a pipeline are to be differentiated, what ties their broadcasts in order.
         filler: The running microbatch only keeps this rank in step with the others, and must not count.
+        unpadded: The running microbatch's positions that its MLPs compute, if not all.
     """
 
     mesh: Mesh
@@ -43,3 +44,4 @@ class RunState:
     lengths: dict[object, int] = field(default_factory=dict)
     chain: Tensor | None = None
     filler: bool = False
+    unpadded: Tensor | None = None

@@ -148,6 +148,8 @@ def _with_labels_on_host(batch: Batch, rewritten: Rewritten) -> Batch:
     """They are checked, counted and picked there, so that no microbatch waits for a GPU."""
     terms = rewritten.criterion.loss.terms if rewritten.criterion else ()
     names = {"shift_labels", *(term.labels for term in terms)}
+    if rewritten.skips_padding and getattr(batch.get("attention_mask"), "ndim", 0) == 2:
+        names.add("attention_mask")
     return batch | {name: batch[name].cpu() for name in names if torch.is_tensor(batch.get(name))}
 
 

@@ -14,6 +14,7 @@ from shardwright.kernels.cuda import upload
 from shardwright.layers.balance import RouterBalance
 from shardwright.layers.calls import no_cache
 from shardwright.layers.context import own_labels
+from shardwright.layers.unpadding import unpadded_positions
 from shardwright.policy import Term
 from shardwright.training import batches
 from shardwright.training.caller import CallerParameters
@@ -37,6 +38,7 @@ class Objective:
         self._loss_fn = loss_fn
         self._state = rewritten.state
         self._mesh = rewritten.state.mesh
+        self._skips_padding = rewritten.skips_padding
         self.caller = CallerParameters(rewritten)
         self._step = step = agree(rewritten, self.caller.detached(batch), own_loss=loss_fn is None)
         self.batch = step.parts[0]
@@ -121,6 +123,10 @@ class Objective:
         targets = self._criterion.targets(given)
         copies = {term: 1 if term.kind == "tokens" else cp.size for term in targets}
         targets = {term: own_labels(each, cp) if term.kind == "tokens" else each for term, each in targets.items()}
+        if self._skips_padding and all(term.kind == "tokens" for term in targets):
+            self._state.unpadded = unpadded_positions(
+                given.get("attention_mask"), [*targets.values()], self._mesh.device
+            )
         _, sums = self._criterion.run(self._model, inputs, targets)
         return torch.stack([term.weight * sums[term] / (self._divisor(term) * copies[term]) for term in sums]).sum()
 

@@ -13,6 +13,7 @@ from torch import nn
 from shardwright.comm.mesh import Mesh, offline_mesh
 from shardwright.config import Layout, Options
 from shardwright.errors import ModelError, PolicyError
+from shardwright.families.registry import is_shipped
 from shardwright.layers import wrappers
 from shardwright.layers.balance import RouterBalance
 from shardwright.layers.batch_norm import BATCH_NORMS, synchronised
@@ -23,11 +24,12 @@ from shardwright.layers.holder import Holder
 from shardwright.layers.padding import Merger
 from shardwright.layers.regions import Regions, refuse_attention_weights
 from shardwright.layers.state import RunState
+from shardwright.layers.unpadding import skip_padding
 from shardwright.pipeline.relay import Relay
 from shardwright.pipeline.router import Router
 from shardwright.pipeline.runner import Pipeline
 from shardwright.pipeline.stubs import MetaStubs
-from shardwright.policy import Policy, ReplaceParameter
+from shardwright.policy import Mlp, Policy, ReplaceParameter
 from shardwright.rewrite import context, frozen, fusion, merging, notes, tensor
 from shardwright.rewrite.anatomy import Layers
 from shardwright.rewrite.design import Design, make_design
@@ -48,6 +50,7 @@ class Rewritten:
 
     Attributes:
         parameter_rules: The policy's rules for each parameter, which whoever supplies the values applies.
+        skips_padding: Whether its MLPs can leave out a batch's padding.
         alone: Whether the user will call it, with no `ParallelModel` around it.
         holders: What FSDP wraps in the layers that this rank runs, each with its parameters.
         layerdrop: The chance of skipping each layer that has one.
@@ -71,6 +74,7 @@ class Rewritten:
     router: Router | None = None
     pipeline: Pipeline | None = None
     balance: RouterBalance | None = None
+    skips_padding: bool = False
     merger: Merger | None = None
     context: Context | None = None
     before_generating: Callable[[], None] | None = None
@@ -200,6 +204,17 @@ def apply_attention_plans(r: Rewritten) -> None:
             r.editor.wrap(r.layer(index), wrappers.plan_one_shape, [])
 
 
+def apply_unpadding(r: Rewritten) -> None:
+    """For a rank with whole rows and one microbatch at a time, of a family that mixes positions in attention alone."""
+    anatomy, layout, options = r.design.anatomy, r.design.layout, r.design.options
+    whole_rows = layout.tp * layout.pp * layout.cp == 1 and len(anatomy.stacks) == 1
+    if whole_rows and options.fuse and not options.compile and is_shipped(r.policy) and not r.alone:
+        for block in anatomy.blocks:
+            if isinstance(block.role, Mlp) and block.path not in anatomy.layers:
+                r.editor.wrap(r.model.get_submodule(block.path), skip_padding, r.state)
+                r.skips_padding = True
+
+
 def apply_tp_seeds(r: Rewritten) -> None:
     """Each layer seeds its own dropout, so that ranks agree on it where they replicate a tensor."""
     for stack, region in r.regions.items():
@@ -304,6 +319,7 @@ _STEPS = (
     apply_frozen_dtype,
     apply_compile,
     apply_attention_plans,
+    apply_unpadding,
     apply_tp_seeds,
     apply_activation_checkpointing,
     apply_key_weights,
