@@ -223,7 +223,7 @@ class _Kernels(TorchFunctionMode):
             args = map_tensors(self._rounded, args)
         if function is F.scaled_dot_product_attention:
             return self._attention(*args, **kwargs)
-        if function is F.rms_norm:  # On a real device, it keeps only its input.
+        if self._on_gpu and function is F.rms_norm:
             return F.layer_norm(*args[:3])
         return function(*args, **kwargs)
 
