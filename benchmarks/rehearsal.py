@@ -61,7 +61,8 @@ def rehearse(config: Any, layout: sw.Layout, options: sw.Options, processes: int
     alike = {"all_gather_object": lambda group, value: [value] * group.size, "broadcast_object": lambda _, v, *__: v}
     try:
         model, ids = build_skeleton(config), torch.randint(config.vocab_size, (rows // layout.dp, length))
-        rewritten = plan_and_rewrite(model, None, layout, options, alone=False)
+        with mock.patch.multiple(Group, **alike):
+            rewritten = plan_and_rewrite(model, None, layout, options, alone=False)
         model.model.rotary_emb.to_empty(device="cpu")
         with mock.patch.multiple(Group, **alike), FakeFloats() as mode:
             parallel = sw.ParallelModel(model, rewritten, allocate=True).train()
