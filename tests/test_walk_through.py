@@ -90,4 +90,4 @@ def test_it_serves_what_it_learnt(tuned, clips, device, tmp_path):
 
 
 def test_verify_passes(small_whisper, device):
-    assert "loss" in shardwright("verify", small_whisper, device, "--microbatches=2")
+    assert "relative error" in shardwright("verify", small_whisper, device, "--microbatches=2")
