@@ -11,7 +11,7 @@ import shardwright
 SOURCE = Path(shardwright.__file__).parent
 ROWS = [
     ["errors"],
-    ["config", "trees", "padding", "languages", "processor_files"],
+    ["config", "trees", "padding", "languages", "processor_files", "weight_files"],
     ["data"],
     ["policy", "comm", "kernels", "speech"],
     ["layers"],

@@ -327,7 +327,7 @@ class ReplaceMethod(_Rule):
 class ReplaceAttribute(_Rule):
     """Set the plain attribute `name` of every `owner` (a class or its name) to `value`."""
 
-    value: Any
+    value: object
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.utils import _pytree
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
     """`tree` with each tensor replaced by `function(tensor)`."""
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     """The tensors of `tree`, in order."""
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
+def with_tensors(tree: object, tensors: Iterable[Tensor]) -> Any:
     """`tree` with its tensors replaced, in order."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), tree)

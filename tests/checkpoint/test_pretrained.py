@@ -139,10 +139,10 @@ def test_bad_folders_are_refused_with_the_cause(tmp_path):
     with pytest.raises(sw.ModelError, match=r"fc1.weight has shape \[38, 24\]"):
         sw.ParallelModel.from_pretrained(tmp_path)
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
-    with pytest.raises(sw.ModelError, match="Cannot read safetensors"):
+    with pytest.raises(sw.ModelError, match=r"Cannot read the weights in .*model.safetensors"):
         sw.ParallelModel.from_pretrained(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(sw.ModelError, match="Cannot read safetensors"):
+    with pytest.raises(sw.ModelError, match=r"has neither model\.safetensors nor"):
         sw.ParallelModel.from_pretrained(tmp_path)
 
 

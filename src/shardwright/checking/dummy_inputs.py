@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -76,7 +76,7 @@ def first_output(outputs: Any) -> Tensor:
     return next(tensor for tensor in tensors_in([logits, outputs]) if tensor.is_floating_point() and tensor.ndim)
 
 
-def made_up_loss(outputs: Any, batch: Any) -> tuple[Tensor, int]:
+def made_up_loss(outputs: Any, batch: Batch) -> tuple[Tensor, int]:
     """A sum and a count, for a model whose policy describes no loss."""
     first = first_output(outputs).float()
     return (first * torch.linspace(-1, 2, first.shape[-1], device=first.device)).cos().sum(), first.numel()
@@ -99,7 +99,7 @@ def with_labels(model: PreTrainedModel, inputs: Batch, loss: Loss | None = None)
     return None
 
 
-def _label_forms(model: PreTrainedModel, accepted: Any, inputs: Batch, outputs: Any) -> Iterator[Batch]:
+def _label_forms(model: PreTrainedModel, accepted: Collection[str], inputs: Batch, outputs: Any) -> Iterator[Batch]:
     fields = outputs if isinstance(outputs, dict) else {}
     if "start_positions" in accepted and "start_logits" in fields:
         yield {f"{end}_positions": _labels(model, fields[f"{end}_logits"]) for end in ("start", "end")}
@@ -141,7 +141,7 @@ def _padding(rows: int, length: int) -> Tensor:
     return (torch.arange(length) < length - torch.arange(rows)[:, None] % 3 * (length // 4)).long()
 
 
-def _text(model: PreTrainedModel, accepted: Any, rows: int, length: int) -> Batch:
+def _text(model: PreTrainedModel, accepted: Collection[str], rows: int, length: int) -> Batch:
     choices = (_CHOICES,) if "MultipleChoice" in type(model).__name__ or "mc_labels" in accepted else ()
     ids = _tokens(model, rows, *choices, length)
     mask = _padding(rows, length)
@@ -157,7 +157,7 @@ def _text(model: PreTrainedModel, accepted: Any, rows: int, length: int) -> Batc
     return {name: value for name, value in batch.items() if name in accepted or "kwargs" in accepted}
 
 
-def _images(model: PreTrainedModel, accepted: Any, rows: int) -> Iterator[Batch]:
+def _images(model: PreTrainedModel, accepted: Collection[str], rows: int) -> Iterator[Batch]:
     size = _setting(model, "image_size") or 64
     channels = _setting(model, "num_channels") or 3
     size = tuple(size[:2]) if isinstance(size, list | tuple) else (size, size)
@@ -167,7 +167,7 @@ def _images(model: PreTrainedModel, accepted: Any, rows: int) -> Iterator[Batch]
         yield batch | ({"input_points": torch.rand(rows, 1, 2, 2) * height} if "input_points" in accepted else {})
 
 
-def _sounds(model: PreTrainedModel, accepted: Any, name: str, rows: int) -> Iterator[Batch]:
+def _sounds(model: PreTrainedModel, accepted: Collection[str], name: str, rows: int) -> Iterator[Batch]:
     bins = _setting(model, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim")
     frames = 2 * (_setting(model, "max_source_positions") or 48)
     shapes: list[tuple[int, ...]] = [(bins, frames), (min(frames, 96), bins)] if bins else []

@@ -43,7 +43,7 @@ class Miniature:
     model: PreTrainedModel
     inputs: list[Batch]
 
-    def copy(self, seed: int = 0) -> Any:
+    def copy(self, seed: int = 0) -> PreTrainedModel:
         """The model again, for a use that changes it. Each `seed` gives other weights."""
         model = copy.deepcopy(self.model)
         return _randomise(model, seed) if seed else model
@@ -202,7 +202,7 @@ def _limit_activations(model: nn.Module) -> None:
     """Some models pad any input to a great length."""
     made = [0]
 
-    def count(module: nn.Module, args: Any, output: Any) -> None:
+    def count(module: nn.Module, args: object, output: object) -> None:
         made[0] += sum(tensor.numel() for tensor in tensors_in(output))
         if made[0] > _MOST_ACTIVATIONS:
             raise DoesNotRun("it needs too much memory")

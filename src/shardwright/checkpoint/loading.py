@@ -7,7 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -25,7 +25,8 @@ from shardwright.rewrite.rules import converted_parameter
 from shardwright.rewrite.skeleton import build_skeleton, read_config
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from peft import LoraConfig, PeftModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 logger = logging.getLogger(__name__)
 spare_weights = logger.getChild("spare")  # For a caller that swaps the head on purpose to silence.
@@ -43,7 +44,13 @@ def stock_name(path: str) -> str:
 class Pretrained:
     """A saved model. `model` has its buffers, and its parameters on the meta device until `fill`."""
 
-    def __init__(self, name: str | os.PathLike[str], config: Any, model_class: Any, lora: Any) -> None:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        config: PreTrainedConfig | None,
+        model_class: type[PreTrainedModel] | None,
+        lora: LoraConfig | None,
+    ) -> None:
         self._name = os.fspath(name)
         self._config = read_config(name) if config is None else config
         self._model_class = model_class
@@ -59,7 +66,7 @@ class Pretrained:
             model.generation_config = self._generation_config() or model.generation_config
         self.model = self._adapt(model).eval()
 
-    def _generation_config(self) -> Any:
+    def _generation_config(self) -> transformers.GenerationConfig | None:
         """The saved settings, or None. Older models keep them in config.json, which a model's config passes over."""
         read = transformers.GenerationConfig.from_pretrained
         if cached_file(self._name, "generation_config.json", _raise_exceptions_for_missing_entries=False):
@@ -142,7 +149,7 @@ class Pretrained:
             vars(module).pop("_is_hf_initialized", None)
         model.initialize_weights()
 
-    def _adapt(self, model: PreTrainedModel) -> Any:
+    def _adapt(self, model: PreTrainedModel) -> PreTrainedModel | PeftModel:
         if self._lora is None:
             return model
         try:
@@ -174,7 +181,7 @@ class Pretrained:
             values = {name: stock.get_parameter(stock_name(name)) for name in missing if stock_name(name) in known}
             self._adapt(stock)
             for path, module in stock.named_modules():
-                if hasattr(module, "reset_lora_parameters"):
+                if self._lora is not None and hasattr(module, "reset_lora_parameters"):
                     for name, parameter in list(module.named_parameters()):
                         if name.startswith("lora_"):
                             values[f"{path}.{name}"] = nn.Parameter(torch.zeros_like(parameter, device="cpu"))
@@ -201,7 +208,7 @@ class Pretrained:
 
 
 @torch.no_grad()
-def read_into(shards: Shards, module: Any, folder: str) -> None:
+def read_into(shards: Shards, module: PreTrainedModel | PeftModel, folder: str) -> None:
     """Replace the values of a spread model by those that `save_pretrained` wrote, or a PEFT model's adapter's."""
     model = shards.model
     adapted = module is not shards.model

@@ -28,7 +28,9 @@ _EXTRA = "extra.pt"
 _SHARDED = "sharded"  # In the manifest: a value of the optimiser's state that is cut like its parameter.
 
 
-def save(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any], extra: Any) -> None:
+def save(
+    folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any], extra: object
+) -> None:
     """Write under another name and then rename, so that `folder` appears whole or not at all. Collective."""
     world = shards.mesh.world
     action = f"write the checkpoint {folder}"
@@ -140,7 +142,7 @@ def _check_files(folder: Path, checksums: list[tuple[str, int]]) -> None:
             raise StorageError(f"The checkpoint {folder} is damaged: {name} is missing or has changed.")
 
 
-def _write_extra(path: Path, extra: Any) -> None:
+def _write_extra(path: Path, extra: object) -> None:
     data = io.BytesIO()
     try:
         torch.save(extra, data)
@@ -185,7 +187,7 @@ def _check_fit(folder: Path, manifest: dict[str, Any], shards: Shards, optimizer
         raise StorageError(f"The checkpoint {folder} was written by {there}, and cannot be read into {here}.")
 
 
-def _as_json(value: Any, what: str) -> Any:
+def _as_json(value: object, what: str) -> Any:
     def plain(other: Any) -> Any:
         if getattr(other, "ndim", None) == 0:
             return other.item()

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ from shardwright.checkpoint.shards import Shards
 from shardwright.errors import OptionError, StorageError
 from shardwright.rewrite.placement import Placement
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import GenerationConfig, PreTrainedModel
+
 logger = logging.getLogger(__name__)
 
 # An earlier model's files, which transformers could pick in place of the new ones.
@@ -38,7 +42,9 @@ _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", to
 _TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
 
 
-def save_pretrained(module: Any, shards: Shards, folder: Path, merge_lora: bool, dtype: torch.dtype) -> None:
+def save_pretrained(
+    module: PreTrainedModel | PeftModel, shards: Shards, folder: Path, merge_lora: bool, dtype: torch.dtype
+) -> None:
     """Write `module` from rank 0. Files that are there stay as they are until all the new ones are whole."""
     shards.require_unchanged()
     adapted = module is not shards.model
@@ -113,7 +119,12 @@ def _merged(shards: Shards, placement: Placement) -> Tensor | None:
 
 
 def _write_model(
-    module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path, dtype: torch.dtype
+    module: PreTrainedModel | PeftModel,
+    shards: Shards,
+    kept: list[Placement],
+    tensors: Iterator[Any],
+    folder: Path,
+    dtype: torch.dtype,
 ) -> None:
     model = shards.model
     buffers = shards.buffers()
@@ -130,7 +141,7 @@ def _write_model(
         _write_generation_config(model.generation_config, folder)
 
 
-def _write_generation_config(config: Any, folder: Path) -> None:
+def _write_generation_config(config: GenerationConfig, folder: Path) -> None:
     try:
         config.save_pretrained(folder)
     except ValueError:
@@ -140,7 +151,12 @@ def _write_generation_config(config: Any, folder: Path) -> None:
 
 
 def _write_adapter(
-    module: Any, shards: Shards, kept: list[Placement], tensors: Iterator[Any], folder: Path, _: Any
+    module: PreTrainedModel | PeftModel,
+    shards: Shards,
+    kept: list[Placement],
+    tensors: Iterator[Any],
+    folder: Path,
+    _: torch.dtype,
 ) -> None:
     prefix = next(path for path, child in module.named_modules() if child is shards.model)
     state = {f"{prefix}.{path}": t.cpu() for p, t in zip(kept, tensors, strict=True) for path in p.paths[:1]}

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright.choosing import hardware as machines
 from shardwright.choosing.estimates import Estimate, Workload, estimate
@@ -23,6 +23,10 @@ from shardwright.rewrite.design import refuse_coupled_rows
 from shardwright.rewrite.splits import find_splits, widest_tp
 from shardwright.training.api import model_to_plan
 from shardwright.training.planning import Planner, with_defaults
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
 
 MARGIN = 1.15  # A layout fits if its estimate does with this much more.
 _EQUAL = 1.03  # Times that are this close count as the same.
@@ -61,7 +65,7 @@ class Budget:
 
 
 def choose_layout(
-    model: Any,
+    model: PreTrainedModel | PeftModel,
     *,
     processes: int,
     memory: int | str,
@@ -105,7 +109,9 @@ def choose_layout(
 class LayoutSearch:
     """Over the layouts of one model, which is not changed."""
 
-    def __init__(self, model: Any, budget: Budget, options: Options, policy: Policy | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel | PeftModel, budget: Budget, options: Options, policy: Policy | None = None
+    ) -> None:
         self._model = model
         self.budget = budget
         self._options = options

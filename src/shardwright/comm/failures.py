@@ -12,7 +12,6 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -48,7 +47,7 @@ def shared(mesh: Mesh, by_dp_rank: bool = False) -> Iterator[None]:
         raise
 
 
-def _report(mesh: Mesh, store: Any, scope: str, ranks: int, error: Exception) -> str | None:
+def _report(mesh: Mesh, store: dist.Store, scope: str, ranks: int, error: Exception) -> str | None:
     """Returns another rank's error, if that is why this one has failed."""
     first = error.__cause__ if isinstance(error.__cause__, Exception) and mesh.pp.size > 1 else error
     text = f"Rank {mesh.rank} failed, and the process group cannot be used again.\n"
@@ -65,7 +64,7 @@ def _report(mesh: Mesh, store: Any, scope: str, ranks: int, error: Exception) ->
     return None if cause == text else cause
 
 
-def _waits_for(store: Any, counter: str, count: int, unless: str | None = None) -> bool:
+def _waits_for(store: dist.Store, counter: str, count: int, unless: str | None = None) -> bool:
     deadline = time.monotonic() + PATIENCE
     while store.add(counter, 0) < count:
         if time.monotonic() > deadline or (unless and store.check([unless])):
@@ -87,7 +86,7 @@ def _break_groups(mesh: Mesh) -> None:
 
 
 @contextlib.contextmanager
-def _watched(mesh: Mesh, store: Any) -> Iterator[None]:
+def _watched(mesh: Mesh, store: dist.Store) -> Iterator[None]:
     """NCCL does not notice that a peer has given up, so a thread looks for that, and aborts this rank's collectives."""
     done = threading.Event()
     aborted = threading.Event()

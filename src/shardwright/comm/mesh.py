@@ -8,7 +8,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from shardwright.comm.axes import Axes, axes_of
 from shardwright.config import Layout, world_size
 from shardwright.errors import OptionError
 
+T = TypeVar("T")
 _EXIT_SECONDS = 20.0
 
 
@@ -27,27 +28,27 @@ class Group:
 
     rank: int = 0
     size: int = 1
-    process_group: Any = None
+    process_group: dist.ProcessGroup | None = None
 
     @classmethod
-    def of(cls, process_group: Any) -> Group:
+    def of(cls, process_group: dist.ProcessGroup | None) -> Group:
         """The group for one of torch's."""
         size = dist.get_world_size(process_group)
         return cls(dist.get_rank(process_group), size, process_group if size > 1 else None)
 
-    def all_gather_object(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.process_group is not None:
             dist.all_gather_object(values, value, group=self.process_group)
         return values
 
-    def broadcast_object(self, value: Any, source: int = 0) -> Any:
-        """The `value` of rank `source`, on every rank."""
+    def broadcast_object(self, value: T | None, source: int = 0) -> T:
+        """The `value` of rank `source`, on every rank. The others may pass None."""
         box = [value]
         if self.process_group is not None:
             dist.broadcast_object_list(box, group=self.process_group, group_src=source)
-        return box[0]
+        return cast(T, box[0])
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         """Overwrite `tensor` with that of rank `source`."""
@@ -135,10 +136,10 @@ class Mesh:
         groups = [self._along(replicas), self._along(shard)]
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=(replicas, shard))
 
-    def process_groups(self) -> list[Any]:
+    def process_groups(self) -> list[dist.ProcessGroup]:
         """All that this rank is in."""
         made = [group for group in self._process_groups.values() if isinstance(group, dist.ProcessGroup)]
-        return [dist.group.WORLD, *made] if self.connected else []
+        return [dist.group.WORLD, *made] if self.connected and dist.group.WORLD else []
 
     def _along(self, axis: str) -> Any:
         return self._process_group(self.axes[axis].lanes(self.axes["world"].size)) if self.connected else None

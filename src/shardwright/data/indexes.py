@@ -10,7 +10,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from shardwright.data.columns import Columns, TextColumns, column_key
 from shardwright.data.rows import Record
@@ -120,7 +120,7 @@ def _wordiness(cells: Iterable[str]) -> int:
     return max(2 if " " in cell or not cell.isascii() else int(bool(re.search("[a-zA-Z]", cell))) for cell in cells)
 
 
-def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, object]]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
@@ -129,7 +129,7 @@ def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
                 yield number, error
 
 
-def _json_records(index: Path, rows: Iterable[tuple[int, Any]], columns: Columns) -> Iterator[Record]:
+def _json_records(index: Path, rows: Iterable[tuple[int, object]], columns: Columns) -> Iterator[Record]:
     @functools.lru_cache(maxsize=256)
     def roles(keys: tuple[str, ...]) -> dict[str, str] | str:
         try:
@@ -156,12 +156,12 @@ def _json_records(index: Path, rows: Iterable[tuple[int, Any]], columns: Columns
             yield number, {role: _json_text(row[key]) for role, key in keys.items()}
 
 
-def _json_text(value: Any) -> str:
+def _json_text(value: object) -> str:
     """A list is given as JSON, as a table's cell would hold it."""
     return json.dumps(_with_numbers(value)) if isinstance(value, bool | list | dict) else str(value or "")
 
 
-def _with_numbers(value: Any) -> Any:
+def _with_numbers(value: object) -> object:
     if isinstance(value, dict):
         return {key: _with_numbers(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -12,11 +12,14 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.data.columns import Columns, TextColumns, column_key
 from shardwright.data.rows import Record
 from shardwright.errors import DataError
+
+if TYPE_CHECKING:
+    import pyarrow.parquet
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +53,9 @@ class _Cursor:
         self._column = column
         self._group = group
         self._lock = threading.Lock()
-        self._batches: Iterator[Any] = iter(())
+        self._batches: Iterator[pyarrow.RecordBatch] = iter(())
         # Threads ask for neighbouring rows in any order, so the batch before the last is kept too.
-        self._recent: collections.deque[tuple[int, Any]] = collections.deque(maxlen=2)
+        self._recent: collections.deque[tuple[int, pyarrow.RecordBatch]] = collections.deque(maxlen=2)
         self._next = 0
 
     def read(self, place: int) -> bytes | None:
@@ -80,7 +83,7 @@ def _cursor(file: str, column: str, group: int, _version: tuple[int, int]) -> _C
     return _Cursor(file, column, group)
 
 
-def _open(file: str | Path) -> Any:
+def _open(file: str | Path) -> pyarrow.parquet.ParquetFile:
     import pyarrow.parquet
 
     # With a buffer, pages are read as they are needed, and not a group at once.
@@ -150,7 +153,7 @@ def read_records(file: Path, columns: Columns, quiet: bool = False) -> Iterator[
                 yield number, fields
 
 
-def _roles(file: Path, schema: Any, columns: Columns, quiet: bool) -> dict[str, str]:
+def _roles(file: Path, schema: pyarrow.Schema, columns: Columns, quiet: bool) -> dict[str, str]:
     """The column of each role. One that holds sound wins over `path` and `file`, which name files long gone."""
     import pyarrow
 
@@ -173,7 +176,7 @@ def _roles(file: Path, schema: Any, columns: Columns, quiet: bool) -> dict[str, 
     return {role: schema.names[position] for role, position in positions.items()}
 
 
-def _audio_columns(field: Any) -> tuple[str, str]:
+def _audio_columns(field: pyarrow.Field) -> tuple[str, str]:
     """The Parquet columns of a field's bytes and of its path, or "" for those that it lacks."""
     import pyarrow
 
@@ -184,7 +187,7 @@ def _audio_columns(field: Any) -> tuple[str, str]:
     return field.name * ("binary" in kind), field.name * ("string" in kind and not pyarrow.types.is_nested(field.type))
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
+def _class_names(schema: pyarrow.Schema) -> dict[str, list[str]]:
     """The names of each `ClassLabel` column's numbers."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = described.get("info", {}).get("features") or {}

@@ -18,7 +18,7 @@ from shardwright.engine.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabula
 from shardwright.errors import ModelError, OptionError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, WhisperProcessor
 
 _TURBO = {"d_model": 1280, "encoder_layers": 32, "decoder_layers": 4}
 
@@ -40,14 +40,13 @@ class Assets:
     def from_files(cls, files: ModelFiles) -> Assets:
         """Read what `save_pretrained` wrote."""
         config = files.config()
-        # Checkpoints from before generation configs keep those settings in the config.
-        generation = files.generation() or config
+        generation = files.generation()
         folder = find_tokenizer(files, config, generation)
         vocabulary = WhisperVocabulary(tokenizer_reader(folder), generation, config["vocab_size"])
         return cls(config, generation, vocabulary, functools.partial(files.save, tokenizer_folder=folder))
 
     @classmethod
-    def from_objects(cls, model: PreTrainedModel, processor: Any) -> Assets:
+    def from_objects(cls, model: PreTrainedModel, processor: WhisperProcessor) -> Assets:
         """Take them from a live model and its processor, as they are now."""
         backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
         if backend is None:

@@ -35,7 +35,7 @@ from shardwright.speech.audio import AudioSource
 from shardwright.speech.transcript import Segment, Transcript
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, WhisperProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class WhisperEngine:
     def __init__(
         self,
         model: PreTrainedModel,
-        processor: Any,
+        processor: WhisperProcessor,
         *,
         batch_size: int | None = None,
         **options: Unpack[RuntimeKeywords],

@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -41,6 +41,9 @@ from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.features import log_mel
 from shardwright.speech.manifest import Clip, Manifest
 from shardwright.speech.packing import in_windows
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _WINDOW = 30
 _DETECTION_SECONDS = 180
@@ -205,13 +208,13 @@ def score_labels(
     return report
 
 
-def _classes(classifier: Any) -> dict[str, int]:
+def _classes(classifier: PreTrainedModel) -> dict[str, int]:
     return {str(name): number for number, name in classifier.config.id2label.items()}
 
 
 @torch.inference_mode()
 def _classified(
-    classifier: Any, batch_size: int, rows: Sequence[tuple[str, Clip]], on_progress: OnProgress
+    classifier: PreTrainedModel, batch_size: int, rows: Sequence[tuple[str, Clip]], on_progress: OnProgress
 ) -> tuple[list[dict[str, Any]], int]:
     """Each row's result, and the number of samples."""
     config = classifier.config

@@ -43,7 +43,7 @@ def joins_group(world_size: int) -> bool:
     return True
 
 
-def launch(function: Callable[..., Result], arguments: tuple[Any, ...], world_size: int) -> Result:
+def launch(function: Callable[..., Result], arguments: tuple[object, ...], world_size: int) -> Result:
     """Run `function(*arguments)` on `world_size` ranks and return rank 0's result (under torchrun, this rank's).
 
     Local ranks are new processes, so the function must be importable and its arguments and result picklable. They get

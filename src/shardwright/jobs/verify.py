@@ -6,7 +6,7 @@ import dataclasses
 import importlib
 import runpy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -82,7 +82,7 @@ def _load_policy(reference: str | None) -> Policy | None:
     return found[name]
 
 
-def _skeleton(check: Check) -> Any:
+def _skeleton(check: Check) -> PreTrainedModel:
     config = without_randomness(read_config(check.model))
     if getattr(config, "pad_token_id", 0) is None:  # Sequence classifiers refuse a batch without one.
         config.pad_token_id = 0
@@ -119,11 +119,11 @@ def _on_each_rank(check: Check) -> Report:
             new = list(loading["missing_keys"])
             remove_randomness(stock).train()
     rewritten = parallel._executor.rewritten
-    trial = None
+    made = None
     with parallel._executor.shards.together("make up a batch"):
         if process_rank() == 0:
-            trial = _make_trial(stock, rewritten.design.anatomy.loss, 2 * parallel.dp_size)
-    trial = world_group().broadcast_object(trial)
+            made = _make_trial(stock, rewritten.design.anatomy.loss, 2 * parallel.dp_size)
+    trial = world_group().broadcast_object(made)
     remove_randomness(parallel.module)
     with exact_products():
         try:
@@ -148,7 +148,9 @@ def _make_trial(stock: PreTrainedModel, loss: Loss | None, rows: int) -> Trial:
         raise ModelError(f"verify cannot make up a batch that {type(stock).__name__} runs ({reason}).") from None
 
 
-def _report(check: Check, ours: Any, found: torch.Tensor, stock: PreTrainedModel, expected: torch.Tensor) -> Report:
+def _report(
+    check: Check, ours: ParallelModel, found: torch.Tensor, stock: PreTrainedModel, expected: torch.Tensor
+) -> Report:
     exact = check.options.precision == "fp32" and not check.layout.fp8_communication
     default = TOLERANCE if exact else _LOSSY_TOLERANCE
     return Report(

@@ -14,7 +14,7 @@ from shardwright.layers.state import RunState
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def couples_rows(module: Any) -> bool:
+def couples_rows(module: nn.Module) -> bool:
     """Whether `module` is a batch norm that now uses the batch's own statistics."""
     return isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None)
 

@@ -64,7 +64,7 @@ def no_cache(model: PreTrainedModel) -> dict[str, bool]:
     return {"use_cache": False} if "use_cache" in taken or passes_on else {}
 
 
-def cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cache | None:
     """The key/value cache that a call passes, or None. Its name differs between releases of transformers."""
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
 

@@ -44,7 +44,7 @@ class Holder(nn.Module):
         """Call `function` with the held parameters whole."""
         return function(*args, **kwargs) if self.gathered else self(function, *args, **kwargs)
 
-    def _fill_in_backward(self, output: Any) -> None:
+    def _fill_in_backward(self, output: object) -> None:
         whole = {path: p for path, place in self._watched.items() if (p := getattr(*place)).requires_grad}
         for path, parameter in whole.items():
             if not vars(parameter).get("is_watched"):

@@ -31,7 +31,7 @@ def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: Any
     args, kwargs = without_cache(args, kwargs)  # The second run would append to it again.
     lengths = dict(state.lengths)
 
-    def run(_: Any) -> Any:
+    def run(_: object) -> Any:
         state.lengths = dict(lengths)  # By the second run, a pipeline has started microbatches of other lengths.
         return forward(*args, **kwargs)
 

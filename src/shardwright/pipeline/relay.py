@@ -62,7 +62,7 @@ class Relay:
     def _receive(self, source: int) -> Any:
         group = self._state.mesh.pp
         device = self._state.mesh.device
-        blanks = group.broadcast_object(None, source)
+        blanks: Any = group.broadcast_object(None, source)
         return self._share(
             map_tensors(lambda b: torch.empty_like(b, device=device, requires_grad=b.requires_grad), blanks), source
         )

@@ -12,6 +12,7 @@ from shardwright.rewrite.design import Design
 from shardwright.rewrite.editor import Editor
 
 if TYPE_CHECKING:
+    from torch import nn
     from transformers import PreTrainedModel
 
 
@@ -34,7 +35,7 @@ class Router:
     def __init__(self, model: PreTrainedModel, design: Design, default: Route, editor: Editor) -> None:
         self._route = default
         self._units = design.stages.units
-        units: dict[Any, list[str]] = {}  # One module may have several paths, on different stages.
+        units: dict[nn.Module, list[str]] = {}  # One module may have several paths, on different stages.
         for path in design.stages.units:
             units.setdefault(model.get_submodule(path), []).append(path)
         for module, paths in units.items():

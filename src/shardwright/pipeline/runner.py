@@ -218,7 +218,7 @@ class Pipeline:
         return run
 
 
-def _shapes(tree: Any) -> list[torch.Size]:
+def _shapes(tree: object) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors_in(tree)]
 
 

@@ -22,7 +22,7 @@ class Editor:
         """Count a change for the plan's table."""
         self.changes[old, new] += 1
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         """Set a plain attribute of one instance."""
         if name in vars(owner) or isinstance(getattr(type(owner), name, None), property):
             self._undo.append(partial(setattr, owner, name, getattr(owner, name)))
@@ -30,7 +30,7 @@ class Editor:
             self._undo.append(partial(_forget, owner, name))
         setattr(owner, name, value)
 
-    def wrap(self, module: nn.Module, function: Callable[..., Any], *leading: Any) -> None:
+    def wrap(self, module: nn.Module, function: Callable[..., Any], *leading: object) -> None:
         """Make `module` run `function(*leading, forward, ...)`, where `forward` is what it ran until now.
 
         Unlike a hook, this also holds for those who call `forward` directly, as PEFT does. Unlike a closure, it
@@ -62,7 +62,7 @@ class Editor:
             self._undo.pop()()
 
 
-def set_by_path(model: nn.Module, path: str, value: Any) -> None:
+def set_by_path(model: nn.Module, path: str, value: object) -> None:
     """Set the parameter, buffer or submodule at a dotted `path`."""
     parent, _, name = path.rpartition(".")
     setattr(model.get_submodule(parent), name, value)
@@ -76,7 +76,7 @@ def parameter_paths(model: nn.Module) -> dict[Tensor, list[str]]:
     return paths
 
 
-def _forget(owner: Any, name: str) -> None:
+def _forget(owner: object, name: str) -> None:
     vars(owner).pop(name, None)
 
 

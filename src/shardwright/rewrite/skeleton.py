@@ -14,6 +14,7 @@ from torch import nn
 from shardwright.errors import ModelError
 
 if TYPE_CHECKING:
+    from peft import PeftModel
     from transformers import PreTrainedConfig, PreTrainedModel
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def skeleton_of(model: nn.Module) -> PreTrainedModel:
     return copy.deepcopy(model, memo)
 
 
-def build_skeleton(config: PreTrainedConfig, model_class: Any = None) -> PreTrainedModel:
+def build_skeleton(config: PreTrainedConfig, model_class: type[PreTrainedModel] | None = None) -> PreTrainedModel:
     """The model that `config` describes, in fp32 on the meta device. By default it has the class that was saved.
 
     Every parameter trains, even a table that its class builds frozen, as when transformers loads a saved model.
@@ -53,7 +54,7 @@ def build_skeleton(config: PreTrainedConfig, model_class: Any = None) -> PreTrai
     return model.requires_grad_(True)
 
 
-def class_named(name: str | None) -> Any:
+def class_named(name: str | None) -> type[PreTrainedModel] | None:
     """The model class, or Auto class, that transformers has under `name`."""
     found = getattr(transformers, name, None) if name else None
     if name and not _is_model_class(found):
@@ -61,11 +62,11 @@ def class_named(name: str | None) -> Any:
     return found
 
 
-def _is_model_class(kind: Any) -> bool:
+def _is_model_class(kind: object) -> bool:
     return isinstance(kind, type) and (issubclass(kind, nn.Module) or hasattr(kind, "from_config"))
 
 
-def read_config(name: str | os.PathLike[str]) -> Any:
+def read_config(name: str | os.PathLike[str]) -> PreTrainedConfig:
     """The config of a model on the hub, or in a folder."""
     try:
         return transformers.AutoConfig.from_pretrained(os.fspath(name), trust_remote_code=False)
@@ -76,7 +77,7 @@ def read_config(name: str | os.PathLike[str]) -> Any:
         ) from error
 
 
-def core_of(model: Any) -> PreTrainedModel:
+def core_of(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
     """The transformers model itself: `model`, or the one inside a PEFT model."""
     if isinstance(model, transformers.PreTrainedModel):
         return model

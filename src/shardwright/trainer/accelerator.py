@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +65,7 @@ class LayoutAccelerator(Accelerator):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self._model().backward(loss)
 
-    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: int = 2) -> Tensor:
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: int = 2) -> Tensor:
         return self._model().parallel.clip_grad_norm_(max_norm)
 
     def gather(self, tensor: Any) -> Any:
@@ -75,7 +75,7 @@ class LayoutAccelerator(Accelerator):
         if not use_gather_object:
             return super().gather_for_metrics(input_data)
         model = self._model()
-        parts = model.mesh.dp.all_gather_object([] if model.is_filler else input_data)
+        parts: list[list[object]] = model.mesh.dp.all_gather_object([] if model.is_filler else input_data)
         found = [item for part in parts for item in part]
         state = self.gradient_state
         return found[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else found

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright.comm.mesh import process_count
 from shardwright.config import Layout, Options
 from shardwright.errors import OptionError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, TrainingArguments
 
 _REFUSED = {
     "fsdp": "The layout's dp shards the model",
@@ -24,7 +27,7 @@ _ASKED = "_shardwright_recomputes"  # For another trainer that is given the same
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
 
-def refuse_arguments(args: Any, model_init: Any) -> None:
+def refuse_arguments(args: TrainingArguments, model_init: object) -> None:
     """Name the first argument that a spread model cannot honour."""
     given = vars(args) | {"model_init": model_init, "split_batches": args.accelerator_config.split_batches}
     reasons = _REFUSED | {
@@ -43,7 +46,7 @@ def refuse_arguments(args: Any, model_init: Any) -> None:
         )
 
 
-def take_options(args: Any, model: Any, options: Options) -> Options:
+def take_options(args: TrainingArguments, model: PreTrainedModel, options: Options) -> Options:
     """`options` with the precision, recomputation and compilation that `args` ask for, which the trainer then skips."""
     precision = "bf16" if args.bf16 else "fp16" if args.fp16 else options.precision
     if options.precision not in ("fp32", precision):
@@ -64,7 +67,7 @@ def take_options(args: Any, model: Any, options: Options) -> Options:
     )
 
 
-def refuse_losses_over_rows(args: Any, layout: Layout) -> None:
+def refuse_losses_over_rows(args: TrainingArguments, layout: Layout) -> None:
     """Some of DPO's losses sort a batch's rows, or pool their tokens."""
     kinds = vars(args).get("loss_type") or ()
     if layout.dp > 1 and (

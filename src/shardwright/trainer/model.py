@@ -37,7 +37,10 @@ from shardwright.training.open_step import OpenStep
 from shardwright.trees import map_tensors
 
 if TYPE_CHECKING:
+    from peft import PeftModel
     from transformers import PreTrainedModel
+
+    from shardwright.training.batches import Batch
 
 
 class TrainerModel:
@@ -49,7 +52,9 @@ class TrainerModel:
         overflowed: Whether fp16's loss scale has made the last step skip.
     """
 
-    def __init__(self, module: Any, layout: Layout, options: Options, policy: Policy | None, trains: bool) -> None:
+    def __init__(
+        self, module: PreTrainedModel | PeftModel, layout: Layout, options: Options, policy: Policy | None, trains: bool
+    ) -> None:
         core = core_of(module)
         self._head = TrlHead.take_from(core)
         self._divides_by_items = _divides_by_items(core, layout) if trains else None
@@ -161,12 +166,12 @@ class TrainerModel:
                 )
             return self._call(self._open, forward, inputs, in_batch=True)
 
-    def _honours(self, inputs: dict[str, Any]) -> bool:
+    def _honours(self, inputs: Batch) -> bool:
         criterion = self._rewritten.criterion
         known = self._divides_by_items
         return ITEMS in inputs and (bool(criterion and criterion.loss.loss_kwargs) if known is None else known)
 
-    def _forward_backward(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
+    def _forward_backward(self, inputs: Batch) -> dict[str, Tensor]:
         ranks = self.mesh.dp.size if ITEMS in inputs else 1
         if not self._honours(inputs):
             inputs.pop(ITEMS, None)
@@ -178,7 +183,7 @@ class TrainerModel:
         self._finish = lambda final: backward.finish(loss, factor * float(torch.autograd.grad(final, leaf)[0]), False)
         return {"loss": leaf / ranks}
 
-    def _call(self, step: OpenStep, forward: Forward, inputs: dict[str, Any], in_batch: bool) -> Any:
+    def _call(self, step: OpenStep, forward: Forward, inputs: Batch, in_batch: bool) -> Any:
         balance = self._rewritten.balance
         fused = inputs.pop(FLAG, False)
         weight = inputs.pop("router_aux_loss_coef", None) if fused else None
@@ -202,7 +207,7 @@ class TrainerModel:
                 changes["loss"] = {**outputs, **changes}["loss"] + share * router_loss
         return type(outputs)(**{**outputs, **changes}) if changes else outputs
 
-    def _over_global_batch(self, loss: Tensor, inputs: dict[str, Any]) -> Tensor:
+    def _over_global_batch(self, loss: Tensor, inputs: Batch) -> Tensor:
         """The model's mean over this rank's labels, weighted so that the ranks' add up to the mean over all."""
         criterion = self._rewritten.criterion
         group = self.mesh.dp

@@ -6,7 +6,7 @@ import functools
 import inspect
 import shutil
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import transformers
@@ -29,6 +29,9 @@ from shardwright.training.model import ParallelModel
 from shardwright.training.optimizers import require_elementwise
 from shardwright.training.planning import with_defaults
 from shardwright.training.transforms import MARK
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 _Trainer = TypeVar("_Trainer")
 _STATE = "shardwright"  # Within a trainer's checkpoint: ours, with the optimiser's state.
@@ -102,13 +105,13 @@ class _Spread(_Base):
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
 
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """Each rank moves its share alone."""
 
-    def _has_mixed_mesh_grads(self, model: Any) -> bool:
+    def _has_mixed_mesh_grads(self, model: torch.nn.Module) -> bool:
         return False
 
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return self._train_batch_size * args.gradient_accumulation_steps * self._layout.dp
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +127,7 @@ class _Spread(_Base):
         require_elementwise(_unwrapped(self.optimizer))
         return optimizer
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         with self._spread().outside_batch():
             return super()._get_num_items_in_batch(list(map(without_fillers_labels, batch_samples)), device)
 
@@ -201,7 +204,7 @@ class _Spread(_Base):
                 "cannot be read. Load it as the model, and start a new run."
             )
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
         read_into(self._spread().parallel._executor.shards, self.model, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:

@@ -21,6 +21,8 @@ from shardwright.layers.vocabulary import VocabularyHead
 from shardwright.training.transforms import Rewritten
 
 if TYPE_CHECKING:
+    from types import MethodType
+
     from transformers import PreTrainedModel
 
 FLAG = "fused_lm_head"
@@ -31,7 +33,7 @@ _SLICE = {"cpu": 2**23, "cuda": 2**26}  # Logits at once. Autograd keeps a few a
 class TrlHead:
     """Stands in for the `forward` that TRL has given a model."""
 
-    def __init__(self, forward: Any) -> None:
+    def __init__(self, forward: MethodType) -> None:
         found = inspect.getclosurevars(forward.__func__)
         if missing := [name for name in _SETTINGS if name not in found.nonlocals]:
             raise OptionError(f"This release of TRL fuses the head in a way that is not known: it has no {missing[0]}.")

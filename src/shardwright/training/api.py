@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedConfig
@@ -17,11 +17,15 @@ from shardwright.training.model import ParallelModel, take_apart
 from shardwright.training.planning import Planner, plan_and_rewrite, with_defaults
 from shardwright.training.transforms import MARK
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
+
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def plan(
-    model: Any,
+    model: PreTrainedModel | PeftModel,
     layout: Layout | None = None,
     options: Options | None = None,
     *,
@@ -43,7 +47,7 @@ def plan(
     return Planner(model_to_plan(model, model_class), policy, layout).plan(layout, options, processes)
 
 
-def model_to_plan(model: Any, model_class: type | None) -> Any:
+def model_to_plan(model: PreTrainedModel | PeftModel, model_class: type | None) -> Any:
     """The transformers model itself, or a skeleton for a config, a folder or a hub name."""
     if isinstance(model, str | os.PathLike):
         model = read_config(model)

@@ -25,7 +25,7 @@ class CallerParameters:
         self._rewritten = rewritten
         self._mesh = rewritten.state.mesh
         self._earlier: dict[Tensor, Tensor | None] = {}
-        self._last_call: tuple[Any, Any] | None = None
+        self._last_call: tuple[object, object] | None = None
         self._data: list[Tensor] = []  # Inputs that ask for a gradient of their own, which differs between ranks.
         self._in_loss: list[Tensor] = []
         self._stand_ins: dict[Tensor, Tensor] = {}
@@ -35,7 +35,7 @@ class CallerParameters:
         """Whether the model's inputs need a gradient."""
         return len(self._earlier) > len(self._in_loss)
 
-    def note_inputs(self, inputs: Any) -> None:
+    def note_inputs(self, inputs: object) -> None:
         """Find those that `inputs` were computed from."""
         for tensor in tensors_in(inputs):
             plain = [leaf for leaf in self._note(tensor, ()) if not isinstance(leaf, nn.Parameter)]
@@ -71,11 +71,11 @@ class CallerParameters:
             terms = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self._stand_ins]
             torch.autograd.backward(list(self._stand_ins.values()), terms)
 
-    def note_loss(self, loss: Any, outputs: Any) -> None:
+    def note_loss(self, loss: object, outputs: object) -> None:
         """Find those that `loss` was computed from, beside the model's `outputs`."""
         self._in_loss += self._note(loss, outputs)
 
-    def call(self, loss_fn: Callable[..., Any], outputs: Any, microbatch: Any) -> Any:
+    def call(self, loss_fn: Callable[..., Any], outputs: object, microbatch: object) -> Any:
         """Call `loss_fn`, and find those that it uses."""
         result = loss_fn(outputs, microbatch)
         self.note_loss(result, outputs)
@@ -83,7 +83,7 @@ class CallerParameters:
             self._last_call = map_tensors(Tensor.detach, outputs), microbatch
         return result
 
-    def _note(self, results: Any, known: Any) -> list[Tensor]:
+    def _note(self, results: object, known: object) -> list[Tensor]:
         found = [leaf for leaf in _leaves(results, known) if leaf not in self._earlier]
         found = [leaf for leaf in found if leaf not in self._stand_ins]
         own = {p: name for name, p in self._rewritten.model.named_parameters()} if found else {}
@@ -138,7 +138,7 @@ def reads_parameters(name: str) -> DataError:
     )
 
 
-def _leaves(results: Any, known: Any) -> list[Tensor]:
+def _leaves(results: object, known: object) -> list[Tensor]:
     """The leaves of the graph behind `results`, in an order that follows from it, going no further than `known`."""
     tensors = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
     leaves = [tensor for tensor in tensors if tensor.is_leaf]

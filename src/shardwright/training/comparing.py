@@ -66,7 +66,7 @@ class Trial:
 
 def gradient_errors(shards: Shards, expected: Mapping[str, Tensor | None]) -> dict[str, float]:
     """The relative L2 error of each gradient, the worst first. Every replica counts. Collective."""
-    squares: dict[tuple[str, Any], float] = {}
+    squares: dict[tuple[str, object], float] = {}
     for placement, parameter in zip(shards.held, shards.parameters(), strict=True):
         theirs = expected[placement.name]
         for box in shards.boxes(placement):
@@ -75,7 +75,7 @@ def gradient_errors(shards: Shards, expected: Mapping[str, Tensor | None]) -> di
             else:
                 difference = local(parameter.grad)[box.local].double() - theirs[box.whole].to(parameter.device)
                 squares[placement.name, box] = float(difference.square().sum().nan_to_num(math.inf, math.inf))
-    worst: dict[tuple[str, Any], float] = {}
+    worst: dict[tuple[str, object], float] = {}
     for own in shards.mesh.world.all_gather_object(squares):
         worst.update({key: max(square, worst.get(key, 0.0)) for key, square in own.items()})
     totals = dict.fromkeys(expected, 0.0)

@@ -6,7 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ from shardwright.training.scaling import LossScale
 from shardwright.training.sharding import Sharding, always_used
 from shardwright.training.transforms import Rewritten
 
+T = TypeVar("T")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -172,7 +173,7 @@ class Executor:
                 "Options(recompute=1.0)."
             )
 
-    def around(self, microbatch: int, stage: int, function: Callable[[], Any]) -> Any:
+    def around(self, microbatch: int, stage: int, function: Callable[[], T]) -> T:
         """Call `function`, which runs the model, with its parameters, precision and seeds set."""
         with self._seeded(microbatch, stage), self._autocast():
             return self.sharding.run(function)
@@ -184,7 +185,7 @@ class Executor:
             return contextlib.nullcontext()
         return random.seeded(random.mix(*place, stage), self.mesh.device)
 
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def _autocast(self) -> contextlib.AbstractContextManager[object]:
         dtype = _DTYPES.get(self.rewritten.design.options.precision)
         return torch.autocast(self.mesh.device.type, dtype) if dtype else contextlib.nullcontext()
 

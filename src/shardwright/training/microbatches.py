@@ -64,11 +64,12 @@ def agree(rewritten: Rewritten, batch: Any, own_loss: bool) -> Microbatches:
         given, report = _inspect(rewritten, batch, own_loss)
     except ShardwrightError as error:
         report = error
-    reports = mesh.world.all_gather_object(report)
-    if errors := [report for report in reports if isinstance(report, ShardwrightError)]:
+    gathered = mesh.world.all_gather_object(report)
+    if errors := [report for report in gathered if isinstance(report, ShardwrightError)]:
         raise errors[0]
+    reports = [report for report in gathered if isinstance(report, _Share)]
     require_one_batch(mesh, [report.digest for report in reports])
-    shares: list[_Share] = [reports[mesh.axes["dp"].moved(0, place)] for place in range(mesh.dp.size)]
+    shares = [reports[mesh.axes["dp"].moved(0, place)] for place in range(mesh.dp.size)]
     rows = [sum(share.rows) for share in shares]
     if not any(rows):
         raise DataError("The batch has no rows.")

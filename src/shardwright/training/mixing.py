@@ -126,7 +126,7 @@ def _watch(model: nn.Module, policy: Policy) -> tuple[dict[str, Tensor], list[st
     results = dict[str, Tensor]()
     running = list[str]()
 
-    def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
+    def leave(path: str, module: nn.Module, args: object, output: object) -> None:
         running.pop()
         if (tensors := tensors_in(output)) and tensors[0].is_floating_point():
             results[path] = tensors[0].clone()

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,10 @@ from shardwright.training.objective import LossFunction
 from shardwright.training.planning import plan_and_rewrite, with_defaults
 from shardwright.training.scaling import LossScale
 from shardwright.training.transforms import Rewritten
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import PreTrainedConfig
 
 logger = logging.getLogger(__name__)
 
@@ -76,8 +80,8 @@ class ParallelModel:
         model_class: type | None = None,
         *,
         policy: Policy | None = None,
-        config: Any = None,
-        lora: Any = None,
+        config: PreTrainedConfig | None = None,
+        lora: LoraConfig | None = None,
     ) -> ParallelModel:
         """Read only this rank's share of a saved model. As in transformers, it starts in evaluation mode.
 
@@ -237,7 +241,7 @@ class ParallelModel:
         saving.save_pretrained(self.module, self._executor.shards, Path(folder).expanduser(), merge_lora, kind)
 
     def save_checkpoint(
-        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer, extra: Any = None
+        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer, extra: object = None
     ) -> None:
         """Write all that training needs to go on, to a new folder that all ranks see.
 

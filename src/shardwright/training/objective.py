@@ -167,7 +167,7 @@ class Objective:
         return (total * factor + (0 if self._router_loss is None else self._router_loss)).float(), factor
 
 
-def _nothing_of(outputs: Any) -> Tensor | int:
+def _nothing_of(outputs: object) -> Tensor | int:
     """A zero whose backward pass goes through the model, for a rank that has nothing to count: the others need it."""
     first = next((tensor for tensor in tensors_in(outputs) if tensor.requires_grad and tensor.ndim), None)
     return 0 if first is None else first[:0].sum()

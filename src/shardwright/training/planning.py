@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright.checking.miniature import Miniature, make_miniature, needs_of
 from shardwright.comm.mesh import connect, offline_mesh, process_count, process_rank
@@ -18,6 +18,10 @@ from shardwright.rewrite.skeleton import skeleton_of
 from shardwright.training.mixing import find_mixing
 from shardwright.training.self_check import SelfCheck
 from shardwright.training.transforms import Rewritten, refuse_second_rewrite, rewrite
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +37,7 @@ def with_defaults(layout: Layout | None, options: Options | None) -> tuple[Layou
 class Planner:
     """Finds the policy for one model, under one layout or several that need the same of a miniature."""
 
-    def __init__(self, model: Any, policy: Policy | None, layout: Layout) -> None:
+    def __init__(self, model: PreTrainedModel | PeftModel, policy: Policy | None, layout: Layout) -> None:
         refuse_second_rewrite(model)
         self._model = model
         self._needs = needs_of(layout)
@@ -89,7 +93,9 @@ class Planner:
         return make_plan(done.model, done.design, done.editor, done.notes)
 
 
-def plan_and_rewrite(model: Any, policy: Policy | None, layout: Layout, options: Options, alone: bool) -> Rewritten:
+def plan_and_rewrite(
+    model: PreTrainedModel | PeftModel, policy: Policy | None, layout: Layout, options: Options, alone: bool
+) -> Rewritten:
     """Check the rewrite, join the other ranks, and make it."""
     planner = Planner(model, policy, layout)
     check = None

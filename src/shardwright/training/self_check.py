@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -209,7 +209,7 @@ def _calls_in(model: nn.Module) -> Iterator[tuple[list[str], dict[str, Tensor]]]
     running: list[str] = []
     results: dict[str, Tensor] = {}
 
-    def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
+    def leave(path: str, module: nn.Module, args: object, output: object) -> None:
         running.pop()
         for first in tensors_in(output)[:1]:
             if first.is_floating_point() and not first.isnan().all():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -26,7 +26,12 @@ from shardwright.training.optimizers import guard, retire
 from shardwright.training.transforms import Rewritten
 from shardwright.trees import map_tensors, tensors_in
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # What FSDP leaves on the modules whose parameters it manages.
+
+T = TypeVar("T")
 _FSDP_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _FSDP_FLAGS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 _IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -118,13 +123,13 @@ class Sharding:
         self._gradient_bytes = {p.name: FLOAT * math.prod(p.local_shape(0)) for p in design.placements}
         self._memory = min(self._mesh.world.all_gather_object(device_memory(self._mesh.device, local_process_count())))
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], T]) -> T:
         """Call `function`, which runs the model. Data-parallel ranks must make the same calls."""
         if not self._holders or self._in_root:
             return function()
         results = []
 
-        def keep() -> Any:
+        def keep() -> list[Tensor]:
             # FSDP needs to see only the tensors to differentiate, and may not keep other results as they are.
             self._in_root = True
             try:
@@ -136,10 +141,10 @@ class Sharding:
         seen = iter(tensors := self._holders[0](keep))
         return map_tensors(lambda t: next(seen) if t.requires_grad else t, results[0]) if tensors else results[0]
 
-    def run_gathered(self, function: Callable[[], Any]) -> Any:
+    def run_gathered(self, function: Callable[[], T]) -> T:
         """`run` with all parameters gathered first, for work whose length differs between data-parallel ranks."""
 
-        def gathered() -> Any:
+        def gathered() -> T:
             for holder in self._holders[1:]:
                 holder.unshard()
                 holder.gathered = True

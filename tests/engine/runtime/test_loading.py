@@ -27,6 +27,9 @@ def test_an_old_pickled_checkpoint_loads_only_if_it_holds_plain_tensors(model, t
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert search_error(Runtime.load(tmp_path, FP32), model, steps=1) < 1e-5
+    torch.save({"model": model.state_dict(), "step": 3}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="not a dict of tensors"):
+        Runtime.load(tmp_path, FP32)
     torch.save({"options": FP32}, tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelError, match="more than tensors"):
         Runtime.load(tmp_path, FP32)

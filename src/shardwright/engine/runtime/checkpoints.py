@@ -42,6 +42,6 @@ def _from_run(folder: Path, name: str) -> ModelFiles:
         return ModelFiles(folder, run)
     base = hub.find_folder(settings["model"])
     tuned: dict[str, object] = {"trained_without_timestamps": True}
-    if (ModelFiles(base).generation() or {}).get("is_multilingual", True):
+    if ModelFiles(base).generation().get("is_multilingual", True):
         tuned |= {"language": settings.get("language"), "task": settings.get("task"), "forced_decoder_ids": None}
     return ModelFiles(folder, base, tuned=tuned)

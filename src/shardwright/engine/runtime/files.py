@@ -63,11 +63,15 @@ class ModelFiles:
         config = read_json((self.base or self.folder) / CONFIG)
         return config if self.vocab_size is None else config | {"vocab_size": self.vocab_size}
 
-    def generation(self) -> dict[str, Any] | None:
-        """The contents of `generation_config.json`, if there is one."""
+    @property
+    def has_generation_config(self) -> bool:
+        """Whether the settings of `generation` have a file of their own."""
+        return first_with(self.folders, [GENERATION]) is not None
+
+    def generation(self) -> dict[str, Any]:
+        """The contents of `generation_config.json`. Older models have none, and keep those settings in the config."""
         home = first_with(self.folders, [GENERATION])
-        generation = None if home is None else read_json(home / GENERATION)
-        return generation if self.tuned is None else (generation or self.config()) | self.tuned
+        return ((read_json(home / GENERATION) if home else None) or self.config()) | (self.tuned or {})
 
     def save(self, target: Path, tokenizer_folder: Path | None = None) -> None:
         """Gather them in one folder, with the tokenizer of `tokenizer_folder` if the model has none of its own."""

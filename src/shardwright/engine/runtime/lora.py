@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from shardwright.engine.runtime import files
-from shardwright.engine.runtime.weights import HEAD, TABLE, Tensors, read_tensors
+from shardwright.engine.runtime.weights import HEAD, TABLE, Tensors
 from shardwright.errors import ModelError
+from shardwright.weight_files import WeightFiles
 
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and save the result."
 # Other starts, such as PiSSA's, change the base model's weights too, and the adapter does not hold that change.
@@ -52,7 +53,7 @@ class Adapter:
         path = next((folder / name for name in names if (folder / name).exists()), None)
         if path is None:
             raise ModelError(f"The adapter {source} has no {names[0]} (nor {names[1]}).")
-        self.tensors = read_tensors([path])
+        self.tensors = WeightFiles([path])
         if not self.tensors:
             raise ModelError(f"{path} holds no weights, so the adapter would change nothing. Save it again.")
 

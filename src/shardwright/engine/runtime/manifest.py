@@ -22,6 +22,7 @@ from shardwright.errors import ModelError, OptionError, StorageError
 from shardwright.kernels.processor import has_bf16
 from shardwright.kernels.weight import Weight
 from shardwright.processor_files import TOKENIZER_FILES
+from shardwright.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Export:
             self.stored = RuntimeOptions(**{name: content[name] for name in ("dtype", *QUANTIZATION)})
             self._content = content
             self._checksums = None if content["version"] == 1 else {**content["checksums"]}
-            self._tensors = weights.read_tensors([folder / WEIGHTS])
+            self._tensors = WeightFiles([folder / WEIGHTS])
         except (KeyError, TypeError, OptionError) as error:
             raise StorageError(f"{folder / MANIFEST} is damaged ({error!r}). Export the model again.") from error
         except ModelError as error:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shardwright.engine.runtime import files
@@ -17,6 +16,7 @@ from shardwright.engine.runtime.options import DTYPES, GROUP_SIZES, RuntimeOptio
 from shardwright.engine.runtime.shape import Shape, WeightSpec
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
+from shardwright.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
 
@@ -28,55 +28,15 @@ Tensors = Mapping[str, Tensor]
 """A model's tensors by name. Each may be read only when asked for, and may be shared with its source."""
 
 
-class _Safetensors(Mapping[str, Tensor]):
-    """The tensors of several files."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._homes: dict[str, Path] = {}
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._homes.update(dict.fromkeys(file.keys(), path))
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"Cannot read the weights in {path}: {error}. Copy or download it again.") from error
-
-    def __len__(self) -> int:
-        return len(self._homes)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._homes
-
-    def __getitem__(self, name: str) -> Tensor:
-        # A mapping of its own for each tensor: its pages leave our memory as soon as the tensor is converted.
-        with safe_open(self._homes[name], "pt") as file:
-            return file.get_tensor(name)
-
-
-def read_tensors(paths: list[Path]) -> Tensors:
-    """Read from safetensors files, or from torch's own, as many fine-tuned models are older than safetensors."""
-    if all(path.suffix != ".bin" for path in paths):
-        return _Safetensors(paths)
-    tensors: dict[str, Tensor] = {}
-    for path in paths:
-        try:
-            tensors.update(torch.load(path, "cpu", weights_only=True))
-        except Exception as error:  # The unpickler's errors share no base.
-            raise ModelError(f"{path} is damaged, or holds more than tensors. Download it again.") from error
-    return tensors
-
-
 def checkpoint_tensors(folder: Path) -> Tensors:
     """Read from the files that `save_pretrained` writes, of which `folder` has one."""
     path = next(folder / name for name in files.CHECKPOINT_FILES if (folder / name).exists())
     if not path.name.endswith(files.INDEX_SUFFIX):
-        return read_tensors([path])
+        return WeightFiles([path])
     shards = sorted({Path(name).name for name in files.read_json(path).get("weight_map", {}).values()})
     if missing := [name for name in shards if not (folder / name).exists()]:
         raise ModelError(f"{folder} has no {', '.join(missing)}, which {path.name} lists. Copy or download it again.")
-    return read_tensors([folder / name for name in shards])
+    return WeightFiles([folder / name for name in shards])
 
 
 def model_tensors(model: torch.nn.Module) -> Tensors:

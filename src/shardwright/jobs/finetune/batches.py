@@ -7,11 +7,14 @@ import functools
 import math
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from shardwright.jobs.tasks.task import Draw, Task
+
+if TYPE_CHECKING:
+    from shardwright.training.batches import Batch
 
 _BATCHES_AHEAD = 2
 
@@ -20,7 +23,7 @@ class StepBatch(NamedTuple):
     """This data-parallel rank's rows and the model's inputs for them, and the rows of all ranks."""
 
     rows: Sequence[Any]
-    inputs: dict[str, Any]
+    inputs: Batch
     everyone: Sequence[Any]
 
 

@@ -7,7 +7,7 @@ import heapq
 import logging
 import os
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -23,12 +23,15 @@ from shardwright.jobs.tasks.texts import Writing
 from shardwright.rewrite.plan import size_text
 from shardwright.rewrite.skeleton import build_skeleton, core_of
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
 logger = logging.getLogger(__name__)
 
 _LONGEST_ROWS = 200  # By their characters: those whose tokens are counted.
 
 
-def lora_config(rank: int, task: Task, trainable: Trainable) -> Any:
+def lora_config(rank: int, task: Task, trainable: Trainable) -> LoraConfig:
     """That of a run."""
     from peft import LoraConfig
 

@@ -131,7 +131,7 @@ def _is_off(value: object) -> bool:
     return value is None or value is False or value in ([], {})
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, dict):

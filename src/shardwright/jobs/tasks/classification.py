@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,6 +23,8 @@ from shardwright.speech.manifest import Clip
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+    from shardwright.jobs.tasks.task import Share
+    from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
 logger = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class Classification:
     def begin(
         self,
         parallel: ParallelModel,
-        share: Callable[[Any], Any],
+        share: Share,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],
@@ -58,13 +60,13 @@ class Classification:
         samples = self.sound.load(row)
         return self.sound.features(samples, draw, self.sound.speed(samples, draw)), class_of(row, self.classes)
 
-    def batch(self, examples: Sequence[tuple[Tensor, int]]) -> dict[str, Any]:
+    def batch(self, examples: Sequence[tuple[Tensor, int]]) -> Batch:
         return {
             "input_features": self.sound.stack([features for features, _ in examples]),
             "labels": torch.tensor([label for _, label in examples], dtype=torch.long),
         }
 
-    def judge(self, parallel: ParallelModel, batch: dict[str, Any], rows: Sequence[Clip]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[dict[str, Any]]:
         chosen = parallel(input_features=batch["input_features"]).logits.argmax(-1).cpu()
         return [{"errors": int(wrong), "rows": 1} for wrong in chosen != batch["labels"]]
 

@@ -39,11 +39,11 @@ def read_tokens(folder: Path, config: PreTrainedConfig, settings: Settings) -> t
         )
     tokenizer = load_part(transformers.WhisperTokenizer, str(folder)).backend_tokenizer.to_str()
     read = functools.partial(json.loads, tokenizer)
-    generation = files.ModelFiles(folder).generation()
-    if generation is None:  # Older checkpoints keep these settings in the config.
-        older = files.read_json(folder / files.CONFIG)
+    saved = files.ModelFiles(folder)
+    generation = saved.generation()
+    if not saved.has_generation_config:  # These settings get saved, so the model's shape must stay out of them.
         known = {*vars(transformers.GenerationConfig()), "forced_decoder_ids"} - {"transformers_version"}
-        generation = {key: value for key, value in older.items() if key in known} | {"_from_model_config": True}
+        generation = {key: value for key, value in generation.items() if key in known} | {"_from_model_config": True}
     vocabulary = WhisperVocabulary(read, generation, config.vocab_size)
     generation = _needed_by_generate(vocabulary, config) | {k: v for k, v in generation.items() if v is not None}
     if settings.borrow_language:

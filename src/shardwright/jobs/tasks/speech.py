@@ -76,7 +76,7 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
     if settings.noise and not noises:
         logger.warning("--noise has no effect without --augment noise.")
     folder = _model_folder(settings.model)
-    listed = (files.ModelFiles(folder).generation() or {}).get("lang_to_id") or ()
+    listed = files.ModelFiles(folder).generation().get("lang_to_id") or ()
     if own := set(map(bare_name, listed)) - LANGUAGES.keys() - added:
         manifests = _read(settings, added | own)
     for manifest in manifests[: len(settings.data)]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from shardwright.data.rows import Listing, Problem
 from shardwright.jobs.scores import Figures, Verdict
@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from shardwright.comm.mesh import Group
     from shardwright.config import Options
     from shardwright.jobs.rows import OnProgress
+    from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
+
+T = TypeVar("T")
 IGNORED = -100
 
 
@@ -45,6 +48,12 @@ class Measure(NamedTuple):
     errors: str
     size: str
     falls: bool = True
+
+
+class Share(Protocol):
+    """Gives every rank the value that rank 0 passes."""
+
+    def __call__(self, value: T, /) -> T: ...
 
 
 class Task(Protocol):
@@ -76,20 +85,20 @@ class Task(Protocol):
     def begin(
         self,
         parallel: ParallelModel,
-        share: Callable[[Any], Any],
+        share: Share,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],
     ) -> dict[str, Any]:
-        """Settle what takes the model. Returns what a resume gets back as `saved`. `share` gives rank 0's value."""
+        """Settle what takes the model. Returns what a resume gets back as `saved`."""
 
     def example(self, row: Any, draw: Draw | None) -> Any:
         """One row, ready for `batch`. With no `draw` it is held out, and shown as it is. Threads call this."""
 
-    def batch(self, examples: Sequence[Any]) -> dict[str, Any]:
+    def batch(self, examples: Sequence[Any]) -> Batch:
         """The model's inputs and `labels`, for any number of examples."""
 
-    def judge(self, parallel: ParallelModel, batch: dict[str, Any], rows: Sequence[Any]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Any]) -> list[dict[str, Any]]:
         """A verdict on the model's answer for each row. Collective."""
 
     def figures(self, verdicts: Sequence[Verdict]) -> Figures:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,6 +16,8 @@ from shardwright.jobs.tasks.task import IGNORED, DataSet, Draw, Measure
 from shardwright.jobs.tasks.tokens import Example, Tokens
 
 if TYPE_CHECKING:
+    from shardwright.jobs.tasks.task import Share
+    from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
 _PARTS = 10_000  # A row's ROUGE is counted in these, as errors are whole numbers.
@@ -39,14 +41,14 @@ class _TextTask:
     def begin(
         self,
         parallel: ParallelModel,
-        share: Callable[[Any], Any],
+        share: Share,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],
     ) -> dict[str, Any]:
         return {}
 
-    def batch(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def batch(self, examples: Sequence[Example]) -> Batch:
         return self.tokens.batch(examples)
 
     def describe(self, folder: Path, trained: bool) -> None:
@@ -71,7 +73,7 @@ class NextTokens(_TextTask):
             raise DataError("it has no token to predict.")
         return example
 
-    def judge(self, parallel: ParallelModel, batch: dict[str, Any], rows: Sequence[Text]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[dict[str, Any]]:
         """Row by row, as the logits are whole. All data-parallel ranks make as many calls."""
         verdicts = []
         for place in range(max(parallel._executor.mesh.dp.all_gather_object(len(rows)))):
@@ -101,7 +103,7 @@ class Labels(_TextTask):
     def example(self, row: Text, draw: Draw | None) -> Example:
         return Example(self.tokens.encode(row.text or ""), class_of(row, self.classes))
 
-    def judge(self, parallel: ParallelModel, batch: dict[str, Any], rows: Sequence[Text]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[dict[str, Any]]:
         logits = parallel(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
         names = {number: name for name, number in self.classes.items()}
         chosen = [names[number] for number in logits.argmax(-1).tolist()]
@@ -145,7 +147,7 @@ class TextToText(_TextTask):
     def begin(
         self,
         parallel: ParallelModel,
-        share: Callable[[Any], Any],
+        share: Share,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],
@@ -155,7 +157,7 @@ class TextToText(_TextTask):
         self.most_new_tokens = min(max(lengths, default=1), _MOST_NEW_TOKENS)
         return {}
 
-    def judge(self, parallel: ParallelModel, batch: dict[str, Any], rows: Sequence[Text]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[dict[str, Any]]:
         prompts = [self._prompt(self.example(row, None)) for row in rows]
         inputs = self.tokens.inputs(prompts, left=not self.has_encoder)
         taken = 0 if self.has_encoder else inputs["input_ids"].shape[1]

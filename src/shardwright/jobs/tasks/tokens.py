@@ -17,6 +17,8 @@ from shardwright.jobs.tasks.task import IGNORED
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from shardwright.training.batches import Batch
+
 _LOCK = threading.Lock()  # A tokenizer keeps its settings for a call in itself.
 
 
@@ -70,14 +72,14 @@ class Tokens:
         labels = [token if own else IGNORED for token, own in zip(found["input_ids"], learned, strict=True)]
         return Example(found["input_ids"], [IGNORED, *labels[1:]])
 
-    def batch(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def batch(self, examples: Sequence[Example]) -> Batch:
         """The model's inputs and labels."""
         labels = [example.labels for example in examples]
         lists = [each for each in labels if isinstance(each, list)]
         stacked = _padded(lists, IGNORED) if lists or not labels else torch.tensor(labels)
         return self.inputs([example.ids for example in examples]) | {"labels": stacked}
 
-    def inputs(self, rows: Sequence[Sequence[int]], left: bool = False) -> dict[str, Any]:
+    def inputs(self, rows: Sequence[Sequence[int]], left: bool = False) -> Batch:
         """The rows' ids and their mask, padded on the right or the `left`."""
         ones = [[1] * len(row) for row in rows]
         return {"input_ids": _padded(rows, self.padding, left), "attention_mask": _padded(ones, 0, left)}

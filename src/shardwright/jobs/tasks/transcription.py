@@ -6,7 +6,7 @@ import contextlib
 import json
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -37,6 +37,8 @@ from shardwright.speech.voice import find_stretches
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+    from shardwright.jobs.tasks.task import Share
+    from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
 logger = logging.getLogger(__name__)
@@ -102,7 +104,7 @@ class Transcription:
     def begin(
         self,
         parallel: ParallelModel,
-        share: Callable[[Any], Any],
+        share: Share,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],
@@ -207,7 +209,7 @@ class Transcription:
                     return samples
         return random.standard_normal(length, np.float32) * np.float32(10 ** (random.uniform(*_HISS_DECIBELS) / 20))
 
-    def batch(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def batch(self, examples: Sequence[Example]) -> Batch:
         """Padding is told by length: the pad token is also the end token, which must be learned."""
         vocabulary = self.targets.vocabulary
         leads = [[vocabulary.previous, *target.context] if target.context else [] for _, target in examples]
@@ -220,7 +222,7 @@ class Transcription:
         features = self.sound.stack([features for features, _ in examples])
         return {"input_features": features, "decoder_input_ids": inputs, "labels": labels}
 
-    def judge(self, parallel: ParallelModel, batch: dict[str, Any], rows: Sequence[Clip]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[dict[str, Any]]:
         """The errors of greedy search on each clip, and the language that the model hears in it."""
         targets = self.targets
         vocabulary = self.targets.vocabulary
