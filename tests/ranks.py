@@ -25,7 +25,8 @@ def _rank_main(rank, world, store, pipe, timeout, function, args):
             "gloo", f"file://{store}", datetime.timedelta(seconds=timeout), world_size=world, rank=rank
         )
         result = function(*args)
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
         pipe.send_bytes(pickle.dumps((True, result)))
     except BaseException:
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))

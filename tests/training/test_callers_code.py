@@ -44,6 +44,7 @@ def _reference_within_the_loss(layout):
         if layout.pp > 1:
             with pytest.raises(sw.ShardwrightError, match="before the step"):
                 parallel.forward_backward(batch, against(parallel.module, parallel))
+            torch.distributed.destroy_process_group()  # Only the last stage refused, which ends the group.
             return
         assert_same(parallel, stock, batch, against(parallel.module, parallel), against(stock, stock))
 
