@@ -62,3 +62,49 @@ def test_a_file_object_needs_only_a_read_method(tmp_path, speech):
 def test_reading_does_not_import_torch(example_speech):
     code = "import sys, shardwright.speech.audio as a; a.load_audio(sys.argv[1]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, example_speech / "clip-1.flac"], check=True)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "webm", "ogg", "m4a", "mp3"])
+def test_a_file_object_is_read_from_where_it_stands(tmp_path, speech, suffix):
+    path = record(tmp_path / f"a.{suffix}", speech, codec="pcm_s24le" if suffix == "wav" else None)
+    for before in (512, 50_000):
+        file = io.BytesIO(bytes(before) + path.read_bytes())
+        file.seek(before)
+        assert np.array_equal(load_audio(file), load_audio(path))
+
+
+@pytest.mark.parametrize("codec", ["adpcm_ms", "adpcm_ima_wav"])
+@pytest.mark.parametrize("byte_rate", [0, 2000, 16000])
+def test_a_compressed_wav_is_not_measured_by_the_rate_that_it_states(tmp_path, speech, log, codec, byte_rate):
+    path = record(tmp_path / "a.wav", speech, codec=codec)
+    content = path.read_bytes()
+    path.write_bytes(content[:28] + byte_rate.to_bytes(4, "little") + content[32:])
+    whole = load_audio(path)
+    assert np.array_equal(load_audio(path, offset=5, duration=1), whole[5 * RATE : 6 * RATE])
+    assert audio_seconds(path) == pytest.approx(len(whole) / RATE, abs=0.2) and not log.text
+
+
+@pytest.mark.parametrize("codec", ["pcm_s16le", "libmp3lame"])
+def test_an_avi_file_that_is_cut_short_says_so(tmp_path, speech, log, codec):
+    path = record(tmp_path / "a.avi", speech, codec=codec)
+    load_audio(path)
+    assert not log.text
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    load_audio(path)
+    assert "is cut short" in log.text and "of its 12." in log.text
+
+
+def test_a_broadcasts_track_is_followed_when_its_number_changes(tmp_path, speech):
+    first = record(tmp_path / "a.ts", speech)
+    second = record(tmp_path / "b.ts", speech[: 4 * RATE], options={"mpegts_start_pid": "300"})
+    (tmp_path / "joined.ts").write_bytes(first.read_bytes() + second.read_bytes() + first.read_bytes())
+    for source in sources(tmp_path / "joined.ts"):
+        assert len(load_audio(source)) / RATE == pytest.approx(28, abs=0.5)
+
+
+def test_a_track_that_begins_midway_leaves_the_first_one_whole(tmp_path, speech):
+    first = record(tmp_path / "a.ts", np.tile(speech, 4))
+    other = record(tmp_path / "b.ts", speech[: 4 * RATE], picture=0, options={"mpegts_start_pid": "300"}, codec="ac3")
+    (tmp_path / "joined.ts").write_bytes(first.read_bytes() + other.read_bytes())
+    whole = load_audio(first)
+    assert np.allclose(load_audio(tmp_path / "joined.ts", allow_damage=True)[: 47 * RATE], whole[: 47 * RATE])

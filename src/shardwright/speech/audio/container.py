@@ -8,13 +8,13 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 from shardwright.errors import AudioError
 from shardwright.speech.audio.bare import counted_mp3_seconds, is_aac, peek_first_frame
 from shardwright.speech.audio.headers import all_samples, counts_all, peek_header
 from shardwright.speech.audio.losses import Losses
-from shardwright.speech.audio.pipes import InterruptError, Pipe, Reader
+from shardwright.speech.audio.pipes import InterruptError, Pipe, Reader, Remainder
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, ReadOptions, source_name
 
 if TYPE_CHECKING:
@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 
 # FFmpeg gets bytes and no protocol to fetch more with, so a playlist cannot make it open a file or a URL.
 _OPTIONS = {"protocol_whitelist": "none"}
+_OPTIONS |= {"merge_pmt_versions": "1"}  # Follow a broadcast's track when its number changes, as at a new programme.
 # By default FFmpeg studies up to 5 s of a stream before it gives the first packet.
 _LIVE_OPTIONS = {"analyzeduration": "100000", "probesize": "32768", "max_probe_packets": "1"}
 _BARE_FORMATS = frozenset({"mp3", "aac", "ac3", "eac3"})
+_UNKNOWN_AVI_FRAMES = 1 << 30  # What a writer to a stream puts.
 _FIRST_OGG_PAGE = b"OggS\0\x02"
 
 
@@ -65,7 +67,9 @@ class Track(NamedTuple):
 
     @property
     def tagged_end(self) -> float:
-        """Where a Matroska file says that the track ends, or 0. Its own length is that of its longest track."""
+        """Where an AVI or Matroska file says that the track ends, or 0. Its own length is that of its longest track."""
+        if "avi" in self.formats:  # FFmpeg scales `seconds` down to the bytes that are there.
+            return self.start + self.stream.frames * self.tick if self.stream.frames < _UNKNOWN_AVI_FRAMES else 0.0
         if "matroska" not in self.formats:
             return 0.0
         whole = (self.container.duration or 0) / 1e6
@@ -87,6 +91,8 @@ def open_track(source: AudioFile, request: ReadOptions, losses: Losses) -> Itera
             seekable = getattr(file, "seekable", bool)()
             if not seekable:
                 hint = " Most MP4 and M4A files cannot be read from a pipe: give the file's path."
+            elif file.tell():
+                file = cast(BinaryIO, Remainder(file))
             yield _open(file, seekable, request, losses, stack)
     except InterruptError as error:
         raise error.__cause__ or error from None
@@ -109,16 +115,15 @@ def _binary_file(source: AudioFile, stack: contextlib.ExitStack) -> BinaryIO:
 
 def _open(file: BinaryIO, seekable: bool, request: ReadOptions, losses: Losses, stack: contextlib.ExitStack) -> Track:
     name = source_name(file)
-    start = file.tell() if seekable else 0
     reader = Reader(file)
     if not reader.peek(1):
         raise AudioError(f"{name} is empty.")
     header = peek_header(reader)
     raw_rate = None if header else request.raw_rate  # Recorders such as arecord write a header unless told not to.
     first_frame = b"" if header or raw_rate else peek_first_frame(reader)
-    as_it_is = seekable and not raw_rate and (header is None or counts_all(file, header, start))
+    as_it_is = seekable and not raw_rate and (header is None or counts_all(file, header))
     if seekable:
-        file.seek(start)
+        file.seek(0)
         reader = Reader(file)
     live = not seekable and request.block_samples < SAMPLE_RATE
     options = dict(_LIVE_OPTIONS) if live else {}

@@ -89,7 +89,8 @@ def _seekable_origin(source: AudioFile, track: Track, request: ReadOptions) -> f
     if track.file is None or not track.tick:
         return None
     if track.formats & _COUNTED_FORMATS and not track.is_bare:
-        return 0.0
+        # Compressed sound is sought by the header's byte rate, which is rounded at best.
+        return 0.0 if track.codec.startswith("pcm_") or "aiff" in track.formats else None
     found = survey(source, request.track)
     return found.origin if found.steady else None
 
@@ -170,9 +171,8 @@ def _checked(
 def _check_length(track: Track, clock: Clock, losses: Losses) -> None:
     """Compare where the sound ended with where the header said that it would."""
     exact = bool(track.formats & _EXACT_LENGTH_FORMATS)
-    stated = exact or "avi" in track.formats
     start = clock.first_origin if "flac" in track.formats else track.start  # FLAC counts frames that were lost, too.
-    missing = clock.seconds_to(start + track.seconds if stated else track.counted_seconds or track.tagged_end)
+    missing = clock.seconds_to(start + track.seconds if exact else track.counted_seconds or track.tagged_end)
     if clock.now and missing > (JITTER_SECONDS if exact else TOLERATED_SECONDS):
         fault = f"is cut short: it holds {clock.now:.1f} s of its {clock.now + missing:.1f} s"
         (losses.refuse if exact and missing > TOLERATED_SECONDS else losses.note)(fault)

@@ -20,6 +20,7 @@ _APPENDED_CHUNKS = (b"LIST", b"id3 ", b"ID3 ", b"cue ", b"JUNK", b"bext", b"iXML
 _BARE_TAG = re.compile(rb"TAG|ID3[\x02-\x04]\x00|APETAGEX")
 _STRAY_BYTES = 256
 _INTEGER_PCM = 1
+_ADPCM = (0x02, 0x11)
 _EXTENSIBLE = 0xFFFE
 MAX_HEADER_BYTES = 1 << 24
 _PLACEHOLDER_BYTES = 0x7F000000  # Writers to a stream put about 2 or 4 GB for "unknown".
@@ -37,7 +38,10 @@ class Header(NamedTuple):
     @property
     def seconds(self) -> float:
         """The length that a WAV header promises, or 0."""
-        byte_rate = self._field(8, 12) if self.order == "little" else 0
+        byte_rate: float = self._field(8, 12) if self.order == "little" else 0
+        if self.order == "little" and self._field(0, 2) in _ADPCM and (samples_per_block := self._field(18, 20)):
+            # Encoders state whatever rate they were asked for.
+            byte_rate = self._field(4, 8) * self._field(12, 14) / samples_per_block
         return self.sample_bytes / byte_rate if byte_rate and self.sample_bytes < _PLACEHOLDER_BYTES else 0.0
 
     def as_raw_pcm(self) -> tuple[str, dict[str, str]] | None:
@@ -94,16 +98,16 @@ def _aiff(head: bytes, chunks: dict[bytes, slice]) -> Header | None:
     return Header(unbounded, "big", encoding, max(sound.stop - sound.start - 8, 0), whole + 8)
 
 
-def counts_all(file: BinaryIO, header: Header, start: int) -> bool:
-    """Whether only tags and padding follow the samples that the header at `start` of a seekable file counts."""
-    end = start + len(header.unbounded) + header.sample_bytes
+def counts_all(file: BinaryIO, header: Header) -> bool:
+    """Whether only tags and padding follow the samples that the header of a seekable file counts."""
+    end = len(header.unbounded) + header.sample_bytes
     file.seek(0, os.SEEK_END)
     if file.tell() - end < _STRAY_BYTES:
         return True
     file.seek(end)
     reader = Reader(file)
     reader.position = end
-    _skip_chunks(reader, header, start)
+    _skip_chunks(reader, header, 0)
     return next(_uncounted(reader), None) is None
 
 

@@ -46,6 +46,9 @@ def demux(track: Track, losses: Losses) -> Iterator[av.Packet]:
                     losses.dead_end = None
                 yield packet
             return
+        except IndexError:  # PyAV's last step trips over a stream that it did not see when it opened the file.
+            losses.note("has a track that begins midway, which is not read")
+            return
         except av.FFmpegError as error:
             if position is None:
                 raise

@@ -9,6 +9,8 @@ import select
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
+from shardwright.speech.audio.source import source_name
+
 PIECE_BYTES = 1 << 16
 _RECENT_BYTES = 1 << 18  # Over two Ogg pages and FFmpeg's read-ahead.
 
@@ -85,3 +87,25 @@ def _read_when_ready(file: BinaryIO, read: Callable[[int], bytes], size: int) ->
     poll.register(file, select.POLLIN)
     poll.poll()
     return read(size)
+
+
+class Remainder(io.RawIOBase):
+    """A seekable file from where it stands. FFmpeg counts its seeks from the first byte that it was given."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.name = source_name(file)
+        self._file = file
+        self._start = file.tell()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1, /) -> bytes:
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._file.seek(offset + self._start if whence == io.SEEK_SET else offset, whence)
+        return self._file.tell() - self._start
