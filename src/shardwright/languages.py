@@ -37,6 +37,8 @@ _CODES = {code: code for code in LANGUAGES} | {name: code for code, name in _pai
 
 # Written without spaces between words.
 UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
+# For `regex`, the scripts that are written so: Thai, Lao, Khmer and Myanmar (SA), Chinese, Japanese and Tibetan.
+UNSPACED_LETTER = r"[\p{lb=SA}\p{Script_Extensions=Han}\p{Hiragana}\p{Katakana}\u30fc\uff01-\uff60\u0f0b\u0f0d]"
 _CODE_OR_TOKEN = re.compile(r"[A-Za-z]{2,3}([-_]\w+)*|<\|.+\|>")
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from shardwright import DataError
@@ -25,6 +27,9 @@ SAVED = {
     "00:00:02.500 --> 00:00:04.000\nTom &amp; I said {so}: 1 &lt; 2.\nIt was 1984\n\n"
     "00:00:04.000 --> 00:00:06.000\nIt was 1984\n42\n",
 }
+SAVED["double spaced.srt"] = SAVED["bom and crlf.srt"].replace("\r\n", "\r\r\n")
+SAVED["no numbers.srt"] = re.sub(r"\d\r\n(?=00:)", "", SAVED["bom and crlf.srt"])
+SAVED["double spaced with no numbers.srt"] = SAVED["no numbers.srt"].replace("\r\n", "\r\r\n")
 
 
 def cues(path):
@@ -37,8 +42,23 @@ def test_subtitles_as_people_save_them_give_the_clean_cues(tmp_path, name):
     assert cues(tmp_path / name) == CLEAN
 
 
-def test_words_that_are_really_said_again_stay(tmp_path):
-    said = [(0, 1, "No."), (1, 2, "No."), (2, 3, "No. Never."), *((n, n + 1, f"Line {n}") for n in range(3, 7))]
+@pytest.mark.parametrize(
+    ("saved", "text"),
+    [
+        ("if a < b and c > d then < i >stop</ i>", "if a < b and c > d then stop"),
+        ("cut&copy, Q&notes; &copy; &#233;", "cut&copy, Q&notes; © é"),
+        ("one<BR>two", "one two"),
+        ("今日は天気が\nいいですね。\nはい\nOK", "今日は天気がいいですね。はい OK"),
+        ("10:30:00 - 11:00:00", "10:30:00 - 11:00:00"),
+    ],
+)
+def test_text_that_looks_like_markup_stays_and_a_line_break_adds_no_word(tmp_path, saved, text):
+    assert cues(write_srt(tmp_path / "a.srt", [(0, 1, saved)])) == [(0, 1, text)]
+
+
+@pytest.mark.parametrize("lines", [0, 4])
+def test_words_that_are_really_said_again_stay(tmp_path, lines):
+    said = [(0, 1, "No."), (1, 2, "No."), (2, 3, "No. Never."), *((n + 3, n + 4, f"Line {n}") for n in range(lines))]
     assert cues(write_srt(tmp_path / "a.srt", said)) == said
 
 
@@ -48,6 +68,8 @@ def test_words_that_are_really_said_again_stay(tmp_path):
         (b"", "no cue with text"),
         ("1\n00:00:01,000 --> 00:00:02,000\né\n".encode("cp1252"), "not UTF-8"),
         (b"1\n00:00:01,000 --> 00:00:02,000\na\n\n2\n00:00:03 --> 00:00:04\nb\n", "cannot be read in line 6"),
+        ("1\n00:00:01,000 --> 00:00:02,000\na\n\n2\n00:00:03,000 → 00:00:04,000\nb\n".encode(), "read in line 6"),
+        (b"1\n00:00:01,000 --> 00:00:02,000\na\n\n2\n00: 00: 03,000 -> 00: 00: 04,000\nb\n", "read in line 6"),
     ],
 )
 def test_unreadable_subtitles_are_a_bad_row(tmp_path, content, cause):

@@ -199,6 +199,16 @@ def test_an_edited_segment_is_shown_as_edited():
     assert parse(dataclasses.replace(transcript, segments=(edited,)).render("srt"), "srt") == [(0, 2, ["Mr Hale"])]
 
 
+@pytest.mark.parametrize(
+    ("texts", "line"), [(("To the", "market."), "To the market."), (("今日は", "晴れ"), "今日は晴れ")]
+)
+def test_edited_segments_that_share_a_line_keep_their_words_apart(texts, line):
+    transcript = transcript_of([(" a", 0, 1)])
+    edited = [dataclasses.replace(transcript.segments[0], text=t, start=n, end=n + 1) for n, t in enumerate(texts)]
+    rendered = dataclasses.replace(transcript, segments=tuple(edited)).render("srt", broadcast=True)
+    assert [lines for _, _, lines in parse(rendered, "srt")] == [[line]]
+
+
 def test_save_takes_its_format_from_the_suffix_and_expands_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     transcript = transcript_of([(" Grüß", 0, 1), (" Gott", 1, 2)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import html.entities
 import itertools
 import logging
 import re
@@ -10,10 +11,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import regex
+
 from shardwright.data.media import MEDIA_SUFFIXES
 from shardwright.data.rows import Record
 from shardwright.errors import DataError, OptionError
-from shardwright.languages import language_code, possible_language
+from shardwright.languages import UNSPACED_LETTER, language_code, possible_language
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +25,17 @@ _LARGEST = 64_000_000
 _NOT_LANGUAGES = ("sdh", "cc", "old", "new", "bak", "fix", "raw", "asr", "sub", "srt", "vtt")
 _TAGS = "b|i|u|s|c|v|em|strong|font|span|lang|ruby|p|div"
 _MARKUP = re.compile(
-    rf"<rt\b.*?(</rt>|(?=</ruby>))|</?\s*({_TAGS})([\s.][^<>]*)?>|<[\d:]+\.\d+>|\{{\\[^{{}}]*\}}|\{{/?[biu]\}}"
+    rf"<rt\b.*?(</rt>|(?=</ruby>))|</?({_TAGS})([\s.][^<>]*)?>|</?\s+({_TAGS})\s*>|<[\d:]+\.\d+>"
+    r"|\{\\[^{}]*\}|\{/?[biu]\}"
     "|[\ufeff\u2060\u200e\u200f\u202a-\u202e]",
     re.IGNORECASE,
 )
-_BREAK = re.compile(r"\\N|<br\s*/?>")
+_BREAK = re.compile(r"\\N|(?i:<br\s*/?>)")
+_ENTITY = re.compile(r"&#?\w+;")  # HTML also takes some without their semicolon, as in "cut&copy".
+_WRAPPED = regex.compile(rf"(?<={UNSPACED_LETTER})\n(?={UNSPACED_LETTER})")
 _TIME = r"(?:\d+:)?\d+:\d+[.,]\d+"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-+>\s*({_TIME})")
+_MEANT_AS_TIMING = re.compile(r"\W*(\d.*-->|\d+: ?\d+: ?\d+[.,:]\d+\W+\d+: ?\d+: ?\d+[.,:]\d+\W*$)")
 _TOUCHING = 0.25  # Seconds between two cues of which the second may repeat the first one's lines.
 _SLOPPY = 0.5  # An overlap of up to this is loose timing. A longer one may be two people who talk at once.
 
@@ -149,7 +156,7 @@ def read_cues(file: Path) -> list[Cue]:
     if not cues:
         raise DataError(f"{file} has no cue with text.")
     cues = _unrolled(_without_doubles(sorted(cues, key=lambda cue: cue.start)))
-    return [cue._replace(text=" ".join(cue.text.split())) for cue in _trimmed(cues)]
+    return [cue._replace(text=" ".join(_WRAPPED.sub("", cue.text).split())) for cue in _trimmed(cues)]
 
 
 def _blocks(file: Path, text: str) -> Iterator[tuple[str, list[str]]]:
@@ -160,7 +167,7 @@ def _blocks(file: Path, text: str) -> Iterator[tuple[str, list[str]]]:
     """
     lines = text.split("\n")
     vtt = text.lstrip().startswith("WEBVTT") or file.suffix.lower() == ".vtt"
-    starts = [index for index, line in enumerate(lines) if _TIMING.match(line) or re.match(r"\W*\d.*-->", line)]
+    starts = [index for index, line in enumerate(lines) if _TIMING.match(line) or _MEANT_AS_TIMING.match(line)]
     for start, stop in itertools.pairwise([*starts, len(lines)]):
         timing = _TIMING.match(lines[start])
         if timing is None:
@@ -168,15 +175,30 @@ def _blocks(file: Path, text: str) -> Iterator[tuple[str, list[str]]]:
         body = lines[start + 1 : stop]
         if vtt and "" in body:
             body = body[: body.index("")]
-        elif stop < len(lines) and body and body[-1].strip(" \t\ufeff").isdecimal():
-            body.pop()
+        elif stop < len(lines):
+            body = _without_next_number(body)
         yield " --> ".join("00:" * (time.count(":") == 1) + time for time in timing.groups()), body
+
+
+def _without_next_number(body: list[str]) -> list[str]:
+    """The next cue's number stands right above its timing or, in a double-spaced file, alone between blank lines."""
+    filled = [index for index, line in enumerate(body) if line.strip()]
+    if not filled or not body[last := filled[-1]].strip(" \t\ufeff").isdecimal():
+        return body
+    spacing = len(body) - 1 - last
+    apart = not spacing or last - (filled[-2] if len(filled) > 1 else -1) > 2 * spacing
+    return body[:last] if apart else body
 
 
 def _plain(lines: Sequence[str]) -> str:
     """Without markup, but still in lines."""
-    text = html.unescape(_MARKUP.sub("", _BREAK.sub("\n", "\n".join(lines))).replace("\\h", " "))
+    text = _MARKUP.sub("", _BREAK.sub("\n", "\n".join(lines))).replace("\\h", " ")
+    text = _ENTITY.sub(_unescaped, text)
     return "\n".join(" ".join(line.split()) for line in _MARKUP.sub(_invisible, text).split("\n") if line.strip())
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    return html.unescape(match[0]) if match[0][1] == "#" else html.entities.html5.get(match[0][1:], match[0])
 
 
 def _invisible(match: re.Match[str]) -> str:
@@ -199,7 +221,8 @@ def _unrolled(cues: list[Cue]) -> list[Cue]:
     """Rolling captions with each line once. People repeat themselves too, so it is the file that must roll."""
     added = [cues[0].text, *(_added(before, cue) for before, cue in itertools.pairwise(cues))]
     rolls = [new != cue.text for cue, new in zip(cues[1:], added[1:], strict=True) if new]
-    if not any(rolls) or 3 * sum(rolls) < len(rolls):
+    by_line = any(cue.text.endswith(f"\n{new}") for cue, new in zip(cues, added, strict=True))
+    if sum(rolls) < (1 if by_line else 2) or 3 * sum(rolls) < len(rolls):
         return cues
     return [cue._replace(text=new) for cue, new in zip(cues, added, strict=True) if new]
 

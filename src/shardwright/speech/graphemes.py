@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import regex
 
+from shardwright.languages import UNSPACED_LETTER
+
 # Unicode's clusters (\X) still part some things that are written as one. A match is a place where text holds together.
 _JOINED = regex.compile(
     r"""
@@ -20,15 +22,13 @@ _JOINED = regex.compile(
     """,
     regex.VERBOSE | regex.V1,
 )
-# Scripts that leave no spaces between words: Thai, Lao, Khmer and Myanmar (SA), Chinese, Japanese and Tibetan.
-_UNSPACED = r"[\p{lb=SA}\p{Script_Extensions=Han}\p{Hiragana}\p{Katakana}\u30fc\uff01-\uff60\u0f0b\u0f0d]"
 _CLOSING = r"[\p{lb=CL}\p{lb=CP}\p{lb=EX}\p{lb=IS}\p{lb=NS}\p{lb=CJ}\p{Pf}\p{Terminal_Punctuation}…%]"
 _OPENING = r"[\p{lb=OP}\p{Pi}]"
 _LINE_BREAK = regex.compile(
-    rf"(?<=\S)(?=[ \u3000])|(?<={_UNSPACED}|\u200b)(?!{_CLOSING})(?<!{_OPENING})(?=\S)"
-    rf"|(?<=\S)(?<!{_OPENING})(?!{_CLOSING})(?={_UNSPACED})"
+    rf"(?<=\S)(?=[ \u3000])|(?<={UNSPACED_LETTER}|\u200b)(?!{_CLOSING})(?<!{_OPENING})(?=\S)"
+    rf"|(?<=\S)(?<!{_OPENING})(?!{_CLOSING})(?={UNSPACED_LETTER})"
 )
-_UNSPACED_LETTER = regex.compile(_UNSPACED)
+_ANY_UNSPACED = regex.compile(UNSPACED_LETTER)
 
 
 def boundaries(text: str) -> set[int]:
@@ -47,7 +47,7 @@ def line_breaks(text: str) -> set[int]:
 
 def is_unspaced(text: str) -> bool:
     """Whether `text` has any letter of a script that leaves no spaces between words."""
-    return _UNSPACED_LETTER.search(text) is not None
+    return _ANY_UNSPACED.search(text) is not None
 
 
 def join_clusters(words: Sequence[tuple[str, int]]) -> list[tuple[str, int]]:

@@ -60,7 +60,7 @@ class _Words:
     """A segment's text, with a time for each offset in it."""
 
     def __init__(self, segment: Segment) -> None:
-        self._spans = _spans(segment)
+        self._spans = _spaced(_spans(segment))
         self._offsets = list(itertools.accumulate((len(span.text) for span in self._spans), initial=0))
         self.text = "".join(span.text for span in self._spans)
         self.starts = set(self._offsets[:-1])
@@ -113,6 +113,13 @@ def _spans(segment: Segment) -> list[_Span]:
         for match in _UNTIMED_WORD.finditer(text)
     ]
     return [*spans[:-1], spans[-1]._replace(end=segment.end)]
+
+
+def _spaced(spans: list[_Span]) -> list[_Span]:
+    """An edit may take away the space that parts a segment from the one before it."""
+    if not spans or spans[0].text[0] in " ,.;:!?" or graphemes.is_unspaced("".join(span.text for span in spans)):
+        return spans
+    return [spans[0]._replace(text=f" {spans[0].text}"), *spans[1:]]
 
 
 def _flatten(text: str) -> str:
