@@ -42,8 +42,9 @@ _TOKENS = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_
 _PLAIN = dict(hidden_size=24, num_hidden_layers=3, num_attention_heads=3, intermediate_size=34, initializer_range=0.2)
 _NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
 # Five experts do not divide. The grouped product needs widths that are multiples of four.
+# With one label, some gradients come from the routers' loss alone. Its weight lifts them clear of rounding noise.
 _MIXTURE = dict(
-    _LLAMA, intermediate_size=12, num_experts_per_tok=2, router_aux_loss_coef=0.5, output_router_logits=True
+    _LLAMA, intermediate_size=12, num_experts_per_tok=2, router_aux_loss_coef=4.0, output_router_logits=True
 )
 CONFIGS |= {
     "OPT": dict(_TOKENS, **_PLAIN | dict(ffn_dim=34, word_embed_proj_dim=24, dropout=0.0, init_std=0.2)),

@@ -207,6 +207,7 @@ def _check_per_layer_embeddings(config):
     assert_close(whole_gradients(parallel), gradients(stock), "the gradients")
 
 
+@pytest.mark.skipif(not hasattr(transformers, "Gemma4TextConfig"), reason="this transformers has no Gemma 4")
 def test_what_later_stages_need_of_the_stem_is_replicated_and_what_they_need_of_earlier_layers_is_refused():
     sizes = zoo.CONFIGS["Llama"] | dict(vocab_size_per_layer_input=zoo.VOCABULARY, hidden_size_per_layer_input=4)
     sizes |= dict(global_head_dim=8, layer_types=["sliding_attention", "full_attention"] * 2)

@@ -1,17 +1,19 @@
 """Context parallelism and replicas, alone and in pairs with the other axes."""
 
 import copy
+import inspect
 
 import peft
 import pytest
 import torch
 import transformers
+from transformers.models.llama4.modeling_llama4 import Llama4TextAttention
 
 import shardwright as sw
 from shardwright import Layout, Options
 from shardwright.config import world_size
 from tests import zoo
-from tests.parity import assert_close, check_parity, check_rank, label, whole_gradients
+from tests.parity import assert_close, check_parity, check_rank, gradients, label, whole_gradients
 from tests.ranks import run_ranks
 
 LLAMA, slow = "LlamaForCausalLM", pytest.mark.slow
@@ -145,11 +147,6 @@ def test_a_checkpoint_moves_between_the_old_axes_and_the_new(tmp_path):
     ("kind", "settings", "message"),
     [
         ("Lfm2", dict(layer_types=["conv", "full_attention"]), r"layers\.0\.conv"),
-        (
-            "Llama4Text",
-            dict(no_rope_layers=[1, 0], num_local_experts=2, intermediate_size_mlp=16),
-            "numbers its positions",
-        ),
         ("Bloom", {}, "outside transformers' attention functions"),
     ],
 )
@@ -158,6 +155,28 @@ def test_a_model_that_mixes_positions_outside_attention_is_refused(kind, setting
     config = getattr(transformers, f"{kind}Config")(**sizes, intermediate_size=16, **settings)
     with pytest.raises(sw.PolicyError, match=message):
         sw.plan(transformers.AutoModelForCausalLM.from_config(config), Layout(cp=2), Options(self_check=False))
+
+
+def _check_scaled_queries(config):
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForCausalLM.from_config(config)
+    parallel = sw.parallelize(copy.deepcopy(stock), Layout(cp=2), Options(self_check=False))
+    batch = zoo.batch_for(LLAMA)
+    stock(**batch).loss.backward()
+    parallel.forward_backward(batch)
+    assert_close(whole_gradients(parallel), gradients(stock), "the gradients")
+
+
+def test_attention_that_goes_by_position_is_exact_if_it_is_told_them_and_refused_if_it_counts_them():
+    sizes = zoo.CONFIGS["Llama"] | dict(num_hidden_layers=2, num_local_experts=2, intermediate_size_mlp=16, head_dim=4)
+    attention = Llama4TextAttention
+    if "cache_position" in inspect.signature(attention.forward).parameters:
+        run_ranks(
+            2, _check_scaled_queries, transformers.Llama4TextConfig(**sizes, no_rope_layers=[1, 0], floor_scale=2)
+        )
+        return
+    with pytest.raises(sw.PolicyError, match="numbers its positions"):
+        sw.plan(transformers.Llama4TextConfig(**sizes, no_rope_layers=[1, 0]), Layout(cp=2), Options(self_check=False))
 
 
 def test_what_cannot_be_split_is_refused():

@@ -82,6 +82,8 @@ def _check_calls(layout):
         *({n: o[n].detach() for n in ("loss", "aux_loss", "router_logits")} for o in (found, expected)), "call"
     )
     settings = dict(input_ids=batch["input_ids"][:1, :3], max_new_tokens=2 + 3 * parallel.dp_rank)  # One ends first.
+    if transformers.__version__ == "5.0.0":  # Its stock model cannot generate with the routers' loss on.
+        settings["output_router_logits"] = False
     assert torch.equal(parallel.generate(**settings), stock.generate(**settings))
 
 

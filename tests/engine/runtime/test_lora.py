@@ -32,6 +32,7 @@ def trained(base, folder, tokens=None, safe=True, **settings):
     model = WhisperForConditionalGeneration.from_pretrained(base)
     if tokens:
         model.resize_token_embeddings(tokens, mean_resizing=False)
+        model.proj_out.out_features = tokens  # PEFT goes by it, and transformers 5.0.0 leaves it as it was.
     adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": ATTENTION, **settings}))
     torch.manual_seed(1)
     for parameter in adapted.parameters():
