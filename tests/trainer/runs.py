@@ -87,8 +87,9 @@ def make(
     if kind == "Seq2SeqTrainer":
         defaults |= dict(predict_with_generate=True, generation_max_length=5)
     model, keywords = zoo.build(name), {"compute_loss_func": loss_function} if loss_function else {}
+    # At PEFT's default alpha, a change in the weights' last bit moves the stock T5's fourth gradient norm by 5e-4.
     adapter = peft.LoraConfig(
-        target_modules="all-linear", init_lora_weights=False, r=2, modules_to_save=saved and list(saved)
+        target_modules="all-linear", init_lora_weights=False, r=2, lora_alpha=3, modules_to_save=saved and list(saved)
     )
     if library is transformers:
         keywords["compute_metrics"] = _metrics
