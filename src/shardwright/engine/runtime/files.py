@@ -66,12 +66,15 @@ class ModelFiles:
     @property
     def has_generation_config(self) -> bool:
         """Whether the settings of `generation` have a file of their own."""
-        return first_with(self.folders, [GENERATION]) is not None
+        return bool(self._saved_generation())
 
     def generation(self) -> dict[str, Any]:
         """The contents of `generation_config.json`. Older models have none, and keep those settings in the config."""
+        return (self._saved_generation() or self.config()) | (self.tuned or {})
+
+    def _saved_generation(self) -> dict[str, Any]:
         home = first_with(self.folders, [GENERATION])
-        return ((read_json(home / GENERATION) if home else None) or self.config()) | (self.tuned or {})
+        return read_json(home / GENERATION) if home else {}
 
     def save(self, target: Path, tokenizer_folder: Path | None = None) -> None:
         """Gather them in one folder, with the tokenizer of `tokenizer_folder` if the model has none of its own."""
