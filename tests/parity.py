@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import torch
 import torch.distributed as dist
+import transformers
 
 import shardwright as sw
 from shardwright.checking.comparison import TOLERANCE, relative_errors, stock_loss
@@ -95,6 +96,16 @@ def check_rank(name, layout, options=None, *, config=None, prepare=None, inputs=
     assert [type(module) for module in restored.modules()] == [type(module) for module in stock.modules()]
     assert_close(weights(restored), weights(stock), f"{name}, weights")
     assert_close({"loss": oracle_loss(restored, batch, loss_fn).detach()}, {"loss": expected}, f"{name}, restored")
+
+
+def check_one_step(config, layout, batch):
+    """For a causal language model that is not in the zoo."""
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForCausalLM.from_config(config)
+    parallel = sw.parallelize(copy.deepcopy(stock), layout, sw.Options(self_check=False))
+    oracle_loss(stock, batch).backward()
+    parallel.forward_backward(batch)
+    assert_close(whole_gradients(parallel), gradients(stock), "the gradients")
 
 
 def _check(name, layout, options, keywords):

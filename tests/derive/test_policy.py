@@ -8,7 +8,16 @@ import transformers
 import shardwright as sw
 from shardwright import Layout, Options
 from tests import zoo
-from tests.parity import assert_close, check_parity, gradients, label, oracle_loss, share_of, whole_gradients
+from tests.parity import (
+    assert_close,
+    check_one_step,
+    check_parity,
+    gradients,
+    label,
+    oracle_loss,
+    share_of,
+    whole_gradients,
+)
 from tests.ranks import run_ranks
 
 # The tests compare for themselves, and must not be passed or failed by the check that they stand beside.
@@ -197,20 +206,12 @@ def test_a_label_that_the_derived_loss_does_not_know_is_refused():
         sw.parallelize(model).forward_backward(batch)
 
 
-def _check_per_layer_embeddings(config):
-    torch.manual_seed(0)
-    stock = transformers.Gemma4ForCausalLM(config)
-    parallel = sw.parallelize(copy.deepcopy(stock), Layout(pp=2), UNCHECKED)
-    batch = zoo.batch_for("GemmaForCausalLM")
-    oracle_loss(stock, batch).backward()
-    parallel.forward_backward(batch)
-    assert_close(whole_gradients(parallel), gradients(stock), "the gradients")
-
-
 @pytest.mark.skipif(not hasattr(transformers, "Gemma4TextConfig"), reason="this transformers has no Gemma 4")
 def test_what_later_stages_need_of_the_stem_is_replicated_and_what_they_need_of_earlier_layers_is_refused():
     sizes = zoo.CONFIGS["Llama"] | dict(vocab_size_per_layer_input=zoo.VOCABULARY, hidden_size_per_layer_input=4)
     sizes |= dict(global_head_dim=8, layer_types=["sliding_attention", "full_attention"] * 2)
-    run_ranks(2, _check_per_layer_embeddings, transformers.Gemma4TextConfig(**sizes))
+    run_ranks(
+        2, check_one_step, transformers.Gemma4TextConfig(**sizes), Layout(pp=2), zoo.batch_for("GemmaForCausalLM")
+    )
     with pytest.raises(sw.PolicyError, match="no policy for pp=2"):
         sw.plan(transformers.Gemma4TextConfig(**sizes, num_kv_shared_layers=2), Layout(pp=2))

@@ -13,7 +13,7 @@ import shardwright as sw
 from shardwright import Layout, Options
 from shardwright.config import world_size
 from tests import zoo
-from tests.parity import assert_close, check_parity, check_rank, gradients, label, whole_gradients
+from tests.parity import assert_close, check_one_step, check_parity, check_rank, label, whole_gradients
 from tests.ranks import run_ranks
 
 LLAMA, slow = "LlamaForCausalLM", pytest.mark.slow
@@ -157,23 +157,11 @@ def test_a_model_that_mixes_positions_outside_attention_is_refused(kind, setting
         sw.plan(transformers.AutoModelForCausalLM.from_config(config), Layout(cp=2), Options(self_check=False))
 
 
-def _check_scaled_queries(config):
-    torch.manual_seed(0)
-    stock = transformers.AutoModelForCausalLM.from_config(config)
-    parallel = sw.parallelize(copy.deepcopy(stock), Layout(cp=2), Options(self_check=False))
-    batch = zoo.batch_for(LLAMA)
-    stock(**batch).loss.backward()
-    parallel.forward_backward(batch)
-    assert_close(whole_gradients(parallel), gradients(stock), "the gradients")
-
-
 def test_attention_that_goes_by_position_is_exact_if_it_is_told_them_and_refused_if_it_counts_them():
     sizes = zoo.CONFIGS["Llama"] | dict(num_hidden_layers=2, num_local_experts=2, intermediate_size_mlp=16, head_dim=4)
-    attention = Llama4TextAttention
-    if "cache_position" in inspect.signature(attention.forward).parameters:
-        run_ranks(
-            2, _check_scaled_queries, transformers.Llama4TextConfig(**sizes, no_rope_layers=[1, 0], floor_scale=2)
-        )
+    if "cache_position" in inspect.signature(Llama4TextAttention.forward).parameters:
+        config = transformers.Llama4TextConfig(**sizes, no_rope_layers=[1, 0], floor_scale=2)
+        run_ranks(2, check_one_step, config, Layout(cp=2), zoo.batch_for(LLAMA))
         return
     with pytest.raises(sw.PolicyError, match="numbers its positions"):
         sw.plan(transformers.Llama4TextConfig(**sizes, no_rope_layers=[1, 0]), Layout(cp=2), Options(self_check=False))
