@@ -149,7 +149,7 @@ def _make_trial(stock: PreTrainedModel, loss: Loss | None, rows: int) -> Trial:
 
 
 def _report(
-    check: Check, ours: ParallelModel, found: torch.Tensor, stock: PreTrainedModel, expected: torch.Tensor
+    check: Check, ours: PreTrainedModel, found: torch.Tensor, stock: PreTrainedModel, expected: torch.Tensor
 ) -> Report:
     exact = check.options.precision == "fp32" and not check.layout.fp8_communication
     default = TOLERANCE if exact else _LOSSY_TOLERANCE

@@ -23,7 +23,7 @@ from shardwright.speech.manifest import Clip
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-    from shardwright.jobs.tasks.task import Share
+    from shardwright.jobs.tasks.task import Broadcast
     from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
@@ -49,7 +49,7 @@ class Classification:
     def begin(
         self,
         parallel: ParallelModel,
-        share: Share,
+        share: Broadcast,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],

@@ -50,7 +50,7 @@ class Measure(NamedTuple):
     falls: bool = True
 
 
-class Share(Protocol):
+class Broadcast(Protocol):
     """Gives every rank the value that rank 0 passes."""
 
     def __call__(self, value: T, /) -> T: ...
@@ -85,7 +85,7 @@ class Task(Protocol):
     def begin(
         self,
         parallel: ParallelModel,
-        share: Share,
+        share: Broadcast,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],

@@ -16,7 +16,7 @@ from shardwright.jobs.tasks.task import IGNORED, DataSet, Draw, Measure
 from shardwright.jobs.tasks.tokens import Example, Tokens
 
 if TYPE_CHECKING:
-    from shardwright.jobs.tasks.task import Share
+    from shardwright.jobs.tasks.task import Broadcast
     from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
@@ -41,7 +41,7 @@ class _TextTask:
     def begin(
         self,
         parallel: ParallelModel,
-        share: Share,
+        share: Broadcast,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],
@@ -147,7 +147,7 @@ class TextToText(_TextTask):
     def begin(
         self,
         parallel: ParallelModel,
-        share: Share,
+        share: Broadcast,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],

@@ -37,7 +37,7 @@ from shardwright.speech.voice import find_stretches
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-    from shardwright.jobs.tasks.task import Share
+    from shardwright.jobs.tasks.task import Broadcast
     from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
@@ -104,7 +104,7 @@ class Transcription:
     def begin(
         self,
         parallel: ParallelModel,
-        share: Share,
+        share: Broadcast,
         training: Sequence[DataSet],
         held_out: Sequence[DataSet],
         saved: dict[str, Any],

@@ -20,9 +20,12 @@ from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, ReadOptions,
 if TYPE_CHECKING:
     import av
 
-# FFmpeg gets bytes and no protocol to fetch more with, so a playlist cannot make it open a file or a URL.
-_OPTIONS = {"protocol_whitelist": "none"}
-_OPTIONS |= {"merge_pmt_versions": "1"}  # Follow a broadcast's track when its number changes, as at a new programme.
+_OPTIONS = {
+    # FFmpeg gets bytes and no protocol to fetch more with, so a playlist cannot make it open a file or a URL.
+    "protocol_whitelist": "none",
+    # Follow a broadcast's track when its number changes, as at a new programme.
+    "merge_pmt_versions": "1",
+}
 # By default FFmpeg studies up to 5 s of a stream before it gives the first packet.
 _LIVE_OPTIONS = {"analyzeduration": "100000", "probesize": "32768", "max_probe_packets": "1"}
 _BARE_FORMATS = frozenset({"mp3", "aac", "ac3", "eac3"})

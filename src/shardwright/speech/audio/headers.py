@@ -38,8 +38,10 @@ class Header(NamedTuple):
     @property
     def seconds(self) -> float:
         """The length that a WAV header promises, or 0."""
-        byte_rate: float = self._field(8, 12) if self.order == "little" else 0
-        if self.order == "little" and self._field(0, 2) in _ADPCM and (samples_per_block := self._field(18, 20)):
+        if self.order != "little":
+            return 0.0
+        byte_rate: float = self._field(8, 12)
+        if self._field(0, 2) in _ADPCM and (samples_per_block := self._field(18, 20)):
             # Encoders state whatever rate they were asked for.
             byte_rate = self._field(4, 8) * self._field(12, 14) / samples_per_block
         return self.sample_bytes / byte_rate if byte_rate and self.sample_bytes < _PLACEHOLDER_BYTES else 0.0
