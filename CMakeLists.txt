@@ -80,8 +80,10 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(avx2 -mavx2 -mfma)
-  set(vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(vnni ${avx512} -mavx512vnni)
   add_kernels(avx2 "vpmaddubsw %ymm0, %ymm0, %ymm0" ${avx2})
+  add_kernels(avx512 "vpmaddubsw %zmm0, %zmm0, %zmm0" ${avx512})
   add_kernels(avx512_vnni "vpdpbusd %zmm0, %zmm0, %zmm0" ${vnni})
   # This library also uses AMX where the processor has it, if the assembler knows it.
   check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" assembles_amx)

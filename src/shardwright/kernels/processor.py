@@ -8,7 +8,7 @@ import torch
 
 from shardwright.config import require_count
 
-_X86 = ("avx2", "avx512_vnni", "avx512_bf16")  # Each includes those before it.
+_X86 = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")  # Each includes those before it.
 INSTRUCTION_SETS = (*_X86, "neon_dot")
 """The levels that CMakeLists.txt builds kernels for."""
 
@@ -22,7 +22,7 @@ def instruction_set() -> str | None:
     cap = torch.backends.cpu.get_cpu_capability()
     if cap == "AVX512" and has.get("avx512_vnni"):
         return "avx512_bf16" if has.get("avx512_bf16") else "avx512_vnni"
-    return "avx2" if cap in ("AVX2", "AVX512") else None
+    return {"AVX512": "avx512", "AVX2": "avx2"}.get(cap)
 
 
 def can_run(level: str) -> bool:

@@ -1,10 +1,14 @@
-// x86-64 with AVX-512 and VNNI, and with bf16 products where the build allows them. simd.h lists what belongs here.
+// x86-64 with AVX-512, and with VNNI and bf16 products where the build allows them. simd.h lists what belongs here.
 #pragma once
 #include <immintrin.h>
 
 constexpr int LANES = 16;
 constexpr int VECTORS = 4;
+#ifdef __AVX512VNNI__
 constexpr bool PAIRS_SATURATE = false;
+#else
+constexpr bool PAIRS_SATURATE = true;  // As avx2.h explains.
+#endif
 constexpr int BYTE_BIAS = 0;
 
 #include "vectors.h"
@@ -21,7 +25,12 @@ INLINE Floats round_down(Floats value) { return _mm512_roundscale_ps(value, _MM_
 INLINE Floats times_two_to(Floats value, Floats power) { return _mm512_scalef_ps(value, power); }
 INLINE Ints dot_bytes(Ints sum, Ints activations, Ints weights) {
   // As assembly, because GCC before 13 copies the accumulator around each use of the intrinsic.
+#ifdef __AVX512VNNI__
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(activations), "v"(weights));
+#else
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)activations, (__m512i)weights);
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
+#endif
   return sum;
 }
 INLINE bool streams_past_caches() { return __builtin_cpu_is("amd"); }

@@ -13,7 +13,7 @@
 
 #if defined(__aarch64__)
 #include "neon.h"
-#elif defined(__AVX512VNNI__)
+#elif defined(__AVX512BW__)
 #include "avx512.h"
 #else
 #include "avx2.h"
