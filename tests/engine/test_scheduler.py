@@ -1,6 +1,8 @@
 """Who gets a slot and when, on the toy model. Order is counted in steps, and never in seconds."""
 
+import itertools
 import math
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ import torch
 from shardwright import AudioError, JobError, ModelError
 from shardwright.engine.batch import Batch
 from shardwright.engine.scheduler import Request
+from shardwright.speech.read_ahead import ReadAhead
 from tests.engine.requests import PATIENCE, Pipe, Windows, decode, finish, running, same_results
 from tests.engine.toy import END, outline, toy_audio, toy_engine, toy_features, toy_model
 from tests.ranks import run_ranks
@@ -148,6 +151,41 @@ def test_a_broken_step_fails_every_request_and_leaves_the_engine_usable(cause, e
         finish(engine, *requests)
     assert all(request.done and isinstance(request.error, error) for request in requests)
     assert same_results(decode(engine, FEATURES, max_new_tokens=5), expected)
+
+
+def ends_despite(interruption, work):
+    """Whether `work` ends if `interruption` runs in its thread at every call and return, as a finalizer may."""
+    ended = threading.Event()
+
+    def run():
+        sys.setprofile(lambda *_: interruption())
+        work()
+        sys.setprofile(None)
+        ended.set()
+
+    threading.Thread(target=run, daemon=True).start()
+    return ended.wait(PATIENCE)
+
+
+def test_the_collector_may_cancel_a_dropped_request_in_the_midst_of_a_step():
+    engine = endless_engine()
+    kept, dropped = (Windows(engine, window[None], max_new_tokens=4) for window in FEATURES[:2])
+    scheduler = engine._scheduler
+    assert ends_despite(lambda: (scheduler.cancel(dropped), scheduler.wake()), lambda: finish(engine, kept))
+    assert kept.error is None and isinstance(dropped.error, JobError)
+
+
+def test_the_collector_may_close_a_reader_in_the_midst_of_taking_from_it():
+    stopped = threading.Event()
+
+    def endless():
+        try:
+            yield from itertools.count()
+        finally:
+            stopped.set()
+
+    reader = ReadAhead(endless(), 2, lambda: None)
+    assert ends_despite(reader.close, reader.take) and stopped.wait(PATIENCE)
 
 
 def test_threads_share_one_engine_and_each_gets_what_it_gets_alone():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import queue
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -96,7 +98,8 @@ class Scheduler:
         self._unprepared: deque[tuple[tuple[int, bool], int]] = deque()
         self._numbers = itertools.count()
         self._turns = itertools.count()
-        self._changed = threading.Event()
+        # Not an Event, whose lock the collector could want while it is held: a dropped generator cancels its requests.
+        self._changed: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._waiters = threading.Condition()
         self._awaited: list[Callable[[], bool]] = []
         self._stepping = False
@@ -126,7 +129,8 @@ class Scheduler:
 
     def wake(self) -> None:
         """Say that a request may have news."""
-        self._changed.set()
+        if self._changed.empty():
+            self._changed.put(None)
 
     def wait(self, ready: Callable[[], bool]) -> None:
         """Return once `ready()`. Until then take steps, for all callers, unless another thread is doing so."""
@@ -142,7 +146,8 @@ class Scheduler:
         try:
             while not ready():
                 if self.reads_audio and not self._running and not any(r.waiting for r in self._requests.values()):
-                    self._changed.wait(_HEARTBEAT_SECONDS)
+                    with contextlib.suppress(queue.Empty):
+                        self._changed.put(self._changed.get(timeout=_HEARTBEAT_SECONDS))
                 self.step()
                 with self._waiters:  # Waking a thread takes a core from the kernels, so none is woken in vain.
                     if any(awaited() for awaited in self._awaited):
@@ -186,9 +191,10 @@ class Scheduler:
         return batch
 
     def _plan(self) -> _Plan:
-        if not self._changed.is_set():
+        if self._changed.empty():
             return _Plan()
-        self._changed.clear()
+        for _ in range(self._changed.qsize()):
+            self._changed.get()
         cancelled = {self._cancelled.popleft() for _ in range(len(self._cancelled))}
         plan = _Plan(added=len(self._added))
         self._enrol(plan.added)

@@ -20,7 +20,11 @@ class ReadAhead(Generic[T]):
 
     def __init__(self, items: Generator[T, None, None], depth: int, on_item: Callable[[], None]) -> None:
         self.exhausted = False
-        self._ready: queue.Queue[T | BaseException] = queue.Queue(max(depth, 2))
+        # The collector may call `close` in the midst of any other call. Only a SimpleQueue can be re-entered so.
+        self._ready: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(max(depth, 2)):
+            self._room.put(None)
         self._on_item = on_item
         self._closed = False
         threading.Thread(target=self._fill, args=(items,), name="shardwright-audio", daemon=True).start()
@@ -38,6 +42,8 @@ class ReadAhead(Generic[T]):
 
     def _put(self, item: T | BaseException) -> None:
         if not self._closed:
+            self._room.get()
+        if not self._closed:
             self._ready.put(item)
             self._on_item()
 
@@ -47,6 +53,7 @@ class ReadAhead(Generic[T]):
             item = self._ready.get_nowait()
         except queue.Empty:
             return None
+        self._room.put(None)
         if isinstance(item, StopIteration):
             self.exhausted = True
             return None
@@ -57,6 +64,7 @@ class ReadAhead(Generic[T]):
     def close(self) -> None:
         """Stop reading, and let go of what was read. It does not wait for the thread, which a pipe may hold up."""
         self._closed = True
+        self._room.put(None)
         with contextlib.suppress(queue.Empty):
             while True:
                 self._ready.get_nowait()
