@@ -130,6 +130,37 @@ def test_a_finished_recordings_audio_is_let_go_without_the_collector():
         gc.enable()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        QUICK,
+        {"beam_size": 2, "word_timestamps": True, "temperature": (0, 0.4)},
+        {"mode": "chunked", "multilingual": True, "temperature": 0},
+        None,
+    ],
+    ids=str,
+)
+def test_finished_work_leaves_none_of_our_objects_to_the_collector(options):
+    engine = toy_engine()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        if options:
+            engine.transcribe(toy_audio(4), **options)
+        else:
+            with engine.stream("en") as stream:
+                stream.feed(toy_audio(4))
+                stream.finish()
+            del stream
+        assert readers_end()
+        gc.collect()
+        left = {type(item) for item in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not [kind for kind in left if kind.__module__.startswith("shardwright.")]
+
+
 def test_an_error_in_a_callback_cancels_the_call_and_leaves_the_engine_usable():
     engine = toy_engine()
     expected = engine.transcribe(RECORDINGS[1], **QUICK)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -137,6 +138,8 @@ class Channel:
                 self._settle_language(probabilities)
 
         def conclude(result: Result, reread: Reread) -> None:
+            search = concluded()
+            assert search is not None
             spoken = language or likeliest(detected)
             if detected and needs_vote(window, detected):
                 self._detect(passage, piece, phrase_windows(window), urgent=True)
@@ -156,6 +159,8 @@ class Channel:
             seed=window.start,
             min_end_timestamp=passage.min_end_timestamp(),
         )
+        # A cycle would keep the window and the encoder's output until a full collection, which seldom comes.
+        concluded = weakref.ref(search)
         self._submit(search, urgent)
 
     def _deserves_more(self, window: Window, result: Result, language: str) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import time
+import weakref
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -41,7 +43,8 @@ class Stream:
         self._scheduler = scheduler
         self._client = Client()
         self._resampler = Resampler(rules.options.sample_rate)
-        self._listener = Listener(rules, language, self._run)
+        # Weakly, so that a dropped stream frees its audio at once.
+        self._listener = Listener(rules, language, functools.partial(Stream._run, weakref.proxy(self)))
         self._alone = rules.runtime.ranks.size == 1  # Ranks must make the same passes, whatever their clocks say.
         self._unheard: list[np.ndarray] = []
         self._waiting = 0
