@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shardwright.errors import ModelError
+
+INDEX_SUFFIX = ".index.json"
+
+
+def shard_names(index: str | os.PathLike[str]) -> list[str]:
+    """The files that a model's index lists."""
+    try:
+        return sorted(set(map(os.fspath, json.loads(Path(index).read_bytes())["weight_map"].values())))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{index} does not list a model's weights: {error}. Copy or download it again.") from error
 
 
 class WeightFiles(Mapping[str, Tensor]):
@@ -71,6 +82,9 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
         found = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # The unpickler's errors share no base.
         raise ModelError(f"{path} is damaged, or holds more than tensors. Download it again.") from error
-    if not isinstance(found, dict) or any(isinstance(value, dict) for value in found.values()):
+    entries = found if isinstance(found, dict) else {}
+    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    # Notes may stand beside the weights. A dict that outnumbers them is the model, within a training loop's checkpoint.
+    if not tensors or any(isinstance(value, dict) and len(value) > len(tensors) for value in entries.values()):
         raise ModelError(f"{path} is not a dict of tensors. Save the model's state_dict() alone.")
-    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+    return tensors

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
-
 from torch import Tensor
 from transformers.utils import cached_file
 
 from shardwright.comm.axes import even_ranges
 from shardwright.errors import ModelError
 from shardwright.rewrite.placement import Box
-from shardwright.weight_files import WeightFiles
+from shardwright.weight_files import INDEX_SUFFIX, WeightFiles, shard_names
 
 _PIECE = 2**22  # Elements read at once.
 
@@ -23,7 +20,7 @@ class Files:
         self.name = name
         try:
             paths = self._find(file_name) or self._find("pytorch_model.bin")
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read the weights of {name!r}: {error}") from error
         if not paths:
             raise ModelError(f"Cannot read the weights of {name!r}: it has neither {file_name} nor pytorch_model.bin.")
@@ -33,9 +30,8 @@ class Files:
     def _find(self, file: str) -> list[str]:
         if whole := cached_file(self.name, file, _raise_exceptions_for_missing_entries=False):
             return [whole]
-        index = cached_file(self.name, f"{file}.index.json", _raise_exceptions_for_missing_entries=False)
-        parts = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ()
-        return [cached_file(self.name, part) for part in sorted(parts)]
+        index = cached_file(self.name, file + INDEX_SUFFIX, _raise_exceptions_for_missing_entries=False)
+        return [cached_file(self.name, part) for part in shard_names(index)] if index else []
 
     def get(self, key: str, index: tuple[slice, ...] | None = None) -> Tensor:
         """A tensor, or a block of it, in the type that it was saved in."""

@@ -27,9 +27,12 @@ def test_an_old_pickled_checkpoint_loads_only_if_it_holds_plain_tensors(model, t
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert search_error(Runtime.load(tmp_path, FP32), model, steps=1) < 1e-5
-    torch.save({"model": model.state_dict(), "step": 3}, tmp_path / "pytorch_model.bin")
-    with pytest.raises(ModelError, match="not a dict of tensors"):
-        Runtime.load(tmp_path, FP32)
+    torch.save({**model.state_dict(), "step": 3, "notes": {"rate": 0.1}}, tmp_path / "pytorch_model.bin")
+    assert search_error(Runtime.load(tmp_path, FP32), model, steps=1) < 1e-5
+    for wrapped in ({"model": model.state_dict(), "loss": torch.ones(())}, {"step": 3}, [torch.ones(())]):
+        torch.save(wrapped, tmp_path / "pytorch_model.bin")
+        with pytest.raises(ModelError, match="not a dict of tensors"):
+            Runtime.load(tmp_path, FP32)
     torch.save({"options": FP32}, tmp_path / "pytorch_model.bin")
     with pytest.raises(ModelError, match="more than tensors"):
         Runtime.load(tmp_path, FP32)
@@ -89,6 +92,10 @@ def test_pickled_shards_load_and_a_missing_one_is_named(model, tmp_path):
     (tmp_path / "pytorch_model-1.bin").unlink()
     with pytest.raises(ModelError, match=r"has no pytorch_model-1\.bin"):
         Runtime.load(tmp_path, FP32)
+    for damaged in ("{", "{}", "[]", '{"weight_map": []}'):
+        (tmp_path / "pytorch_model.bin.index.json").write_text(damaged)
+        with pytest.raises(ModelError, match=r"index\.json does not list a model's weights"):
+            Runtime.load(tmp_path, FP32)
 
 
 def test_layers_that_the_config_does_not_count_are_named(model, tmp_path, caplog):

@@ -12,13 +12,13 @@ from typing import Any
 
 from shardwright import processor_files
 from shardwright.errors import ModelError
+from shardwright.weight_files import INDEX_SUFFIX
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 
 SAFETENSORS = "model.safetensors"
 PICKLED = "pytorch_model.bin"
-INDEX_SUFFIX = ".index.json"
 CHECKPOINT_FILES = (SAFETENSORS, SAFETENSORS + INDEX_SUFFIX, PICKLED, PICKLED + INDEX_SUFFIX)
 
 ADAPTER_CONFIG = "adapter_config.json"

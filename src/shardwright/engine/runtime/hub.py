@@ -11,6 +11,7 @@ from shardwright import processor_files
 from shardwright.engine.runtime import files
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.files import expand_home
+from shardwright.weight_files import INDEX_SUFFIX, shard_names
 
 _PROCESSOR = [*processor_files.TOKENIZER_FILES, processor_files.NORMALIZER, *processor_files.PROCESSOR_FILES]
 _MODEL = [
@@ -18,7 +19,7 @@ _MODEL = [
     files.CONFIG,
     files.GENERATION,
     files.SAFETENSORS,
-    files.SAFETENSORS + files.INDEX_SUFFIX,
+    files.SAFETENSORS + INDEX_SUFFIX,
     "model-*.safetensors",
     files.ADAPTER_CONFIG,
     files.ADAPTER_SAFETENSORS,
@@ -26,7 +27,7 @@ _MODEL = [
     files.WEIGHTS,
     "vocabulary.*",  # It tells a CTranslate2 model, without its weights.
 ]
-_PICKLED = [files.PICKLED, files.PICKLED + files.INDEX_SUFFIX, "pytorch_model-*.bin"]
+_PICKLED = [files.PICKLED, files.PICKLED + INDEX_SUFFIX, "pytorch_model-*.bin"]
 _WHOLE = [[files.SAFETENSORS], [processor_files.TOKENIZER], [files.GENERATION], processor_files.PROCESSOR_FILES]
 
 
@@ -151,9 +152,8 @@ def _download_by_name(name: str, revision: str | None, patterns: list[str], acce
                 continue
             raise _not_fetched(name, revision, error) from error
         folder = path.parents[len(file.parts) - 1]
-        if file.name.endswith(files.INDEX_SUFFIX):
-            shards = files.read_json(path).get("weight_map", {}).values()
-            wanted += {file.with_name(PurePosixPath(shard).name) for shard in shards}
+        if file.name.endswith(INDEX_SUFFIX):
+            wanted += [file.with_name(PurePosixPath(shard).name) for shard in shard_names(path)]
     return folder
 
 

@@ -16,7 +16,7 @@ from shardwright.engine.runtime.options import DTYPES, GROUP_SIZES, RuntimeOptio
 from shardwright.engine.runtime.shape import Shape, WeightSpec
 from shardwright.errors import ModelError, OptionError
 from shardwright.kernels.weight import Weight, quantize_int4, quantize_int8
-from shardwright.weight_files import WeightFiles
+from shardwright.weight_files import INDEX_SUFFIX, WeightFiles, shard_names
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ Tensors = Mapping[str, Tensor]
 def checkpoint_tensors(folder: Path) -> Tensors:
     """Read from the files that `save_pretrained` writes, of which `folder` has one."""
     path = next(folder / name for name in files.CHECKPOINT_FILES if (folder / name).exists())
-    if not path.name.endswith(files.INDEX_SUFFIX):
+    if not path.name.endswith(INDEX_SUFFIX):
         return WeightFiles([path])
-    shards = sorted({Path(name).name for name in files.read_json(path).get("weight_map", {}).values()})
+    shards = [Path(name).name for name in shard_names(path)]
     if missing := [name for name in shards if not (folder / name).exists()]:
         raise ModelError(f"{folder} has no {', '.join(missing)}, which {path.name} lists. Copy or download it again.")
     return WeightFiles([folder / name for name in shards])
