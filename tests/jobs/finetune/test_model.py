@@ -70,6 +70,14 @@ def test_missing_files_are_written_whole(flags, model):
     assert tokens[:4] == [TOKENS[name] for name in ("startoftranscript", "de", "transcribe", "notimestamps")]
 
 
+def test_an_empty_generation_config_counts_as_none(flags, model):
+    (model / "generation_config.json").write_text("{}")
+    generation = prepared(flags | {"model": str(model)}).task.generation
+    (model / "generation_config.json").unlink()
+    assert generation == prepared(flags | {"model": str(model)}).task.generation
+    assert "lang_to_id" in generation and "d_model" not in generation
+
+
 def test_an_export_is_called_one(flags, model):
     (model / "shardwright.json").write_text("{}")
     with pytest.raises(ModelError, match="is an export"):
