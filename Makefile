@@ -40,7 +40,7 @@ demo: setup
 
 # Many tests start a process, which would compile the source again where Python is told not to cache it.
 test: setup
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q src tests
 	$(call PYTEST,$(VENV))
 
 test-slow: setup

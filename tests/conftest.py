@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 from pathlib import Path
 
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and -m gpu"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that was imported.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

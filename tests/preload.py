@@ -14,8 +14,14 @@ for module in (
     "trl.trainer.sft_trainer",
     "shardwright.trainer.subclass",
     "shardwright.training.api",
+    "shardwright.choosing.search",
+    "shardwright.derive.policy",
+    "shardwright.engine.engine",
+    "tests.parity",
+    "tests.jobs.small",
     "transformers.models.auto.modeling_auto",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("whisper", "bert", "gpt2", "llama", "t5")),
 ):
     importlib.import_module(module)
 gc.freeze()  # Or each rank's first collection would walk, and so copy, all that was imported.
+gc.set_threshold(20_000)

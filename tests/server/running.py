@@ -21,7 +21,7 @@ from shardwright.speech.audio import load_audio
 CLIPS = Path(__file__).parents[2] / "examples" / "speech"
 CLIP = CLIPS / "clip-1.flac"
 KEY = "open-sesame"
-MODEL = {"device": "cpu", "dtype": "fp32"}
+MODEL = {"device": "cpu", "quantize": "int8"}
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
 

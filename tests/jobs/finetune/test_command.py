@@ -15,7 +15,6 @@ from tests.data.files import write_parquet, write_srt
 from tests.jobs.finetune.test_resume import checkpoints, same_result
 from tests.jobs.processes import live_members, wait_until
 from tests.jobs.small import finetune, metrics, write_tone
-from tests.marks import slow
 
 
 def arguments(flags):
@@ -161,7 +160,8 @@ def every_kind(flags, tmp_path):
     return flags | told, [*arguments(plain), *map(str, sets[1:]), "--eval-data", str(sets[2]), *words]
 
 
-@pytest.mark.parametrize("axis", ["tp", slow("pp")])
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["tp", "pp"])
 def test_every_kind_of_data_trains_through_a_kill(every_kind, start, tmp_path, axis):
     flags, words = every_kind
     finetune(flags | {"output": tmp_path / "unbroken"}, options=Options(merge_padding=True))

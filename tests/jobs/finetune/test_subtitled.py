@@ -17,6 +17,8 @@ from tests.data.files import write_srt
 from tests.jobs.small import finetune, write_samples
 from tests.test_manual import blocks
 
+pytestmark = pytest.mark.slow
+
 # Not where the stock model would break or how it would spell, so the cues can only come from the tuning.
 CUES = [
     (2.0, 3.8, "[Ann] The morning train was late again"),
@@ -69,7 +71,6 @@ def test_it_still_gives_long_audio_in_segments(tuned, example_speech):
     assert transcript.segments[-1].end == pytest.approx(transcript.duration, abs=1.5)
 
 
-@pytest.mark.slow
 def test_it_converts_for_faster_whisper_as_the_manual_shows(talk, tuned):
     (command,) = (block for block in blocks("docs/finetuning.md", "sh") if block.startswith("ct2-"))
     program, *words = shlex.split(re.sub(r"\\\n", " ", command))
