@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from shardwright.training.api import accelerate, parallelize, plan, restore
     from shardwright.training.model import ParallelModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `import shardwright` and `--help` load neither torch nor transformers.
 _LAZY = {

@@ -15,14 +15,17 @@ from shardwright.engine.options import TranscribeOptions
 from shardwright.engine.runtime import RuntimeOptions
 from shardwright.jobs.finetune.settings import Settings
 
-# Every spelling of 0.1.0. Those that end in = take a value. Add to these lists, and never remove.
+# Every spelling of 0.1.0 and 0.2.0. Those that end in = take a value. Add to these lists, and never remove.
 ENGINE = """
     --model= --device= --dtype= --quantize= --compile --no-compile --batch-size= --batch_size= --threads=
     --quantize-scope= --quantize_scope= --group-size= --group_size= --encoder-device= --encoder_device= --tp=
     --cuda-graphs --no-cuda-graphs --cuda_graphs= --attention-slice= --attention_slice= --vocabulary-slice=
-    --vocabulary_slice= --trust-compiled --no-trust-compiled --trust_compiled= --fp16= --language= --task=
-    --initial-prompt= --initial_prompt= --carry-initial-prompt --no-carry-initial-prompt --carry_initial_prompt=
-    --beam-size= --beam_size= --patience= --length-penalty= --length_penalty= --temperature=
+    --vocabulary_slice= --trust-compiled --no-trust-compiled --trust_compiled= --fp16= --revision= --subfolder=
+    --merge-padding --no-merge-padding --merge_padding=
+"""
+DECODING = """
+    --language= --task= --initial-prompt= --initial_prompt= --carry-initial-prompt --no-carry-initial-prompt
+    --carry_initial_prompt= --beam-size= --beam_size= --patience= --length-penalty= --length_penalty= --temperature=
     --temperature-increment-on-fallback= --temperature_increment_on_fallback= --best-of= --best_of= --seed=
     --compression-ratio-threshold= --compression_ratio_threshold= --logprob-threshold= --logprob_threshold=
     --no-speech-threshold= --no_speech_threshold= --energy-gate --no-energy-gate --energy_gate= --mode=
@@ -30,54 +33,72 @@ ENGINE = """
     --no-timestamps --word-timestamps --no-word-timestamps --word_timestamps= --max-initial-timestamp=
     --max_initial_timestamp= --clip-timestamps= --clip_timestamps= --suppress-tokens= --suppress_tokens=
     --suppress-blank --no-suppress-blank --suppress_blank= --repetition-penalty= --repetition_penalty=
-    --no-repeat-ngram-size= --no_repeat_ngram_size= --max-new-tokens= --max_new_tokens= --check-every=
-    --check_every=
+    --no-repeat-ngram-size= --no_repeat_ngram_size= --max-new-tokens= --max_new_tokens= --check-every= --check_every=
+    --multilingual --no-multilingual --hotwords= --channels= --track= --sample-rate= --sample_rate= --allow-damage
+    --no-allow-damage --allow_damage= --vad-filter --no-vad-filter --vad_filter=
 """
 TRAINING = """
     --tp= --pp= --dp= --sequence-parallel --no-sequence-parallel --zero= --fp8-communication --no-fp8-communication
     --schedule= --microbatches= --stages-per-rank= --layers-per-stage= --precision= --fuse --no-fuse --compile
-    --no-compile --recompute= --vocab-multiple=
+    --no-compile --recompute= --vocab-multiple= --device= --cp= --replicas= --ep= --sequence_parallel=
+    --fp8_communication= --stages_per_rank= --layers_per_stage= --vocab_multiple= --merge-padding --no-merge-padding
+    --merge_padding= --self-check --no-self-check --self_check= --frozen-dtype= --frozen_dtype=
 """
 TRANSCRIBE = """
     --output-dir= -o= --output_dir= --output-format= -f= --output_format= --max-line-width= --max_line_width=
     --max-line-count= --max_line_count= --max-words-per-line= --max_words_per_line= --highlight-words
-    --no-highlight-words --highlight_words= --verbose=
+    --no-highlight-words --highlight_words= --verbose= --skip-existing --skip_existing= --live --broadcast
+    --no-broadcast
 """
 EVALUATE = """
     --json --worst= --skip-bad-rows --audio-column= --audio_column= --text-column= --text_column= --label-column=
-    --label_column= --language-column= --language_column=
+    --label_column= --language-column= --language_column= --output= -o= --baseline= --max-length= --max_length=
+    --skip_bad_rows= --target-column= --target_column= --messages-column= --messages_column= --ignore-column=
+    --ignore_column=
 """
 FINETUNE = """
     --model= --output= --steps= --epochs= --batch-size= --learning-rate= --warmup-steps= --decay= --weight-decay=
     --max-grad-norm= --seed= --freeze-encoder --lora= --spec-augment --dropout= --language= --task= --window=
     --eval-data= --eval-every= --save-every= --keep-checkpoints= --resume --overwrite --tensorboard --workers=
     --skip-bad-rows --allow-empty-text --audio-column= --audio_column= --text-column= --text_column= --label-column=
-    --label_column= --language-column= --language_column=
+    --label_column= --language-column= --language_column= --batch_size= --learning_rate= --eval_data= --keep-best
+    --no-keep-best --keep_best= --processes= --memory= --warmup_steps= --weight_decay= --max_grad_norm=
+    --freeze_encoder= --no-spec-augment --spec_augment= --augment= --noise= --weights= --timestamps --no-timestamps
+    --borrow-language= --borrow_language= --eval_every= --early-stopping= --early_stopping= --save_every=
+    --keep_checkpoints= --no-tensorboard --allow_empty_text= --max-length= --max_length= --skip_bad_rows=
+    --target-column= --target_column= --messages-column= --messages_column= --ignore-column= --ignore_column=
 """
 PLAN = """
-    --model-class= --processes= --json
+    --model-class= --processes= --json --model_class= --memory= --batch-size= --batch_size= --sequence-length=
+    --sequence_length= --processes-per-host= --processes_per_host=
 """
 VERIFY = """
-    --model-class= --policy= --shrink --tolerance= --seed=
+    --model-class= --policy= --shrink --tolerance= --seed= --model_class=
 """
 EXPORT = """
     --device= --dtype= --quantize= --quantize-scope= --quantize_scope= --group-size= --group_size= --batch-size=
-    --batch_size= --max-length= --max_length=
+    --batch_size= --max-length= --max_length= --revision= --subfolder=
+"""
+SERVE = """
+    --host= --port= --allow-no-key --allow_no_key= --max-upload-mb= --max_upload_mb= --max-audio-seconds=
+    --max_audio_seconds= --max-requests= --max_requests= --max-streams= --max_streams= --idle-seconds= --idle_seconds=
 """
 RELEASED = {
-    "transcribe": ENGINE + TRANSCRIBE,
-    "evaluate": ENGINE + EVALUATE,
+    "serve": ENGINE + SERVE,
+    "transcribe": ENGINE + DECODING + TRANSCRIBE,
+    "evaluate": ENGINE + DECODING + EVALUATE,
     "finetune": TRAINING + FINETUNE,
     "plan": TRAINING + PLAN,
     "verify": TRAINING + VERIFY,
     "export": EXPORT,
 }
+NEEDED = {"export": ["model", "folder"], "finetune": ["data", "--model=m", "--output=o"], "serve": []}
 
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_every_released_spelling_is_still_taken(name):
     command = typer.main.get_command(main.app).commands[name]
-    words = {"export": ["model", "folder"], "finetune": ["data", "--model=m", "--output=o"]}.get(name, ["input"])
+    words = NEEDED.get(name, ["input"])
     plain = command.make_context(name, list(words)).params
     for spelling in RELEASED[name].split():
         flag = [spelling[:-1], "7"] if spelling.endswith("=") else [spelling]
