@@ -23,6 +23,7 @@ from shardwright.trees import map_tensors, tensors_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+    from transformers.utils import ModelOutput
 
 Batch = dict[str, Any]
 _LENGTHS = (13, 6)
@@ -60,7 +61,7 @@ def dummy_inputs(model: PreTrainedModel, rows: int) -> list[Batch]:
     return found
 
 
-def run(model: PreTrainedModel, batch: Batch) -> Any:
+def run(model: PreTrainedModel, batch: Batch) -> ModelOutput:
     """The model's outputs. It may write to its inputs."""
     return model(**map_tensors(torch.clone, batch) | no_cache(model))
 
@@ -70,13 +71,13 @@ def take(batch: Batch, start: int, stop: int) -> Batch:
     return {name: value[start:stop] if isinstance(value, Tensor) else value for name, value in batch.items()}
 
 
-def first_output(outputs: Any) -> Tensor:
+def first_output(outputs: ModelOutput) -> Tensor:
     """The logits, or else the first floats that a model returns."""
     logits = outputs.get("logits") if isinstance(outputs, dict) else None
     return next(tensor for tensor in tensors_in([logits, outputs]) if tensor.is_floating_point() and tensor.ndim)
 
 
-def made_up_loss(outputs: Any, batch: Batch) -> tuple[Tensor, int]:
+def made_up_loss(outputs: ModelOutput, batch: Batch) -> tuple[Tensor, int]:
     """A sum and a count, for a model whose policy describes no loss."""
     first = first_output(outputs).float()
     return (first * torch.linspace(-1, 2, first.shape[-1], device=first.device)).cos().sum(), first.numel()
@@ -99,7 +100,9 @@ def with_labels(model: PreTrainedModel, inputs: Batch, loss: Loss | None = None)
     return None
 
 
-def _label_forms(model: PreTrainedModel, accepted: Collection[str], inputs: Batch, outputs: Any) -> Iterator[Batch]:
+def _label_forms(
+    model: PreTrainedModel, accepted: Collection[str], inputs: Batch, outputs: ModelOutput
+) -> Iterator[Batch]:
     fields = outputs if isinstance(outputs, dict) else {}
     if "start_positions" in accepted and "start_logits" in fields:
         yield {f"{end}_positions": _labels(model, fields[f"{end}_logits"]) for end in ("start", "end")}

@@ -70,7 +70,7 @@ class PartSaver(dcp.DefaultSavePlanner):
         self.plan = dcp.SavePlan(items)
         return self.plan
 
-    def lookup_object(self, index: MetadataIndex) -> Any:
+    def lookup_object(self, index: MetadataIndex) -> object:
         return self._parts[index.fqn].block(index).contiguous()
 
 
@@ -96,7 +96,7 @@ class PartLoader(dcp.DefaultLoadPlanner):
 class SafeReader(dcp.FileSystemReader):
     """torch's own unpickles anything in `.metadata`, so naming a stranger's folder as a model could run code."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+    def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
         with open(Path(self.path) / ".metadata", "rb") as file:
             return _MetadataUnpickler(file).load()
 

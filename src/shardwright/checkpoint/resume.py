@@ -188,7 +188,7 @@ def _check_fit(folder: Path, manifest: dict[str, Any], shards: Shards, optimizer
 
 
 def _as_json(value: object, what: str) -> Any:
-    def plain(other: Any) -> Any:
+    def plain(other: Any) -> object:
         if getattr(other, "ndim", None) == 0:
             return other.item()
         raise TypeError(f"it holds a {type(other).__name__}")

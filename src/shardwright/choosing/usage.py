@@ -150,7 +150,7 @@ class _Recorder:
         self.before: list[Usage] = []
         self.usage = Usage()
         self.place = "between"
-        self._kinds: dict[Hashable, tuple[Usage, Any]] = {}
+        self._kinds: dict[Hashable, tuple[Usage, object]] = {}
         # By storage, whose Python object lasts as long as it is held.
         self._seen = {id(storage): storage for storage in (p.untyped_storage() for p in model.parameters())}
         self.weights = set(self._seen)
@@ -181,7 +181,7 @@ class _Recorder:
         vars(self.usage)[name] += amount
         vars(self.usage)[f"unsplit_{name}"] += amount * (self.place == "between")
 
-    def _layer(self, kind: Hashable, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _layer(self, kind: Hashable, forward: Forward, /, *args: object, **kwargs: object) -> object:
         hidden = hidden_input(args, kwargs)
         for shared in (each for each in tensors_in((args, kwargs)) if each is not hidden):
             self.keep(shared, "entering")  # Such as an encoder's result, which all layers keep one copy of.
@@ -195,14 +195,14 @@ class _Recorder:
         self.place = "between"
         return map_hidden_output(lambda x: torch.empty_like(x, requires_grad=x.requires_grad), output)
 
-    def _moves(self, during: str, after: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _moves(self, during: str, after: str, forward: Forward, /, *args: object, **kwargs: object) -> object:
         self.place = during
         output = forward(*args, **kwargs)
         self.place = after
         self.usage.regions += after == "between"
         return output
 
-    def _experts(self, forward: Forward, hidden: Tensor, chosen: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def _experts(self, forward: Forward, hidden: Tensor, chosen: Tensor, /, *args: object, **kwargs: object) -> object:
         self.usage.routed += hidden.nbytes * chosen.shape[-1]
         return self._moves("split", "between", forward, hidden, chosen, *args, **kwargs)
 
@@ -217,7 +217,7 @@ class _Kernels(TorchFunctionMode):
         self._half = half
         self._padded = padded
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if self._half and function in (*_AUTOCAST, F.scaled_dot_product_attention):
             args = map_tensors(self._rounded, args)
@@ -269,7 +269,7 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self._recorder = recorder
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         operator = function.overloadpacket
         work = self._recorder.work
         if operator is aten._local_scalar_dense and args[0].is_meta:

@@ -109,7 +109,7 @@ def splits(folder: Path) -> dict[Path, list[Path]]:
     return found
 
 
-def _natural(path: Path) -> list[Any]:
+def _natural(path: Path) -> list[int | str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 

@@ -4,21 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 # A row's number, and either its fields by role or the reason why it has none. Fields are text, except that Parquet's
 # audio may be `Embedded`, and subtitles give `cues`.
 Record: TypeAlias = tuple[int, dict[str, Any] | str]
 
 
-class Listing(Protocol):
-    """A data set's rows that could be read, each with its `listed_in` and its `row`, and the others' problems."""
+class Listed(Protocol):
+    """A row, which knows where it stands."""
+
+    @property
+    def listed_in(self) -> str: ...
+
+    @property
+    def row(self) -> int: ...
+
+
+Row = TypeVar("Row", bound=Listed)
+Row_co = TypeVar("Row_co", bound=Listed, covariant=True)
+
+
+class Listing(Protocol[Row_co]):
+    """A data set's rows that could be read, and the others' problems."""
 
     @property
     def path(self) -> Path: ...
 
     @property
-    def rows(self) -> Sequence[Any]: ...
+    def rows(self) -> Sequence[Row_co]: ...
 
     @property
     def problems(self) -> Sequence[Problem]: ...

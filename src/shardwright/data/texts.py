@@ -23,7 +23,7 @@ class Text(NamedTuple):
     label: str | None
     target: str | None
     messages: list[dict[str, Any]] | None
-    tools: list[Any] | None
+    tools: list[object] | None
     listed_in: str
     row: int
 

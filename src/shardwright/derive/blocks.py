@@ -180,7 +180,9 @@ def _own_parts(model: nn.Module, splits: Mapping[str, Split], rank: int) -> Iter
             set_by_path(model, path, whole)
 
 
-def _keep_part(calls: Iterator[Call], parts: list[Tensor], forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+def _keep_part(
+    calls: Iterator[Call], parts: list[Tensor], forward: Forward, /, *args: object, **kwargs: object
+) -> Tensor:
     stock = next(calls).output
     parts.append(forward(*args, **kwargs))
     return stock.clone()
@@ -193,7 +195,9 @@ def _replay_across(calls: Iterator[Call], own: range, _: Forward, x: Tensor, /) 
     return call.output[..., own.start : own.stop].clone()
 
 
-def _contain(calls: Iterator[Call], wrong: set[str], row: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _contain(
+    calls: Iterator[Call], wrong: set[str], row: str, forward: Forward, /, *args: object, **kwargs: object
+) -> object:
     stock = next(calls).output
     try:
         return forward(*args, **kwargs)

@@ -58,7 +58,7 @@ class _Guesser:
     def _relative(self, path: str) -> str:
         return path.removeprefix(self._region.path).lstrip(".")
 
-    def _numbers(self, wanted: list[int], named: Callable[[str], Any]) -> list[str]:
+    def _numbers(self, wanted: list[int], named: Callable[[str], object]) -> list[str]:
         """The parent's attributes that have the `wanted` value in each model."""
         return [
             name

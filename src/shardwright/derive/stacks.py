@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -36,7 +35,7 @@ def home_of(model: nn.Module, path: str) -> str:
     return next(above for above in ancestors(path) if isinstance(model.get_submodule(above), PreTrainedModel))
 
 
-def main_lists(real: nn.Module, small: nn.Module, traces: Sequence[Trace]) -> list[str]:
+def main_lists(real: PreTrainedModel, small: PreTrainedModel, traces: Sequence[Trace]) -> list[str]:
     """The largest list of each model within, if every batch runs it once from end to end. They are in order."""
     by_home: dict[str, list[str]] = {}
     for path in set(layer_lists(small)) & set(layer_lists(real)):
@@ -58,7 +57,7 @@ def _runs_in_turn(model: nn.Module, path: str, trace: Trace) -> bool:
 
 
 def describe_stacks(
-    real: Any, small: Any, paths: Sequence[str], traces: Sequence[Trace]
+    real: PreTrainedModel, small: PreTrainedModel, paths: Sequence[str], traces: Sequence[Trace]
 ) -> tuple[list[Stack], list[str]]:
     """The stacks at `paths` with their stems and tails, and the modules that fit neither these nor the task head."""
     phases = {unit: _phases(small, unit, paths, traces) for unit in outside(real, paths)}

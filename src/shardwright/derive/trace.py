@@ -19,7 +19,7 @@ from shardwright.trees import map_tensors, tensors_in
 Edge = tuple[Any, int]
 
 
-def edge_of(tensor: Any) -> Edge | None:
+def edge_of(tensor: object) -> Edge | None:
     """None for what has no gradient."""
     return (tensor.grad_fn, tensor.output_nr) if isinstance(tensor, Tensor) and tensor.grad_fn else None
 
@@ -83,14 +83,14 @@ class Trace:
         self.calls = {path: self._calls[module] for path, module in model.named_modules(remove_duplicate=False)}
         self.uses = self._count_uses()
 
-    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _enter(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         names = itertools.chain(argument_names(module), map(str, itertools.count()))
         given = dict(zip(names, args, strict=False)) | kwargs
         inputs = {name: edge for name, value in given.items() if (edge := edge_of(value))}
         values = {name: value.detach().clone() for name, value in given.items() if isinstance(value, Tensor)}
         self._calls[module].append(Call(next(self._clock), given, inputs, values))
 
-    def _leave(self, module: nn.Module, _: Any, output: Any) -> Any:
+    def _leave(self, module: nn.Module, _: object, output: Any) -> Any:
         if is_plain_linear(module):  # Its result is a view, and writing to a view reroutes the graph around it.
             output = output.clone()
         call = next(call for call in reversed(self._calls[module]) if not call.end)

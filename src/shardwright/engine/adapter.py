@@ -127,7 +127,7 @@ class WhisperForConditionalGeneration(WhisperGenerationMixin, WhisperPreTrainedM
         """A module from `input_features` to an output with `last_hidden_state`."""
         return self.model.encoder
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def save_pretrained(self, *args: object, **kwargs: object) -> NoReturn:
         """Refused: there are no `transformers` weights here."""
         raise StorageError("This model is a view of an engine. Save it with engine.export(folder).")
 
@@ -136,7 +136,7 @@ class WhisperForConditionalGeneration(WhisperGenerationMixin, WhisperPreTrainedM
         # Private in transformers, and the only way to stop `generate` from making a cache that would stay empty.
         return False
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: object) -> dict[str, Any]:
         """One step's arguments for `forward`: always the whole sequences."""
         names = ("encoder_outputs", "decoder_attention_mask", "use_cache", "output_attentions")
         return {"decoder_input_ids": input_ids, "logits_to_keep": 1, **{name: kwargs.get(name) for name in names}}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwright.engine.options import Task, TranscribeOptions
+from shardwright.engine.options import TranscribeOptions, WhisperTask
 from shardwright.engine.runtime.files import ModelFiles
 from shardwright.engine.tokenizer_folder import find_tokenizer, tokenizer_reader
 from shardwright.engine.tuning import Tuning, tuned_for
@@ -82,7 +82,7 @@ class Assets:
         name = name or (None if self.vocabulary.multilingual else "en")
         return None if name is None else self.vocabulary.language(name)
 
-    def task(self, given: Task | None) -> Task:
+    def task(self, given: WhisperTask | None) -> WhisperTask:
         """The `given` task, else the one that the model was tuned for."""
         return given or ("translate" if self._tuned_for.task == "translate" else "transcribe")
 

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from shardwright.engine.keywords import (
     TranscribeKeywords,
 )
 from shardwright.engine.live import Stream
-from shardwright.engine.options import Task, TranscribeOptions, from_keywords, full_model_name
+from shardwright.engine.options import TranscribeOptions, WhisperTask, from_keywords, full_model_name
 from shardwright.engine.runtime import Runtime, RuntimeOptions
 from shardwright.engine.scheduler import Scheduler
 from shardwright.engine.search import Rules
@@ -35,7 +35,7 @@ from shardwright.speech.audio import AudioSource
 from shardwright.speech.transcript import Segment, Transcript
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, WhisperProcessor
+    from transformers import PreTrainedModel, WhisperPreTrainedModel, WhisperProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,8 @@ _MAX_BATCH = 1024
 _MAX_CHANNELS = 64
 
 Languages = str | Iterable[str | None] | None
+
+T = TypeVar("T")
 
 
 class WhisperEngine:
@@ -268,7 +270,7 @@ class WhisperEngine:
 
         write_export(self._runtime, Path(folder), batch_size, max_length, self._assets.save)
 
-    def as_transformers(self) -> Any:
+    def as_transformers(self) -> WhisperPreTrainedModel:
         """This engine as a model for `transformers`' own `generate` and speech pipeline. It shares the weights."""
         from shardwright.engine.adapter import WhisperForConditionalGeneration
 
@@ -278,7 +280,7 @@ class WhisperEngine:
         options = {**self._assets.defaults, **options}
         return Rules(self._runtime, self._assets, from_keywords(TranscribeOptions, options, known))
 
-    def _with_languages(self, items: Iterable[Any], language: Languages) -> Iterator[tuple[Any, str | None]]:
+    def _with_languages(self, items: Iterable[T], language: Languages) -> Iterator[tuple[T, str | None]]:
         """Each item with its language's code. What can be checked is checked before the first is asked for."""
         if not isinstance(language, Iterable) or isinstance(language, str):
             return zip(items, itertools.repeat(self._assets.language(language)))
@@ -289,7 +291,7 @@ class WhisperEngine:
         return zip(items, [self._assets.language(name) for name in language], strict=True)
 
 
-def translates(engine: WhisperEngine, task: Task | None) -> bool:
+def translates(engine: WhisperEngine, task: WhisperTask | None) -> bool:
     """Whether `engine` writes English when it is given this `task`."""
     return engine._assets.task(task) == "translate"
 

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from shardwright.config import require_choice, require_count
 from shardwright.errors import OptionError
 
 T = TypeVar("T")
-Task = Literal["transcribe", "translate"]
+WhisperTask = Literal["transcribe", "translate"]
 
 MAX_HYPOTHESES = 64
 DEFAULT_MODEL = "openai/whisper-large-v3-turbo"
@@ -39,7 +39,7 @@ def full_model_name(name: str | Path) -> str | Path:
 class TranscribeOptions:
     """How recordings become text. docs/transcribing.md describes each field."""
 
-    task: Task | None = None
+    task: WhisperTask | None = None
     initial_prompt: str | None = None
     hotwords: str | None = None
 
@@ -148,7 +148,7 @@ class TranscribeOptions:
             raise OptionError("carry_initial_prompt repeats initial_prompt, but there is none. Give one.")
 
 
-def from_keywords(kind: type[T], keywords: Mapping[str, Any], known: Sequence[str] | None = None) -> T:
+def from_keywords(kind: type[T], keywords: Mapping[str, object], known: Sequence[str] | None = None) -> T:
     """Build a dataclass from a caller's keywords, refusing any but the `known` ones: by default, its fields."""
     known = known or [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     for name in keywords.keys() - set(known):
@@ -158,7 +158,7 @@ def from_keywords(kind: type[T], keywords: Mapping[str, Any], known: Sequence[st
     return kind(**keywords)
 
 
-def require_number(name: str, value: Any, low: float, high: float) -> None:
+def require_number(name: str, value: object, low: float, high: float) -> None:
     """Refuse all but a number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise OptionError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")

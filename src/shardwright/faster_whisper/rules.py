@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import cast
 
 from shardwright.engine.assets import Assets
-from shardwright.engine.options import Task, TranscribeOptions, require_number
+from shardwright.engine.options import TranscribeOptions, WhisperTask, require_number
 from shardwright.engine.runtime import Runtime
 from shardwright.engine.search import Rules
 from shardwright.engine.vocabulary import WhisperVocabulary
@@ -93,7 +93,7 @@ def _engine_options(
     """The engine refuses settings that can have no effect, and faster-whisper does not, so they are left out here."""
     beam_size = given.beam_size if 0 in given.temperatures else 1
     return TranscribeOptions(
-        task=cast(Task, "transcribe" if task == "translate" and not vocabulary.multilingual else task),
+        task=cast(WhisperTask, "transcribe" if task == "translate" and not vocabulary.multilingual else task),
         beam_size=beam_size,
         patience=1 if beam_size == 1 else given.patience,
         temperature=given.temperatures,

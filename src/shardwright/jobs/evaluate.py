@@ -122,7 +122,7 @@ def _transcribed(
     decoding: Mapping[str, Any],
     on_progress: OnProgress,
     written: Sequence[str] = (),
-) -> tuple[list[dict[str, Any]], float, float]:
+) -> tuple[list[Verdict], float, float]:
     """Each row's result, the seconds of audio, and the seconds that it took."""
     clips = [clip for _, clip in rows]
     spoken = [clip.language or decoding.get("language") for clip in clips]
@@ -164,7 +164,7 @@ def _source(clip: Clip) -> AudioSource:
 
 
 def _detect_languages(
-    engine: WhisperEngine, clips: Sequence[Clip], results: Sequence[dict[str, Any]], on_progress: OnProgress
+    engine: WhisperEngine, clips: Sequence[Clip], results: Sequence[Verdict], on_progress: OnProgress
 ) -> None:
     """Put in `results` what the model detects in each row with speech whose language was given, as if it were not."""
     for result in results:
@@ -215,7 +215,7 @@ def _classes(classifier: PreTrainedModel) -> dict[str, int]:
 @torch.inference_mode()
 def _classified(
     classifier: PreTrainedModel, batch_size: int, rows: Sequence[tuple[str, Clip]], on_progress: OnProgress
-) -> tuple[list[dict[str, Any]], int]:
+) -> tuple[list[Verdict], int]:
     """Each row's result, and the number of samples."""
     config = classifier.config
     classes = _classes(classifier)
@@ -236,7 +236,7 @@ def _classified(
     return results, samples
 
 
-def _change(before: Sequence[Verdict], after: Sequence[Verdict], key: str, sizes: Sequence[int]) -> dict[str, Any]:
+def _change(before: Sequence[Verdict], after: Sequence[Verdict], key: str, sizes: Sequence[int]) -> dict[str, float]:
     return paired_change([each[key] for each in before], [each[key] for each in after], sizes)._asdict()
 
 
@@ -246,8 +246,8 @@ def _load_classifier(
     dtype: str = "fp32",
     batch_size: int = 8,
     threads: int | None = None,
-    **others: Any,
-) -> tuple[Any, int]:
+    **others: object,
+) -> tuple[PreTrainedModel, int]:
     from transformers import WhisperForAudioClassification
 
     from shardwright.engine.runtime.checkpoints import open_checkpoint
@@ -288,9 +288,9 @@ def _checked(
     return [(name, clip) for name, manifest in sets.items() for clip in usable_rows(manifest, problems)], skipped
 
 
-def _totals(results: Sequence[Verdict], skipped: int, audio_seconds: float, seconds: float) -> dict[str, Any]:
+def _totals(results: Sequence[Verdict], skipped: int, audio_seconds: float, seconds: float) -> dict[str, float]:
     return {"clips": len(results), "skipped_rows": skipped, "audio_seconds": audio_seconds, "seconds": seconds}
 
 
-def _entry(clip: Clip, reference: str | None, hypothesis: str) -> dict[str, Any]:
+def _entry(clip: Clip, reference: str | None, hypothesis: str) -> Verdict:
     return {"file": clip.path, "row": clip.row, "reference": reference, "hypothesis": hypothesis}

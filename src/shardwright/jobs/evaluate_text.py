@@ -18,7 +18,7 @@ from shardwright.jobs.evaluate import Checks
 from shardwright.jobs.finetune.held_out import judge_sets
 from shardwright.jobs.finetune.settings import Settings, flag
 from shardwright.jobs.rows import refuse_or_skip, set_names, usable_rows
-from shardwright.jobs.scores import by_group, paired_change
+from shardwright.jobs.scores import Verdict, by_group, paired_change
 from shardwright.jobs.tasks.task import DataSet
 from shardwright.jobs.tasks.texts import Writing, open_texts
 from shardwright.kernels.processor import use_threads
@@ -77,7 +77,7 @@ def score_texts(
 
 def _judged(
     subject: Writing, settings: Settings, sets: Sequence[DataSet], precision: Any, checks: Checks
-) -> tuple[float, list[dict[str, Any]]]:
+) -> tuple[float, list[Verdict]]:
     task = subject.task
     rows = [row for each in sets for row in each.rows]
     kind = getattr(transformers, task.model_class)

@@ -105,7 +105,7 @@ def _run_local_ranks(call: bytes, world_size: int) -> Any:
 def _watch(processes: list[BaseProcess], pipes: list[Connection], stop: StopRequest) -> Any:
     """Wait for every rank's result and return rank 0's, or raise the cause of the first failure."""
     sentinels = [process.sentinel for process in processes]
-    results: dict[int, Any] = {}
+    results: dict[int, object] = {}
     forwarded = False
     while len(results) < len(processes):
         if stop.signal and not forwarded:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 POSITIONS_PER_SECOND = SAMPLE_RATE // HOP // 2
 
 
-def load_part(kind: Any, name: str, **keywords: Any) -> Any:
+def load_part(kind: Any, name: str, **keywords: object) -> Any:
     """`kind.from_pretrained(name)`, with an error that a user can act on."""
     try:
         return kind.from_pretrained(name, **keywords)

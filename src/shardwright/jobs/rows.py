@@ -10,13 +10,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from shardwright.comm.mesh import Group
 from shardwright.data import subtitles
-from shardwright.data.rows import Listing, Problem
+from shardwright.data.rows import Listing, Problem, Row
 from shardwright.data.texts import Text
 from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, audio_seconds, load_audio, stream_audio
@@ -161,7 +160,7 @@ def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
     return count
 
 
-def usable_rows(manifest: Listing, problems: Sequence[Problem]) -> list[Any]:
+def usable_rows(manifest: Listing[Row], problems: Sequence[Problem]) -> list[Row]:
     """The rows of `manifest` that have none of `problems`."""
     bad = {problem[:2] for problem in problems}
     rows = [row for row in manifest.rows if (row.listed_in, row.row) not in bad]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwright.speech.error_rates import Edits, Errors, compare
 
-Verdict = Mapping[str, Any]
+Verdict = dict[str, Any]
 Figures = dict[str, Any]
 
 _RESAMPLES = 2000

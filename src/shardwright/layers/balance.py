@@ -49,7 +49,7 @@ class RouterBalance:
         """Its factor in the model's loss."""
         return setting(self._model, self.role.weight)
 
-    def is_on(self, inputs: Mapping[str, Any]) -> bool:
+    def is_on(self, inputs: Mapping[str, object]) -> bool:
         """Whether the model would compute this loss for `inputs`."""
         asked = inputs.get(self.role.switch)
         return bool(setting(self._model, self.role.switch) if asked is None else asked)
@@ -87,7 +87,7 @@ class RouterBalance:
             self._counting = False
 
     @torch.compiler.disable
-    def watch(self, index: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def watch(self, index: int, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around a router."""
         output = forward(*args, **kwargs)
         if not self._active:
@@ -128,7 +128,7 @@ class RouterBalance:
         """Make backward passes from now on add this loss's gradient, times `factor`."""
         self.slope = self._unit_slope * factor
 
-    def call_across_stages(self, model: Forward, /, *args: Any, **inputs: Any) -> Any:
+    def call_across_stages(self, model: Forward, /, *args: object, **inputs: object) -> object:
         """A plain call under a pipeline, where the model would see only this stage's routers."""
         named = dict(zip(argument_names(self._model), args, strict=False)) | inputs
         with self.step(), self.microbatch(named):

@@ -21,12 +21,12 @@ def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else kwargs[_hidden_name(kwargs)]
 
 
-def _hidden_name(kwargs: dict[str, Any]) -> str:
+def _hidden_name(kwargs: dict[str, object]) -> str:
     tensors = (name for name, value in kwargs.items() if isinstance(value, Tensor))
     return "hidden_states" if "hidden_states" in kwargs else next(tensors, "hidden_states")
 
 
-def with_hidden_input(hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def with_hidden_input(hidden: Tensor, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
     """The call, passing `hidden` instead."""
     return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, _hidden_name(kwargs): hidden})
 
@@ -64,12 +64,12 @@ def no_cache(model: PreTrainedModel) -> dict[str, bool]:
     return {"use_cache": False} if "use_cache" in taken or passes_on else {}
 
 
-def cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cache | None:
+def cache_in(args: tuple[object, ...], kwargs: dict[str, object]) -> Cache | None:
     """The key/value cache that a call passes, or None. Its name differs between releases of transformers."""
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
 
 
-def without_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def without_cache(args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
     """The call, with None for its cache."""
     return (
         tuple(None if isinstance(value, Cache) else value for value in args),

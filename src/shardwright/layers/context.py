@@ -7,7 +7,7 @@ whole rows. So padding, packed documents and sliding windows need nothing from u
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,14 +39,14 @@ class Context:
         """The positions of the running microbatch, over all ranks."""
         return self.state.lengths[self]
 
-    def note_length(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def note_length(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around the first layer, on every stage."""
         self.state.lengths[self] = hidden_input(args, kwargs).shape[1]
         return forward(*args, **kwargs)
 
     def split_layer(
-        self, names: Sequence[str], first: bool, last: bool, forward: Forward, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, names: Sequence[str], first: bool, last: bool, forward: Forward, /, *args: object, **kwargs: object
+    ) -> object:
         """Around a layer, whose arguments have `names`. Each rank ends with a term of every earlier gradient."""
         state = self.state
         group = self.state.mesh.cp
@@ -62,7 +62,7 @@ class Context:
             return map_hidden_output(lambda x: collectives.all_gather_positions(x, group, self.length), output)
         return output
 
-    def _own(self, name: str, value: Any) -> Any:
+    def _own(self, name: str, value: object) -> object:
         """This rank's part of an argument that goes by position, such as a rotary table."""
         if value is not None and name == self._memory:
             raise DataError(f"cp splits only self-attention, and this batch has {name}. Use tp.")
@@ -78,7 +78,7 @@ class Context:
         )
 
     def attend(
-        self, function: Callable[..., Any], module: nn.Module, qkv: Sequence[Tensor], *args: Any, **kwargs: Any
+        self, function: Forward, module: nn.Module, qkv: Sequence[Tensor], *args: object, **kwargs: object
     ) -> tuple[Tensor, None]:
         """`function` on this rank's heads. `qkv` are `[rows, heads, positions, width]`."""
         group = self.state.mesh.cp
@@ -158,7 +158,9 @@ def require_plain_attention(name: str | None) -> None:
 
 
 @torch.compiler.disable
-def attend_across_ranks(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+def attend_across_ranks(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: object, **kwargs: object
+) -> object:
     """The attention function that a module's view of its config names."""
     view = module.config
     require_plain_attention(name := view.stock._attn_implementation)

@@ -99,7 +99,9 @@ class Criterion:
         count = self.count(term, target)
         return (loss if count else loss.nan_to_num()).reshape(()) * count  # A mean over no labels is NaN.
 
-    def sliced_forward(self, signature: inspect.Signature, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def sliced_forward(
+        self, signature: inspect.Signature, forward: Forward, /, *args: object, **kwargs: object
+    ) -> object:
         """Around the model: in training, with labels, fill in its losses without forming the logits."""
         batch = {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
         wanted = [batch.get(term.labels) is not None for term in self.loss.terms if term.output == "loss"]

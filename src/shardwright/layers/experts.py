@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +28,7 @@ class Dispatcher:
         self._names = names
 
     @torch.compiler.disable
-    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+    def run(self, forward: Forward, /, *args: object, **kwargs: object) -> Tensor:
         """Around the module."""
         hidden, chosen, weights = (argument(name, self._names, (args, kwargs)) for name in self._names[:3])
         if self._regions is None:

@@ -32,8 +32,16 @@ class ConfigView:
 
 
 def take_own_heads(
-    state: RunState, own: range, heads: int, names: Sequence[str], name: str, forward: Forward, /, *a: Any, **k: Any
-) -> Any:
+    state: RunState,
+    own: range,
+    heads: int,
+    names: Sequence[str],
+    name: str,
+    forward: Forward,
+    /,
+    *a: object,
+    **k: object,
+) -> object:
     """Around a block: cut an argument that is `[rows, heads, ...]`, or has both in its first dimension."""
 
     def cut(x: Tensor) -> Tensor:

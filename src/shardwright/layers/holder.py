@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,13 +33,13 @@ class Holder(nn.Module):
         """Name the parameters that only some rows may use."""
         self._watched = {path: (model.get_submodule(path.rpartition(".")[0]), path.split(".")[-1]) for path in paths}
 
-    def forward(self, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, function: Forward, /, *args: object, **kwargs: object) -> object:
         output = function(*args, **kwargs)
         if self._watched and torch.is_grad_enabled():
             self._fill_in_backward(output)
         return output
 
-    def run(self, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Forward, /, *args: object, **kwargs: object) -> object:
         """Call `function` with the held parameters whole."""
         return function(*args, **kwargs) if self.gathered else self(function, *args, **kwargs)
 

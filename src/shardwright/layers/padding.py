@@ -90,7 +90,7 @@ class Merger:
         finally:
             self._merge = None
 
-    def enter(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def enter(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around the first layer, on every stage: each group's mean takes its place."""
         if merge := self._merge:
             length = merge.sizes.shape[1]
@@ -100,7 +100,7 @@ class Merger:
             args, kwargs = with_hidden_input(torch.stack(rows), args, kwargs)
         return forward(*args, **kwargs)
 
-    def leave(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def leave(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around the last layer, if no stack reads it: a task head gets each position again."""
         output = forward(*args, **kwargs)
         merge = self._merge
@@ -113,7 +113,7 @@ class Merger:
             output,
         )
 
-    def attend(self, mask: Argument, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def attend(self, mask: Argument, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around each layer of the stack. Short rows run apart from long ones, unless positions are split."""
         merge = self._merge
         if merge is None or self._state.by_position:
@@ -130,7 +130,7 @@ class Merger:
             done.update(zip(rows, functional.pad(states, (0, 0, 0, hidden.shape[1] - length)), strict=True))
         return map_hidden_output(lambda _: torch.stack([done[row] for row in range(len(hidden))]), output)
 
-    def read(self, mask: Argument, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def read(self, mask: Argument, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around a layer that attends to the stack's positions. As an argument, the bias outlasts recomputation."""
         if self._merge is not None:
             args, kwargs = _with(mask, self._merge.bias, args, kwargs)
@@ -149,7 +149,7 @@ def _means(row: Tensor, groups: Groups, length: int) -> Tensor:
     return torch.cat([*means, row.new_zeros(length - groups.length, row.shape[1])])
 
 
-def _with(argument: Argument, value: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _with(argument: Argument, value: Tensor, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
     name, place = argument
     return (
         ((*args[:place], value, *args[place + 1 :]), kwargs) if place < len(args) else (args, {**kwargs, name: value})

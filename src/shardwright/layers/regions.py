@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -40,13 +40,13 @@ class Regions:
         """The stack's positions in the running microbatch."""
         return self.state.lengths[self.layers]
 
-    def note_length(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def note_length(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around the first layer, on every stage."""
         ranks = self.state.mesh.cp.size if self.state.by_context else 1
         self.state.lengths[self.layers] = -(-hidden_input(args, kwargs).shape[1] // ranks)
         return forward(*args, **kwargs)
 
-    def split_layer(self, first: bool, last: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def split_layer(self, first: bool, last: bool, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around a layer: split the positions before the first, and join them after the last."""
         state = self.state
         group = self.state.mesh.tp
@@ -60,7 +60,7 @@ class Regions:
             return map_hidden_output(lambda x: collectives.gather_positions(x, group, self.length, state.lossy), output)
         return output
 
-    def seed_layer(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def seed_layer(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around a layer. The seed comes from the CPU's stream, which recomputation rewinds."""
         if self.layers.training:
             self.state.layer_seed = int(torch.randint(2**62, (), device="cpu"))
@@ -70,12 +70,12 @@ class Regions:
         self._draw_from("end", split=False)
         return output
 
-    def enter(self, site: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def enter(self, site: str, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """Around what feeds column linears."""
         args, kwargs = with_hidden_input(self._entered(site, hidden_input(args, kwargs)), args, kwargs)
         return forward(*args, **kwargs)
 
-    def enter_narrowed(self, site: str, width: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def enter_narrowed(self, site: str, width: int, forward: Forward, /, *args: object, **kwargs: object) -> object:
         """`enter`, for a block that reads its heads' width off its input: it sees `width` columns of it."""
         whole = self._entered(site, hidden_input(args, kwargs))
         narrow = whole[..., :width]
@@ -87,7 +87,7 @@ class Regions:
         """Around such a block's column linears, which get all of it."""
         return forward(next((whole for narrow, whole in self._inputs if narrow is x), x))
 
-    def leave(self, site: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+    def leave(self, site: str, forward: Forward, /, *args: object, **kwargs: object) -> Tensor:
         """Around a row linear."""
         return self._left(site, forward(*args, **kwargs))
 
@@ -139,15 +139,15 @@ class Regions:
 
 
 def copy_memory_to_region(
-    state: RunState, names: Sequence[str], name: str, forward: Forward, /, *args: Any, **kwargs: Any
-) -> Any:
+    state: RunState, names: Sequence[str], name: str, forward: Forward, /, *args: object, **kwargs: object
+) -> object:
     """Around a block, or once around a stack's model: sum the gradient of what is attended to."""
     copy = partial(collectives.copy_to_region, group=state.mesh.tp, lossy=state.lossy)
     args, kwargs = map_argument(copy, name, names, (args, kwargs))
     return forward(*args, **kwargs)
 
 
-def refuse_attention_weights(config: PreTrainedConfig, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def refuse_attention_weights(config: PreTrainedConfig, forward: Forward, /, *args: object, **kwargs: object) -> object:
     """Around a stack's model, where no rank has all heads of all layers."""
     if kwargs.get("output_attentions") or getattr(config, "output_attentions", False):
         raise OptionError(

@@ -43,10 +43,10 @@ def widen_output(forward: Forward, ids: Tensor, /) -> Tensor:
     return forward(ids).float()
 
 
-def with_wide_parameters(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def with_wide_parameters(module: nn.Module, forward: Forward, /, *args: object, **kwargs: object) -> object:
     """Around any other module, which then runs again in the backward pass."""
 
-    def run() -> Any:
+    def run() -> object:
         narrow = {name: p for name, p in module.named_parameters(recurse=False) if p.dtype == torch.bfloat16}
         vars(module).update({name: parameter.float() for name, parameter in narrow.items()})  # These are found first.
         try:

@@ -24,14 +24,14 @@ from shardwright.layers.state import RunState
 from shardwright.trees import tensors_in
 
 
-def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: object, **kwargs: object) -> object:
     """Keep only the layer's inputs, and run it again in the backward pass."""
     if not (layer.training and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
     args, kwargs = without_cache(args, kwargs)  # The second run would append to it again.
     lengths = dict(state.lengths)
 
-    def run(_: object) -> Any:
+    def run(_: object) -> object:
         state.lengths = dict(lengths)  # By the second run, a pipeline has started microbatches of other lengths.
         return forward(*args, **kwargs)
 
@@ -39,7 +39,7 @@ def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: Any
     return checkpoint(run, hidden_input(args, kwargs), use_reentrant=False)
 
 
-def plan_one_shape(first: list[Hashable], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def plan_one_shape(first: list[Hashable], forward: Forward, /, *args: object, **kwargs: object) -> object:
     """Around a layer: its attention may build a plan for the `first` shapes that it trains on, and for no others."""
     tensors = tensors_in((args, kwargs))
     shapes = tuple(tensor.shape for tensor in tensors)
@@ -49,7 +49,9 @@ def plan_one_shape(first: list[Hashable], forward: Forward, /, *args: Any, **kwa
         return forward(*args, **kwargs)
 
 
-def drop_layer(state: RunState, index: int, stand_in: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def drop_layer(
+    state: RunState, index: int, stand_in: Forward, forward: Forward, /, *args: object, **kwargs: object
+) -> object:
     """Skip the layer if this step drops it. `stand_in` gives its output's structure."""
     if index not in state.dropped:
         return forward(*args, **kwargs)
@@ -57,8 +59,8 @@ def drop_layer(state: RunState, index: int, stand_in: Forward, forward: Forward,
 
 
 def drop_handing_on(
-    state: RunState, index: int, names: Sequence[str], name: str, forward: Forward, /, *args: Any, **kwargs: Any
-) -> Any:
+    state: RunState, index: int, names: Sequence[str], name: str, forward: Forward, /, *args: object, **kwargs: object
+) -> object:
     """`drop_layer` for a layer that returns its argument `name` second. One that has to make it runs."""
     handed = argument(name, names, (args, kwargs))
     if index not in state.dropped or handed is None:
@@ -66,7 +68,7 @@ def drop_handing_on(
     return hidden_input(args, kwargs), handed
 
 
-def without_own_layerdrop(owner: Any, name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def without_own_layerdrop(owner: Any, name: str, forward: Forward, /, *args: object, **kwargs: object) -> object:
     """Around a stack's model, whose own draws would differ between ranks and would skip the stand-ins too."""
     chance = getattr(owner, name)
     setattr(owner, name, 0.0)
@@ -76,7 +78,7 @@ def without_own_layerdrop(owner: Any, name: str, forward: Forward, /, *args: Any
         setattr(owner, name, chance)
 
 
-def same_on_all_stages(state: RunState, path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def same_on_all_stages(state: RunState, path: str, forward: Forward, /, *args: object, **kwargs: object) -> object:
     """Around a module that every pipeline stage runs: all draw the same dropout masks."""
     seed, calls = state.replica_seeds
     calls[path] += 1
@@ -84,7 +86,7 @@ def same_on_all_stages(state: RunState, path: str, forward: Forward, /, *args: A
         return forward(*args, **kwargs)
 
 
-def always_differentiated(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def always_differentiated(forward: Forward, /, *args: object, **kwargs: object) -> object:
     """Around the first layer: every rank's backward pass reaches it, also where no tower ran for this rank's rows."""
     if torch.is_grad_enabled() and not (hidden := hidden_input(args, kwargs)).requires_grad:
         args, kwargs = with_hidden_input(hidden + hidden.new_zeros((), requires_grad=True), args, kwargs)

@@ -28,13 +28,13 @@ class Relay:
     def __init__(self, design: Design, state: RunState) -> None:
         self._design = design
         self._state = state
-        self._received: Any = None
+        self._received: object = None
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> Any:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
         source = self._design.stages.ranks[min(stages)]
         return self._send(forward(*call[0], **call[1])) if source == self._state.mesh.pp.rank else self._receive(source)
 
-    def layer(self, index: int, forward: Forward, call: Call) -> Any:
+    def layer(self, index: int, forward: Forward, call: Call) -> object:
         stages = self._design.stages
         stack = self._design.anatomy.stack_of(index)
         stage = stages.stage_of(index)
@@ -48,26 +48,26 @@ class Relay:
             self._received = self._receive(stages.ranks[stage])
         return self._received
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> Any:
+    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
         try:
             return forward(*call[0], **call[1])
         finally:
             self._received = None
 
-    def _send(self, output: Any) -> Any:
+    def _send(self, output: object) -> object:
         group = self._state.mesh.pp
         group.broadcast_object(map_tensors(_blank, output), group.rank)
         return self._share(output, group.rank)
 
-    def _receive(self, source: int) -> Any:
+    def _receive(self, source: int) -> object:
         group = self._state.mesh.pp
         device = self._state.mesh.device
-        blanks: Any = group.broadcast_object(None, source)
+        blanks: object = group.broadcast_object(None, source)
         return self._share(
             map_tensors(lambda b: torch.empty_like(b, device=device, requires_grad=b.requires_grad), blanks), source
         )
 
-    def _share(self, output: Any, source: int) -> Any:
+    def _share(self, output: object, source: int) -> object:
         state = self._state
 
         def share(tensor: Tensor) -> Tensor:

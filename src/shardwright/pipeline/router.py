@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 class Route(Protocol):
     """One way through a model whose parameters are spread over stages."""
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> Any:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
         """A module outside the layers, which belongs to `stages`, is called."""
 
-    def layer(self, index: int, forward: Forward, call: Call) -> Any:
+    def layer(self, index: int, forward: Forward, call: Call) -> object:
         """A layer is called."""
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> Any:
+    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
         """The model that runs a stack is called."""
 
 
@@ -56,7 +56,7 @@ class Router:
         finally:
             self._route = default
 
-    def on_stage_of(self, path: str, function: Forward, *args: Any) -> Any:
+    def on_stage_of(self, path: str, function: Forward, *args: object) -> Any:
         """Call `function` as if it were the module at `path`."""
         return (
             self._unit(path, frozenset([self._units[path]]), function, *args)
@@ -64,11 +64,11 @@ class Router:
             else function(*args)
         )
 
-    def _unit(self, path: str, stages: frozenset[int], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _unit(self, path: str, stages: frozenset[int], forward: Forward, /, *args: object, **kwargs: object) -> object:
         return self._route.unit(path, stages, forward, (args, kwargs))
 
-    def _layer(self, index: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _layer(self, index: int, forward: Forward, /, *args: object, **kwargs: object) -> object:
         return self._route.layer(index, forward, (args, kwargs))
 
-    def _stack(self, stack: Layers, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _stack(self, stack: Layers, forward: Forward, /, *args: object, **kwargs: object) -> object:
         return self._route.stack(stack, forward, (args, kwargs))

@@ -68,7 +68,7 @@ class StageRoute:
             )
         return result
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> Any:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
         if not self._live:
             return self._stubs.unit(path, *call[0], **call[1])
         if self._stage not in stages:
@@ -78,7 +78,7 @@ class StageRoute:
             )
         return forward(*call[0], **call[1])
 
-    def layer(self, index: int, forward: Forward, call: Call) -> Any:
+    def layer(self, index: int, forward: Forward, call: Call) -> object:
         start = self._layers.start
         stack = self._design.anatomy.stack_of(index)
         if index >= self._layers.stop:
@@ -96,7 +96,7 @@ class StageRoute:
             self.record["layer", index] = output
         return output
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> Any:
+    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
         first = stack.indices.start
         stop = stack.indices.stop
         if stop <= self._layers.start and not self._every_layer:
@@ -131,7 +131,7 @@ class ShapeRoute:
         self._design = design
         self._state = state
         self._stubs = stubs
-        self._whole: dict[int, Any] = {}  # What the first layer of each kind returns.
+        self._whole: dict[int, object] = {}  # What the first layer of each kind returns.
         self.record: Record = {}
 
     def run(self, forward: Callable[[], Tensor]) -> Record:
@@ -142,10 +142,10 @@ class ShapeRoute:
             return self.record
         raise PolicyError(f"The model did not run {self._design.anatomy.stacks[-1].path}, which a pipeline needs.")
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> Any:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
         return self._stubs.unit(path, *call[0], **call[1])
 
-    def layer(self, index: int, forward: Forward, call: Call) -> Any:
+    def layer(self, index: int, forward: Forward, call: Call) -> object:
         stack = self._design.anatomy.stack_of(index)
         state = self._state
         kind = stack.kinds[index - stack.indices.start]
@@ -163,7 +163,7 @@ class ShapeRoute:
             raise _Finished
         return self._whole[kind]
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> Any:
+    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
         outputs = forward(*call[0], **call[1])
         self.record["result", stack.indices.start] = outputs[0]
         return outputs

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -24,11 +22,11 @@ class MetaStubs:
         for mixture in anatomy.mixtures:  # Which tokens an expert gets depends on values.
             Editor().wrap(twin.get_submodule(mixture.path), _like_input)
 
-    def unit(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    def unit(self, path: str, /, *args: object, **kwargs: object) -> object:
         """What the module at `path` would return. The model may write to it."""
         return map_tensors(lambda like: self._blank(like).clone(), self._run(path, args, kwargs))
 
-    def layer(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    def layer(self, path: str, /, *args: object, **kwargs: object) -> object:
         """What the layer at `path` would return."""
         hidden = hidden_input(args, kwargs)
         if path in self._plain:
@@ -38,7 +36,7 @@ class MetaStubs:
             self._plain.add(path)
         return map_tensors(self._blank, output)
 
-    def _run(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, path: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         args, kwargs = map_tensors(_to_meta, without_cache(args, kwargs))
         with torch.no_grad():
             return self._twin.get_submodule(path)(*args, **kwargs)
@@ -48,7 +46,7 @@ class MetaStubs:
         return _to_meta(like).new_full((), value, device=self._device).expand(like.shape)
 
 
-def _like_input(_: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+def _like_input(_: Forward, /, *args: object, **kwargs: object) -> Tensor:
     return torch.empty_like(hidden_input(args, kwargs))
 
 

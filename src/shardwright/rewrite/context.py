@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def eager_attention_of(module: nn.Module) -> Any:
+def eager_attention_of(module: nn.Module) -> Callable[..., object] | None:
     """The eager attention function of a module that takes its own from transformers' registry. None for any other."""
     forward = inspect.unwrap(type(module).forward)
     if "ALL_ATTENTION_FUNCTIONS" in forward.__code__.co_names and hasattr(module, "config"):

@@ -6,7 +6,6 @@ import inspect
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -30,7 +29,7 @@ class Editor:
             self._undo.append(partial(_forget, owner, name))
         setattr(owner, name, value)
 
-    def wrap(self, module: nn.Module, function: Callable[..., Any], *leading: object) -> None:
+    def wrap(self, module: nn.Module, function: Callable[..., object], *leading: object) -> None:
         """Make `module` run `function(*leading, forward, ...)`, where `forward` is what it ran until now.
 
         Unlike a hook, this also holds for those who call `forward` directly, as PEFT does. Unlike a closure, it
@@ -41,7 +40,7 @@ class Editor:
         wrapped.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
         self.set(module, "forward", wrapped)
 
-    def become(self, module: nn.Module, kind: type, **attributes: Any) -> None:
+    def become(self, module: nn.Module, kind: type, **attributes: object) -> None:
         """Change the class of one module. Its parameters, ties and hooks stay."""
         self.note(type(module).__name__, kind.__name__)
         self._undo.append(partial(setattr, module, "__class__", type(module)))

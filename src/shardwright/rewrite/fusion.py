@@ -83,7 +83,7 @@ def _let_rebind(model: PreTrainedModel, editor: Editor) -> None:
     editor.set(model, "_shardwright_forward", model.forward)
 
 
-def _run_own_forward(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+def _run_own_forward(model: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
     return model._shardwright_forward(*args, **kwargs)
 
 

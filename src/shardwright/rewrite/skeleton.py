@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 def skeleton_of(model: nn.Module) -> PreTrainedModel:
     """A copy of `model` on the meta device, with its ties and its own config."""
-    memo: dict[int, Any] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
+    memo: dict[int, object] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
     for parameter in model.parameters():
         memo[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
     kept = (value for module in model.modules() for value in vars(module).values())  # Such as a recurrent state.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import AsyncIterator
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -40,7 +39,7 @@ def transcript_response(transcript: Transcript, order: HttpRequest) -> Response:
         return PlainTextResponse(transcript.text + "\n")
     if order.format in ("srt", "vtt"):
         return PlainTextResponse(transcript.render(order.format))
-    body: dict[str, Any] = {"text": transcript.text}
+    body: dict[str, object] = {"text": transcript.text}
     if order.format == "verbose_json":
         body |= _details(transcript, order)
     if order.task == "transcribe":
@@ -48,9 +47,9 @@ def transcript_response(transcript: Transcript, order: HttpRequest) -> Response:
     return JSONResponse(body)
 
 
-def _details(transcript: Transcript, order: HttpRequest) -> dict[str, Any]:
+def _details(transcript: Transcript, order: HttpRequest) -> dict[str, object]:
     code = "en" if order.task == "translate" else transcript.language or "unknown"
-    details: dict[str, Any] = {
+    details: dict[str, object] = {
         "task": order.task,
         "language": LANGUAGES.get(code, code),
         "duration": transcript.duration,
@@ -78,7 +77,7 @@ async def server_sent_events(
         yield _event(error_body(as_refusal(error)))
 
 
-def _event(body: dict[str, Any]) -> str:
+def _event(body: dict[str, object]) -> str:
     return f"data: {json.dumps(body)}\n\n"
 
 
@@ -96,7 +95,7 @@ def as_refusal(error: Exception) -> Refusal:
     return Refusal(500, "The server failed on this request. Its log has the cause.")
 
 
-def error_body(refusal: Refusal) -> dict[str, Any]:
+def error_body(refusal: Refusal) -> dict[str, object]:
     """The same in a response, an event and a WebSocket's message."""
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
     error = {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardwright.engine.options import Task
+from shardwright.engine.options import WhisperTask
 from shardwright.server.access import Access
 from shardwright.server.answers import error_response
 from shardwright.server.limits import Limits, Places
@@ -21,7 +21,7 @@ from shardwright.server.live import LiveStreams
 from shardwright.server.transcriptions import Transcriptions
 from shardwright.server.worker import Worker
 
-_TASKS: dict[str, Task] = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
+_TASKS: dict[str, WhisperTask] = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 
 
 def make_app(worker: Worker, live: LiveStreams, model: str, access: Access, limits: Limits) -> FastAPI:

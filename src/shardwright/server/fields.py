@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from starlette.datastructures import FormData, UploadFile
 
-from shardwright.engine.options import Task
+from shardwright.engine.options import WhisperTask
 from shardwright.server.limits import Refusal
 from shardwright.server.worker import Decoding
 
@@ -35,14 +35,14 @@ class HttpRequest:
     """What one HTTP request asks for."""
 
     file: BinaryIO
-    task: Task
+    task: WhisperTask
     decoding: Decoding
     format: str
     granularities: Collection[str]
     stream: bool
 
 
-def read_order(form: FormData, task: Task) -> HttpRequest:
+def read_order(form: FormData, task: WhisperTask) -> HttpRequest:
     """Check a form. Its `model` may be anything, and is not read."""
     refuse_unknown(form, _KNOWN)
     if not isinstance(file := form.get("file"), UploadFile):

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import torch
@@ -144,7 +143,7 @@ class _Session:
             {"type": kind, "words": list(map(dataclasses.asdict, update.words)), "pending": update.pending}
         )
 
-    async def _send(self, body: dict[str, Any]) -> None:
+    async def _send(self, body: dict[str, object]) -> None:
         await unless_idle(self._socket.send_json(body), self._limits)
 
 

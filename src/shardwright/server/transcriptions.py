@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from shardwright.engine.options import Task
+from shardwright.engine.options import WhisperTask
 from shardwright.server.answers import server_sent_events, transcript_response
 from shardwright.server.fields import HttpRequest, read_order
 from shardwright.server.limits import Limits, Places
@@ -28,7 +28,7 @@ _MAX_FIELD_BYTES = 1 << 18
 class Transcriptions:
     """An ASGI app and not a function, as it holds its place and its upload until the last of a streamed answer."""
 
-    task: Task
+    task: WhisperTask
     worker: Worker
     limits: Limits
     places: Places

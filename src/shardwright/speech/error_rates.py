@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardwright.languages import UNSPACED
 from shardwright.speech.normalize import normalize
+
+if TYPE_CHECKING:
+    import jiwer
 
 _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR")
 
@@ -63,7 +66,7 @@ def compare(reference: str, hypothesis: str, language: str | None) -> tuple[Erro
     return errors, Edits(*kinds, *_counts(jiwer.process_words(raw[0], raw[1])))
 
 
-def _counts(result: Any) -> tuple[int, int]:
+def _counts(result: jiwer.WordOutput | jiwer.CharacterOutput) -> tuple[int, int]:
     """The errors, and the reference's length."""
     missed = result.substitutions + result.deletions
     return missed + result.insertions, missed + result.hits

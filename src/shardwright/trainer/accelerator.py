@@ -39,10 +39,10 @@ class LayoutAccelerator(Accelerator):
     def optimizer_step_was_skipped(self) -> bool:
         return self._model().overflowed
 
-    def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_model(self, model: object, *args: object, **kwargs: object) -> object:
         return model
 
-    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(self, data_loader: Any, *args: object, **kwargs: object) -> object:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return data_loader
         group = self._model().mesh.dp
@@ -62,16 +62,16 @@ class LayoutAccelerator(Accelerator):
         self._dataloaders.append(prepared)
         return prepared
 
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, **kwargs: object) -> None:
         self._model().backward(loss)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: int = 2) -> Tensor:
         return self._model().parallel.clip_grad_norm_(max_norm)
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: object) -> Any:
         return recursively_apply(partial(_gather_rows, self._model()), tensor, error_on_other_type=True)
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> object:
         if not use_gather_object:
             return super().gather_for_metrics(input_data)
         model = self._model()
@@ -80,7 +80,7 @@ class LayoutAccelerator(Accelerator):
         state = self.gradient_state
         return found[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else found
 
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+    def reduce(self, tensor: object, reduction: str = "sum", scale: float = 1.0) -> object:
         def over_ranks(own: Tensor) -> Tensor:
             parts = self.gather(own[None])
             return {"sum": parts.sum(0), "mean": parts.sum(0) / len(parts), "max": parts.amax(0)}[reduction]

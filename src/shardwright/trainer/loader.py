@@ -34,18 +34,18 @@ def without_fillers_labels(batch: Any, share: Share | None = None) -> Any:
     return {**batch, **{name: torch.full_like(batch[name], IGNORED) for name in blanks}}
 
 
-class _Examples(list[Any]):
+class _Examples(list[object]):
     share: Share
 
 
-def _own(items: Sequence[Any], rank: int, ranks: int) -> _Examples:
+def _own(items: Sequence[object], rank: int, ranks: int) -> _Examples:
     run = even_ranges(len(items), ranks)[rank]
     own = _Examples(items[run.start : run.stop] or items[:1])
     own.share = Share(len(run), len(items))
     return own
 
 
-class _OwnExamples(Dataset[Any]):
+class _OwnExamples(Dataset[object]):
     """Fetches only this rank's examples of each batch."""
 
     def __init__(self, dataset: Any, rank: int, ranks: int) -> None:
@@ -56,7 +56,7 @@ class _OwnExamples(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self._dataset[index]
 
     def __getitems__(self, indices: list[int]) -> _Examples:
@@ -66,7 +66,7 @@ class _OwnExamples(Dataset[Any]):
         return own
 
 
-def _collate(collate: Callable[[list[Any]], Any], rank: int, ranks: int, examples: list[Any]) -> Any:
+def _collate(collate: Callable[[list[object]], object], rank: int, ranks: int, examples: list[object]) -> object:
     own = examples if isinstance(examples, _Examples) else _own(examples, rank, ranks)
     batch = collate(list(own))
     if not isinstance(batch, MutableMapping):
@@ -74,7 +74,7 @@ def _collate(collate: Callable[[list[Any]], Any], rank: int, ranks: int, example
     return {**batch, SHARE: own.share}
 
 
-def shared_out(loader: DataLoader[Any], rank: int, ranks: int) -> DataLoader[Any]:
+def shared_out(loader: DataLoader[object], rank: int, ranks: int) -> DataLoader[object]:
     """`loader` for data-parallel rank `rank`. Its batch size counts one rank's examples."""
     seed_worker = loader.worker_init_fn
     if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:  # Ranks that share a model draw alike.

@@ -131,7 +131,7 @@ class TrainerModel:
         self.overflowed = self._spoiled and self._executor.scale is not None
         self._spoiled = False
 
-    def _generate(self, generate: Forward, /, *args: Any, **inputs: Any) -> Any:
+    def _generate(self, generate: Forward, /, *args: object, **inputs: object) -> object:
         if self._inside:
             return generate(*args, **inputs)
         if self._open is not None:
@@ -147,7 +147,7 @@ class TrainerModel:
         finally:
             self._inside = False
 
-    def _forward(self, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, names: list[str], forward: Forward, /, *args: object, **kwargs: object) -> object:
         if self._inside or (self._rewritten.state.running and self._open is None):
             return forward(*args, **kwargs)
         inputs = {
@@ -183,7 +183,7 @@ class TrainerModel:
         self._finish = lambda final: backward.finish(loss, factor * float(torch.autograd.grad(final, leaf)[0]), False)
         return {"loss": leaf / ranks}
 
-    def _call(self, step: OpenStep, forward: Forward, inputs: Batch, in_batch: bool) -> Any:
+    def _call(self, step: OpenStep, forward: Forward, inputs: Batch, in_batch: bool) -> object:
         balance = self._rewritten.balance
         fused = inputs.pop(FLAG, False)
         weight = inputs.pop("router_aux_loss_coef", None) if fused else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -60,11 +61,11 @@ _Base: Any = object
 class _Spread(_Base):
     def __init__(
         self,
-        *args: Any,
+        *args: object,
         layout: Layout | None = None,
         options: Options | None = None,
         policy: Policy | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         self._layout, self._options = with_defaults(layout, options)
         self._policy = policy
@@ -114,7 +115,7 @@ class _Spread(_Base):
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return self._train_batch_size * args.gradient_accumulation_steps * self._layout.dp
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+    def create_optimizer(self, *args: object, **kwargs: object) -> object:
         held = set(self._spread().parallel._executor.shards.parameters())
         absent = [p for p in self.model.parameters() if p.requires_grad and p not in held]
         for parameter in absent:  # So that every stage has the same groups.
@@ -127,11 +128,11 @@ class _Spread(_Base):
         require_elementwise(_unwrapped(self.optimizer))
         return optimizer
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+    def _get_num_items_in_batch(self, batch_samples: list[object], device: torch.device) -> Tensor | int | None:
         with self._spread().outside_batch():
             return super()._get_num_items_in_batch(list(map(without_fillers_labels, batch_samples)), device)
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, model: torch.nn.Module, inputs: Any, *args: object, **kwargs: object) -> Tensor:
         spread = self._spread()
         stock = type(self).compute_loss is transformers.Trainer.compute_loss
         plain = stock and self.compute_loss_func is None and self.label_smoother is None
@@ -142,7 +143,7 @@ class _Spread(_Base):
             spread.end_accumulation()
         return spread.loss.to(self.args.device)
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: torch.nn.Module, inputs: Any, *args: object, **kwargs: object) -> object:
         spread = self._spread()
         editor = Editor()
         spread.counted = False
@@ -168,17 +169,19 @@ class _Spread(_Base):
             share = inputs.get(SHARE)
             state.active_dataloader.remainder = share.total if share else find_batch_size(inputs) or -1
 
-    def _counted_loss(self, compute_loss: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _counted_loss(
+        self, compute_loss: Callable[..., object], batch: object, /, *args: object, **kwargs: object
+    ) -> object:
         """A mean over one rank's labels is no part of the mean over all, so evaluation counts them as training does."""
         items = self._get_num_items_in_batch([batch], self.args.device)
         self._spread().counted = items is not None
         return compute_loss(*args, **{**kwargs, ITEMS: items})
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: object, **kwargs: object) -> object:
         with self._spread().outside_batch():
             return super().evaluation_loop(*args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
         self._spread().parallel.save_pretrained(output_dir or self.args.output_dir)
         editor = Editor()
         editor.set(self.model, "save_pretrained", lambda *args, **kwargs: None)

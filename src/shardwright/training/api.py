@@ -47,7 +47,7 @@ def plan(
     return Planner(model_to_plan(model, model_class), policy, layout).plan(layout, options, processes)
 
 
-def model_to_plan(model: PreTrainedModel | PeftModel, model_class: type | None) -> Any:
+def model_to_plan(model: PreTrainedModel | PeftModel, model_class: type | None) -> PreTrainedModel:
     """The transformers model itself, or a skeleton for a config, a folder or a hub name."""
     if isinstance(model, str | os.PathLike):
         model = read_config(model)

@@ -23,14 +23,14 @@ _SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_feature
 _NOT_BY_ROW = re.compile("pixel|image|video|audio|feature|input_values|grid|aspect_ratio|^cu_seq")
 
 
-def in_fp32(batch: Mapping[str, Any]) -> Batch:
+def in_fp32(batch: Mapping[str, object]) -> Batch:
     """The batch with its floats in fp32."""
     if not isinstance(batch, Mapping):
         raise DataError(f"A batch must be a dict of the model's keyword arguments, not a {type(batch).__name__}.")
     return map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, dict(batch))
 
 
-def on_device(batch: Mapping[str, Any], device: torch.device) -> Batch:
+def on_device(batch: Mapping[str, object], device: torch.device) -> Batch:
     """The same, on `device`."""
     return map_tensors(lambda tensor: upload(tensor, device), in_fp32(batch))
 
@@ -66,7 +66,7 @@ def is_packed(batch: Batch) -> bool:
     return isinstance(positions, torch.Tensor) and bool((positions.diff() < 1).any())
 
 
-def digest(batches: Sequence[Mapping[str, Any]]) -> int:
+def digest(batches: Sequence[Mapping[str, object]]) -> int:
     """A checksum of the tensors' shapes and values, whatever the order of their names."""
     checksum = 0
     for tensor in tensors_in([sorted(each.items()) for each in batches]):
@@ -115,7 +115,7 @@ def first_row(batch: Batch, config: PreTrainedConfig) -> Batch:
 def take_rows(batch: Batch, rows: int, run: range) -> Batch:
     """Some of the batch's `rows`."""
 
-    def take(value: Any) -> Any:
+    def take(value: object) -> object:
         if isinstance(value, list) and len(value) == rows and not tensors_in(value):
             return value[run.start : run.stop]
         return map_tensors(lambda t: t[run.start : run.stop] if t.ndim and len(t) == rows else t, value)

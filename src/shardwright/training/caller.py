@@ -46,7 +46,7 @@ class CallerParameters:
                 )
             self._data += plain
 
-    def detached(self, batch: Any) -> Any:
+    def detached(self, batch: object) -> Any:
         """`batch`, cut off from what computed it: that graph can be differentiated once, and not per microbatch."""
         if not torch.is_grad_enabled():
             return batch
@@ -97,7 +97,7 @@ class CallerParameters:
                 raise reads_parameters(own[leaf])
         return [leaf for leaf in found if leaf not in own]
 
-    def find_on_earlier_stages(self, loss_fn: Callable[..., Any]) -> None:
+    def find_on_earlier_stages(self, loss_fn: Callable[..., object]) -> None:
         """Only the last stage calls `loss_fn`. If that uses any, the others call it too, to find their copies."""
         group = self._mesh.pp
         last = self._rewritten.design.stages.ranks[-1]

@@ -15,7 +15,7 @@ from shardwright.checkpoint.shards import Shards
 from shardwright.comm import failures, random
 from shardwright.errors import ModelError, OptionError
 from shardwright.families.registry import is_shipped
-from shardwright.layers.calls import argument_names, cache_in, no_cache
+from shardwright.layers.calls import Forward, argument_names, cache_in, no_cache
 from shardwright.pipeline.relay import has_plain_cache
 from shardwright.pipeline.runner import Work
 from shardwright.rewrite.design import refuse_coupled_rows
@@ -50,7 +50,7 @@ class Executor:
         self.seed: int = self.mesh.world.broadcast_object(torch.initial_seed())
         self.draws = 0  # Passes so far in training mode, which number the random streams.
 
-    def train(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
+    def train(self, batch: object, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
         """Add the batch's gradients. Returns its loss, and whether they were kept; if not, no gradient is left."""
         if self.rewritten.state.running:
             raise OptionError("A loss_fn cannot call forward_backward. Return the whole loss from it.")
@@ -63,7 +63,7 @@ class Executor:
         self.accumulation.end_call(self.shards.parameters())
         return loss, kept
 
-    def differentiate(self, batch: Any, loss_fn: LossFunction | None) -> tuple[Objective, Backward]:
+    def differentiate(self, batch: object, loss_fn: LossFunction | None) -> tuple[Objective, Backward]:
         """Run the forward and backward passes. Both results have still to be finished."""
         self.refuse_stock_checkpointing()
         objective = Objective(self.rewritten, batch, loss_fn, lossy=True)
@@ -108,7 +108,7 @@ class Executor:
                     self.around(index, 0, partial(work.loss, index))
 
     @torch.no_grad()
-    def evaluate(self, batch: Any, loss_fn: LossFunction | None) -> Tensor:
+    def evaluate(self, batch: object, loss_fn: LossFunction | None) -> Tensor:
         """The batch's loss."""
         self._refuse_within_pipelined_step()
         with failures.shared(self.mesh):
@@ -119,7 +119,7 @@ class Executor:
             return objective.finish()[0]
 
     @torch.no_grad()
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
+    def call(self, function: Forward, args: tuple[object, ...], kwargs: dict[str, object], search: bool) -> Any:
         """`function(*args, **kwargs)`, whole and exact. A `search` may call the model any number of times."""
         self._refuse_within_pipelined_step()
         # Data-parallel ranks that each have all their parameters do not wait for one another.
@@ -133,7 +133,7 @@ class Executor:
                 "a reference's outputs, before the step."
             )
 
-    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], search: bool) -> Any:
+    def _call(self, function: Forward, args: tuple[object, ...], kwargs: dict[str, object], search: bool) -> Any:
         model = self.rewritten.model
         named = dict(zip(["inputs"] if search else argument_names(model), args, strict=False)) | kwargs
         if self.mesh.world.size > self.mesh.dp.size:
@@ -189,7 +189,7 @@ class Executor:
         dtype = _DTYPES.get(self.rewritten.design.options.precision)
         return torch.autocast(self.mesh.device.type, dtype) if dtype else contextlib.nullcontext()
 
-    def note_inputs(self, inputs: Mapping[str, Any]) -> None:
+    def note_inputs(self, inputs: Mapping[str, object]) -> None:
         """See whether a call with `inputs` reads every layer's output."""
         model = self.rewritten.model
         stacks = self.rewritten.design.anatomy.stacks
@@ -201,7 +201,7 @@ class Executor:
         )
 
     @contextlib.contextmanager
-    def running(self, inputs: Mapping[str, Any], step: bool) -> Iterator[None]:
+    def running(self, inputs: Mapping[str, object], step: bool) -> Iterator[None]:
         """Set how the layers run. Splitting by position and fp8 are for the `step`s of training only."""
         state = self.rewritten.state
         design = self.rewritten.design

@@ -53,7 +53,7 @@ class Microbatches:
     items: float | None
 
 
-def agree(rewritten: Rewritten, batch: Any, own_loss: bool) -> Microbatches:
+def agree(rewritten: Rewritten, batch: object, own_loss: bool) -> Microbatches:
     """Collective, so that a bad share fails on every rank. `own_loss` is for the model's, and not a `loss_fn`."""
     mesh = rewritten.state.mesh
     layout = rewritten.design.layout

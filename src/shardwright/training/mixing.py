@@ -37,9 +37,9 @@ class _Threads(Group):
     """A group whose ranks are threads."""
 
     barrier: Any = None
-    posted: dict[int, Any] = field(default_factory=dict)
+    posted: dict[int, object] = field(default_factory=dict)
 
-    def _exchange(self, value: Any) -> list[Any]:
+    def _exchange(self, value: object) -> list[Any]:
         self.posted[self.rank] = value
         self.barrier.wait()
         values = [self.posted[rank] for rank in range(self.size)]
@@ -60,14 +60,14 @@ class _OwnNumbering(TorchFunctionMode):
         super().__init__()
         self._length = length
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if function is torch.arange and len(result) == self._length:
             raise ValueError("it numbers its positions itself")
         return result
 
 
-def _without_own_numbering(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _without_own_numbering(forward: Forward, /, *args: object, **kwargs: object) -> object:
     with _OwnNumbering(hidden_input(args, kwargs).shape[1]):
         return forward(*args, **kwargs)
 
@@ -83,7 +83,7 @@ def find_mixing(miniature: Miniature, policy: Policy) -> str | None:
         with torch.no_grad():
             wanted = first_output(run(stock, inputs))
         barrier = threading.Barrier(2)
-        posted = dict[int, Any]()
+        posted = dict[int, object]()
         ranks = [_as_rank(model, policy, _Threads(rank, 2, None, barrier, posted)) for rank, model in enumerate(models)]
         with ThreadPoolExecutor(2) as pool:
             results = list(pool.map(lambda rank: rank(inputs), ranks))

@@ -199,14 +199,14 @@ class ParallelModel:
         self._executor.accumulation.end_step()
         return self._executor.gradients.clip(max_norm)
 
-    def __call__(self, *args: Any, **inputs: Any) -> Any:
+    def __call__(self, *args: object, **inputs: object) -> Any:
         """The model's whole outputs for this rank's inputs, without gradients."""
         outputs = self._executor.call(self._executor.rewritten.model, args, inputs, search=False)
         if isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor):
             _without_backward(outputs["loss"])
         return outputs
 
-    def generate(self, *args: Any, **inputs: Any) -> Any:
+    def generate(self, *args: object, **inputs: object) -> Any:
         """transformers' `generate`, with whole results for this rank's inputs."""
         model = self._executor.rewritten.model
         if not model.can_generate():
@@ -275,15 +275,15 @@ def _without_backward(loss: Tensor) -> Tensor:
     return loss
 
 
-def _refuse_backward(*args: Any, **kwargs: Any) -> None:
+def _refuse_backward(*args: object, **kwargs: object) -> None:
     raise ModelError("This loss has no backward pass. forward_backward(batch) adds the gradients by itself: then step.")
 
 
-def _refuse_resizing(*args: Any, **kwargs: Any) -> None:
+def _refuse_resizing(*args: object, **kwargs: object) -> None:
     raise ModelError("The vocabulary has been laid out already. Call resize_token_embeddings before parallelize.")
 
 
-def _refuse_own_training(state: RunState, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _refuse_own_training(state: RunState, forward: Forward, /, *args: object, **kwargs: object) -> object:
     if torch.is_grad_enabled() and not state.running:
         raise ModelError(
             "This model is spread over ranks, and its own backward pass would give only terms of the gradients. Use "
@@ -293,7 +293,7 @@ def _refuse_own_training(state: RunState, forward: Forward, /, *args: Any, **kwa
     return forward(*args, **kwargs)
 
 
-def _refuse_own_saving(*args: Any, **kwargs: Any) -> None:
+def _refuse_own_saving(*args: object, **kwargs: object) -> None:
     raise ModelError(
         "This model holds only one rank's share of the weights. Call save_pretrained on the ParallelModel, on every "
         "rank, or restore the model first."

@@ -32,7 +32,7 @@ class Objective:
         counts: Once finished, the global batch's size in the two ways that a caller may have counted it.
     """
 
-    def __init__(self, rewritten: Rewritten, batch: Any, loss_fn: LossFunction | None, lossy: bool) -> None:
+    def __init__(self, rewritten: Rewritten, batch: object, loss_fn: LossFunction | None, lossy: bool) -> None:
         self._model = rewritten.model
         self._criterion = rewritten.criterion
         self._loss_fn = loss_fn

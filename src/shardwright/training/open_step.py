@@ -35,7 +35,7 @@ class OpenStep:
         self._passes = contextlib.ExitStack()
         self._calls = 0
         self._balanced = False
-        self._outputs: list[Any] = []
+        self._outputs: list[object] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[OpenStep]:
@@ -55,7 +55,7 @@ class OpenStep:
             self._state.chain = torch.zeros((), device=executor.mesh.device, requires_grad=self._training)
             yield self
 
-    def call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[Any, Tensor | None]:
+    def call(self, function: Callable[..., Any], inputs: Mapping[str, object]) -> tuple[Any, Tensor | None]:
         """`function(**inputs)`, which runs the model, and the routers' loss on the global batch if that is on."""
         executor = self._executor
         mesh = self._executor.mesh

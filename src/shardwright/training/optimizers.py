@@ -74,7 +74,7 @@ def _mixes(optimizer: torch.optim.Optimizer) -> bool:
 def _with_grad_hook(parameter: Tensor, on_read: Callable[[], None]) -> None:
     """Give this one tensor a class whose `grad` calls `on_read` first. Autograd itself never reads it from Python."""
 
-    def read(tensor: Tensor) -> Any:
+    def read(tensor: Tensor) -> Tensor:
         on_read()
         return stock.__get__(tensor)
 

@@ -7,11 +7,13 @@ import functools
 import math
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 
-from shardwright.jobs.tasks.task import Draw, Task
+from shardwright.data.rows import Row
+from shardwright.jobs.tasks.task import Draw, Example, Task
 
 if TYPE_CHECKING:
     from shardwright.training.batches import Batch
@@ -19,22 +21,23 @@ if TYPE_CHECKING:
 _BATCHES_AHEAD = 2
 
 
-class StepBatch(NamedTuple):
+@dataclass(frozen=True)
+class StepBatch(Generic[Row]):
     """This data-parallel rank's rows and the model's inputs for them, and the rows of all ranks."""
 
-    rows: Sequence[Any]
+    rows: Sequence[Row]
     inputs: Batch
-    everyone: Sequence[Any]
+    everyone: Sequence[Row]
 
 
-class RowOrder:
+class RowOrder(Generic[Row]):
     """The rows of each step.
 
     Without `weights` the sets are one, and each epoch is a new permutation of it. With them, each set is drawn from
     in its share, in permutations of its own, and an epoch is one pass over the first set.
     """
 
-    def __init__(self, sets: Sequence[Sequence[Any]], weights: Sequence[float], batch_size: int, seed: int) -> None:
+    def __init__(self, sets: Sequence[Sequence[Row]], weights: Sequence[float], batch_size: int, seed: int) -> None:
         self._sets = sets if weights else [[row for rows in sets for row in rows]]
         self._weights = weights
         self._batch_size = batch_size
@@ -42,7 +45,7 @@ class RowOrder:
         share = weights[0] / sum(weights) if weights else 1
         self.steps_per_epoch = math.ceil(round(len(self._sets[0]) / share / batch_size, 9))
 
-    def rows(self, step: int) -> list[Any]:
+    def rows(self, step: int) -> list[Row]:
         """The global batch of `step`, counted from 1. Without weights, an epoch's last may be short."""
         if not self._weights:
             (rows,) = self._sets
@@ -71,21 +74,21 @@ def _permutation(seed: int, count: int, *stream: int) -> np.ndarray:
 
 
 def load_ahead(
-    task: Task,
-    batches: Iterable[tuple[int | None, Sequence[Any]]],
+    task: Task[Row, Example],
+    batches: Iterable[tuple[int | None, Sequence[Row]]],
     seed: int,
     dp_rank: int,
     dp_size: int,
     workers: int,
-) -> Generator[StepBatch, None, None]:
+) -> Generator[StepBatch[Row], None, None]:
     """This rank's share of each batch, made by `workers` while earlier ones train.
 
     Each of `batches` is a step, or None if it is held out, and its rows. The workers are threads: decoding and the
     transform release the interpreter's lock, and a thread needs no shared memory and cannot outlive its rank.
     """
-    queue: collections.deque[tuple[Sequence[Any], list[Future[Any]]]] = collections.deque()
+    queue: collections.deque[tuple[Sequence[Row], list[Future[Example]]]] = collections.deque()
 
-    def oldest() -> StepBatch:
+    def oldest() -> StepBatch[Row]:
         rows, examples = queue.popleft()
         return StepBatch(rows[dp_rank::dp_size], task.batch([example.result() for example in examples]), rows)
 

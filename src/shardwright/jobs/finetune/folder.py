@@ -255,7 +255,7 @@ class RunFolder:
                     lines.append(json.loads(line))
         return lines
 
-    def amend(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def amend(self, step: int, metrics: Mapping[str, object]) -> None:
         """Add to the last line, which is that of `step`."""
         if (lines := self.logged()) and lines[-1]["step"] == step:
             with writing(self.metrics):

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwright.comm.mesh import Group
+from shardwright.data.rows import Row
 from shardwright.jobs.finetune.batches import load_ahead
 from shardwright.jobs.finetune.prepare import Job
-from shardwright.jobs.scores import by_group
-from shardwright.jobs.tasks.task import IGNORED, DataSet, Task
+from shardwright.jobs.scores import Verdict, by_group
+from shardwright.jobs.tasks.task import IGNORED, DataSet, Example, Task
 from shardwright.training.model import ParallelModel
 
 
@@ -84,20 +85,20 @@ class History:
 
 
 def judge_sets(
-    task: Task,
-    sets: Sequence[DataSet],
+    task: Task[Row, Example],
+    sets: Sequence[DataSet[Row]],
     parallel: ParallelModel,
     world: Group,
     size: int,
     workers: int,
     interrupted: Callable[[int], object],
-) -> tuple[float, list[dict[str, Any]]] | None:
+) -> tuple[float, list[Verdict]] | None:
     """The mean loss and each row's verdict. None if `interrupted`, which is told the rows so far. Collective."""
     rows = [row for data in sets for row in data.rows]
     order = ((None, rows[start : start + size]) for start in range(0, len(rows), size))
     losses = []
     terms = []
-    judged: dict[int, dict[str, Any]] = {}
+    judged: dict[int, Verdict] = {}
     parallel.eval()
     batches = load_ahead(task, order, 0, parallel.dp_rank, parallel.dp_size, workers)
     with contextlib.closing(batches):

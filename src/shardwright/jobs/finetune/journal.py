@@ -7,9 +7,12 @@ import contextlib
 import logging
 import statistics
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwright.jobs.finetune.folder import EVENTS_SUFFIX, RunFolder, writing
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +56,7 @@ class Journal:
         self._folder = folder
         self._total = total
         self._on_step = on_step
-        self._board: Any = None
+        self._board: SummaryWriter | None = None
         self._divergence = Divergence()
 
     def start(self, step: int, board: contextlib.ExitStack | None) -> None:

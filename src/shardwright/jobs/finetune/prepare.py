@@ -7,13 +7,13 @@ import importlib.util
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import transformers
 
 from shardwright.comm.mesh import Group, join_processes, world_group
 from shardwright.config import world_size
-from shardwright.data.rows import Listing, Problem
+from shardwright.data.rows import Listing, Problem, Row
 from shardwright.engine.options import full_model_name
 from shardwright.errors import DataError, OptionError
 from shardwright.jobs.finetune import first_release, identity
@@ -67,7 +67,7 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     if (earlier := folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora))) and not recipe.open:
         compare(earlier, recipe, folder)
     was_labelled = earlier.classifier if earlier else None
-    subject = (open_texts if takes_text(settings.model) else open_speech)(settings, was_labelled)
+    subject: Subject = (open_texts if takes_text(settings.model) else open_speech)(settings, was_labelled)
     config = subject.config
     task = subject.task
     config.architectures = [task.model_class]
@@ -126,11 +126,13 @@ def _require_extras(settings: Settings) -> None:
             raise OptionError(f"{flag(name)} needs the {package} package: pip install {package}")
 
 
-def _rows(listings: Sequence[Listing]) -> list[Any]:
+def _rows(listings: Sequence[Listing[Row]]) -> list[Row]:
     return [row for listing in listings for row in listing.rows]
 
 
-def _data_sets(names: Sequence[str], manifests: Sequence[Listing], problems: Sequence[Problem]) -> list[DataSet]:
+def _data_sets(
+    names: Sequence[str], manifests: Sequence[Listing[Row]], problems: Sequence[Problem]
+) -> list[DataSet[Row]]:
     return [DataSet(name, usable_rows(manifest, problems)) for name, manifest in zip(names, manifests, strict=True)]
 
 

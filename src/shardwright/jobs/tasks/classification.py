@@ -50,8 +50,8 @@ class Classification:
         self,
         parallel: ParallelModel,
         share: Broadcast,
-        training: Sequence[DataSet],
-        held_out: Sequence[DataSet],
+        training: Sequence[DataSet[Clip]],
+        held_out: Sequence[DataSet[Clip]],
         saved: dict[str, Any],
     ) -> dict[str, Any]:
         return {}
@@ -66,7 +66,7 @@ class Classification:
             "labels": torch.tensor([label for _, label in examples], dtype=torch.long),
         }
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[Verdict]:
         chosen = parallel(input_features=batch["input_features"]).logits.argmax(-1).cpu()
         return [{"errors": int(wrong), "rows": 1} for wrong in chosen != batch["labels"]]
 

@@ -44,7 +44,7 @@ _WORTH_SAYING = 0.3
 
 
 @dataclass(frozen=True)
-class Speech(Subject):
+class Speech(Subject[Clip]):
     """A run on recordings."""
 
     sound: Sound

@@ -6,9 +6,9 @@ import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
-from shardwright.data.rows import Listing, Problem
+from shardwright.data.rows import Listing, Problem, Row
 from shardwright.jobs.scores import Figures, Verdict
 
 if TYPE_CHECKING:
@@ -17,19 +17,22 @@ if TYPE_CHECKING:
     from shardwright.comm.mesh import Group
     from shardwright.config import Options
     from shardwright.jobs.rows import OnProgress
+    from shardwright.speech.manifest import Clip
     from shardwright.training.batches import Batch
     from shardwright.training.model import ParallelModel
 
 
 T = TypeVar("T")
+Example = TypeVar("Example")
 IGNORED = -100
 
 
-class DataSet(NamedTuple):
+@dataclass(frozen=True)
+class DataSet(Generic[Row]):
     """The usable rows of one data set, which only the task looks into."""
 
     name: str
-    rows: list[Any]
+    rows: list[Row]
 
 
 class Draw(NamedTuple):
@@ -56,7 +59,7 @@ class Broadcast(Protocol):
     def __call__(self, value: T, /) -> T: ...
 
 
-class Task(Protocol):
+class Task(Protocol[Row, Example]):
     """One kind of thing to learn."""
 
     @property
@@ -79,26 +82,26 @@ class Task(Protocol):
     def measure(self) -> Measure:
         """What models are ranked by."""
 
-    def check(self, row: Any) -> None:
+    def check(self, row: Row) -> None:
         """Raise what is wrong with a row's target."""
 
     def begin(
         self,
         parallel: ParallelModel,
         share: Broadcast,
-        training: Sequence[DataSet],
-        held_out: Sequence[DataSet],
+        training: Sequence[DataSet[Row]],
+        held_out: Sequence[DataSet[Row]],
         saved: dict[str, Any],
     ) -> dict[str, Any]:
         """Settle what takes the model. Returns what a resume gets back as `saved`."""
 
-    def example(self, row: Any, draw: Draw | None) -> Any:
+    def example(self, row: Row, draw: Draw | None) -> Example:
         """One row, ready for `batch`. With no `draw` it is held out, and shown as it is. Threads call this."""
 
-    def batch(self, examples: Sequence[Any]) -> Batch:
+    def batch(self, examples: Sequence[Example]) -> Batch:
         """The model's inputs and `labels`, for any number of examples."""
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Any]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Row]) -> list[Verdict]:
         """A verdict on the model's answer for each row. Collective."""
 
     def figures(self, verdicts: Sequence[Verdict]) -> Figures:
@@ -116,7 +119,7 @@ class Trainable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Subject(abc.ABC):
+class Subject(abc.ABC, Generic[Row]):
     """What a run learns, and from which rows, be they recordings or texts. The rows are yet to be checked.
 
     Attributes:
@@ -124,29 +127,29 @@ class Subject(abc.ABC):
     """
 
     config: PreTrainedConfig
-    task: Task
+    task: Task[Row, Any]
     labelled: bool
-    training: Sequence[Listing]
-    held_out: Sequence[Listing]
+    training: Sequence[Listing[Row]]
+    held_out: Sequence[Listing[Row]]
     trainable: Trainable
     unit: str
 
     @abc.abstractmethod
-    def problems(self, rows: Sequence[Any], on_progress: OnProgress | None, world: Group) -> list[Problem]:
+    def problems(self, rows: Sequence[Row], on_progress: OnProgress | None, world: Group) -> list[Problem]:
         """What is wrong with each row. Collective."""
 
     @abc.abstractmethod
-    def digest(self, sets: Sequence[Sequence[Any]]) -> str:
+    def digest(self, sets: Sequence[Sequence[Row]]) -> str:
         """Of the rows and their order."""
 
     @abc.abstractmethod
-    def identity(self, row: Any) -> object:
+    def identity(self, row: Row) -> object:
         """Equal for two rows that the model cannot tell apart."""
 
-    def recordings(self, rows: Sequence[Any]) -> Sequence[Any]:
+    def recordings(self, rows: Sequence[Row]) -> Sequence[Clip]:
         """The rows whose content lies in files of its own."""
         return ()
 
-    def advise(self, rows: Sequence[Any], options: Options) -> None:
+    def advise(self, rows: Sequence[Row], options: Options) -> None:
         """Say what would make a run on these rows faster."""
         return None

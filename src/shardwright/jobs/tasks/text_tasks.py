@@ -42,8 +42,8 @@ class _TextTask:
         self,
         parallel: ParallelModel,
         share: Broadcast,
-        training: Sequence[DataSet],
-        held_out: Sequence[DataSet],
+        training: Sequence[DataSet[Text]],
+        held_out: Sequence[DataSet[Text]],
         saved: dict[str, Any],
     ) -> dict[str, Any]:
         return {}
@@ -73,7 +73,7 @@ class NextTokens(_TextTask):
             raise DataError("it has no token to predict.")
         return example
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[Verdict]:
         """Row by row, as the logits are whole. All data-parallel ranks make as many calls."""
         verdicts = []
         for place in range(max(parallel._executor.mesh.dp.all_gather_object(len(rows)))):
@@ -103,7 +103,7 @@ class Labels(_TextTask):
     def example(self, row: Text, draw: Draw | None) -> Example:
         return Example(self.tokens.encode(row.text or ""), class_of(row, self.classes))
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[Verdict]:
         logits = parallel(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
         names = {number: name for name, number in self.classes.items()}
         chosen = [names[number] for number in logits.argmax(-1).tolist()]
@@ -148,8 +148,8 @@ class TextToText(_TextTask):
         self,
         parallel: ParallelModel,
         share: Broadcast,
-        training: Sequence[DataSet],
-        held_out: Sequence[DataSet],
+        training: Sequence[DataSet[Text]],
+        held_out: Sequence[DataSet[Text]],
         saved: dict[str, Any],
     ) -> dict[str, Any]:
         """A model that does not stop is given the length of the longest held-out target."""
@@ -157,7 +157,7 @@ class TextToText(_TextTask):
         self.most_new_tokens = min(max(lengths, default=1), _MOST_NEW_TOKENS)
         return {}
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[Verdict]:
         prompts = [self._prompt(self.example(row, None)) for row in rows]
         inputs = self.tokens.inputs(prompts, left=not self.has_encoder)
         taken = 0 if self.has_encoder else inputs["input_ids"].shape[1]

@@ -43,7 +43,7 @@ _OF_SPEECH = "language borrow_language timestamps window spec_augment augment no
 
 
 @dataclass(frozen=True)
-class Writing(Subject):
+class Writing(Subject[Text]):
     """A run on texts of one `kind`."""
 
     kind: Kind

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ class Tokens:
         if len(ids) > self.longest:
             raise DataError(f"{what} has {len(ids):,} tokens, and {self.limited_by} {self.longest:,}. Shorten it.")
 
-    def chat(self, messages: Sequence[Message], tools: Any = None) -> Example:
+    def chat(self, messages: Sequence[Message], tools: Sequence[object] | None = None) -> Example:
         """The chat in the model's template, with labels on what the assistant writes, up to the end of each turn."""
         whole, spans = written_chat(self.tokenizer, messages, tools)
         with _LOCK:

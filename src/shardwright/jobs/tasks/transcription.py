@@ -105,8 +105,8 @@ class Transcription:
         self,
         parallel: ParallelModel,
         share: Broadcast,
-        training: Sequence[DataSet],
-        held_out: Sequence[DataSet],
+        training: Sequence[DataSet[Clip]],
+        held_out: Sequence[DataSet[Clip]],
         saved: dict[str, Any],
     ) -> dict[str, Any]:
         """Give each row its language, and the model the generation config that suits the rows."""
@@ -222,7 +222,7 @@ class Transcription:
         features = self.sound.stack([features for features, _ in examples])
         return {"input_features": features, "decoder_input_ids": inputs, "labels": labels}
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[dict[str, Any]]:
+    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[Verdict]:
         """The errors of greedy search on each clip, and the language that the model hears in it."""
         targets = self.targets
         vocabulary = self.targets.vocabulary

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def _or_reference(kernel: Kernel) -> Kernel:
     """Triton builds a kernel at its first call, which fails with no C compiler or too little shared memory."""
 
     @functools.wraps(kernel)
-    def run(self: TritonKernels, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def run(self: TritonKernels, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         if not self.failed:
             try:
                 with torch.cuda.device_of(x):  # Triton launches on the current device.
