@@ -53,7 +53,7 @@ class Windows(Request):
         self.waiting.extend(self.searches)
         engine._scheduler.add(self)
 
-    def note(self, number, result, reread):
+    def note(self, number, search, result, reread):
         self.results[number] = result
         if all(self.results):
             self.finish()

@@ -119,7 +119,7 @@ class Unreadable(Request):
 
 
 class Ungrateful(Windows):
-    def note(self, number, result, reread):
+    def note(self, number, search, result, reread):
         raise KeyError("mine")
 
 

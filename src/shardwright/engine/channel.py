@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -137,9 +136,7 @@ class Channel:
             if not window.doubtful and not needs_vote(window, probabilities):
                 self._settle_language(probabilities)
 
-        def conclude(result: Result, reread: Reread) -> None:
-            search = concluded()
-            assert search is not None
+        def conclude(search: Search, result: Result, reread: Reread) -> None:
             spoken = language or likeliest(detected)
             if detected and needs_vote(window, detected):
                 self._detect(passage, piece, phrase_windows(window), urgent=True)
@@ -159,8 +156,6 @@ class Channel:
             seed=window.start,
             min_end_timestamp=passage.min_end_timestamp(),
         )
-        # A cycle would keep the window and the encoder's output until a full collection, which seldom comes.
-        concluded = weakref.ref(search)
         self._submit(search, urgent)
 
     def _deserves_more(self, window: Window, result: Result, language: str) -> bool:

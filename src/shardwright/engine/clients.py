@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwright.engine.recording import Recording
 from shardwright.engine.scheduler import Client, Request, Scheduler
-from shardwright.engine.search import Reread, Result, Rules, Search
+from shardwright.engine.search import OnResult, Reread, Result, Rules, Search
 from shardwright.speech.audio import AudioSource
 from shardwright.speech.transcript import Segment, Transcript
 
@@ -99,7 +99,7 @@ def generate_tokens(
     """The tokens of each log-mel window in its language."""
     found: dict[int, list[int]] = {}
 
-    def note(number: int, result: Result, _: Reread) -> None:
+    def note(number: int, search: Search, result: Result, reread: Reread) -> None:
         found[number] = result.tokens
 
     searches = [
@@ -121,9 +121,9 @@ def run_searches(scheduler: Scheduler, searches: Sequence[Search], client: Clien
     request = Request[None](client)
     left = len(searches)
 
-    def count(on_result: Callable[[Result, Reread], None], result: Result, reread: Reread) -> None:
+    def count(on_result: OnResult, search: Search, result: Result, reread: Reread) -> None:
         nonlocal left
-        on_result(result, reread)
+        on_result(search, result, reread)
         if not (left := left - 1):
             request.finish()
 

@@ -154,7 +154,7 @@ class Listener:
         known = self.language if self._language_is_known or self._final else None
         found: list[_Heard] = []
 
-        def accept(result: Result, reread: Reread) -> None:
+        def accept(_: Search, result: Result, reread: Reread) -> None:
             language = str(known or self.language)
             tokens = rules.vocabulary.text_tokens(result.tokens)
             if tokens and (prefix or holds_speech(rules, audio, result, language)):

@@ -255,7 +255,7 @@ class Scheduler:
                     search.attempt += 1
                     request.waiting.appendleft(search)
                 else:
-                    search.on_result(result, functools.partial(batch.reread, slot))
+                    search.on_result(search, result, functools.partial(batch.reread, slot))
             except Exception as error:
                 request.finish(error)
         batch.free(slot)

@@ -31,6 +31,9 @@ Probabilities = dict[str, float]
 Reread = Callable[[list[int], Sequence[tuple[int, int]]], tuple[Tensor, Tensor]]
 """Reads tokens against a window that is still in its slot. Gives their logits, and the scores of some heads."""
 
+OnResult = Callable[["Search", "Result", Reread], None]
+"""Is given its search, since a callback that held it would keep the window's memory until a full collection."""
+
 
 def likeliest(probabilities: Probabilities) -> str:
     """The code with the highest."""
@@ -161,7 +164,7 @@ class Search:
 
     rules: Rules
     features: Callable[[], Tensor]
-    on_result: Callable[[Result, Reread], None]
+    on_result: OnResult
     language: str | None = None
     on_language: Callable[[Probabilities], None] = lambda probabilities: None
     context: list[int] = field(default_factory=list)
