@@ -108,3 +108,25 @@ def test_a_track_that_begins_midway_leaves_the_first_one_whole(tmp_path, speech)
     (tmp_path / "joined.ts").write_bytes(first.read_bytes() + other.read_bytes())
     whole = load_audio(first)
     assert np.allclose(load_audio(tmp_path / "joined.ts", allow_damage=True)[: 47 * RATE], whole[: 47 * RATE])
+
+
+@pytest.mark.parametrize("picture", [None, 0])
+def test_a_broadcast_that_goes_on_in_another_channel_is_read_to_there_with_a_warning(tmp_path, speech, log, picture):
+    first = record(tmp_path / "a.ts", np.tile(speech, 4), picture=picture)
+    channel = {"mpegts_service_id": "2", "mpegts_pmt_start_pid": "4200", "mpegts_start_pid": "300"}
+    other = record(tmp_path / "b.ts", speech[: 4 * RATE], picture=picture, options=channel)
+    (tmp_path / "joined.ts").write_bytes(first.read_bytes() + other.read_bytes())
+    whole = load_audio(first)
+    for source in sources(tmp_path / "joined.ts"):
+        log.clear()
+        assert np.array_equal(load_audio(source), whole)
+        assert log.text.count("after its sound track ends") == 1
+
+
+@pytest.mark.parametrize("picture", [None, 0])
+@pytest.mark.parametrize(("codec", "bits"), [("mp2", "8k"), ("mp2", "128k"), ("aac", "16k"), ("ac3", "192k")])
+def test_a_whole_broadcast_gets_no_such_warning(tmp_path, speech, log, picture, codec, bits):
+    path = record(tmp_path / "a.ts", np.tile(speech, 2), picture=picture, codec=codec, coding={"b": bits})
+    for source in sources(path):
+        assert len(load_audio(source)) / RATE == pytest.approx(24, abs=0.5)
+    assert not log.text

@@ -42,6 +42,7 @@ class Track(NamedTuple):
     file: BinaryIO | None  # None if it can only be read forwards.
     counted_seconds: float  # What a WAV or MP3 header promises, or 0. FFmpeg may give an estimate instead.
     bytes_from: Callable[[int], Iterator[bytes]]  # The rest of the file, from a position that was read lately.
+    bytes_read: Callable[[], int]
 
     @property
     def is_bare(self) -> bool:
@@ -169,8 +170,8 @@ def _track(file: BinaryIO | Pipe, number: int | None, format_name: str | None, o
         raise
     formats = frozenset(container.format.name.split(","))
     if isinstance(file, Pipe):
-        return Track(container, stream, formats, None, 0.0, file.bytes_from)
-    return Track(container, stream, formats, file, 0.0, functools.partial(_bytes_from, file))
+        return Track(container, stream, formats, None, 0.0, file.bytes_from, lambda: file.position)
+    return Track(container, stream, formats, file, 0.0, functools.partial(_bytes_from, file), file.tell)
 
 
 def _bytes_from(file: BinaryIO, position: int) -> Iterator[bytes]:

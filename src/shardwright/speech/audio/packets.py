@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import av
 
 _MAX_RETRIES = 1000
+_TRAILING_SECONDS = 2.0  # A broadcast's picture may lie a second from its sound.
 
 
 class Decoded(NamedTuple):
@@ -33,6 +34,29 @@ class NextLinkError(Exception):
 
 def demux(track: Track, losses: Losses) -> Iterator[av.Packet]:
     """The track's packets. Where the container is broken, FFmpeg is asked again, and often finds the next one."""
+    packets = _demux(track, losses)
+    return _noting_early_end(packets, track, losses) if "mpegts" in track.formats else packets
+
+
+def _noting_early_end(packets: Iterator[av.Packet], track: Track, losses: Losses) -> Iterator[av.Packet]:
+    """A broadcast may go on in a new track, which PyAV hides. Only the bytes that are left show it."""
+    first = last = None
+    seconds = before_last = 0.0
+    for packet in packets:
+        if packet.size and packet.pos is not None:  # Those that follow it in the same unit have none.
+            first, last, before_last = packet.pos if first is None else first, packet.pos, seconds
+        seconds += (packet.duration or 0) * track.tick
+        yield packet
+    if first is not None and last is not None and last > first:
+        left = (track.bytes_read() - first) / (last - first) * before_last - seconds
+        if left > _TRAILING_SECONDS:
+            losses.note(
+                f"goes on for about {left:.0f} s after its sound track ends. "
+                "If another track begins there, cut the file and give that part by itself"
+            )
+
+
+def _demux(track: Track, losses: Losses) -> Iterator[av.Packet]:
     import av
 
     failures = 0
@@ -46,8 +70,7 @@ def demux(track: Track, losses: Losses) -> Iterator[av.Packet]:
                     losses.dead_end = None
                 yield packet
             return
-        except IndexError:  # PyAV's last step trips over a stream that it did not see when it opened the file.
-            losses.note("has a track that begins midway, which is not read")
+        except IndexError:  # PyAV's last step may trip over a stream that it did not see when it opened the file.
             return
         except av.FFmpegError as error:
             if position is None:

@@ -57,7 +57,7 @@ class Pipe:
         self._pieces = pieces
         self._rest = b""
         self._recent = bytearray()
-        self._position = 0
+        self.position = 0
 
     def read(self, size: int) -> bytes:
         """Up to `size` bytes."""
@@ -67,14 +67,14 @@ class Pipe:
             raise InterruptError from interrupt
         self._rest = piece[size:]
         piece = piece[:size]
-        self._position += len(piece)
+        self.position += len(piece)
         self._recent += piece
         del self._recent[:-_RECENT_BYTES]
         return piece
 
     def bytes_from(self, position: int) -> Iterator[bytes]:
         """The rest, from a position that was read lately."""
-        recent = self._recent[max(len(self._recent) - (self._position - position), 0) :]
+        recent = self._recent[max(len(self._recent) - (self.position - position), 0) :]
         return itertools.chain(filter(None, [bytes(recent) + self._rest]), self._pieces)
 
 
