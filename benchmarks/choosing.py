@@ -49,7 +49,7 @@ RUNS = [
     ("GPT-2", 4, 256, L(dp=2), 0),
     ("BERT", 4, 512, L(tp=2), 0.5),
 ]
-PAIRS = [L(dp=2, zero=0), L(dp=2), L(tp=2), L(pp=2)]
+PAIRS = [L(dp=2, zero=0), L(dp=2), L(tp=2), L(tp=2, sequence_parallel=True), L(pp=2)]
 RACES = [
     ("Whisper", 4, 96, PAIRS),
     ("Llama", 4, 512, [*PAIRS, L(cp=2, zero=0)]),

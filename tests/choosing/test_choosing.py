@@ -62,6 +62,14 @@ def test_a_model_that_fits_gets_plain_data_parallelism():
     assert (layout.dp, layout.replicas, layout.microbatches, options) == (8, 1, None, sw.Options())
 
 
+def test_on_a_cpu_weights_that_fit_are_not_sharded_and_gathering_them_is_dear():
+    small = llama(hidden_size=512, intermediate_size=1408, num_hidden_layers=6, num_attention_heads=8)
+    budget = Budget(processes=2, memory="8GB", batch_size=8, sequence_length=256, device="cpu")
+    search = LayoutSearch(build_skeleton(small), budget, sw.Options())
+    whole, sharded = (search.estimate(sw.Layout(dp=2, zero=zero), sw.Options()) for zero in (0, 3))
+    assert search.best(1) == [whole] and sharded.seconds > 1.1 * whole.seconds
+
+
 def test_a_large_model_keeps_tp_within_a_host_and_changes_no_result():
     config = llama(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64)
     budget = Budget(

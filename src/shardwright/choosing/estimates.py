@@ -127,6 +127,11 @@ class _StageCosts:
         )
         return size * (along.size - 1) / along.size / speed + calls * (along.size - 1) * hardware.latency
 
+    def gathering(self, axis: str, size: float, calls: float) -> float:
+        """The same for FSDP's gathers and scatters, with their copies."""
+        hardware = self.work.hardware
+        return self.sending(axis, size, calls) + (self.axes[axis].size > 1) * hardware.copies * size / hardware.memory
+
     @property
     def ranks(self) -> int:
         return self.axes["world"].size
@@ -140,14 +145,16 @@ class _StageCosts:
         return self.rows * (products / rate + written / hardware.memory)
 
     def exchanging(self, usage: Usage) -> float:
-        """What that sends, for `tp`, `cp` and `ep`."""
+        """What that sends, for `tp`, `cp` and `ep`. Tokens for split experts are also copied to go, and on return."""
         sums = self.sums
         cp = self.layout.cp
         hidden = sums.widest.hidden / (2 if self.half else 1)
+        routed = 2 * self.rows * usage.routed * sums.share / cp
         return (
             self.sending("tp", 2 * usage.regions * self.rows * hidden / cp, 2 * usage.regions)
             + self.sending("cp", self.rows * usage.exchanged * sums.share / cp, usage.regions)
-            + self.sending("ep", 2 * self.rows * usage.routed * sums.share / cp, usage.regions * 1.5)
+            + self.sending("ep", routed, usage.regions * 1.5)
+            + (self.layout.tp * self.layout.ep > 1) * routed / self.work.hardware.memory
         )
 
     def seconds(self) -> tuple[float, float]:
@@ -172,10 +179,10 @@ class _StageCosts:
         calls = sums.layers + 1
         half = 0.5 if self.gathers_half else 1
         gathers = 2 if layout.zero == 3 else 1 / self.microbatches if self.sums_once else 1
-        fsdp = gathers * self.sending("shard", sums.dense.weights * half + sums.root.weights / gathers, calls)
-        fsdp += gathers * self.sending("expert_shard", sums.experts.weights, calls)
-        summing = self.sending("shard", held.gradients * (1 if hardware.overlaps else 2), calls)
-        summing += self.sending("expert_shard", sums.experts.gradients, calls)
+        fsdp = gathers * self.gathering("shard", sums.dense.weights * half + sums.root.weights / gathers, calls)
+        fsdp += gathers * self.gathering("expert_shard", sums.experts.weights, calls)
+        summing = self.gathering("shard", held.gradients, calls)
+        summing += self.gathering("expert_shard", sums.experts.gradients, calls)
         own = held.gradients / self.shards
         own_experts = sums.experts.gradients / self.expert_shards
         parts = calls if self.shards > 1 else own / (FLOAT * BUCKET) + 1
@@ -185,6 +192,6 @@ class _StageCosts:
             summing = 0
         # Even where they overlap, the first gather and the last sum do not.
         each = max(each, fsdp) + min(each, fsdp) / 10 if hardware.overlaps else each + fsdp
-        stepping = 2 * (own + own_experts) / hardware.memory
+        stepping = (own + own_experts) / hardware.stepping
         turns = self.microbatches + layout.pp - 1
         return turns * each + summing + stepping, self.microbatches * busy + stepping

@@ -19,26 +19,30 @@ class Hardware:
     Attributes:
         products: Operations in fp32 products, and `half_products` in bf16 or fp16.
         memory: The bytes that other operators write.
+        stepping: The bytes of weights that fused AdamW updates.
         near: The bytes that it sends within a host, and `far` to another.
         latency: The time for one hop of a collective.
         overlaps: Whether FSDP's collectives run beside the computation.
+        copies: How often FSDP and the backend write what they gather or scatter, while the computation waits.
     """
 
     device: str
     products: float
     half_products: float
     memory: float
+    stepping: float
     near: float
     far: float
     latency: float
     overlaps: bool
+    copies: int
 
 
 HARDWARE = {
     # An H100 with NVLink and a 400 Gb/s network card of its own, from the data sheets. Not measured.
-    "cuda": Hardware("cuda", 45e12, 600e12, 1e12, 300e9, 40e9, 5e-6, overlaps=True),
+    "cuda": Hardware("cuda", 45e12, 600e12, 1e12, 0.5e12, 300e9, 40e9, 5e-6, overlaps=True, copies=0),
     # One core with gloo.
-    "cpu": Hardware("cpu", 60e9, 60e9, 1.5e9, 0.7e9, 0.7e9, 3e-4, overlaps=False),
+    "cpu": Hardware("cpu", 60e9, 60e9, 1.5e9, 4e9, 1e9, 1e9, 1e-3, overlaps=False, copies=3),
 }
 
 
