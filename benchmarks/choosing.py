@@ -125,7 +125,7 @@ def memory() -> None:
 
 def _times(name: str, rows: int, length: int, layouts: Sequence[sw.Layout]) -> list[float]:
     steps = [partial(_stepper(name, layout, 0), rows, length) for layout in layouts]
-    return [statistics.median(each) for each in zip(*[list(map(seconds, steps)) for _ in range(4)][1:], strict=True)]
+    return [statistics.median(each) for each in zip(*[list(map(seconds, steps)) for _ in range(10)][1:], strict=True)]
 
 
 def speed() -> None:
