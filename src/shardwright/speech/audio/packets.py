@@ -44,7 +44,10 @@ def _noting_early_end(packets: Iterator[av.Packet], track: Track, losses: Losses
     seconds = before_last = 0.0
     for packet in packets:
         if packet.size and packet.pos is not None:  # Those that follow it in the same unit have none.
-            first, last, before_last = packet.pos if first is None else first, packet.pos, seconds
+            if first is None:
+                first = packet.pos
+            last = packet.pos
+            before_last = seconds
         seconds += (packet.duration or 0) * track.tick
         yield packet
     if first is not None and last is not None and last > first:
