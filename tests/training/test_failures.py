@@ -31,7 +31,9 @@ def _rank(rank, store, layout, where, results):
         parallel.forward_backward({"input_ids": batch["input_ids"]})
     parallel.forward_backward(batch)
     if rank == dist.get_world_size() - 1:
-        module = parallel.module.model.layers[2 if layout.schedule == "zbv" else 3].post_attention_layernorm  # Its own.
+        layers = parallel.module.model.layers
+        held = [layer for layer in layers if any(p.numel() and not p.is_meta for p in layer.parameters())]
+        module = held[-1].post_attention_layernorm
         (module.register_full_backward_hook if where == "backward" else module.register_forward_hook)(_fail)
     try:
         parallel.generate(batch["input_ids"], max_new_tokens=2) if where == "generate" else parallel.forward_backward(
