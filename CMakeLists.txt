@@ -1,4 +1,4 @@
-# The CPU kernels: one shared library for each instruction set, which kernels/native/library.py chooses among.
+# The CPU kernels: one shared library for each instruction set, which speech/kernels/native/library.py chooses among.
 #
 # A library that this machine has no compiler for is left out, and the package runs on torch's operators. An error in
 # the kernels' own source stops the build.
@@ -10,10 +10,10 @@ include(CheckLanguage)
 option(REQUIRE_KERNELS "Fail instead of leaving a library out" OFF)
 set(LEVELS "" CACHE STRING "The instruction sets to build for. Empty means all of this architecture's")
 
-set(native "${PROJECT_SOURCE_DIR}/src/shardwright/kernels/native")
+set(native "${PROJECT_SOURCE_DIR}/src/shardwright/speech/kernels/native")
 set(destination "${native}/lib")
 if(SKBUILD_STATE STREQUAL "wheel")
-  set(destination shardwright/kernels/native/lib)
+  set(destination shardwright/speech/kernels/native/lib)
 elseif(SKBUILD_STATE STREQUAL "editable")
   file(WRITE "${PROJECT_BINARY_DIR}/shardwright.pth" "${PROJECT_SOURCE_DIR}/src\n")
   install(FILES "${PROJECT_BINARY_DIR}/shardwright.pth" DESTINATION .)

@@ -48,7 +48,7 @@ test-slow: setup
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: $(READY)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -m emulated tests/kernels
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -m emulated tests/speech/kernels
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -65,11 +65,11 @@ gpu-check:
 # Triton's interpreter runs the GPU kernels on a CPU. It stays out of site-packages, where torch would import it.
 test-triton: $(READY)
 	test -d $(VENV)/triton || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/triton triton==3.7.1
-	PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest tests/kernels/gpu
+	PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest tests/speech/kernels/gpu
 
 # Each of these is TORCH_TRANSFORMERS, and gets an environment of its own.
 MATRIX ?= 2.13.0_5.0.0 2.11.0_5.17.0 2.14.1_newest
-MATRIX_TESTS ?= tests/training tests/checkpoint tests/rewrite tests/derive tests/engine tests/test_stored.py
+MATRIX_TESTS ?= $(addprefix tests/parallel/,step checkpoint rewrite derive) tests/speech/engine tests/speech/whisper tests/test_stored.py
 
 .PRECIOUS: .venv-%/.ready
 .venv-%/.ready: pyproject.toml

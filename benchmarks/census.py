@@ -35,13 +35,13 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import shardwright as sw
-from shardwright.checking.comparison import TOLERANCE
-from shardwright.checking.miniature import Miniature
-from shardwright.comm.mesh import connect
-from shardwright.rewrite.anatomy import find_anatomy
-from shardwright.rewrite.skeleton import build_skeleton
-from shardwright.training.planning import Planner
-from shardwright.training.self_check import SelfCheck
+from shardwright.parallel.api.planning import Planner
+from shardwright.parallel.comm.mesh import connect
+from shardwright.parallel.miniature.comparison import TOLERANCE
+from shardwright.parallel.miniature.miniature import Miniature
+from shardwright.parallel.rewrite.anatomy import find_anatomy
+from shardwright.parallel.rewrite.skeleton import build_skeleton
+from shardwright.parallel.verify.self_check import SelfCheck
 
 TASKS = ["CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CTC", "AUDIO_CLASSIFICATION"]
 TASKS += ["IMAGE_CLASSIFICATION"]

@@ -15,10 +15,10 @@ import transformers
 
 import shardwright as sw
 from benchmarks.training_tools import MEGABYTE, in_processes, memory_bytes, seconds, start_measuring_memory, verdict
-from shardwright.choosing.report import flags_of
-from shardwright.choosing.search import Budget, LayoutSearch
-from shardwright.config import world_size
-from shardwright.rewrite.skeleton import build_skeleton
+from shardwright.parallel.autolayout.report import flags_of
+from shardwright.parallel.autolayout.search import Budget, LayoutSearch
+from shardwright.parallel.layout import world_size
+from shardwright.parallel.rewrite.skeleton import build_skeleton
 
 _TEXT = dict(hidden_size=384, num_hidden_layers=4, num_attention_heads=6, vocab_size=16384, eos_token_id=0)
 _SIZES = {"layers": 2, "attention_heads": 6, "ffn_dim": 1536}

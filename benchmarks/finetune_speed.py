@@ -19,15 +19,15 @@ import torch
 import transformers
 
 from benchmarks.training_tools import verdict
-from shardwright.jobs.finetune.batches import RowOrder
-from shardwright.jobs.finetune.model import load_model
-from shardwright.jobs.finetune.prepare import Job, prepare
-from shardwright.jobs.finetune.recipe import resolve
-from shardwright.jobs.finetune.train import train
-from shardwright.jobs.scores import paired_change
 from shardwright.speech.audio import load_audio
-from shardwright.speech.error_rates import count_errors
-from shardwright.speech.manifest import read_manifest
+from shardwright.speech.text.error_rates import count_errors
+from shardwright.tuning.data.clips import read_manifest
+from shardwright.tuning.run.batches import RowOrder
+from shardwright.tuning.run.model import load_model
+from shardwright.tuning.run.prepare import Job, prepare
+from shardwright.tuning.run.recipe import resolve
+from shardwright.tuning.run.train import train
+from shardwright.tuning.tasks.scores import paired_change
 
 BATCH = 8
 OURS = {"Shardwright": False, "Shardwright, --merge-padding": True}

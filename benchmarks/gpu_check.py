@@ -44,11 +44,11 @@ def parts(smoke: bool) -> dict[str, list[str]]:
         }
     found = {
         "smoke": [*PYTEST, "tests/test_walk_through.py"],
-        "test-engine": [*PYTEST, "tests/engine/runtime/test_cuda.py"],
-        "test-training": [*PYTEST, "tests/training/test_gpu.py", "-k", "not layout"],
-        "test-kernels": [*PYTEST, "tests/kernels"],
-        "test-layouts": [*PYTEST, "tests/training/test_gpu.py", "-k", "share_one_gpu"],
-        "test-nccl": [*PYTEST, "tests/training/test_gpu.py", "-k", "nccl"],
+        "test-engine": [*PYTEST, "tests/speech/whisper/model/test_cuda.py"],
+        "test-training": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "not layout"],
+        "test-kernels": [*PYTEST, "tests/speech/kernels"],
+        "test-layouts": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "share_one_gpu"],
+        "test-nccl": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "nccl"],
     }
     for size in ("large-v3-turbo", "large-v3"):
         found[f"{size}-greedy"] = [transcription, size, "single", "batch"]

@@ -12,7 +12,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from shardwright.speech.manifest import read_manifest
+from shardwright.tuning.data.clips import read_manifest
 
 TEXT = "It rained all night, and the garden looks much better for it, said speaker"
 LINES = {

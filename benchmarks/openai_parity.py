@@ -22,8 +22,8 @@ import torch
 
 import shardwright as sw
 from shardwright.speech.audio import load_audio
-from shardwright.speech.error_rates import count_errors, pooled
-from shardwright.speech.features import HOP, log_mel
+from shardwright.speech.text.error_rates import count_errors, pooled
+from shardwright.speech.whisper.model.features import HOP, log_mel
 
 RENAMES = {
     "layers": "blocks",

@@ -20,11 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwright as sw
 from benchmarks.choosing import LARGE, large_config
-from shardwright.checkpoint.shards import local
-from shardwright.comm.mesh import Group
-from shardwright.rewrite.skeleton import build_skeleton
-from shardwright.training.planning import plan_and_rewrite
-from shardwright.trees import tensors_in
+from shardwright.common.processes import Group
+from shardwright.parallel.api.planning import plan_and_rewrite
+from shardwright.parallel.checkpoint.shards import local
+from shardwright.parallel.rewrite.skeleton import build_skeleton
+from shardwright.parallel.trees import tensors_in
 
 aten = torch.ops.aten
 LENGTH, _SMALL = 8192, 256

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardwright as sw
 from benchmarks.training_tools import MEGABYTE, in_processes, memory_bytes, start_measuring_memory, verdict
-from shardwright.jobs.tasks.tokens import Tokens
+from shardwright.tuning.tasks.tokens import Tokens
 
 MODEL, LONGEST, ROWS_A_RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 4
 

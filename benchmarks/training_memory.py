@@ -12,8 +12,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwright as sw
 from benchmarks.training_tools import MEGABYTE, in_processes, memory_bytes, start_measuring_memory, verdict
-from shardwright.checkpoint.shards import local
-from shardwright.config import world_size
+from shardwright.parallel.checkpoint.shards import local
+from shardwright.parallel.layout import world_size
 
 _LLAMA_70B = transformers.LlamaConfig(
     vocab_size=128256,

@@ -24,7 +24,7 @@ from benchmarks.training_tools import (
     start_measuring_memory,
     verdict,
 )
-from shardwright.config import world_size
+from shardwright.parallel.layout import world_size
 
 
 def _step(name: str, layout: sw.Layout, rows: int) -> tuple[float, int]:

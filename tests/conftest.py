@@ -40,7 +40,7 @@ def no_fallback_on_a_gpu(request):
     """Torch's operators would pass in place of a graph or a kernel that could not be made."""
     yield
     if request.node.get_closest_marker("gpu"):
-        from shardwright.engine.runtime.graphs import CudaGraphs
+        from shardwright.speech.whisper.model.graphs import CudaGraphs
 
         assert not CudaGraphs._warned, "a CUDA graph could not be captured"
 
@@ -51,7 +51,10 @@ def threads(request):
     import torch
 
     before, tests = torch.get_num_threads(), Path(__file__).parent
-    if any(request.path.is_relative_to(tests / folder) for folder in ("kernels", "engine/runtime")):
+    if any(
+        request.path.is_relative_to(tests / folder)
+        for folder in ("speech/kernels", "speech/whisper/model", "parallel/layers")
+    ):
         torch.set_num_threads(max(before, 2))
     yield
     if torch.get_num_threads() != before:
@@ -66,7 +69,7 @@ def example_speech():
 
 @pytest.fixture(scope="session")
 def small_whisper(tmp_path_factory):
-    from tests.jobs.small import save_small_whisper
+    from tests.tuning.small import save_small_whisper
 
     return save_small_whisper(tmp_path_factory.mktemp("small_whisper"))
 

@@ -8,10 +8,10 @@ import torch.distributed as dist
 import transformers
 
 import shardwright as sw
-from shardwright.checking.comparison import TOLERANCE, relative_errors, stock_loss
-from shardwright.checkpoint.shards import local
-from shardwright.comm.axes import even_ranges
-from shardwright.config import world_size
+from shardwright.common.ranges import even_ranges
+from shardwright.parallel.checkpoint.shards import local
+from shardwright.parallel.layout import world_size
+from shardwright.parallel.miniature.comparison import TOLERANCE, relative_errors, stock_loss
 from tests import zoo
 from tests.ranks import run_ranks
 

@@ -13,9 +13,9 @@ import typer
 
 from shardwright import Layout, Options
 from shardwright.cli.main import app
-from shardwright.jobs.verify import Check, run_check
+from shardwright.parallel.api.verify import Check, run_check
 from tests.ranks import run_ranks
-from tests.server.running import running
+from tests.speech.server.running import running
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -20,12 +20,12 @@ import transformers
 from safetensors.torch import load_file
 
 import shardwright as sw
-from shardwright.engine.runtime import Runtime, RuntimeOptions
-from shardwright.kernels.native.backend import NativeKernels
-from shardwright.kernels.processor import instruction_set
-from shardwright.padding import Grouping, Groups
-from tests.engine.runtime.models import fed, relative_error, rounded_model
+from shardwright.common.cpu import instruction_set
+from shardwright.common.merged_padding import Grouping, Groups
+from shardwright.speech.kernels.native.backend import NativeKernels
+from shardwright.speech.whisper.model import Runtime, RuntimeOptions
 from tests.parity import assert_close, weights
+from tests.speech.whisper.model.models import fed, relative_error, rounded_model
 
 pytestmark = pytest.mark.quick
 STORED = Path(__file__).parent / "stored"

@@ -12,8 +12,8 @@ import sys
 
 import pytest
 
-from tests.jobs.processes import wait_until
-from tests.jobs.small import metrics
+from tests.tuning.processes import wait_until
+from tests.tuning.small import metrics
 
 CLIPS = ["clip-3.flac", "clip-5.flac", "clip-7.flac"]
 STEPS = 250
@@ -80,7 +80,7 @@ def test_it_transcribes_what_it_learnt(tuned, clips, device, search, tmp_path):
 
 def test_it_serves_what_it_learnt(tuned, clips, device, tmp_path):
     pytest.importorskip("openai")
-    from tests.server.running import running
+    from tests.speech.server.running import running
 
     with running(tmp_path, f"--model={tuned}", device, "--batch-size=2") as server:
         for path, text in clips[0].items():

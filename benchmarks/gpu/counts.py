@@ -23,13 +23,13 @@ import shardwright as sw
 from benchmarks.gpu.common import END, whisper_config
 from benchmarks.gpu.pretend import GPU, pretend_gpu
 from benchmarks.rehearsal import FakeFloats
-from shardwright.engine.runtime import Runtime, RuntimeOptions
-from shardwright.rewrite.skeleton import build_skeleton
+from shardwright.parallel.api.planning import plan_and_rewrite
+from shardwright.parallel.rewrite.skeleton import build_skeleton
+from shardwright.parallel.trees import tensors_in
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
-from shardwright.speech.voice_filter import VoiceFilter
-from shardwright.speech.windows import WindowCutter
-from shardwright.training.planning import plan_and_rewrite
-from shardwright.trees import tensors_in
+from shardwright.speech.vad.voice_filter import VoiceFilter
+from shardwright.speech.vad.windows import WindowCutter
+from shardwright.speech.whisper.model import Runtime, RuntimeOptions
 
 ROWS, WINDOWS, BEAMS = 8, 16, 5
 TALK = Path(__file__).parents[2] / "examples" / "talk" / "talk.ogg"

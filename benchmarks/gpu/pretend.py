@@ -20,7 +20,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
-from shardwright.trees import tensors_in
+from shardwright.parallel.trees import tensors_in
 
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal"}

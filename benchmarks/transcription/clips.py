@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.speech.error_rates import count_errors
+from shardwright.speech.text.error_rates import count_errors
 
 
 class Clip(NamedTuple):

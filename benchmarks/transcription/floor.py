@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from shardwright.engine.runtime import Shape
-from shardwright.kernels import native
+from shardwright.speech.kernels import native
+from shardwright.speech.whisper.model import Shape
 
 
 class Floor:

@@ -22,7 +22,7 @@ from clips import print_header, print_row, read_clips
 
 import shardwright as sw
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
-from shardwright.speech.error_rates import count_errors
+from shardwright.speech.text.error_rates import count_errors
 
 PIECE = SAMPLE_RATE // 4
 

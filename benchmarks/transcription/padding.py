@@ -20,9 +20,9 @@ from clips import print_header, print_row
 from torch import Tensor
 
 import shardwright as sw
-from shardwright.engine.words import add_words
-from shardwright.padding import Grouping
+from shardwright.common.merged_padding import Grouping
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
+from shardwright.speech.whisper.decoding.words import add_words
 
 KL_TARGET = 0.005
 AGREEMENT_TARGET = 0.97

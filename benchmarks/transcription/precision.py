@@ -18,9 +18,9 @@ import torch
 from clips import Clip, print_header, print_row, read_clips, word_error_rate
 
 import shardwright as sw
-from shardwright.engine.runtime.export import stored_tensors
 from shardwright.speech.audio import load_audio
-from shardwright.speech.features import log_mel
+from shardwright.speech.whisper.model.export import stored_tensors
+from shardwright.speech.whisper.model.features import log_mel
 
 VARIANTS = {
     "fp32": {"dtype": "fp32"},

@@ -16,9 +16,9 @@ import torch
 from clips import print_header, print_row, read_clips
 from speed import OURS, Benchmark
 
-from shardwright.kernels.native.library import library_path
 from shardwright.speech.audio import audio_seconds
-from shardwright.speech.error_rates import count_errors, pooled
+from shardwright.speech.kernels.native.library import library_path
+from shardwright.speech.text.error_rates import count_errors, pooled
 
 ENTRIES = {
     (OURS, "sequential"): "Shardwright",

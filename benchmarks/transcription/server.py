@@ -152,8 +152,8 @@ def memory(arguments: argparse.Namespace, clips: list[Clip]) -> None:
 def main() -> None:
     import torch  # Not at the top, which faster-whisper's process runs too.
 
-    from shardwright.kernels.native.library import library_path
-    from shardwright.kernels.processor import instruction_set, processor_name
+    from shardwright.common.cpu import instruction_set, processor_name
+    from shardwright.speech.kernels.native.library import library_path
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path)

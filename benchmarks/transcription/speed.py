@@ -33,10 +33,10 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import shardwright as sw
-from shardwright.engine.runtime import Shape
-from shardwright.kernels.native.library import library_path
-from shardwright.kernels.processor import can_run, instruction_set, processor_name
+from shardwright.common.cpu import can_run, instruction_set, processor_name
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
+from shardwright.speech.kernels.native.library import library_path
+from shardwright.speech.whisper.model import Shape
 
 OURS = "ours"
 LABELS = {

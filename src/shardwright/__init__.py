@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardwright.config import Layout, Options
 from shardwright.errors import (
     AudioError,
     DataError,
@@ -16,8 +15,9 @@ from shardwright.errors import (
     ShardwrightError,
     StorageError,
 )
-from shardwright.families.registry import register_policy
-from shardwright.policy import (
+from shardwright.parallel.families.registry import register_policy
+from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.policy import (
     Attention,
     Experts,
     Loss,
@@ -36,25 +36,25 @@ from shardwright.policy import (
 )
 
 if TYPE_CHECKING:
-    from shardwright.choosing.search import choose_layout
-    from shardwright.engine.engine import WhisperEngine
-    from shardwright.rewrite.plan import Plan
-    from shardwright.speech.transcript import Segment, Transcript, Word
-    from shardwright.trainer.subclass import parallel_trainer
-    from shardwright.training.api import accelerate, parallelize, plan, restore
-    from shardwright.training.model import ParallelModel
+    from shardwright.parallel.api.functions import accelerate, parallelize, plan, restore
+    from shardwright.parallel.api.model import ParallelModel
+    from shardwright.parallel.autolayout.search import choose_layout
+    from shardwright.parallel.hf_trainer.subclass import parallel_trainer
+    from shardwright.parallel.rewrite.plan import Plan
+    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.transcript.transcript import Segment, Transcript, Word
 
 __version__ = "0.2.0"
 
 # Imported on first use, so that `import shardwright` and `--help` load neither torch nor transformers.
 _LAZY = {
-    "choosing.search": ["choose_layout"],
-    "engine.engine": ["WhisperEngine"],
-    "speech.transcript": ["Segment", "Transcript", "Word"],
-    "rewrite.plan": ["Plan"],
-    "trainer.subclass": ["parallel_trainer"],
-    "training.api": ["accelerate", "parallelize", "plan", "restore"],
-    "training.model": ["ParallelModel"],
+    "parallel.autolayout.search": ["choose_layout"],
+    "speech.engine.engine": ["WhisperEngine"],
+    "speech.transcript.transcript": ["Segment", "Transcript", "Word"],
+    "parallel.rewrite.plan": ["Plan"],
+    "parallel.hf_trainer.subclass": ["parallel_trainer"],
+    "parallel.api.functions": ["accelerate", "parallelize", "plan", "restore"],
+    "parallel.api.model": ["ParallelModel"],
 }
 
 __all__ = [

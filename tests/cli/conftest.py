@@ -5,7 +5,7 @@ import torch
 
 from shardwright import WhisperEngine
 from shardwright.cli import main
-from tests.engine.toy import toy_engine
+from tests.speech.whisper.toy import toy_engine
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from shardwright.cli.decoding_flags import RECORDING, SEARCH
 from shardwright.cli.flags import ON, SWITCH, WHOLE, WHOLE_OR_NONE, Flag, FlagGroup, Given, GroupedHelp, with_flags
 from shardwright.cli.layout_flags import LAYOUT, OPTIONS
 from shardwright.cli.model_flags import MODEL
-from shardwright.engine.options import TranscribeOptions
-from shardwright.engine.runtime import RuntimeOptions
-from shardwright.jobs.finetune.settings import Settings
+from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.whisper.model import RuntimeOptions
+from shardwright.tuning.settings import Settings
 
 # Every spelling of 0.1.0 and 0.2.0. Those that end in = take a value. Add to these lists, and never remove.
 ENGINE = """

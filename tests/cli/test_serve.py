@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from shardwright.server import process
+from shardwright.speech.server import process
 
 
 @pytest.fixture(autouse=True)

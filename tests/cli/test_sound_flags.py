@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardwright import WhisperEngine
-from shardwright.engine.search import Search
+from shardwright.speech.whisper.decoding.search import Search
 from tests.speech.audio.media import RATE, encode, record, spoil
 from tests.speech.sounds import hiss, music, placed
 

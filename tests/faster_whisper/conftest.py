@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from shardwright.engine.batch import Batch
 from shardwright.faster_whisper import WhisperModel, decode_audio
+from shardwright.speech.whisper.decoding.batch import Batch
 
 
 @pytest.fixture(scope="session")

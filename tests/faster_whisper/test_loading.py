@@ -5,7 +5,7 @@ from faster_whisper.utils import _MODELS as THEIR_MODELS
 from shardwright.errors import ModelError, OptionError
 from shardwright.faster_whisper import WhisperModel, download_model
 from shardwright.faster_whisper.devices import runtime_options
-from tests.engine.runtime.mock_hub import MockHub
+from tests.speech.whisper.model.mock_hub import MockHub
 
 
 @pytest.fixture

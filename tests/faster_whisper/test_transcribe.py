@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from faster_whisper.tokenizer import _LANGUAGE_CODES
 
-from shardwright.engine.batch import Batch
-from shardwright.engine.decoders import Hypothesis
 from shardwright.errors import AudioError, OptionError
 from shardwright.faster_whisper import BatchedInferencePipeline, client, decode_audio
-from tests.engine.requests import ReadOnDemand
+from shardwright.speech.whisper.decoding.batch import Batch
+from shardwright.speech.whisper.decoding.decoders import Hypothesis
+from tests.speech.whisper.requests import ReadOnDemand
 
 QUICK = {"language": "en", "beam_size": 1}
 
@@ -86,7 +86,7 @@ def test_batched_clips_come_in_their_order_and_share_a_batch(model, gapped, monk
     sizes = []
     step = Batch.step
     monkeypatch.setattr(Batch, "step", lambda batch: sizes.append(len(batch.searches)) or step(batch))
-    monkeypatch.setattr("shardwright.engine.feed.ReadAhead", ReadOnDemand)
+    monkeypatch.setattr("shardwright.speech.whisper.longform.feed.ReadAhead", ReadOnDemand)
     clips = [{"start": 12, "end": 99}, {"start": 2.5, "end": 8}, {"start": 3, "end": 7.5}, {"start": 50, "end": 60}]
     found = segments_of(BatchedInferencePipeline(model), gapped, clip_timestamps=clips, batch_size=batch_size)
     assert [(s.id, s.start, s.end, "train" in s.text) for s in found] == [

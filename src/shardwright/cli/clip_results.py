@@ -8,9 +8,9 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from shardwright.common.files import file_identity, require_writable, write_whole
 from shardwright.errors import OptionError
-from shardwright.speech.files import file_identity, require_writable, write_whole
-from shardwright.speech.subtitles import spreadsheet_text
+from shardwright.speech.transcript.writers import spreadsheet_text
 
 Results = Sequence[Mapping[str, object]]
 

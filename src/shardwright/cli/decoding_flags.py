@@ -15,9 +15,10 @@ from shardwright.cli.flags import (
     list_of,
     or_none,
 )
-from shardwright.engine.options import TranscribeOptions, from_keywords
+from shardwright.common.validation import from_keywords
 from shardwright.errors import OptionError
-from shardwright.languages import possible_language
+from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.text.languages import possible_language
 
 _WIDTH = Kind("N", "a whole number", or_none(int, 1))
 _FACTOR = Kind("X", "a number", or_none(float, 1.0))

@@ -17,15 +17,15 @@ from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
 from shardwright.cli.flags import COMMON, FILE, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
 from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
-from shardwright.config import require_count
-from shardwright.data.columns import Columns
+from shardwright.common.validation import require_count
 from shardwright.errors import ModelError, OptionError
+from shardwright.tuning.data.columns import Columns
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from shardwright.jobs.evaluate import Checks
-    from shardwright.speech.manifest import Manifest
+    from shardwright.tuning.data.clips import Manifest
+    from shardwright.tuning.evaluate.speech import Checks
 
 _WORST = 5
 
@@ -68,27 +68,27 @@ def evaluate(
 
 def _takes_text(model: Given) -> bool:
     """Whisper's usual names are told without transformers, which is slow to import."""
-    from shardwright.engine.options import full_model_name
-    from shardwright.engine.runtime.files import CONFIG, read_json
+    from shardwright.store.model_folder import CONFIG, read_json
+    from shardwright.store.names import full_model_name
 
     name = str(full_model_name(model_name(model)))
     with contextlib.suppress(OSError, ModelError):
         if name.startswith("openai/whisper") or read_json(Path(name, CONFIG)).get("model_type") == "whisper":
             return False
-    from shardwright.jobs.tasks.texts import takes_text
+    from shardwright.tuning.tasks.texts import takes_text
 
     return takes_text(name)
 
 
 def _checks(own: Given, progress: Progress) -> Checks:
-    from shardwright.jobs.evaluate import Checks
+    from shardwright.tuning.evaluate.speech import Checks
 
     counters = (row_counter(progress, description) for description in ("Checking", "Scoring"))
     return Checks(own.get("skip_bad_rows", False), own.get("worst", _WORST), *counters)
 
 
 def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> dict[str, Any]:
-    from shardwright.jobs.evaluate_text import score_texts
+    from shardwright.tuning.evaluate.text import score_texts
 
     if output := own.get("output"):
         check_results_path(output, data)
@@ -100,8 +100,8 @@ def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> 
 
 
 def _score_recordings(data: list[Path], own: Given, columns: Given, model: Given, decoding: Given) -> dict[str, Any]:
-    from shardwright.jobs.rows import set_names
-    from shardwright.speech.manifest import read_manifest
+    from shardwright.tuning.data.checks import set_names
+    from shardwright.tuning.data.clips import read_manifest
 
     if "max_length" in own:
         raise OptionError("--max-length is for a text model.")
@@ -117,7 +117,7 @@ def _score_recordings(data: list[Path], own: Given, columns: Given, model: Given
         indexes = {row.listed_in for each in sets.values() for rows in (each.clips, each.problems) for row in rows}
         check_results_path(output, indexes | {clip.path for each in sets.values() for clip in each.clips})
 
-    from shardwright.jobs.evaluate import is_classifier, score_labels, score_transcripts
+    from shardwright.tuning.evaluate.speech import is_classifier, score_labels, score_transcripts
 
     clips = [clip for manifest in sets.values() for clip in manifest.clips]
     labelled = bool(clips) and all(clip.text is None for clip in clips)
@@ -137,7 +137,7 @@ def _score_recordings(data: list[Path], own: Given, columns: Given, model: Given
 
 
 def _summary(report: dict[str, Any]) -> str:
-    from shardwright.jobs.scores import Change
+    from shardwright.tuning.tasks.scores import Change
 
     if "wer" in report:
         kinds = ", ".join(f"{report[kind]:,} {kind}" for kind in ("substitutions", "deletions", "insertions"))

@@ -10,7 +10,7 @@ import typer
 from shardwright.cli.flags import COMMON, WHOLE_OR_NONE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import MODEL, WEIGHT_FORMAT
 from shardwright.cli.terminal import emit
-from shardwright.speech.files import expand_home
+from shardwright.common.files import expand_home
 
 _WEIGHTS = FlagGroup(
     COMMON,
@@ -33,8 +33,8 @@ def export(
     sizes: Given,
 ) -> None:
     """Write a Whisper model as one folder that starts fast, offline and with no compiler."""
-    from shardwright.engine.engine import WhisperEngine
-    from shardwright.engine.runtime.staging import require_free
+    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.whisper.model.staging import require_free
 
     folder = expand_home(folder)
     require_free(folder)

@@ -31,13 +31,13 @@ from shardwright.cli.flags import (
 )
 from shardwright.cli.layout_flags import DEVICE, LAYOUT, OPTIONS
 from shardwright.cli.terminal import console, emit, is_first_rank, memory_advice, progress_bar, say, show_log
-from shardwright.config import world_size
-from shardwright.jobs.finetune.settings import Settings
+from shardwright.parallel.layout import world_size
+from shardwright.tuning.settings import Settings
 
 if TYPE_CHECKING:
-    from shardwright.jobs.finetune.prepare import Job
-    from shardwright.jobs.finetune.recipe import Recipe
-    from shardwright.jobs.finetune.train import Outcome
+    from shardwright.tuning.run.prepare import Job
+    from shardwright.tuning.run.recipe import Recipe
+    from shardwright.tuning.run.train import Outcome
 
 _SECONDS_BETWEEN_LINES = 10
 _SMOOTHING = 0.1
@@ -115,7 +115,7 @@ def finetune(
     options: Given,
 ) -> None:
     """Fine-tune Whisper on recordings, or a text model on chats, texts, labels or targets, on any devices."""
-    from shardwright.jobs.finetune.recipe import resolve
+    from shardwright.tuning.run.recipe import resolve
 
     told: Given = run | training | columns | ({"data": data} if data else {})
     if loans := [loan for loans in told.get("borrow_language", ()) for loan in loans]:
@@ -124,8 +124,8 @@ def finetune(
 
 
 def _run(recipe: Recipe) -> None:
-    from shardwright.jobs.finetune.prepare import prepare
-    from shardwright.jobs.launch import launch
+    from shardwright.parallel.comm.launch import launch
+    from shardwright.tuning.run.prepare import prepare
 
     quiet_transformers()
     with progress_bar() as progress:
@@ -140,7 +140,7 @@ def _run(recipe: Recipe) -> None:
 
 def _train(job: Job) -> Outcome:
     """What each rank runs."""
-    from shardwright.jobs.finetune.train import train
+    from shardwright.tuning.run.train import train
 
     show_log()
     quiet_transformers()

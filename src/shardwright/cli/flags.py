@@ -22,8 +22,8 @@ from typing import Annotated, Any, TypeAlias
 import typer
 from typer.core import TyperCommand
 
+from shardwright.common.files import expand_home
 from shardwright.errors import OptionError
-from shardwright.speech.files import expand_home
 
 Command: TypeAlias = Callable[..., None]
 # Values by flag name, each of the type that its kind parses to.

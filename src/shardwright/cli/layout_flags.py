@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.flags import NAME, NUMBER, SWITCH, TEXT, WHOLE, Flag, FlagGroup, Kind, list_of
-from shardwright.config import Layout, Options
+from shardwright.parallel.layout import Layout, Options
 
 ModelName = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 DEVICE = Flag("device", NAME, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if there are any.")

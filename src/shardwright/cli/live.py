@@ -17,9 +17,9 @@ from shardwright.cli.flags import Given, dashed
 from shardwright.cli.model_flags import live_model_name, load_engine
 from shardwright.cli.recordings import STDIN
 from shardwright.cli.terminal import emit, require_stdout
-from shardwright.engine.keywords import StreamKeywords
 from shardwright.errors import AudioError, OptionError
-from shardwright.speech.segment import Word
+from shardwright.speech.options import StreamKeywords
+from shardwright.speech.transcript.segment import Word
 
 if TYPE_CHECKING:
     import numpy as np
@@ -75,7 +75,7 @@ class _Arrivals:
     """
 
     def __init__(self, blocks: Generator[np.ndarray, None, None]) -> None:
-        from shardwright.speech.read_ahead import ReadAhead
+        from shardwright.speech.audio.read_ahead import ReadAhead
 
         self.cause: AudioError | KeyboardInterrupt | None = None
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()  # Unlike an Event, it is safe in a handler.

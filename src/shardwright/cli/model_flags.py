@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from shardwright.cli.flags import NAME, SWITCH, TEXT, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, Kind, or_none
 from shardwright.cli.terminal import memory_advice, say
-from shardwright.engine.options import DEFAULT_MODEL
+from shardwright.store.names import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from shardwright.engine.engine import WhisperEngine
+    from shardwright.speech.engine.engine import WhisperEngine
 
 LIVE_CPU_MODEL = "openai/whisper-base"
 WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
@@ -54,8 +54,8 @@ def live_model_name(given: Given) -> str:
 
 def load_engine(given: Given) -> WhisperEngine:
     """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default."""
-    from shardwright.engine.engine import WhisperEngine
-    from shardwright.kernels.processor import use_threads
+    from shardwright.common.cpu import use_threads
+    from shardwright.speech.engine.engine import WhisperEngine
 
     use_threads(given.get("threads"))
     keywords = {name: value for name, value in given.items() if name not in ("model", "threads", "fp16")}
@@ -77,15 +77,15 @@ def _defaults_to_int8(given: Given) -> bool:
 
 
 def _is_on_cpu(given: Given) -> bool:
-    from shardwright.engine.runtime.devices import settle
-    from shardwright.engine.runtime.options import RuntimeOptions
+    from shardwright.speech.whisper.model.devices import settle
+    from shardwright.speech.whisper.model.options import RuntimeOptions
 
     placed = settle(RuntimeOptions(**{name: given[name] for name in given.keys() & {"device", "encoder_device", "tp"}}))
     return str(placed.device) == str(placed.encoder_device) == "cpu"
 
 
 def _is_export(given: Given) -> bool:
-    from shardwright.engine.runtime.loading import is_export
+    from shardwright.speech.whisper.model.loading import is_export
 
     return is_export(model_name(given), given.get("revision"), given.get("subfolder"))
 

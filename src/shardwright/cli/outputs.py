@@ -9,13 +9,13 @@ from pathlib import Path
 from shardwright.cli.flags import COMMON, FOLDER, NAME, ON, SWITCH, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, dashed
 from shardwright.cli.recordings import InputFile
 from shardwright.cli.terminal import emit, is_first_rank, require_stdout, say
-from shardwright.config import require_choice
+from shardwright.common.files import file_identity, make_writable_folder, write_whole
+from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError, StorageError
-from shardwright.speech.cue_limits import CueLimits
-from shardwright.speech.files import file_identity, make_writable_folder, write_whole
-from shardwright.speech.pieces import one_line
-from shardwright.speech.subtitles import FORMATS, render, text_line
-from shardwright.speech.transcript import Segment, Transcript
+from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.speech.transcript.pieces import one_line
+from shardwright.speech.transcript.transcript import Segment, Transcript
+from shardwright.speech.transcript.writers import FORMATS, render, text_line
 
 OUTPUT = FlagGroup(
     COMMON,

@@ -7,8 +7,9 @@ import json
 from shardwright.cli.flags import COMMON, NAME, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit
-from shardwright.config import Layout, Options, require_count
+from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
+from shardwright.parallel.layout import Layout, Options
 
 _PLAN = FlagGroup(
     COMMON,
@@ -38,10 +39,10 @@ def plan(model: ModelName, *, own: Given, layout: Given, options: Given) -> None
         raise OptionError(f"--{min(budget).replace('_', '-')} is for choosing a layout. Add --memory, such as 80GB.")
     arguments = (model, Layout(**layout), Options(**options))
 
-    from shardwright.rewrite.skeleton import class_named
-    from shardwright.training import api
+    from shardwright.parallel.api import functions
+    from shardwright.parallel.rewrite.skeleton import class_named
 
-    found = api.plan(*arguments, model_class=class_named(own.get("model_class")), processes=own.get("processes"))
+    found = functions.plan(*arguments, model_class=class_named(own.get("model_class")), processes=own.get("processes"))
     emit(f"{json.dumps(found.to_dict()) if own.get('json') else found}\n")
 
 
@@ -51,10 +52,10 @@ def _choose(name: str, own: Given, budget: Given, layout: Given, options: Option
     if fixed := layout.keys() - {"microbatches"}:
         raise OptionError(f"With --memory the layout is chosen, so leave out --{min(fixed).replace('_', '-')}.")
 
-    from shardwright.choosing import report
-    from shardwright.choosing.search import Budget, LayoutSearch
-    from shardwright.rewrite.skeleton import class_named
-    from shardwright.training.api import model_to_plan
+    from shardwright.parallel.api.functions import model_to_plan
+    from shardwright.parallel.autolayout import report
+    from shardwright.parallel.autolayout.search import Budget, LayoutSearch
+    from shardwright.parallel.rewrite.skeleton import class_named
 
     budget = {"processes": own["processes"], "batch_size": max(own["processes"], 8)} | budget
     wanted = Budget(**budget, microbatches=[Layout(**layout).microbatches])

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwright.cli.terminal import say
-from shardwright.data.media import MEDIA_SUFFIXES
+from shardwright.common.files import file_identity
 from shardwright.errors import AudioError
-from shardwright.speech.files import file_identity
-from shardwright.speech.subtitles import FORMATS
+from shardwright.speech.audio.suffixes import MEDIA_SUFFIXES
+from shardwright.speech.transcript.writers import FORMATS
 
 STDIN = "-"
 

@@ -9,10 +9,10 @@ import os
 from shardwright.cli.flags import COMMON, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import LIVE_CPU_MODEL, MODEL, engine_memory_advice, live_model_name, load_engine
 from shardwright.cli.terminal import say
-from shardwright.engine.options import DEFAULT_MODEL, full_model_name
 from shardwright.errors import OptionError
-from shardwright.server.access import KEY_VARIABLE, Access
-from shardwright.server.limits import Limits
+from shardwright.speech.server.access import KEY_VARIABLE, Access
+from shardwright.speech.server.limits import Limits
+from shardwright.store.names import DEFAULT_MODEL, full_model_name
 
 _HOST = "127.0.0.1"
 _PORT = 8000
@@ -52,7 +52,7 @@ def serve(*, address: Given, model: Given, limits: Given) -> None:
     checked = Limits(**limits)
     access = Access.from_environment(address.get("allow_no_key", False))
 
-    from shardwright.server import process
+    from shardwright.speech.server import process
 
     # Before the model loads, so that a port in use is reported at once.
     with process.listen(address.get("host", _HOST), address.get("port", _PORT), access) as listener:

@@ -77,7 +77,7 @@ def memory_advice(advice: str) -> Iterator[None]:
     except RuntimeError as error:
         import torch
 
-        from shardwright.kernels.cuda import half_precision
+        from shardwright.common.cuda import half_precision
 
         if not isinstance(error, torch.OutOfMemoryError):
             raise

@@ -17,12 +17,12 @@ from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine
 from shardwright.cli.outputs import OUTPUT, SUBTITLES, OutputError, Outputs
 from shardwright.cli.recordings import STDIN, InputFile, find_recordings, is_folder
 from shardwright.cli.terminal import is_first_rank, progress_bar, say
+from shardwright.common.files import file_identity
 from shardwright.errors import AudioError, OptionError, ShardwrightError
-from shardwright.speech.files import file_identity
 
 if TYPE_CHECKING:
-    from shardwright.engine.engine import WhisperEngine
-    from shardwright.speech.transcript import Transcript
+    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.transcript.transcript import Transcript
 
 Audio = Annotated[
     list[str] | None,

@@ -7,9 +7,9 @@ import typer
 from shardwright.cli.flags import COMMON, NUMBER, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import DEVICE, LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit, is_first_rank, say
-from shardwright.config import Layout, Options, world_size
 from shardwright.errors import OptionError
-from shardwright.jobs.devices import use_device
+from shardwright.parallel.comm.devices import use_device
+from shardwright.parallel.layout import Layout, Options, world_size
 
 _SHOWN = 5
 
@@ -32,7 +32,7 @@ def verify(model: ModelName, *, own: Given, layout: Given, options: Given) -> No
 
     use_device(own.pop("device", None))
 
-    from shardwright.jobs.verify import Check, run_check
+    from shardwright.parallel.api.verify import Check, run_check
 
     check = Check(model, Layout(**layout), Options(**options), **own)
     say(f"Running one step of {model} on {world_size(check.layout)} rank(s), and one of the stock model.")

@@ -10,13 +10,13 @@ from typing import Any, cast
 import numpy as np
 from tqdm import tqdm
 
-from shardwright.engine.language import detections
-from shardwright.engine.recording import Recording
-from shardwright.engine.scheduler import Client, Request, Scheduler
-from shardwright.engine.search import Probabilities, Rules, likeliest
 from shardwright.faster_whisper.results import Segment
 from shardwright.faster_whisper.splice import Splice
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.engine.recording import Recording
+from shardwright.speech.engine.scheduler import Client, Request, Scheduler
+from shardwright.speech.whisper.decoding.search import Probabilities, Rules, likeliest
+from shardwright.speech.whisper.longform.language import detections
 
 
 def detect(scheduler: Scheduler, rules: Rules, samples: np.ndarray, windows: int, threshold: float) -> Probabilities:

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from shardwright.config import require_choice
-from shardwright.engine.runtime import RuntimeOptions
-from shardwright.engine.runtime.devices import settle
+from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError
+from shardwright.speech.whisper.model import RuntimeOptions
+from shardwright.speech.whisper.model.devices import settle
 
 _COMPUTE_TYPES = {  # Each one's dtype and quantisation.
     "default": (None, None),

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import cast
 
-from shardwright.engine.assets import Assets
-from shardwright.engine.options import TranscribeOptions, WhisperTask, require_number
-from shardwright.engine.runtime import Runtime
-from shardwright.engine.search import Rules
-from shardwright.engine.vocabulary import WhisperVocabulary
+from shardwright.common.validation import require_number
 from shardwright.errors import OptionError
 from shardwright.faster_whisper.results import TranscriptionOptions
 from shardwright.faster_whisper.utils import get_logger
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.options import TranscribeOptions, WhisperTask
+from shardwright.speech.whisper.decoding.search import Rules
+from shardwright.speech.whisper.model import Runtime
+from shardwright.speech.whisper.model.assets import Assets
+from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 
 class FasterWhisperRules(Rules):

@@ -10,9 +10,9 @@ import numpy as np
 
 from shardwright.faster_whisper.results import Segment, Word
 from shardwright.faster_whisper.vad import Span, collect_chunks
-from shardwright.speech import transcript
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.features import HOP
+from shardwright.speech.transcript import transcript
+from shardwright.speech.whisper.model.features import HOP
 
 _ROUNDING = 0.006  # The engine's times are rounded, so one at a joint may lie this many seconds to either side.
 

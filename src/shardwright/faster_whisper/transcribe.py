@@ -14,13 +14,8 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from shardwright.config import require_count
-from shardwright.engine.assets import Assets
-from shardwright.engine.options import TranscribeOptions
-from shardwright.engine.runtime import Runtime
-from shardwright.engine.scheduler import Scheduler
-from shardwright.engine.search import Probabilities, Rules
-from shardwright.engine.tokenizer_folder import find_tokenizer, tokenizer_reader
+from shardwright.common.cpu import use_threads
+from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.faster_whisper import client, clips
 from shardwright.faster_whisper.audio import decode_audio
@@ -30,9 +25,14 @@ from shardwright.faster_whisper.rules import FasterWhisperRules, window_samples
 from shardwright.faster_whisper.splice import Splice
 from shardwright.faster_whisper.utils import download_model, format_timestamp, get_logger, refuse_conversion
 from shardwright.faster_whisper.vad import VadOptions, VadParameters, as_options, get_speech_timestamps, pack
-from shardwright.kernels.processor import use_threads
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
-from shardwright.speech.features import HOP
+from shardwright.speech.engine.scheduler import Scheduler
+from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.whisper.decoding.search import Probabilities, Rules
+from shardwright.speech.whisper.model import Runtime
+from shardwright.speech.whisper.model.assets import Assets
+from shardwright.speech.whisper.model.features import HOP
+from shardwright.speech.whisper.model.tokenizer_folder import find_tokenizer, tokenizer_reader
 
 __all__ = [
     "BatchedInferencePipeline",

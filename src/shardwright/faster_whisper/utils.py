@@ -6,8 +6,8 @@ import logging
 import os
 from pathlib import Path
 
-from shardwright.engine.runtime import files, hub
 from shardwright.errors import ModelError, OptionError
+from shardwright.store import hub, model_folder
 
 _SIZES = [size + suffix for size in ("tiny", "base", "small", "medium") for suffix in (".en", "")]
 _SIZES += ["large-v1", "large-v2", "large-v3"]
@@ -86,8 +86,8 @@ def download_model(
 
 def refuse_conversion(folder: Path, source: str) -> None:
     """Raise if `folder`, which the user named `source`, has a CTranslate2 model and no other."""
-    converted = files.first_with([folder], ["model.bin", "vocabulary.json", "vocabulary.txt"])
-    if not converted or files.first_with([folder], [*files.CHECKPOINT_FILES, files.MANIFEST]):
+    converted = model_folder.first_with([folder], ["model.bin", "vocabulary.json", "vocabulary.txt"])
+    if not converted or model_folder.first_with([folder], [*model_folder.CHECKPOINT_FILES, model_folder.MANIFEST]):
         return
     # In the hub's cache, the name is two folders above the files.
     home = folder.parent.parent if folder.parent.name == "snapshots" else folder
@@ -97,4 +97,4 @@ def refuse_conversion(folder: Path, source: str) -> None:
             f"{source} is a CTranslate2 model, which the engine does not read. "
             f"For the stock model of that name, give {original} instead."
         )
-    files.require_checkpoint(folder, source)
+    model_folder.require_checkpoint(folder, source)

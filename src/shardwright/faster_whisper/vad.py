@@ -11,10 +11,10 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from shardwright.engine.options import from_keywords
+from shardwright.common.validation import from_keywords
 from shardwright.errors import OptionError
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.silero import FRAME, Silero
+from shardwright.speech.vad.silero import FRAME, Silero
 
 _BREATH_SECONDS = 0.098  # Speech that is too long is cut at its last pause of over this length.
 

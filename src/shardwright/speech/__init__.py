@@ -1,1 +1,1 @@
-"""Audio, manifests, transcripts, subtitles and error rates."""
+"""Fast transcription."""

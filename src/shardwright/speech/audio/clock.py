@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from shardwright.speech.audio.container import Track
-from shardwright.speech.audio.losses import Losses
+from shardwright.speech.audio.damage import Losses
 from shardwright.speech.audio.packets import Decoded
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 from shardwright.errors import AudioError
 from shardwright.speech.audio.bare import counted_mp3_seconds, is_aac, peek_first_frame
+from shardwright.speech.audio.damage import Losses
 from shardwright.speech.audio.headers import all_samples, counts_all, peek_header
-from shardwright.speech.audio.losses import Losses
 from shardwright.speech.audio.pipes import InterruptError, Pipe, Reader, Remainder
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, ReadOptions, source_name
 

@@ -14,7 +14,7 @@ import numpy as np
 from shardwright.errors import AudioError
 from shardwright.speech.audio.clock import JITTER_SECONDS, Clock, origin
 from shardwright.speech.audio.container import Track, list_tracks, open_next_link, open_track
-from shardwright.speech.audio.losses import TOLERATED_SECONDS, Losses
+from shardwright.speech.audio.damage import TOLERATED_SECONDS, Losses
 from shardwright.speech.audio.packets import Decoded, NextLinkError, decode, decode_bare, demux
 from shardwright.speech.audio.resampling import resample
 from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioBlock, AudioFile, ReadOptions, source_name

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from shardwright.speech.audio.bare import Junk
 from shardwright.speech.audio.container import Track
-from shardwright.speech.audio.losses import Losses
+from shardwright.speech.audio.damage import Losses
 
 if TYPE_CHECKING:
     import av

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardwright.speech.audio.bare import Junk, starts_with_frame
 from shardwright.speech.audio.clock import JITTER_SECONDS, MAX_GAP_SECONDS, origin
 from shardwright.speech.audio.container import Track, open_track
-from shardwright.speech.audio.losses import Losses
+from shardwright.speech.audio.damage import Losses
 from shardwright.speech.audio.packets import Decoded, NextLinkError, decode, demux
 from shardwright.speech.audio.source import ReadOptions, source_name
 

@@ -1,1 +1,0 @@
-"""Whisper inference."""

@@ -1,0 +1,1 @@
+"""Training a model across many devices, with the numbers of one."""

@@ -1,0 +1,101 @@
+"""`plan`, `accelerate`, `parallelize` and `restore`."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from shardwright.errors import OptionError, PolicyError
+from shardwright.parallel.api.model import ParallelModel, take_apart
+from shardwright.parallel.api.planning import Planner, plan_and_rewrite, with_defaults
+from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.plan import Plan
+from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of, read_config
+from shardwright.parallel.step.passes import MARK
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def plan(
+    model: PreTrainedModel | PeftModel,
+    layout: Layout | None = None,
+    options: Options | None = None,
+    *,
+    policy: Policy | None = None,
+    model_class: type | None = None,
+    processes: int | None = None,
+) -> Plan:
+    """What `parallelize` would do, found without weights or other processes. Raises what it would refuse.
+
+    Args:
+        model: A model, a config, a folder or a hub name.
+        layout: Where the parts go.
+        options: How they compute.
+        policy: A policy to use in place of the registered one.
+        model_class: The class to build from a config or a name, if not the one that was saved.
+        processes: The number of processes that the layout has to fit.
+    """
+    layout, options = with_defaults(layout, options)
+    return Planner(model_to_plan(model, model_class), policy, layout).plan(layout, options, processes)
+
+
+def model_to_plan(model: PreTrainedModel | PeftModel, model_class: type | None) -> PreTrainedModel:
+    """The transformers model itself, or a skeleton for a config, a folder or a hub name."""
+    if isinstance(model, str | os.PathLike):
+        model = read_config(model)
+    if isinstance(model, PreTrainedConfig):
+        model = build_skeleton(model, model_class)
+    elif model_class is not None:
+        raise OptionError("model_class is for a config or a name; a model already has its class.")
+    return core_of(model)
+
+
+def accelerate(model: _Model, options: Options | None = None, *, policy: Policy | None = None) -> _Model:
+    """Rewrite `model` in place for one device, and return it. It keeps its state-dict keys, and trains in Trainer.
+
+    With `options.fuse`, logits over the vocabulary are None in training mode with labels.
+    """
+    layout, options = with_defaults(None, options)
+    if options.precision != "fp32":
+        raise OptionError(
+            f"accelerate leaves precision to its caller. In place of precision={options.precision!r}, use "
+            "torch.autocast or Trainer's bf16 and fp16 arguments."
+        )
+    if options.frozen_dtype:
+        raise OptionError("accelerate leaves the weights' type to its caller. For frozen_dtype, use parallelize.")
+    if options.merge_padding:
+        raise OptionError("merge_padding needs to see each batch. Use parallelize, and its forward_backward.")
+    plan_and_rewrite(core_of(model), policy, layout, options, alone=True)
+    return model
+
+
+def parallelize(
+    model: nn.Module, layout: Layout | None = None, options: Options | None = None, *, policy: Policy | None = None
+) -> ParallelModel:
+    """Rewrite `model` in place, keeping only this rank's share of rank 0's weights, in fp32. Every rank calls it.
+
+    It joins the process group that exists, or starts one from torchrun's environment. A model on the meta device
+    stays there: its shards can be inspected, but it does not run.
+    """
+    layout, options = with_defaults(layout, options)
+    return ParallelModel(model, plan_and_rewrite(core_of(model), policy, layout, options, alone=False))
+
+
+def restore(model: Any) -> Any:
+    """The stock model again, with its current weights and gradients. For a parallel model, every rank calls it."""
+    module = model.module if isinstance(model, ParallelModel) else model
+    rewritten = vars(core_of(module)).get(MARK)
+    if rewritten is None or rewritten.model is not core_of(module):
+        raise PolicyError(f"{type(module).__name__} is not a model that was rewritten, so there is nothing to restore.")
+    if rewritten.owner is not None:
+        take_apart(rewritten.owner)
+    rewritten.editor.undo()
+    return module

@@ -1,0 +1,156 @@
+"""A model's trace and its parameters' bytes, summed over each pipeline stage."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shardwright.parallel.autolayout.usage import ModelUsage, Usage
+from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.anatomy import ancestors, find_anatomy
+from shardwright.parallel.rewrite.design import may_be_narrow
+from shardwright.parallel.rewrite.editor import parameter_paths
+from shardwright.parallel.rewrite.fusion import recomputed_layers
+from shardwright.parallel.rewrite.partition import Stages, find_stages
+from shardwright.parallel.rewrite.splits import find_splits
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+FLOAT = 4
+
+
+@dataclass(frozen=True)
+class ParameterBytes:
+    """The bytes of some parameters, and of their gradients, on the first `tp` and `ep` rank, which has the most."""
+
+    weights: float = 0
+    gradients: float = 0
+
+    def __add__(self, other: ParameterBytes) -> ParameterBytes:
+        return ParameterBytes(self.weights + other.weights, self.gradients + other.gradients)
+
+
+@dataclass(frozen=True)
+class StageSums:
+    """One stage.
+
+    Attributes:
+        number: Its place in the pipeline, and `layers` how many it has.
+        kept: The usage of the layers that keep their activations, and `again` of those that recompute them.
+        ends: That of the modules outside the layers.
+        widest: That of the layer that keeps the most.
+        passes: The forward passes' worth of work in a step: 3 if all trains.
+        dense: The layers' parameters, less the `experts`. `root` has all the others.
+        share: The part of a block that the first `tp` rank has.
+        embedding: The bytes of the embedding's gradient, and `head` of the head's, if the stage has them.
+        tokens: The head's rows.
+    """
+
+    number: int
+    layers: int
+    kept: Usage
+    again: Usage
+    ends: Usage
+    widest: Usage
+    passes: float
+    dense: ParameterBytes
+    experts: ParameterBytes
+    root: ParameterBytes
+    share: float
+    embedding: float
+    head: float
+    tokens: int
+
+
+@dataclass(frozen=True)
+class _LayerBytes:
+    dense: list[ParameterBytes]
+    experts: list[ParameterBytes]
+    others: list[tuple[list[str], ParameterBytes, tuple[int, ...]]]
+    share: float
+
+
+class Sums:
+    """For one model and policy. Its methods raise what `plan` would, for a cut that does not fit."""
+
+    def __init__(self, model: PreTrainedModel, policy: Policy, options: Options, trace: ModelUsage) -> None:
+        self._model = model
+        self._options = options
+        self._trace = trace
+        self._anatomy = find_anatomy(model, policy)
+        self._paths = parameter_paths(model)
+        self._cut, self._stages = functools.cache(self._find_cut), functools.cache(self._find_stages)
+        self._usage, self.of = functools.cache(self._sum_usage), functools.cache(self._sum)
+
+    def _find_stages(self, pp: int) -> Stages:
+        return find_stages(self._model, self._anatomy, Layout(pp=pp))
+
+    def _find_cut(self, tp: int, ep: int) -> _LayerBytes:
+        model = self._model
+        anatomy = self._anatomy
+        splits = find_splits(model, anatomy, Layout(tp=tp, dp=ep, ep=ep), self._options.vocab_multiple).parameters
+        layers = {path: index for index, path in enumerate(anatomy.layers)}
+        dense = [ParameterBytes()] * len(layers)
+        experts = [ParameterBytes()] * len(layers)
+        others = []
+        own = 0
+        whole = 0
+        for parameter, paths in self._paths.items():
+            shape = list(parameter.shape)
+            if split := splits.get(paths[0]):
+                shape[split.dim] = split.size(0)
+            narrow = self._options.frozen_dtype and not parameter.requires_grad and may_be_narrow(model, anatomy, paths)
+            size = FLOAT * math.prod(shape)
+            held = ParameterBytes(size / 2 if narrow else size, size * parameter.requires_grad)
+            layer = next((layers[above] for above in ancestors(paths[0]) if above in layers), None)
+            if layer is None:
+                others.append((paths, held, tuple(shape)))
+                continue
+            (experts if split and split.axis == "experts" and ep > 1 else dense)[layer] += held
+            if split:
+                own = own + size * (ep if split.axis == "experts" else 1)
+                whole = whole + FLOAT * parameter.numel()
+        return _LayerBytes(dense, experts, others, own / whole if whole and tp > 1 else 1.0)
+
+    def _sum_usage(self, pp: int, recompute: float) -> list[tuple[Usage, Usage, Usage, Usage]]:
+        trace = self._trace
+        recomputed = recomputed_layers(self._anatomy, recompute)
+        found = []
+        for number, run in enumerate(self._stages(pp).layers):
+            kept = sum((trace.layers[index] for index in run if index not in recomputed), Usage())
+            again = sum((trace.layers[index] for index in run if index in recomputed), Usage())
+            ends = sum((trace.before[index] for index in run), trace.after if number == pp - 1 else Usage())
+            widest = max((trace.layers[index] for index in run), key=lambda u: u.split + u.between, default=Usage())
+            found.append((kept, again, ends, widest))
+        return found
+
+    def _sum(self, tp: int, pp: int, ep: int, recompute: float) -> list[StageSums]:
+        """Of the stages that are alike, only the first is listed: it has the most microbatches in flight."""
+        anatomy = self._anatomy
+        stages = self._stages(pp)
+        cut = self._cut(tp, ep)
+        roots: dict[int, ParameterBytes] = defaultdict(ParameterBytes)
+        tables: dict[tuple[int, str], tuple[float, int]] = defaultdict(lambda: (0, 0))
+        for paths, held, shape in cut.others:
+            homes = [next((stages.units[at] for at in ancestors(path) if at in stages.units), None) for path in paths]
+            for number in range(pp) if None in homes else set(homes):
+                roots[number or 0] += held
+            for path, home in zip(paths, homes, strict=True):
+                if len(shape) == 2 and (module := ancestors(path)[0]) in (*anatomy.embeddings, anatomy.head):
+                    tables[home or 0, "head" if module == anatomy.head else "embedding"] = held.gradients, shape[0]
+        found: dict[str, StageSums] = {}
+        for number, (run, usage) in enumerate(zip(stages.layers, self._usage(pp, recompute), strict=True)):
+            dense, experts = (sum(each[run.start : run.stop], ParameterBytes()) for each in (cut.dense, cut.experts))
+            trained = (dense + experts).gradients / ((dense + experts).weights or 1)
+            differentiated = sum(self._trace.layers[index].split > 0 for index in run) / (len(run) or 1)
+            passes = 1 + max(differentiated, trained) + trained
+            rest = (passes, dense, experts, roots[number], cut.share, tables[number, "embedding"][0])
+            kept, again, ends, widest = usage
+            sums = StageSums(number, len(run), kept, again, ends, widest, *rest, *tables[number, "head"])
+            found.setdefault(repr((usage, rest, sums.tokens)), sums)
+        return list(found.values())

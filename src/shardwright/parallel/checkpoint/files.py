@@ -1,0 +1,47 @@
+"""The tensors of a saved model, found by its name and read a block at a time."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from transformers.utils import cached_file
+
+from shardwright.common.ranges import even_ranges
+from shardwright.errors import ModelError
+from shardwright.store.checkpoint_format import Box
+from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
+
+_PIECE = 2**22  # Elements read at once.
+
+
+class Files:
+    """A model's safetensors files, or else its `pytorch_model.bin`."""
+
+    def __init__(self, name: str, file_name: str = "model.safetensors") -> None:
+        self.name = name
+        try:
+            paths = self._find(file_name) or self._find("pytorch_model.bin")
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read the weights of {name!r}: {error}") from error
+        if not paths:
+            raise ModelError(f"Cannot read the weights of {name!r}: it has neither {file_name} nor pytorch_model.bin.")
+        self._tensors = WeightFiles(paths)
+        self.shapes = self._tensors.shapes
+
+    def _find(self, file: str) -> list[str]:
+        if whole := cached_file(self.name, file, _raise_exceptions_for_missing_entries=False):
+            return [whole]
+        index = cached_file(self.name, file + INDEX_SUFFIX, _raise_exceptions_for_missing_entries=False)
+        return [cached_file(self.name, part) for part in shard_names(index)] if index else []
+
+    def get(self, key: str, index: tuple[slice, ...] | None = None) -> Tensor:
+        """A tensor, or a block of it, in the type that it was saved in."""
+        return self._tensors[key] if index is None else self._tensors.part(key, index)
+
+    def read(self, key: str, box: Box, into: Tensor) -> None:
+        """Copy a block of a tensor to its place in `into`."""
+        if not box.size:
+            into.copy_(self.get(key))
+            return
+        for rows in even_ranges(box.size[0], min(box.size[0], into[box.local].numel() // _PIECE + 1)):
+            index = (slice(box.start[0] + rows.start, box.start[0] + rows.stop), *box.whole[1:])
+            into[box.local][rows.start : rows.stop] = self.get(key, index)

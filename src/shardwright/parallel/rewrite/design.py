@@ -1,0 +1,142 @@
+"""Every decision about one model under one layout, made before any pass runs and the same on every rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardwright.errors import OptionError, PolicyError
+from shardwright.parallel.comm.axes import Axes, axes_of
+from shardwright.parallel.layers.batch_norm import couples_rows
+from shardwright.parallel.layout import Layout, Options, axis_sizes, microbatch_count, world_size
+from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.anatomy import Anatomy, ancestors, find_anatomy
+from shardwright.parallel.rewrite.editor import parameter_paths
+from shardwright.parallel.rewrite.partition import Stages, find_stages
+from shardwright.parallel.rewrite.placement import Placement, Shard, Split
+from shardwright.parallel.rewrite.splits import Splits, find_splits, is_plain_linear, widest_tp
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+@dataclass(frozen=True)
+class Design:
+    """Where the roles are, how they are cut, and who holds each parameter."""
+
+    layout: Layout
+    options: Options
+    anatomy: Anatomy
+    splits: Splits
+    stages: Stages
+    placements: tuple[Placement, ...]
+
+
+def make_design(
+    model: PreTrainedModel, policy: Policy, layout: Layout, options: Options, processes: int | None
+) -> Design:
+    """The design, or a refusal that names layouts which do fit."""
+    anatomy = find_anatomy(model, policy)
+    if not anatomy.stacks and (options.compile or options.recompute):
+        raise OptionError("compile and recompute work on layers, and need a policy that names a stack of them.")
+    if layout.cp > 1 and options.merge_padding:
+        raise OptionError("merge_padding changes the positions that cp shares out. Use one or the other.")
+    try:
+        if processes is not None and processes != world_size(layout):
+            sizes = f"{axis_sizes(layout)} = {world_size(layout)}"
+            raise OptionError(
+                f"The layout needs {sizes} processes, but there {'is' if processes == 1 else 'are'} {processes}."
+            )
+        splits = find_splits(model, anatomy, layout, options.vocab_multiple)
+        stages = find_stages(model, anatomy, layout)
+    except OptionError as error:
+        count = processes or world_size(layout)
+        fitting = "; ".join(_fitting_layouts(count, widest_tp(anatomy), len(anatomy.layers)))
+        raise OptionError(f"{error} Layouts that fit this model on {count} process(es): {fitting}.") from None
+    wanted = microbatch_count(layout)
+    refuse_coupled_rows(model, layout, wanted)
+    if (usable := usable_microbatches(layout, wanted)) != wanted:
+        raise OptionError(
+            f"The interleaved schedule cannot run microbatches={wanted} on pp={layout.pp}. Use {usable}, or any "
+            f"multiple of {layout.pp}."
+        )
+    return Design(layout, options, anatomy, splits, stages, _place(model, anatomy, splits, stages, layout, options))
+
+
+def refuse_coupled_rows(model: PreTrainedModel, layout: Layout, microbatches: int) -> None:
+    """Refuse to run a batch norm on microbatches, or on every stage of a pipeline."""
+    for path, module in model.named_modules() if microbatches > 1 or layout.pp > 1 else ():
+        if couples_rows(module):
+            raise OptionError(
+                f"{path} is a batch norm, which needs all rows at once, so it cannot train in microbatches or under "
+                "pp. Use dp, which synchronises it, or put it in evaluation mode."
+            )
+
+
+def usable_microbatches(layout: Layout, most: int) -> int:
+    """The most microbatches, up to `most`, that the schedule runs. The interleaved one needs equal rounds."""
+    rounds = layout.schedule == "interleaved"
+    return next(count for count in range(most, 0, -1) if not rounds or count % max(count // layout.pp, 1) == 0)
+
+
+def _fitting_layouts(processes: int, widest: int, layers: int) -> list[str]:
+    fits = [
+        (tp, pp, processes // (tp * pp))
+        for tp in range(1, min(widest, processes) + 1)
+        for pp in range(1, max(layers, 1) + 1)
+        if processes % (tp * pp) == 0
+    ]
+    extremes = [min(fits), max(fits), max(fits, key=lambda fit: fit[1]), min(fits, key=max)]
+    return [f"tp={tp} pp={pp} dp={dp}" for tp, pp, dp in dict.fromkeys(extremes)]
+
+
+def _place(
+    model: PreTrainedModel, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout, options: Options
+) -> tuple[Placement, ...]:
+    owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(anatomy.layers)}}
+    axes = axes_of(layout)
+    placements = []
+    for parameter, paths in parameter_paths(model).items():
+        cuts = {splits.parameters[path] for path in paths if path in splits.parameters}
+        if len(cuts) > 1:
+            raise PolicyError(f"{' and '.join(paths)} are one weight, but their roles split it differently.")
+        holders = [next((owners[above] for above in ancestors(path) if above in owners), None) for path in paths]
+        # What hangs directly on a module that every stage runs is held by every stage.
+        ranks = {rank for h in holders for rank in (range(layout.pp) if h is None else [stages.ranks[h]])}
+        split = next(iter(cuts), None)
+        shape = tuple(parameter.shape)
+        prefix = "expert_" if split and split.axis == "experts" and layout.ep > 1 else ""
+        shard = _shard(shape, split, axes, f"{prefix}shard")
+        replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
+        summed = ["tp"] if any(path in splits.partial for path in paths) else []
+        summed += [replicas] if shard is None and axes[replicas].size > 1 else []
+        narrow = bool(options.frozen_dtype) and may_be_narrow(model, anatomy, paths)
+        dtype = torch.bfloat16 if narrow and not parameter.requires_grad else torch.float32
+        placements.append(
+            Placement(tuple(paths), shape, split, shard, replicas, tuple(summed), tuple(sorted(ranks)), narrow, dtype)
+        )
+    return tuple(placements)
+
+
+def may_be_narrow(model: PreTrainedModel, anatomy: Anatomy, paths: list[str]) -> bool:
+    """Whether `frozen_dtype` applies to a parameter."""
+    return model.get_parameter(paths[0]).ndim > 1 and all(_can_widen(model, anatomy, path) for path in paths)
+
+
+def _can_widen(model: PreTrainedModel, anatomy: Anatomy, path: str) -> bool:
+    """Linears, token embeddings and experts hold nearly all of a model's bytes."""
+    owner = ancestors(path)[0]
+    known = owner in anatomy.embeddings or any(owner == mixture.path for mixture in anatomy.mixtures)
+    return known or (is_plain_linear(model.get_submodule(owner)) and ".lora_" not in path)
+
+
+def _shard(shape: tuple[int, ...], split: Split | None, axes: Axes, axis: str) -> Shard | None:
+    """FSDP takes no scalars. It pads the rows that it cuts, so a few large experts go by their second dimension."""
+    if axes["shard"].size == 1 or not shape:
+        return None
+    count = axes[axis].size
+    rows = split.size(0) if split and split.dim == 0 else shape[0]
+    by_second = len(shape) == 3 and rows % count and shape[1] % count == 0 and not (split and split.dim == 1)
+    return Shard(axis, count, 1 if by_second else 0)

@@ -1,0 +1,1 @@
+"""The passes that rewrite a model, and one training step."""

@@ -1,0 +1,238 @@
+"""Running a rewritten model: training steps, losses without gradients, and plain calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwright.errors import ModelError, OptionError
+from shardwright.parallel.checkpoint.shards import Shards
+from shardwright.parallel.comm import failures, random
+from shardwright.parallel.families.registry import is_shipped
+from shardwright.parallel.layers.calls import Forward, argument_names, cache_in, no_cache
+from shardwright.parallel.pipeline.relay import has_plain_cache
+from shardwright.parallel.pipeline.runner import Work
+from shardwright.parallel.rewrite.design import refuse_coupled_rows
+from shardwright.parallel.step import batches
+from shardwright.parallel.step.accumulation import Accumulation
+from shardwright.parallel.step.backward import Backward
+from shardwright.parallel.step.caller import reads_parameters
+from shardwright.parallel.step.gradients import Gradients
+from shardwright.parallel.step.microbatches import own_digest, require_one_batch
+from shardwright.parallel.step.objective import LossFunction, Objective
+from shardwright.parallel.step.passes import Rewritten
+from shardwright.parallel.step.scaling import LossScale
+from shardwright.parallel.step.sharding import Sharding, always_used
+
+T = TypeVar("T")
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Executor:
+    """Shards a rewritten model's parameters, and runs it. All methods are collective."""
+
+    def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
+        self.rewritten = rewritten
+        self.mesh = rewritten.state.mesh
+        design = rewritten.design
+        self.sharding = Sharding(rewritten, allocate)
+        self.shards = Shards(rewritten.model, design.placements, design.layout, self.mesh)
+        self.gradients = Gradients(self.shards, always_used(rewritten))
+        self._empty = next((name for name, p in rewritten.model.named_parameters() if p.is_meta), None)
+        self.accumulation = Accumulation(self.mesh.world)
+        self.scale = LossScale() if design.options.precision == "fp16" else None
+        self.seed: int = self.mesh.world.broadcast_object(torch.initial_seed())
+        self.draws = 0  # Passes so far in training mode, which number the random streams.
+
+    def train(self, batch: object, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
+        """Add the batch's gradients. Returns its loss, and whether they were kept; if not, no gradient is left."""
+        if self.rewritten.state.running:
+            raise OptionError("A loss_fn cannot call forward_backward. Return the whole loss from it.")
+        with failures.shared(self.mesh):
+            self.accumulation.begin_call()
+            objective, backward = self.differentiate(batch, loss_fn)
+            loss, factor = objective.finish()
+            admits = partial(self.accumulation.admits, items=objective.items, counts=objective.counts)
+            kept = backward.finish(loss, factor, loss_fn is not None, admits)
+        self.accumulation.end_call(self.shards.parameters())
+        return loss, kept
+
+    def differentiate(self, batch: object, loss_fn: LossFunction | None) -> tuple[Objective, Backward]:
+        """Run the forward and backward passes. Both results have still to be finished."""
+        self.refuse_stock_checkpointing()
+        objective = Objective(self.rewritten, batch, loss_fn, lossy=True)
+        backward = Backward(self.gradients, objective.caller, self.scale)
+        weight = backward.weight
+        work = Work(objective.shapes, lambda i: objective.loss(i) * weight, self.around, objective.caller.in_inputs)
+        with backward.undone_on_error(), torch.enable_grad(), self.running(objective.batch, True), objective.running():
+            self._backward(objective, work, weight)
+            objective.caller.backward_through_inputs()
+            if loss_fn and self.rewritten.pipeline:
+                with self._autocast():
+                    objective.caller.find_on_earlier_stages(loss_fn)
+        return objective, backward
+
+    def _backward(self, objective: Objective, work: Work, weight: float) -> None:
+        pipeline = self.rewritten.pipeline
+        # The routers' gradient depends on all the batch's choices, so no backward pass may start before they are known.
+        if objective.balances and (pipeline or len(work.shapes) > 1):
+            self._forward(work)
+            objective.settle(weight)
+            objective.start_again()
+        with self.sharding.step(backward=True):
+            if pipeline:
+                pipeline.train(work)
+                return
+            for index in range(len(work.shapes)):
+                loss = self.around(index, 0, partial(_differentiable, work.loss, index))
+                objective.settle(weight)
+                last = index == len(work.shapes) - 1
+                if len(work.shapes) > 1:
+                    self.sharding.before_backward(last)
+                with self.gradients.overlapping() if last else contextlib.nullcontext():
+                    loss.backward()
+
+    @torch.no_grad()
+    def _forward(self, work: Work) -> None:
+        with self.sharding.step(backward=False):
+            if self.rewritten.pipeline:
+                self.rewritten.pipeline.evaluate(work)
+            else:
+                for index in range(len(work.shapes)):
+                    self.around(index, 0, partial(work.loss, index))
+
+    @torch.no_grad()
+    def evaluate(self, batch: object, loss_fn: LossFunction | None) -> Tensor:
+        """The batch's loss."""
+        self._refuse_within_pipelined_step()
+        with failures.shared(self.mesh):
+            objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
+            with self.running(objective.batch, step=True), objective.running():
+                self._forward(Work(objective.shapes, objective.loss, self.around))
+                objective.settle(0.0)
+            return objective.finish()[0]
+
+    @torch.no_grad()
+    def call(self, function: Forward, args: tuple[object, ...], kwargs: dict[str, object], search: bool) -> Any:
+        """`function(*args, **kwargs)`, whole and exact. A `search` may call the model any number of times."""
+        self._refuse_within_pipelined_step()
+        # Data-parallel ranks that each have all their parameters do not wait for one another.
+        with failures.shared(self.mesh, by_dp_rank=self.mesh["shard"].size * self.mesh.ep.size == 1):
+            return self._call(function, args, kwargs, search)
+
+    def _refuse_within_pipelined_step(self) -> None:
+        if self.rewritten.state.running and (self.rewritten.pipeline or self.rewritten.merger):
+            raise OptionError(
+                "Under pp, or with merge_padding, a loss_fn cannot run the model again. Compute what it needs, such as "
+                "a reference's outputs, before the step."
+            )
+
+    def _call(self, function: Forward, args: tuple[object, ...], kwargs: dict[str, object], search: bool) -> Any:
+        model = self.rewritten.model
+        named = dict(zip(["inputs"] if search else argument_names(model), args, strict=False)) | kwargs
+        if self.mesh.world.size > self.mesh.dp.size:
+            require_one_batch(self.mesh, self.mesh.world.all_gather_object(own_digest(self.mesh, [named])))
+        batches.require_tensors(named)
+        if self.rewritten.pipeline and not self._keeps_cache:
+            if cache_in(args, kwargs) is not None:
+                raise OptionError(f"Under pp, {type(model).__name__} cannot keep its cache. Call it without one.")
+            kwargs = kwargs | no_cache(model)
+        # With a cache, transformers lets packed documents attend to each other.
+        if not search and batches.is_packed(placed := batches.with_document_positions(named)):
+            kwargs = (no_cache(model) if cache_in(args, kwargs) is None else {}) | kwargs
+            kwargs |= {name: placed[name] for name in placed.keys() - named.keys()}
+        moved = batches.fresh(batches.on_device({"args": args, "kwargs": kwargs}, self.mesh.device))
+        refuse_coupled_rows(self.rewritten.model, self.rewritten.design.layout, 1)
+        if search:
+            random.share_streams(self.mesh)
+        elif (balance := self.rewritten.balance) and self.rewritten.pipeline and balance.is_on(kwargs):
+            function = partial(balance.call_across_stages, function)
+        run = self.sharding.run_gathered if search else self.sharding.run
+        with self.running(kwargs, step=False), self.sharding.step(backward=False), self._seeded(0, 0), self._autocast():
+            return run(partial(function, *moved["args"], **moved["kwargs"]))
+
+    @cached_property
+    def _keeps_cache(self) -> bool:
+        return is_shipped(self.rewritten.policy) or has_plain_cache(self.rewritten.model.config, self.rewritten.design)
+
+    def refuse_stock_checkpointing(self) -> None:
+        """Its second run of a layer would have another layer's dropout seed, or take another route."""
+        layout = self.rewritten.design.layout
+        modules = self.rewritten.model.modules()
+        if layout.tp * layout.pp * layout.cp > 1 and any(
+            vars(module).get("gradient_checkpointing") for module in modules
+        ):
+            raise OptionError(
+                "transformers' gradient checkpointing does not work under tp, pp or cp. Leave it off, and use "
+                "Options(recompute=1.0)."
+            )
+
+    def around(self, microbatch: int, stage: int, function: Callable[[], T]) -> T:
+        """Call `function`, which runs the model, with its parameters, precision and seeds set."""
+        with self._seeded(microbatch, stage), self._autocast():
+            return self.sharding.run(function)
+
+    def _seeded(self, microbatch: int, stage: int) -> contextlib.AbstractContextManager[None]:
+        place = (self.seed, self.draws, self.mesh["loss" if self.rewritten.state.by_context else "dp"].rank, microbatch)
+        self.rewritten.state.replica_seeds = random.mix(*place), Counter()
+        if not self.rewritten.model.training:
+            return contextlib.nullcontext()
+        return random.seeded(random.mix(*place, stage), self.mesh.device)
+
+    def _autocast(self) -> contextlib.AbstractContextManager[object]:
+        dtype = _DTYPES.get(self.rewritten.design.options.precision)
+        return torch.autocast(self.mesh.device.type, dtype) if dtype else contextlib.nullcontext()
+
+    def note_inputs(self, inputs: Mapping[str, object]) -> None:
+        """See whether a call with `inputs` reads every layer's output."""
+        model = self.rewritten.model
+        stacks = self.rewritten.design.anatomy.stacks
+        settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
+        self.rewritten.state.every_layer = (
+            inputs.get("output_hidden_states") not in (None, False)
+            or any(getattr(each, "output_hidden_states", False) for each in settings)
+            or any(getattr(model.config, stack.role.every_layer or "", False) for stack in stacks)
+        )
+
+    @contextlib.contextmanager
+    def running(self, inputs: Mapping[str, object], step: bool) -> Iterator[None]:
+        """Set how the layers run. Splitting by position and fp8 are for the `step`s of training only."""
+        state = self.rewritten.state
+        design = self.rewritten.design
+        model = self.rewritten.model
+        if self._empty:
+            raise ModelError(f"{self._empty} is on the meta device. Load the model with ParallelModel.from_pretrained.")
+        if not state.running:
+            self.shards.require_unchanged()
+        before = vars(state) | {"lengths": dict(state.lengths)}  # A loss_fn may run the model in the midst of a step.
+        state.filler, state.deferred, state.dropped = False, None, frozenset()
+        self.note_inputs(inputs)
+        state.running = True
+        state.by_position = step and design.layout.sequence_parallel
+        state.by_context = step and design.layout.cp > 1
+        state.lossy = step and design.layout.fp8_communication
+        if model.training:
+            self.draws += 1
+            # As in the stock model, one draw decides for the whole batch.
+            chances = [(i, p) for i, p in self.rewritten.layerdrop.items() if self.rewritten.layer(i).training]
+            state.dropped = frozenset(i for i, p in chances if random.mix(self.seed, self.draws, "drop", i) < p * 2**63)
+        try:
+            yield
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" in str(error):
+                raise reads_parameters("a parameter") from error
+            raise
+        finally:
+            vars(state).update(before)
+
+
+def _differentiable(loss: Callable[[int], Tensor], index: int) -> Tensor:
+    """A rank whose rows use nothing that trains must still take part in the backward pass's collectives."""
+    found = loss(index)
+    return found if found.requires_grad else found + found.new_zeros((), requires_grad=True)

@@ -1,0 +1,1 @@
+"""Checks that a rewritten model computes what the stock one does."""

@@ -1,0 +1,1 @@
+"""The engine: requests, the scheduler, recordings and live streams."""

@@ -1,0 +1,122 @@
+"""Live transcription as users call it: samples in, final words out."""
+
+from __future__ import annotations
+
+import functools
+import time
+import weakref
+from dataclasses import dataclass
+from types import TracebackType
+
+import numpy as np
+from torch import Tensor
+
+from shardwright.errors import JobError
+from shardwright.speech.audio import SAMPLE_RATE, Resampler
+from shardwright.speech.engine.clients import run_searches
+from shardwright.speech.engine.scheduler import Client, Scheduler
+from shardwright.speech.transcript.transcript import Word
+from shardwright.speech.whisper.decoding.search import Rules, Search
+from shardwright.speech.whisper.longform.listener import Listener
+
+_STEP_SECONDS = 0.5
+_TOLERATED_LAG = 1.5  # Seconds. A first pass or a busy moment costs less, and changes nothing.
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a piece of audio added.
+
+    Attributes:
+        words: Those that have become final, in order. They never change, and are not given again.
+        pending: The present guess at what follows them.
+    """
+
+    words: tuple[Word, ...]
+    pending: str
+
+
+class Stream:
+    """One live source, made by `WhisperEngine.stream`. One thread at a time feeds it, and any may close it."""
+
+    def __init__(self, scheduler: Scheduler, rules: Rules, language: str | None) -> None:
+        self._scheduler = scheduler
+        self._client = Client()
+        self._resampler = Resampler(rules.options.sample_rate)
+        # Weakly, so that a dropped stream frees its audio at once.
+        self._listener = Listener(rules, language, functools.partial(Stream._run, weakref.proxy(self)))
+        self._alone = rules.runtime.ranks.size == 1  # Ranks must make the same passes, whatever their clocks say.
+        self._unheard: list[np.ndarray] = []
+        self._waiting = 0
+        self._lag = 0.0
+        self._closed = False
+
+    @property
+    def language(self) -> str | None:
+        """The code of the language that was given or last detected."""
+        return self._listener.language
+
+    @property
+    def closed(self) -> bool:
+        """Whether it takes no more audio."""
+        return self._closed
+
+    def feed(self, samples: np.ndarray | Tensor) -> Update:
+        """Take the next samples, any number of them. It returns at once, unless a pass of the model is due.
+
+        Raises:
+            AudioError: They are not audio. The stream goes on as if they had not been given.
+        """
+        self._require_open()
+        self._hold(self._resampler.feed(samples))
+        step = _STEP_SECONDS + (self._lag if self._alone and self._lag > _TOLERATED_LAG else 0)
+        if self._waiting < step * SAMPLE_RATE:
+            return Update((), self._listener.pending)
+        began = time.perf_counter()
+        seconds = self._waiting / SAMPLE_RATE
+        update = self._listen(last=False)
+        self._lag = max(self._lag + time.perf_counter() - began - seconds, 0)
+        return update
+
+    def finish(self) -> Update:
+        """Say that the audio is over, and get the last words. The stream is then closed."""
+        self._require_open()
+        self._hold(self._resampler.finish())
+        update = self._listen(last=True)
+        self.close()
+        return update
+
+    def close(self) -> None:
+        """Take no more audio. Words that are not final yet are dropped."""
+        self._closed = True
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _hold(self, samples: np.ndarray) -> None:
+        if len(samples):
+            self._unheard.append(samples)
+            self._waiting += len(samples)
+
+    def _listen(self, last: bool) -> Update:
+        samples = np.concatenate([np.zeros(0, np.float32), *self._unheard])
+        self._unheard = []
+        self._waiting = 0
+        try:
+            return Update(tuple(self._listener.hear(samples, last)), self._listener.pending)
+        except BaseException:
+            self.close()  # Some of the audio went unheard, so later times and words could not be trusted.
+            raise
+
+    def _run(self, search: Search) -> None:
+        self._require_open()
+        run_searches(self._scheduler, [search], self._client)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise JobError("This stream was finished, closed or interrupted. Open another with engine.stream().")

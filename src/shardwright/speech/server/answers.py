@@ -1,0 +1,108 @@
+"""Transcripts and errors, in the shapes that OpenAI's client reads."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import AsyncIterator
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+
+from shardwright.errors import AudioError, OptionError
+from shardwright.speech.server.fields import HttpRequest
+from shardwright.speech.server.limits import Refusal
+from shardwright.speech.text.languages import LANGUAGES
+from shardwright.speech.transcript.transcript import Segment, Transcript
+
+logger = logging.getLogger(__name__)
+
+_SEGMENT_FIELDS = (
+    "id",
+    "seek",
+    "start",
+    "end",
+    "text",
+    "tokens",
+    "temperature",
+    "avg_logprob",
+    "compression_ratio",
+    "no_speech_prob",
+)
+_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+
+
+def transcript_response(transcript: Transcript, order: HttpRequest) -> Response:
+    """The answer in the format that was ordered."""
+    if order.format == "text":
+        return PlainTextResponse(transcript.text + "\n")
+    if order.format in ("srt", "vtt"):
+        return PlainTextResponse(transcript.render(order.format))
+    body: dict[str, object] = {"text": transcript.text}
+    if order.format == "verbose_json":
+        body |= _details(transcript, order)
+    if order.task == "transcribe":
+        body["usage"] = {"type": "duration", "seconds": transcript.duration}
+    return JSONResponse(body)
+
+
+def _details(transcript: Transcript, order: HttpRequest) -> dict[str, object]:
+    code = "en" if order.task == "translate" else transcript.language or "unknown"
+    details: dict[str, object] = {
+        "task": order.task,
+        "language": LANGUAGES.get(code, code),
+        "duration": transcript.duration,
+    }
+    if "segment" in order.granularities:
+        details["segments"] = [{name: getattr(s, name) for name in _SEGMENT_FIELDS} for s in transcript.segments]
+    if "word" in order.granularities:
+        words = (word for segment in transcript.segments for word in segment.words or ())
+        details["words"] = [{"word": word.word.strip(), "start": word.start, "end": word.end} for word in words]
+    return details
+
+
+async def server_sent_events(
+    first: Segment | Transcript, rest: AsyncIterator[Segment | Transcript]
+) -> AsyncIterator[str]:
+    """A delta for each segment, and then the whole text. The status has been sent, so an error is an event too."""
+    result = first
+    try:
+        while isinstance(result, Segment):
+            delta = result.text.lstrip() if result is first else result.text
+            yield _event({"type": "transcript.text.delta", "delta": delta})
+            result = await anext(rest)
+        yield _event({"type": "transcript.text.done", "text": result.text})
+    except Exception as error:
+        yield _event(error_body(as_refusal(error)))
+
+
+def _event(body: dict[str, object]) -> str:
+    return f"data: {json.dumps(body)}\n\n"
+
+
+def as_refusal(error: Exception) -> Refusal:
+    """What a client is told of `error`. A fault of the server's own is only logged: it may name paths."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, HTTPException):
+        return Refusal(error.status_code, error.detail)
+    if isinstance(error, AudioError):
+        return Refusal(400, str(error), code="invalid_audio", param="file")
+    if isinstance(error, OptionError):
+        return Refusal(400, str(error))
+    logger.warning("A request failed: %r", error)
+    return Refusal(500, "The server failed on this request. Its log has the cause.")
+
+
+def error_body(refusal: Refusal) -> dict[str, object]:
+    """The same in a response, an event and a WebSocket's message."""
+    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
+    error = {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}
+    return {"type": "error", "error": error}
+
+
+def error_response(error: Exception) -> Response:
+    """It also serves to refuse a WebSocket's handshake."""
+    refusal = as_refusal(error)
+    return JSONResponse(error_body(refusal), refusal.status, _ERROR_HEADERS.get(refusal.status))

@@ -1,0 +1,80 @@
+"""The routes, and what stands before them all."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardwright.speech.options import WhisperTask
+from shardwright.speech.server.access import Access
+from shardwright.speech.server.answers import error_response
+from shardwright.speech.server.limits import Limits, Places
+from shardwright.speech.server.live import LiveStreams
+from shardwright.speech.server.transcriptions import Transcriptions
+from shardwright.speech.server.worker import Worker
+
+_TASKS: dict[str, WhisperTask] = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
+
+
+def make_app(worker: Worker, live: LiveStreams, model: str, access: Access, limits: Limits) -> FastAPI:
+    """The app for the one model that `worker` runs, whose name is `model`."""
+    app = FastAPI(openapi_url=None)
+    places = Places("requests", limits.max_requests)
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "shardwright"}
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return {"status": "ok", "requests": places.taken, "streams": live.places.taken}
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> dict[str, Any]:
+        return card
+
+    app.routes.extend(
+        Route(path, Transcriptions(task, worker, limits, places), methods=["POST"]) for path, task in _TASKS.items()
+    )
+    app.add_api_websocket_route("/v1/audio/live", live.serve)
+    app.add_exception_handler(HTTPException, _answer_error)
+    app.add_middleware(_Gate, access=access)
+    return app
+
+
+async def _answer_error(_: object, error: Exception) -> Response:
+    return error_response(error)
+
+
+@dataclass
+class _Gate:
+    """Checks access before any of a body is read, and gives every error OpenAI's shape."""
+
+    app: ASGIApp
+    access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answered = False
+
+        async def noting(message: Message) -> None:
+            nonlocal answered
+            answered = True
+            await send(message)
+
+        try:
+            if scope["path"] != "/health":
+                self.access.check_request(Headers(scope=scope))
+            await self.app(scope, receive, noting)
+        except Exception as error:
+            response = error_response(error)
+            if not answered:
+                await response(scope, receive, send)

@@ -1,0 +1,119 @@
+"""The fields of OpenAI's form. Each is honoured, or refused by name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from starlette.datastructures import FormData, UploadFile
+
+from shardwright.speech.options import WhisperTask
+from shardwright.speech.server.limits import Refusal
+from shardwright.speech.server.worker import Decoding
+
+_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
+_KNOWN = (
+    "file",
+    "model",
+    "language",
+    "languages",
+    "prompt",
+    "keywords",
+    "temperature",
+    "response_format",
+    "timestamp_granularities",
+    "stream",
+    "chunking_strategy",
+    "allow_damage",  # Not OpenAI's. The error for a damaged recording offers it.
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpRequest:
+    """What one HTTP request asks for."""
+
+    file: BinaryIO
+    task: WhisperTask
+    decoding: Decoding
+    format: str
+    granularities: Collection[str]
+    stream: bool
+
+
+def read_order(form: FormData, task: WhisperTask) -> HttpRequest:
+    """Check a form. Its `model` may be anything, and is not read."""
+    refuse_unknown(form, _KNOWN)
+    if not isinstance(file := form.get("file"), UploadFile):
+        raise Refusal(400, "Send the recording as the file 'file' of a multipart/form-data request.", param="file")
+    format = _choice(form, "response_format", _FORMATS)
+    stream = _switch(form, "stream")
+    granularities = _choices(form, "timestamp_granularities", ("segment", "word"))
+    _choice(form, "chunking_strategy", ("auto",))  # Windows are always cut where the voice detector says.
+    if stream and format not in ("json", "text"):
+        raise Refusal(400, f"stream gives text alone, and not {format}.", param="response_format")
+    if "word" in granularities and format != "verbose_json":
+        raise Refusal(400, "Word timestamps need the response_format verbose_json.", param="timestamp_granularities")
+    options = {
+        "task": task,
+        "word_timestamps": "word" in granularities,
+        "hotwords": ", ".join(_texts(form, "keywords")) or None,
+        "allow_damage": _switch(form, "allow_damage"),
+        **_temperature(form),
+    }
+    decoding = Decoding(_single(form, "language", "languages"), _single(form, "prompt") or "", options)
+    return HttpRequest(
+        file=file.file, task=task, decoding=decoding, format=format, granularities=granularities, stream=stream
+    )
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    """A field that was passed over might have changed the result."""
+    for name in (name.removesuffix("[]") for name in names):
+        if name not in known:
+            raise Refusal(400, f"This server does not support {name!r}. It takes {', '.join(known)}.", param=name)
+
+
+def _texts(form: FormData, *names: str) -> list[str]:
+    """The values that are not empty. OpenAI's client sends a list's items under its name and brackets."""
+    values = [value for name in names for value in form.getlist(name) + form.getlist(f"{name}[]")]
+    if any(isinstance(value, UploadFile) for value in values):
+        raise Refusal(400, f"{names[0]} must be text, not a file.", param=names[0])
+    return [str(value) for value in values if value]
+
+
+def _single(form: FormData, *names: str) -> str | None:
+    values = set(_texts(form, *names))
+    if len(values) > 1:
+        raise Refusal(400, f"Give one {names[0]} or none, not {len(values)}.", param=names[0])
+    return next(iter(values), None)
+
+
+def _choices(form: FormData, name: str, allowed: tuple[str, ...]) -> list[str]:
+    """By default, the first that is allowed."""
+    values = [value.lower() for value in _texts(form, name)]
+    for value in set(values) - set(allowed):
+        raise Refusal(400, f"{name} must be one of {', '.join(allowed)}, not {value!r}.", param=name)
+    return values or [allowed[0]]
+
+
+def _choice(form: FormData, name: str, allowed: tuple[str, ...]) -> str:
+    _single(form, name)
+    return _choices(form, name, allowed)[0]
+
+
+def _switch(form: FormData, name: str) -> bool:
+    return _choice(form, name, ("false", "true")) == "true"
+
+
+def _temperature(form: FormData) -> dict[str, Any]:
+    """As with OpenAI, 0 means: start at 0, and try a failed window again at higher ones."""
+    text = _single(form, "temperature") or "0"
+    try:
+        value = round(float(text), 6)  # Logits over a far smaller one would overflow.
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1:
+        raise Refusal(400, f"temperature must be a number from 0 to 1, not {text!r}.", param="temperature")
+    return {"temperature": value} if value else {}

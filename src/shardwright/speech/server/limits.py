@@ -1,0 +1,72 @@
+"""What the server takes on, and its refusal of the rest. The command's help reads it, so it imports no web library."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from shardwright.common.validation import require_count
+from shardwright.errors import ShardwrightError
+
+
+class Refusal(ShardwrightError):
+    """A request that gets an HTTP status in place of a result. `code` and `param` are as in OpenAI's errors."""
+
+    def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """docs/serving.md describes each field."""
+
+    max_upload_mb: int = 500
+    max_audio_seconds: int = 4 * 3600
+    max_requests: int = 64
+    max_streams: int = 8
+    idle_seconds: int = 60
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            require_count(name, value)
+
+    def check_upload(self, size: int) -> None:
+        """Refuse a request's body of this many bytes, if that is too many."""
+        if size > self.max_upload_mb * 10**6:
+            message = f"The upload is over this server's limit of {self.max_upload_mb} MB. Compress it, or split it."
+            raise Refusal(413, message, code="upload_too_large", param="file")
+
+    def check_audio(self, seconds: float) -> None:
+        """Refuse a recording that lasts at least this long, if that is too long."""
+        if seconds > self.max_audio_seconds:
+            message = f"The recording is over this server's limit of {self.max_audio_seconds} seconds. Split it."
+            raise Refusal(413, message, code="audio_too_long", param="file")
+
+    def idle(self) -> Refusal:
+        """For a client that has stalled."""
+        return Refusal(408, f"The client was idle for {self.idle_seconds} seconds.", code="idle")
+
+
+class Places:
+    """Room for `most` clients of one `kind` at a time. For the event loop's thread alone."""
+
+    def __init__(self, kind: str, most: int) -> None:
+        self.taken = 0
+        self._kind = kind
+        self._most = most
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        """Hold a place, or refuse at once."""
+        if self.taken >= self._most:
+            message = f"The server is at its limit of {self._most} {self._kind}. Try again shortly."
+            raise Refusal(429, message, code="rate_limit_exceeded")
+        self.taken += 1
+        try:
+            yield
+        finally:
+            self.taken -= 1

@@ -1,0 +1,75 @@
+"""One HTTP request, from its upload to its answer."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from typing import BinaryIO, cast
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from shardwright.speech.options import WhisperTask
+from shardwright.speech.server.answers import server_sent_events, transcript_response
+from shardwright.speech.server.fields import HttpRequest, read_order
+from shardwright.speech.server.limits import Limits, Places
+from shardwright.speech.server.upload import Upload, check_length
+from shardwright.speech.server.waiting import first_of, unless_idle
+from shardwright.speech.server.worker import Worker
+from shardwright.speech.transcript.transcript import Transcript
+
+_MAX_FIELDS = 256
+_MAX_FIELD_BYTES = 1 << 18
+
+
+@dataclass
+class Transcriptions:
+    """An ASGI app and not a function, as it holds its place and its upload until the last of a streamed answer."""
+
+    task: WhisperTask
+    worker: Worker
+    limits: Limits
+    places: Places
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, self._within_limits(receive))
+        self.limits.check_upload(int(request.headers.get("content-length", 0)))
+        with self.places.take(), contextlib.suppress(ClientDisconnect):
+            async with request.form(max_files=1, max_fields=_MAX_FIELDS, max_part_size=_MAX_FIELD_BYTES) as form:
+                order = read_order(form, self.task)
+                with Upload(order.file) as upload:
+                    answer = self._answer(order, cast(BinaryIO, upload), scope, receive, send)
+                    await first_of(answer, _departure(receive))
+
+    def _within_limits(self, receive: Receive) -> Receive:
+        """A chunked upload states no length, so the bytes are counted as they come."""
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await unless_idle(receive(), self.limits)
+            size += len(message.get("body", b""))
+            self.limits.check_upload(size)
+            return message
+
+        return counted
+
+    async def _answer(self, order: HttpRequest, audio: BinaryIO, scope: Scope, receive: Receive, send: Send) -> None:
+        await asyncio.to_thread(check_length, audio, self.limits)
+        async with contextlib.aclosing(self.worker.transcribe(audio, order.decoding)) as results:
+            result = await anext(results)  # Until there is one, an error can still have its status.
+            response: Response
+            if order.stream:
+                response = StreamingResponse(server_sent_events(result, results), media_type="text/event-stream")
+            else:
+                while not isinstance(result, Transcript):
+                    result = await anext(results)
+                response = transcript_response(result, order)
+            await response(scope, receive, lambda message: unless_idle(send(message), self.limits))
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

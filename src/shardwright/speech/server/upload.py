@@ -1,0 +1,61 @@
+"""An uploaded recording, as a file to read."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import threading
+from typing import BinaryIO
+
+from shardwright.speech.audio.container import open_track
+from shardwright.speech.audio.damage import Losses
+from shardwright.speech.audio.packets import NextLinkError, demux
+from shardwright.speech.audio.source import ReadOptions
+from shardwright.speech.server.limits import Limits
+
+_PADDING_SECONDS = 1.0  # Packets also hold an encoder's padding, which the decoder drops.
+
+
+class Upload(io.RawIOBase):
+    """A form's temporary file, which has no path. Its client's name for it is never used.
+
+    It seems to end once it is closed. A thread may still be reading for a client that left, and PyAV would print the
+    error of a closed file.
+    """
+
+    name = "The upload"
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+
+    def seekable(self) -> bool:
+        return True
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        with self._lock:
+            return b"" if self._file.closed else self._file.read(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        with self._lock:
+            return 0 if self._file.closed else self._file.seek(offset, whence)
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+
+def check_length(upload: BinaryIO, limits: Limits) -> None:
+    """Refuse a recording whose packets last too long, with none decoded. A header may be missing, a guess or false."""
+    request = ReadOptions(allow_damage=True)
+    losses = Losses(Upload.name, request)
+    with open_track(upload, request, losses) as track, contextlib.suppress(NextLinkError):
+        tick = track.tick
+        ticks = 0
+        for packet in demux(track, losses):
+            ticks += packet.duration or 0
+            limits.check_audio(ticks * tick - _PADDING_SECONDS)
+    upload.seek(0)

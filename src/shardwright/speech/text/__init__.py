@@ -1,0 +1,1 @@
+"""Languages, characters, normalised text and error rates."""

@@ -1,0 +1,1 @@
+"""Voice detection, and the windows that recordings are cut into."""

@@ -1,0 +1,1 @@
+"""The search for the text of one window."""

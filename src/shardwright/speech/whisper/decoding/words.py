@@ -1,0 +1,215 @@
+"""Word times, from where the decoder's alignment heads look while it reads the text."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.speech.transcript.transcript import Segment, Word
+from shardwright.speech.whisper.decoding.search import Reread, Rules
+from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
+
+_SENTENCE_ENDS = frozenset(".。!！?？")
+# Pairs to put in order, after which the middle one of seven values is their median. Much faster than a sort.
+_MEDIAN_NETWORK = list(
+    zip([0, 0, 1, 2, 0, 3, 2, 2, 3, 4, 1, 1, 3], [5, 3, 6, 4, 1, 5, 6, 3, 6, 5, 4, 3, 4], strict=True)
+)
+
+
+@dataclass
+class _Span:
+    text: str
+    tokens: list[int]
+    start: float
+    end: float
+    probability: float
+
+
+def add_words(
+    segments: list[Segment],
+    reread: Reread,
+    rules: Rules,
+    language: str,
+    window: tuple[float, float],
+    last_speech: float,
+) -> list[Segment]:
+    """The `segments` of one window with their words, and with their ends moved to their words'.
+
+    Args:
+        segments: At least one, each with text.
+        reread: Runs the decoder on that window.
+        rules: The model, and the options.
+        language: The spoken language.
+        window: When the window's audio starts and ends.
+        last_speech: When the last word before it ended.
+    """
+    texts = [rules.vocabulary.text_tokens(segment.tokens) for segment in segments]
+    groups, typical = _spans(texts, reread, rules, language, window)
+    timed = []
+    for segment, group in zip(segments, groups, strict=True):
+        words = _attach_punctuation(group, rules)
+        _trim_pause(words, last_speech, typical)
+        timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
+        last_speech = timed[-1].end
+    return timed
+
+
+def time_words(
+    prefix: list[int], tokens: list[int], reread: Reread, rules: Rules, language: str, window: tuple[float, float]
+) -> list[tuple[Word, list[int]]]:
+    """The words of the text `tokens`, each with its own tokens. In the window they come after those of `prefix`."""
+    (_, group), _ = _spans([prefix, tokens], reread, rules, language, window)
+    return [
+        (Word(word=span.text, start=span.start, end=span.end, probability=span.probability), span.tokens)
+        for span in _attach_punctuation(group, rules)
+    ]
+
+
+def _spans(
+    texts: list[list[int]], reread: Reread, rules: Rules, language: str, window: tuple[float, float]
+) -> tuple[list[list[_Span]], float]:
+    """The words and marks of each of a window's `texts`, and the length of a typical word."""
+    vocabulary = rules.vocabulary
+    task = str(rules.options.task)
+    tokens = list(itertools.chain(*texts))
+    prompt = vocabulary.prompt(language, task, timestamps=False)
+    frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
+    onsets, probabilities = _align(reread, rules, prompt, tokens, frames)
+    times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
+
+    groups = []
+    first = 0
+    for text in texts:
+        groups.append(list[_Span]())
+        for word, count in vocabulary.split_words(text, language if task == "transcribe" else "en"):
+            mean = statistics.fmean(probabilities[first : first + count])
+            groups[-1].append(_Span(word, tokens[first : first + count], times[first], times[first + count], mean))
+            first += count
+
+    # Alignment gives every frame to some token, so the words beside a pause swallow it. They are cut back to twice
+    # the length of a typical word.
+    spans = list(itertools.chain(*groups))
+    typical = min(0.7, statistics.median([span.end - span.start for span in spans if span.end > span.start] or [0.0]))
+    for before, span in itertools.pairwise(spans):
+        if span.text in _SENTENCE_ENDS:
+            span.end = min(span.end, span.start + 2 * typical)
+        elif before.text in _SENTENCE_ENDS:
+            span.start = max(span.start, span.end - 2 * typical)
+    return groups, typical
+
+
+def _align(
+    reread: Reread, rules: Rules, prompt: list[int], tokens: list[int], frames: int
+) -> tuple[list[int], list[float]]:
+    """The frame at which each token starts, the end token included, and each token's probability."""
+    vocabulary = rules.vocabulary
+    # Nothing is predicted from the end token, so it is left out where the text fills the decoder.
+    logits, scores = reread([*prompt, *tokens, vocabulary.end][: rules.runtime.shape.text_positions], rules.heads)
+    predicting = slice(len(prompt) - 1, len(prompt) + len(tokens))
+    logits = logits[predicting][:-1]
+    chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    text_logits = logits[:, : vocabulary.end]
+    if vocabulary.added_text:
+        text_logits = torch.cat([text_logits, logits[:, vocabulary.added_text]], 1)
+    peak = text_logits.amax(1)
+    probabilities = (chosen - peak).exp() / text_logits.sub_(peak[:, None]).exp_().sum(1)
+
+    affinity = scores.new_zeros(len(tokens) + 1, min(frames, scores.shape[-1]))
+    for head in scores:
+        attention = head[:, :frames].softmax(1)
+        centred = attention - attention.mean(0)
+        spread = centred.square().mean(0).sqrt().clamp_(min=1e-30)
+        affinity += median_of_seven(centred[predicting] / spread)
+    return dtw_onsets(-affinity.cpu().double().numpy()), probabilities.tolist()
+
+
+def median_of_seven(rows: Tensor) -> Tensor:
+    """A running median along each of `rows`, reflected at the ends."""
+    if rows.shape[1] <= 3:
+        return rows
+    padded = torch.nn.functional.pad(rows, (3, 3), mode="reflect")
+    values = [padded[:, shift : shift + rows.shape[1]] for shift in range(7)]
+    for low, high in _MEDIAN_NETWORK:
+        values[low], values[high] = torch.minimum(values[low], values[high]), torch.maximum(values[low], values[high])
+    return values[3]
+
+
+def dtw_onsets(costs: np.ndarray) -> list[int]:
+    """Dynamic time warping (DTW): where the cheapest path between the corners of `costs` enters each row."""
+    rows, columns = costs.shape
+    total = np.full((rows + 1, columns + 1), np.inf)
+    total[0, 0] = 0
+    for row, running in enumerate(costs.cumsum(axis=1)):
+        # A path enters the row at some column and then runs right, so the best entry so far is a running minimum.
+        entry = np.minimum(total[row, :-1], total[row, 1:]) - (running - costs[row])
+        total[row + 1, 1:] = running + np.minimum.accumulate(entry)
+    first = [0] * rows
+    row = rows
+    column = columns
+    while row > 1 and column > 1:
+        first[row - 1] = column - 1
+        diagonal = total[row - 1, column - 1]
+        above = total[row - 1, column]
+        left = total[row, column - 1]
+        if diagonal < min(above, left):
+            row = row - 1
+            column = column - 1
+        elif above < left:
+            row -= 1
+        else:
+            column -= 1
+    first[row - 1] = 0
+    return first
+
+
+def _attach_punctuation(spans: list[_Span], rules: Rules) -> list[_Span]:
+    """Join opening marks to the next word and closing marks to the last one. A word keeps its own times."""
+    words: list[_Span] = []
+    opening = ""
+    opening_tokens: list[int] = []
+    for index, span in enumerate(spans, 1):
+        if span.text.startswith(" ") and span.text.strip() in rules.opening_marks and index < len(spans):
+            opening += span.text
+            opening_tokens += span.tokens
+        elif words and not opening and not span.text.strip(rules.closing_marks):
+            words[-1].text += span.text
+            words[-1].tokens += span.tokens
+        else:
+            words.append(dataclasses.replace(span, text=opening + span.text, tokens=opening_tokens + span.tokens))
+            opening = ""
+            opening_tokens = []
+    return words
+
+
+def _trim_pause(words: list[_Span], last_speech: float, typical: float) -> None:
+    """After a pause, shorten a segment's first two words if they are too long."""
+    first = words[0]
+    second = words[min(1, len(words) - 1)]
+    longest = 2 * typical
+    stretched = first.end - first.start > longest or second.end - first.start > 2 * longest
+    if stretched and first.end - last_speech > 2 * longest:
+        if second is not first and second.end - second.start > longest:
+            first.end = second.start = second.end - longest
+        first.start = first.end - longest
+
+
+def _reconcile(segment: Segment, spans: list[_Span], typical: float, earliest: float, latest: float) -> Segment:
+    """Words set a segment's ends, unless they overrun its timestamps by over half a second."""
+    first = spans[0]
+    last = spans[-1]
+    if first.start + 0.5 < segment.start < first.end:
+        first.start = min(segment.start, first.end - typical)
+    if last.start < segment.end < last.end - 0.5:
+        last.end = max(segment.end, last.start + typical)
+    words = []
+    for span in spans:
+        start = min(max(span.start, earliest), latest)
+        earliest = min(max(span.end, start), latest)
+        words.append(Word(word=span.text, start=round(start, 2), end=round(earliest, 2), probability=span.probability))
+    return dataclasses.replace(segment, start=words[0].start, end=words[-1].end, words=tuple(words))

@@ -1,0 +1,1 @@
+"""Following a recording from window to window."""

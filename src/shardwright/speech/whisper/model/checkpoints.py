@@ -1,0 +1,47 @@
+"""A checkpoint of `finetune` as a model."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from torch import Tensor
+
+from shardwright.errors import ModelError
+from shardwright.store import hub, model_folder
+from shardwright.store.checkpoint_format import read_weights
+from shardwright.store.model_folder import ModelFiles
+
+_WRAPPED = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
+
+
+def open_checkpoint(folder: Path, name: str) -> tuple[dict[str, Tensor], ModelFiles]:
+    """Its weights under the stock model's names, with any adapter merged in, and the files that describe it."""
+    described = ModelFiles(folder) if (folder / model_folder.CONFIG).exists() else _from_run(folder, name)
+    saved = read_weights(folder)
+    weights = {_WRAPPED.sub("", key): saved[key] for key in saved if not re.search(r"\.(lora_|original_module)", key)}
+    for key, down in saved.items():
+        if found := re.fullmatch(r"(.+)\.lora_A\.(.+)", key):
+            weights[f"{found[1]}.weight"] += saved[f"{found[1]}.lora_B.{found[2]}"] @ down * model_folder.LORA_SCALE
+    return weights, described
+
+
+def _from_run(folder: Path, name: str) -> ModelFiles:
+    """0.1.0 kept only numbers in a checkpoint, so the rest comes from its run."""
+    run = folder.resolve().parent.parent
+    record = model_folder.read_json(run / "run.json") if (run / "run.json").exists() else {}
+    settings = record.get("settings")
+    if not isinstance(settings, dict) or "model" not in settings:
+        raise ModelError(
+            f"{name} is a checkpoint with no {model_folder.CONFIG}, and lies in no folder of `shardwright finetune`. "
+            "Load it into its ParallelModel, and call save_pretrained."
+        )
+    if record.get("classifier"):
+        if not (run / model_folder.CONFIG).exists():
+            raise ModelError(f"{name} does not name its labels. Finish its run with --resume, and use that model.")
+        return ModelFiles(folder, run)
+    base = hub.find_folder(settings["model"])
+    tuned: dict[str, object] = {"trained_without_timestamps": True}
+    if ModelFiles(base).generation().get("is_multilingual", True):
+        tuned |= {"language": settings.get("language"), "task": settings.get("task"), "forced_decoder_ids": None}
+    return ModelFiles(folder, base, tuned=tuned)

@@ -1,0 +1,132 @@
+"""Reading a `transformers` checkpoint or a live model into the runtime's weights, one at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shardwright.errors import ModelError, OptionError
+from shardwright.speech.kernels.weight import Weight, quantize_int4, quantize_int8
+from shardwright.speech.whisper.model.options import DTYPES, GROUP_SIZES, RuntimeOptions
+from shardwright.speech.whisper.model.shape import Shape, WeightSpec
+from shardwright.store import model_folder
+from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
+
+logger = logging.getLogger(__name__)
+
+HEAD = "proj_out.weight"
+TABLE = "model.decoder.embed_tokens.weight"
+_LAYER = re.compile(r"(?:model\.)?(?P<side>encoder|decoder)\.layers\.(?P<index>\d+)\.")
+
+Tensors = Mapping[str, Tensor]
+"""A model's tensors by name. Each may be read only when asked for, and may be shared with its source."""
+
+
+def checkpoint_tensors(folder: Path) -> Tensors:
+    """Read from the files that `save_pretrained` writes, of which `folder` has one."""
+    path = next(folder / name for name in model_folder.CHECKPOINT_FILES if (folder / name).exists())
+    if not path.name.endswith(INDEX_SUFFIX):
+        return WeightFiles([path])
+    shards = [Path(name).name for name in shard_names(path)]
+    if missing := [name for name in shards if not (folder / name).exists()]:
+        raise ModelError(f"{folder} has no {', '.join(missing)}, which {path.name} lists. Copy or download it again.")
+    return WeightFiles([folder / name for name in shards])
+
+
+def model_tensors(model: torch.nn.Module) -> Tensors:
+    """Read from a live model."""
+    state: Tensors = model.state_dict()
+    if any(".lora_" in name for name in state):
+        raise ModelError("The model has a LoRA adapter. Pass model.merge_and_unload() instead.")
+    if any(type(tensor).__name__ == "DTensor" for tensor in state.values()):
+        raise ModelError("The model is split over ranks. Pass shardwright.restore(model) instead.")
+    return state
+
+
+def find(tensors: Tensors, name: str) -> Tensor | None:
+    """A tensor, whether or not the model was saved with its head."""
+    short = name.removeprefix("model.")
+    return next((tensors[key] for key in (f"model.{short}", short) if key in tensors), None)
+
+
+def is_tied(tensors: Tensors) -> bool:
+    """Whether the head is the embedding. The weights decide, as the config's flag is not always true to them."""
+    head = find(tensors, HEAD)
+    table = find(tensors, TABLE)
+    return head is None or table is None or torch.equal(head, table)
+
+
+def warn_of_unused_layers(names: Iterable[str], shape: Shape, source: str) -> None:
+    """Name the weights of layers past those that the config counts."""
+    layers = {"encoder": shape.encoder_layers, "decoder": shape.decoder_layers}
+    held = {(found["side"], int(found["index"])) for name in names if (found := _LAYER.match(name))}
+    unused = {(side, index) for side, index in held if index >= layers[side]}
+    if unused:
+        logger.warning(
+            "%s has more layers than its config counts (%s). These weights are not used: %s.",
+            source,
+            ", ".join(f"{side}_layers={layers[side]}" for side in sorted({side for side, _ in unused})),
+            ", ".join(f"{side}.layers.{index}.*" for side, index in sorted(unused)),
+        )
+
+
+def convert(part: WeightSpec, tensors: Tensors, options: RuntimeOptions, source: str) -> Weight:
+    """Make one weight from a checkpoint's tensors. `options` has no open choices."""
+
+    def take(name: str, size: tuple[int, ...]) -> Tensor:
+        tensor = find(tensors, name)
+        if tensor is None:
+            raise ModelError(f"{source} has no weight {name!r}. The engine needs a WhisperForConditionalGeneration.")
+        if tensor.shape != size or not tensor.is_floating_point():
+            raise ModelError(
+                f"{name} in {source} is {tensor.dtype} {list(tensor.shape)}, "
+                f"but its config asks for floating point {list(size)}."
+            )
+        if not all(bound.isfinite() and bound.to(dtype).isfinite() for bound in tensor.aminmax()):
+            raise ModelError(f"{name} in {source} holds values that are not finite in {options.dtype}.")
+        return tensor
+
+    dtype = DTYPES[str(options.dtype)]
+    matrices = [take(f"{name}.weight", part.size) for name in part.sources]
+    matrix = matrices[0] if len(matrices) == 1 else torch.cat(matrices)
+    if part.kind == "convolution":  # A product with three neighbouring frames, laid end to end.
+        matrix = matrix.transpose(1, 2).flatten(1)
+    bias = None
+    if part.has_bias:
+        unbiased = matrix.new_zeros(part.size[0])
+        biases = [unbiased if name.endswith("k_proj") else take(f"{name}.bias", part.size[:1]) for name in part.sources]
+        bias = torch.cat(biases).float()
+    if not is_quantized(part, options):
+        stored = dtype if part.is_matrix else torch.float32
+        return Weight(matrix.to(stored, memory_format=torch.contiguous_format, copy=True), bias)
+    if (group_size := group_size_of(part, options)) is None:
+        return dataclasses.replace(quantize_int8(matrix), bias=bias)
+    require_whole_groups(part, group_size)
+    return dataclasses.replace(quantize_int4(matrix, group_size), bias=bias)
+
+
+def require_whole_groups(part: WeightSpec, group_size: int) -> None:
+    """Refuse a group size that does not divide the inputs of `part`."""
+    if part.size[1] % group_size:
+        fitting = [size for size in GROUP_SIZES if part.size[1] % size == 0]
+        raise OptionError(
+            f"group_size={group_size} does not divide the {part.size[1]} inputs of {part.sources[0]}. "
+            + (f"Use group_size={fitting[-1]}." if fitting else "Use quantize='int8'.")
+        )
+
+
+def is_quantized(part: WeightSpec, options: RuntimeOptions) -> bool:
+    """Whether `options` pack `part`."""
+    in_scope = options.quantize_scope == "all" or not part.in_encoder
+    return options.quantize is not None and part.kind in ("linear", "vocabulary") and in_scope
+
+
+def group_size_of(part: WeightSpec, options: RuntimeOptions) -> int | None:
+    """The group size of `part` if it is int4. The vocabulary stays int8: in int4 it alone changes 1 token in 20."""
+    return options.group_size if is_quantized(part, options) and part.kind == "linear" else None

@@ -1,0 +1,1 @@
+"""Saved models and checkpoints: their folders, their weight files, and the hub."""

@@ -1,0 +1,165 @@
+"""From a model's name to a folder on this machine. Only the files that are read are fetched."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import TypedDict
+
+from shardwright.common.files import expand_home
+from shardwright.errors import ModelError, OptionError
+from shardwright.store import model_folder
+from shardwright.store.tensors import INDEX_SUFFIX, shard_names
+
+_PROCESSOR = [*model_folder.TOKENIZER_FILES, model_folder.NORMALIZER, *model_folder.PROCESSOR_FILES]
+_MODEL = [
+    *_PROCESSOR,
+    model_folder.CONFIG,
+    model_folder.GENERATION,
+    model_folder.SAFETENSORS,
+    model_folder.SAFETENSORS + INDEX_SUFFIX,
+    "model-*.safetensors",
+    model_folder.ADAPTER_CONFIG,
+    model_folder.ADAPTER_SAFETENSORS,
+    model_folder.MANIFEST,
+    model_folder.WEIGHTS,
+    "vocabulary.*",  # It tells a CTranslate2 model, without its weights.
+]
+_PICKLED = [model_folder.PICKLED, model_folder.PICKLED + INDEX_SUFFIX, "pytorch_model-*.bin"]
+_WHOLE = [[model_folder.SAFETENSORS], [model_folder.TOKENIZER], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
+
+
+class HubKeywords(TypedDict, total=False):
+    """Keywords of `snapshot_download` that replace the hub's own settings."""
+
+    cache_dir: str | None
+    local_dir: str | None
+    local_files_only: bool
+    token: str | bool | None
+
+
+def find_folder(
+    source: str | Path, revision: str | None = None, subfolder: str | None = None, access: HubKeywords | None = None
+) -> Path:
+    """The local folder of a model, downloaded if `source` is a hub name."""
+    inner = _inner(subfolder)
+    if _is_local(source):
+        return _local_folder(source, revision, inner)
+    name = str(source)
+    access = access or {}
+    if not access.get("local_dir") and (folder := _cached(name, revision, inner, access.get("cache_dir"))):
+        return folder
+    # A Trainer leaves the tokenizer in the folder above its checkpoints.
+    folder = _download(name, revision, [*_within(inner, _MODEL), *_within(inner.parent, _PROCESSOR)], access) / inner
+    if not model_folder.first_with([folder], [*model_folder.CHECKPOINT_FILES[:2], model_folder.WEIGHTS]):
+        adapter = [] if (folder / model_folder.ADAPTER_SAFETENSORS).exists() else [model_folder.ADAPTER_PICKLED]
+        _download(name, revision, _within(inner, [*_PICKLED, *adapter]), access)
+    if inner.parts and not folder.is_dir():
+        raise ModelError(f"{source} has no model in a subfolder {subfolder!r}.")
+    return folder
+
+
+def has_manifest(source: str | Path, revision: str | None, subfolder: str | None) -> bool:
+    """Whether a model has an export's manifest. No other file is fetched."""
+    inner = _inner(subfolder)
+    if _is_local(source):
+        return (_local_folder(source, revision, inner) / model_folder.MANIFEST).exists()
+    if (folder := _cached(str(source), revision, inner)) is not None:
+        return (folder / model_folder.MANIFEST).exists()
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(str(source), str(inner / model_folder.MANIFEST), revision=revision)
+    except Exception:  # It is not there, or the hub fails, which the load that follows will explain.
+        return False
+    return True
+
+
+def find_tokenizer(name: str) -> Path:
+    """A folder with the tokenizer of a hub model."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, model_folder.TOKENIZER)
+    return Path(cached).parent if isinstance(cached, str) else _download(name, None, _PROCESSOR, {})
+
+
+def _inner(subfolder: str | None) -> PurePosixPath:
+    if isinstance(subfolder, str | Path | None):
+        inner = PurePosixPath(subfolder or "")
+        if not inner.is_absolute() and ".." not in inner.parts:
+            return inner
+    raise OptionError(f"subfolder must name a folder within the model's, such as 'checkpoint-500', not {subfolder!r}.")
+
+
+def _within(inner: PurePosixPath, patterns: Iterable[str]) -> list[str]:
+    return [str(PurePosixPath(glob.escape(str(inner)), pattern)) for pattern in patterns]
+
+
+def _is_local(source: str | Path) -> bool:
+    return isinstance(source, Path) or source.startswith((".", "/", "~")) or Path(source).exists()
+
+
+def _local_folder(source: str | Path, revision: str | None, inner: PurePosixPath) -> Path:
+    folder = expand_home(source)
+    if not folder.is_dir():
+        raise model_folder.refusal_of_file(folder)
+    if revision not in (None, "main"):
+        raise OptionError(f"revision={revision!r} is for a hub name, and {source} is a folder. Leave revision out.")
+    if not (folder / inner).is_dir():
+        raise ModelError(f"{source} has no subfolder {str(inner)!r}.")
+    return (folder / inner).absolute()
+
+
+def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: str | None = None) -> Path | None:
+    """A model that was fetched before, and not just in part, starts without a word to the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, str(inner / model_folder.CONFIG), cache_dir=cache_dir, revision=revision)
+    except (OSError, ValueError, TypeError) as error:
+        raise _not_fetched(name, revision, error) from error
+    if isinstance(config, str) and all(model_folder.first_with([Path(config).parent], names) for names in _WHOLE):
+        return Path(config).parent
+    return None
+
+
+def _download(name: str, revision: str | None, patterns: list[str], access: HubKeywords) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
+    except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
+        # Some mirrors serve a model's files, which is all that transformers asks of them, but not the list of them.
+        if "/tree/" in str(error) and (folder := _download_by_name(name, revision, patterns, access)):
+            return folder
+        raise _not_fetched(name, revision, error) from error
+
+
+def _download_by_name(name: str, revision: str | None, patterns: list[str], access: HubKeywords) -> Path | None:
+    from huggingface_hub import hf_hub_download
+
+    folder = None
+    wanted = [PurePosixPath(pattern) for pattern in patterns if "*" not in pattern]
+    while wanted:
+        file = wanted.pop()
+        try:
+            path = Path(hf_hub_download(name, str(file), revision=revision, **access))
+        except Exception as error:
+            responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+            if any(getattr(response, "status_code", None) == 404 for response in responses):
+                continue
+            raise _not_fetched(name, revision, error) from error
+        folder = path.parents[len(file.parts) - 1]
+        if file.name.endswith(INDEX_SUFFIX):
+            wanted += [file.with_name(PurePosixPath(shard).name) for shard in shard_names(path)]
+    return folder
+
+
+def _not_fetched(name: str, revision: str | None, error: Exception) -> ModelError:
+    reason = str(error).strip().partition("\n")[0]
+    at = "" if revision is None else f" at revision {revision!r}"
+    return ModelError(
+        f"{name} is neither a folder nor a model that can be fetched{at} ({reason}). "
+        "Give a model's folder, or a hub name like openai/whisper-base."
+    )

@@ -1,0 +1,195 @@
+"""The files of a saved model: their names, where they are, and what to say of a folder that lacks them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shardwright.errors import ModelError
+from shardwright.store.tensors import INDEX_SUFFIX
+
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+
+# Whisper's.
+TOKENIZER = "tokenizer.json"
+TOKENIZER_FILES = (
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+)
+NORMALIZER = "normalizer.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+_OF_OTHER_MODELS = ("tokenizer.model", "spiece.model", "vocab.txt", "video_preprocessor_config.json")
+ALL_PROCESSOR_FILES = (
+    *TOKENIZER_FILES,
+    NORMALIZER,
+    *PROCESSOR_FILES,
+    *_OF_OTHER_MODELS,
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+SAFETENSORS = "model.safetensors"
+PICKLED = "pytorch_model.bin"
+CHECKPOINT_FILES = (SAFETENSORS, SAFETENSORS + INDEX_SUFFIX, PICKLED, PICKLED + INDEX_SUFFIX)
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_SAFETENSORS = "adapter_model.safetensors"
+ADAPTER_PICKLED = "adapter_model.bin"
+
+MANIFEST = "shardwright.json"
+WEIGHTS = "weights.safetensors"
+
+TRAINING_CHECKPOINT = "checkpoint.json"
+LORA_SCALE = 2  # Alpha over the rank, in every run of `finetune`. Its checkpoints do not state it.
+
+_STOCK_NAME = re.compile(
+    r"(?:faster-whisper-|whisper-|ggml-)?((?:tiny|base|small|medium)(?:\.en)?|large-v[23]|large-v3-turbo)"
+    r"(?:-q\d_\d|-ct2)?(?:\.pt|\.bin)?"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    """The files of a saved model, other than its weights.
+
+    Attributes:
+        folder: The folder that was named or fetched.
+        base: For an adapter, the folder of the model that it adapts.
+        vocab_size: For an adapter whose token table has another size than its base model's, that size.
+        tuned: For a checkpoint with no generation config of its own, what its run changes in the base model's.
+    """
+
+    folder: Path
+    base: Path | None = None
+    vocab_size: int | None = None
+    tuned: dict[str, Any] | None = None
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where to look for a file, in order."""
+        return [self.folder] if self.base is None else [self.folder, self.base]
+
+    def config(self) -> dict[str, Any]:
+        """The contents of `config.json`, true to the weights."""
+        config = read_json((self.base or self.folder) / CONFIG)
+        return config if self.vocab_size is None else config | {"vocab_size": self.vocab_size}
+
+    @property
+    def has_generation_config(self) -> bool:
+        """Whether the settings of `generation` have a file of their own."""
+        return bool(self._saved_generation())
+
+    def generation(self) -> dict[str, Any]:
+        """The contents of `generation_config.json`. Older models have none, and keep those settings in the config."""
+        return (self._saved_generation() or self.config()) | (self.tuned or {})
+
+    def _saved_generation(self) -> dict[str, Any]:
+        home = first_with(self.folders, [GENERATION])
+        return read_json(home / GENERATION) if home else {}
+
+    def save(self, target: Path, tokenizer_folder: Path | None = None) -> None:
+        """Gather them in one folder, with the tokenizer of `tokenizer_folder` if the model has none of its own."""
+        tokenizer_folder = tokenizer_folder or self.folder
+        if first_with([self.base or self.folder], [CONFIG]):
+            (target / CONFIG).write_text(json.dumps(self.config(), indent=2) + "\n")
+        # The files of a group describe one thing, so they come from one folder.
+        for folders, names in (
+            (self.folders, [GENERATION]),
+            ([*self.folders, tokenizer_folder], PROCESSOR_FILES),
+            ([tokenizer_folder], [*TOKENIZER_FILES, NORMALIZER]),
+        ):
+            home = first_with(folders, names)
+            for name in names:
+                if home is not None and (home / name).exists():
+                    shutil.copyfile(home / name, target / name)
+        if self.tuned is not None:
+            (target / GENERATION).write_text(json.dumps(self.generation(), indent=2) + "\n")
+
+
+def first_with(folders: Iterable[Path], names: Iterable[str]) -> Path | None:
+    """The first of `folders` that holds one of `names`."""
+    names = list(names)
+    return next((folder for folder in folders if any((folder / name).exists() for name in names)), None)
+
+
+def is_training_checkpoint(folder: Path) -> bool:
+    """Whether `folder` is what `save_checkpoint` writes, and not a model with a file of that name."""
+    return (folder / TRAINING_CHECKPOINT).exists() and not first_with([folder], [*CHECKPOINT_FILES, ADAPTER_CONFIG])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in one of a model's JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. A model's folder is what save_pretrained writes.") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object.")
+    return content
+
+
+def require_checkpoint(folder: Path, source: str) -> None:
+    """Refuse a folder without a config and weights, and say what it is or lacks."""
+    lacks = [] if (folder / CONFIG).exists() else [CONFIG]
+    if not first_with([folder], CHECKPOINT_FILES):
+        lacks.append(f"{SAFETENSORS} (nor {PICKLED})")
+        # From a hub only the vocabulary of such a model is fetched.
+        if first_with([folder], ["model.bin", "vocabulary.json", "vocabulary.txt"]):
+            raise _converted(source, "is a CTranslate2 model, as faster-whisper runs")
+        if first_with([folder], [ADAPTER_SAFETENSORS, ADAPTER_PICKLED]):
+            raise ModelError(f"{source} has an adapter's weights but no {ADAPTER_CONFIG}, which names its base model.")
+        if (folder / MANIFEST).exists():
+            raise ModelError(f"{source} is an export. Give the model that it was made from.")
+        if (folder / WEIGHTS).exists() and CONFIG not in lacks:
+            raise ModelError(f"{source} has {WEIGHTS} but no {MANIFEST}: it is part of an export, or an MLX model.")
+        for path in sorted([*folder.glob("ggml*.bin"), *folder.glob("*.pt")]):
+            if CONFIG in lacks and _is_converted(path):
+                raise refusal_of_file(path)
+    if lacks:
+        raise ModelError(f"{source} has no {' and no '.join(lacks)}. {_advice(folder)}")
+
+
+def _advice(folder: Path) -> str:
+    inner = sorted({path.parent.name for name in (CONFIG, ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")})
+    if inner:
+        return f"Choose one of the models within it with subfolder: {', '.join(inner[:8])}."
+    return "A model's folder is what save_pretrained writes. If the model lies in a folder within, give subfolder."
+
+
+def _is_converted(path: Path) -> bool:
+    return path.name.startswith("ggml") or _STOCK_NAME.fullmatch(path.name) is not None
+
+
+def refusal_of_file(path: Path) -> ModelError:
+    """The error for a file that was named as a model."""
+    if path.name == "model.bin":
+        return _converted(str(path.parent), "is a CTranslate2 model, as faster-whisper runs")
+    if path.name in (CONFIG, ADAPTER_PICKLED, PICKLED) or path.suffix == ".safetensors":
+        return ModelError(f"{path} is not a folder. Give the folder that holds it, {path.parent}.")
+    if path.suffix in (".bin", ".gguf"):
+        return _converted(str(path), "is not a folder, and looks like a whisper.cpp model")
+    if path.suffix == ".pt":
+        return _converted(str(path), "is not a folder, and looks like an openai-whisper checkpoint")
+    return ModelError(f"{path} is not a folder. Give a model's folder, or a hub name like openai/whisper-base.")
+
+
+def _converted(source: str, what: str) -> ModelError:
+    stock = _STOCK_NAME.fullmatch(Path(source).name)
+    instead = (
+        f"For the stock model of that name, give openai/whisper-{stock[1]} instead."
+        if stock
+        else "Give the same model in transformers' format instead: openai/whisper-small, say, for a stock one, or "
+        "the one that it was converted from."
+    )
+    return ModelError(f"{source} {what}. The engine does not read that format. {instead}")

@@ -1,1 +1,0 @@
-"""Parallel training, and the order of all transforms."""

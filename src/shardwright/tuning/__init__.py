@@ -1,0 +1,1 @@
+"""`finetune` and `evaluate`, where the two wings meet."""

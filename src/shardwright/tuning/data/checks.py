@@ -1,0 +1,179 @@
+"""Loading a row's sound, and checking every row of a manifest before any work starts."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from shardwright.common.processes import Group
+from shardwright.errors import AudioError, DataError, OptionError
+from shardwright.speech.audio import SAMPLE_RATE, AudioSource, audio_seconds, load_audio, stream_audio
+from shardwright.tuning.data import subtitles
+from shardwright.tuning.data.clips import Clip
+from shardwright.tuning.data.rows import Listing, Problem, Row
+from shardwright.tuning.data.texts import Text
+
+logger = logging.getLogger(__name__)
+
+# Called with the work done so far and the work in all.
+OnProgress = Callable[[int, int], None]
+
+_LISTED = 100
+_CHUNK = 256
+# Durations in manifests are rounded, and lossy codecs pad.
+_SLICE_SLACK_SECONDS = 0.25
+
+
+def load_clip(clip: Clip) -> np.ndarray:
+    """The samples of a row's recording, or of its slice. An error names the row."""
+    try:
+        clip = _located(clip)
+        return load_audio(source_of(clip), offset=clip.offset, duration=clip.duration)
+    except (AudioError, DataError) as error:
+        raise AudioError(str(Problem(clip.listed_in, clip.row, str(error)))) from None
+
+
+def source_of(clip: Clip) -> AudioSource:
+    """A row's whole recording."""
+    content = clip.embedded.read() if clip.embedded else None
+    if content is None:
+        return clip.path
+    file = io.BytesIO(content)
+    file.name = clip.path
+    return file
+
+
+def _located(clip: Clip) -> Clip:
+    """A file that lasts just as long as its slice, and so cannot hold it, is that slice already."""
+    if not clip.maybe_cut or clip.duration is None or clip.offset <= 2 * _SLICE_SLACK_SECONDS:
+        return clip
+    seconds = _seconds_heard(source_of(clip), 0, clip.duration + 2 * _SLICE_SLACK_SECONDS)
+    return clip._replace(offset=0.0, duration=None) if abs(seconds - clip.duration) <= _SLICE_SLACK_SECONDS else clip
+
+
+def _seconds_heard(source: AudioSource, offset: float, most: float) -> float:
+    samples = 0
+    with contextlib.closing(stream_audio(source, offset=offset)) as blocks:
+        for block in blocks:
+            samples += len(block)
+            if samples >= most * SAMPLE_RATE:
+                return most
+    return samples / SAMPLE_RATE
+
+
+def class_of(clip: Clip | Text, classes: Mapping[str, int]) -> int:
+    """The number of a row's label."""
+    if not clip.label:
+        raise DataError("it has no label.")
+    if clip.label not in classes:
+        known = ", ".join(map(repr, list(classes)[:12])) + ", ..." * (len(classes) > 12)
+        raise DataError(f"its label {clip.label!r} is not one that the model is trained on: {known}.")
+    return classes[clip.label]
+
+
+def find_problems(
+    clips: Sequence[Clip],
+    check_target: Callable[[Clip], object],
+    window: float | None,
+    on_progress: OnProgress | None = None,
+    world: Group | None = None,
+) -> list[Problem]:
+    """What is wrong with each row: `check_target` raises it, or the audio is unreadable or over `window` seconds.
+
+    Recordings are decoded, since a sound header says nothing of the rest. The ranks of `world` share the work.
+    """
+
+    def problems_of(clip: Clip) -> list[Problem]:
+        found = []
+        for check in (check_target, lambda clip: _check_audio(clip, window)):
+            try:
+                check(clip)
+            except (DataError, OptionError) as error:
+                found.append(Problem(clip.listed_in, clip.row, str(error)))
+        return found
+
+    world = world or Group()
+    ours = clips[world.rank :: world.size]
+    problems = []
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        for start in range(0, len(ours), _CHUNK):
+            problems += [problem for found in pool.map(problems_of, ours[start : start + _CHUNK]) for problem in found]
+            if on_progress:
+                on_progress(min((start + _CHUNK) * world.size, len(clips)), len(clips))
+    return [problem for found in world.all_gather_object(problems) for problem in found]
+
+
+def _check_audio(clip: Clip, window: float | None) -> None:
+    clip = _located(clip)
+    seconds = _seconds_heard(
+        source_of(clip), clip.offset, min(clip.duration or np.inf, window + 1 if window else np.inf)
+    )
+    if window and round(seconds * SAMPLE_RATE) > window * SAMPLE_RATE:
+        raise AudioError(_too_long(clip, window))
+    needed = (clip.duration or 0) - _SLICE_SLACK_SECONDS
+    if clip.timing and clip.timing.cues:  # The last cue may stay on the screen after the sound has ended.
+        needed = (clip.timing.cues[-1].start + clip.timing.cues[-1].end) / 2
+    if seconds < needed:
+        end = max(clip.duration or 0, clip.timing.cues[-1].end if clip.timing and clip.timing.cues else 0)
+        raise AudioError(
+            f"{clip.path} ends at {clip.offset + seconds:.2f} s, "
+            f"before the end of the {'cues' if clip.timing else 'slice'} at {clip.offset + end:g} s."
+        )
+    if window and clip.timing and clip.timing.following is not None:
+        _seconds_heard(source_of(clip), clip.offset + seconds, window - seconds)
+
+
+def _too_long(clip: Clip, window: float) -> str:
+    if clip.duration or clip.embedded:
+        seconds = clip.duration or _seconds_heard(source_of(clip), clip.offset, np.inf)
+    else:
+        seconds = audio_seconds(clip.path) - clip.offset
+    beside = [file for suffix in subtitles.SUFFIXES if (file := Path(clip.path).with_suffix(suffix)).exists()]
+    return f"{clip.path} lasts {seconds:.2f} s, and the model hears {window:g} s. " + (
+        f"To train on its subtitles, name {beside[0]} in place of the index."
+        if beside
+        else "Cut it into shorter clips, or give it rows with an offset and a duration."
+    )
+
+
+def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
+    """Report all `problems` together, as an error or, with `skip`, as a warning. Returns the number of bad rows."""
+    count = len({problem[:2] for problem in problems})
+    if not count:
+        return 0
+    lines = [f"  {problem}" for problem in sorted(problems)[:_LISTED]]
+    if len(problems) > _LISTED:
+        lines.append(f"  and {len(problems) - _LISTED:,} more problems.")
+    rows = f"{count:,} row{'s' * (count != 1)}"
+    listing = "\n".join(lines)
+    if not skip:
+        raise DataError(f"{rows} cannot be used:\n{listing}\nMend them, or leave them out with --skip-bad-rows.")
+    logger.warning("skipping %s that cannot be used:\n%s", rows, listing)
+    return count
+
+
+def usable_rows(manifest: Listing[Row], problems: Sequence[Problem]) -> list[Row]:
+    """The rows of `manifest` that have none of `problems`."""
+    bad = {problem[:2] for problem in problems}
+    rows = [row for row in manifest.rows if (row.listed_in, row.row) not in bad]
+    if not rows:
+        raise DataError(f"No row of {manifest.path} can be used.")
+    return rows
+
+
+def set_names(paths: Sequence[Path]) -> list[str]:
+    """A short name for each data set, wherever it is named from: as much of its path's end as tells it apart."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    if len(set(parts)) < len(parts):
+        twice = next(path for path, own in zip(paths, parts, strict=True) if parts.count(own) > 1)
+        raise OptionError(f"{twice} is named twice. Name each data set once; --weights shows one more often.")
+    kept = next(n for n in itertools.count(1) if len({own[-n:] for own in parts}) == len(parts))
+    return [Path(*own[-kept:]).as_posix() for own in parts]

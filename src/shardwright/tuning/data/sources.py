@@ -1,0 +1,82 @@
+"""From the path that a user names to the files that list its rows, and the reader of each."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardwright.errors import DataError
+from shardwright.tuning.data import indexes, parquet, subtitles
+from shardwright.tuning.data.columns import Columns
+from shardwright.tuning.data.rows import Record
+
+_FOLDER_INDEXES = ("metadata.csv", "metadata.jsonl", "metadata.tsv")
+_INDEX_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+
+
+def read_rows(path: Path, columns: Columns, language: str | None = None) -> Iterator[tuple[Path, Record]]:
+    """Each row of a data set, with the file that lists it. `language` chooses among a recording's subtitles.
+
+    Raises:
+        DataError: It lists no rows, several things could be meant, or its columns cannot be told.
+    """
+    files = _files(path, language)
+    if files[0].suffix.lower() in subtitles.SUFFIXES:
+        yield from subtitles.read_records(files)
+        return
+    for file in files:
+        if file.suffix.lower() == parquet.SUFFIX:
+            yield from ((file, record) for record in parquet.read_records(file, columns, quiet=file != files[0]))
+        else:
+            yield from ((file, record) for record in indexes.read_records(file, columns))
+
+
+def _files(path: Path, language: str | None) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.exists() else _named_split(path) or [path]
+    found = [path / name for name in _FOLDER_INDEXES if (path / name).is_file()]
+    if len(found) == 1:
+        return found
+    if not found and (chapters := sorted(path.rglob("[!.]*.trans.txt"))):
+        return chapters
+    if not found and (splits := parquet.splits(path)):
+        return _only_split(path, splits)
+    # Such as Common Voice's train.tsv and test.tsv: a guess could score a model on its own training data.
+    near = found or sorted(file for file in (*path.glob("*"), *path.glob("*/metadata.*")) if _is_index(file))
+    # Downloaders and transcribers leave a .json or a .tsv of the same name beside subtitles.
+    cued = [] if found else subtitles.find_subtitles(path, language)
+    if cued and {_first_name(file) for file in near} <= {_first_name(file) for file in cued}:
+        return cued
+    if near:
+        raise DataError(f"Name the index in {path} that you mean: {', '.join(map(str, [*near[:8], *cued[:2]]))}.")
+    raise DataError(
+        f"{path} has no metadata.csv, no Parquet and no subtitles. "
+        "Write a metadata.csv with the header file_name,text and a row for each clip."
+    )
+
+
+def _is_index(file: Path) -> bool:
+    return file.suffix.lower() in _INDEX_SUFFIXES
+
+
+def _first_name(file: Path) -> Path:
+    return file.parent / file.name.split(".")[0]
+
+
+def _named_split(path: Path) -> list[Path]:
+    """The shards that FOLDER/train stands for, in FOLDER or, as on the hub, in FOLDER/data."""
+    for split in (path, path.parent / "data" / path.name):
+        there = split.is_dir() or any(split.parent.glob(f"{glob.escape(split.name)}*{parquet.SUFFIX}"))
+        if there and (shards := parquet.splits(split.parent).get(split)):
+            return _only_split(path, {split: shards})
+    return []
+
+
+def _only_split(path: Path, splits: dict[Path, list[Path]]) -> list[Path]:
+    if len(splits) > 1:
+        names = [str(shards[0] if shards[0].stem == split.name else split) for split, shards in splits.items()]
+        raise DataError(f"{path} has several splits. Name the one that you mean: {', '.join(names[:12])}.")
+    (shards,) = splits.values()
+    parquet.warn_of_missing_shards(shards)
+    return shards

@@ -1,0 +1,116 @@
+"""Rows of data as texts: a chat, or a text with or without a label or a target."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from shardwright.errors import DataError, OptionError
+from shardwright.tuning.data.columns import Columns, TextColumns
+from shardwright.tuning.data.rows import Problem
+from shardwright.tuning.data.sources import read_rows
+
+Kind = Literal["chats", "plain text", "labels", "targets"]
+
+
+class Text(NamedTuple):
+    """One row. What it has no column for is None."""
+
+    text: str | None
+    label: str | None
+    target: str | None
+    messages: list[dict[str, Any]] | None
+    tools: list[object] | None
+    listed_in: str
+    row: int
+
+    @property
+    def kind(self) -> Kind:
+        """What can be learned from it."""
+        if self.messages is not None:
+            return "chats"
+        return "labels" if self.label is not None else "targets" if self.target is not None else "plain text"
+
+    @property
+    def content(self) -> str:
+        """All that it says, wherever it is listed. Stored digests depend on it."""
+        return json.dumps([self.text, self.label, self.target, self.messages, self.tools])
+
+
+@dataclass(frozen=True)
+class Texts:
+    """The rows that could be read, in order, and the problems of those that could not."""
+
+    path: Path
+    rows: Sequence[Text]
+    problems: Sequence[Problem]
+
+
+def read_texts(path: Path, columns: Columns) -> Texts:
+    """Read a table, JSON, Parquet, or a text file with a row on each line."""
+    for role in ("audio", "language"):
+        if getattr(columns, role) is not None:
+            raise OptionError(f"--{role}-column is for recordings, and this model takes text.")
+    if path.is_dir() and not any(path.rglob("*.*")):
+        raise DataError(f"{path} is empty. Name a file of texts.")
+    rows = []
+    problems = []
+    for file, (number, fields) in read_rows(path, TextColumns(**vars(columns))):
+        try:
+            if isinstance(fields, str):
+                raise DataError(fields)
+            rows.append(_text(fields, str(file), number))
+        except DataError as error:
+            problems.append(Problem(str(file), number, str(error)))
+    if not rows and not problems:
+        raise DataError(f"{path} has no rows.")
+    return Texts(path, rows, problems)
+
+
+def _text(fields: dict[str, Any], file: str, number: int) -> Text:
+    if "audio" in fields:
+        raise DataError("it is a recording, and this model takes text.")
+    try:
+        "".join(fields.values()).encode()
+    except UnicodeEncodeError:
+        raise DataError("it has half of a surrogate pair, which is no character.") from None
+    if "messages" in fields:
+        messages = _messages(_listed(fields, "messages") or [])
+        return Text(None, None, None, messages, _listed(fields, "tools"), file, number)
+    for role in ("text", "label", "target"):
+        if not fields.get(role, "-").strip():
+            raise DataError(f"it has no {role}.")
+    label = fields["label"].strip() if "label" in fields else None
+    return Text(fields["text"], label, fields.get("target"), None, None, file, number)
+
+
+def _listed(fields: dict[str, Any], role: str) -> list[Any] | None:
+    try:
+        value = json.loads(fields[role]) if fields.get(role, "").strip() else None
+    except (ValueError, RecursionError):
+        value = ""
+    if value is not None and not isinstance(value, list):
+        raise DataError(f"its {role} are not a list in JSON.")
+    return value or None
+
+
+def _messages(turns: list[Any]) -> list[dict[str, Any]]:
+    messages = []
+    for place, turn in enumerate(turns, 1):
+        if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
+            raise DataError(f'its message {place} is not like {{"role": "user", "content": "..."}}.')
+        content = turn.get("content")
+        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+            content = "".join(str(part.get("text")) for part in content)
+        if isinstance(content, int | float):
+            content = json.dumps(content)
+        if not isinstance(content, str) and not (content is None and turn.get("tool_calls")):
+            raise DataError(f"the content of its message {place} is not text.")
+        given = {key: value for key, value in turn.items() if value is not None}
+        messages.append(given | {"role": turn["role"].strip().lower(), "content": content or ""})
+    if not any(m["role"] == "assistant" and (m["content"].strip() or m.get("tool_calls")) for m in messages):
+        raise DataError("it has no message with the role 'assistant' to learn from.")
+    return messages

@@ -1,0 +1,93 @@
+"""Scoring a text model, by the figures that `finetune` gives its held-out rows."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from shardwright.common.cpu import use_threads
+from shardwright.common.processes import Group
+from shardwright.common.validation import require_choice
+from shardwright.errors import OptionError
+from shardwright.parallel.api.model import ParallelModel
+from shardwright.parallel.comm.devices import use_device
+from shardwright.parallel.layout import Options
+from shardwright.tuning.data.checks import refuse_or_skip, set_names, usable_rows
+from shardwright.tuning.data.columns import Columns
+from shardwright.tuning.evaluate.speech import Checks
+from shardwright.tuning.run.held_out import judge_sets
+from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.scores import Verdict, by_group, paired_change
+from shardwright.tuning.tasks.task import DataSet
+from shardwright.tuning.tasks.texts import Writing, open_texts
+
+_PRECISIONS = ("fp32", "bf16", "fp16")
+
+
+def score_texts(
+    data: Sequence[Path], columns: Columns, models: Sequence[str], given: Mapping[str, Any], checks: Checks
+) -> dict[str, Any]:
+    """The report for the first of `models`, with its change from a second. Its `results` has an entry for each row."""
+    if others := sorted(given.keys() - {"device", "dtype", "batch_size", "threads", "max_length"}):
+        raise OptionError(f"{flag(others[0])} is for transcription, and {models[0]} takes text.")
+    require_choice("--dtype", given.get("dtype", "fp32"), _PRECISIONS)
+    use_device(given.get("device"))
+    use_threads(given.get("threads"))
+    sizes = {name: given[name] for name in ("batch_size", "max_length") if name in given}
+    each_settings = [
+        Settings(data=data, model=model, output=Path(), columns=columns, skip_bad_rows=checks.skip_bad_rows, **sizes)
+        for model in models
+    ]
+    subjects = [open_texts(settings, None, learns=False) for settings in each_settings]
+    listings = subjects[0].training
+    problems = [problem for listing in listings for problem in listing.problems]
+    for subject in subjects:
+        problems += subject.problems([row for listing in listings for row in listing.rows], checks.on_check, Group())
+    skipped = refuse_or_skip(list(dict.fromkeys(problems)), checks.skip_bad_rows)
+    sets = [DataSet(name, usable_rows(each, problems)) for name, each in zip(set_names(data), listings, strict=True)]
+    started = time.perf_counter()
+    task = subjects[0].task
+    loss, results = _judged(subjects[0], each_settings[0], sets, given.get("dtype", "fp32"), checks)
+    errors = task.measure.errors
+    size = task.measure.size
+    groups = by_group(results, "set", task.figures)
+    report = {
+        "loss": loss,
+        **task.figures(results),
+        "rows": len(results),
+        "skipped_rows": skipped,
+        "seconds": time.perf_counter() - started,
+        "sets": {
+            name: {"rows" if key == "clips" else key: v for key, v in each.items()} for name, each in groups.items()
+        },
+        "worst": sorted((r for r in results if r[errors]), key=lambda r: -r[errors] / r[size])[: checks.worst],
+        "results": results,
+    }
+    for subject, settings in zip(subjects[1:], each_settings[1:], strict=True):
+        _, before = _judged(subject, settings, sets, given.get("dtype", "fp32"), checks)
+        if [each[size] for each in before] != [each[size] for each in results]:
+            raise OptionError(f"--baseline {settings.model} cuts the rows into other tokens, so it cannot be compared.")
+        then, now = ([each[errors] for each in found] for found in (before, results))
+        report["baseline"] = paired_change(then, now, [each[size] for each in results])._asdict()
+    return report
+
+
+def _judged(
+    subject: Writing, settings: Settings, sets: Sequence[DataSet], precision: Any, checks: Checks
+) -> tuple[float, list[Verdict]]:
+    task = subject.task
+    rows = [row for each in sets for row in each.rows]
+    kind = getattr(transformers, task.model_class)
+    options = Options(precision=precision)
+    parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=subject.config)
+    task.begin(parallel, lambda value: value, (), sets, {})
+    found = judge_sets(
+        task, sets, parallel, Group(), settings.batch_size, 1, lambda done: checks.on_progress(done, len(rows))
+    )
+    assert found is not None
+    checks.on_progress(len(rows), len(rows))
+    return found[0], [{"file": row.listed_in, "row": row.row} | each for row, each in zip(rows, found[1], strict=True)]

@@ -1,0 +1,90 @@
+"""Resuming a run that 0.1.0 began. It recorded few settings, and misread some kinds of rows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import math
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardwright.errors import DataError
+from shardwright.tuning.data.clips import Manifest, read_manifest
+from shardwright.tuning.data.digests import reading
+from shardwright.tuning.data.rows import Problem
+from shardwright.tuning.run.folder import RunFolder
+from shardwright.tuning.run.record import Record
+from shardwright.tuning.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+UNRECORDED = (
+    "0.1.0 began this run. Its length, learning rate and weight decay are taken from its metrics and its checkpoint. "
+    "It did not record --dropout, --spec-augment, --max-grad-norm, --eval-data, the layout or the precision: "
+    "give those again if it had them."
+)
+_RECENT = 50
+
+
+def unrecorded_settings(folder: RunFolder) -> dict[str, Any]:
+    """What the newest checkpoint that can be read, and the metrics up to it, tell of the run's settings."""
+    import torch
+
+    for path in folder.checkpoints():
+        with contextlib.suppress(OSError, ValueError, KeyError, RuntimeError, EOFError, pickle.PickleError):
+            extra = torch.load(path / "extra.pt", weights_only=True)
+            group = json.loads((path / "checkpoint.json").read_bytes())["groups"][0]
+            rates = {line["step"]: line["learning_rate"] for line in folder.logged() if line["step"] <= extra["step"]}
+            schedule = _schedule(rates | {extra["step"]: group["lr"]}, extra["total"])
+            return {"steps": extra["total"], "weight_decay": group["weight_decay"], **schedule}
+    return {}
+
+
+def _schedule(rates: dict[int, float], total: int) -> dict[str, Any]:
+    """The peak, warm-up and decay that give the longest run of the latest `rates`. The defaults win a tie."""
+    last = max(rates)
+    top = max(rates, key=rates.__getitem__)
+    steps = sorted(rates, reverse=True)
+    steps = steps[:_RECENT] + steps[_RECENT :: len(steps) // _RECENT + 1]
+    candidates = []
+    for warmup, decay in itertools.product((None, top, top - 1), ("linear", "cosine", "none")):
+        shape = Settings(data=(), model="", output=Path(), warmup_steps=warmup, decay=decay).rate_at
+        peak = float(f"{rates[last] / shape(last, total, 1.0):.12g}")
+        agree = (math.isclose(shape(step, total, peak), rates[step], rel_tol=1e-9) for step in steps)
+        schedule = {"learning_rate": peak, "warmup_steps": warmup, "decay": decay}
+        candidates.append((len(list(itertools.takewhile(bool, agree))), schedule))
+    return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def skipped_rows(record: Record, settings: Settings, now: Sequence[Manifest]) -> list[Problem] | None:
+    """The rows that the run left out, or None if the data is not its own. It warns if 0.1.0 misread them."""
+    try:
+        then = read_manifest(settings.data[0], dataclasses.replace(settings.columns, first_release=True))
+    except DataError:
+        return None
+    digest = hashlib.sha256()
+    for clip in then.clips:
+        digest.update(ascii(reading(clip)).encode())
+    if len(now) > 1 or digest.hexdigest() != record.data:
+        return None
+    was = {(clip.listed_in, clip.row): reading(clip) for clip in then.clips}
+    corrected = {
+        (clip.listed_in, clip.row)
+        for clip in now[0].clips
+        if was.pop((clip.listed_in, clip.row), None) != reading(clip) or clip.task not in (None, settings.task)
+    }
+    if misread := sorted(corrected | was.keys()):
+        logger.warning(
+            "0.1.0 misread %d of the rows, such as row %d of %s, and the steps so far learned from that. The run "
+            "resumes on the corrected rows; --overwrite starts it again.",
+            len(misread),
+            *misread[0][::-1],
+        )
+    problems = (Problem(then.clips[at].listed_in, then.clips[at].row, cause) for at, cause in record.bad_rows)
+    return [problem for problem in problems if problem[:2] not in corrected]

@@ -1,0 +1,140 @@
+"""A run's settings, layout and options together: stored with the run, and taken up again by a resume."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwright.common.validation import require_count
+from shardwright.errors import OptionError
+from shardwright.parallel.comm.devices import can_place, use_device
+from shardwright.parallel.layout import Layout, Options, world_size
+from shardwright.tuning.data.columns import Columns
+from shardwright.tuning.run import first_release
+from shardwright.tuning.run.folder import RunFolder
+from shardwright.tuning.run.record import FIXED, Record, damaged
+from shardwright.tuning.settings import Settings, flag
+
+logger = logging.getLogger(__name__)
+
+
+class Recipe(NamedTuple):
+    """All that a run is asked to do. If it is `open`, its layout only counts processes, which each have `memory`."""
+
+    settings: Settings
+    layout: Layout
+    options: Options
+    open: bool = False
+    memory: str | None = None
+
+    def stored(self) -> dict[str, Any]:
+        """Each part as JSON has it, under its flags' names, and with paths that hold from any working folder."""
+        settings = dataclasses.asdict(self.settings) | self.settings.columns.flags()
+        for name in ("columns", "output", "resume", "overwrite"):
+            del settings[name]
+        parts = {"settings": settings, "layout": vars(self.layout), "options": vars(self.options)}
+        return json.loads(json.dumps(parts, default=os.path.abspath))
+
+
+def resolve(settings: Mapping[str, Any], layout: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe:
+    """The recipe for the flags that were given. A resume takes the others from its run. It chooses the device."""
+    folder = RunFolder(settings["output"])
+    record = folder.read_record() if settings.get("resume") and not settings.get("overwrite") else None
+    if settings.keys() & {"processes", "memory"}:
+        return _for_processes(dict(settings), layout, options, record)
+    if record is None:
+        use_device(settings.get("device"))
+        return Recipe(_settings(settings), Layout(**layout), Options(**options))
+    known = known_settings(record, folder)
+    try:
+        was = Layout(**record.layout)
+        _ = Options(**record.options)
+        _settings({"data": (), "output": folder.path} | known)
+    except (TypeError, OptionError) as error:
+        raise damaged(folder.record, str(error).rstrip(".")) from None
+    use_device(settings.get("device", known.get("device")))
+    if settings.keys() & {"steps", "epochs"}:
+        known |= {"steps": None, "epochs": None}
+    # Its parts suit one another, so another number of ranks starts from the defaults.
+    keeps_layout = all(layout.get(axis) is None for axis in ("tp", "pp", "dp", "cp")) and can_place(world_size(was))
+    keeps_layout |= all(layout.get(axis, 1) == getattr(was, axis) for axis in ("tp", "pp", "dp", "cp"))
+    return Recipe(
+        _settings(known | dict(settings)),
+        Layout(**{**(record.layout if keeps_layout else {}), **layout}),
+        Options(**{**record.options, **options}),
+    )
+
+
+def _for_processes(
+    settings: dict[str, Any], layout: Mapping[str, Any], options: Mapping[str, Any], record: Record | None
+) -> Recipe:
+    """A run that resumes on as many processes, and is told no memory, keeps its layout."""
+    processes = settings.pop("processes", None)
+    memory = settings.pop("memory", None)
+    if processes is None:
+        raise OptionError("--memory is what each process has. Add --processes.")
+    require_count("--processes", processes)
+    if layout:
+        raise OptionError(f"With --processes the layout is chosen, so leave out {flag(min(layout))}.")
+    recipe = resolve(settings, {}, options)
+    if record and record.layout and world_size(recipe.layout) == processes and memory is None:
+        return recipe
+    return Recipe(recipe.settings, Layout(dp=processes), recipe.options, open=True, memory=memory)
+
+
+def known_settings(record: Record, folder: RunFolder) -> dict[str, Any]:
+    """The settings that a run has followed, as far as they can be told."""
+    return record.settings | (first_release.unrecorded_settings(folder) if record.version == 1 else {})
+
+
+def _settings(flags: Mapping[str, Any]) -> Settings:
+    for name, what in (("data", "DATA"), ("model", "--model")):
+        if flags.get(name) is None:
+            raise OptionError(f"finetune needs {what}. Only --resume can take it from the run, if that recorded it.")
+    rest = {name: value for name, value in flags.items() if not name.endswith("_column")}
+    if rest.get("noise") is not None:
+        rest["noise"] = Path(rest["noise"])
+    return Settings(**rest, columns=Columns.from_flags(flags))
+
+
+def compare(record: Record, recipe: Recipe, folder: RunFolder) -> None:
+    """Refuse a resume that changes what cannot change, and name every other change."""
+    then: dict[str, Any] = {"weights": [], "borrow_language": {}}
+    then |= known_settings(record, folder) | record.layout | record.options
+    now = {name: value for part in recipe.stored().values() for name, value in part.items()}
+    changed = [name for name in then if name in now and then[name] != now[name]]
+    for name in (name for name in changed if name in FIXED):
+        was = f"without {flag(name)}" if _is_off(then[name]) else f"with {flag(name)} {_shown(then[name])}"
+        raise OptionError(
+            f"The run in {folder.path} was started {was.removesuffix(' on')}, and must resume so. {start_anew(folder)}"
+        )
+    if record.version == 1:
+        logger.warning(first_release.UNRECORDED)
+    if changes := [f"{_name(name)} from {_shown(then[name])} to {_shown(now[name])}" for name in changed]:
+        logger.info("This resume changes %s.", "; ".join(changes))
+
+
+def start_anew(folder: RunFolder) -> str:
+    """The advice for a run that cannot go on as asked."""
+    return f"To start a new run from its result, give --model {folder.path} and another --output."
+
+
+def _name(name: str) -> str:
+    return "DATA" if name == "data" else flag(name)
+
+
+def _is_off(value: object) -> bool:
+    return value is None or value is False or value in ([], {})
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, dict):
+        value = [f"{key}={item}" for key, item in value.items()]
+    return "its default" if _is_off(value) else ",".join(map(str, value)) if isinstance(value, list) else str(value)

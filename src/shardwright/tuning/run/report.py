@@ -1,0 +1,181 @@
+"""What a run says of itself at its end: the summary, and the model card."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import shardwright
+from shardwright.tuning.run.folder import CARD, PLOT, RunFolder, writing
+from shardwright.tuning.run.held_out import History, Score
+from shardwright.tuning.run.journal import Divergence
+from shardwright.tuning.run.plot import curves
+from shardwright.tuning.run.prepare import Job
+from shardwright.tuning.run.recipe import Recipe
+from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.scores import paired_change
+
+_TITLES = {
+    "loss": "Loss",
+    "wer": "WER",
+    "substitutions": "  substitutions",
+    "deletions": "  deletions",
+    "insertions": "  insertions",
+    "raw_wer": "Raw WER",
+    "cer": "CER",
+    "accuracy": "Accuracy",
+    "token_accuracy": "Token accuracy",
+    "rouge_l": "ROUGE-L",
+    "language_accuracy": "Language detected",
+}
+_DETECTION_DROP = 0.05
+# Where the data lay and how the run was watched say nothing about the model.
+_NOT_ON_CARD = "data eval_data model noise device workers tensorboard save_every keep_checkpoints eval_every"
+
+
+def _shown(name: str, value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if name == "loss" else f"{value:.2%}"
+
+
+def one_line(figures: Mapping[str, float]) -> str:
+    """The main ones of a score's figures."""
+    main = [name for name in _TITLES if isinstance(figures.get(name), float)]
+    return ", ".join(f"{_TITLES[name]} {_shown(name, figures[name])}" for name in main)
+
+
+def stopped(folder: RunFolder, step: int, total: int, model_step: int | None) -> list[str]:
+    """The summary of a run that a signal has ended."""
+    where = f"and saved after step {step} of {total}" if step else "before step 1"
+    whose = "an earlier one" if model_step is None else f"that of step {model_step}"
+    return [
+        *[f"The model in {folder.path} is still {whose}."] * folder.has_model(),
+        f"Stopped {where}. Add --resume to go on.",
+    ]
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """A run that went from step `first` to `last`, of a planned `total`, and leaves the model of step `chosen`."""
+
+    job: Job
+    history: History
+    lines: Sequence[Mapping[str, Any]]
+    first: int
+    last: int
+    total: int
+    chosen: int
+
+    def summary(self) -> list[str]:
+        """Before against after, then warnings, and last what happened."""
+        settings = self.job.settings
+        skipped = self.job.record.skipped_rows
+        if self.first == self.last:
+            happened = f"The run had already ended, after step {self.last:,}: nothing more was trained."
+        else:
+            resumed = f" (resumed after step {self.first:,})" * bool(self.first)
+            happened = f"Trained for {self.last:,} steps{resumed} on {self._rows():,} {self.job.unit}."
+        happened += f" Bad rows skipped: {skipped:,}." * bool(skipped)
+        return [*self._findings(), f"{happened} The model is in {settings.output}"]
+
+    def _rows(self) -> int:
+        return sum(len(data.rows) for data in self.job.training)
+
+    def _findings(self) -> Iterator[str]:
+        before = next(iter(self.history.scores), None)
+        after = self.history.at(self.chosen)
+        if before and after:
+            compared = self.history.at(self.last) if before is after else after
+            assert compared is not None
+            yield from self._comparison(before, compared)
+        elif losses := [line["loss"] for line in self.lines if not line["skipped"]]:
+            yield f"The training loss went from {losses[0]:.4f} to {losses[-1]:.4f}. --eval-data shows if that helped."
+        if self.last < self.total:
+            yield f"Ended early, at step {self.last:,} of {self.total:,}: {self.history.stale} scores did not improve."
+        if self.history.bests and self.chosen:
+            yield f"The best score was that of step {self.chosen:,}, and the model has that step's weights."
+        elif self.history.bests:
+            yield "Warning: no step scored better than the starting model, so the model has the starting weights."
+        yield from (f"Warning: {warning}" for warning in self._warnings())
+
+    def _comparison(self, before: Score, after: Score) -> Iterator[str]:
+        measure = self.job.task.measure
+        rows = [
+            (f"Held out: {len(before.sizes):,} {self.job.unit}", *(f"Step {score.step:,}" for score in (before, after)))
+        ]
+        for name in [*_TITLES, *(name for name in before.figures if "/" in name)]:
+            if name in before.figures and name in after.figures:
+                group, _, figure = name.partition("/")[2].rpartition("/")
+                title = f"{_TITLES[figure]}, {group}" if group else _TITLES[name]
+                rows.append((title, _shown(name, before.figures[name]), _shown(name, after.figures[name])))
+        width = max(len(title) for title, *_ in rows)
+        yield from (f"{title:<{width}}  {old:>10}  {new:>10}" for title, old, new in rows)
+        if before is not after:
+            rate = measure.title if measure.falls else "The error rate"
+            yield f"{rate} changed by {paired_change(before.errors, after.errors, before.sizes)}."
+        for name, old in before.figures.items():
+            if name.endswith("language_accuracy") and after.figures.get(name, old) < old - _DETECTION_DROP:
+                yield (
+                    f"Warning: language detection fell from {old:.0%} to {after.figures[name]:.0%}"
+                    + (f" for {name.split('/', 1)[1].rpartition('/')[0]}" if "/" in name else "")
+                    + ". Give --language when transcribing, or train with some data in the other languages."
+                )
+                break
+
+    def _warnings(self) -> Iterator[str]:
+        divergence = Divergence()
+        if any(map(divergence.watch, self.lines)):
+            yield str(divergence.warning)
+        if skipped := sum(line["skipped"] for line in self.lines):
+            yield f"{skipped:,} of the steps changed nothing, as their loss or gradients were not finite."
+        if self.lines and not any(line["learning_rate"] for line in self.lines):
+            yield "the learning rate was 0, so the weights are the starting ones."
+
+    def write_card(self, folder: Path) -> None:
+        """Write the model card and the plot. They name no folder of this machine."""
+        job = self.job
+        settings = self.job.settings
+        on_hub = not os.path.isabs(settings.model)
+        base = settings.model if on_hub else Path(settings.model).name
+        front = {"library_name": "transformers", "pipeline_tag": job.task.hub_tag} | (
+            {"base_model": base} if on_hub else {}
+        )
+        sets = [f"{kind}: {data.name}, {len(data.rows):,} {job.unit}" for kind, data in self._sets()]
+        lines = [
+            "---",
+            *(f"{key}: {json.dumps(value)}" for key, value in front.items()),
+            "---",
+            "",
+            "# A fine-tuned model",
+            "",
+            f"Tuned for {self.last:,} steps with Shardwright {shardwright.__version__}. It loads in `transformers`.",
+            *_section("Model and data", [f"Starting model: {base}", *sets]),
+            *_section("Results", list(self._findings())),
+            f"\n![The loss and the held-out score by step]({PLOT})",
+            *_section("Settings", _unusual_settings(job.recipe) or ["The defaults"]),
+        ]
+        with writing(folder):
+            (folder / CARD).write_bytes("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+            (folder / PLOT).write_text(curves(self.lines, job.task.measure, self.chosen), encoding="utf-8")
+
+    def _sets(self) -> Iterator[tuple[str, Any]]:
+        yield from (("Trained on", data) for data in self.job.training)
+        yield from (("Held out", data) for data in self.job.held_out)
+
+
+def _section(title: str, lines: Sequence[str]) -> list[str]:
+    """Indented, so that Markdown takes nothing in users' names for markup."""
+    return ["", f"## {title}", "", *(f"    {part}" for line in lines for part in line.splitlines())]
+
+
+def _unusual_settings(recipe: Recipe) -> list[str]:
+    plain = Recipe(Settings(data=(), model="", output=Path()), type(recipe.layout)(), type(recipe.options)()).stored()
+    return [
+        f"{flag(name)} {json.dumps(value, ensure_ascii=False)}"
+        for part, values in recipe.stored().items()
+        for name, value in values.items()
+        if value != plain[part][name] and name not in _NOT_ON_CARD.split()
+    ]

@@ -1,0 +1,97 @@
+"""What the tasks on speech share: a row's sound as features, changed for training if the run asks for that."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from shardwright.errors import AudioError
+from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.whisper.model.features import HOP, log_mel
+from shardwright.store import model_folder
+from shardwright.tuning.data.augment import Augmentation
+from shardwright.tuning.data.checks import load_clip
+from shardwright.tuning.data.clips import Clip
+from shardwright.tuning.data.rows import Problem
+from shardwright.tuning.tasks.pretrained import window_frames, window_seconds
+from shardwright.tuning.tasks.task import Draw
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_MASKS = 2
+_MASKED_BINS = 0.25
+_MASKED_TIME = 0.1
+
+
+@dataclass(frozen=True)
+class Sound:
+    """How one model hears rows.
+
+    Attributes:
+        folder: The starting model's.
+        masks: Whether SpecAugment blanks some bands, and some spans of the speech.
+    """
+
+    config: PreTrainedConfig
+    folder: Path
+    augmentation: Augmentation
+    masks: bool
+
+    @property
+    def window(self) -> float:
+        """The seconds that the model hears."""
+        return window_seconds(self.config)
+
+    def load(self, clip: Clip) -> np.ndarray:
+        """A row's samples. They were checked, but a file may change while a run lasts."""
+        samples = load_clip(clip)
+        if len(samples) > self.window * SAMPLE_RATE:
+            cause = f"{clip.path} now lasts {len(samples) / SAMPLE_RATE:.2f} s, and the model hears {self.window:g} s."
+            raise AudioError(str(Problem(clip.listed_in, clip.row, cause)))
+        return samples
+
+    def speed(self, samples: np.ndarray, draw: Draw | None) -> float:
+        """How many times as fast this showing is played."""
+        return self.augmentation.speed(draw, len(samples) / SAMPLE_RATE / self.window) if draw else 1.0
+
+    def features(self, samples: np.ndarray, draw: Draw | None = None, speed: float = 1.0) -> Tensor:
+        """[mel_bins, frames]."""
+        if draw and self.augmentation.kinds:
+            samples = self.augmentation.apply(samples, speed, draw)[: window_frames(self.config) * HOP]
+        features = log_mel(torch.from_numpy(samples), self.config.num_mel_bins, window_frames(self.config))
+        if draw and self.masks:
+            random = np.random.default_rng(draw)
+            speech = features[:, : len(samples) // HOP]
+            for dim, share in ((0, _MASKED_BINS), (1, _MASKED_TIME)) * _MASKS:
+                width = int(random.integers(int(speech.shape[dim] * share) + 1))
+                speech.narrow(dim, int(random.integers(speech.shape[dim] - width + 1)), width).zero_()
+        return features
+
+    def stack(self, features: Sequence[Tensor]) -> Tensor:
+        """[rows, mel_bins, frames], even of no rows."""
+        if not features:
+            return torch.empty(0, self.config.num_mel_bins, window_frames(self.config))
+        return torch.stack(list(features))
+
+    def save_processor(self, folder: Path) -> None:
+        """Write the starting model's tokenizer, and the feature extractor that training stood for."""
+        for name in (*model_folder.TOKENIZER_FILES, model_folder.NORMALIZER):
+            if (self.folder / name).exists():
+                shutil.copyfile(self.folder / name, folder / name)
+        (folder / "processor_config.json").unlink(missing_ok=True)  # It would take precedence.
+        own = self.folder / "preprocessor_config.json"
+        stated = model_folder.read_json(own) if own.exists() else {}
+        seconds = round(self.window) if self.window.is_integer() else self.window
+        if (stated.get("feature_size"), stated.get("chunk_length")) == (self.config.num_mel_bins, seconds):
+            shutil.copyfile(own, folder / own.name)
+        else:
+            transformers.WhisperFeatureExtractor(self.config.num_mel_bins, chunk_length=seconds).save_pretrained(folder)

@@ -1,0 +1,205 @@
+"""From the settings of a run on texts to its model's config, its task and its rows."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
+from transformers.pytorch_utils import Conv1D
+
+from shardwright.common.processes import Group
+from shardwright.errors import DataError, ModelError, OptionError
+from shardwright.parallel.derive.regions import is_expert
+from shardwright.parallel.miniature.shrink import configs_in
+from shardwright.parallel.rewrite.anatomy import without_numbers
+from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
+from shardwright.store import model_folder
+from shardwright.tuning.data.checks import OnProgress, refuse_or_skip, usable_rows
+from shardwright.tuning.data.rows import Problem
+from shardwright.tuning.data.texts import Kind, Text, Texts, read_texts
+from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.classification import name_classes
+from shardwright.tuning.tasks.pretrained import load_part
+from shardwright.tuning.tasks.task import Subject, Task, Trainable
+from shardwright.tuning.tasks.text_tasks import Labels, NextTokens, TextToText
+from shardwright.tuning.tasks.tokens import Tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+logger = logging.getLogger(__name__)
+
+_UNLIMITED = 8192  # Tokens in a row, for a model that has no limit of its own.
+_CHUNK = 256
+_OF_SPEECH = "language borrow_language timestamps window spec_augment augment noise allow_empty_text"
+
+
+@dataclass(frozen=True)
+class Writing(Subject[Text]):
+    """A run on texts of one `kind`."""
+
+    kind: Kind
+
+    def problems(self, rows: Sequence[Text], on_progress: OnProgress | None, world: Group) -> list[Problem]:
+        problems = []
+        for done, row in enumerate(ours := rows[world.rank :: world.size], 1):
+            try:
+                if row.kind != self.kind:
+                    raise DataError(f"it has {row.kind}, and the first row has {self.kind}.")
+                self.task.check(row)
+            except DataError as error:
+                problems.append(Problem(row.listed_in, row.row, str(error)))
+            if on_progress and (done % _CHUNK == 0 or done == len(ours)):
+                on_progress(min(done * world.size, len(rows)), len(rows))
+        return [problem for found in world.all_gather_object(problems) for problem in found]
+
+    def digest(self, sets: Sequence[Sequence[Text]]) -> str:
+        digest = hashlib.sha256()
+        for rows in sets:
+            for row in rows:
+                digest.update(row.content.encode())
+            digest.update(b"\n")
+        return digest.hexdigest()
+
+    def identity(self, row: Text) -> object:
+        return row.content
+
+
+def takes_text(model: str) -> bool:
+    """Whether `model` is anything but Whisper. Why one cannot be read is for Whisper's loader to say."""
+    try:
+        return read_config(model).model_type != "whisper"
+    except Exception:
+        return False
+
+
+def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = True) -> Writing:
+    """Read the rows and the model's description. Unless it `learns`, a classifier keeps the labels that it has."""
+    config = read_config(settings.model)
+    name = settings.model
+    if model_folder.is_training_checkpoint(Path(name)):
+        raise ModelError(f"{name} is a checkpoint. Give the run's finished model, or go on from it with --resume.")
+    for setting in [s for s in _OF_SPEECH.split() if getattr(settings, s)] + ["task"] * (settings.task != "transcribe"):
+        raise OptionError(f"{flag(setting)} is for recordings, and {name} takes text.")
+    if not any(_class_for(config, task) for task in ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION")):
+        raise ModelError(
+            f"This command takes Whisper or a text model, and {name} is a {config.model_type} model. "
+            "Train it in Python, with parallel_trainer or ParallelModel."
+        )
+    sets = [read_texts(path, settings.columns) for path in (*settings.data, *settings.eval_data)]
+    training = sets[: len(settings.data)]
+    held_out = sets[len(settings.data) :]
+    for listing in (listing for listing in training if not listing.rows):
+        refuse_or_skip(listing.problems, settings.skip_bad_rows)
+        usable_rows(listing, listing.problems)
+    kind = training[0].rows[0].kind
+    if was_labelled not in (None, kind == "labels"):
+        raise OptionError(f"The run in {settings.output} does not learn {kind}. Resume it with the same columns.")
+    task = _task(kind, config, _tokens(config, settings), training, settings, learns)
+    for each in configs_in(config) if settings.dropout is not None else ():
+        chances = [
+            n
+            for n, value in vars(each).items()
+            if type(value) in (float, int) and value < 1 and re.search("dropout|pdrop", n)
+        ]
+        vars(each).update(dict.fromkeys(chances, settings.dropout))
+    logger.info("The rows have %s, so the model is a %s.", kind, task.model_class)
+    return Writing(config, task, kind == "labels", training, held_out, _trainable(config, task, settings), "rows", kind)
+
+
+def _class_for(config: PreTrainedConfig, task: str) -> str | None:
+    return getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").get(config.model_type)
+
+
+def _tokens(config: PreTrainedConfig, settings: Settings) -> Tokens:
+    tokenizer = load_part(transformers.AutoTokenizer, settings.model, trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise ModelError(f"{settings.model} has no tokenizer. Save the model's tokenizer into its folder.")
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    positions = positions if positions and positions > 0 else None
+    if positions and 0 < positions - tokenizer.model_max_length <= 2:  # Some tables start after the padding's entry.
+        positions = tokenizer.model_max_length
+    if settings.max_length is None:
+        return (
+            Tokens(tokenizer, positions, "the model takes")
+            if positions
+            else Tokens(tokenizer, _UNLIMITED, "--max-length is")
+        )
+    if positions and settings.max_length > positions:
+        raise OptionError(
+            f"--max-length can be at most the model's {positions:,} positions, not {settings.max_length}."
+        )
+    return Tokens(tokenizer, settings.max_length, "--max-length is")
+
+
+def _task(
+    kind: Kind, config: PreTrainedConfig, tokens: Tokens, training: Sequence[Texts], settings: Settings, learns: bool
+) -> Task:
+    name = settings.model
+    saved = config.architectures or []
+    if kind == "labels":
+        if not (model_class := _class_for(config, "SEQUENCE_CLASSIFICATION")) or not (learns or model_class in saved):
+            raise ModelError(f"The data has labels, and {name} {'cannot be' if learns else 'is not'} a classifier.")
+        if learns:
+            name_classes(
+                config, {row.label for each in training for row in each.rows if row.label}, model_class, settings
+            )
+        config.problem_type = "single_label_classification"
+        if tokens.tokenizer.pad_token is None and tokens.tokenizer.eos_token is not None:
+            tokens.tokenizer.pad_token = tokens.tokenizer.eos_token
+        # A causal model classifies by its last token before these.
+        config.pad_token_id = config.get_text_config().pad_token_id = tokens.padding
+        if learns and all(re.fullmatch(r"-?[\d.]+", str(label)) for label in config.id2label.values()):
+            _warn_of_scores([str(label) for label in config.id2label.values()])
+        model = build_skeleton(config, getattr(transformers, model_class))
+        head = [n for n, child in model.named_children() if child is not model.base_model and list(child.parameters())]
+        return Labels(tokens, model_class, head, {str(label): number for number, label in config.id2label.items()})
+    if config.is_encoder_decoder and kind == "targets" and (model_class := _class_for(config, "SEQ_TO_SEQ_CAUSAL_LM")):
+        return TextToText(tokens, model_class, (), has_encoder=True)
+    model_class = _class_for(config, "CAUSAL_LM")
+    # An encoder such as BERT has a class for causal modelling too, but was not trained so.
+    encoder = _class_for(config, "MASKED_LM") and not getattr(config, "is_decoder", False)
+    if not model_class or encoder or config.is_encoder_decoder:
+        learnable = "targets or labels" if config.is_encoder_decoder else "labels"
+        raise ModelError(
+            f"The data has {kind}, and {name} can learn only {learnable}. Name their column with --label-column or "
+            "--target-column, or give a model such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if kind == "chats" and not tokens.tokenizer.chat_template:
+        raise ModelError(f"The data has chats, and {name} has no chat template. Give its instruction-tuned release.")
+    return (
+        TextToText(tokens, model_class, (), has_encoder=False)
+        if kind == "targets"
+        else NextTokens(tokens, model_class, ())
+    )
+
+
+def _warn_of_scores(numbers: Sequence[str]) -> None:
+    if fraction := next((number for number in numbers if "." in number), None):
+        logger.warning(
+            "Labels such as %s are read as %d classes, and not as a score to predict.", fraction, len(numbers)
+        )
+
+
+def _trainable(config: PreTrainedConfig, task: Task, settings: Settings) -> Trainable:
+    model = build_skeleton(config, getattr(transformers, task.model_class))
+    frozen = None
+    if settings.freeze_encoder:
+        if not (config.is_encoder_decoder or (task.head and not settings.lora)):
+            raise OptionError(f"--freeze-encoder would leave nothing of {settings.model} to train, or to adapt.")
+        frozen = "*encoder.*" if config.is_encoder_decoder else f"{model.base_model_prefix}.*"
+    linears = {
+        pattern
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and "*" in (pattern := without_numbers(path)) and not is_expert(path)
+        if not (frozen and "encoder." in path) and not path.endswith((".gate", ".router"))
+    }
+    return Trainable(frozen, "|".join(re.escape(pattern).replace(r"\*", r"\d+") for pattern in sorted(linears)))

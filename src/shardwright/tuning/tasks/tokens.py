@@ -1,0 +1,92 @@
+"""From texts to the tokens that a model takes, with no row ever cut short."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwright.errors import DataError
+from shardwright.tuning.tasks.chats import Message, written_chat
+from shardwright.tuning.tasks.task import IGNORED
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from shardwright.parallel.step.batches import Batch
+
+_LOCK = threading.Lock()  # A tokenizer keeps its settings for a call in itself.
+
+
+class Example(NamedTuple):
+    """A row's tokens and its labels: one for each token, those of a target, or a class."""
+
+    ids: list[int]
+    labels: list[int] | int
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A model's tokenizer, the most tokens in a row, and what set that limit."""
+
+    tokenizer: PreTrainedTokenizerBase
+    longest: int
+    limited_by: str
+
+    @property
+    def padding(self) -> int:
+        """What fills short rows."""
+        return next((t for t in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if t is not None), 0)
+
+    def encode(self, text: str, special: bool = True, target: bool = False) -> list[int]:
+        """With the tokenizer's own first and last tokens, if `special`. What looks like one in `text` stays text."""
+        with _LOCK:
+            given = {"text_target" if target else "text": text}
+            return self.tokenizer(**given, add_special_tokens=special, split_special_tokens=True)["input_ids"]
+
+    def ended(self, ids: list[int]) -> list[int]:
+        """With the token that ends a text, so that the model learns to stop."""
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        with _LOCK:
+            return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def require_short(self, ids: Sequence[int], what: str = "it") -> None:
+        """Refuse a row that would have to be cut."""
+        if len(ids) > self.longest:
+            raise DataError(f"{what} has {len(ids):,} tokens, and {self.limited_by} {self.longest:,}. Shorten it.")
+
+    def chat(self, messages: Sequence[Message], tools: Sequence[object] | None = None) -> Example:
+        """The chat in the model's template, with labels on what the assistant writes, up to the end of each turn."""
+        whole, spans = written_chat(self.tokenizer, messages, tools)
+        with _LOCK:
+            found = self.tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
+        learned = [any(low < stop and start < high for low, high in spans) for start, stop in found["offset_mapping"]]
+        labels = [token if own else IGNORED for token, own in zip(found["input_ids"], learned, strict=True)]
+        return Example(found["input_ids"], [IGNORED, *labels[1:]])
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        """The model's inputs and labels."""
+        labels = [example.labels for example in examples]
+        lists = [each for each in labels if isinstance(each, list)]
+        stacked = _padded(lists, IGNORED) if lists or not labels else torch.tensor(labels)
+        return self.inputs([example.ids for example in examples]) | {"labels": stacked}
+
+    def inputs(self, rows: Sequence[Sequence[int]], left: bool = False) -> Batch:
+        """The rows' ids and their mask, padded on the right or the `left`."""
+        ones = [[1] * len(row) for row in rows]
+        return {"input_ids": _padded(rows, self.padding, left), "attention_mask": _padded(ones, 0, left)}
+
+
+def _padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> Tensor:
+    length = max(map(len, rows), default=1)
+    fills = [[value] * (length - len(row)) for row in rows]
+    padded = [[*fill, *row] if left else [*row, *fill] for row, fill in zip(rows, fills, strict=True)]
+    return torch.tensor(padded, dtype=torch.long).view(len(rows), length)

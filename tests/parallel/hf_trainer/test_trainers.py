@@ -1,0 +1,146 @@
+import functools
+import os
+
+import pytest
+import torch
+import transformers
+
+import shardwright as sw
+from shardwright import Layout, Options
+from shardwright.parallel.layout import world_size
+from tests.parallel.hf_trainer import runs
+from tests.parity import assert_close, label
+from tests.ranks import run_ranks
+
+KINDS = ["Trainer", "Seq2SeqTrainer", "SFTTrainer", "DPOTrainer"]
+TWO_RANKS = [Layout(tp=2), Layout(pp=2), Layout(dp=2)]
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """In a process of its own, as accelerate keeps global state."""
+
+    @functools.cache
+    def run(kind, **settings):
+        return run_ranks(1, functools.partial(_train_alone, **settings), kind, tmp_path_factory.mktemp("stock"))[0]
+
+    return run
+
+
+def _train_alone(kind, folder, **settings):
+    torch.distributed.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    torch.distributed.barrier = lambda: None
+    return runs.train(kind, folder, **settings)
+
+
+def spread(kind, folder, layout, **settings):
+    return run_ranks(world_size(layout), functools.partial(runs.train, **settings), kind, folder, layout)[0]
+
+
+def assert_same_run(found, expected):
+    assert found[0] == pytest.approx(expected[0], rel=2e-4, abs=2e-5)
+    assert_close(found[1], expected[1], "the saved weights")
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "lora"),
+    [
+        # Each trainer meets each axis, with LoRA or without. The other half is slow.
+        pytest.param(kind, layout, lora, marks=[pytest.mark.slow] * ((row + column + lora) % 2))
+        for row, kind in enumerate(KINDS)
+        for column, layout in enumerate(TWO_RANKS)
+        for lora in (False, True)
+    ],
+    ids=label,
+)
+def test_the_run_is_the_stock_trainers(kind, layout, lora, stock, tmp_path):
+    assert_same_run(spread(kind, tmp_path, layout, lora=lora), stock(kind, lora=lora))
+
+
+def _mean_loss(outputs, labels, num_items_in_batch=None):
+    return torch.nn.functional.cross_entropy(outputs.logits, labels)
+
+
+def _summed_loss(outputs, labels, num_items_in_batch=None):
+    return _mean_loss(outputs, labels) * len(labels) / (num_items_in_batch or len(labels))
+
+
+class OwnLoss(transformers.Seq2SeqTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        return (2 * loss, outputs) if return_outputs else 2 * loss
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "settings"),
+    [
+        ("Seq2SeqTrainer", Layout(pp=2, dp=2), dict(cls=OwnLoss)),
+        ("Trainer", Layout(dp=2), dict(loss_function=_mean_loss, streams=True)),
+        ("SFTTrainer", Layout(tp=2), dict(lora=True, saved=("lm_head", "embed_tokens"))),
+        ("DPOTrainer", Layout(dp=2), dict(lora=True, precompute_ref_log_probs=True)),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("SFTTrainer", Layout(tp=2, pp=2, sequence_parallel=True), dict(name="MixtralForCausalLM")),
+                ("SFTTrainer", Layout(dp=2, ep=2), dict(name="MixtralForCausalLM")),
+                ("SFTTrainer", Layout(tp=2), dict(name="Gemma2ForCausalLM", padding_free=True, max_length=None)),
+                ("SFTTrainer", Layout(cp=2), {}),
+                ("SFTTrainer", Layout(pp=2, dp=2), dict(lora=True, saved=("lm_head", "embed_tokens"))),
+                ("Trainer", Layout(dp=2), dict(loss_function=_summed_loss)),
+                ("Trainer", Layout(dp=2), dict(label_smoothing_factor=0.1)),
+            ]
+        ),
+    ],
+    ids=label,
+)
+def test_other_losses_are_the_stock_trainers(kind, layout, settings, stock, tmp_path):
+    assert_same_run(spread(kind, tmp_path, layout, **settings), stock(kind, **settings))
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_run_resumes_under_another_layout(lora, tmp_path):
+    settings = dict(optim="adamw_torch", learning_rate=0.01, adam_epsilon=1e-3, save_steps=1, eval_steps=1, lora=lora)
+    whole = spread("SFTTrainer", tmp_path, Layout(pp=2), **settings)
+    resumed = spread("SFTTrainer", tmp_path, Layout(dp=2), resume=str(tmp_path / "checkpoint-1"), **settings)
+    for logged, _ in (whole, resumed):  # TRL's count of tokens starts again, and the mean is over the steps since.
+        for name in [name for name in logged if "num_tokens" in name or name.startswith("train_loss")]:
+            del logged[name]
+    assert_same_run(resumed, whole)
+
+
+def _refusals(folder):
+    for name in ("auto_find_batch_size", "bf16_full_eval", "use_liger_kernel"):
+        with pytest.raises(sw.OptionError, match=f"cannot honour {name}"):
+            runs.make("Trainer", folder, Layout(tp=2), **{name: True})
+    with pytest.raises(sw.OptionError, match="Adafactor needs whole matrices"):
+        runs.make("Trainer", folder, Layout(tp=2), optim="adafactor").train()
+    with pytest.raises(sw.OptionError, match="conflicts with"):
+        runs.make("Trainer", folder, Layout(tp=2), options=Options(precision="fp16"), bf16=True)
+
+
+def _two_trainers(folder):
+    first = runs.make(
+        "SFTTrainer", folder, Layout(dp=2), gradient_checkpointing=True, max_steps=2, per_device_eval_batch_size=5
+    )
+    first.train()
+    before = first.evaluate()["eval_loss"]
+    keywords = dict(
+        train_dataset=first.train_dataset, eval_dataset=first.eval_dataset, processing_class=runs.tokenizer()
+    )
+    second = type(first)(model=first.model, args=first.args, layout=Layout(tp=2), **keywords)
+    assert second._spread().parallel._executor.rewritten.design.options.recompute == 1
+    assert second.evaluate()["eval_loss"] == pytest.approx(before, rel=1e-4)
+    with pytest.raises(sw.OptionError, match="loss_type 'sft' under dp"):
+        runs.make("DPOTrainer", folder, Layout(dp=2), loss_type=["sigmoid", "sft"])
+
+
+def test_a_second_trainer_takes_over_the_first_ones_model_and_arguments(tmp_path):
+    run_ranks(2, _two_trainers, tmp_path)
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
+    run_ranks(2, _refusals, tmp_path)
+    with pytest.raises(sw.OptionError, match="takes a class of trainer"):
+        sw.parallel_trainer(dict)

@@ -1,0 +1,141 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+import shardwright as sw
+from shardwright import Layout, Options
+from shardwright.parallel.checkpoint import files
+from shardwright.parallel.checkpoint.shards import local
+from shardwright.parallel.layout import world_size
+from tests import zoo
+from tests.marks import slow
+from tests.parity import assert_close, check_parity, label, oracle_loss, share_of, weights
+from tests.ranks import run_ranks
+
+MIXTRAL, QWEN, DEEPSEEK, OLMOE, GPT_OSS = zoo.MIXTURES
+UNCHECKED = Options(self_check=False)
+EP = Layout(dp=2, ep=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *((name, EP) for name in zoo.MIXTURES),
+        (MIXTRAL, Layout(dp=2, microbatches=2)),
+        (QWEN, Layout(pp=2, schedule="zbv")),
+        (DEEPSEEK, Layout(tp=2, sequence_parallel=True)),
+        (OLMOE, Layout(tp=2, sequence_parallel=True)),
+        slow(GPT_OSS, Layout(tp=2, dp=2, ep=2)),
+        slow(MIXTRAL, Layout(dp=4, ep=2)),
+        (QWEN, Layout(pp=2, dp=2, ep=2, zero=0)),
+        *(
+            pytest.param(name, layout, marks=pytest.mark.slow)
+            for name in zoo.MIXTURES
+            for layout in (Layout(tp=2, pp=2, dp=2, ep=2, sequence_parallel=True), Layout(dp=4, ep=2, zero=0))
+        ),
+    ],
+    ids=label,
+)
+def test_a_mixture_and_its_routers_loss_match_the_stock_model(name, layout):
+    check_parity(name, layout, UNCHECKED)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+def test_any_implementation_of_the_experts_serves_and_may_be_recomputed(implementation):
+    config = dict(experts_implementation=implementation)
+    check_parity(MIXTRAL, Layout(dp=2, ep=2, microbatches=2), Options(recompute=1.0, self_check=False), config=config)
+
+
+def _starve_the_last_rank(model):
+    for layer in model.model.layers:
+        layer.mlp.router.bias.data[3:] = -30
+    return model
+
+
+def test_a_rank_whose_experts_get_no_token_keeps_in_step():
+    check_parity(GPT_OSS, EP, UNCHECKED, prepare=_starve_the_last_rank, config=dict(experts_implementation="eager"))
+
+
+def test_accelerate_keeps_the_routers_loss():
+    stock, batch = zoo.build(MIXTRAL), zoo.batch_for(MIXTRAL)
+    outputs = sw.accelerate(copy.deepcopy(stock))(**batch)
+    assert outputs.logits is None
+    assert_close({"loss": outputs.loss.detach()}, {"loss": stock(**batch).loss.detach()}, "the loss")
+
+
+def test_a_policy_that_leaves_the_routers_loss_out_is_refused():
+    policy = sw.Policy(model_type="mixtral", losses=[sw.Loss(MIXTRAL, [sw.Term("classes", shift=True)])])
+    with pytest.raises(sw.PolicyError, match="adds an auxiliary loss"):
+        sw.parallelize(zoo.build(MIXTRAL), policy=policy)
+
+
+def _check_calls(layout):
+    stock = zoo.build(MIXTRAL).eval()
+    parallel = sw.parallelize(copy.deepcopy(stock), layout)
+    batch = share_of(zoo.batch_for(MIXTRAL), parallel)
+    found, expected = parallel(**batch), stock(**batch)
+    for fields in (found, expected):
+        fields["router_logits"] = torch.stack(fields["router_logits"])
+    assert_close(
+        *({n: o[n].detach() for n in ("loss", "aux_loss", "router_logits")} for o in (found, expected)), "call"
+    )
+    settings = dict(input_ids=batch["input_ids"][:1, :3], max_new_tokens=2 + 3 * parallel.dp_rank)  # One ends first.
+    if transformers.__version__ == "5.0.0":  # Its stock model cannot generate with the routers' loss on.
+        settings["output_router_logits"] = False
+    assert torch.equal(parallel.generate(**settings), stock.generate(**settings))
+
+
+@pytest.mark.parametrize("layout", [EP, Layout(pp=2)], ids=label)
+def test_calls_and_generate_are_the_stock_models(layout):
+    run_ranks(2, _check_calls, layout)
+
+
+def _load_and_save(folder):
+    read, get = set(), files.Files.get
+    files.Files.get = lambda self, key, index=None: read.add(key) or get(self, key, index)
+    parallel = sw.ParallelModel.from_pretrained(folder / "stock", EP, UNCHECKED)
+    parallel.save_pretrained(folder / "saved")
+    held = len(local(parallel.module.model.layers[0].mlp.experts.down_proj))
+    return held, {int(key.split(".")[5]) for key in read if ".experts." in key}
+
+
+def test_a_rank_reads_only_its_experts_and_they_are_saved_as_transformers_saves_them(tmp_path):
+    stock = zoo.build(MIXTRAL)
+    stock.save_pretrained(tmp_path / "stock")
+    assert run_ranks(2, _load_and_save, tmp_path) == [(3, {0, 1, 2}), (2, {3, 4})]
+    assert files.Files(str(tmp_path / "saved")).shapes == files.Files(str(tmp_path / "stock")).shapes
+    assert_close(weights(transformers.MixtralForCausalLM.from_pretrained(tmp_path / "saved")), weights(stock), "", 0)
+
+
+def _two_steps(layout, folder, first):
+    parallel = sw.parallelize(zoo.build(QWEN), layout, UNCHECKED)
+    optimizer = torch.optim.SGD(parallel.parameter_groups(), lr=0.1, momentum=0.9, foreach=True)
+    if not first:
+        parallel.load_checkpoint(folder, optimizer)
+    parallel.forward_backward(share_of(zoo.batch_for(QWEN, int(first)), parallel))
+    optimizer.step()
+    return parallel.save_checkpoint(folder, optimizer) if first else weights(sw.restore(parallel))
+
+
+@pytest.mark.parametrize(("before", "after"), [(EP, Layout(tp=2)), (Layout(dp=2), EP)], ids=label)
+def test_checkpoints_reshard(before, after, tmp_path):
+    run_ranks(world_size(before), _two_steps, before, tmp_path / "step", True)
+    found = run_ranks(world_size(after), _two_steps, after, tmp_path / "step", False)[-1]
+    stock = zoo.build(QWEN)
+    optimizer = torch.optim.SGD(stock.parameters(), lr=0.1, momentum=0.9)
+    for seed in (1, 0):
+        oracle_loss(stock, zoo.batch_for(QWEN, seed)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(found, weights(stock), "the weights")
+
+
+def test_layouts_that_experts_do_not_fit_are_refused():
+    with pytest.raises(sw.OptionError, match="must divide dp=1"):
+        Layout(ep=2)
+    with pytest.raises(sw.OptionError, match="policy names none"):
+        sw.plan(zoo.build("LlamaModel"), EP)
+    with pytest.raises(sw.OptionError, match="without an expert"):
+        sw.plan(zoo.build(MIXTRAL), Layout(dp=6, ep=6))

@@ -1,0 +1,43 @@
+import asyncio
+import contextlib
+import io
+import threading
+
+import pytest
+
+from shardwright.speech.server.limits import Limits
+from shardwright.speech.server.worker import Decoding, Worker
+from shardwright.speech.whisper.decoding.batch import Batch
+from tests.speech.server.running import pcm, until, wav
+
+
+@pytest.fixture
+def worker(engine):
+    worker = Worker(engine, Limits())
+    (thread := threading.Thread(target=worker.run)).start()
+    yield worker
+    worker.stop()
+    thread.join()
+
+
+async def first_segment(worker, samples):
+    async with contextlib.aclosing(worker.transcribe(io.BytesIO(wav(samples)), Decoding("en", "", {}))) as results:
+        return await anext(results)
+
+
+def test_a_request_that_is_given_up_takes_no_more_windows(worker, engine, monkeypatch):
+    windows, admit = [], Batch.admit
+    monkeypatch.setattr(Batch, "admit", lambda batch, searches: (windows.extend(searches), admit(batch, searches)))
+    asyncio.run(first_segment(worker, pcm(*range(1, 9)) * 12))
+    until(lambda: not engine._scheduler._requests)
+    assert 1 <= len(windows) < 6
+
+
+def test_the_models_thread_survives_a_failed_step(worker, monkeypatch):
+    def fail(batch):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Batch, "step", fail)
+        asyncio.run(first_segment(worker, pcm(1)))
+    assert "late again" in asyncio.run(first_segment(worker, pcm(1))).text

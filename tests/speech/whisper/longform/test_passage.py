@@ -1,0 +1,112 @@
+"""From one window to the next, on the toy model's 3 s windows."""
+
+import pytest
+
+from shardwright.speech.whisper.longform.passage import Passage, split_at_timestamps
+from tests.speech.whisper import toy
+from tests.speech.whisper.heard import result, stretch, window
+from tests.speech.whisper.toy import FIRST, at, toy_engine
+
+
+@pytest.mark.parametrize(
+    ("tokens", "segments", "resume"),
+    [
+        ([0, "a", 1, 1, "b", 2], [[0, "a", 1], [1, "b", 2]], None),
+        ([0, "a", 1, 2, "b"], [[0, "a", 1]], 1),
+        ([0, "a", 1, 1, "b", 2, 2], [[0, "a", 1], [1, "b", 2]], 2),
+        ([0, "a", "b"], [[0, "a", "b"]], None),
+        ([0], [[0]], None),
+    ],
+)
+def test_a_window_advances_to_its_last_closed_timestamp_or_in_full(tokens, segments, resume):
+    def ids(row):
+        return [ord(token) if isinstance(token, str) else FIRST + token for token in row]
+
+    vocabulary = toy_engine()._assets.vocabulary
+    assert split_at_timestamps(ids(tokens), vocabulary) == ([ids(row) for row in segments], resume)
+
+
+def test_an_unfinished_segment_is_decoded_again_after_the_text_before_it(scripted):
+    transcript, asked = scripted([[at(0), 64, at(2), at(2), 65], [at(0.2), 66, at(2.9)]], 4.5)
+    assert asked == [(0, []), (2, [at(0), 64, at(2)])]
+    assert [(s.id, s.seek, s.start, s.end, s.text) for s in transcript.segments] == [
+        (0, 0, 0, 2, "a"),
+        (1, 200, 2.2, 4.5, " c"),
+    ]
+
+
+def test_a_hot_result_clears_the_prompt_and_silence_is_skipped(scripted):
+    said = [at(0), 64, at(3)]
+    silent = {"tokens": said, "no_speech_prob": 0.9, "avg_logprob": -2.0}
+    transcript, asked = scripted([said, silent, {"tokens": said, "temperature": 0.6}, said], 12)
+    assert asked == [(0, []), (3, said), (6, said), (9, [])]
+    assert [segment.start for segment in transcript.segments] == [0, 6, 9]
+
+
+def test_the_initial_prompt_scrolls_away_unless_it_is_carried(scripted):
+    said, prompt = [at(0), *range(64, 74), at(3)], [toy.SPACE, 87]
+    contexts = {
+        (): [prompt, prompt + said, (said * 2)[-19:]],
+        (("carry_initial_prompt", True),): [prompt, prompt + said, prompt + (said * 2)[-17:]],
+        (("condition_on_previous_text", False),): [prompt, [], []],
+        (("mode", "chunked"),): [prompt] * 3,
+    }
+    for options, expected in contexts.items():
+        _, asked = scripted([said], 6.5, initial_prompt="x", **dict(options))
+        assert [context for _, context in asked] == expected
+
+
+@pytest.mark.parametrize(("ending", "text"), [([at(1), at(1), 65], "ab"), ([at(2.8), at(2.8)], "a")])
+def test_a_piece_whose_end_cut_nothing_off_takes_one_window(scripted, ending, text):
+    transcript, asked = scripted([[at(0), 64, *ending]], 3, mode="chunked")
+    assert (transcript.text, len(asked)) == (text, 1)
+
+
+def test_a_window_with_more_text_than_fits_is_split_and_not_cut_short(scripted):
+    transcript, _ = scripted([{"tokens": [64] * 9, "overflowed": True}, [64], [65]], 3, timestamps=False)
+    first, second = transcript.segments
+    assert transcript.text == "a b" and 0 == first.start < 1 < first.end == second.start < 2 < second.end == 3
+
+
+def test_a_window_that_fills_the_models_positions_still_gets_word_times(scripted):
+    transcript, _ = scripted([{"tokens": [64] * 36, "ended": False}], 1, timestamps=False, word_timestamps=True)
+    assert [word.word for word in transcript.segments[0].words] == ["a" * 36]
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "chunked"}, {"condition_on_previous_text": False}], ids=str)
+def test_every_window_reads_the_hotwords_first(scripted, options):
+    said, hotwords = [at(0), *range(64, 74), at(3)], [toy.SPACE, 88, 89]
+    _, asked = scripted(
+        [said, {"tokens": said, "temperature": 0.6}, said], 12, hotwords="yz", initial_prompt="x", **options
+    )
+    assert len(asked) >= 4 and asked[0][1] == [*hotwords, toy.SPACE, 87]
+    assert all(context[:3] == hotwords and len(context) <= 19 for _, context in asked)
+
+
+def passage_after(heard, tokens, **options):
+    passage = Passage(toy_engine()._rules(options), "en")
+    passage.window = heard
+    passage.accept(result(tokens), "en", None)
+    return passage
+
+
+@pytest.mark.parametrize(("confidence", "seek"), [(0.99, 1), (0.7, 3)])
+def test_decoding_goes_on_from_an_early_end_if_plain_speech_follows_it(confidence, seek):
+    heard = window(stretch(0, 1), stretch(1.5, 3, confidence), seconds=3)
+    assert passage_after(heard, [at(0), 64, at(1)]).seek == seek * 16000
+
+
+def test_a_segment_leaves_out_the_pause_and_the_note_of_music_before_its_speech():
+    heard = window(stretch(0.3, 0.5, 0.6), stretch(1.4, 2.9), seconds=3)
+    ((segment, _),) = passage_after(heard, [at(0), 64, at(3)]).segments
+    assert (segment.start, segment.end) == (1, 3)
+
+
+def test_doubtful_sound_neither_reads_nor_replaces_the_text_before_it():
+    doubtful = window(stretch(1, 1.3, 0.6, sure=False), seconds=3)
+    passage = passage_after(doubtful, [at(0), 64, at(3)], initial_prompt="x", hotwords="y")
+    assert len(passage.segments) == 1
+    passage.window = doubtful
+    assert passage.context("en") == [toy.SPACE, 88]
+    passage.window = window(stretch(0, 3), seconds=3)
+    assert passage.context("en") == [toy.SPACE, 88, toy.SPACE, 87]

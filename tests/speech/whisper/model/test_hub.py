@@ -1,0 +1,114 @@
+import dataclasses
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from shardwright.errors import ModelError, OptionError
+from shardwright.speech.whisper.model import Runtime, RuntimeOptions
+from shardwright.speech.whisper.model.loading import is_export
+from tests.speech.whisper.model.mock_hub import MockHub
+from tests.speech.whisper.model.models import random_model, runtime_of, search_error
+from tests.speech.whisper.model.test_lora import EXPORT, change_config, trained
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    return MockHub(tmp_path, monkeypatch)
+
+
+def load(source, **where):
+    return Runtime.load(source, dataclasses.replace(RuntimeOptions(device="cpu", dtype="fp32"), **where))
+
+
+def publish(model, folder):
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "preprocessor_config.json", "optimizer.pt"):
+        (folder / name).write_text("{}")
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_a_mirror_that_lists_no_files_serves_them_by_name(hub, monkeypatch, shard_size):
+    model = random_model()
+    model.save_pretrained(hub.repository("me/tuned") / "best", max_shard_size=shard_size)
+
+    def unlisted(*_, **__):
+        raise OSError("404 Not Found for url 'https://mirror.example/api/models/me/tuned/tree/0a1b'")
+
+    def by_name(name, file, *, revision):
+        if not (hub.repository(name) / file).exists():
+            error = OSError("404 Not Found")
+            error.response = SimpleNamespace(status_code=404)
+            raise error
+        return hub.hf_hub_download(name, file, revision=revision)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unlisted)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", by_name)
+    assert search_error(load("me/tuned", subfolder="best"), model, steps=1) < 1e-5
+    with pytest.raises(ModelError, match="neither a folder nor a model"):
+        load("me/absent")
+
+
+def test_revision_and_subfolder_choose_the_model_and_only_its_files_are_fetched(hub):
+    places = [{}, {"revision": "v2"}, {"subfolder": "runs/step[5]"}, {"revision": "v2", "subfolder": "best/"}]
+    for layers, where in enumerate(places, 1):
+        folder = hub.repository("me/tuned", where.get("revision")) / where.get("subfolder", "")
+        publish(random_model(decoder_layers=layers), folder)
+    for layers, where in enumerate(places, 1):
+        hub.fetched.clear()
+        assert load("me/tuned", **where).shape.decoder_layers == layers
+        assert len([file for file in hub.fetched if file.endswith((".safetensors", ".pt"))]) == 1
+    hub.calls = 0
+    assert [load("me/tuned", **where).shape.decoder_layers for where in places] == [1, 2, 3, 4]
+    assert not any(is_export("me/tuned", **where) for where in places)
+    assert hub.calls == 0
+    with pytest.raises(ModelError, match="at revision 'v3'"):
+        load("me/tuned", revision="v3")
+    with pytest.raises(ModelError, match="no model in a subfolder 'worst'"):
+        load("me/tuned", subfolder="worst")
+
+
+def test_a_folder_has_subfolders_but_no_revisions(model, tmp_path):
+    model.save_pretrained(tmp_path / "checkpoint-5")
+    assert search_error(load(tmp_path, subfolder="checkpoint-5"), model, steps=1) < 1e-5
+    with pytest.raises(ModelError, match="no subfolder 'checkpoint-6'"):
+        load(tmp_path, subfolder="checkpoint-6")
+    with pytest.raises(OptionError, match="revision='v2' is for a hub name"):
+        load(tmp_path, subfolder="checkpoint-5", revision="v2")
+    for outside in ("../other", str(tmp_path), 5):
+        with pytest.raises(OptionError, match="subfolder must name a folder within"):
+            load(tmp_path, subfolder=outside)
+    with pytest.raises(OptionError, match="this one is loaded"):
+        runtime_of(model, revision="v2")
+
+
+@pytest.mark.parametrize("safe", [True, False])
+def test_an_adapter_brings_the_revision_of_its_base_model_that_it_names(model, hub, safe):
+    base = hub.repository("me/base", "old")
+    model.config.save_pretrained(base)
+    torch.save(model.state_dict(), base / "pytorch_model.bin")
+    adapted = trained(base, hub.repository("me/lora", "new") / "de", safe=safe)
+    change_config(hub.repository("me/lora", "new") / "de", base_model_name_or_path="me/base", revision="old")
+    assert search_error(load("me/lora", revision="new", subfolder="de"), adapted, steps=1) < 1e-5
+
+
+def test_a_ctranslate2_model_is_refused_before_its_weights_are_fetched(hub):
+    (folder := hub.repository("them/faster-whisper-base")).mkdir(parents=True)
+    for name in ("config.json", "model.bin", "vocabulary.txt"):
+        (folder / name).write_text("{}")
+    with pytest.raises(ModelError, match=r"CTranslate2.*openai/whisper-base"):
+        load("them/faster-whisper-base")
+    assert "model.bin" not in hub.fetched
+
+
+def test_an_export_is_told_by_its_manifest_alone_and_its_code_is_never_fetched(model, hub, tmp_path):
+    folder = shutil.copytree(EXPORT, hub.repository("me/both", "v2") / "int8")
+    (folder / "kernels.so").write_text("")
+    publish(model, folder.parent)
+    assert is_export("me/both", "v2", "int8") and not is_export("me/both", "v2") and not is_export("me/absent")
+    assert hub.fetched == ["int8/shardwright.json"]
+    assert load("me/both", revision="v2", subfolder="int8").options.quantize == "int8"
+    assert "int8/kernels.so" not in hub.fetched
+    assert is_export(folder) and is_export(str(folder.parent), subfolder="int8")
+    assert not is_export(folder.parent) and not is_export(tmp_path / "absent")
