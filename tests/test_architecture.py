@@ -1,4 +1,5 @@
 import ast
+import functools
 import graphlib
 import inspect
 import re
@@ -6,49 +7,70 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import shardwright
 
 SOURCE = Path(shardwright.__file__).parent
-ROWS = [
-    ["errors"],
-    ["config", "trees", "padding", "languages", "processor_files", "weight_files"],
-    ["data"],
-    ["policy", "comm", "kernels", "speech"],
-    ["layers"],
-    ["families"],
-    ["rewrite"],
-    ["pipeline", "checkpoint", "checking"],
-    ["derive"],
-    ["training", "engine"],
-    ["choosing"],
-    ["jobs", "trainer", "server", "faster_whisper"],
-    ["cli"],
-]
+# Within each of these folders, a name imports only from those before it. Names joined by "|" never import each other.
+ORDER = {
+    "": "errors common store speech|parallel faster_whisper|tuning cli",
+    "speech": "text audio options kernels vad transcript whisper engine server",
+    "speech.whisper": "model decoding longform hf_adapter",
+    "parallel": "trees layout policy comm families layers rewrite pipeline checkpoint miniature derive step verify api "
+    "autolayout hf_trainer",
+    "tuning": "data settings tasks run evaluate",
+}
 
 
+@functools.cache
 def imports():
     """Each module's name within the package, and those of the package's modules that it imports."""
     files = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
+    files = {name.removesuffix(".__init__"): path for name, path in files.items() if not name.startswith("__")}
     graph = {}
     for name, path in files.items():
-        nodes = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
-        named = {f"{node.module}{suffix}" for node in nodes for suffix in ("", *(f".{a.name}" for a in node.names))}
-        graph[name] = {other for other in files if f"shardwright.{other}" in named}
-    return {name: used for name, used in graph.items() if not name.startswith("__")}
+        graph[name] = set()
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("shardwright."):
+                module = node.module.removeprefix("shardwright.")
+                inner = [f"{module}.{alias.name}" for alias in node.names]
+                graph[name] |= {each if each in files else module for each in inner}
+    return graph
 
 
-def test_imports_run_one_way_with_no_cycle():
-    row = {room: index for index, rooms in enumerate(ROWS) for room in rooms}
+def imports_within(folder):
+    """What each file or folder directly in `folder` imports of the others."""
+    prefix = f"{folder}." if folder else ""
+    graph = {}
     for name, used in imports().items():
-        room = name.partition(".")[0]
-        for other in {other.partition(".")[0] for other in used} - {room}:
-            assert row[other] < row[room], f"{name} imports {other}"
-    graphlib.TopologicalSorter(imports()).prepare()
+        if name.startswith(prefix):
+            child = name.removeprefix(prefix).partition(".")[0]
+            others = {other.removeprefix(prefix).partition(".")[0] for other in used if other.startswith(prefix)}
+            graph.setdefault(child, set()).update(others - {child})
+    return graph
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_imports_run_one_way(folder):
+    row = {name: index for index, names in enumerate(ORDER[folder].split()) for name in names.split("|")}
+    graph = imports_within(folder)
+    assert set(graph) == set(row)
+    assert [(name, other) for name, used in graph.items() for other in used if row[other] >= row[name]] == []
+
+
+def test_no_files_or_folders_import_each_other_in_a_circle():
+    for folder in {name.rpartition(".")[0] for name in imports()}:
+        graphlib.TopologicalSorter(imports_within(folder)).prepare()
+
+
+def test_the_drop_in_needs_no_training_code():
+    assert "parallel" not in imports_within("")["faster_whisper"]
 
 
 def test_no_pass_names_a_family():
-    for room in ("rewrite", "layers", "pipeline", "training", "comm", "derive", "checking"):
-        for path in (SOURCE / room).glob("*.py"):
+    for room in ("rewrite", "layers", "pipeline", "step", "verify", "api", "comm", "derive", "miniature"):
+        for path in (SOURCE / "parallel" / room).glob("*.py"):
             code = ast.unparse(ast.parse(path.read_bytes())).replace("openai/whisper-tiny", "")
             code = re.sub(r"BertForTokenClassification", "", code)  # Both are examples in error messages.
             assert not re.search(r"whisper|bert|gpt-?2|llama|\bt5", code, re.IGNORECASE), path
