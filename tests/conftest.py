@@ -20,10 +20,6 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     import torch
 
-    slow = set((Path(__file__).parent / "slow.txt").read_text(encoding="utf-8").splitlines())
-    for item in items:
-        if item.nodeid in slow:
-            item.add_marker(pytest.mark.slow)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
