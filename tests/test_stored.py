@@ -70,12 +70,11 @@ def test_a_version_1_export_merges_padding_as_its_model_does(name, monkeypatch):
     assert relative_error(ours, expected) < 1e-5
 
 
-@pytest.mark.parametrize("trust", [False, True])
-def test_a_version_1_export_runs_on_the_packages_kernels_and_not_its_own(tmp_path, caplog, trust):
+def test_a_version_1_export_runs_on_the_packages_kernels_and_not_its_own(tmp_path, caplog):
     folder = shutil.copytree(V1 / "export-int8", tmp_path / "export")
     (folder / "kernels.so").write_bytes(b"no library")
     values = load_file(V1 / "values.safetensors")
-    options = RuntimeOptions(device="cpu", trust_compiled=trust)
+    options = RuntimeOptions(device="cpu")
     runtimes = [Runtime.load(each, options) for each in (folder, V1 / "export-int8")]
     assert torch.equal(*(fed(runtime, values["input_features"], values["labels"])[0] for runtime in runtimes))
     if instruction_set() is not None:

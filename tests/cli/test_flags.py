@@ -20,7 +20,7 @@ ENGINE = """
     --model= --device= --dtype= --quantize= --compile --no-compile --batch-size= --batch_size= --threads=
     --quantize-scope= --quantize_scope= --group-size= --group_size= --encoder-device= --encoder_device= --tp=
     --cuda-graphs --no-cuda-graphs --cuda_graphs= --attention-slice= --attention_slice= --vocabulary-slice=
-    --vocabulary_slice= --trust-compiled --no-trust-compiled --trust_compiled= --fp16= --revision= --subfolder=
+    --vocabulary_slice= --fp16= --revision= --subfolder=
     --merge-padding --no-merge-padding --merge_padding=
 """
 DECODING = """

@@ -34,7 +34,6 @@ MODEL = FlagGroup(
     Flag("cuda_graphs", SWITCH, "Replay each step as a CUDA graph. Default: on."),
     Flag("attention_slice", WHOLE_OR_NONE, "Bound memory: attend from this many of the encoder's positions at a time."),
     Flag("vocabulary_slice", WHOLE_OR_NONE, "Bound memory: project onto this many tokens at a time."),
-    Flag("trust_compiled", SWITCH),
     Flag("fp16", TRUTH),
 )
 

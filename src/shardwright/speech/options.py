@@ -144,7 +144,6 @@ class DeviceKeywords(TypedDict, total=False):
     tp: int | None
     attention_slice: int | None
     vocabulary_slice: int | None
-    trust_compiled: bool
     revision: str | None
     subfolder: str | None
 

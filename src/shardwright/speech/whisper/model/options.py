@@ -30,7 +30,6 @@ class RuntimeOptions:
         tp: Ranks that split each layer. None is all of torchrun's ranks; 1 gives each rank a whole model.
         attention_slice: Bound memory by attending from this many of the encoder's positions at a time.
         vocabulary_slice: Bound memory by projecting onto this many tokens at a time.
-        trust_compiled: Has no effect: an export's compiled code is never run.
         revision: The branch, tag or commit of a hub model. None is the main branch.
         subfolder: The folder that holds the model, within its repository or the folder that was named.
     """
@@ -47,7 +46,6 @@ class RuntimeOptions:
     tp: int | None = None
     attention_slice: int | None = None
     vocabulary_slice: int | None = None
-    trust_compiled: bool = False
     revision: str | None = None
     subfolder: str | None = None
 
@@ -66,7 +64,7 @@ class RuntimeOptions:
                 require_choice(name, getattr(self, name), values)
         for name in ("merge_padding", "compile"):
             require_choice(name, getattr(self, name), (True, False, None))
-        for name in ("cuda_graphs", "trust_compiled"):
+        for name in ("cuda_graphs",):
             require_choice(name, getattr(self, name), (True, False))
         for name in ("tp", "group_size", "attention_slice", "vocabulary_slice"):
             if getattr(self, name) is not None:
