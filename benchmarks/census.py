@@ -39,8 +39,8 @@ from shardwright.parallel.api.planning import Planner
 from shardwright.parallel.comm.mesh import connect
 from shardwright.parallel.miniature.comparison import TOLERANCE
 from shardwright.parallel.miniature.miniature import Miniature
-from shardwright.parallel.rewrite.anatomy import find_anatomy
 from shardwright.parallel.rewrite.skeleton import build_skeleton
+from shardwright.parallel.rewrite.structure import find_structure
 from shardwright.parallel.verify.self_check import SelfCheck
 
 TASKS = ["CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CTC", "AUDIO_CLASSIFICATION"]
@@ -141,12 +141,12 @@ def examine(name: str, kind: str, compared: bool) -> dict[str, Cell]:
             if axis == "ep" and not planner.policy(sw.Layout()).experts:
                 continue
             planner.plan(layout, sw.Options(), 2)
-            anatomy = find_anatomy(model, planner.policy(layout))
-            if anatomy.loss is None and name not in OTHERS:
+            structure = find_structure(model, planner.policy(layout))
+            if structure.loss is None and name not in OTHERS:
                 raise sw.PolicyError("It has no loss that can be described, so it trains only with a loss_fn.")
             ready = isinstance(planner.miniature, Miniature) and not compared
             cells[axis] = Cell("not compared") if ready else compare(planner, layout)
-            roles = {type(block.role) for block in anatomy.blocks} | ({sw.Mlp} if anatomy.mixtures else set())
+            roles = {type(block.role) for block in structure.blocks} | ({sw.Mlp} if structure.mixtures else set())
             cells[axis].partly = axis == "tp" and len(roles) < 2
         except sw.ShardwrightError as error:
             cells[axis] = Cell("refused", str(error))

@@ -43,7 +43,7 @@ def whole_gradients(parallel):
     found, shapes, seen = {}, {placement.name: placement.shape for placement in shards.placements}, {}
     for parts in shards.mesh.world.all_gather_object(own):
         for (name, box), part in parts.items():
-            assert np.array_equal(seen.setdefault((name, box), part), part), f"the holders of {name} disagree"
+            assert np.array_equal(seen.setdefault((name, box), part), part), f"the replicas of {name} disagree"
             if part is not None:
                 found.setdefault(name, torch.full(shapes[name], torch.nan))[box.whole] = torch.from_numpy(part)
     return {name: found.get(name) for name in shapes}

@@ -11,6 +11,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree
 
+# The keyword arguments of a model.
+Batch = dict[str, Any]
+
 
 def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
     """`tree` with each tensor replaced by `function(tensor)`."""

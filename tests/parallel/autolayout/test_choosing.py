@@ -41,7 +41,7 @@ def test_the_trace_counts_what_a_real_run_keeps_in_its_layers(name):
             kept[storage.data_ptr()] = storage
         return tensor
 
-    for path in model._shardwright.design.anatomy.layers:
+    for path in model._shardwright.design.structure.layers:
         model.get_submodule(path).register_forward_pre_hook(lambda *_: inside.append(1))
         model.get_submodule(path).register_forward_hook(lambda *_: inside.clear())
     ids = torch.arange(length)[None]

@@ -8,8 +8,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwright as sw
 from shardwright import Layout
-from shardwright.parallel.checkpoint import files, saving
+from shardwright.parallel.checkpoint import saving
 from shardwright.parallel.checkpoint.shards import local
+from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.parity import assert_close, weights
@@ -18,8 +19,8 @@ from tests.zoo import WHISPER
 
 
 def _load_and_save(folder, name, layout):
-    read, counted = files.Files.read, []
-    files.Files.read = lambda self, key, box, into: (
+    read, counted = PretrainedWeights.read, []
+    PretrainedWeights.read = lambda self, key, box, into: (
         counted.append(into[box.local].numel()),
         read(self, key, box, into),
     )

@@ -82,7 +82,8 @@ def test_the_failing_rank_is_reported_and_not_its_waiting_peer(how, error, messa
     ],
 )
 def test_a_signal_to_the_parent_leaves_no_process(tmp_path, send, number, output):
-    script = "import sys, tests.jobs.test_launch as t; print(t.launch(t._work_until_stopped, (sys.argv[1],), 2))"
+    script = "import sys, tests.parallel.comm.test_launch as t\n"
+    script += "print(t.launch(t._work_until_stopped, (sys.argv[1],), 2))"
     command = [sys.executable, "-c", script, tmp_path]
     root = Path(__file__).parents[3]
     parent = subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True, start_new_session=True)

@@ -20,7 +20,7 @@ def test_a_model_stays_on_the_gpu_that_it_was_moved_to(monkeypatch):
 def test_a_rank_exits_though_its_peers_never_leave_their_collective():
     script = """
 import threading, torch.distributed as dist
-from shardwright.comm.mesh import disconnect_at_exit
+from shardwright.common.processes import disconnect_at_exit
 dist.is_initialized = lambda: True
 dist.destroy_process_group = lambda: (print("leaving", flush=True), threading.Event().wait())
 disconnect_at_exit(2)

@@ -35,7 +35,7 @@ def _train_alone(kind, folder, **settings):
     return runs.train(kind, folder, **settings)
 
 
-def spread(kind, folder, layout, **settings):
+def sharded(kind, folder, layout, **settings):
     return run_ranks(world_size(layout), functools.partial(runs.train, **settings), kind, folder, layout)[0]
 
 
@@ -56,7 +56,7 @@ def assert_same_run(found, expected):
     ids=label,
 )
 def test_the_run_is_the_stock_trainers(kind, layout, lora, stock, tmp_path):
-    assert_same_run(spread(kind, tmp_path, layout, lora=lora), stock(kind, lora=lora))
+    assert_same_run(sharded(kind, tmp_path, layout, lora=lora), stock(kind, lora=lora))
 
 
 def _mean_loss(outputs, labels, num_items_in_batch=None):
@@ -96,14 +96,14 @@ class OwnLoss(transformers.Seq2SeqTrainer):
     ids=label,
 )
 def test_other_losses_are_the_stock_trainers(kind, layout, settings, stock, tmp_path):
-    assert_same_run(spread(kind, tmp_path, layout, **settings), stock(kind, **settings))
+    assert_same_run(sharded(kind, tmp_path, layout, **settings), stock(kind, **settings))
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_run_resumes_under_another_layout(lora, tmp_path):
     settings = dict(optim="adamw_torch", learning_rate=0.01, adam_epsilon=1e-3, save_steps=1, eval_steps=1, lora=lora)
-    whole = spread("SFTTrainer", tmp_path, Layout(pp=2), **settings)
-    resumed = spread("SFTTrainer", tmp_path, Layout(dp=2), resume=str(tmp_path / "checkpoint-1"), **settings)
+    whole = sharded("SFTTrainer", tmp_path, Layout(pp=2), **settings)
+    resumed = sharded("SFTTrainer", tmp_path, Layout(dp=2), resume=str(tmp_path / "checkpoint-1"), **settings)
     for logged, _ in (whole, resumed):  # TRL's count of tokens starts again, and the mean is over the steps since.
         for name in [name for name in logged if "num_tokens" in name or name.startswith("train_loss")]:
             del logged[name]
@@ -130,7 +130,7 @@ def _two_trainers(folder):
         train_dataset=first.train_dataset, eval_dataset=first.eval_dataset, processing_class=runs.tokenizer()
     )
     second = type(first)(model=first.model, args=first.args, layout=Layout(tp=2), **keywords)
-    assert second._spread().parallel._executor.rewritten.design.options.recompute == 1
+    assert second._sharded().parallel._executor.rewritten.design.options.recompute == 1
     assert second.evaluate()["eval_loss"] == pytest.approx(before, rel=1e-4)
     with pytest.raises(sw.OptionError, match="loss_type 'sft' under dp"):
         runs.make("DPOTrainer", folder, Layout(dp=2), loss_type=["sigmoid", "sft"])

@@ -6,8 +6,8 @@ import transformers
 
 import shardwright as sw
 from shardwright import Layout, Options
-from shardwright.parallel.checkpoint import files
 from shardwright.parallel.checkpoint.shards import local
+from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow
@@ -93,8 +93,8 @@ def test_calls_and_generate_are_the_stock_models(layout):
 
 
 def _load_and_save(folder):
-    read, get = set(), files.Files.get
-    files.Files.get = lambda self, key, index=None: read.add(key) or get(self, key, index)
+    read, get = set(), PretrainedWeights.get
+    PretrainedWeights.get = lambda self, key, index=None: read.add(key) or get(self, key, index)
     parallel = sw.ParallelModel.from_pretrained(folder / "stock", EP, UNCHECKED)
     parallel.save_pretrained(folder / "saved")
     held = len(local(parallel.module.model.layers[0].mlp.experts.down_proj))
@@ -105,7 +105,7 @@ def test_a_rank_reads_only_its_experts_and_they_are_saved_as_transformers_saves_
     stock = zoo.build(MIXTRAL)
     stock.save_pretrained(tmp_path / "stock")
     assert run_ranks(2, _load_and_save, tmp_path) == [(3, {0, 1, 2}), (2, {3, 4})]
-    assert files.Files(str(tmp_path / "saved")).shapes == files.Files(str(tmp_path / "stock")).shapes
+    assert PretrainedWeights(str(tmp_path / "saved")).shapes == PretrainedWeights(str(tmp_path / "stock")).shapes
     assert_close(weights(transformers.MixtralForCausalLM.from_pretrained(tmp_path / "saved")), weights(stock), "", 0)
 
 

@@ -1,4 +1,4 @@
-"""`ParallelModel`: one rank's view of a model that is spread over several."""
+"""`ParallelModel`: one rank's view of a model that is sharded over several."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _SAVED_TYPES: dict[object, torch.dtype] = {
 
 
 class ParallelModel:
-    """A model spread over ranks. Make one with `parallelize` or `from_pretrained`.
+    """A model sharded over ranks. Make one with `parallelize` or `from_pretrained`.
 
     Every rank makes the same calls, in the same order. Ranks with the same `dp_rank` pass the same inputs.
 
@@ -286,7 +286,7 @@ def _refuse_resizing(*args: object, **kwargs: object) -> None:
 def _refuse_own_training(state: RunState, forward: Forward, /, *args: object, **kwargs: object) -> object:
     if torch.is_grad_enabled() and not state.running:
         raise ModelError(
-            "This model is spread over ranks, and its own backward pass would give only terms of the gradients. Use "
+            "This model is sharded over ranks, and its own backward pass would give only terms of the gradients. Use "
             "the ParallelModel: forward_backward(batch) to train, or call it for outputs. For a Trainer, see "
             "shardwright.parallel_trainer."
         )

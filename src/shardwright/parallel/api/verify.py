@@ -122,7 +122,7 @@ def _on_each_rank(check: Check) -> Report:
     made = None
     with parallel._executor.shards.together("make up a batch"):
         if process_rank() == 0:
-            made = _make_trial(stock, rewritten.design.anatomy.loss, 2 * parallel.dp_size)
+            made = _make_trial(stock, rewritten.design.structure.loss, 2 * parallel.dp_size)
     trial = world_group().broadcast_object(made)
     remove_randomness(parallel.module)
     with exact_products():

@@ -21,9 +21,9 @@ from shardwright.parallel.autolayout.stages import Sums
 from shardwright.parallel.autolayout.usage import trace
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.anatomy import find_anatomy
 from shardwright.parallel.rewrite.design import refuse_coupled_rows
 from shardwright.parallel.rewrite.splits import find_splits, widest_tp
+from shardwright.parallel.rewrite.structure import find_structure
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -119,7 +119,7 @@ class LayoutSearch:
         self._planner = Planner(model, policy, Layout())
         self.memory = machines.bytes_of(budget.memory)
         alone = self._planner.policy(Layout())
-        self._anatomy = find_anatomy(model, alone)
+        self._structure = find_structure(model, alone)
         device = budget.device or machines.usual_device(budget.processes)
         traced = trace(model, alone, options, budget.sequence_length, device, budget.padded)
         self.work = Workload(
@@ -156,7 +156,7 @@ class LayoutSearch:
         return found.memory * MARGIN <= self.memory
 
     def _estimates(self, processes: int, microbatches: Sequence[int | None]) -> list[Estimate]:
-        chosen = [self._options.recompute] if self._options.recompute or not self._anatomy.stacks else _FRACTIONS
+        chosen = [self._options.recompute] if self._options.recompute or not self._structure.stacks else _FRACTIONS
         each_options = [dataclasses.replace(self._options, recompute=fraction) for fraction in chosen]
         found = []
         refused = set()
@@ -172,13 +172,13 @@ class LayoutSearch:
         return found
 
     def _layouts(self, processes: int, microbatches: Sequence[int | None]) -> Iterator[Layout]:
-        anatomy = self._anatomy
+        structure = self._structure
         per_host = self.budget.processes_per_host
-        experts = min((mixture.count for mixture in anatomy.mixtures), default=1)
-        heads = widest_tp(anatomy)
-        splits_positions = len(anatomy.stacks) == 1 and not self._options.merge_padding
+        experts = min((mixture.count for mixture in structure.mixtures), default=1)
+        heads = widest_tp(structure)
+        splits_positions = len(structure.stacks) == 1 and not self._options.merge_padding
         for tp in _divisors(processes if processes <= per_host else math.gcd(processes, per_host), heads):
-            for pp in _divisors(processes // tp, min(len(anatomy.layers), _MOST_PP)):
+            for pp in _divisors(processes // tp, min(len(structure.layers), _MOST_PP)):
                 for cp in _divisors(processes // (tp * pp), min(heads // tp, _MOST_CP) if splits_positions else 1):
                     dp = processes // (tp * pp * cp)
                     in_host = max(per_host // (tp * cp), 1)
@@ -209,7 +209,7 @@ class LayoutSearch:
             if layout.cp > 1:
                 self._planner.require_separate_positions()
             if layout.sequence_parallel:
-                find_splits(self._model, find_anatomy(self._model, policy), layout, self._options.vocab_multiple)
+                find_splits(self._model, find_structure(self._model, policy), layout, self._options.vocab_multiple)
         except ShardwrightError as error:
             return error
         return None
@@ -221,7 +221,7 @@ class LayoutSearch:
         processes = self.budget.processes
         name = type(self._model).__name__
         if (least := self._least(found)) is None:
-            return f"No layout spreads {name} over {processes} processes. {self._refusal(Layout(dp=2)) or ''}".strip()
+            return f"No layout shards {name} over {processes} processes. {self._refusal(Layout(dp=2)) or ''}".strip()
 
         def fits(processes: int, microbatches: Sequence[int | None]) -> bool:
             return bool(self._least(list(filter(self._fits, self._estimates(processes, microbatches)))))

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from shardwright.parallel.autolayout.usage import ModelUsage, Usage
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.anatomy import ancestors, find_anatomy
 from shardwright.parallel.rewrite.design import may_be_narrow
 from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.fusion import recomputed_layers
 from shardwright.parallel.rewrite.partition import Stages, find_stages
 from shardwright.parallel.rewrite.splits import find_splits
+from shardwright.parallel.rewrite.structure import ancestors, find_structure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -82,19 +82,19 @@ class Sums:
         self._model = model
         self._options = options
         self._trace = trace
-        self._anatomy = find_anatomy(model, policy)
+        self._structure = find_structure(model, policy)
         self._paths = parameter_paths(model)
         self._cut, self._stages = functools.cache(self._find_cut), functools.cache(self._find_stages)
         self._usage, self.of = functools.cache(self._sum_usage), functools.cache(self._sum)
 
     def _find_stages(self, pp: int) -> Stages:
-        return find_stages(self._model, self._anatomy, Layout(pp=pp))
+        return find_stages(self._model, self._structure, Layout(pp=pp))
 
     def _find_cut(self, tp: int, ep: int) -> _LayerBytes:
         model = self._model
-        anatomy = self._anatomy
-        splits = find_splits(model, anatomy, Layout(tp=tp, dp=ep, ep=ep), self._options.vocab_multiple).parameters
-        layers = {path: index for index, path in enumerate(anatomy.layers)}
+        structure = self._structure
+        splits = find_splits(model, structure, Layout(tp=tp, dp=ep, ep=ep), self._options.vocab_multiple).parameters
+        layers = {path: index for index, path in enumerate(structure.layers)}
         dense = [ParameterBytes()] * len(layers)
         experts = [ParameterBytes()] * len(layers)
         others = []
@@ -104,7 +104,9 @@ class Sums:
             shape = list(parameter.shape)
             if split := splits.get(paths[0]):
                 shape[split.dim] = split.size(0)
-            narrow = self._options.frozen_dtype and not parameter.requires_grad and may_be_narrow(model, anatomy, paths)
+            narrow = (
+                self._options.frozen_dtype and not parameter.requires_grad and may_be_narrow(model, structure, paths)
+            )
             size = FLOAT * math.prod(shape)
             held = ParameterBytes(size / 2 if narrow else size, size * parameter.requires_grad)
             layer = next((layers[above] for above in ancestors(paths[0]) if above in layers), None)
@@ -119,7 +121,7 @@ class Sums:
 
     def _sum_usage(self, pp: int, recompute: float) -> list[tuple[Usage, Usage, Usage, Usage]]:
         trace = self._trace
-        recomputed = recomputed_layers(self._anatomy, recompute)
+        recomputed = recomputed_layers(self._structure, recompute)
         found = []
         for number, run in enumerate(self._stages(pp).layers):
             kept = sum((trace.layers[index] for index in run if index not in recomputed), Usage())
@@ -131,7 +133,7 @@ class Sums:
 
     def _sum(self, tp: int, pp: int, ep: int, recompute: float) -> list[StageSums]:
         """Of the stages that are alike, only the first is listed: it has the most microbatches in flight."""
-        anatomy = self._anatomy
+        structure = self._structure
         stages = self._stages(pp)
         cut = self._cut(tp, ep)
         roots: dict[int, ParameterBytes] = defaultdict(ParameterBytes)
@@ -141,8 +143,8 @@ class Sums:
             for number in range(pp) if None in homes else set(homes):
                 roots[number or 0] += held
             for path, home in zip(paths, homes, strict=True):
-                if len(shape) == 2 and (module := ancestors(path)[0]) in (*anatomy.embeddings, anatomy.head):
-                    tables[home or 0, "head" if module == anatomy.head else "embedding"] = held.gradients, shape[0]
+                if len(shape) == 2 and (module := ancestors(path)[0]) in (*structure.embeddings, structure.head):
+                    tables[home or 0, "head" if module == structure.head else "embedding"] = held.gradients, shape[0]
         found: dict[str, StageSums] = {}
         for number, (run, usage) in enumerate(zip(stages.layers, self._usage(pp, recompute), strict=True)):
             dense, experts = (sum(each[run.start : run.stop], ParameterBytes()) for each in (cut.dense, cut.experts))

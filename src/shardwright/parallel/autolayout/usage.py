@@ -99,12 +99,12 @@ def trace(
     options = dataclasses.replace(options, recompute=0.0, compile=False, merge_padding=False, frozen_dtype=None)
     with undisturbed():
         done = rewrite(skeleton_of(model).float(), policy, Layout(), options, offline_mesh(Layout()), None, alone=False)
-        anatomy = done.design.anatomy
-        length = length or (anatomy.stacks[-1].positions if anatomy.stacks else 512)
+        structure = done.design.structure
+        length = length or (structure.stacks[-1].positions if structure.stacks else 512)
         inputs = _one_row(done.model, length)
         recorder = _Recorder(done)
-        head = done.model.get_submodule(anatomy.head) if anatomy.head else None
-        sliced = options.fuse and anatomy.loss and any(term.kind == "tokens" for term in anatomy.loss.terms)
+        head = done.model.get_submodule(structure.head) if structure.head else None
+        sliced = options.fuse and structure.loss and any(term.kind == "tokens" for term in structure.loss.terms)
         with contextlib.ExitStack() as stack:
             held = stack.enter_context(head.holding()) if sliced and isinstance(head, VocabularyHead) else []
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(recorder.keep, lambda tensor: tensor))
@@ -144,7 +144,7 @@ class _Recorder:
 
     def __init__(self, done: Rewritten) -> None:
         model = done.model
-        anatomy = done.design.anatomy
+        structure = done.design.structure
         editor = done.editor
         self.layers: list[Usage] = []
         self.before: list[Usage] = []
@@ -154,17 +154,17 @@ class _Recorder:
         # By storage, whose Python object lasts as long as it is held.
         self._seen = {id(storage): storage for storage in (p.untyped_storage() for p in model.parameters())}
         self.weights = set(self._seen)
-        for stack in anatomy.stacks:
+        for stack in structure.stacks:
             if stack.role.layerdrop and hasattr(model.get_submodule(stack.home), stack.role.layerdrop):
                 setattr(model.get_submodule(stack.home), stack.role.layerdrop, 0.0)
             for index, kind in zip(stack.indices, stack.kinds, strict=True):
                 trained = tuple(parameter.requires_grad for parameter in done.layer(index).parameters())
                 editor.wrap(done.layer(index), self._layer, (kind, trained))
-        for block in anatomy.blocks:
+        for block in structure.blocks:
             for column in block.columns:
                 editor.wrap(model.get_submodule(column.path), self._moves, "entering", "split")
             editor.wrap(model.get_submodule(block.row.path), self._moves, "split", "between")
-        for mixture in anatomy.mixtures:
+        for mixture in structure.mixtures:
             editor.wrap(model.get_submodule(mixture.path), self._experts)
 
     def keep(self, tensor: Tensor, place: str | None = None) -> Tensor:

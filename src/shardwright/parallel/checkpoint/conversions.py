@@ -16,7 +16,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardwright.errors import ModelError
-from shardwright.parallel.checkpoint.files import Files
+from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.rewrite.editor import Editor
 from shardwright.store.checkpoint_format import Box
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class StoredTensor:
     """One of the model's tensors, as it is in the files."""
 
-    files: Files
+    files: PretrainedWeights
     keys: list[str]
     shape: tuple[int, ...]
 
@@ -85,7 +85,7 @@ class _Converted(StoredTensor):
             into[box.local][place] = expert[box.whole[1:]]
 
 
-def sources_of(model: PreTrainedModel, files: Files) -> dict[str, StoredTensor]:
+def sources_of(model: PreTrainedModel, files: PretrainedWeights) -> dict[str, StoredTensor]:
     """What the files hold, by the names that this release of transformers has for it."""
     changes = get_model_conversion_mapping(model)
     own = model.state_dict().keys()

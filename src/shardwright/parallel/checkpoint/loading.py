@@ -16,8 +16,8 @@ from transformers.utils import cached_file
 
 from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.checkpoint.conversions import StoredTensor, sources_of
-from shardwright.parallel.checkpoint.files import Files
 from shardwright.parallel.checkpoint.shards import Shards, local
+from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.comm import random
 from shardwright.parallel.policy import ReplaceParameter
 from shardwright.parallel.rewrite.editor import parameter_paths, set_by_path
@@ -84,7 +84,7 @@ class Pretrained:
         found = dict[str, StoredTensor]()
         paths = model.state_dict().keys()
         unused: dict[str, Sequence[str]] = {}
-        for name, source in sources_of(model, Files(self._name)).items():
+        for name, source in sources_of(model, PretrainedWeights(self._name)).items():
             # The last is for a base model that goes under another prefix than the head it was saved with.
             spellings = (name, prefix + name, name.removeprefix(prefix), prefix + name.removeprefix("model."))
             if (path := next((path for path in spellings if path in paths), None)) is None:
@@ -209,18 +209,18 @@ class Pretrained:
 
 @torch.no_grad()
 def read_into(shards: Shards, module: PreTrainedModel | PeftModel, folder: str) -> None:
-    """Replace the values of a spread model by those that `save_pretrained` wrote, or a PEFT model's adapter's."""
+    """Replace the values of a sharded model by those that `save_pretrained` wrote, or a PEFT model's adapter's."""
     model = shards.model
     adapted = module is not shards.model
     with shards.together(f"read the model in {folder}"):
         if adapted:
-            files = Files(folder, "adapter_model.safetensors")
+            files = PretrainedWeights(folder, "adapter_model.safetensors")
             adapter = module.active_adapter
             prefix = next(path for path, child in module.named_modules() if child is model)
             sources = {key.removeprefix(f"{prefix}."): StoredTensor(files, [key], s) for key, s in files.shapes.items()}
             own_name = re.compile(rf"\.modules_to_save\.{re.escape(adapter)}(?=\.)|\.{re.escape(adapter)}(?=\.|$)")
         else:
-            sources = sources_of(model, Files(folder))
+            sources = sources_of(model, PretrainedWeights(folder))
         for placement in shards.held:
             parameter = model.get_parameter(placement.name)
             names = [own_name.sub("", path) if adapted else path for path in placement.paths]

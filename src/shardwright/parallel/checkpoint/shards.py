@@ -38,7 +38,7 @@ class Shards:
         self.layout = layout
         self.mesh = mesh
         self.held = [placement for placement in placements if mesh.pp.rank in placement.pp_ranks]
-        self._answered = {p.name for p in self.held if self._is_first_holder(p)}
+        self._answered = {p.name for p in self.held if self._is_first_replica(p)}
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def require_unchanged(self) -> None:
@@ -70,10 +70,10 @@ class Shards:
         """Whether this rank answers for its tensor, among all that hold the same."""
         return placement.name in self._answered
 
-    def _is_first_holder(self, placement: Placement) -> bool:
+    def _is_first_replica(self, placement: Placement) -> bool:
         mesh = self.mesh
         part = self.mesh[placement.split_axis].rank
-        first = placement.pp_ranks[0] == mesh.pp.rank and placement.first_holder(part) == part
+        first = placement.pp_ranks[0] == mesh.pp.rank and placement.first_replica(part) == part
         return first and mesh[placement.replicas].rank == 0
 
     def gather(self, placement: Placement, own: Tensor | None = None) -> Tensor | None:

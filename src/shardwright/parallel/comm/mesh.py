@@ -82,7 +82,7 @@ def connect(layout: Layout, model_device: torch.device) -> Mesh:
     if on_gpu := model_device.type == "cuda":
         torch.cuda.set_device(model_device)  # Moving a model to a GPU does not make that the current one.
     device = join_processes(on_gpu)
-    spread = world_size(layout) > 1
-    mesh = Mesh(device, axes_of(layout), dist.get_rank() if spread else 0, spread)
+    connected = world_size(layout) > 1
+    mesh = Mesh(device, axes_of(layout), dist.get_rank() if connected else 0, connected)
     mesh.name = mesh.world.broadcast_object(uuid.uuid4().hex)
     return mesh

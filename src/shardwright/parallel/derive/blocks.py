@@ -20,7 +20,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.parallel.comm.mesh import offline_mesh
 from shardwright.parallel.derive.guesses import guess_roles
 from shardwright.parallel.derive.regions import Region, find_regions, is_expert
-from shardwright.parallel.derive.trace import Call, Trace
+from shardwright.parallel.derive.trace import ModuleCall, Trace
 from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.experts import Dispatcher
 from shardwright.parallel.layers.regions import Regions
@@ -30,10 +30,10 @@ from shardwright.parallel.miniature.comparison import is_close
 from shardwright.parallel.miniature.dummy_inputs import run
 from shardwright.parallel.policy import Attention, Experts, Mlp
 from shardwright.parallel.rewrite import tensor
-from shardwright.parallel.rewrite.anatomy import ancestors, build_of, find_block, is_within, without_numbers
 from shardwright.parallel.rewrite.editor import Editor, set_by_path
 from shardwright.parallel.rewrite.placement import Placement, Split
 from shardwright.parallel.rewrite.splits import Splits, split_block
+from shardwright.parallel.rewrite.structure import ancestors, build_of, find_block, is_within, without_numbers
 from shardwright.parallel.trees import map_tensors
 
 Role = Attention | Mlp
@@ -53,14 +53,14 @@ def derive_blocks(real: nn.Module, small: nn.Module, lists: Sequence[str], trace
         seen |= {path for path, calls in trace.calls.items() if calls}
         guesses = {row: guess_roles(real, small, region, trace) for row, region in regions.items()}
         proved |= {row: (regions[row].path, role) for row, role in _choose(small, trace, regions, guesses).items()}
-    return spread(real, seen, proved)
+    return _extend_to_twins(real, seen, proved)
 
 
 def derive_experts(real: nn.Module, small: nn.Module, trace: Trace) -> list[Experts]:
     """The modules of experts that give the stock result when two ranks share them out."""
     modules = {path: module for path, module in small.named_modules() if holds_experts(module) and trace.calls[path]}
     proved = {path: (path, Experts("")) for path, m in modules.items() if _experts_add_up(m, trace.calls[path][0])}
-    return spread(real, set(modules), proved)
+    return _extend_to_twins(real, set(modules), proved)
 
 
 def holds_experts(module: nn.Module) -> bool:
@@ -69,7 +69,7 @@ def holds_experts(module: nn.Module) -> bool:
     return any(len(shape) == 3 for shape in shapes) and all(shape[:1] == (module.num_experts,) for shape in shapes)
 
 
-def spread(real: nn.Module, ran: set[str], proved: Mapping[str, tuple[str, _Role]]) -> list[_Role]:
+def _extend_to_twins(real: nn.Module, ran: set[str], proved: Mapping[str, tuple[str, _Role]]) -> list[_Role]:
     """Give each role to its module in `real`, and to those built like it that did not run in the miniature.
 
     `proved` has a module's path and its role, under a path within it that tells its roles apart.
@@ -161,7 +161,7 @@ def _experiment(model: nn.Module, trace: Trace, regions: Mapping[str, Region], r
     return {row for row in roles if row not in wrong and _add_up(parts[row], trace.calls[row])}
 
 
-def _add_up(parts: Sequence[Tensor], calls: Sequence[Call]) -> bool:
+def _add_up(parts: Sequence[Tensor], calls: Sequence[ModuleCall]) -> bool:
     if len(parts) != 2 * len(calls):
         return False
     pairs = zip(parts, parts[len(calls) :], calls, strict=False)
@@ -181,14 +181,14 @@ def _own_parts(model: nn.Module, splits: Mapping[str, Split], rank: int) -> Iter
 
 
 def _keep_part(
-    calls: Iterator[Call], parts: list[Tensor], forward: Forward, /, *args: object, **kwargs: object
+    calls: Iterator[ModuleCall], parts: list[Tensor], forward: Forward, /, *args: object, **kwargs: object
 ) -> Tensor:
     stock = next(calls).output
     parts.append(forward(*args, **kwargs))
     return stock.clone()
 
 
-def _replay_across(calls: Iterator[Call], own: range, _: Forward, x: Tensor, /) -> Tensor:
+def _replay_across(calls: Iterator[ModuleCall], own: range, _: Forward, x: Tensor, /) -> Tensor:
     call = next(calls)
     if not is_close(x, next(iter(call.values.values()))[..., own.start : own.stop]):
         raise ValueError("This is not the rank's share of the stock input.")
@@ -196,7 +196,7 @@ def _replay_across(calls: Iterator[Call], own: range, _: Forward, x: Tensor, /) 
 
 
 def _contain(
-    calls: Iterator[Call], wrong: set[str], row: str, forward: Forward, /, *args: object, **kwargs: object
+    calls: Iterator[ModuleCall], wrong: set[str], row: str, forward: Forward, /, *args: object, **kwargs: object
 ) -> object:
     stock = next(calls).output
     try:
@@ -207,7 +207,7 @@ def _contain(
 
 
 @torch.no_grad()
-def _experts_add_up(module: Any, call: Call) -> bool:
+def _experts_add_up(module: Any, call: ModuleCall) -> bool:
     if [(value.ndim, value.is_floating_point()) for value in call.values.values()] != [
         (2, True),
         (2, False),

@@ -17,7 +17,7 @@ from shardwright.parallel.derive.blocks import holds_experts
 from shardwright.parallel.derive.norms import derive_norms
 from shardwright.parallel.families.terms import CLASSES, SEQUENCE, SPAN
 from shardwright.parallel.policy import Attention, Experts, Loss, Mlp, Policy, Term
-from shardwright.parallel.rewrite.anatomy import is_within, join, without_numbers
+from shardwright.parallel.rewrite.structure import is_within, join, without_numbers
 
 _GENERIC_HEADS = {
     "GenericForSequenceClassification": SEQUENCE,

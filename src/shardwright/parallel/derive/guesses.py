@@ -12,7 +12,7 @@ from torch import nn
 from shardwright.parallel.derive.regions import Region
 from shardwright.parallel.derive.trace import Trace
 from shardwright.parallel.policy import Attention, Mlp
-from shardwright.parallel.rewrite.anatomy import is_within, join
+from shardwright.parallel.rewrite.structure import is_within, join
 
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_per_head")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads")

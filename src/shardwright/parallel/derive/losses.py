@@ -18,12 +18,12 @@ from shardwright.parallel.layers.criterion import Criterion
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layout import Layout
 from shardwright.parallel.miniature.comparison import is_close, stock_loss
-from shardwright.parallel.miniature.dummy_inputs import Batch, first_output, run, take
+from shardwright.parallel.miniature.dummy_inputs import first_output, run, take
 from shardwright.parallel.policy import Loss, RouterLoss, Term, Vocabulary
-from shardwright.parallel.rewrite.anatomy import ancestors, without_numbers
 from shardwright.parallel.rewrite.editor import Editor, parameter_paths
 from shardwright.parallel.rewrite.splits import is_plain_linear
-from shardwright.parallel.trees import tensors_in
+from shardwright.parallel.rewrite.structure import ancestors, without_numbers
+from shardwright.parallel.trees import Batch, tensors_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from shardwright.parallel.derive.trace import Call, Trace
+from shardwright.parallel.derive.trace import ModuleCall, Trace
 from shardwright.parallel.miniature.comparison import is_close
 from shardwright.parallel.policy import RmsNorm
 
@@ -23,7 +23,7 @@ def derive_norms(model: nn.Module, traces: Sequence[Trace]) -> list[RmsNorm]:
     return list(roles.values())
 
 
-def _is_call_of(role: RmsNorm, norm: nn.Module, call: Call) -> bool:
+def _is_call_of(role: RmsNorm, norm: nn.Module, call: ModuleCall) -> bool:
     weight = getattr(norm, "weight", None)
     if weight is None:  # It is left as it is.
         return True

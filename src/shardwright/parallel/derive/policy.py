@@ -17,10 +17,11 @@ from shardwright.parallel.layers.balance import setting
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS
 from shardwright.parallel.layers.criterion import has_own_loss
 from shardwright.parallel.layout import Layout, microbatch_count, world_size
-from shardwright.parallel.miniature.dummy_inputs import Batch, run, take, with_labels
+from shardwright.parallel.miniature.dummy_inputs import run, take, with_labels
 from shardwright.parallel.miniature.miniature import Miniature, undisturbed, without_adapters
 from shardwright.parallel.policy import Attention, Mlp, Policy, RouterLoss, Stack
-from shardwright.parallel.rewrite.anatomy import find_anatomy, is_within
+from shardwright.parallel.rewrite.structure import find_structure, is_within
+from shardwright.parallel.trees import Batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -113,11 +114,11 @@ class Derivation:
             raise self._refusal("several ranks or microbatches", reason, "Train it on one device")
 
     def _require_most_weights_split(self, layout: Layout) -> None:
-        anatomy = find_anatomy(self._real, self._policy)
-        split = {projection.path for block in anatomy.blocks for projection in (*block.columns, block.row)}
+        structure = find_structure(self._real, self._policy)
+        split = {projection.path for block in structure.blocks for projection in (*block.columns, block.row)}
         sizes = {
             name: parameter.numel()
-            for stack in anatomy.stacks or anatomy.towers
+            for stack in structure.stacks or structure.towers
             for name, parameter in self._real.get_submodule(stack.path).named_parameters(prefix=stack.path)
             if not is_expert(name)
         }
@@ -128,7 +129,7 @@ class Derivation:
         plan = getattr(self._real.config, "base_model_tp_plan", None) or {}
         planned = {role.path for role in planned_roles(self._real)} if set(plan.values()) <= _PLAIN_STYLES else set()
         if share < 0.5 and not (
-            planned and self._plans_first_layer(plan) and planned <= {f"^{b.path}" for b in anatomy.blocks}
+            planned and self._plans_first_layer(plan) and planned <= {f"^{b.path}" for b in structure.blocks}
         ):
             reason = f"only {share:.0%} of its layers' weights are in attention blocks and MLPs that can be split"
             raise self._refusal(f"tp={layout.tp}", reason, "Use dp or pp")
@@ -141,7 +142,7 @@ class Derivation:
         """The first arrangement of the modules outside the layers that gives the stock numbers, or why none does."""
         if all(stack.tower for stack in self._policy.stacks):
             return "it has no list of layers that each run once, in turn"
-        if self._miniature is None or len(find_anatomy(self._small, self._policy).layers) < 2:
+        if self._miniature is None or len(find_structure(self._small, self._policy).layers) < 2:
             return self._policy
         switch = {RouterLoss.switch: False} if setting(self._small, RouterLoss.switch) else {}
         batches: list[Batch] = [take(batch, 0, _TRACED_ROWS) | switch for batch in self._batches]

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from shardwright.parallel.derive.trace import Call, Edge, Sources, Trace
-from shardwright.parallel.rewrite.anatomy import ancestors, is_within
+from shardwright.parallel.derive.trace import Edge, ModuleCall, Sources, Trace
 from shardwright.parallel.rewrite.splits import is_plain_linear
+from shardwright.parallel.rewrite.structure import ancestors, is_within
 from shardwright.parallel.trees import tensors_in
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Region:
     parent: str
     columns: tuple[str, ...]
     row: str
-    call: Call
+    call: ModuleCall
     inner: frozenset[str]
     attends: bool
     residual: bool

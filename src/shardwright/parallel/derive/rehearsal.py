@@ -14,16 +14,17 @@ from shardwright.parallel.comm.mesh import offline_mesh
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.miniature.comparison import CHECK_TOLERANCE, relative_errors, stock_loss
-from shardwright.parallel.miniature.dummy_inputs import Batch, made_up_loss, run
+from shardwright.parallel.miniature.dummy_inputs import made_up_loss, run
 from shardwright.parallel.pipeline.relay import Relay
 from shardwright.parallel.pipeline.router import Router
 from shardwright.parallel.pipeline.runner import Pipeline, Work
 from shardwright.parallel.pipeline.stubs import MetaStubs
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.anatomy import find_anatomy
 from shardwright.parallel.rewrite.design import Design, make_design
 from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.skeleton import skeleton_of
+from shardwright.parallel.rewrite.structure import find_structure
+from shardwright.parallel.trees import Batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -36,12 +37,14 @@ def rehearse(
     editor = Editor()
     try:
         expected = [_numbers(model, partial(_loss, model, batch)) for batch in batches]
-        anatomy = find_anatomy(model, policy)
-        layout = layout or Layout(pp=len(anatomy.layers), layers_per_stage=[1] * len(anatomy.layers))
+        structure = find_structure(model, policy)
+        layout = layout or Layout(pp=len(structure.layers), layers_per_stage=[1] * len(structure.layers))
         design = make_design(model, policy, layout, Options(), None)
         state = RunState(offline_mesh(layout, device="cpu"))
-        state.every_layer = any(getattr(model.config, stack.role.every_layer or "", False) for stack in anatomy.stacks)
-        stubs = MetaStubs(skeleton_of(model), design.anatomy, state.mesh.device)
+        state.every_layer = any(
+            getattr(model.config, stack.role.every_layer or "", False) for stack in structure.stacks
+        )
+        stubs = MetaStubs(skeleton_of(model), design.structure, state.mesh.device)
         pipeline = Pipeline(model, design, state, Router(model, design, Relay(design, state), editor), stubs)
         for batch, stock in zip(batches, expected, strict=True):
             work = Work([0], lambda _, batch=batch: _loss(model, batch), partial(_as_stage, model, design))  # type: ignore[misc]

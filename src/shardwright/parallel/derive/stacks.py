@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shardwright.parallel.derive.trace import Call, Trace
+from shardwright.parallel.derive.trace import ModuleCall, Trace
 from shardwright.parallel.policy import Stack
-from shardwright.parallel.rewrite.anatomy import ancestors, is_within, join
 from shardwright.parallel.rewrite.editor import parameter_paths
+from shardwright.parallel.rewrite.structure import ancestors, is_within, join
 
 
 def size_of(module: nn.Module) -> int:
@@ -45,7 +45,7 @@ def main_lists(real: PreTrainedModel, small: PreTrainedModel, traces: Sequence[T
     return sorted(regular, key=lambda path: traces[0].calls[f"{path}.0"][0].start)
 
 
-def _layer_calls(model: PreTrainedModel, path: str, trace: Trace) -> list[list[Call]]:
+def _layer_calls(model: PreTrainedModel, path: str, trace: Trace) -> list[list[ModuleCall]]:
     return [trace.calls.get(f"{path}.{index}", []) for index in range(len(model.get_submodule(path)))]
 
 
@@ -127,7 +127,7 @@ def _phases(model: nn.Module, unit: str, stacks: Sequence[str], traces: Sequence
     return found | ({("anywhere", 0)} if found and not all(trace.calls.get(unit) for trace in traces) else set())
 
 
-def _phase(model: nn.Module, call: Call, stacks: Sequence[str], trace: Trace) -> tuple[str, int]:
+def _phase(model: nn.Module, call: ModuleCall, stacks: Sequence[str], trace: Trace) -> tuple[str, int]:
     for place, path in enumerate(stacks):
         layers = _layer_calls(model, path, trace)
         homes = trace.calls[home_of(model, path)]
@@ -140,11 +140,11 @@ def _phase(model: nn.Module, call: Call, stacks: Sequence[str], trace: Trace) ->
     return "head", 0
 
 
-def _is_plain(call: Call) -> bool:
+def _is_plain(call: ModuleCall) -> bool:
     return isinstance(call.output, Tensor) and call.output.shape == call.values[call.hidden or ""].shape
 
 
-def _handed_on(first: Call, second: Call | None = None) -> str | None:
+def _handed_on(first: ModuleCall, second: ModuleCall | None = None) -> str | None:
     if second is None or not isinstance(first.returned, tuple) or len(first.returned) != 2:
         return None
     return next((name for name in second.values if second.given[name] is first.returned[1]), None)

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwright.parallel.layers.calls import argument_names
-from shardwright.parallel.miniature.dummy_inputs import Batch, run
+from shardwright.parallel.miniature.dummy_inputs import run
 from shardwright.parallel.rewrite.splits import is_plain_linear
-from shardwright.parallel.trees import map_tensors, tensors_in
+from shardwright.parallel.trees import Batch, map_tensors, tensors_in
 
 # A tensor as autograd knows it: the node that made it, and which of that node's results it is.
 Edge = tuple[Any, int]
@@ -25,7 +25,7 @@ def edge_of(tensor: object) -> Edge | None:
 
 
 @dataclass
-class Call:
+class ModuleCall:
     """One call of a module. Values and edges are as they were then, whatever the model has written since.
 
     Attributes:
@@ -72,7 +72,7 @@ class Trace:
         self.batch = batch
         self._clock = itertools.count()
         self._names = {parameter: name for name, parameter in model.named_parameters()}
-        self._calls: dict[nn.Module, list[Call]] = defaultdict(list)
+        self._calls: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
         hooks = [module.register_forward_pre_hook(self._enter, with_kwargs=True) for module in model.modules()]
         hooks += [module.register_forward_hook(self._leave) for module in model.modules()]
         try:
@@ -88,7 +88,7 @@ class Trace:
         given = dict(zip(names, args, strict=False)) | kwargs
         inputs = {name: edge for name, value in given.items() if (edge := edge_of(value))}
         values = {name: value.detach().clone() for name, value in given.items() if isinstance(value, Tensor)}
-        self._calls[module].append(Call(next(self._clock), given, inputs, values))
+        self._calls[module].append(ModuleCall(next(self._clock), given, inputs, values))
 
     def _leave(self, module: nn.Module, _: object, output: Any) -> Any:
         if is_plain_linear(module):  # Its result is a view, and writing to a view reroutes the graph around it.

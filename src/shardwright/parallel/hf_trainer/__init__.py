@@ -1,1 +1,1 @@
-"""`parallel_trainer`: a transformers Trainer whose model is spread by a layout."""
+"""`parallel_trainer`: a transformers Trainer whose model is sharded by a layout."""

@@ -27,7 +27,7 @@ class LayoutAccelerator(Accelerator):
 
     @classmethod
     def adopt(cls, accelerator: Any, ranks: int, model: Callable[[], TrainerModel]) -> None:
-        """`model` spreads the trainer's model when it is first called. That model casts and scales by itself."""
+        """`model` shards the trainer's model when it is first called. That model casts and scales by itself."""
         accelerator.__class__ = cls
         vars(accelerator).update(_ranks=ranks, _model=model, scaler=None, native_amp=False)
 

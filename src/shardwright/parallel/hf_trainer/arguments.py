@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _REFUSED = {
     "fsdp": "The layout's dp shards the model",
     "deepspeed": "The layout's dp shards the model",
-    "parallelism_config": "The layout says how the model is spread",
+    "parallelism_config": "The layout says how the model is sharded",
     "auto_find_batch_size": "One rank alone cannot start again after running out of memory",
     "use_liger_kernel": "Options(fuse=True) fuses the norms and the loss",
     "fp16_full_eval": "Evaluation has the precision of training",
@@ -28,7 +28,7 @@ _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
 
 def refuse_arguments(args: TrainingArguments, model_init: object) -> None:
-    """Name the first argument that a spread model cannot honour."""
+    """Name the first argument that a sharded model cannot honour."""
     given = vars(args) | {"model_init": model_init, "split_batches": args.accelerator_config.split_batches}
     reasons = _REFUSED | {
         "model_init": "Pass the model itself",

@@ -1,4 +1,4 @@
-"""A spread model as a trainer sees it: one that it calls, and whose loss it differentiates.
+"""A sharded model as a trainer sees it: one that it calls, and whose loss it differentiates.
 
 With the trainer's own `compute_loss`, a training call is a whole `forward_backward`, with its pipeline schedule and its
 sliced loss. The gradients then wait until `backward` shows what the trainer has multiplied the loss by. Any other
@@ -40,11 +40,11 @@ if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel
 
-    from shardwright.parallel.step.batches import Batch
+    from shardwright.parallel.trees import Batch
 
 
 class TrainerModel:
-    """Spreads `module`, which stays the object that the trainer holds.
+    """Shards `module`, which stays the object that the trainer holds.
 
     Attributes:
         counted: Whether this batch's losses have the first of the two meanings.
@@ -135,7 +135,7 @@ class TrainerModel:
         if self._inside:
             return generate(*args, **inputs)
         if self._open is not None:
-            raise ModelError("A spread model cannot generate between a step's calls. Generate first.")
+            raise ModelError("A sharded model cannot generate between a step's calls. Generate first.")
         with self._entered():
             return self.parallel.generate(*args, **{k: v for k, v in inputs.items() if k not in (SHARE, "synced_gpus")})
 

@@ -39,7 +39,7 @@ _STATE = "shardwright"  # Within a trainer's checkpoint: ours, with the optimise
 
 
 def parallel_trainer(cls: type[_Trainer]) -> type[_Trainer]:
-    """A subclass of `cls`, a transformers `Trainer` or one of its subclasses, that spreads its model.
+    """A subclass of `cls`, a transformers `Trainer` or one of its subclasses, that shards its model.
 
     It also takes `layout`, `options` and `policy`. Start it on each rank, as torchrun does. Batch sizes count each
     data-parallel rank's examples, and training goes as it would in one process with the global batch.
@@ -47,18 +47,18 @@ def parallel_trainer(cls: type[_Trainer]) -> type[_Trainer]:
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise OptionError(f"parallel_trainer takes a class of trainer, such as transformers.Trainer, not {cls!r}.")
     kind: Any = cls
-    return kind if issubclass(kind, _Spread) else _subclass(kind)
+    return kind if issubclass(kind, _ParallelTrainer) else _subclass(kind)
 
 
 @functools.cache
 def _subclass(cls: Any) -> Any:
-    return type(cls.__name__, (_Spread, cls), {"__doc__": cls.__doc__})
+    return type(cls.__name__, (_ParallelTrainer, cls), {"__doc__": cls.__doc__})
 
 
 _Base: Any = object
 
 
-class _Spread(_Base):
+class _ParallelTrainer(_Base):
     def __init__(
         self,
         *args: object,
@@ -69,33 +69,33 @@ class _Spread(_Base):
     ) -> None:
         self._layout, self._options = with_defaults(layout, options)
         self._policy = policy
-        self._spread_model: TrainerModel | None = None
+        self._sharded_model: TrainerModel | None = None
         for given in (*args, *kwargs.values()):
             if isinstance(given, ParallelModel):
-                raise OptionError("parallel_trainer spreads the model itself. Pass the plain model, and layout=.")
+                raise OptionError("parallel_trainer shards the model itself. Pass the plain model, and layout=.")
             if isinstance(given, transformers.TrainingArguments):
                 refuse_arguments(given, kwargs.get("model_init"))
                 refuse_losses_over_rows(given, self._layout)
             if isinstance(given, torch.nn.Module) and MARK in vars(core_of(given)):  # An earlier trainer's.
                 restore(given)
         super().__init__(*args, **kwargs)
-        self._spread()
+        self._sharded()
 
-    def _spread(self) -> TrainerModel:
+    def _sharded(self) -> TrainerModel:
         """As late as can be, since a trainer may first add adapters or tokens to its model, and copy it."""
-        if self._spread_model is None:
+        if self._sharded_model is None:
             refuse_arguments(self.args, self.model_init)
             names = {parameter: name for name, parameter in self.model.named_parameters()}
             options = take_options(self.args, self.model, self._options)
-            self._spread_model = TrainerModel(self.model, self._layout, options, self._policy, trains=True)
+            self._sharded_model = TrainerModel(self.model, self._layout, options, self._policy, trains=True)
             if isinstance(reference := getattr(self, "ref_model", None), torch.nn.Module):
                 options = take_options(self.args, reference, options)
                 TrainerModel(reference.requires_grad_(False), self._layout, options, self._policy, trains=False)
             if self._layout.dp > 1:
-                adapt_own_loss(self, self._spread_model)
+                adapt_own_loss(self, self._sharded_model)
             for group in self.optimizer.param_groups if self.optimizer else ():
                 group["params"] = [self.model.get_parameter(names[p]) if p in names else p for p in group["params"]]
-        return self._spread_model
+        return self._sharded_model
 
     def create_accelerator_and_postprocess(self) -> None:
         from shardwright.parallel.hf_trainer.accelerator import (
@@ -103,7 +103,7 @@ class _Spread(_Base):
         )
 
         super().create_accelerator_and_postprocess()
-        LayoutAccelerator.adopt(self.accelerator, self._layout.dp, self._spread)
+        LayoutAccelerator.adopt(self.accelerator, self._layout.dp, self._sharded)
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -118,7 +118,7 @@ class _Spread(_Base):
         return self._train_batch_size * args.gradient_accumulation_steps * self._layout.dp
 
     def create_optimizer(self, *args: object, **kwargs: object) -> object:
-        held = set(self._spread().parallel._executor.shards.parameters())
+        held = set(self._sharded().parallel._executor.shards.parameters())
         absent = [p for p in self.model.parameters() if p.requires_grad and p not in held]
         for parameter in absent:  # So that every stage has the same groups.
             parameter.requires_grad_(False)
@@ -131,36 +131,36 @@ class _Spread(_Base):
         return optimizer
 
     def _get_num_items_in_batch(self, batch_samples: list[object], device: torch.device) -> Tensor | int | None:
-        with self._spread().outside_batch():
+        with self._sharded().outside_batch():
             return super()._get_num_items_in_batch(list(map(without_fillers_labels, batch_samples)), device)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, *args: object, **kwargs: object) -> Tensor:
-        spread = self._spread()
+        sharded = self._sharded()
         stock = type(self).compute_loss is transformers.Trainer.compute_loss
         plain = stock and self.compute_loss_func is None and self.label_smoother is None
-        with spread.outside_batch(), spread.batch(inputs.get(SHARE), training=True, plain=plain):
-            spread.counted = (args[0] if args else kwargs.get(ITEMS)) is not None
+        with sharded.outside_batch(), sharded.batch(inputs.get(SHARE), training=True, plain=plain):
+            sharded.counted = (args[0] if args else kwargs.get(ITEMS)) is not None
             super().training_step(model, _without_share(inputs), *args, **kwargs)
         if self.accelerator.sync_gradients:
-            spread.end_accumulation()
-        return spread.loss.to(self.args.device)
+            sharded.end_accumulation()
+        return sharded.loss.to(self.args.device)
 
     def prediction_step(self, model: torch.nn.Module, inputs: Any, *args: object, **kwargs: object) -> object:
-        spread = self._spread()
+        sharded = self._sharded()
         editor = Editor()
-        spread.counted = False
+        sharded.counted = False
         self._note_last_batch(inputs)
-        if ITEMS in inspect.signature(self.compute_loss).parameters and spread.mesh.dp.size > 1:
+        if ITEMS in inspect.signature(self.compute_loss).parameters and sharded.mesh.dp.size > 1:
             editor.set(self, "compute_loss", functools.partial(self._counted_loss, self.compute_loss, inputs))
             editor.set(self, "current_gradient_accumulation_steps", 1)
         try:
-            with spread.batch(inputs.get(SHARE)):
+            with sharded.batch(inputs.get(SHARE)):
                 loss, *rest = super().prediction_step(model, _without_share(inputs), *args, **kwargs)
         finally:
             editor.undo()
         if loss is not None:  # The loop repeats it for each example that a rank may have, and gathers those.
-            group = spread.mesh.dp
-            loss = group.all_reduce(spread.term(loss.detach()))
+            group = sharded.mesh.dp
+            loss = group.all_reduce(sharded.term(loss.detach()))
             loss = loss if group.size == 1 else loss.repeat(0 if group.rank else group.size)
         return loss, *rest
 
@@ -176,15 +176,15 @@ class _Spread(_Base):
     ) -> object:
         """A mean over one rank's labels is no part of the mean over all, so evaluation counts them as training does."""
         items = self._get_num_items_in_batch([batch], self.args.device)
-        self._spread().counted = items is not None
+        self._sharded().counted = items is not None
         return compute_loss(*args, **{**kwargs, ITEMS: items})
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> object:
-        with self._spread().outside_batch():
+        with self._sharded().outside_batch():
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
-        self._spread().parallel.save_pretrained(output_dir or self.args.output_dir)
+        self._sharded().parallel.save_pretrained(output_dir or self.args.output_dir)
         editor = Editor()
         editor.set(self.model, "save_pretrained", lambda *args, **kwargs: None)
         try:
@@ -196,12 +196,12 @@ class _Spread(_Base):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self.args.should_save:  # As the trainer does, write over an earlier run's checkpoint of this step.
             shutil.rmtree(Path(output_dir, _STATE), ignore_errors=True)
-        parallel = self._spread().parallel
+        parallel = self._sharded().parallel
         parallel.save_checkpoint(Path(output_dir, _STATE), _unwrapped(self.optimizer), self.lr_scheduler.state_dict())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint and Path(checkpoint, _STATE).is_dir():
-            state = self._spread().parallel.load_checkpoint(Path(checkpoint, _STATE), _unwrapped(self.optimizer))
+            state = self._sharded().parallel.load_checkpoint(Path(checkpoint, _STATE), _unwrapped(self.optimizer))
             self.lr_scheduler.load_state_dict(state)
         elif checkpoint and Path(checkpoint, "scheduler.pt").exists():
             raise StorageError(
@@ -210,7 +210,7 @@ class _Spread(_Base):
             )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
-        read_into(self._spread().parallel._executor.shards, self.model, resume_from_checkpoint)
+        read_into(self._sharded().parallel._executor.shards, self.model, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)

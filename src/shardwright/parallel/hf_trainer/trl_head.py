@@ -50,7 +50,7 @@ class TrlHead:
     def forward(self, rewritten: Rewritten, /, labels: Any = None, shift_labels: Any = None, **inputs: Any) -> Any:
         """The outputs, with the summed loss over `num_items_in_batch`, or else its mean."""
         model = rewritten.model
-        path = rewritten.design.anatomy.head
+        path = rewritten.design.structure.head
         if unknown := [name for name in ("support_ids", "score_ids") if inputs.pop(name, None) is not None]:
             raise OptionError(f"parallel_trainer cannot honour {unknown[0]}.")
         head = model.get_submodule(path) if path else model.get_output_embeddings()

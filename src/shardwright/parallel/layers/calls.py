@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Forward = Callable[..., Any]
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+CallArgs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -26,7 +26,7 @@ def _hidden_name(kwargs: dict[str, object]) -> str:
     return "hidden_states" if "hidden_states" in kwargs else next(tensors, "hidden_states")
 
 
-def with_hidden_input(hidden: Tensor, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
+def with_hidden_input(hidden: Tensor, args: tuple[object, ...], kwargs: dict[str, object]) -> CallArgs:
     """The call, passing `hidden` instead."""
     return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, _hidden_name(kwargs): hidden})
 
@@ -36,12 +36,12 @@ def argument_names(module: nn.Module) -> list[str]:
     return list(inspect.signature(module.forward).parameters)
 
 
-def argument(name: str, names: Sequence[str], call: Call) -> Any:
+def argument(name: str, names: Sequence[str], call: CallArgs) -> Any:
     """What a call passes for `name`, or None. `names` are the function's arguments."""
     return dict(zip(names, call[0], strict=False)).get(name, call[1].get(name))
 
 
-def map_argument(function: Callable[[Tensor], Tensor], name: str, names: Sequence[str], call: Call) -> Call:
+def map_argument(function: Callable[[Tensor], Tensor], name: str, names: Sequence[str], call: CallArgs) -> CallArgs:
     """The call, with `function` applied to the argument `name` if it is a tensor."""
     args, kwargs = call
     if not isinstance(value := argument(name, names, call), Tensor):
@@ -69,7 +69,7 @@ def cache_in(args: tuple[object, ...], kwargs: dict[str, object]) -> Cache | Non
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
 
 
-def without_cache(args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
+def without_cache(args: tuple[object, ...], kwargs: dict[str, object]) -> CallArgs:
     """The call, with None for its cache."""
     return (
         tuple(None if isinstance(value, Cache) else value for value in args),

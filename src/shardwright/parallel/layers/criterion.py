@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,12 +16,12 @@ from shardwright.parallel.layers.balance import setting
 from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.vocabulary import VocabularyHead
 from shardwright.parallel.policy import Loss, Term
+from shardwright.parallel.trees import Batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 IGNORED = -100
-Batch = Mapping[str, Any]
 
 
 class Criterion:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardwright.common.merged_padding import Grouping, Groups, sound_positions
-from shardwright.parallel.layers.calls import Call, Forward, hidden_input, map_hidden_output, with_hidden_input
+from shardwright.parallel.layers.calls import CallArgs, Forward, hidden_input, map_hidden_output, with_hidden_input
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.policy import Padding
 
@@ -149,7 +149,7 @@ def _means(row: Tensor, groups: Groups, length: int) -> Tensor:
     return torch.cat([*means, row.new_zeros(length - groups.length, row.shape[1])])
 
 
-def _with(argument: Argument, value: Tensor, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
+def _with(argument: Argument, value: Tensor, args: tuple[object, ...], kwargs: dict[str, object]) -> CallArgs:
     name, place = argument
     return (
         ((*args[:place], value, *args[place + 1 :]), kwargs) if place < len(args) else (args, {**kwargs, name: value})

@@ -19,13 +19,12 @@ from shardwright.parallel.layers.calls import no_cache
 from shardwright.parallel.layers.criterion import IGNORED
 from shardwright.parallel.miniature.shrink import configs_in
 from shardwright.parallel.policy import Loss
-from shardwright.parallel.trees import map_tensors, tensors_in
+from shardwright.parallel.trees import Batch, map_tensors, tensors_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers.utils import ModelOutput
 
-Batch = dict[str, Any]
 _LENGTHS = (13, 6)
 _CHOICES = 2
 _MEDIA = {"pixel_values": "image", "input_features": "audio", "input_values": "audio"}

@@ -20,12 +20,12 @@ from shardwright.errors import ModelError
 from shardwright.parallel.comm import random
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS
 from shardwright.parallel.layout import Layout, stage_count
-from shardwright.parallel.miniature.dummy_inputs import Batch, DoesNotRun, dummy_inputs, first_output, run, take
+from shardwright.parallel.miniature.dummy_inputs import DoesNotRun, dummy_inputs, first_output, run, take
 from shardwright.parallel.miniature.shrink import Needs, configs_in, shrunken_configs
-from shardwright.parallel.rewrite.anatomy import ancestors, without_numbers
 from shardwright.parallel.rewrite.editor import parameter_paths, set_by_path
 from shardwright.parallel.rewrite.skeleton import skeleton_of
-from shardwright.parallel.trees import tensors_in
+from shardwright.parallel.rewrite.structure import ancestors, without_numbers
+from shardwright.parallel.trees import Batch, tensors_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from shardwright.parallel.rewrite.anatomy import build_of
+from shardwright.parallel.rewrite.structure import build_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

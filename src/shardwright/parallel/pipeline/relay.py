@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from shardwright.common.processes import Group
-from shardwright.parallel.layers.calls import Call, Forward, cache_in, hidden_input
+from shardwright.parallel.layers.calls import CallArgs, Forward, cache_in, hidden_input
 from shardwright.parallel.layers.state import RunState
-from shardwright.parallel.rewrite.anatomy import Layers
 from shardwright.parallel.rewrite.design import Design
+from shardwright.parallel.rewrite.structure import Layers
 from shardwright.parallel.trees import map_tensors
 
 if TYPE_CHECKING:
@@ -30,13 +30,13 @@ class Relay:
         self._state = state
         self._received: object = None
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: CallArgs) -> object:
         source = self._design.stages.ranks[min(stages)]
         return self._send(forward(*call[0], **call[1])) if source == self._state.mesh.pp.rank else self._receive(source)
 
-    def layer(self, index: int, forward: Forward, call: Call) -> object:
+    def layer(self, index: int, forward: Forward, call: CallArgs) -> object:
         stages = self._design.stages
-        stack = self._design.anatomy.stack_of(index)
+        stack = self._design.structure.stack_of(index)
         stage = stages.stage_of(index)
         # Only the end of a stage's run of layers is shared: it stands in for all of them.
         run = [index] if self._state.every_layer else [i for i in stages.layers[stage] if i in stack.indices]
@@ -48,7 +48,7 @@ class Relay:
             self._received = self._receive(stages.ranks[stage])
         return self._received
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
+    def stack(self, stack: Layers, forward: Forward, call: CallArgs) -> object:
         try:
             return forward(*call[0], **call[1])
         finally:
@@ -105,10 +105,10 @@ def has_plain_cache(config: PreTrainedConfig, design: Design) -> bool:
     except (AttributeError, KeyError, TypeError, ValueError):
         return False
     plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-    return plain and len(layers) == len(design.anatomy.stacks[-1].indices)
+    return plain and len(layers) == len(design.structure.stacks[-1].indices)
 
 
-def _count_positions(call: Call, layer: int) -> None:
+def _count_positions(call: CallArgs, layer: int) -> None:
     """Give another rank's layer one number a position in this rank's cache, whose length the model reads."""
     if (cache := cache_in(*call)) is None:
         return

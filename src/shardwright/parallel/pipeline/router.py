@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
-from shardwright.parallel.layers.calls import Call, Forward
-from shardwright.parallel.rewrite.anatomy import Layers
+from shardwright.parallel.layers.calls import CallArgs, Forward
 from shardwright.parallel.rewrite.design import Design
 from shardwright.parallel.rewrite.editor import Editor
+from shardwright.parallel.rewrite.structure import Layers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 
 class Route(Protocol):
-    """One way through a model whose parameters are spread over stages."""
+    """One way through a model whose parameters are sharded over stages."""
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: CallArgs) -> object:
         """A module outside the layers, which belongs to `stages`, is called."""
 
-    def layer(self, index: int, forward: Forward, call: Call) -> object:
+    def layer(self, index: int, forward: Forward, call: CallArgs) -> object:
         """A layer is called."""
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
+    def stack(self, stack: Layers, forward: Forward, call: CallArgs) -> object:
         """The model that runs a stack is called."""
 
 
@@ -40,10 +40,10 @@ class Router:
             units.setdefault(model.get_submodule(path), []).append(path)
         for module, paths in units.items():
             editor.wrap(module, self._unit, paths[0], frozenset(design.stages.units[path] for path in paths))
-        for index, path in enumerate(design.anatomy.layers):
+        for index, path in enumerate(design.structure.layers):
             editor.note(type(model.get_submodule(path)).__name__, "a stand-in on other stages")
             editor.wrap(model.get_submodule(path), self._layer, index)
-        for stack in design.anatomy.stacks:
+        for stack in design.structure.stacks:
             editor.wrap(model.get_submodule(stack.home), self._stack, stack)
 
     @contextlib.contextmanager
@@ -57,7 +57,7 @@ class Router:
             self._route = default
 
     def on_stage_of(self, path: str, function: Forward, *args: object) -> Any:
-        """Call `function` as if it were the module at `path`."""
+        """CallArgs `function` as if it were the module at `path`."""
         return (
             self._unit(path, frozenset([self._units[path]]), function, *args)
             if path in self._units

@@ -17,10 +17,10 @@ from shardwright.errors import PolicyError, ShardwrightError
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.pipeline.carrier import P2PBuffer, Pack, Unpack, part_lengths
 from shardwright.parallel.pipeline.router import Router
-from shardwright.parallel.pipeline.stage import Key, Record, ShapeRoute, StageRoute, crossing
+from shardwright.parallel.pipeline.stage import Activations, Key, ShapeRoute, StageRoute, crossing
 from shardwright.parallel.pipeline.stubs import MetaStubs
-from shardwright.parallel.rewrite.anatomy import ancestors
 from shardwright.parallel.rewrite.design import Design
+from shardwright.parallel.rewrite.structure import ancestors
 from shardwright.parallel.trees import tensors_in, with_tensors
 
 
@@ -79,12 +79,12 @@ class Pipeline:
         self._own = [stage for stage, rank in enumerate(design.stages.ranks) if rank == state.mesh.pp.rank]
         self._last = len(design.stages.layers) - 1
         # The layer by which each parameter has come into play, or None for one that only the task head uses.
-        starts = {path: index for index, path in enumerate(design.anatomy.layers)}
-        for stack in design.anatomy.stacks:
+        starts = {path: index for index, path in enumerate(design.structure.layers)}
+        for stack in design.structure.stacks:
             starts |= dict.fromkeys(stack.stem, stack.indices[0]) | dict.fromkeys(stack.tail, stack.indices[-1])
         # What has no stage may run before any layer.
         starts |= dict.fromkeys(design.stages.replicated, 0)
-        above = {path for stack in design.anatomy.stacks for path in ancestors(stack.path)}
+        above = {path for stack in design.structure.stacks for path in ancestors(stack.path)}
         starts |= {path: 0 for p in design.placements for path in p.paths if ancestors(path)[0] in above}
         self._first_use = {
             p.name: min(
@@ -157,21 +157,21 @@ class Pipeline:
 
     def _cuts(self, work: Work) -> dict[int, _Cut]:
         """What enters each stage but the first."""
-        records: dict[Hashable, Record] = {}
+        blanks: dict[Hashable, Activations] = {}
         for shape in dict.fromkeys(work.shapes):
             route = ShapeRoute(self._design, self._state, self._stubs)
             with torch.no_grad(), self._router.along(route):
-                records[shape] = route.run(partial(work.loss, work.shapes.index(shape)))
+                blanks[shape] = route.run(partial(work.loss, work.shapes.index(shape)))
         uses = self._first_use.items()
         first_trained = min(
             (layer for name, layer in uses if layer is not None and self._model.get_parameter(name).requires_grad),
-            default=len(self._design.anatomy.layers),
+            default=len(self._design.structure.layers),
         )
         cuts = {}
         for stage, layers in list(enumerate(self._design.stages.layers))[1:]:
             keys = crossing(self._design, layers.start, self._state.every_layer)
-            shapes = [[records[shape][key] for key in keys] for shape in work.shapes]
-            ends = [self._design.anatomy.stack_of(at).indices[-1] if kind == "result" else at for kind, at in keys]
+            shapes = [[blanks[shape][key] for key in keys] for shape in work.shapes]
+            ends = [self._design.structure.stack_of(at).indices[-1] if kind == "result" else at for kind, at in keys]
             length = max(sum(part_lengths(tensors_in(each), self._state.lossy)) for each in shapes)
             cuts[stage] = _Cut(keys, shapes, [work.inputs_train or end >= first_trained for end in ends], length)
         return cuts
@@ -181,7 +181,7 @@ class Pipeline:
             return P2PBuffer(tensors_in(cut.shapes[microbatch]), cut.length, self._state.lossy)
 
         def run() -> Tensor:
-            received: Record = {}
+            received: Activations = {}
             anchor = torch.zeros((), device=carrier.device, requires_grad=True)
             if stage > 0:
                 cut = cuts[stage]
@@ -194,7 +194,7 @@ class Pipeline:
                 loss = route.run(partial(work.loss, microbatch))
             if loss is not None:
                 return loss.float() + anchor
-            sent = tensors_in([route.record[key] for key in cuts[stage + 1].keys])
+            sent = tensors_in([route.activations[key] for key in cuts[stage + 1].keys])
             expected = buffer(cuts[stage + 1])
             if _shapes(sent) != _shapes(expected.blanks):
                 raise PolicyError(

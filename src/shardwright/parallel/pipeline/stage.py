@@ -11,15 +11,15 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from shardwright.errors import PolicyError
 from shardwright.parallel.comm.collectives import own_positions
-from shardwright.parallel.layers.calls import Call, Forward, hidden_input, map_hidden_output
+from shardwright.parallel.layers.calls import CallArgs, Forward, hidden_input, map_hidden_output
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.pipeline.stubs import MetaStubs
-from shardwright.parallel.rewrite.anatomy import Layers
 from shardwright.parallel.rewrite.design import Design
+from shardwright.parallel.rewrite.structure import Layers
 
 # ("layer", i) is a layer's output; ("input", i) and ("result", i) are those of the stack that starts at layer i.
 Key = tuple[str, int]
-Record = dict[Key, Any]
+Activations = dict[Key, Any]
 
 
 class _Finished(Exception):
@@ -29,7 +29,7 @@ class _Finished(Exception):
 def crossing(design: Design, cut: int, every_layer: bool) -> list[Key]:
     """What the stages from layer `cut` on need from those before it."""
     keys: list[Key] = []
-    for stack in design.anatomy.stacks:
+    for stack in design.structure.stacks:
         first = stack.indices.start
         stop = stack.indices.stop
         if every_layer and first < cut:
@@ -44,7 +44,7 @@ def crossing(design: Design, cut: int, every_layer: bool) -> list[Key]:
 class StageRoute:
     """One stage on one microbatch. Earlier layers return what was received, so the model's own loop passes it on."""
 
-    def __init__(self, design: Design, state: RunState, stubs: MetaStubs, stage: int, received: Record) -> None:
+    def __init__(self, design: Design, state: RunState, stubs: MetaStubs, stage: int, received: Activations) -> None:
         self._design = design
         self._every_layer = state.every_layer
         self._stubs = stubs
@@ -52,10 +52,10 @@ class StageRoute:
         self._layers = design.stages.layers[stage]
         self._live = stage == 0  # Whether real values are flowing, rather than stand-ins' blanks.
         self._ran = 0
-        self.record = received
+        self.activations = received
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor | None:
-        """Run `forward`. Returns its result on the last stage; on the others `record` has what they pass on."""
+        """Run `forward`. Returns its result on the last stage; on the others `activations` has what they pass on."""
         last = self._stage == len(self._design.stages.layers) - 1
         try:
             result = forward()
@@ -68,7 +68,7 @@ class StageRoute:
             )
         return result
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: CallArgs) -> object:
         if not self._live:
             return self._stubs.unit(path, *call[0], **call[1])
         if self._stage not in stages:
@@ -78,38 +78,38 @@ class StageRoute:
             )
         return forward(*call[0], **call[1])
 
-    def layer(self, index: int, forward: Forward, call: Call) -> object:
+    def layer(self, index: int, forward: Forward, call: CallArgs) -> object:
         start = self._layers.start
-        stack = self._design.anatomy.stack_of(index)
+        stack = self._design.structure.stack_of(index)
         if index >= self._layers.stop:
             raise _Finished
         if index < start:
             self._live = index == start - 1 and start in stack.indices
-            return self.record["layer", index if self._every_layer else start - 1]
+            return self.activations["layer", index if self._every_layer else start - 1]
         if not self._live or index != start + self._ran:
             raise PolicyError(f"{stack.layer_path(index)} ran before the layers that the policy lists ahead of it.")
         if index == stack.indices.start:
-            self.record["input", index] = hidden_input(*call)
+            self.activations["input", index] = hidden_input(*call)
         self._ran += 1
         output = forward(*call[0], **call[1])
         if self._every_layer or index == self._layers[-1]:
-            self.record["layer", index] = output
+            self.activations["layer", index] = output
         return output
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
+    def stack(self, stack: Layers, forward: Forward, call: CallArgs) -> object:
         first = stack.indices.start
         stop = stack.indices.stop
         if stop <= self._layers.start and not self._every_layer:
-            outputs = BaseModelOutput(last_hidden_state=self.record["result", first])
+            outputs = BaseModelOutput(last_hidden_state=self.activations["result", first])
         else:
             outputs = forward(*call[0], **call[1])
         if self._every_layer and first < self._layers.start:
             self._put_back_ends(stack, outputs)
         if stop == self._layers.start:
             self._live = True
-        if self._layers.start < stop < len(self._design.anatomy.layers):
-            self.record["result", first] = outputs[0]
-        if stop == self._layers.stop < len(self._design.anatomy.layers):
+        if self._layers.start < stop < len(self._design.structure.layers):
+            self.activations["result", first] = outputs[0]
+        if stop == self._layers.stop < len(self._design.structure.layers):
             raise _Finished
         return outputs
 
@@ -118,39 +118,39 @@ class StageRoute:
         first = stack.indices.start
         done = stack.indices.stop <= self._layers.start
         if done:
-            outputs["last_hidden_state"] = self.record["result", first]
+            outputs["last_hidden_state"] = self.activations["result", first]
         if states := outputs.get("hidden_states"):
             last = outputs["last_hidden_state"] if done else states[-1]
-            outputs["hidden_states"] = (self.record["input", first], *states[1:-1], last)
+            outputs["hidden_states"] = (self.activations["input", first], *states[1:-1], last)
 
 
 class ShapeRoute:
-    """Runs nothing but stand-ins, and fills `record` with blanks shaped like all that any stage could pass on."""
+    """Runs nothing but stand-ins, and fills `activations` with blanks shaped like all that any stage could pass on."""
 
     def __init__(self, design: Design, state: RunState, stubs: MetaStubs) -> None:
         self._design = design
         self._state = state
         self._stubs = stubs
         self._whole: dict[int, object] = {}  # What the first layer of each kind returns.
-        self.record: Record = {}
+        self.activations: Activations = {}
 
-    def run(self, forward: Callable[[], Tensor]) -> Record:
+    def run(self, forward: Callable[[], Tensor]) -> Activations:
         """Run `forward` as far as its last stack."""
         try:
             forward()
         except _Finished:
-            return self.record
-        raise PolicyError(f"The model did not run {self._design.anatomy.stacks[-1].path}, which a pipeline needs.")
+            return self.activations
+        raise PolicyError(f"The model did not run {self._design.structure.stacks[-1].path}, which a pipeline needs.")
 
-    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: Call) -> object:
+    def unit(self, path: str, stages: frozenset[int], forward: Forward, call: CallArgs) -> object:
         return self._stubs.unit(path, *call[0], **call[1])
 
-    def layer(self, index: int, forward: Forward, call: Call) -> object:
-        stack = self._design.anatomy.stack_of(index)
+    def layer(self, index: int, forward: Forward, call: CallArgs) -> object:
+        stack = self._design.structure.stack_of(index)
         state = self._state
         kind = stack.kinds[index - stack.indices.start]
         if index == stack.indices.start:
-            self.record["input", index] = hidden_input(*call)
+            self.activations["input", index] = hidden_input(*call)
         if index == kind:
             self._whole[kind] = passed = self._stubs.layer(stack.layer_path(index), *call[0], **call[1])
             if state.by_context and not state.every_layer:
@@ -158,12 +158,12 @@ class ShapeRoute:
             if state.by_position and not state.every_layer:
                 passed = map_hidden_output(partial(own_positions, group=state.mesh.tp), passed)
             alike = [each for each, other in zip(stack.indices, stack.kinds, strict=True) if other == kind]
-            self.record.update({("layer", each): passed for each in alike})
-        if stack is self._design.anatomy.stacks[-1] and index == max(stack.kinds):
+            self.activations.update({("layer", each): passed for each in alike})
+        if stack is self._design.structure.stacks[-1] and index == max(stack.kinds):
             raise _Finished
         return self._whole[kind]
 
-    def stack(self, stack: Layers, forward: Forward, call: Call) -> object:
+    def stack(self, stack: Layers, forward: Forward, call: CallArgs) -> object:
         outputs = forward(*call[0], **call[1])
-        self.record["result", stack.indices.start] = outputs[0]
+        self.activations["result", stack.indices.start] = outputs[0]
         return outputs

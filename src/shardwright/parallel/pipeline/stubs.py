@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.parallel.layers.calls import Forward, hidden_input, without_cache
-from shardwright.parallel.rewrite.anatomy import Anatomy
 from shardwright.parallel.rewrite.editor import Editor
+from shardwright.parallel.rewrite.structure import ModelStructure
 from shardwright.parallel.trees import map_tensors
 
 
 class MetaStubs:
     """Finds the shapes by running `twin`, a copy of the model on the meta device with this rank's share of heads."""
 
-    def __init__(self, twin: nn.Module, anatomy: Anatomy, device: torch.device) -> None:
+    def __init__(self, twin: nn.Module, structure: ModelStructure, device: torch.device) -> None:
         self._twin = twin.eval()
         self._device = device
         # Layers known to return nothing but hidden states, shaped as they came.
-        self._plain = {stack.layer_path(i) for stack in anatomy.stacks if stack.role.plain for i in stack.indices}
-        for mixture in anatomy.mixtures:  # Which tokens an expert gets depends on values.
+        self._plain = {stack.layer_path(i) for stack in structure.stacks if stack.role.plain for i in stack.indices}
+        for mixture in structure.mixtures:  # Which tokens an expert gets depends on values.
             Editor().wrap(twin.get_submodule(mixture.path), _like_input)
 
     def unit(self, path: str, /, *args: object, **kwargs: object) -> object:

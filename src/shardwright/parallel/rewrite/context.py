@@ -14,8 +14,8 @@ from shardwright.parallel.layers.calls import argument_names
 from shardwright.parallel.layers.context import IMPLEMENTATION, Context, attend_across_ranks, require_plain_attention
 from shardwright.parallel.layers.heads import ConfigView
 from shardwright.parallel.layers.state import RunState
-from shardwright.parallel.rewrite.anatomy import Anatomy
 from shardwright.parallel.rewrite.editor import Editor
+from shardwright.parallel.rewrite.structure import ModelStructure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -29,12 +29,12 @@ def eager_attention_of(module: nn.Module) -> Callable[..., object] | None:
     return None
 
 
-def split_positions(model: PreTrainedModel, anatomy: Anatomy, state: RunState, editor: Editor) -> Context:
+def split_positions(model: PreTrainedModel, structure: ModelStructure, state: RunState, editor: Editor) -> Context:
     """Wrap the layers, and point their attention at ours. The caller puts `note_length` around the first."""
     name = type(model).__name__
-    if len(anatomy.stacks) != 1:
-        raise PolicyError(f"cp is for models with one stack of layers, and {name} has {len(anatomy.stacks)}. Use tp.")
-    stack = anatomy.stacks[0]
+    if len(structure.stacks) != 1:
+        raise PolicyError(f"cp is for models with one stack of layers, and {name} has {len(structure.stacks)}. Use tp.")
+    stack = structure.stacks[0]
     modules: list[Any] = [each for each in model.get_submodule(stack.path).modules() if eager_attention_of(each)]
     if not modules:
         raise PolicyError(

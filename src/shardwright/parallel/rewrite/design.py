@@ -12,11 +12,11 @@ from shardwright.parallel.comm.axes import Axes, axes_of
 from shardwright.parallel.layers.batch_norm import couples_rows
 from shardwright.parallel.layout import Layout, Options, axis_sizes, microbatch_count, world_size
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.anatomy import Anatomy, ancestors, find_anatomy
 from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.partition import Stages, find_stages
 from shardwright.parallel.rewrite.placement import Placement, Shard, Split
 from shardwright.parallel.rewrite.splits import Splits, find_splits, is_plain_linear, widest_tp
+from shardwright.parallel.rewrite.structure import ModelStructure, ancestors, find_structure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -28,7 +28,7 @@ class Design:
 
     layout: Layout
     options: Options
-    anatomy: Anatomy
+    structure: ModelStructure
     splits: Splits
     stages: Stages
     placements: tuple[Placement, ...]
@@ -38,8 +38,8 @@ def make_design(
     model: PreTrainedModel, policy: Policy, layout: Layout, options: Options, processes: int | None
 ) -> Design:
     """The design, or a refusal that names layouts which do fit."""
-    anatomy = find_anatomy(model, policy)
-    if not anatomy.stacks and (options.compile or options.recompute):
+    structure = find_structure(model, policy)
+    if not structure.stacks and (options.compile or options.recompute):
         raise OptionError("compile and recompute work on layers, and need a policy that names a stack of them.")
     if layout.cp > 1 and options.merge_padding:
         raise OptionError("merge_padding changes the positions that cp shares out. Use one or the other.")
@@ -49,11 +49,11 @@ def make_design(
             raise OptionError(
                 f"The layout needs {sizes} processes, but there {'is' if processes == 1 else 'are'} {processes}."
             )
-        splits = find_splits(model, anatomy, layout, options.vocab_multiple)
-        stages = find_stages(model, anatomy, layout)
+        splits = find_splits(model, structure, layout, options.vocab_multiple)
+        stages = find_stages(model, structure, layout)
     except OptionError as error:
         count = processes or world_size(layout)
-        fitting = "; ".join(_fitting_layouts(count, widest_tp(anatomy), len(anatomy.layers)))
+        fitting = "; ".join(_fitting_layouts(count, widest_tp(structure), len(structure.layers)))
         raise OptionError(f"{error} Layouts that fit this model on {count} process(es): {fitting}.") from None
     wanted = microbatch_count(layout)
     refuse_coupled_rows(model, layout, wanted)
@@ -62,7 +62,7 @@ def make_design(
             f"The interleaved schedule cannot run microbatches={wanted} on pp={layout.pp}. Use {usable}, or any "
             f"multiple of {layout.pp}."
         )
-    return Design(layout, options, anatomy, splits, stages, _place(model, anatomy, splits, stages, layout, options))
+    return Design(layout, options, structure, splits, stages, _place(model, structure, splits, stages, layout, options))
 
 
 def refuse_coupled_rows(model: PreTrainedModel, layout: Layout, microbatches: int) -> None:
@@ -93,18 +93,18 @@ def _fitting_layouts(processes: int, widest: int, layers: int) -> list[str]:
 
 
 def _place(
-    model: PreTrainedModel, anatomy: Anatomy, splits: Splits, stages: Stages, layout: Layout, options: Options
+    model: PreTrainedModel, structure: ModelStructure, splits: Splits, stages: Stages, layout: Layout, options: Options
 ) -> tuple[Placement, ...]:
-    owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(anatomy.layers)}}
+    owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(structure.layers)}}
     axes = axes_of(layout)
     placements = []
     for parameter, paths in parameter_paths(model).items():
         cuts = {splits.parameters[path] for path in paths if path in splits.parameters}
         if len(cuts) > 1:
             raise PolicyError(f"{' and '.join(paths)} are one weight, but their roles split it differently.")
-        holders = [next((owners[above] for above in ancestors(path) if above in owners), None) for path in paths]
+        homes = [next((owners[above] for above in ancestors(path) if above in owners), None) for path in paths]
         # What hangs directly on a module that every stage runs is held by every stage.
-        ranks = {rank for h in holders for rank in (range(layout.pp) if h is None else [stages.ranks[h]])}
+        ranks = {rank for at in homes for rank in (range(layout.pp) if at is None else [stages.ranks[at]])}
         split = next(iter(cuts), None)
         shape = tuple(parameter.shape)
         prefix = "expert_" if split and split.axis == "experts" and layout.ep > 1 else ""
@@ -112,7 +112,7 @@ def _place(
         replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
         summed = ["tp"] if any(path in splits.partial for path in paths) else []
         summed += [replicas] if shard is None and axes[replicas].size > 1 else []
-        narrow = bool(options.frozen_dtype) and may_be_narrow(model, anatomy, paths)
+        narrow = bool(options.frozen_dtype) and may_be_narrow(model, structure, paths)
         dtype = torch.bfloat16 if narrow and not parameter.requires_grad else torch.float32
         placements.append(
             Placement(tuple(paths), shape, split, shard, replicas, tuple(summed), tuple(sorted(ranks)), narrow, dtype)
@@ -120,15 +120,15 @@ def _place(
     return tuple(placements)
 
 
-def may_be_narrow(model: PreTrainedModel, anatomy: Anatomy, paths: list[str]) -> bool:
+def may_be_narrow(model: PreTrainedModel, structure: ModelStructure, paths: list[str]) -> bool:
     """Whether `frozen_dtype` applies to a parameter."""
-    return model.get_parameter(paths[0]).ndim > 1 and all(_can_widen(model, anatomy, path) for path in paths)
+    return model.get_parameter(paths[0]).ndim > 1 and all(_can_widen(model, structure, path) for path in paths)
 
 
-def _can_widen(model: PreTrainedModel, anatomy: Anatomy, path: str) -> bool:
+def _can_widen(model: PreTrainedModel, structure: ModelStructure, path: str) -> bool:
     """Linears, token embeddings and experts hold nearly all of a model's bytes."""
     owner = ancestors(path)[0]
-    known = owner in anatomy.embeddings or any(owner == mixture.path for mixture in anatomy.mixtures)
+    known = owner in structure.embeddings or any(owner == mixture.path for mixture in structure.mixtures)
     return known or (is_plain_linear(model.get_submodule(owner)) and ".lora_" not in path)
 
 

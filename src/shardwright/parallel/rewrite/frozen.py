@@ -11,9 +11,9 @@ from shardwright.parallel.layers.linear import DeferringLinear
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layers.vocabulary import VocabularyHead
 from shardwright.parallel.layers.widening import widen_output, with_wide_parameters
-from shardwright.parallel.rewrite.anatomy import ancestors
 from shardwright.parallel.rewrite.design import Design
 from shardwright.parallel.rewrite.editor import Editor
+from shardwright.parallel.rewrite.structure import ancestors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

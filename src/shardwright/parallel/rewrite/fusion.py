@@ -17,14 +17,14 @@ from shardwright.parallel.layers.vocabulary import VocabularyHead
 from shardwright.parallel.layers.wrappers import recompute
 from shardwright.parallel.layout import Options
 from shardwright.parallel.policy import Attention
-from shardwright.parallel.rewrite.anatomy import Anatomy
 from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.splits import Splits, is_plain_linear
+from shardwright.parallel.rewrite.structure import ModelStructure
 
 
-def fuse_attention(model: PreTrainedModel, anatomy: Anatomy, editor: Editor) -> list[str]:
+def fuse_attention(model: PreTrainedModel, structure: ModelStructure, editor: Editor) -> list[str]:
     """Select SDPA where attention is eager; any other choice is the user's. Returns notes for the plan."""
-    roles = [block.role for block in anatomy.blocks if isinstance(block.role, Attention)]
+    roles = [block.role for block in structure.blocks if isinstance(block.role, Attention)]
     if not roles or model.config._attn_implementation != "eager":
         return []
     if not model._supports_sdpa or not all(role.fusable for role in roles):
@@ -39,19 +39,19 @@ def fuse_attention(model: PreTrainedModel, anatomy: Anatomy, editor: Editor) -> 
     return []
 
 
-def fuse_norms(model: PreTrainedModel, anatomy: Anatomy, editor: Editor) -> None:
+def fuse_norms(model: PreTrainedModel, structure: ModelStructure, editor: Editor) -> None:
     """Replace the RMS norms."""
-    for path, role in anatomy.norms:
+    for path, role in structure.norms:
         if "forward" in vars(norm := model.get_submodule(path)):  # It spans ranks.
             continue
         editor.become(norm, FusedRmsNorm, epsilon=getattr(norm, role.eps), offset=role.offset)
 
 
 def convert_head(
-    model: PreTrainedModel, anatomy: Anatomy, splits: Splits, options: Options, state: RunState, editor: Editor
+    model: PreTrainedModel, structure: ModelStructure, splits: Splits, options: Options, state: RunState, editor: Editor
 ) -> None:
     """Let the head take part in the loss, if it is split or fused."""
-    head = model.get_submodule(anatomy.head) if anatomy.head else None
+    head = model.get_submodule(structure.head) if structure.head else None
     if isinstance(head, torch.nn.Linear) and is_plain_linear(head) and (splits.tokens or options.fuse):
         widths = tuple(map(len, splits.tokens)) if splits.tokens else (len(head.weight),)
         editor.become(
@@ -87,30 +87,30 @@ def _run_own_forward(model: PreTrainedModel, /, *args: object, **kwargs: object)
     return model._shardwright_forward(*args, **kwargs)
 
 
-def compile_layers(model: PreTrainedModel, anatomy: Anatomy, editor: Editor) -> None:
+def compile_layers(model: PreTrainedModel, structure: ModelStructure, editor: Editor) -> None:
     """Compile each layer. Layers of one class share their code."""
-    for layer in map(model.get_submodule, anatomy.layers):
+    for layer in map(model.get_submodule, structure.layers):
         editor.note(type(layer).__name__, "compiled")
         own = vars(layer).get("forward")
         compiled = torch.compile(own) if own else partial(torch.compile(type(layer).forward), layer)
         editor.set(layer, "forward", compiled)
 
 
-def recomputed_layers(anatomy: Anatomy, fraction: float) -> set[int]:
+def recomputed_layers(structure: ModelStructure, fraction: float) -> set[int]:
     """That fraction of each stack's layers, evenly spread so that every pipeline stage gains."""
     return {
         index
-        for stack in anatomy.stacks
+        for stack in structure.stacks
         for place, index in enumerate(stack.indices)
         if math.ceil(round((place + 1) * fraction, 9)) > math.ceil(round(place * fraction, 9))
     }
 
 
 def recompute_layers(
-    model: PreTrainedModel, anatomy: Anatomy, fraction: float, state: RunState, editor: Editor
+    model: PreTrainedModel, structure: ModelStructure, fraction: float, state: RunState, editor: Editor
 ) -> None:
     """Make some layers recompute their activations."""
-    for index in sorted(recomputed_layers(anatomy, fraction)):
-        layer = model.get_submodule(anatomy.layers[index])
+    for index in sorted(recomputed_layers(structure, fraction)):
+        layer = model.get_submodule(structure.layers[index])
         editor.note(type(layer).__name__, "recomputed")
         editor.wrap(layer, recompute, state, layer)

@@ -58,7 +58,7 @@ def parameter_counts(model: PreTrainedModel, design: Design) -> list[list[int]]:
 def gathered_bytes(model: PreTrainedModel, design: Design, pp_rank: int) -> int:
     """What FSDP holds whole during a step, beside the shards."""
     layout = design.layout
-    prefixes = tuple(f"{layer}." for layer in design.anatomy.layers)
+    prefixes = tuple(f"{layer}." for layer in design.structure.layers)
     if not uses_fsdp(layout):
         return 0
     sizes = {p.name: math.prod(p.local_shape(0)) for p in design.placements if pp_rank in p.pp_ranks}
@@ -77,14 +77,14 @@ def gathered_bytes(model: PreTrainedModel, design: Design, pp_rank: int) -> int:
 def activation_bytes(design: Design, pp_rank: int) -> int:
     """What the backward pass keeps, for each row in a microbatch, at each stack's usual length."""
     layout = design.layout
-    anatomy = design.anatomy
+    structure = design.structure
     stages = design.stages
     width = FLOAT if design.options.precision == "fp32" else 2
-    recomputed = recomputed_layers(anatomy, design.options.recompute)
-    kept = [0.0] * len(anatomy.layers)
+    recomputed = recomputed_layers(structure, design.options.recompute)
+    kept = [0.0] * len(structure.layers)
     inputs = list(kept)
-    for block in (block for block in anatomy.blocks if block.layer < len(kept)):
-        positions = anatomy.stack_of(block.layer).positions / layout.cp
+    for block in (block for block in structure.blocks if block.layer < len(kept)):
+        positions = structure.stack_of(block.layer).positions / layout.cp
         residual = positions * block.row.outputs * FLOAT / (layout.tp if layout.sequence_parallel else 1)
         inner = (sum(column.outputs for column in block.columns) + block.row.inputs) / layout.tp
         kept[block.layer] += residual + positions * (block.row.outputs + inner) * width

@@ -10,16 +10,16 @@ from torch import nn
 from shardwright.errors import OptionError, PolicyError
 from shardwright.parallel.layers.padding import Argument, Merger
 from shardwright.parallel.layers.state import RunState
-from shardwright.parallel.rewrite.anatomy import Anatomy, Layers
 from shardwright.parallel.rewrite.editor import Editor
+from shardwright.parallel.rewrite.structure import Layers, ModelStructure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def weigh_keys(model: PreTrainedModel, anatomy: Anatomy, state: RunState, editor: Editor) -> Merger:
+def weigh_keys(model: PreTrainedModel, structure: ModelStructure, state: RunState, editor: Editor) -> Merger:
     """Make every layer that attends to merged positions weigh each by the size of its group."""
-    padded, readers = _stacks(model, anatomy)
+    padded, readers = _stacks(model, structure)
     if model.config._attn_implementation not in ("eager", "sdpa"):
         raise OptionError(f"merge_padding needs eager attention or SDPA, not {model.config._attn_implementation}.")
     padding = padded.role.padding
@@ -33,23 +33,23 @@ def weigh_keys(model: PreTrainedModel, anatomy: Anatomy, state: RunState, editor
     return merger
 
 
-def merge_positions(model: PreTrainedModel, anatomy: Anatomy, merger: Merger, editor: Editor) -> None:
+def merge_positions(model: PreTrainedModel, structure: ModelStructure, merger: Merger, editor: Editor) -> None:
     """Merge what enters the stack. Stages that only stand in for its first layer must find the same shapes."""
-    padded, readers = _stacks(model, anatomy)
+    padded, readers = _stacks(model, structure)
     layers = _layers(model, padded)
     editor.wrap(layers[0], merger.enter)
     if not readers:
         editor.wrap(layers[-1], merger.leave)
 
 
-def _stacks(model: PreTrainedModel, anatomy: Anatomy) -> tuple[Layers, list[Layers]]:
+def _stacks(model: PreTrainedModel, structure: ModelStructure) -> tuple[Layers, list[Layers]]:
     """The stack with padding, and those that read it."""
-    padded = [stack for stack in anatomy.stacks if stack.role.padding]
+    padded = [stack for stack in structure.stacks if stack.role.padding]
     if len(padded) != 1:
         raise OptionError(
             f"merge_padding needs one stack with a Padding in the policy; {type(model).__name__} has {len(padded)}."
         )
-    return padded[0], [stack for stack in anatomy.stacks if stack.role.reads == padded[0].role.path]
+    return padded[0], [stack for stack in structure.stacks if stack.role.reads == padded[0].role.path]
 
 
 def _layers(model: PreTrainedModel, stack: Layers) -> list[nn.Module]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from shardwright.parallel.rewrite.anatomy import ancestors, is_within, without_numbers
 from shardwright.parallel.rewrite.design import Design
+from shardwright.parallel.rewrite.structure import ancestors, is_within, without_numbers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -16,31 +16,31 @@ _WORTH_A_NOTE = 0.01  # Of all parameters.
 
 def about(model: PreTrainedModel, design: Design) -> list[str]:
     """The notes."""
-    anatomy = design.anatomy
+    structure = design.structure
     layout = design.layout
     notes = []
-    if layout.tp > 1 and (anatomy.embeddings or anatomy.head) and not design.splits.tokens:
+    if layout.tp > 1 and (structure.embeddings or structure.head) and not design.splits.tokens:
         notes.append("The vocabulary is not split: its modules have adapters, or differ in size.")
     if layout.tp > 1 and (whole := _not_split(model, design)):
         notes.append(f"Not split by tp, and so replicated: {', '.join(whole)}.")
     if design.stages.replicated:
         paths = dict.fromkeys(without_numbers(path) for path in design.stages.replicated)
         notes.append(f"Replicated on every pipeline stage, which each run it: {', '.join(paths)}.")
-    if layout.dp > 1 and layout.zero == 3 and anatomy.towers:
-        paths = dict.fromkeys(without_numbers(tower.path) for tower in anatomy.towers)
+    if layout.dp > 1 and layout.zero == 3 and structure.towers:
+        paths = dict.fromkeys(without_numbers(tower.path) for tower in structure.towers)
         notes.append(f"Gathered whole during a step, and not layer by layer: {', '.join(paths)}.")
-    if not anatomy.loss:
-        whole_logits = ", and the logits are whole" if anatomy.head else ""
+    if not structure.loss:
+        whole_logits = ", and the logits are whole" if structure.head else ""
         notes.append(f"The policy has no Loss for {type(model).__name__}: training needs a loss_fn{whole_logits}.")
     return notes
 
 
 def _not_split(model: PreTrainedModel, design: Design) -> list[str]:
     """The largest modules of which nothing is split."""
-    anatomy = design.anatomy
+    structure = design.structure
     sizes = Counter[str]()
     touched = {above for p in design.placements if p.split for path in p.paths for above in ancestors(path)}
-    vocabulary = [*anatomy.embeddings, *filter(None, [anatomy.head])]
+    vocabulary = [*structure.embeddings, *filter(None, [structure.head])]
     for placement in design.placements:
         if not placement.split and not any(is_within(placement.name, path) for path in vocabulary):
             whole = next(path for path in (*ancestors(placement.name)[::-1], placement.name) if path not in touched)

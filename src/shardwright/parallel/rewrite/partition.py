@@ -13,7 +13,7 @@ from shardwright.common.ranges import even_ranges
 from shardwright.errors import OptionError
 from shardwright.parallel.layout import Layout, stage_count
 from shardwright.parallel.policy import Attention
-from shardwright.parallel.rewrite.anatomy import Anatomy, ancestors, is_within, join
+from shardwright.parallel.rewrite.structure import ModelStructure, ancestors, is_within, join
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -82,30 +82,30 @@ def fill_counts(wanted: Sequence[int], layers: int, stages: int) -> list[int]:
     return [count if count > 0 else len(next(shares)) for count in wanted]
 
 
-def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
+def find_stages(model: nn.Module, structure: ModelStructure, layout: Layout) -> Stages:
     """The stages for `layout`."""
     count = stage_count(layout)
-    layers = len(anatomy.layers)
+    layers = len(structure.layers)
     if layout.pp == 1:
-        return Stages((range(layers),), (0,), (sum(_layer_costs(model, anatomy)),), {}, [])
+        return Stages((range(layers),), (0,), (sum(_layer_costs(model, structure)),), {}, [])
     if count > layers:
         raise OptionError(
             f"pp={layout.pp} with {layout.schedule!r} makes {count} stages, but there are {layers} layers."
         )
-    if len({stack.home for stack in anatomy.stacks}) < len(anatomy.stacks):
+    if len({stack.home for stack in structure.stacks}) < len(structure.stacks):
         raise OptionError("A pipeline needs each of the policy's stacks in a transformers model of its own.")
-    costs = _layer_costs(model, anatomy)
+    costs = _layer_costs(model, structure)
     wanted = layout.layers_per_stage
     stops = list(itertools.accumulate(balance(costs, count) if wanted is None else fill_counts(wanted, layers, count)))
     runs = tuple(itertools.starmap(range, itertools.pairwise([0, *stops])))
     # The zero-bubble schedule folds its stages into a V, so that the first and the last share a rank.
     ranks = [min(stage, count - 1 - stage) if layout.schedule == "zbv" else stage % layout.pp for stage in range(count)]
     stages = Stages(runs, tuple(ranks), tuple(sum(costs[run.start : run.stop]) for run in runs), {}, [])
-    for stack in anatomy.stacks:
+    for stack in structure.stacks:
         for paths, layer in ((stack.stem, stack.indices[0]), (stack.tail, stack.indices[-1])):
             # What has no parameters, such as a rotary embedding, runs on every stage.
             stages.units.update({path: stages.stage_of(layer) for path in paths if _has_parameters(model, path)})
-    named = {*stages.units, *(stack.path for stack in anatomy.stacks)}
+    named = {*stages.units, *(stack.path for stack in structure.stacks)}
     above = {path for name in named for path in ancestors(name)}
     pending = sorted(above)
     for path in pending:
@@ -116,7 +116,7 @@ def find_stages(model: nn.Module, anatomy: Anatomy, layout: Layout) -> Stages:
                 pending.append(child_path)
             elif _has_parameters(model, child_path):
                 stages.units[child_path] = count - 1
-    everywhere = (*anatomy.replicated, *(tower.path for tower in anatomy.towers))
+    everywhere = (*structure.replicated, *(tower.path for tower in structure.towers))
     for unit in list(stages.units):
         if any(is_within(path, unit) or is_within(unit, path) for path in everywhere):
             del stages.units[unit]
@@ -134,19 +134,19 @@ def _has_parameters(model: nn.Module, path: str) -> bool:
     return next(model.get_submodule(path).parameters(), None) is not None
 
 
-def _layer_costs(model: nn.Module, anatomy: Anatomy) -> list[float]:
+def _layer_costs(model: nn.Module, structure: ModelStructure) -> list[float]:
     """Multiplications for one row, with each stem counted in its first layer and the head in the last of all."""
-    costs = [0.0] * len(anatomy.layers)
-    for stack in anatomy.stacks:
+    costs = [0.0] * len(structure.layers)
+    for stack in structure.stacks:
         length = stack.positions
-        memory = next((other.positions for other in anatomy.stacks if other.role.path == stack.role.reads), 0)
+        memory = next((other.positions for other in structure.stacks if other.role.path == stack.role.reads), 0)
         for index in stack.indices:
             layer = model.get_submodule(stack.layer_path(index))
             costs[index] = length * sum(parameter.numel() for parameter in layer.parameters())
-            for mixture in (mixture for mixture in anatomy.mixtures if mixture.layer == index):
+            for mixture in (mixture for mixture in structure.mixtures if mixture.layer == index):
                 idle = 1 - min(experts_per_token(model) / mixture.count, 1)
                 costs[index] -= length * idle * sum(p.numel() for p in model.get_submodule(mixture.path).parameters())
-            attention = [b for b in anatomy.blocks if b.layer == index and isinstance(b.role, Attention)]
+            attention = [b for b in structure.blocks if b.layer == index and isinstance(b.role, Attention)]
             # Scores and their use cost about half as much again as other products of the same size.
             costs[index] += sum(3 * length * length * block.row.inputs for block in attention[:1])
             for block in attention[1:] if memory else []:
@@ -155,8 +155,8 @@ def _layer_costs(model: nn.Module, anatomy: Anatomy) -> list[float]:
         for module in (m for path in stack.stem for m in model.get_submodule(path).modules()):
             if not isinstance(module, nn.Embedding):
                 costs[stack.indices[0]] += length * sum(p.numel() for p in module.parameters(recurse=False))
-    if anatomy.head and costs:
-        costs[-1] += anatomy.stacks[-1].positions * sum(
-            p.numel() for p in model.get_submodule(anatomy.head).parameters()
+    if structure.head and costs:
+        costs[-1] += structure.stacks[-1].positions * sum(
+            p.numel() for p in model.get_submodule(structure.head).parameters()
         )
     return costs

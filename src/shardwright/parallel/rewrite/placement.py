@@ -33,7 +33,7 @@ class Split:
         runs = [run for own in set(self.ranges) for run in own]
         return len(set(runs)) < len(runs)
 
-    def holders(self, run: range) -> list[int]:
+    def replicas_of(self, run: range) -> list[int]:
         """The ranks that hold one of the ranges."""
         return [part for part, runs in enumerate(self.ranges) if run in runs]
 
@@ -87,7 +87,7 @@ class Placement:
         """A rank's part and shard."""
         return axes[self.split_axis].coordinate(rank), axes[self.shard.axis].coordinate(rank) if self.shard else 0
 
-    def first_holder(self, part: int) -> int:
+    def first_replica(self, part: int) -> int:
         """The first part that is the same as `part`."""
         return self.split.ranges.index(self.split.ranges[part]) if self.split else 0
 
@@ -95,7 +95,7 @@ class Placement:
         """One rank for each distinct tensor that ranks hold."""
         first = axes["pp"].moved(0, self.pp_ranks[0])
         along = axes[self.split_axis]
-        ranks = [along.moved(first, part) for part in range(along.size) if self.first_holder(part) == part]
+        ranks = [along.moved(first, part) for part in range(along.size) if self.first_replica(part) == part]
         if self.shard is None:
             return ranks
         return [axes[self.shard.axis].moved(rank, shard) for rank in ranks for shard in range(self.shard.count)]
@@ -129,7 +129,7 @@ class Placement:
             low = max(local[cut], kept.start)
             high = min(local[cut] + size[cut], kept.stop)
             start[cut], local[cut], size[cut] = start[cut] + low - local[cut], low - kept.start, max(high - low, 0)
-            if math.prod(size) and not (owned and self.split and self.split.holders(run)[0] != part):
+            if math.prod(size) and not (owned and self.split and self.split.replicas_of(run)[0] != part):
                 boxes.append(Box(tuple(start), tuple(local), tuple(size)))
         return boxes
 

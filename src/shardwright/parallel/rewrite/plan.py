@@ -119,7 +119,7 @@ def make_plan(model: PreTrainedModel, design: Design, editor: Editor, notes: Seq
         moments = 2 * memory.FLOAT * trained
         total = weights + moments + memory.FLOAT * trained + sum(in_step[pp])
         ranks.append(Rank(rank, pp, dp, tp, held, weights, moments, in_step[pp][0], total))
-    paths = design.anatomy.layers
+    paths = design.structure.layers
     return Plan(
         model=type(model).__name__,
         layout=layout,

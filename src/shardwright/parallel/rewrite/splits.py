@@ -15,9 +15,17 @@ from shardwright.common.ranges import even_ranges
 from shardwright.errors import OptionError, PolicyError
 from shardwright.parallel.layout import Layout
 from shardwright.parallel.policy import Attention
-from shardwright.parallel.rewrite.anatomy import Anatomy, Block, Mixture, Projection, ancestors, is_within, join
 from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.placement import Ranges, Split
+from shardwright.parallel.rewrite.structure import (
+    Block,
+    Mixture,
+    ModelStructure,
+    Projection,
+    ancestors,
+    is_within,
+    join,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -29,7 +37,7 @@ class Splits:
 
     Attributes:
         parameters: The cut of each parameter that has one, by path.
-        partial: The paths of parameters whose holders each get only a term of the gradient.
+        partial: The paths of parameters of which each rank gets only a term of the gradient.
         heads: For each block's row projection, each rank's query heads and key/value heads, or twice its units.
         across: For each module that takes all of a block's heads or units, each rank's share of its input.
         overlapping: The cuts of projections that pack a rank's own heads with ones that other ranks hold too.
@@ -57,8 +65,8 @@ def split_heads(queries: int, keys: int, ranks: int) -> list[tuple[range, range]
         return [(_scaled(own, group), own) for own in even_ranges(keys, ranks)]
     return [
         (range(key * group + own.start, key * group + own.stop), range(key, key + 1))
-        for key, holders in enumerate(even_ranges(ranks, keys))
-        for own in even_ranges(group, len(holders))
+        for key, replicas in enumerate(even_ranges(ranks, keys))
+        for own in even_ranges(group, len(replicas))
     ]
 
 
@@ -69,29 +77,29 @@ def split_tokens(tokens: int, ranks: int, multiple: int) -> list[range]:
     return [*runs[:-1], range(runs[-1].start, tokens)]
 
 
-def widest_tp(anatomy: Anatomy) -> int:
+def widest_tp(structure: ModelStructure) -> int:
     """The most tensor-parallel ranks that each get something of every block."""
-    return min((block.units[0] for block in anatomy.blocks), default=1)
+    return min((block.units[0] for block in structure.blocks), default=1)
 
 
-def find_splits(model: PreTrainedModel, anatomy: Anatomy, layout: Layout, multiple: int) -> Splits:
+def find_splits(model: PreTrainedModel, structure: ModelStructure, layout: Layout, multiple: int) -> Splits:
     """The cuts for `layout`. Refuses a model with a parameter that they would leave wrong."""
     splits = Splits()
-    if layout.ep > 1 and not anatomy.mixtures:
+    if layout.ep > 1 and not structure.mixtures:
         raise OptionError(f"ep={layout.ep} shares out experts, but this {type(model).__name__}'s policy names none.")
-    for mixture in anatomy.mixtures if layout.ep * layout.tp > 1 else ():
-        _split_experts(model, mixture, len(anatomy.layers), layout, splits)
+    for mixture in structure.mixtures if layout.ep * layout.tp > 1 else ():
+        _split_experts(model, mixture, len(structure.layers), layout, splits)
     if layout.tp == 1:
         return splits
-    if not anatomy.blocks:
+    if not structure.blocks:
         raise OptionError(f"tp={layout.tp} needs a policy that names attention blocks or MLPs.")
-    if layout.tp > (widest := widest_tp(anatomy)):
+    if layout.tp > (widest := widest_tp(structure)):
         raise OptionError(f"tp={layout.tp} would leave a rank without a head: a layer of this model has {widest}.")
-    for block in anatomy.blocks:
+    for block in structure.blocks:
         split_block(model, block, layout.tp, splits)
-    _split_vocabulary(model, anatomy, layout.tp, multiple, splits)
+    _split_vocabulary(model, structure, layout.tp, multiple, splits)
     if layout.sequence_parallel:
-        _mark_partial_in_layers(model, anatomy, splits)
+        _mark_partial_in_layers(model, structure, splits)
     return splits
 
 
@@ -236,8 +244,8 @@ def _split_projection(
             splits.overlapping[path] = splits.parameters[path]
 
 
-def _split_vocabulary(model: nn.Module, anatomy: Anatomy, ranks: int, multiple: int, splits: Splits) -> None:
-    paths = [*anatomy.embeddings, *filter(None, [anatomy.head])]
+def _split_vocabulary(model: nn.Module, structure: ModelStructure, ranks: int, multiple: int, splits: Splits) -> None:
+    paths = [*structure.embeddings, *filter(None, [structure.head])]
     modules = [model.get_submodule(path) for path in paths]
     # With an adapter around one of them, they all stay whole.
     if not modules or not all(isinstance(module, nn.Embedding) or is_plain_linear(module) for module in modules):
@@ -254,13 +262,13 @@ def _split_vocabulary(model: nn.Module, anatomy: Anatomy, ranks: int, multiple: 
             splits.parameters[join(path, name)] = Split(0, tuple((own,) for own in splits.tokens))
 
 
-def _mark_partial_in_layers(model: nn.Module, anatomy: Anatomy, splits: Splits) -> None:
+def _mark_partial_in_layers(model: nn.Module, structure: ModelStructure, splits: Splits) -> None:
     """Each rank sees only its own positions, so what it holds whole within a layer gets a term of the gradient."""
-    for block in anatomy.blocks:
-        if isinstance(block.role, Attention) and block.role.residual and block.layer < len(anatomy.layers):
+    for block in structure.blocks:
+        if isinstance(block.role, Attention) and block.role.residual and block.layer < len(structure.layers):
             raise PolicyError(f"sequence_parallel cannot split {block.path}, which does more than attend.")
-    by_token = [ancestors(mixture.path)[0] for mixture in anatomy.mixtures]  # Routers and their gates.
-    for layer in anatomy.layers:
+    by_token = [ancestors(mixture.path)[0] for mixture in structure.mixtures]  # Routers and their gates.
+    for layer in structure.layers:
         for name, parameter in model.get_submodule(layer).named_parameters():
             if splits.covers(path := join(layer, name)):
                 continue

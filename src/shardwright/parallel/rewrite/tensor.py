@@ -14,24 +14,24 @@ from shardwright.parallel.layers.regions import Regions, copy_memory_to_region
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layers.vocabulary import look_up_own_tokens
 from shardwright.parallel.policy import Attention
-from shardwright.parallel.rewrite.anatomy import Anatomy, Block, Layers, Projection, ancestors, is_within, join
 from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.splits import Splits, require_plain_linear
+from shardwright.parallel.rewrite.structure import Block, Layers, ModelStructure, Projection, ancestors, is_within, join
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
 def split_modules(
-    model: PreTrainedModel, anatomy: Anatomy, splits: Splits, state: RunState, editor: Editor
+    model: PreTrainedModel, structure: ModelStructure, splits: Splits, state: RunState, editor: Editor
 ) -> dict[Layers, Regions]:
     """Rewrite the blocks and the embeddings. Returns each stack's regions, for the passes around whole layers."""
     rank = state.mesh.tp.rank
-    stacks = (*anatomy.stacks, *anatomy.towers)
+    stacks = (*structure.stacks, *structure.towers)
     regions = {stack: Regions(state, model.get_submodule(stack.path), stack.role.tower) for stack in stacks}
-    for block in anatomy.blocks:
-        split_block_modules(model, block, splits, regions[anatomy.stack_of(block.layer)], editor)
-    norms = dict(anatomy.norms)
+    for block in structure.blocks:
+        split_block_modules(model, block, splits, regions[structure.stack_of(block.layer)], editor)
+    norms = dict(structure.norms)
     for path, shares in splits.across.items():
         module = model.get_submodule(path)
         editor.note(type(module).__name__, "across ranks")
@@ -52,7 +52,7 @@ def split_modules(
             editor.wrap(home, copy_memory_to_region, state, names, stack.role.memory)
     if splits.tokens:
         own = splits.tokens[rank]
-        for embedding in dict.fromkeys(map(model.get_submodule, anatomy.embeddings)):
+        for embedding in dict.fromkeys(map(model.get_submodule, structure.embeddings)):
             editor.note(type(embedding).__name__, "split by token")
             editor.wrap(embedding, look_up_own_tokens, state, own, splits.tokens[-1].stop)
             padding = embedding.padding_idx
@@ -84,25 +84,25 @@ def split_block_modules(model: nn.Module, block: Block, splits: Splits, regions:
 
 def split_experts(
     model: PreTrainedModel,
-    anatomy: Anatomy,
+    structure: ModelStructure,
     splits: Splits,
     regions: dict[Layers, Regions],
     state: RunState,
     editor: Editor,
 ) -> None:
     """Make each mixture run this rank's experts, on the tokens that choose them."""
-    for mixture in anatomy.mixtures:
+    for mixture in structure.mixtures:
         if owned := splits.experts.get(mixture.path):
             module = model.get_submodule(mixture.path)
-            region = regions.get(anatomy.stack_of(mixture.layer))
+            region = regions.get(structure.stack_of(mixture.layer))
             editor.note(type(module).__name__, "split by expert")
             editor.set(module, mixture.role.count, len(owned[state.mesh["experts"].rank]))
             editor.wrap(module, Dispatcher(state, region, owned, argument_names(module)).run)
 
 
-def defer_weight_gradients(model: nn.Module, anatomy: Anatomy, state: RunState, editor: Editor) -> None:
+def defer_weight_gradients(model: nn.Module, structure: ModelStructure, state: RunState, editor: Editor) -> None:
     """Give the blocks linears that can queue their weight gradients. Column and row linears can already."""
-    for block in anatomy.blocks:
+    for block in structure.blocks:
         for projection in (*block.columns, block.row):
             require_plain_linear(model, projection.base)
             _convert(model, projection, DeferringLinear, state, editor)

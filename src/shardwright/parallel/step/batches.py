@@ -5,19 +5,18 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from shardwright.common.cuda import upload
 from shardwright.common.ranges import even_ranges
 from shardwright.errors import DataError
-from shardwright.parallel.trees import map_tensors, tensors_in
+from shardwright.parallel.trees import Batch, map_tensors, tensors_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-Batch = dict[str, Any]
 _SEQUENCES = ("input_ids", "attention_mask", "decoder_input_ids", "input_features", "input_values", "pixel_values")
 # Beside token ids, these go by item or by document and not by row.
 _NOT_BY_ROW = re.compile("pixel|image|video|audio|feature|input_values|grid|aspect_ratio|^cu_seq")

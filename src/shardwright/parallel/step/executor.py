@@ -192,7 +192,7 @@ class Executor:
     def note_inputs(self, inputs: Mapping[str, object]) -> None:
         """See whether a call with `inputs` reads every layer's output."""
         model = self.rewritten.model
-        stacks = self.rewritten.design.anatomy.stacks
+        stacks = self.rewritten.design.structure.stacks
         settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
         self.rewritten.state.every_layer = (
             inputs.get("output_hidden_states") not in (None, False)

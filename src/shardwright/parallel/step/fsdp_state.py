@@ -1,4 +1,4 @@
-"""What we need of FSDP2's private state. The first of the `holders` is the root."""
+"""What we need of FSDP2's private state. The first of the `units` is the root."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any
 
 from torch.distributed.fsdp import fully_shard
 
-from shardwright.parallel.layers.holder import Holder
+from shardwright.parallel.layers.fsdp_unit import FsdpUnit
 
 
-def forget_step(holders: Sequence[Holder]) -> None:
+def forget_step(units: Sequence[FsdpUnit]) -> None:
     """After an error. The next step would else take in this one's gradients, and never sum some of its own."""
-    if not holders or not (root := _state(holders[0]))._is_root:
+    if not units or not (root := _state(units[0]))._is_root:
         return
-    for group in _groups(holders):
+    for group in _groups(units):
         for parameter in group.fsdp_params:
             parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
@@ -25,25 +25,25 @@ def forget_step(holders: Sequence[Holder]) -> None:
     root._comm_ctx.post_forward_order.clear()
     root._state_ctx.iter_forward_root = None
     root._state_ctx.post_backward_final_callback_queued = False
-    for each in (*map(_state, holders), *_groups(holders)):
+    for each in (*map(_state, units), *_groups(units)):
         each._training_state = type(each._training_state).IDLE
-    for group in _groups(holders):
+    for group in _groups(units):
         group._post_forward_indices.clear()
         group._all_gather_result = group._partial_reduce_output = None
 
 
-def find_gradient_types(holders: Sequence[Holder]) -> None:
+def find_gradient_types(units: Sequence[FsdpUnit]) -> None:
     """FSDP finds them once, from the parameters that train at its first pass."""
-    for group in _groups(holders):
+    for group in _groups(units):
         group._init_mp_dtypes()
 
 
-def _state(holder: Holder) -> Any:
-    return fully_shard.state(holder)  # type: ignore[attr-defined]
+def _state(unit: FsdpUnit) -> Any:
+    return fully_shard.state(unit)  # type: ignore[attr-defined]
 
 
-def _groups(holders: Sequence[Holder]) -> Iterator[Any]:
-    for state in map(_state, holders):
+def _groups(units: Sequence[FsdpUnit]) -> Iterator[Any]:
+    for state in map(_state, units):
         yield from (
             state._fsdp_param_groups
             if hasattr(state, "_fsdp_param_groups")

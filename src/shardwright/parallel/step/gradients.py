@@ -41,13 +41,13 @@ class Gradients:
         for placement in shards.placements:
             for axis in placement.summed if mesh.pp.rank in placement.pp_ranks else ():
                 along = range(mesh[axis].size)
-                holders = map(placement.first_holder, along) if axis == placement.split_axis else (0 for _ in along)
-                by_axis[axis, tuple(holders)].append(placement.name)
+                firsts = map(placement.first_replica, along) if axis == placement.split_axis else (0 for _ in along)
+                by_axis[axis, tuple(firsts)].append(placement.name)
             if len(placement.pp_ranks) > 1:
                 by_stages[placement.pp_ranks].append(placement.name)
-        for (axis, firsts), names in by_axis.items():
-            parts = sorted(set(firsts))
-            self._sums.append(_Sum(axis, mesh[axis], names, len(parts), parts.index(firsts[mesh[axis].rank])))
+        for (axis, replicas), names in by_axis.items():
+            parts = sorted(set(replicas))
+            self._sums.append(_Sum(axis, mesh[axis], names, len(parts), parts.index(replicas[mesh[axis].rank])))
         for pp_ranks, names in by_stages.items():
             if (group := mesh.pipeline_subgroup(pp_ranks)) is not None:
                 self._sums.append(_Sum("pp", group, names))

@@ -16,14 +16,14 @@ from shardwright.parallel.layout import microbatch_count
 from shardwright.parallel.policy import Term
 from shardwright.parallel.rewrite.design import refuse_coupled_rows, usable_microbatches
 from shardwright.parallel.step import batches
-from shardwright.parallel.step.batches import Batch
 from shardwright.parallel.step.passes import Rewritten
+from shardwright.parallel.trees import Batch
 
 ITEMS = "num_items_in_batch"
 
 
 @dataclass(frozen=True)
-class _Share:
+class _BatchSummary:
     """What a rank tells the others of its batch."""
 
     rows: list[int]  # Of each microbatch that it was given, or of its one batch.
@@ -59,7 +59,7 @@ def agree(rewritten: Rewritten, batch: object, own_loss: bool) -> Microbatches:
     layout = rewritten.design.layout
     config = rewritten.model.config
     given: list[Batch] = []
-    report: _Share | ShardwrightError
+    report: _BatchSummary | ShardwrightError
     try:
         given, report = _inspect(rewritten, batch, own_loss)
     except ShardwrightError as error:
@@ -67,7 +67,7 @@ def agree(rewritten: Rewritten, batch: object, own_loss: bool) -> Microbatches:
     gathered = mesh.world.all_gather_object(report)
     if errors := [report for report in gathered if isinstance(report, ShardwrightError)]:
         raise errors[0]
-    reports = [report for report in gathered if isinstance(report, _Share)]
+    reports = [report for report in gathered if isinstance(report, _BatchSummary)]
     require_one_batch(mesh, [report.digest for report in reports])
     shares = [reports[mesh.axes["dp"].moved(0, place)] for place in range(mesh.dp.size)]
     rows = [sum(share.rows) for share in shares]
@@ -115,7 +115,7 @@ def require_one_batch(mesh: Mesh, digests: Sequence[int]) -> None:
             )
 
 
-def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Batch], _Share]:
+def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Batch], _BatchSummary]:
     mesh = rewritten.state.mesh
     layout = rewritten.design.layout
     model = rewritten.model
@@ -125,7 +125,11 @@ def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Bat
     items = set(map(_pop_items, given))
     for each in given:
         batches.require_tensors(each)
-        if rewritten.pipeline and len(rewritten.design.anatomy.stacks) > 1 and each.get("encoder_outputs") is not None:
+        if (
+            rewritten.pipeline
+            and len(rewritten.design.structure.stacks) > 1
+            and each.get("encoder_outputs") is not None
+        ):
             raise DataError("A pipeline runs the encoder itself: pass its inputs, not encoder_outputs.")
     given = [batches.with_document_positions(each) for each in given if batches.count_rows(each)]
     rows = list(map(batches.count_rows, given))
@@ -142,7 +146,9 @@ def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Bat
     for each in given if own_loss else ():
         counts.update(_count(rewritten, each, may_cut and microbatch_count(layout) > 1))
     labels = [each["labels"] for each in given if items != {None} and torch.is_tensor(each.get("labels"))]
-    return given, _Share(rows, may_cut, counts, sum(int((each != IGNORED).sum()) for each in labels), items, digest)
+    return given, _BatchSummary(
+        rows, may_cut, counts, sum(int((each != IGNORED).sum()) for each in labels), items, digest
+    )
 
 
 def _with_labels_on_host(batch: Batch, rewritten: Rewritten) -> Batch:

@@ -19,7 +19,7 @@ from shardwright.parallel.layers.batch_norm import BATCH_NORMS, synchronised
 from shardwright.parallel.layers.calls import argument_names
 from shardwright.parallel.layers.context import Context
 from shardwright.parallel.layers.criterion import Criterion
-from shardwright.parallel.layers.holder import Holder
+from shardwright.parallel.layers.fsdp_unit import FsdpUnit
 from shardwright.parallel.layers.padding import Merger
 from shardwright.parallel.layers.regions import Regions, refuse_attention_weights
 from shardwright.parallel.layers.state import RunState
@@ -31,12 +31,12 @@ from shardwright.parallel.pipeline.runner import Pipeline
 from shardwright.parallel.pipeline.stubs import MetaStubs
 from shardwright.parallel.policy import Mlp, Policy, ReplaceParameter
 from shardwright.parallel.rewrite import context, frozen, fusion, merging, notes, tensor
-from shardwright.parallel.rewrite.anatomy import Layers
 from shardwright.parallel.rewrite.design import Design, make_design
 from shardwright.parallel.rewrite.editor import Editor, set_by_path
+from shardwright.parallel.rewrite.param_groups import ParamGroup, layer_groups
 from shardwright.parallel.rewrite.rules import apply_rules, converted_parameter
 from shardwright.parallel.rewrite.skeleton import skeleton_of
-from shardwright.parallel.rewrite.units import Unit, layer_units
+from shardwright.parallel.rewrite.structure import Layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -52,7 +52,7 @@ class Rewritten:
         parameter_rules: The policy's rules for each parameter, which whoever supplies the values applies.
         skips_padding: Whether its MLPs can leave out a batch's padding.
         alone: Whether the user will call it, with no `ParallelModel` around it.
-        holders: What FSDP wraps in the layers that this rank runs, each with its parameters.
+        fsdp_units: What FSDP wraps in the layers that this rank runs, each with its parameters.
         layerdrop: The chance of skipping each layer that has one.
         before_generating: A check to make once, before the first `generate`.
         owner: The `ParallelModel` that runs it, if there is one.
@@ -68,7 +68,7 @@ class Rewritten:
     parameter_rules: dict[str, list[ReplaceParameter]]
     notes: list[str] = field(default_factory=list)
     regions: dict[Layers, Regions] = field(default_factory=dict)
-    holders: dict[Holder, Unit] = field(default_factory=dict)
+    fsdp_units: dict[FsdpUnit, ParamGroup] = field(default_factory=dict)
     layerdrop: dict[int, float] = field(default_factory=dict)
     stubs: MetaStubs | None = None
     router: Router | None = None
@@ -82,7 +82,7 @@ class Rewritten:
 
     def layer(self, index: int) -> nn.Module:
         """A layer, counted over all stacks."""
-        return self.model.get_submodule(self.design.anatomy.stack_of(index).layer_path(index))
+        return self.model.get_submodule(self.design.structure.stack_of(index).layer_path(index))
 
 
 def refuse_second_rewrite(model: nn.Module) -> None:
@@ -112,8 +112,8 @@ def rewrite(
     try:
         pending = apply_rules(model, policy.rules, editor)
         design = make_design(model, policy, layout, options, processes)
-        loss = design.anatomy.loss
-        criterion = Criterion(model, loss, design.anatomy.head) if loss else None
+        loss = design.structure.loss
+        criterion = Criterion(model, loss, design.structure.head) if loss else None
         rewritten = Rewritten(model, policy, alone, design, RunState(mesh), editor, criterion, pending)
         rewritten.notes += notes.about(model, design)
         for apply in _STEPS:
@@ -125,7 +125,7 @@ def rewrite(
     for placement in design.placements:
         for path in placement.paths if placement.name in converted else ():
             set_by_path(model, path, converted[placement.name])
-    for module in {model, *(model.get_submodule(stack.home) for stack in design.anatomy.stacks), model.base_model}:
+    for module in {model, *(model.get_submodule(stack.home) for stack in design.structure.stacks), model.base_model}:
         editor.set(module, MARK, rewritten)
     return rewritten
 
@@ -138,30 +138,32 @@ def make_stubs(r: Rewritten) -> None:
         return
     twin = skeleton_of(r.model).float()
     if design.layout.tp > 1:
-        tensor.split_modules(twin, design.anatomy, design.splits, RunState(offline_mesh(design.layout, rank)), Editor())
+        tensor.split_modules(
+            twin, design.structure, design.splits, RunState(offline_mesh(design.layout, rank)), Editor()
+        )
         for placement in (placement for placement in design.placements if placement.split_axis == "tp"):
             own = nn.Parameter(twin.get_parameter(placement.name).new_empty(placement.local_shape(rank)))
             for path in placement.paths:
                 set_by_path(twin, path, own)
-    r.stubs = MetaStubs(twin, design.anatomy, r.state.mesh.device)
+    r.stubs = MetaStubs(twin, design.structure, r.state.mesh.device)
 
 
 def apply_tp(r: Rewritten) -> None:
     """Column and row linears, with the collectives around them. Zero-bubble pipelines need such linears too."""
     design = r.design
     if design.layout.tp > 1:
-        r.regions = tensor.split_modules(r.model, design.anatomy, design.splits, r.state, r.editor)
+        r.regions = tensor.split_modules(r.model, design.structure, design.splits, r.state, r.editor)
     elif design.layout.schedule == "zbv":
-        tensor.defer_weight_gradients(r.model, design.anatomy, r.state, r.editor)
+        tensor.defer_weight_gradients(r.model, design.structure, r.state, r.editor)
 
 
 def apply_ep(r: Rewritten) -> None:
     """Tokens go to the ranks with their experts, and routers count their choices over the global batch."""
-    anatomy = r.design.anatomy
-    tensor.split_experts(r.model, anatomy, r.design.splits, r.regions, r.state, r.editor)
-    if anatomy.loss and anatomy.loss.router and not r.alone:
-        r.balance = RouterBalance(r.model, anatomy.loss.router, r.state)
-        for index, path in enumerate(anatomy.routers):
+    structure = r.design.structure
+    tensor.split_experts(r.model, structure, r.design.splits, r.regions, r.state, r.editor)
+    if structure.loss and structure.loss.router and not r.alone:
+        r.balance = RouterBalance(r.model, structure.loss.router, r.state)
+        for index, path in enumerate(structure.routers):
             r.editor.wrap(r.model.get_submodule(path), r.balance.watch, index)
 
 
@@ -175,12 +177,12 @@ def apply_sync_batch_norm(r: Rewritten) -> None:
 
 def apply_fusion(r: Rewritten) -> None:
     """Fused attention and norms, and a head that takes part in the loss."""
-    anatomy = r.design.anatomy
+    structure = r.design.structure
     options = r.design.options
-    fusion.convert_head(r.model, anatomy, r.design.splits, options, r.state, r.editor)
+    fusion.convert_head(r.model, structure, r.design.splits, options, r.state, r.editor)
     if options.fuse:
-        r.notes += fusion.fuse_attention(r.model, anatomy, r.editor)
-        fusion.fuse_norms(r.model, anatomy, r.editor)
+        r.notes += fusion.fuse_attention(r.model, structure, r.editor)
+        fusion.fuse_norms(r.model, structure, r.editor)
         if r.alone and r.criterion:
             fusion.slice_loss(r.model, r.criterion, r.editor)
 
@@ -194,23 +196,23 @@ def apply_frozen_dtype(r: Rewritten) -> None:
 def apply_compile(r: Rewritten) -> None:
     """`torch.compile` for each layer."""
     if r.design.options.compile:
-        fusion.compile_layers(r.model, r.design.anatomy, r.editor)
+        fusion.compile_layers(r.model, r.design.structure, r.editor)
 
 
 def apply_attention_plans(r: Rewritten) -> None:
     """On a GPU, only a shape that is likely to repeat goes to cuDNN. Compiled layers choose when they are compiled."""
     if r.state.mesh.device.type == "cuda" and not r.design.options.compile:
-        for index in range(len(r.design.anatomy.layers)):
+        for index in range(len(r.design.structure.layers)):
             r.editor.wrap(r.layer(index), wrappers.plan_one_shape, [])
 
 
 def apply_unpadding(r: Rewritten) -> None:
     """For a rank with whole rows and one microbatch at a time, of a family that mixes positions in attention alone."""
-    anatomy, layout, options = r.design.anatomy, r.design.layout, r.design.options
-    whole_rows = layout.tp * layout.pp * layout.cp == 1 and len(anatomy.stacks) == 1
+    structure, layout, options = r.design.structure, r.design.layout, r.design.options
+    whole_rows = layout.tp * layout.pp * layout.cp == 1 and len(structure.stacks) == 1
     if whole_rows and options.fuse and not options.compile and is_shipped(r.policy) and not r.alone:
-        for block in anatomy.blocks:
-            if isinstance(block.role, Mlp) and block.path not in anatomy.layers:
+        for block in structure.blocks:
+            if isinstance(block.role, Mlp) and block.path not in structure.layers:
                 r.editor.wrap(r.model.get_submodule(block.path), skip_padding, r.state)
                 r.skips_padding = True
 
@@ -224,21 +226,21 @@ def apply_tp_seeds(r: Rewritten) -> None:
 
 def apply_activation_checkpointing(r: Rewritten) -> None:
     """Some layers recompute their activations."""
-    fusion.recompute_layers(r.model, r.design.anatomy, r.design.options.recompute, r.state, r.editor)
+    fusion.recompute_layers(r.model, r.design.structure, r.design.options.recompute, r.state, r.editor)
 
 
 def apply_key_weights(r: Rewritten) -> None:
     """Attention weighs each merged position by the size of its group."""
     if r.design.options.merge_padding:
-        r.merger = merging.weigh_keys(r.model, r.design.anatomy, r.state, r.editor)
+        r.merger = merging.weigh_keys(r.model, r.design.structure, r.state, r.editor)
 
 
 def apply_fsdp(r: Rewritten) -> None:
-    """This rank's layers run through holders, for `Sharding` to hand to FSDP."""
-    for unit in layer_units(r.design, r.state.mesh.pp.rank):
-        assert unit.layer is not None
-        r.holders[holder := Holder(r.layer(unit.layer))] = unit
-        r.editor.wrap(r.layer(unit.layer), holder.run)
+    """This rank's layers run through FSDP units, for `Sharding` to hand to FSDP."""
+    for group in layer_groups(r.design, r.state.mesh.pp.rank):
+        assert group.layer is not None
+        r.fsdp_units[unit := FsdpUnit(r.layer(group.layer))] = group
+        r.editor.wrap(r.layer(group.layer), unit.run)
 
 
 def apply_layerdrop(r: Rewritten) -> None:
@@ -262,7 +264,7 @@ def apply_layerdrop(r: Rewritten) -> None:
 
 def apply_sequence_parallel(r: Rewritten) -> None:
     """Each stack's positions are scattered before its first layer, and gathered after its last."""
-    for stack in r.design.anatomy.stacks if r.design.layout.sequence_parallel else ():
+    for stack in r.design.structure.stacks if r.design.layout.sequence_parallel else ():
         for index in stack.indices:
             r.editor.note(type(r.layer(index)).__name__, "split by position")
             first = index == stack.indices[0]
@@ -273,7 +275,7 @@ def apply_sequence_parallel(r: Rewritten) -> None:
 def apply_cp(r: Rewritten) -> None:
     """Each rank runs the layers on its own positions, and attention on its own heads."""
     if r.design.layout.cp > 1:
-        r.context = context.split_positions(r.model, r.design.anatomy, r.state, r.editor)
+        r.context = context.split_positions(r.model, r.design.structure, r.state, r.editor)
 
 
 def apply_pp(r: Rewritten) -> None:
@@ -289,22 +291,22 @@ def apply_pp(r: Rewritten) -> None:
 
 def apply_stack_entrances(r: Rewritten) -> None:
     """What every stage does on entering a stack, also one that only stands in for its first layer."""
-    anatomy = r.design.anatomy
+    structure = r.design.structure
     layout = r.design.layout
-    for stack in anatomy.stacks if layout.sequence_parallel else ():
+    for stack in structure.stacks if layout.sequence_parallel else ():
         r.editor.wrap(r.layer(stack.indices[0]), r.regions[stack].note_length)
     if r.context:
         r.editor.wrap(r.layer(0), r.context.note_length)
     if r.merger:
-        merging.merge_positions(r.model, anatomy, r.merger, r.editor)
-    for stack in anatomy.stacks if layout.dp > 1 and (anatomy.towers or anatomy.replicated) else ():
+        merging.merge_positions(r.model, structure, r.merger, r.editor)
+    for stack in structure.stacks if layout.dp > 1 and (structure.towers or structure.replicated) else ():
         r.editor.wrap(r.layer(stack.indices[0]), wrappers.always_differentiated)
-    for stack in (*anatomy.stacks, *anatomy.towers) if layout.tp * layout.pp * layout.cp > 1 else ():
+    for stack in (*structure.stacks, *structure.towers) if layout.tp * layout.pp * layout.cp > 1 else ():
         r.editor.wrap(r.model.get_submodule(stack.home), refuse_attention_weights, r.model.config)
 
 
 def _layerdrop_chances(r: Rewritten) -> dict[Layers, float]:
-    stacks = [stack for stack in r.design.anatomy.stacks if not r.alone]
+    stacks = [stack for stack in r.design.structure.stacks if not r.alone]
     chances = {s: attrgetter(s.role.layerdrop)(r.model.get_submodule(s.home)) for s in stacks if s.role.layerdrop}
     return {stack: chance for stack, chance in chances.items() if chance}
 

@@ -15,12 +15,12 @@ from torch.distributed.tensor import Shard
 from shardwright.common.processes import local_process_count
 from shardwright.parallel.comm.axes import uses_fsdp
 from shardwright.parallel.families.registry import is_shipped
-from shardwright.parallel.layers.holder import Holder
-from shardwright.parallel.rewrite.anatomy import ancestors
+from shardwright.parallel.layers.fsdp_unit import FsdpUnit
 from shardwright.parallel.rewrite.editor import set_by_path
 from shardwright.parallel.rewrite.memory import FLOAT, device_memory, has_room_for, sums_once_a_step
+from shardwright.parallel.rewrite.param_groups import ParamGroup, root_group
 from shardwright.parallel.rewrite.placement import Placement
-from shardwright.parallel.rewrite.units import Unit, root_unit
+from shardwright.parallel.rewrite.structure import ancestors
 from shardwright.parallel.step import fsdp_state
 from shardwright.parallel.step.optimizers import guard, retire
 from shardwright.parallel.step.passes import Rewritten
@@ -45,7 +45,7 @@ class Sharding:
         self._model = rewritten.model
         self._mesh = rewritten.state.mesh
         self._layout = rewritten.design.layout
-        self._holders: list[Any] = []
+        self._units: list[Any] = []
         self._watched: list[str] = []
         self._trained: list[bool] = []
         self._in_step = self._in_root = False
@@ -92,40 +92,40 @@ class Sharding:
             for name in _FSDP_FLAGS:
                 rewritten.editor.set(module, name, False)
         design = rewritten.design
-        holders = rewritten.holders
+        units = rewritten.fsdp_units
         axes = sorted({("shard", "replicas"), *((p.shard.axis, p.replicas) for p in design.placements if p.shard)})
         meshes = {pair[0]: self._mesh.fsdp_mesh(*pair) for pair in axes}
         sure = always_used(rewritten)
 
-        def shard(holder: Holder, unit: Unit) -> None:
-            cuts = {self._model.get_parameter(p.name): p.shard for p in unit.placements if p.shard}
+        def shard(unit: FsdpUnit, group: ParamGroup) -> None:
+            cuts = {self._model.get_parameter(p.name): p.shard for p in group.placements if p.shard}
             fully_shard(
-                holder,
-                mesh=meshes[unit.axis],
-                reshard_after_forward=unit.layer is not None and self._layout.zero == 3,
+                unit,
+                mesh=meshes[group.axis],
+                reshard_after_forward=group.layer is not None and self._layout.zero == 3,
                 shard_placement_fn=lambda parameter: Shard(cuts[parameter].dim),
-                mp_policy=_IN_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
-                ignored_params={parameter for parameter in holder.parameters() if parameter not in cuts},
+                mp_policy=_IN_BF16 if group.in_bf16 else MixedPrecisionPolicy(),
+                ignored_params={parameter for parameter in unit.parameters() if parameter not in cuts},
             )
-            holder.watch(self._model, watched := [p.name for p in unit.placements if not sure(p)])
+            unit.watch(self._model, watched := [p.name for p in group.placements if not sure(p)])
             self._watched += watched
 
         # Layer by layer, so that only one is ever whole here. All ranks go in one order, as `_cut` is collective.
-        for index in range(len(design.anatomy.layers)):
+        for index in range(len(design.structure.layers)):
             self._cut(list(rewritten.layer(index).parameters()), pending)
-            for holder, unit in holders.items():
-                if unit.layer == index:
-                    shard(holder, unit)
+            for unit, group in units.items():
+                if group.layer == index:
+                    shard(unit, group)
         self._cut(list(pending), pending)
-        root = Holder(*holders, self._model)
-        shard(root, root_unit(design, self._mesh.pp.rank, holders.values()))
-        self._holders = [root, *holders]
+        root = FsdpUnit(*units, self._model)
+        shard(root, root_group(design, self._mesh.pp.rank, units.values()))
+        self._units = [root, *units]
         self._gradient_bytes = {p.name: FLOAT * math.prod(p.local_shape(0)) for p in design.placements}
         self._memory = min(self._mesh.world.all_gather_object(device_memory(self._mesh.device, local_process_count())))
 
     def run(self, function: Callable[[], T]) -> T:
         """Call `function`, which runs the model. Data-parallel ranks must make the same calls."""
-        if not self._holders or self._in_root:
+        if not self._units or self._in_root:
             return function()
         results = []
 
@@ -138,21 +138,21 @@ class Sharding:
                 self._in_root = False
             return [tensor for tensor in tensors_in(results) if tensor.requires_grad]
 
-        seen = iter(tensors := self._holders[0](keep))
+        seen = iter(tensors := self._units[0](keep))
         return map_tensors(lambda t: next(seen) if t.requires_grad else t, results[0]) if tensors else results[0]
 
     def run_gathered(self, function: Callable[[], T]) -> T:
         """`run` with all parameters gathered first, for work whose length differs between data-parallel ranks."""
 
         def gathered() -> T:
-            for holder in self._holders[1:]:
-                holder.unshard()
-                holder.gathered = True
+            for unit in self._units[1:]:
+                unit.unshard()
+                unit.gathered = True
             try:
                 return function()
             finally:
-                for holder in self._holders:
-                    holder.gathered = False
+                for unit in self._units:
+                    unit.gathered = False
 
         return self.run(gathered)
 
@@ -165,29 +165,29 @@ class Sharding:
         late = backward and sums_once_a_step(self._layout)
         self._in_step = True
         try:
-            if self._holders and (trains := list(map(self._trains, self._gradient_bytes))) != self._trained:
+            if self._units and (trains := list(map(self._trains, self._gradient_bytes))) != self._trained:
                 self._trained = trains
-                fsdp_state.find_gradient_types(self._holders)
+                fsdp_state.find_gradient_types(self._units)
             self._hold_back(late)
             yield
-            if late and self._holders:
+            if late and self._units:
                 # At the end of any backward pass, FSDP sums all the gradients that it has not summed yet.
                 self._hold_back(False)
                 self.run(lambda: torch.zeros((), device=self._mesh.device, requires_grad=True).clone()).backward()
             if backward and self._watched:
                 self._drop_unused()
         except BaseException:
-            fsdp_state.forget_step(self._holders)
+            fsdp_state.forget_step(self._units)
             raise
         finally:
             self._in_step = False
-            for holder in self._holders:
-                holder.used.clear()
-                holder.reshard()
+            for unit in self._units:
+                unit.used.clear()
+                unit.reshard()
 
     def before_backward(self, last: bool) -> None:
         """Without a pipeline: if whole gradients take little room, only the `last` microbatch's pass sums them."""
-        if self._holders:
+        if self._units:
             trained = sum(size for name, size in self._gradient_bytes.items() if self._trains(name))
             self._hold_back(not last and has_room_for(trained, self._memory))
 
@@ -196,25 +196,25 @@ class Sharding:
 
     def _drop_unused(self) -> None:
         """A parameter that no rank's rows used has no gradient, as in the stock model, rather than zeros."""
-        used = set().union(*(holder.used for holder in self._holders))
+        used = set().union(*(unit.used for unit in self._units))
         counts = self._mesh["loss"].sum_counts([name in used for name in self._watched], self._mesh.device)
         for name, count in zip(self._watched, counts, strict=True):
             if not count:
                 self._model.get_parameter(name).grad = None
 
     def _hold_back(self, hold: bool) -> None:
-        for holder in self._holders:
-            holder.set_requires_gradient_sync(not hold, recurse=False)
-            keep = hold and (self._layout.zero == 2 or holder is self._holders[0])
-            holder.set_reshard_after_backward(not keep, recurse=False)
+        for unit in self._units:
+            unit.set_requires_gradient_sync(not hold, recurse=False)
+            keep = hold and (self._layout.zero == 2 or unit is self._units[0])
+            unit.set_reshard_after_backward(not keep, recurse=False)
 
 
 def always_used(rewritten: Rewritten) -> Callable[[Placement], bool]:
     """A test for the parameters that all rows use or none, so that ranks have the same gradients anyway."""
-    anatomy = rewritten.design.anatomy
-    blocks = [block for block in anatomy.blocks if block.layer < len(anatomy.layers)]
+    structure = rewritten.design.structure
+    blocks = [block for block in structure.blocks if block.layer < len(structure.layers)]
     modules = {projection.path for block in blocks for projection in (*block.columns, block.row)}
-    modules |= {*anatomy.embeddings, anatomy.head or "", *(mixture.path for mixture in anatomy.mixtures)} - {""}
+    modules |= {*structure.embeddings, structure.head or "", *(mixture.path for mixture in structure.mixtures)} - {""}
     if is_shipped(rewritten.policy):
-        modules |= set(anatomy.layers)
+        modules |= set(structure.layers)
     return lambda placement: any(path in modules for path in ancestors(placement.name))

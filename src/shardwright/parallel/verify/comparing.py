@@ -1,4 +1,4 @@
-"""One step of a spread model beside the stock model's, with nothing gathered: each rank judges its own parts."""
+"""One step of a sharded model beside the stock model's, with nothing gathered: each rank judges its own parts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwright.common.ranges import even_ranges
 from shardwright.parallel.checkpoint.shards import Shards, local
 from shardwright.parallel.miniature.comparison import scales_of, stock_loss
-from shardwright.parallel.miniature.dummy_inputs import Batch, made_up_loss, run, take, with_labels
+from shardwright.parallel.miniature.dummy_inputs import made_up_loss, run, take, with_labels
 from shardwright.parallel.miniature.miniature import remove_randomness
 from shardwright.parallel.policy import Loss, Policy
 from shardwright.parallel.rewrite.editor import Editor, parameter_paths, set_by_path
@@ -22,6 +22,7 @@ from shardwright.parallel.rewrite.rules import apply_rules, converted_parameter
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.executor import Executor
 from shardwright.parallel.step.objective import LossFunction
+from shardwright.parallel.trees import Batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -54,7 +55,7 @@ class Trial:
         return loss.detach()
 
     def step(self, executor: Executor) -> Tensor:
-        """The same for a spread model, where each data-parallel rank takes its rows. Collective."""
+        """The same for a sharded model, where each data-parallel rank takes its rows. Collective."""
         own = even_ranges(batches.count_rows(self.batch), executor.mesh.dp.size)[executor.mesh.dp.rank]
         executor.gradients.clear()
         for _ in range(_FP16_TRIES if executor.scale else 1):

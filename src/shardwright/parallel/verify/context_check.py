@@ -20,13 +20,13 @@ from shardwright.parallel.layers.calls import Forward, hidden_input
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layout import Layout
 from shardwright.parallel.miniature.comparison import CHECK_TOLERANCE, is_close
-from shardwright.parallel.miniature.dummy_inputs import Batch, first_output, run, take
+from shardwright.parallel.miniature.dummy_inputs import first_output, run, take
 from shardwright.parallel.miniature.miniature import Miniature, undisturbed
 from shardwright.parallel.policy import Policy, RouterLoss
-from shardwright.parallel.rewrite.anatomy import find_anatomy
 from shardwright.parallel.rewrite.context import eager_attention_of, split_positions
 from shardwright.parallel.rewrite.editor import Editor
-from shardwright.parallel.trees import tensors_in
+from shardwright.parallel.rewrite.structure import find_structure
+from shardwright.parallel.trees import Batch, tensors_in
 from shardwright.parallel.verify.comparing import with_rules
 
 if TYPE_CHECKING:
@@ -102,13 +102,13 @@ def find_mixing(miniature: Miniature, policy: Policy) -> str | None:
 
 
 def _as_rank(model: PreTrainedModel, policy: Policy, group: _Threads) -> Callable[[Batch], Tensor | Exception]:
-    anatomy = find_anatomy(model, policy)
+    structure = find_structure(model, policy)
     editor = Editor()
     mesh = offline_mesh(Layout(cp=2), group.rank, "cpu")
     mesh.cp = group
-    context = split_positions(model, anatomy, RunState(mesh, by_context=True), editor)
-    editor.wrap(model.get_submodule(anatomy.layers[0]), context.note_length)
-    for module in filter(eager_attention_of, model.get_submodule(anatomy.stacks[0].path).modules()):
+    context = split_positions(model, structure, RunState(mesh, by_context=True), editor)
+    editor.wrap(model.get_submodule(structure.layers[0]), context.note_length)
+    for module in filter(eager_attention_of, model.get_submodule(structure.stacks[0].path).modules()):
         editor.wrap(module, _without_own_numbering)
 
     def attempt(inputs: Batch) -> Tensor | Exception:
@@ -132,7 +132,7 @@ def _watch(model: nn.Module, policy: Policy) -> tuple[dict[str, Tensor], list[st
         if (tensors := tensors_in(output)) and tensors[0].is_floating_point():
             results[path] = tensors[0].clone()
 
-    for stack in find_anatomy(model, policy).stacks:
+    for stack in find_structure(model, policy).stacks:
         for path, module in model.get_submodule(stack.path).named_modules(prefix=stack.path):
             module.register_forward_pre_hook(lambda *_, path=path: running.append(path))
             module.register_forward_hook(partial(leave, path))

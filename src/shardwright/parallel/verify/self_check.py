@@ -21,8 +21,8 @@ from shardwright.parallel.miniature.comparison import CHECK_TOLERANCE, is_close,
 from shardwright.parallel.miniature.dummy_inputs import first_output, run, take
 from shardwright.parallel.miniature.miniature import Miniature, remove_randomness, undisturbed
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.anatomy import find_anatomy, is_within
 from shardwright.parallel.rewrite.design import make_design, usable_microbatches
+from shardwright.parallel.rewrite.structure import find_structure, is_within
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.executor import Executor
 from shardwright.parallel.step.passes import rewrite
@@ -60,11 +60,11 @@ class SelfCheck:
         with undisturbed():
             try:
                 stock = self._stock(0)
-                anatomy = find_anatomy(stock, policy)
-                if sum(layout.layers_per_stage or [0]) != len(anatomy.layers):
+                structure = find_structure(stock, policy)
+                if sum(layout.layers_per_stage or [0]) != len(structure.layers):
                     self._layout = dataclasses.replace(self._layout, layers_per_stage=None)
                 make_design(stock, policy, self._layout, self._options, None)
-                self._trials = [Trial.of(stock, inputs, anatomy.loss) for inputs in miniature.inputs]
+                self._trials = [Trial.of(stock, inputs, structure.loss) for inputs in miniature.inputs]
                 for trial in self._trials:
                     trial.stock_step(stock)
             except Exception as error:
@@ -94,7 +94,7 @@ class SelfCheck:
                 expected = self._stock(0).to(self._mesh.device).eval().generate(**inputs)["logits"]
             except Exception:  # There is nothing to compare with.
                 return
-            executor = self._spread(0, self._layout, self._mesh)
+            executor = self._sharded(0, self._layout, self._mesh)
             try:
                 found = executor.call(executor.rewritten.model.eval().generate, (), inputs, search=True)["logits"]
             except Exception as error:
@@ -123,7 +123,7 @@ class SelfCheck:
         torch.manual_seed(seed)
         return with_rules(model, self._policy)
 
-    def _spread(self, seed: int, layout: Layout, mesh: Mesh) -> Executor:
+    def _sharded(self, seed: int, layout: Layout, mesh: Mesh) -> Executor:
         model = self._copy(seed)
         torch.manual_seed(seed)
         rewritten = rewrite(model, self._policy, layout, self._options, mesh, None, alone=False)
@@ -141,7 +141,7 @@ class SelfCheck:
             failure = rehearse(self._stock(0), self._policy, [trial.batch | switch for trial in self._trials], stages)
         if layout.tp > 1 and failure is None:
             alone = Layout(tp=layout.tp, sequence_parallel=layout.sequence_parallel)
-            executor = self._spread(0, alone, offline_mesh(alone, self._mesh.tp.rank, self._mesh.device))
+            executor = self._sharded(0, alone, offline_mesh(alone, self._mesh.tp.rank, self._mesh.device))
             with _calls_in(executor.rewritten.model) as (running, _):
                 try:
                     for trial in self._trials:
@@ -153,7 +153,7 @@ class SelfCheck:
 
     def _compare(self, seed: int) -> Mismatch:
         stock = self._stock(seed).to(self._mesh.device)
-        executor = self._spread(seed, self._layout, self._mesh)
+        executor = self._sharded(seed, self._layout, self._mesh)
         found = []
         for trial in self._trials:
             expected = trial.stock_step(stock)
@@ -175,7 +175,7 @@ class SelfCheck:
     def _first_module_that_differs(self) -> str | None:
         """Every rank runs two rows, and compares the results that it has whole, in the stock model's order."""
         stock = self._stock(0).to(self._mesh.device)
-        executor = self._spread(0, self._layout, self._mesh)
+        executor = self._sharded(0, self._layout, self._mesh)
         trial = self._trials[-1]
         row = batches.on_device(take(trial.batch, 0, 2), self._mesh.device)
         with _calls_in(stock) as (_, expected), torch.no_grad():

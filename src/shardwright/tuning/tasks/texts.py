@@ -19,8 +19,8 @@ from shardwright.common.processes import Group
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.parallel.derive.regions import is_expert
 from shardwright.parallel.miniature.shrink import configs_in
-from shardwright.parallel.rewrite.anatomy import without_numbers
 from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
+from shardwright.parallel.rewrite.structure import without_numbers
 from shardwright.store import model_folder
 from shardwright.tuning.data.checks import OnProgress, refuse_or_skip, usable_rows
 from shardwright.tuning.data.rows import Problem

@@ -79,7 +79,7 @@ class Layers:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStructure:
     """Where everything that a policy names is. The towers' layers are counted after those of the other stacks."""
 
     stacks: tuple[Layers, ...]
@@ -130,7 +130,7 @@ def build_of(module: nn.Module) -> Hashable:
     return tuple(map(type, module.modules())), shapes
 
 
-def find_anatomy(model: PreTrainedModel, policy: Policy) -> Anatomy:
+def find_structure(model: PreTrainedModel, policy: Policy) -> ModelStructure:
     """Match `policy` against `model`, and refuse what does not fit."""
     finder = _Finder(model)
     stacks: list[Layers] = []
@@ -170,7 +170,7 @@ def find_anatomy(model: PreTrainedModel, policy: Policy) -> Anatomy:
     routers = finder.matches(loss.router.path) if loss and loss.router else []
     if loss and loss.router and not routers:
         raise finder.misfit(f"it has no router at {loss.router.path}")
-    return Anatomy(
+    return ModelStructure(
         stacks=tuple(stack for stack in stacks if not stack.role.tower),
         towers=tuple(stack for stack in stacks if stack.role.tower),
         blocks=tuple(blocks),

@@ -13,7 +13,7 @@ from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
 _PIECE = 2**22  # Elements read at once.
 
 
-class Files:
+class PretrainedWeights:
     """A model's safetensors files, or else its `pytorch_model.bin`."""
 
     def __init__(self, name: str, file_name: str = "model.safetensors") -> None:

@@ -1,4 +1,4 @@
-"""What FSDP wraps."""
+"""An FSDP unit: the module that FSDP wraps, whose parameters are gathered together."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.trees import tensors_in
 
 
-class Holder(nn.Module):
+class FsdpUnit(nn.Module):
     """Stands outside the model and owns some of its modules.
 
-    FSDP changes the class of what it wraps and hooks every call. Through a holder the model's modules stay as they
+    FSDP changes the class of what it wraps and hooks every call. Through a unit the model's modules stay as they
     are, and a layer that the running stage passes over is not gathered.
 
     FSDP sums the gradients that a rank has, so all ranks must have the same ones. The parameters that it is told to
