@@ -13,6 +13,7 @@ def fetches(monkeypatch, tmp_path):
     """The name and keywords of each download, which gives an empty checkpoint."""
     calls = []
     (tmp_path / "model.safetensors").touch()
+    (tmp_path / "config.json").write_text("{}")
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **k: calls.append((name, k)) or tmp_path)
     return calls
@@ -32,7 +33,7 @@ def test_each_short_name_and_its_conversion_fetch_one_original(fetches):
 
 
 def test_the_cache_token_and_revision_reach_the_hub(fetches):
-    with pytest.raises(ModelError, match=r"no config\.json"):
+    with pytest.raises(ModelError, match="runs only Whisper"):
         WhisperModel("me/tuned", download_root="here", local_files_only=True, revision="v2", use_auth_token="t")
     expected = {"cache_dir": "here", "local_files_only": True, "revision": "v2", "token": "t"}
     assert fetches[0][0] == "me/tuned" and expected.items() <= fetches[0][1].items()
@@ -45,21 +46,11 @@ def test_local_files_only_looks_in_download_root_alone(tmp_path):
     assert WhisperModel(download_model("tiny", local_files_only=True)).model.is_multilingual
 
 
-@pytest.mark.parametrize(
-    ("folder", "advice"),
-    [
-        ("whisper-base-ct2", "openai/whisper-base"),
-        ("models--Systran--faster-whisper-large-v1/snapshots/0a1b", "openai/whisper-large "),
-        ("faster-distil-whisper-large-v3", "distil-whisper/distil-large-v3"),
-        ("tuned", "the one that it was converted from"),
-    ],
-)
-def test_a_ctranslate2_folder_is_told_which_model_to_name(tmp_path, folder, advice):
-    (tmp_path / folder).mkdir(parents=True)
+def test_a_ctranslate2_folder_is_told_which_model_to_name(tmp_path):
     for name in ("model.bin", "config.json"):
-        (tmp_path / folder / name).write_text("{}")
-    with pytest.raises(ModelError, match=f"CTranslate2.*{advice}"):
-        WhisperModel(tmp_path / folder)
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(ModelError, match=r"CTranslate2.*the one that yours was converted from"):
+        WhisperModel(tmp_path)
 
 
 def test_a_ctranslate2_repository_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
@@ -67,7 +58,7 @@ def test_a_ctranslate2_repository_is_refused_before_its_weights_are_fetched(tmp_
     (folder := hub.repository("them/whisper-small-ct2")).mkdir(parents=True)
     for name in ("model.bin", "config.json", "vocabulary.json"):
         (folder / name).write_text("{}")
-    with pytest.raises(ModelError, match=r"them/whisper-small-ct2 is a CTranslate2.*openai/whisper-small"):
+    with pytest.raises(ModelError, match=r"them/whisper-small-ct2 has no model\.safetensors.*CTranslate2"):
         WhisperModel("them/whisper-small-ct2")
     assert "model.bin" not in hub.fetched
 

@@ -1,4 +1,4 @@
-"""Writing results: each file appears whole or not at all."""
+"""Paths, checksums, and writing a file so that it appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import os
 import secrets
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 from shardwright.errors import OptionError, StorageError
+
+_CHECKSUM_BLOCK = 2**18  # A block stays in the processor's cache between being read and being summed.
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
@@ -28,6 +31,15 @@ def file_identity(file: str | os.PathLike[str] | int) -> tuple[int, int] | None:
     except (OSError, ValueError):
         return None
     return status.st_dev, status.st_ino
+
+
+def file_checksum(path: Path) -> int:
+    """The CRC-32 of a file."""
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_CHECKSUM_BLOCK):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def make_writable_folder(folder: Path) -> None:
@@ -71,7 +83,7 @@ def _target(path: Path) -> Path:
 
 
 def _replace(target: Path, content: bytes) -> None:
-    # Not tempfile's, which only their owner may read.
+    # tempfile is not used, as only their owner may read its files.
     partial = target.with_name(f".shardwright-{secrets.token_hex(8)}.partial")
     try:
         with open(partial, "xb") as file:

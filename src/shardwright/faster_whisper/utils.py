@@ -6,7 +6,7 @@ import logging
 import os
 from pathlib import Path
 
-from shardwright.errors import ModelError, OptionError
+from shardwright.errors import OptionError
 from shardwright.store import hub, model_folder
 
 _SIZES = [size + suffix for size in ("tiny", "base", "small", "medium") for suffix in (".en", "")]
@@ -21,7 +21,7 @@ _MODELS = {
     "large-v3-turbo": _TURBO,
     "turbo": _TURBO,
 }
-# In lower case, as the hub does not tell cases apart.
+# These names are in lower case, as the hub does not tell cases apart.
 _CONVERSIONS = {
     **{f"{owner}/faster-whisper-{size}": _MODELS[size] for owner in ("systran", "guillaumekln") for size in _SIZES},
     **{f"systran/faster-distil-whisper-{size}": _MODELS[f"distil-{size}"] for size in _DISTILLED},
@@ -64,7 +64,7 @@ def download_model(
         size_or_id: One of `available_models`, or a hub name.
         output_dir: Put the files here, and not in the cache.
         local_files_only: Use what was fetched before, and never ask the hub.
-        cache_dir: In place of the hub's own cache.
+        cache_dir: A folder to use in place of the hub's own cache.
         revision: A branch, tag or commit.
         use_auth_token: The hub's token, or True for the stored one.
     """
@@ -85,16 +85,8 @@ def download_model(
 
 
 def refuse_conversion(folder: Path, source: str) -> None:
-    """Raise if `folder`, which the user named `source`, has a CTranslate2 model and no other."""
-    converted = model_folder.first_with([folder], ["model.bin", "vocabulary.json", "vocabulary.txt"])
-    if not converted or model_folder.first_with([folder], [*model_folder.CHECKPOINT_FILES, model_folder.MANIFEST]):
-        return
-    # In the hub's cache, the name is two folders above the files.
-    home = folder.parent.parent if folder.parent.name == "snapshots" else folder
-    originals = _MODELS | {name.partition("/")[2]: original for name, original in _CONVERSIONS.items()}
-    if original := originals.get(home.name.rpartition("--")[2].lower()):
-        raise ModelError(
-            f"{source} is a CTranslate2 model, which the engine does not read. "
-            f"For the stock model of that name, give {original} instead."
-        )
-    model_folder.require_checkpoint(folder, source)
+    """Refuse a `folder`, which the user named `source`, if it has no weights in a format that the engine reads."""
+    if not model_folder.first_with(
+        [folder], [model_folder.MANIFEST, model_folder.ADAPTER_CONFIG, model_folder.TRAINING_CHECKPOINT]
+    ):
+        model_folder.require_checkpoint(folder, source)

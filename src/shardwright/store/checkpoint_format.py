@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from shardwright.common.files import file_checksum as file_checksum
 from shardwright.errors import StorageError
 
 FORMAT_VERSION = 1
@@ -169,14 +170,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise StorageError(f"The checkpoint {folder} is damaged: {MANIFEST} cannot be read ({error}).") from error
     return manifest
-
-
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> int:

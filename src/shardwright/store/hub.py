@@ -10,7 +10,7 @@ from typing import TypedDict
 from shardwright.common.files import expand_home
 from shardwright.errors import ModelError, OptionError
 from shardwright.store import model_folder
-from shardwright.store.tensors import INDEX_SUFFIX, shard_names
+from shardwright.store.tensors import INDEX_SUFFIX
 
 _PROCESSOR = [*model_folder.TOKENIZER_FILES, model_folder.NORMALIZER, *model_folder.PROCESSOR_FILES]
 _MODEL = [
@@ -24,7 +24,6 @@ _MODEL = [
     model_folder.ADAPTER_SAFETENSORS,
     model_folder.MANIFEST,
     model_folder.WEIGHTS,
-    "vocabulary.*",  # It tells a CTranslate2 model, without its weights.
 ]
 _PICKLED = [model_folder.PICKLED, model_folder.PICKLED + INDEX_SUFFIX, "pytorch_model-*.bin"]
 _WHOLE = [[model_folder.SAFETENSORS], [model_folder.TOKENIZER], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
@@ -103,7 +102,10 @@ def _is_local(source: str | Path) -> bool:
 def _local_folder(source: str | Path, revision: str | None, inner: PurePosixPath) -> Path:
     folder = expand_home(source)
     if not folder.is_dir():
-        raise model_folder.refusal_of_file(folder)
+        raise ModelError(
+            f"{folder} is not a folder. Give the folder that holds the model, or a hub name like openai/whisper-base. "
+            + model_folder.OTHER_FORMATS
+        )
     if revision not in (None, "main"):
         raise OptionError(f"revision={revision!r} is for a hub name, and {source} is a folder. Leave revision out.")
     if not (folder / inner).is_dir():
@@ -112,7 +114,7 @@ def _local_folder(source: str | Path, revision: str | None, inner: PurePosixPath
 
 
 def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: str | None = None) -> Path | None:
-    """A model that was fetched before, and not just in part, starts without a word to the hub."""
+    """The folder of a model that is whole in the cache. Such a model starts without a request to the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -130,30 +132,7 @@ def _download(name: str, revision: str | None, patterns: list[str], access: HubK
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
     except Exception as error:  # The hub's errors, and those of its HTTP client, share no base.
-        # Some mirrors serve a model's files, which is all that transformers asks of them, but not the list of them.
-        if "/tree/" in str(error) and (folder := _download_by_name(name, revision, patterns, access)):
-            return folder
         raise _not_fetched(name, revision, error) from error
-
-
-def _download_by_name(name: str, revision: str | None, patterns: list[str], access: HubKeywords) -> Path | None:
-    from huggingface_hub import hf_hub_download
-
-    folder = None
-    wanted = [PurePosixPath(pattern) for pattern in patterns if "*" not in pattern]
-    while wanted:
-        file = wanted.pop()
-        try:
-            path = Path(hf_hub_download(name, str(file), revision=revision, **access))
-        except Exception as error:
-            responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-            if any(getattr(response, "status_code", None) == 404 for response in responses):
-                continue
-            raise _not_fetched(name, revision, error) from error
-        folder = path.parents[len(file.parts) - 1]
-        if file.name.endswith(INDEX_SUFFIX):
-            wanted += [file.with_name(PurePosixPath(shard).name) for shard in shard_names(path)]
-    return folder
 
 
 def _not_fetched(name: str, revision: str | None, error: Exception) -> ModelError:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +15,7 @@ from shardwright.store.tensors import INDEX_SUFFIX
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 
-# Whisper's.
+# The files of Whisper's processor.
 TOKENIZER = "tokenizer.json"
 TOKENIZER_FILES = (
     TOKENIZER,
@@ -53,9 +52,9 @@ WEIGHTS = "weights.safetensors"
 TRAINING_CHECKPOINT = "checkpoint.json"
 LORA_SCALE = 2  # Alpha over the rank, in every run of `finetune`. Its checkpoints do not state it.
 
-_STOCK_NAME = re.compile(
-    r"(?:faster-whisper-|whisper-|ggml-)?((?:tiny|base|small|medium)(?:\.en)?|large-v[23]|large-v3-turbo)"
-    r"(?:-q\d_\d|-ct2)?(?:\.pt|\.bin)?"
+OTHER_FORMATS = (
+    "Models for CTranslate2 (faster-whisper), whisper.cpp, openai-whisper and MLX are not read: give the model in "
+    "transformers' format, such as openai/whisper-small or the one that yours was converted from."
 )
 
 
@@ -77,7 +76,7 @@ class ModelFiles:
 
     @property
     def folders(self) -> list[Path]:
-        """Where to look for a file, in order."""
+        """The folders to search for a file, in order."""
         return [self.folder] if self.base is None else [self.folder, self.base]
 
     def config(self) -> dict[str, Any]:
@@ -99,7 +98,7 @@ class ModelFiles:
         return read_json(home / GENERATION) if home else {}
 
     def save(self, target: Path, tokenizer_folder: Path | None = None) -> None:
-        """Gather them in one folder, with the tokenizer of `tokenizer_folder` if the model has none of its own."""
+        """Copy the files to `target`, with the tokenizer of `tokenizer_folder` if the model has none of its own."""
         tokenizer_folder = tokenizer_folder or self.folder
         if first_with([self.base or self.folder], [CONFIG]):
             (target / CONFIG).write_text(json.dumps(self.config(), indent=2) + "\n")
@@ -140,22 +139,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def require_checkpoint(folder: Path, source: str) -> None:
-    """Refuse a folder without a config and weights, and say what it is or lacks."""
+    """Refuse a folder without a config and weights, and say what it lacks."""
     lacks = [] if (folder / CONFIG).exists() else [CONFIG]
     if not first_with([folder], CHECKPOINT_FILES):
         lacks.append(f"{SAFETENSORS} (nor {PICKLED})")
-        # From a hub only the vocabulary of such a model is fetched.
-        if first_with([folder], ["model.bin", "vocabulary.json", "vocabulary.txt"]):
-            raise _converted(source, "is a CTranslate2 model, as faster-whisper runs")
         if first_with([folder], [ADAPTER_SAFETENSORS, ADAPTER_PICKLED]):
             raise ModelError(f"{source} has an adapter's weights but no {ADAPTER_CONFIG}, which names its base model.")
         if (folder / MANIFEST).exists():
             raise ModelError(f"{source} is an export. Give the model that it was made from.")
         if (folder / WEIGHTS).exists() and CONFIG not in lacks:
-            raise ModelError(f"{source} has {WEIGHTS} but no {MANIFEST}: it is part of an export, or an MLX model.")
-        for path in sorted([*folder.glob("ggml*.bin"), *folder.glob("*.pt")]):
-            if CONFIG in lacks and _is_converted(path):
-                raise refusal_of_file(path)
+            raise ModelError(f"{source} has {WEIGHTS} but no {MANIFEST}: it is not a whole export. {OTHER_FORMATS}")
     if lacks:
         raise ModelError(f"{source} has no {' and no '.join(lacks)}. {_advice(folder)}")
 
@@ -164,32 +157,4 @@ def _advice(folder: Path) -> str:
     inner = sorted({path.parent.name for name in (CONFIG, ADAPTER_CONFIG) for path in folder.glob(f"*/{name}")})
     if inner:
         return f"Choose one of the models within it with subfolder: {', '.join(inner[:8])}."
-    return "A model's folder is what save_pretrained writes. If the model lies in a folder within, give subfolder."
-
-
-def _is_converted(path: Path) -> bool:
-    return path.name.startswith("ggml") or _STOCK_NAME.fullmatch(path.name) is not None
-
-
-def refusal_of_file(path: Path) -> ModelError:
-    """The error for a file that was named as a model."""
-    if path.name == "model.bin":
-        return _converted(str(path.parent), "is a CTranslate2 model, as faster-whisper runs")
-    if path.name in (CONFIG, ADAPTER_PICKLED, PICKLED) or path.suffix == ".safetensors":
-        return ModelError(f"{path} is not a folder. Give the folder that holds it, {path.parent}.")
-    if path.suffix in (".bin", ".gguf"):
-        return _converted(str(path), "is not a folder, and looks like a whisper.cpp model")
-    if path.suffix == ".pt":
-        return _converted(str(path), "is not a folder, and looks like an openai-whisper checkpoint")
-    return ModelError(f"{path} is not a folder. Give a model's folder, or a hub name like openai/whisper-base.")
-
-
-def _converted(source: str, what: str) -> ModelError:
-    stock = _STOCK_NAME.fullmatch(Path(source).name)
-    instead = (
-        f"For the stock model of that name, give openai/whisper-{stock[1]} instead."
-        if stock
-        else "Give the same model in transformers' format instead: openai/whisper-small, say, for a stock one, or "
-        "the one that it was converted from."
-    )
-    return ModelError(f"{source} {what}. The engine does not read that format. {instead}")
+    return f"A model's folder is what save_pretrained writes. For one within, give subfolder. {OTHER_FORMATS}"

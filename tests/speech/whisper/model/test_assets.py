@@ -10,6 +10,7 @@ from tokenizers import AddedToken
 from shardwright import OptionError, WhisperEngine
 from shardwright.speech.whisper.model.assets import Assets
 from shardwright.store.model_folder import ModelFiles
+from tests.marks import slow
 from tests.speech.whisper.toy import toy_audio, toy_model, toy_processor
 
 WORD, ADDED = " late", " ŋate"
@@ -51,7 +52,7 @@ def test_added_tokens_are_generated_as_in_transformers(extended, engine, audio):
 
 
 @pytest.mark.parametrize(
-    ("language", "options"), [(None, {}), ("auto", {"beam_size": 2}), ("kab", {"timestamps": False})]
+    ("language", "options"), [slow(None, {}), ("auto", {"beam_size": 2}), ("kab", {"timestamps": False})]
 )
 def test_added_tokens_give_the_words_and_times_of_those_that_they_replaced(tiny, engine, audio, language, options):
     ours = engine.transcribe(audio, language, word_timestamps=True, **options)

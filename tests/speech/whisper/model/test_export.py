@@ -12,6 +12,7 @@ from shardwright import WhisperEngine
 from shardwright.errors import OptionError, StorageError
 from shardwright.speech.whisper.model import Runtime, RuntimeOptions, export, export_reader
 from shardwright.speech.whisper.model.export import write_export
+from tests.marks import slow
 from tests.speech.whisper.model.models import random_features, relative_error, runtime_of, search_error
 
 
@@ -49,7 +50,9 @@ def test_an_export_holds_no_code_and_runs_at_any_batch_size(model, folder):
     assert sorted(os.listdir(folder)) == ["encoder.pt2", "shardwright.json", "step.pt2", "weights.safetensors"]
 
 
-@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"quantize": "int4", "quantize_scope": "all"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"quantize": "int8"}, slow({"quantize": "int4", "quantize_scope": "all"})], ids=str
+)
 def test_quantised_weights_stay_packed_and_load_unchanged(model, original, tmp_path, options):
     source = runtime_of(model, compile=True, **options)
     write_export(source, tmp_path)
@@ -67,7 +70,7 @@ def tiny_int8(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("merge_padding", "merged"), [(None, True), (True, True), (False, False)])
+@pytest.mark.parametrize(("merge_padding", "merged"), [(None, True), slow(True, True), (False, False)])
 def test_an_int8_export_gives_the_tokens_of_its_engine(tiny_int8, spoken, merge_padding, merged):
     source = WhisperEngine.from_pretrained("tiny", "cpu", quantize="int8", merge_padding=merged)
     loaded = WhisperEngine.from_pretrained(tiny_int8, "cpu", merge_padding=merge_padding, batch_size=8)

@@ -1,6 +1,5 @@
 import dataclasses
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,23 +27,9 @@ def publish(model, folder):
         (folder / name).write_text("{}")
 
 
-@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
-def test_a_mirror_that_lists_no_files_serves_them_by_name(hub, monkeypatch, shard_size):
+def test_a_model_in_shards_is_fetched_whole(hub):
     model = random_model()
-    model.save_pretrained(hub.repository("me/tuned") / "best", max_shard_size=shard_size)
-
-    def unlisted(*_, **__):
-        raise OSError("404 Not Found for url 'https://mirror.example/api/models/me/tuned/tree/0a1b'")
-
-    def by_name(name, file, *, revision):
-        if not (hub.repository(name) / file).exists():
-            error = OSError("404 Not Found")
-            error.response = SimpleNamespace(status_code=404)
-            raise error
-        return hub.hf_hub_download(name, file, revision=revision)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", unlisted)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", by_name)
+    model.save_pretrained(hub.repository("me/tuned") / "best", max_shard_size="100KB")
     assert search_error(load("me/tuned", subfolder="best"), model, steps=1) < 1e-5
     with pytest.raises(ModelError, match="neither a folder nor a model"):
         load("me/absent")
@@ -97,7 +82,7 @@ def test_a_ctranslate2_model_is_refused_before_its_weights_are_fetched(hub):
     (folder := hub.repository("them/faster-whisper-base")).mkdir(parents=True)
     for name in ("config.json", "model.bin", "vocabulary.txt"):
         (folder / name).write_text("{}")
-    with pytest.raises(ModelError, match=r"CTranslate2.*openai/whisper-base"):
+    with pytest.raises(ModelError, match=r"no model\.safetensors.*CTranslate2"):
         load("them/faster-whisper-base")
     assert "model.bin" not in hub.fetched
 

@@ -114,19 +114,14 @@ def test_layers_that_the_config_does_not_count_are_named(model, tmp_path, caplog
 @pytest.mark.parametrize(
     ("held", "named", "message"),
     [
-        (
-            ["faster-whisper-small/model.bin", "faster-whisper-small/config.json"],
-            "faster-whisper-small",
-            "CTranslate2.*give openai/whisper-small instead",
-        ),
-        (["tuned-ct2/model.bin"], "tuned-ct2/model.bin", "CTranslate2.*the one that it was converted from"),
-        (["ggml-base.en-q5_1.bin"], "ggml-base.en-q5_1.bin", r"whisper\.cpp.*give openai/whisper-base\.en instead"),
-        (["models/ggml-tiny.bin"], "models", r"whisper\.cpp.*give openai/whisper-tiny instead"),
-        (["large-v3.pt"], "large-v3.pt", "openai-whisper.*give openai/whisper-large-v3 instead"),
-        (["small-hindi.pt"], "small-hindi.pt", "openai-whisper.*the one that it was converted from"),
-        (["m/model.safetensors"], "m/model.safetensors", "Give the folder that holds it"),
+        (["ct2/model.bin", "ct2/config.json"], "ct2", "no model.safetensors.*CTranslate2.*converted from"),
+        (["ct2/model.bin"], "ct2/model.bin", "not a folder.*CTranslate2"),
+        (["ggml-tiny.bin"], "ggml-tiny.bin", r"not a folder.*whisper\.cpp"),
+        (["models/ggml-tiny.bin"], "models", r"no config.json.*whisper\.cpp"),
+        (["large-v3.pt"], "large-v3.pt", "not a folder.*openai-whisper"),
+        (["m/model.safetensors"], "m/model.safetensors", "Give the folder that holds the model"),
         (["m/adapter_model.bin"], "m", "no adapter_config.json"),
-        (["m/config.json", "m/weights.safetensors"], "m", "no shardwright.json"),
+        (["m/config.json", "m/weights.safetensors"], "m", "no shardwright.json.*MLX"),
         (["run/optimizer.pt", "run/checkpoint-5/config.json"], "run", "no config.json and no model.*checkpoint-5"),
     ],
 )

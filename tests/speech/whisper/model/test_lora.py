@@ -105,7 +105,7 @@ def adapter(base, tmp_path):
 def test_loading_an_adapter_imports_neither_peft_nor_transformers(adapter):
     code = (
         "import sys; sys.modules.update(peft=None, transformers=None)\n"
-        "from shardwright.engine.runtime import Runtime; Runtime.load(sys.argv[1])"
+        "from shardwright.speech.whisper.model import Runtime; Runtime.load(sys.argv[1])"
     )
     subprocess.run([sys.executable, "-c", code, adapter], check=True)
 

@@ -150,6 +150,7 @@ def test_merging_is_on_for_quantised_weights_alone_unless_it_is_set(model, optio
     assert (len(window.states) < 75) == merged
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("eights")
 def test_a_quantised_export_merges_unless_told_not_to(model, tmp_path):
     write_export(runtime_of(model, quantize="int8"), tmp_path)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from shardwright.common.cpu import has_bf16
+from shardwright.common.files import file_checksum
 from shardwright.common.validation import require_choice, require_count
 from shardwright.errors import ModelError, OptionError, StorageError
 from shardwright.speech.kernels.weight import Weight
@@ -30,22 +31,13 @@ VERSION = 2
 QUANTIZATION = ("quantize", "quantize_scope", "group_size")
 _CHECKED_FILES = (WEIGHTS, CONFIG, GENERATION, *TOKENIZER_FILES)
 _CHECKED_SETTINGS = ("shape", "batch_size", "dtype", *QUANTIZATION)
-_PIECE = 2**18  # It stays in the processor's cache between being read and being summed.
 
 
 def checksums(folder: Path, manifest: Mapping[str, Any]) -> dict[str, int]:
     """The CRC-32 of each file in `folder` that decides the text, and of the manifest's settings that do."""
     settings = json.dumps({name: manifest[name] for name in _CHECKED_SETTINGS}, sort_keys=True)
-    sums = {name: _crc32(folder / name) for name in _CHECKED_FILES if (folder / name).exists()}
+    sums = {name: file_checksum(folder / name) for name in _CHECKED_FILES if (folder / name).exists()}
     return sums | {MANIFEST: zlib.crc32(settings.encode())}
-
-
-def _crc32(path: Path) -> int:
-    total = 0
-    with path.open("rb", buffering=0) as file:
-        while piece := file.read(_PIECE):
-            total = zlib.crc32(piece, total)
-    return total
 
 
 class Export:
