@@ -1,4 +1,7 @@
-"""The manual's examples run. Those of the transcription and export pages are with the tests of those subjects."""
+"""The manual's examples run, and its tables agree with the options' declarations.
+
+The examples of the transcription and export pages are with the tests of those subjects.
+"""
 
 import re
 import shlex
@@ -13,7 +16,12 @@ import typer
 
 from shardwright import Layout, Options
 from shardwright.cli.main import app
+from shardwright.common.options import declared, flag
 from shardwright.parallel.api.verify import Check, run_check
+from shardwright.speech.options import RuntimeOptions, TranscribeOptions
+from shardwright.speech.server.limits import Limits
+from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.tuning.settings import Settings
 from tests.ranks import run_ranks
 from tests.speech.server.running import running
 
@@ -52,10 +60,13 @@ def test_the_layouts_page_trains_generates_and_saves(tmp_path, monkeypatch):
 def test_the_layouts_page_accelerates():
     ids = torch.arange(8)[None]
     outputs = run(blocks("docs/layouts.md")[1])["model"].train()(input_ids=ids, labels=ids)
-    assert outputs.logits is None and outputs.loss.isfinite()
+    assert outputs.logits is None
+    assert outputs.loss.isfinite()
 
 
-@pytest.mark.parametrize("head", ["DistilBertForMaskedLM", "DistilBertForSequenceClassification"])
+@pytest.mark.parametrize(
+    "head", [pytest.param("DistilBertForMaskedLM", marks=pytest.mark.slow), "DistilBertForSequenceClassification"]
+)
 def test_the_policy_pages_family_passes_verify(tmp_path, head):
     (tmp_path / "my_policy.py").write_text(blocks("docs/policies.md")[0])
     transformers.DistilBertConfig(vocab_size=300, architectures=[head]).save_pretrained(tmp_path)
@@ -79,7 +90,8 @@ def test_the_text_example_learns_under_torchrun(tmp_path):
     example = [ROOT / "examples/train_text.py", "small", "lines.txt", "tuned", "--tp=2", "--steps=4", "--batch-size=2"]
     output = subprocess.check_output([*launch, *example], cwd=tmp_path, text=True)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
-    assert len(losses) == 4 and losses[-1] < losses[0]
+    assert len(losses) == 4
+    assert losses[-1] < losses[0]
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").config.n_embd == 16
 
 
@@ -116,6 +128,53 @@ def test_every_command_in_the_manual_parses():
     assert len(lines) > 15
     for name, *words in (shlex.split(line, comments=True) for line in lines):
         commands[name].make_context(name, words)
+
+
+def option_rows(page):
+    """The cells of each row in a page's tables of options, by heading, under each name that the row starts with."""
+    rows = {}
+    for table in re.findall(r"^(?:\|.*\n)+", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.MULTILINE):
+        heading, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        if heading[0] == "Flag" or heading[1] == "Default":
+            for cells in lines:
+                for name in re.findall(r"`(?:--)?([\w-]+)", cells[0]):
+                    rows[name.replace("-", "_")] = dict(zip(heading, cells, strict=True))
+    return rows
+
+
+def spellings(default):
+    if isinstance(default, bool):
+        return ("on", "true") if default else ("off", "false")
+    return (default if isinstance(default, str) else f"{default:g}",)
+
+
+@pytest.mark.parametrize(
+    ("page", "kinds", "others"),
+    [
+        ("transcribing.md", [TranscribeOptions], {"language"}),
+        ("export.md", [RuntimeOptions], set()),
+        ("subtitles.md", [CueLimits], set()),
+        ("serving.md", [Limits], set()),
+        ("layouts.md", [Layout, Options], set()),
+        ("finetuning.md", [Settings], {"processes", "memory"}),
+    ],
+)
+def test_the_tables_have_each_options_name_default_and_choices(page, kinds, others):
+    rows = option_rows(page)
+    options = {name: option for kind in kinds for name, option in declared(kind).items()}
+    assert rows.keys() - options.keys() == others
+    for name, option in options.items():
+        if Settings in kinds and name not in rows:  # Flags about data and scores are explained in paragraphs.
+            prose = "".join((ROOT / "docs" / each).read_text(encoding="utf-8") for each in (page, "text.md"))
+            assert name == "data" or re.search(rf"{flag(name)}(?![\w-])", prose), name
+            continue
+        assert name in rows
+        row = rows[name]
+        if isinstance(option.default, str | int | float) and "Default" in row:
+            assert row["Default"].split(",")[0].strip("`").lower() in spellings(option.default), name
+        if option.item is not bool:
+            words = re.findall(r"\w+", " ".join(row.values()))
+            assert [choice for choice in option.choices if str(choice) not in words] == [], name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,14 +15,17 @@ def index(tmp_path, clip):
 
 def test_the_output_has_every_clip_and_its_errors_add_up_to_the_scores(command, index, clip, tmp_path):
     status, output, messages = command("evaluate", index, "--model", "tiny", "--json", "-o", "new/clips.jsonl")
-    assert status == 0 and messages.count("int8") == 1 and "Wrote new/clips.jsonl" in messages
+    assert status == 0
+    assert messages.count("int8") == 1
+    assert "Wrote new/clips.jsonl" in messages
     clips = [json.loads(line) for line in (tmp_path / "new/clips.jsonl").read_text().splitlines()]
     assert [(c["file"], c["row"], c["reference"], c["word_errors"], c["words"]) for c in clips] == [
         (str(clip), 2, REFERENCES[0], 0, 7),
         (str(clip), 3, REFERENCES[1], 1, 8),
     ]
     assert all("call me back" in c["hypothesis"] for c in clips)
-    assert json.loads(output)["wer"] == 1 / 15 and "results" not in json.loads(output)
+    assert json.loads(output)["wer"] == 1 / 15
+    assert "results" not in json.loads(output)
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("clips.csv", ","), ("clips.TSV", "\t")])
@@ -40,4 +43,5 @@ def test_a_table_keeps_text_as_text(command, calls, index, tmp_path, name, delim
 def test_a_bad_output_is_refused_before_the_model_is_loaded(command, calls, index, name, message):
     status, output, messages = command("evaluate", index, "-o", name)
     assert (status, output, calls) == (1, "", {})
-    assert message in messages and len(messages.splitlines()) == 1
+    assert message in messages
+    assert len(messages.splitlines()) == 1

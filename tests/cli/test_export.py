@@ -43,5 +43,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch, request):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example, names)
-    assert names["logits"].shape == (2, 51865) and names["logits"].isfinite().all()
-    assert names["cache"][..., 0, :].any() and not names["cache"][..., 1:, :].any()
+    assert names["logits"].shape == (2, 51865)
+    assert names["logits"].isfinite().all()
+    assert names["cache"][..., 0, :].any()
+    assert not names["cache"][..., 1:, :].any()

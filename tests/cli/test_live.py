@@ -27,7 +27,8 @@ def test_raw_samples_are_printed_while_the_pipe_is_open_and_ctrl_c_keeps_the_las
 def test_a_container_gives_a_line_of_json_for_each_word(run, clip):
     status, out, _ = run(clip, "--live", "-f", "json", *TINY)
     words = [json.loads(line) for line in out.splitlines()]
-    assert status == 0 and "".join(word["word"] for word in words).lower()[:-1] == " can you call me back after lunch"
+    assert status == 0
+    assert "".join(word["word"] for word in words).lower()[:-1] == " can you call me back after lunch"
     assert 0 <= words[0]["start"] < words[-1]["end"] < 3
 
 
@@ -45,4 +46,6 @@ def test_a_container_gives_a_line_of_json_for_each_word(run, clip):
 )
 def test_what_cannot_be_followed_is_refused_by_name(run, calls, arguments, message):
     status, out, err = run(*arguments)
-    assert status != 0 and out == "" and message in err
+    assert status != 0
+    assert out == ""
+    assert message in err

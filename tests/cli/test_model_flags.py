@@ -26,8 +26,10 @@ def load(monkeypatch, capfd, tmp_path):
 @pytest.mark.parametrize("flags", [{}, {"device": "cpu"}, {"compile": "False"}, {"quantize_scope": "decoder"}])
 def test_a_cpu_gets_int8_and_one_line_says_so(load, flags):
     keywords, (line,) = load(**flags)
-    assert keywords.keys() == {"quantize", *flags} and keywords["quantize"] == "int8"
-    assert "int8" in line and "--quantize none" in line
+    assert keywords.keys() == {"quantize", *flags}
+    assert keywords["quantize"] == "int8"
+    assert "int8" in line
+    assert "--quantize none" in line
 
 
 @pytest.mark.parametrize(

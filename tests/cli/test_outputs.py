@@ -18,8 +18,10 @@ def test_an_input_is_never_written_over(run, calls, clip, tmp_path, link):
     if link:
         (tmp_path / "rec.txt").symlink_to(name)
     status, _, messages = run(name, clip, "-o", ".", "-f", "txt")
-    assert status == 1 and "would replace rec.txt, which is an input" in messages
-    assert (tmp_path / name).read_bytes() == clip.read_bytes() and (tmp_path / "clip-5.txt").exists()
+    assert status == 1
+    assert "would replace rec.txt, which is an input" in messages
+    assert (tmp_path / name).read_bytes() == clip.read_bytes()
+    assert (tmp_path / "clip-5.txt").exists()
 
 
 def test_a_replaced_output_is_reported_as_replaced(run, calls, clip, tmp_path):
@@ -27,7 +29,8 @@ def test_a_replaced_output_is_reported_as_replaced(run, calls, clip, tmp_path):
         shutil.copy(clip, name)
     (tmp_path / "a.srt").write_text("edited")
     messages = run("a.flac", "b.flac", "-f", "srt")[2]
-    assert "Replaced a.srt for a.flac" in messages and "Wrote b.srt for b.flac" in messages
+    assert "Replaced a.srt for a.flac" in messages
+    assert "Wrote b.srt for b.flac" in messages
 
 
 def test_numbered_outputs_name_their_inputs(run, calls, clip, tmp_path):
@@ -44,20 +47,27 @@ def test_the_command_writes_what_python_renders(run, clip):
     tiny = WhisperEngine.from_pretrained("tiny", dtype="fp32")
     expected = tiny.transcribe(clip, word_timestamps=True).render("srt", broadcast=True, max_line_width=20)
     flags = ["--model", "tiny", "--dtype", "fp32", "-f", "srt", "--broadcast", "--max-line-width", "20"]
-    assert run(clip, *flags)[1] == expected and len(expected.splitlines()) == 5
+    assert run(clip, *flags)[1] == expected
+    assert len(expected.splitlines()) == 5
 
 
 @pytest.mark.parametrize("flag", ["-o", "--model"])
 def test_an_unknown_home_folder_is_one_line(run, clip, flag):
     status, _, messages = run(clip, flag, "~no-such-user/x")
-    assert status == 1 and "unknown home folder" in messages and len(messages.splitlines()) == 1
+    assert status == 1
+    assert "unknown home folder" in messages
+    assert len(messages.splitlines()) == 1
 
 
-@pytest.mark.parametrize(("redirection", "cause"), [(">/dev/full", "No space left"), (">&-", "closed")])
+@pytest.mark.parametrize(
+    ("redirection", "cause"), [pytest.param(">/dev/full", "No space left", marks=pytest.mark.slow), (">&-", "closed")]
+)
 def test_a_full_or_closed_standard_output_is_one_line(clip, redirection, cause):
     result = subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, clip], capture_output=True, text=True)
     (line,) = (line for line in result.stderr.splitlines() if not line.startswith("Transcribing"))
-    assert result.returncode == 1 and line.startswith("Error: Cannot write to standard output") and cause in line
+    assert result.returncode == 1
+    assert line.startswith("Error: Cannot write to standard output")
+    assert cause in line
 
 
 def test_ctrl_c_with_standard_input_still_open_gives_status_130(example_speech):

@@ -40,7 +40,9 @@ def test_several_folders_keep_their_names(run, calls, tree, tmp_path):
 def test_a_broken_recording_in_a_folder_fails_and_the_rest_are_done(run, calls, tree, tmp_path):
     (tmp_path / "in/broken.mp3").write_text("not sound")
     status, _, messages = run(tree, "-o", "out", "-f", "txt")
-    assert status == 1 and "in/broken.mp3" in messages and "1 of 4 recordings failed" in messages
+    assert status == 1
+    assert "in/broken.mp3" in messages
+    assert "1 of 4 recordings failed" in messages
     assert len(files_in(tmp_path / "out")) == 3
 
 
@@ -55,7 +57,9 @@ def test_skip_existing_makes_only_what_is_missing(run, calls, tree, tmp_path):
     (tmp_path / "in/a.srt").write_text("edited")
     (tmp_path / "in/a.txt").unlink()
     status, _, messages = run(*flags)
-    assert status == 0 and "Skipping 2 of 3" in messages and "Wrote in/a.txt for in/a.flac (3 of 3" in messages
+    assert status == 0
+    assert "Skipping 2 of 3" in messages
+    assert "Wrote in/a.txt for in/a.flac (3 of 3" in messages
     assert (tmp_path / "in/a.srt").read_text() == "edited"
     calls.clear()
     assert (run(*flags)[0], calls) == (0, {})

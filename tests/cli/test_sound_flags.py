@@ -41,7 +41,8 @@ def test_a_calls_channels_are_merged_by_time_with_their_labels(tiny, spoken, tmp
         ["[ch0]", "my"],
         ["[ch1]", "please"],
     ]
-    assert "[ch0] My sister" in written[".srt"] and "<v ch0>My sister" in written[".vtt"]
+    assert "[ch0] My sister" in written[".srt"]
+    assert "<v ch0>My sister" in written[".vtt"]
     assert "channel" in written[".tsv"].splitlines()[0]
     assert [segment["channel"] for segment in segments(written[".json"])] == [1, 0, 1]
 
@@ -52,12 +53,14 @@ def test_loud_noise_gets_one_pass_or_none_or_the_full_search(tiny, tmp_path, mon
     monkeypatch.setattr(Search, "begin", lambda search, state: begun.append(begin(search, state)))
     retry_once = ["--logprob-threshold", 0, "--no-speech-threshold", "none", "--temperature-increment-on-fallback", 1]
     text = tiny(record(tmp_path / "rain.flac", hiss(4, 0.1)), "--max-new-tokens", 5, *retry_once, *flags)
-    assert len(begun) == passes and (passes == 2 or not text.strip())
+    assert len(begun) == passes
+    assert passes == 2 or not text.strip()
 
 
 def test_hotwords_change_the_spelling(tiny, example_speech):
     path = example_speech / "clip-2.flac"
-    assert "green box" in tiny(path) and "Greenbox" in tiny(path, "--hotwords", "Greenbox, Greenbox Ltd")
+    assert "green box" in tiny(path)
+    assert "Greenbox" in tiny(path, "--hotwords", "Greenbox, Greenbox Ltd")
 
 
 def test_multilingual_gives_each_segment_its_language(tiny, clip):
@@ -69,16 +72,19 @@ def test_a_track_can_be_chosen(tiny, spoken, tmp_path):
         streams = [container.add_stream("flac", rate=RATE, layout="mono") for _ in range(2)]
         for stream, (samples, _) in zip(streams, spoken[1:], strict=False):
             container.mux(encode(stream, samples))
-    assert "window" in tiny("film.mkv") and "sister" in tiny("film.mkv", "--track", 1)
+    assert "window" in tiny("film.mkv")
+    assert "sister" in tiny("film.mkv", "--track", 1)
 
 
 def test_damage_is_refused_until_it_is_allowed_and_then_later_times_are_true(run, tiny, spoken, tmp_path):
     samples = placed(16, {0: spoken[1][0], 4: music(8), 13: spoken[4][0]})
     path = spoil(record(tmp_path / "talk.m4a", samples), 0.4, 0.6)
     status, _, messages = run(path, "--model", "tiny")
-    assert status == 1 and "--allow-damage" in messages
+    assert status == 1
+    assert "--allow-damage" in messages
     last = segments(tiny(path, "--allow-damage", "-f", "json"))[-1]
-    assert "lunch" in last["text"] and last["start"] == pytest.approx(13, abs=1)
+    assert "lunch" in last["text"]
+    assert last["start"] == pytest.approx(13, abs=1)
 
 
 def test_sound_that_starts_after_the_picture_has_its_cue_there(tiny, spoken, tmp_path):

@@ -10,12 +10,14 @@ from shardwright import WhisperEngine
 
 def test_standard_output_holds_the_text_and_nothing_else(run, clip):
     status, output, _ = run(clip, "--model", "tiny", "--dtype", "fp32")
-    assert status == 0 and re.fullmatch(r"[Cc]an you call me back after lunch.\n", output)
+    assert status == 0
+    assert re.fullmatch(r"[Cc]an you call me back after lunch.\n", output)
 
 
 def test_the_defaults_are_pythons_but_for_int8(run, calls, clip):
     status, _, messages = run(clip)
-    assert status == 0 and messages.count("int8") == 1
+    assert status == 0
+    assert messages.count("int8") == 1
     placement = {"quantize": "int8"}
     assert calls == {"model": "openai/whisper-large-v3-turbo", "placement": placement, "options": {"language": None}}
 
@@ -75,12 +77,15 @@ def test_a_mistake_is_one_message_before_the_model_is_loaded(run, calls, clip, t
     (tmp_path / "file").touch()
     status, output, messages = run(clip, *flags.split())
     assert (status, output, calls) == (1, "", {})
-    assert message in messages and len(messages.splitlines()) == 1
+    assert message in messages
+    assert len(messages.splitlines()) == 1
 
 
 def test_cues_cut_inside_segments_turn_word_timestamps_on(run, calls, clip):
     status, output, _ = run(clip, "-f", "vtt", "--max-words-per-line", "1")
-    assert status == 0 and output.startswith("WEBVTT\n\n") and calls["options"]["word_timestamps"]
+    assert status == 0
+    assert output.startswith("WEBVTT\n\n")
+    assert calls["options"]["word_timestamps"]
 
 
 def test_running_out_of_gpu_memory_says_which_flags_help(run, clip, monkeypatch):
@@ -89,4 +94,6 @@ def test_running_out_of_gpu_memory_says_which_flags_help(run, clip, monkeypatch)
 
     monkeypatch.setattr(WhisperEngine, "from_pretrained", load)
     status, _, messages = run(clip)
-    assert status == 1 and "--batch-size" in messages and len(messages.splitlines()) == 1
+    assert status == 1
+    assert "--batch-size" in messages
+    assert len(messages.splitlines()) == 1

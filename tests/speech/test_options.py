@@ -1,9 +1,26 @@
-import dataclasses
+from typing import get_type_hints
 
-from shardwright.speech.options import RuntimeKeywords, TranscribeKeywords, TranscribeOptions
-from shardwright.speech.whisper.model import RuntimeOptions
+import numpy as np
+import pytest
+import torch
+
+from shardwright.speech.options import RuntimeKeywords, RuntimeOptions, TranscribeKeywords, TranscribeOptions
+from shardwright.speech.transcript.cue_limits import CueLimits, SubtitleOptions
 
 
-def test_every_option_is_a_typed_keyword():
-    for keywords, options in ((TranscribeKeywords, TranscribeOptions), (RuntimeKeywords, RuntimeOptions)):
-        assert set(keywords.__annotations__) == {field.name for field in dataclasses.fields(options)}
+@pytest.mark.parametrize(
+    ("keywords", "options"),
+    [(TranscribeKeywords, TranscribeOptions), (RuntimeKeywords, RuntimeOptions), (SubtitleOptions, CueLimits)],
+)
+def test_the_typed_keywords_have_the_names_and_types_of_the_options(keywords, options):
+    assert get_type_hints(keywords) == get_type_hints(options)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "bfloat16", torch.bfloat16])
+def test_a_type_may_be_given_as_torch_names_it(dtype):
+    assert RuntimeOptions(dtype=dtype, device=torch.device("cpu")).dtype == "bf16"
+
+
+@pytest.mark.parametrize("rate", [44100.0, np.int64(44100)])
+def test_a_sample_rate_may_come_as_audio_libraries_give_it(rate):
+    assert TranscribeOptions(sample_rate=rate).sample_rate == 44100

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from rich.progress import Progress, TaskID
 
-from shardwright.cli.flags import ON, TEXT, WHOLE, Flag, FlagGroup
+from shardwright.cli.flags import NAME, TEXT, Flag, FlagGroup, Kind, flags_of, list_of
+from shardwright.tuning.settings import Settings
 
-DATA_HELP = "Data sets: each an index such as metadata.csv, Parquet, subtitles beside recordings, or texts."
-SKIP_BAD_ROWS = Flag("skip_bad_rows", ON, "Leave out rows that cannot be used, and count them.")
-MAX_LENGTH = Flag("max_length", WHOLE, "For a text model, the most tokens in a row. Default: the model's limit.")
+
+def _loan(text: str) -> tuple[str, str]:
+    code, lender = text.split("=")
+    return code, lender
+
+
+_LOANS = Kind("NEW=KNOWN", "pairs such as ga=cy", list_of(_loan), repeatable=True)
+SETTINGS = flags_of(Settings, device=NAME, borrow_language=_LOANS)
+DATA_HELP = SETTINGS.pop("data").help
 
 COLUMNS = FlagGroup(
     "Columns",
@@ -20,12 +28,14 @@ COLUMNS = FlagGroup(
     Flag("target_column", TEXT, "For a text model, the column of what to write. Default: target or summary."),
     Flag("messages_column", TEXT, "For a text model, the column of chats. Default: messages."),
     Flag("language_column", TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
-    Flag("ignore_column", TEXT, "A column that plays no role, whatever its name. Repeatable.", repeatable=True),
+    Flag(
+        "ignore_column", replace(TEXT, repeatable=True), "A column that plays no role, whatever its name. Repeatable."
+    ),
 )
 
 
 def row_counter(progress: Progress, description: str) -> Callable[[int, int], None]:
-    """A callback that shows a bar from its first call on."""
+    """Return a callback that shows a bar from its first call on."""
     tasks: list[TaskID] = []
 
     def update(done: int, total: int) -> None:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardwright.cli.clip_results import check_results_path, write_results
-from shardwright.cli.data_flags import COLUMNS, DATA_HELP, MAX_LENGTH, SKIP_BAD_ROWS, quiet_transformers, row_counter
+from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SETTINGS, quiet_transformers, row_counter
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
-from shardwright.cli.flags import COMMON, FILE, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
+from shardwright.cli.flags import COMMON, ON, PATH, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
 from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
 from shardwright.common.validation import require_count
@@ -32,11 +32,11 @@ _WORST = 5
 _REPORT = FlagGroup(
     COMMON,
     Flag("json", ON, "Print one JSON object, with rates as fractions."),
-    Flag("output", FILE, "Write each clip's reference, hypothesis and errors: a .jsonl, .csv or .tsv.", short="-o"),
+    Flag("output", PATH, "Write each clip's reference, hypothesis and errors: a .jsonl, .csv or .tsv.", short="-o"),
     Flag("worst", WHOLE, f"List this many of the worst clips. Default: {_WORST}."),
     Flag("baseline", TEXT, "Also score this model, and say whether the difference is more than chance."),
-    MAX_LENGTH,
-    SKIP_BAD_ROWS,
+    SETTINGS["max_length"],
+    SETTINGS["skip_bad_rows"],
 )
 
 
@@ -67,7 +67,7 @@ def evaluate(
 
 
 def _takes_text(model: Given) -> bool:
-    """Whisper's usual names are told without transformers, which is slow to import."""
+    """Whether the model reads text. Whisper's usual names are recognised without the slow import of transformers."""
     from shardwright.store.model_folder import CONFIG, read_json
     from shardwright.store.names import full_model_name
 
@@ -94,7 +94,8 @@ def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> 
         check_results_path(output, data)
     quiet_transformers()
     models = [flags.pop("model"), *filter(None, [own.get("baseline")])]
-    flags |= {"max_length": own["max_length"]} if "max_length" in own else {}
+    if "max_length" in own:
+        flags["max_length"] = own["max_length"]
     with progress_bar() as progress:
         return score_texts(data, Columns.from_flags(columns), models, flags, _checks(own, progress))
 
@@ -154,9 +155,11 @@ def _summary(report: dict[str, Any]) -> str:
         lines = [f"ROUGE-L {report['rouge_l']:.2%}"]
     else:
         lines = [f"Token accuracy {report['token_accuracy']:.2%} ({report['errors']:,} wrong of {report['tokens']:,})"]
-    lines += [f"Loss {report['loss']:.4f}"] if "loss" in report else []
+    if "loss" in report:
+        lines.append(f"Loss {report['loss']:.4f}")
     for groups in (report["sets"], report.get("languages", {})):
-        lines += [f"  {name}: {_brief(figures)}" for name, figures in groups.items() if len(groups) > 1]
+        if len(groups) > 1:
+            lines += [f"  {name}: {_brief(figures)}" for name, figures in groups.items()]
     if "baseline" in report:
         change = Change(**report["baseline"])
         lines.append(f"From the baseline's {change.before:.2%}, the error rate changed by {change}")
@@ -167,11 +170,15 @@ def _summary(report: dict[str, Any]) -> str:
     if report["worst"]:
         lines.append(f"\nWorst {unit}")
     for clip in report["worst"]:
-        errors = f": {clip['word_errors']} of {clip['words']} words" if "words" in clip else ""
-        errors = f": {clip['errors']} of {clip['tokens']} tokens" if "tokens" in clip else errors
+        errors = ""
+        if "tokens" in clip:
+            errors = f": {clip['errors']} of {clip['tokens']} tokens"
+        elif "words" in clip:
+            errors = f": {clip['word_errors']} of {clip['words']} words"
         lines.append(f"{clip['file']} (row {clip['row']}){errors}")
-        for title, name in (("expected", "reference"), ("got", "hypothesis")) if "reference" in clip else ():
-            lines.append(f"  {title:<8}  {' '.join(str(clip[name]).split())}")
+        if "reference" in clip:
+            for title, name in (("expected", "reference"), ("got", "hypothesis")):
+                lines.append(f"  {title:<8}  {' '.join(str(clip[name]).split())}")
     return "\n".join(lines)
 
 
@@ -180,4 +187,5 @@ def _brief(figures: dict[str, Any]) -> str:
     titles |= {"token_accuracy": "token accuracy", "rouge_l": "ROUGE-L"}
     unit = "clip" if "clips" in figures else "row"
     shown = [f"{title} {figures[name]:.2%}" for name, title in titles.items() if name in figures]
-    return ", ".join([*shown, f"{figures[f'{unit}s']:,} {unit}" + "s" * (figures[f"{unit}s"] != 1)])
+    count = figures[f"{unit}s"]
+    return ", ".join([*shown, f"1 {unit}" if count == 1 else f"{count:,} {unit}s"])

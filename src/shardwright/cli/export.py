@@ -8,14 +8,16 @@ from typing import Annotated
 import typer
 
 from shardwright.cli.flags import COMMON, WHOLE_OR_NONE, Flag, FlagGroup, Given, with_flags
-from shardwright.cli.model_flags import MODEL, WEIGHT_FORMAT
+from shardwright.cli.model_flags import RUNTIME
 from shardwright.cli.terminal import emit
 from shardwright.common.files import expand_home
 
 _WEIGHTS = FlagGroup(
     COMMON,
-    Flag("quantize", WEIGHT_FORMAT, "Smaller, faster and lossy weights. Default: none."),
-    *(MODEL.flags[name] for name in ("quantize_scope", "group_size", "dtype", "device", "revision", "subfolder")),
+    *(
+        RUNTIME[name]
+        for name in ("quantize", "quantize_scope", "group_size", "dtype", "device", "revision", "subfolder")
+    ),
 )
 _SIZES = FlagGroup(
     COMMON,

@@ -1,9 +1,10 @@
 """How every command gets its flags.
 
-A flag is one line in a `FlagGroup`. `with_flags` hands a command each of its groups as a dict of the flags that were
-given, parsed, so defaults live in the Python that is called and a command can tell a given flag from a default:
+`flags_of` makes the flags of a class that declares its options, and any other flag is one `Flag`. `with_flags` hands a
+command each of its groups as a dict of the flags that were given, parsed, so defaults live in the Python that is called
+and a command can tell a given flag from a default:
 
-    SHOUTING = FlagGroup("Shouting", Flag("times", WHOLE, "How often."), defaults=ShoutOptions)
+    SHOUTING = FlagGroup("Shouting", *flags_of(Shouting).values(), Flag("json", ON, "Print JSON."))
 
     @with_flags(shouting=SHOUTING)
     def shout(text: Annotated[str, typer.Argument()], *, shouting: Given) -> None: ...
@@ -15,14 +16,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
 from typer.core import TyperCommand
 
 from shardwright.common.files import expand_home
+from shardwright.common.options import Option, declared
+from shardwright.common.options import flag as dashed
 from shardwright.errors import OptionError
 
 Command: TypeAlias = Callable[..., None]
@@ -34,31 +38,35 @@ COMMON = "Common options"
 
 @dataclass(frozen=True)
 class Kind:
-    """What a flag takes: its placeholder in the help (none for a switch), its description in errors, and its parser."""
+    """What a flag takes: its placeholder in the help (none for a switch), its description in errors, and its parser.
+
+    A `repeatable` flag may be given several times, and its value is the list of all.
+    """
 
     metavar: str
     expected: str
     parse: Callable[[str], object]
     negatable: bool = False
+    repeatable: bool = False
 
 
 def or_none(parse: Callable[[str], object], none: object = None) -> Callable[[str], object]:
-    """A parser that also takes the word none."""
+    """Return a parser that also takes the word none."""
     return lambda text: none if text.strip().lower() == "none" else parse(text)
 
 
 def list_of(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """A parser of items between commas or spaces."""
+    """Return a parser of items between commas or spaces."""
     return lambda text: [parse(item) for item in text.strip("[]() ").replace(",", " ").split()]
 
 
 TEXT = Kind("TEXT", "text", str)
 NAME = Kind("NAME", "a name", str.lower)
-FILE = Kind("FILE", "a path", expand_home)
-FOLDER = Kind("DIR", "a path", expand_home)
+PATH = Kind("PATH", "a path", expand_home)
 WHOLE = Kind("N", "a whole number", int)
 WHOLE_OR_NONE = Kind("N", "a whole number", or_none(int))
 NUMBER = Kind("X", "a number, such as 0.5", float)
+NUMBER_OR_NONE = Kind("X|none", "a number, such as 0.5, or none", or_none(float))
 TRUTH = Kind("True|False", "True or False", lambda text: {"true": True, "false": False}[text.lower()])
 ON = Kind("", TRUTH.expected, TRUTH.parse)  # --name
 SWITCH = Kind("", TRUTH.expected, TRUTH.parse, negatable=True)  # --name and --no-name
@@ -72,22 +80,18 @@ class Flag:
         name: Its keyword in Python. The flag has dashes for the underscores.
         kind: What it takes.
         help: Without one, the flag is hidden.
-        common: List it at the top of the help, and not with its group.
         short: Another spelling, such as "-o".
         required: The command cannot run without it.
         envvar: An environment variable that counts as giving it.
-        repeatable: It may be given several times, and its value is the list of all.
     """
 
     name: str
     kind: Kind
     help: str = ""
     _: KW_ONLY
-    common: bool = False
     short: str | None = None
     required: bool = False
     envvar: str | None = None
-    repeatable: bool = False
 
 
 class FlagGroup:
@@ -95,19 +99,53 @@ class FlagGroup:
 
     Args:
         title: The heading. Groups with one title are listed as one.
-        flags: In the order of the help.
-        defaults: A class whose attributes are the defaults to show, where a flag's help states none.
+        flags: The flags, in the order of the help. One replaces an earlier one of the same name.
+        common: The names of those to list at the top of the help, and not with the group.
     """
 
-    def __init__(self, title: str, *flags: Flag, defaults: type | None = None) -> None:
+    def __init__(self, title: str, *flags: Flag, common: Collection[str] = ()) -> None:
         self.title = title
         self.flags = {flag.name: flag for flag in flags}
-        self.defaults = defaults
+        self.common = common
 
 
-def dashed(name: str) -> str:
-    """The flag for a keyword."""
-    return "--" + name.replace("_", "-")
+def flags_of(options: type, *, takes_none: bool = False, **kinds: Kind) -> dict[str, Flag]:
+    """Return a flag for each option that a class declares.
+
+    Args:
+        options: The class.
+        takes_none: Let an optional number be given as none, as openai-whisper does. Elsewhere none would mislead:
+            `--dropout none` sounds like 0, and None is the model's own dropout.
+        kinds: The kinds of the flags that take something other than their declarations imply.
+    """
+    return {
+        name: Flag(name, kinds.get(name) or _kind(option, takes_none), _help(option))
+        for name, option in declared(options).items()
+    }
+
+
+def _kind(option: Option, takes_none: bool) -> Kind:
+    kinds: dict[type, Kind] = {bool: SWITCH, int: WHOLE, float: NUMBER, str: NAME if option.choices else TEXT}
+    if takes_none and option.optional:
+        kinds |= {int: WHOLE_OR_NONE, float: NUMBER_OR_NONE}
+    if option.item is Path:
+        return replace(PATH, repeatable=option.listed)
+    kind = kinds[option.item]
+    if not option.single:
+        expected = f"a list such as {','.join(map(str, option.example or option.choices))}"
+        parse = or_none(list_of(kind.parse), []) if option.choices else list_of(kind.parse)
+        return Kind(f"{kind.metavar},...", expected, parse)
+    if option.choices and kind is not SWITCH:
+        return replace(kind, metavar="|".join(map(str, option.choices)))
+    return kind
+
+
+def _help(option: Option) -> str:
+    if isinstance(option.default, bool):
+        return f"{option.help} Default: {'on' if option.default else 'off'}."
+    if isinstance(option.default, str | int | float):
+        return f"{option.help} Default: {option.default}."
+    return option.help
 
 
 def with_flags(**groups: FlagGroup) -> Callable[[Command], Command]:
@@ -139,9 +177,9 @@ class GroupedHelp(TyperCommand):
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 title = getattr(parameter, "rich_help_panel", None) or COMMON
-                sections.setdefault("Arguments" if parameter.param_type_name == "argument" else title, []).append(
-                    record
-                )
+                if parameter.param_type_name == "argument":
+                    title = "Arguments"
+                sections.setdefault(title, []).append(record)
         for title, records in sections.items():
             if records:
                 with formatter.section(title):
@@ -159,14 +197,14 @@ def _parameters(group: FlagGroup, keyword: str) -> Iterator[inspect.Parameter]:
         spelling = dashed(flag.name) + (f"/{dashed('no_' + flag.name)}" if flag.kind.negatable else "")
         option = typer.Option(
             *filter(None, (spelling, flag.short)),
-            help=_help(flag, group),
+            help=flag.help,
             hidden=not flag.help,
             metavar=flag.kind.metavar or None,
             envvar=flag.envvar,
             show_default=False,
-            rich_help_panel=COMMON if flag.common else group.title,
+            rich_help_panel=COMMON if flag.name in group.common else group.title,
         )
-        text: Any = list[str] | None if flag.repeatable else str | None
+        text: Any = list[str] | None if flag.kind.repeatable else str | None
         yield _parameter(ours, Annotated[text if flag.kind.metavar else bool | None, option], flag)
         if "_" in flag.name and not flag.required:
             yield _parameter(theirs, Annotated[text, typer.Option(f"--{flag.name}", hidden=True)], flag)
@@ -175,13 +213,6 @@ def _parameters(group: FlagGroup, keyword: str) -> Iterator[inspect.Parameter]:
 def _parameter(key: str, annotation: object, flag: Flag) -> inspect.Parameter:
     default = inspect.Parameter.empty if flag.required else None
     return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-
-
-def _help(flag: Flag, group: FlagGroup) -> str:
-    default = getattr(group.defaults, flag.name, None)
-    if "Default:" in flag.help or flag.kind is ON or not isinstance(default, str | int | float):
-        return flag.help
-    return f"{flag.help} Default: {('on' if default else 'off') if isinstance(default, bool) else default}."
 
 
 def _take(group: FlagGroup, keyword: str, values: dict[str, object]) -> Mapping[str, object]:

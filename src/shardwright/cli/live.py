@@ -13,10 +13,11 @@ import sys
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from shardwright.cli.flags import Given, dashed
+from shardwright.cli.flags import Given
 from shardwright.cli.model_flags import live_model_name, load_engine
 from shardwright.cli.recordings import STDIN
 from shardwright.cli.terminal import emit, require_stdout
+from shardwright.common.options import flag
 from shardwright.errors import AudioError, OptionError
 from shardwright.speech.options import StreamKeywords
 from shardwright.speech.transcript.segment import Word
@@ -62,7 +63,7 @@ def _check(audio: Sequence[str], output: Given, decoding: Given) -> None:
         raise OptionError(f"--live prints txt or json, not {output['output_format']}.")
     known = {"language", "output_format", "word_timestamps", *_READING, *StreamKeywords.__annotations__}
     if unknown := [name for name in output | decoding if name not in known]:
-        raise OptionError(f"{dashed(unknown[0])} does not apply to --live. Leave it out.")
+        raise OptionError(f"{flag(unknown[0])} does not apply to --live. Leave it out.")
     decoding.pop("word_timestamps", None)  # Live words always have their times.
     require_stdout()
 
@@ -97,7 +98,7 @@ class _Arrivals:
             signal.signal(signal.SIGINT, before)
 
     def take(self) -> np.ndarray | None:
-        """All that has come, up to half a minute, once there is some. None at the end."""
+        """Wait for audio, and return all that has come, up to half a minute. Return None at the end."""
         import numpy as np
 
         blocks: list[np.ndarray] = []
@@ -117,7 +118,7 @@ class _Arrivals:
 
 
 class _Printer:
-    """Text with a sentence on each line, or JSON with a word on each."""
+    """Prints text with a sentence on each line, or JSON with a word on each."""
 
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json

@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from shardwright.cli.flags import NAME, SWITCH, TEXT, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, Kind, or_none
+from shardwright.cli.flags import NAME, TEXT, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, Kind, flags_of, or_none
 from shardwright.cli.terminal import memory_advice, say
+from shardwright.speech.options import RuntimeOptions
 from shardwright.store.names import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from shardwright.speech.engine.engine import WhisperEngine
 
 LIVE_CPU_MODEL = "openai/whisper-base"
-WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
+_WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
 
+RUNTIME = flags_of(RuntimeOptions, takes_none=True, device=NAME, encoder_device=NAME, quantize=_WEIGHT_FORMAT)
 MODEL = FlagGroup(
     "Model and device",
-    Flag("model", TEXT, f"A hub name, short name (small), folder or export. Default: {DEFAULT_MODEL}.", common=True),
-    Flag("revision", TEXT, "The branch, tag or commit of a hub model. Default: main."),
-    Flag("subfolder", TEXT, "The folder that holds the model, within --model."),
-    Flag("device", NAME, "cpu, cuda or cuda:N. Default: the GPU if there is one."),
-    Flag("dtype", NAME, "fp32, bf16 or fp16. Default: fp16 on a GPU, bf16 on a processor that has it, else fp32."),
-    Flag("quantize", WEIGHT_FORMAT, "Smaller, faster and lossy weights. Default: int8 on a CPU, without --dtype."),
-    Flag("quantize_scope", NAME, "What is quantised: decoder or all. Default: all for int8, decoder for int4."),
-    Flag("group_size", WHOLE_OR_NONE, "int4 weights that share a scale: 16, 32, 64 or 128. Default: 32."),
-    Flag("merge_padding", SWITCH, "Merge a short window's padding: faster, and lossy. Default: on if quantised."),
-    Flag("compile", SWITCH, "Run on our own kernels. Default: on for a CPU that they support, off on a GPU."),
+    Flag("model", TEXT, f"A hub name, short name (small), folder or export. Default: {DEFAULT_MODEL}."),
+    *RUNTIME.values(),
+    replace(RUNTIME["quantize"], help="Smaller, faster and lossy weights. Default: int8 on a CPU, without --dtype."),
     Flag("batch_size", WHOLE_OR_NONE, "Windows decoded together. Default: an export's, else 8 on a CPU, 16 on a GPU."),
     Flag("threads", WHOLE_OR_NONE, "CPU threads. Default: one a core."),
-    Flag("encoder_device", NAME, "Run the encoder on another device than --device."),
-    Flag("tp", WHOLE_OR_NONE, "Under torchrun, ranks that split each layer. Default: all of them."),
-    Flag("cuda_graphs", SWITCH, "Replay each step as a CUDA graph. Default: on."),
-    Flag("attention_slice", WHOLE_OR_NONE, "Bound memory: attend from this many of the encoder's positions at a time."),
-    Flag("vocabulary_slice", WHOLE_OR_NONE, "Bound memory: project onto this many tokens at a time."),
     Flag("fp16", TRUTH),
+    common=["model"],
 )
 
 
@@ -44,7 +36,7 @@ def model_name(given: Given) -> str:
 
 
 def live_model_name(given: Given) -> str:
-    """As `model_name`, but on a CPU the default is a model that keeps up with live speech."""
+    """The model that the flags name. On a CPU, the default is one that keeps up with live speech."""
     if "model" in given or not _is_on_cpu(given):
         return model_name(given)
     say(f"Using {LIVE_CPU_MODEL}, which keeps up with live speech on a CPU. --model chooses another.")
@@ -77,7 +69,6 @@ def _defaults_to_int8(given: Given) -> bool:
 
 def _is_on_cpu(given: Given) -> bool:
     from shardwright.speech.whisper.model.devices import settle
-    from shardwright.speech.whisper.model.options import RuntimeOptions
 
     placed = settle(RuntimeOptions(**{name: given[name] for name in given.keys() & {"device", "encoder_device", "tp"}}))
     return str(placed.device) == str(placed.encoder_device) == "cpu"
@@ -90,5 +81,5 @@ def _is_export(given: Given) -> bool:
 
 
 def engine_memory_advice() -> contextlib.AbstractContextManager[None]:
-    """Around an engine's work: say which of these flags help when a GPU runs out of memory."""
+    """Say which of these flags help, if a GPU runs out of memory during an engine's work."""
     return memory_advice("Lower --batch-size, or use a smaller --model.")

@@ -6,10 +6,11 @@ import os
 from collections.abc import Container
 from pathlib import Path
 
-from shardwright.cli.flags import COMMON, FOLDER, NAME, ON, SWITCH, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, dashed
+from shardwright.cli.flags import COMMON, NAME, ON, PATH, TRUTH, Flag, FlagGroup, Given, flags_of
 from shardwright.cli.recordings import InputFile
 from shardwright.cli.terminal import emit, is_first_rank, require_stdout, say
 from shardwright.common.files import file_identity, make_writable_folder, write_whole
+from shardwright.common.options import flag
 from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError, StorageError
 from shardwright.speech.transcript.cue_limits import CueLimits
@@ -19,21 +20,14 @@ from shardwright.speech.transcript.writers import FORMATS, render, text_line
 
 OUTPUT = FlagGroup(
     COMMON,
-    Flag("output_dir", FOLDER, "Write a file for each recording and format here. Default: print.", short="-o"),
+    Flag("output_dir", PATH, "Write each recording's files in this folder. Default: print.", short="-o"),
     Flag("output_format", NAME, "txt, srt, vtt, tsv, json, a list, or all. Default: txt, or all with -o.", short="-f"),
     Flag("skip_existing", ON, "Keep the outputs that are there, and make only the others."),
     Flag("live", ON, "Read standard input as it arrives, and print each word once it is final."),
     Flag("verbose", TRUTH),
 )
 
-SUBTITLES = FlagGroup(
-    "Subtitles",
-    Flag("broadcast", SWITCH, "Subtitles within broadcasters' limits, broken at sentences and clauses.", common=True),
-    Flag("max_line_width", WHOLE_OR_NONE, "Characters on a line."),
-    Flag("max_line_count", WHOLE_OR_NONE, "Lines in a cue."),
-    Flag("max_words_per_line", WHOLE_OR_NONE, "Words on a line."),
-    Flag("highlight_words", SWITCH, "Underline each word as it is spoken."),
-)
+SUBTITLES = FlagGroup("Subtitles", *flags_of(CueLimits, takes_none=True).values(), common=["broadcast"])
 
 
 class Outputs:
@@ -131,6 +125,6 @@ def _formats(text: str, subtitles: Given) -> list[str]:
     shaping = [name for name, value in subtitles.items() if value]
     if shaping and not {"srt", "vtt", "all"} & set(asked):
         raise OptionError(
-            f"{dashed(shaping[0])} shapes subtitles, but the format is {asked[0]}. Add --output-format srt."
+            f"{flag(shaping[0])} shapes subtitles, but the format is {asked[0]}. Add --output-format srt."
         )
     return [name for name in FORMATS if name in asked or "all" in asked]

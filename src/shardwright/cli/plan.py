@@ -7,6 +7,7 @@ import json
 from shardwright.cli.flags import COMMON, NAME, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit
+from shardwright.common.options import flag
 from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.parallel.layout import Layout, Options
@@ -36,7 +37,7 @@ def plan(model: ModelName, *, own: Given, layout: Given, options: Given) -> None
     if "memory" in budget:
         return _choose(model, own, budget, layout, Options(**options))
     if budget:
-        raise OptionError(f"--{min(budget).replace('_', '-')} is for choosing a layout. Add --memory, such as 80GB.")
+        raise OptionError(f"{flag(min(budget))} is for choosing a layout. Add --memory, such as 80GB.")
     arguments = (model, Layout(**layout), Options(**options))
 
     from shardwright.parallel.api import functions
@@ -50,7 +51,7 @@ def _choose(name: str, own: Given, budget: Given, layout: Given, options: Option
     if "processes" not in own:
         raise OptionError("--memory is what each process has. Add --processes.")
     if fixed := layout.keys() - {"microbatches"}:
-        raise OptionError(f"With --memory the layout is chosen, so leave out --{min(fixed).replace('_', '-')}.")
+        raise OptionError(f"With --memory the layout is chosen, so leave out {flag(min(fixed))}.")
 
     from shardwright.parallel.api.functions import model_to_plan
     from shardwright.parallel.autolayout import report
@@ -60,6 +61,7 @@ def _choose(name: str, own: Given, budget: Given, layout: Given, options: Option
     budget = {"processes": own["processes"], "batch_size": max(own["processes"], 8)} | budget
     wanted = Budget(**budget, microbatches=[Layout(**layout).microbatches])
     model = model_to_plan(name, class_named(own.get("model_class")))
-    best = (search := LayoutSearch(model, wanted, options)).best(_SHOWN)
+    search = LayoutSearch(model, wanted, options)
+    best = search.best(_SHOWN)
     text = report.as_text(type(model).__name__, search.work, best)
     emit(f"{json.dumps({'choices': report.as_data(best)}) if own.get('json') else text}\n")

@@ -68,7 +68,7 @@ def _recordings_in(folder: str, on_error: OnError) -> list[str]:
     if not found:
         on_error(AudioError(f"{folder} holds no recordings."))
     elif others:
-        say(f"Passing over {others:,} file{'s' * (others != 1)} in {folder} with no sound to read.")
+        say(f"Passing over {others:,} {'file' if others == 1 else 'files'} in {folder} with no sound to read.")
     return found
 
 
@@ -114,7 +114,7 @@ def _is_recording(name: str) -> bool:
 
 
 def _distinct_stems(places: dict[str, Path]) -> dict[str, str]:
-    """Each place less its suffix; where those clash, with it; and where those clash too, with a number after it."""
+    """Name each output by its place less the suffix. Names that clash keep the suffix, and then get a number too."""
 
     def folded(name: str) -> str:  # Names that some file systems take for one.
         return unicodedata.normalize("NFC", name).casefold()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import os
+from dataclasses import replace
 
-from shardwright.cli.flags import COMMON, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
+from shardwright.cli.flags import COMMON, ON, TEXT, WHOLE, Flag, FlagGroup, Given, flags_of, with_flags
 from shardwright.cli.model_flags import LIVE_CPU_MODEL, MODEL, engine_memory_advice, live_model_name, load_engine
 from shardwright.cli.terminal import say
 from shardwright.errors import OptionError
@@ -24,21 +24,14 @@ _ADDRESS = FlagGroup(
     Flag("port", WHOLE, f"The port to listen on, or 0 for any free one. Default: {_PORT}."),
     Flag("allow_no_key", ON, "Serve whoever can reach --host, with no key."),
 )
-_LIMITS = FlagGroup(
-    "Limits",
-    Flag("max_upload_mb", WHOLE, "The largest upload."),
-    Flag("max_audio_seconds", WHOLE, "The longest uploaded recording."),
-    Flag("max_requests", WHOLE, "Requests that are uploading, waiting or running."),
-    Flag("max_streams", WHOLE, "Live streams at a time."),
-    Flag("idle_seconds", WHOLE, "How long an upload or a live stream may send nothing."),
-    defaults=Limits,
-)
-_HELP = {
-    "model": f"A hub name, short name, folder or export. Default: {LIVE_CPU_MODEL} on a CPU, else {DEFAULT_MODEL}.",
-    "tp": "",
-}
+_LIMITS = FlagGroup("Limits", *flags_of(Limits).values())
+_MODEL_HELP = f"A hub name, short name, folder or export. Default: {LIVE_CPU_MODEL} on a CPU, else {DEFAULT_MODEL}."
 _MODEL = FlagGroup(
-    MODEL.title, *(dataclasses.replace(flag, help=_HELP.get(name, flag.help)) for name, flag in MODEL.flags.items())
+    MODEL.title,
+    *MODEL.flags.values(),
+    Flag("model", TEXT, _MODEL_HELP),
+    replace(MODEL.flags["tp"], help=""),
+    common=MODEL.common,
 )
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import typer
 
+from shardwright.cli.data_flags import SETTINGS
 from shardwright.cli.flags import COMMON, NUMBER, ON, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
-from shardwright.cli.layout_flags import DEVICE, LAYOUT, MODEL_CLASS, OPTIONS, ModelName
+from shardwright.cli.layout_flags import LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit, is_first_rank, say
 from shardwright.errors import OptionError
 from shardwright.parallel.comm.devices import use_device
@@ -17,7 +18,7 @@ _CHECK = FlagGroup(
     COMMON,
     MODEL_CLASS,
     Flag("policy", TEXT, "A policy of your own, as FILE.py:NAME or MODULE:NAME. That code is run."),
-    DEVICE,
+    SETTINGS["device"],
     Flag("shrink", ON, "Use a small random copy of the config, and download no weights."),
     Flag("tolerance", NUMBER, "The largest relative error. Default: 1e-4, or more for lossy options."),
     Flag("seed", WHOLE, "Seeds the batch and any random weights. Default: 0."),

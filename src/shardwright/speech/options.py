@@ -1,65 +1,88 @@
-"""The keywords of `transcribe`, `transcribe_many` and `generate`."""
+"""The keywords of the engine: those that load a model, and those that transcribe."""
+# ruff: noqa: RUF009  # `option` returns a field, and no shared default.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from shardwright.common.validation import require_choice, require_count, require_number
+from shardwright.common.options import check_options, option
+from shardwright.common.validation import require_number
 from shardwright.errors import OptionError
 
 if TYPE_CHECKING:
-    import torch
+    from torch import device as Device
+    from torch import dtype as DType
+else:
+    Device = DType = object  # The command's help reads the annotations, and must not wait for torch.
 
 WhisperTask = Literal["transcribe", "translate"]
 
 MAX_HYPOTHESES = 64
+GROUP_SIZES = (16, 32, 64, 128)
+_DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TranscribeOptions:
+class RecordingFields:
+    """The part of `TranscribeOptions` that says what is heard, and what text is wanted."""
+
+    multilingual: bool = option(False, "Detect the language of each stretch of speech.")
+    task: WhisperTask | None = option(None, "translate gives English. Default: transcribe, unless tuned to translate.")
+    initial_prompt: str | None = option(None, "Text that the model reads first, for names, spelling and style.")
+    carry_initial_prompt: bool = option(False, "Give the initial prompt to every window.")
+    hotwords: str | None = option(None, "Names and terms that the model reads before every window.")
+    word_timestamps: bool = option(False, "Time each word.")
+    timestamps: bool | None = option(None, "Have the model time its segments. Default: on, unless tuned without.")
+    clip_timestamps: Sequence[float] = option((), "Only these parts: start,end,...", high=1e9, example=(30, 90))
+    channels: Literal["mix", "split"] = option("mix", "Mix the channels, or transcribe each alone and label its text.")
+    track: int | None = option(None, "Which sound track, from 0. Default: the one that the file flags as its default.")
+    sample_rate: int = option(16000, "The rate of an array or, with --live, of raw 16-bit mono input.", checked=False)
+    allow_damage: bool = option(False, "Go on past a damaged stretch, with a warning.")
+    vad_filter: bool | None = option(None, "Skip sound with no voice unheard, or never. Default: check it if loud.")
+    energy_gate: bool = option(True, "Keep silence from the model.")
+    mode: Literal["sequential", "chunked"] | None = option(
+        None, "chunked cuts at pauses and batches the pieces. Default: what the model needs."
+    )
+    condition_on_previous_text: bool = option(True, "In sequential mode, let each window read the text before it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchFields:
+    """The part of `TranscribeOptions` that steers the search for a window's tokens."""
+
+    beam_size: int = option(1, "Beams. 1 is greedy search.", low=1, high=MAX_HYPOTHESES)
+    patience: float = option(1.0, "End beam search at beams x patience finished texts.", high=MAX_HYPOTHESES)
+    length_penalty: float | None = option(
+        None, "Rank by log-probability / ((5 + length) / 6)^X. Default: by its mean.", high=10
+    )
+    temperature: float | Sequence[float] = option((0.0, 0.2, 0.4, 0.6, 0.8, 1.0), "One for each attempt.", high=100)
+    best_of: int = option(1, "Samples drawn at a temperature above 0.", low=1, high=MAX_HYPOTHESES)
+    seed: int = option(0, "Seed for sampling.")
+    compression_ratio_threshold: float | None = option(2.4, "Retry a window whose text compresses more than this.")
+    logprob_threshold: float | None = option(
+        -1.0, "Retry a window whose mean log-probability is below this.", low=-math.inf, high=0
+    )
+    no_speech_threshold: float | None = option(
+        0.6, "Skip such a window instead, if no speech is likelier than this.", high=1
+    )
+    max_initial_timestamp: float | None = option(1.0, "The latest second at which a window's text starts.", high=30)
+    suppress_tokens: Sequence[int] = option(
+        (-1,), "Ids never to write. Default: -1, the model's list of non-speech symbols.", low=-1, example=(-1, 13)
+    )
+    suppress_blank: bool = option(True, "Forbid a window's text to start with a space alone, or to be empty.")
+    repetition_penalty: float = option(1.0, "Above 1, make a window's earlier tokens less likely.", low=0.01, high=100)
+    no_repeat_ngram_size: int = option(0, "Never repeat a run of this many tokens in a window. 0 is off.")
+    max_new_tokens: int | None = option(None, "The most tokens for a window. Default: 224.", low=1)
+    check_every: int | None = option(None, "Steps between checks for the end. Default: 1 on a CPU, 8 on a GPU.", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranscribeOptions(SearchFields, RecordingFields):
     """How recordings become text. docs/transcribing.md describes each field."""
-
-    task: WhisperTask | None = None
-    initial_prompt: str | None = None
-    hotwords: str | None = None
-
-    beam_size: int = 1
-    patience: float = 1.0
-    length_penalty: float | None = None
-    temperature: float | Sequence[float] = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-    best_of: int = 1
-    seed: int = 0
-    max_new_tokens: int | None = None
-    check_every: int | None = None
-
-    suppress_tokens: Sequence[int] = (-1,)
-    suppress_blank: bool = True
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    timestamps: bool | None = None
-    max_initial_timestamp: float | None = 1.0
-
-    mode: Literal["sequential", "chunked"] | None = None
-    word_timestamps: bool = False
-    carry_initial_prompt: bool = False
-    condition_on_previous_text: bool = True
-    compression_ratio_threshold: float | None = 2.4
-    logprob_threshold: float | None = -1.0
-    no_speech_threshold: float | None = 0.6
-    energy_gate: bool = True
-    vad_filter: bool | None = None
-    multilingual: bool = False
-    clip_timestamps: Sequence[float] = ()
-
-    channels: Literal["mix", "split"] = "mix"
-    track: int | None = None
-    sample_rate: int = 16000
-    allow_damage: bool = False
 
     @property
     def detects_voice(self) -> bool:
@@ -72,56 +95,12 @@ class TranscribeOptions:
         return self.temperature if isinstance(self.temperature, Sequence) else (self.temperature,)
 
     def __post_init__(self) -> None:
-        require_choice("task", self.task, ("transcribe", "translate", None))
-        require_choice("mode", self.mode, ("sequential", "chunked", None))
-        require_choice("channels", self.channels, ("mix", "split"))
-        for name in ("timestamps", "vad_filter"):
-            require_choice(name, getattr(self, name), (True, False, None))
-        for field in dataclasses.fields(self):
-            if isinstance(field.default, bool):
-                require_choice(field.name, getattr(self, field.name), (True, False))
-        for name in ("initial_prompt", "hotwords"):
-            if not isinstance(getattr(self, name), str | None):
-                raise OptionError(f"{name} must be text, not {getattr(self, name)!r}.")
-        if self.track is not None:
-            require_count("track", self.track, 0)
-        for name, least in (("beam_size", 1), ("best_of", 1), ("seed", 0), ("no_repeat_ngram_size", 0)):
-            require_count(name, getattr(self, name), least)
-        for name in ("max_new_tokens", "check_every"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
-        for name in ("beam_size", "best_of"):
-            require_number(name, getattr(self, name), 1, MAX_HYPOTHESES)
+        check_options(self)
         require_number("patience", self.patience, 1 / self.beam_size, MAX_HYPOTHESES)
-        require_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        for name, low, high in (
-            ("length_penalty", 0, 10),
-            ("max_initial_timestamp", 0, 30),
-            ("compression_ratio_threshold", 0, math.inf),
-            ("logprob_threshold", -math.inf, 0),
-            ("no_speech_threshold", 0, 1),
-        ):
-            if getattr(self, name) is not None:
-                require_number(name, getattr(self, name), low, high)
-        self._check_lists()
-        self._check_conflicts()
-
-    def _check_lists(self) -> None:
-        for name, example in (("suppress_tokens", "[-1, 13]"), ("clip_timestamps", "[30, 90]")):
-            if isinstance(getattr(self, name), str) or not isinstance(getattr(self, name), Sequence):
-                raise OptionError(f"{name} must be a list of numbers, such as {example}, not {getattr(self, name)!r}.")
-        for token in self.suppress_tokens:
-            require_count("Each of suppress_tokens", token, -1)
         if not self.temperatures:
             raise OptionError("temperature is an empty list. Use a number, or one for each attempt, such as (0, 0.5).")
-        for temperature in self.temperatures:
-            require_number("temperature", temperature, 0, 100)
-        for seconds in self.clip_timestamps:
-            require_number("Each of clip_timestamps", seconds, 0, 1e9)
         if any(earlier > later for earlier, later in itertools.pairwise(self.clip_timestamps)):
             raise OptionError(f"clip_timestamps must rise (start, end, start, ...), not {list(self.clip_timestamps)}.")
-
-    def _check_conflicts(self) -> None:
         if self.beam_size > 1 and 0 not in self.temperatures:
             raise OptionError(
                 f"beam_size={self.beam_size} applies at temperature 0, but temperature is {self.temperature}. "
@@ -133,10 +112,48 @@ class TranscribeOptions:
             raise OptionError("carry_initial_prompt repeats initial_prompt, but there is none. Give one.")
 
 
-class DeviceKeywords(TypedDict, total=False):
-    """Those of `from_pretrained` that it does not name."""
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions:
+    """How the engine holds and runs a model. An export fixes the quantisation, and gives `dtype` its default."""
 
-    encoder_device: str | torch.device | None
+    device: str | Device | None = option(None, "cpu, cuda or cuda:N. Default: the GPU if there is one.", checked=False)
+    encoder_device: str | Device | None = option(None, "Run the encoder on another device.", checked=False)
+    dtype: str | DType | None = option(
+        None, "Default: fp16 on a GPU, bf16 on a processor that has it, else fp32.", choices=(*_DTYPE_NAMES.values(),)
+    )
+    quantize: str | None = option(None, "Smaller, faster and lossy weights. Default: none.", choices=("int8", "int4"))
+    quantize_scope: str | None = option(
+        None, "What is quantised. Default: all for int8, decoder for int4.", choices=("decoder", "all")
+    )
+    group_size: int | None = option(None, "The int4 weights that share a scale. Default: 32.", choices=GROUP_SIZES)
+    merge_padding: bool | None = option(None, "Merge a short window's padding. Lossy. Default: on if quantised.")
+    compile: bool | None = option(None, "Use our own kernels. Default: on for a CPU that they support, off on a GPU.")
+    cuda_graphs: bool = option(True, "On a GPU, replay each step as a CUDA graph.")
+    tp: int | None = option(None, "Under torchrun, ranks that split each layer. Default: all of them.", low=1)
+    attention_slice: int | None = option(None, "Bound memory: attend from this many positions at a time.", low=1)
+    vocabulary_slice: int | None = option(None, "Bound memory: project onto this many tokens at a time.", low=1)
+    revision: str | None = option(None, "The branch, tag or commit of a hub model. Default: main.")
+    subfolder: str | None = option(None, "The folder that holds the model, within the named repository or folder.")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", _DTYPE_NAMES.get(str(self.dtype).removeprefix("torch."), self.dtype))
+        check_options(self)
+        if self.group_size is not None and self.quantize != "int4":
+            raise OptionError(
+                f"group_size={self.group_size} conflicts with quantize={self.quantize!r}: only int4 has groups. "
+                "Use quantize='int4', or leave group_size out."
+            )
+        if self.quantize_scope is not None and self.quantize is None:
+            raise OptionError(
+                f"quantize_scope={self.quantize_scope!r} conflicts with quantize=None. "
+                "Use quantize='int8' or 'int4', or leave quantize_scope out."
+            )
+
+
+class DeviceKeywords(TypedDict, total=False):
+    """The keywords of `from_pretrained` that its signature does not name."""
+
+    encoder_device: str | Device | None
     quantize_scope: str | None
     group_size: int | None
     merge_padding: bool | None
@@ -149,16 +166,16 @@ class DeviceKeywords(TypedDict, total=False):
 
 
 class RuntimeKeywords(DeviceKeywords, total=False):
-    """Those of `WhisperEngine` itself."""
+    """The keywords of the engine's constructor."""
 
-    device: str | torch.device | None
-    dtype: str | torch.dtype | None
+    device: str | Device | None
+    dtype: str | DType | None
     quantize: str | None
     compile: bool | None
 
 
 class _TextKeywords(TypedDict, total=False):
-    task: Literal["transcribe", "translate"] | None
+    task: WhisperTask | None
     initial_prompt: str | None
     hotwords: str | None
     beam_size: int
@@ -176,14 +193,14 @@ class _TextKeywords(TypedDict, total=False):
 
 
 class SearchKeywords(_TextKeywords, total=False):
-    """Those of `generate`, which concern one window."""
+    """The keywords of `generate`, which concern one window."""
 
     timestamps: bool | None
     max_initial_timestamp: float | None
 
 
 class StreamKeywords(_TextKeywords, total=False):
-    """Those of `stream`."""
+    """The keywords of `stream`."""
 
     carry_initial_prompt: bool
     condition_on_previous_text: bool
@@ -195,7 +212,7 @@ class StreamKeywords(_TextKeywords, total=False):
 
 
 class TranscribeKeywords(SearchKeywords, StreamKeywords, total=False):
-    """Those of `transcribe`, `transcribe_many` and `segments`."""
+    """The keywords of `transcribe`, `transcribe_many` and `segments`."""
 
     mode: Literal["sequential", "chunked"] | None
     word_timestamps: bool

@@ -1,4 +1,5 @@
 """What a fine-tuning run is asked to do, and the schedule that follows from it."""
+# ruff: noqa: RUF009  # `option` returns a field, and no shared default.
 
 from __future__ import annotations
 
@@ -6,10 +7,10 @@ import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from pathlib import Path
 
-from shardwright.common.validation import require_choice, require_count
+from shardwright.common.options import check_options, flag, option
 from shardwright.errors import OptionError
 from shardwright.speech.text.languages import LANGUAGES, language_code, possible_language
 from shardwright.tuning.data.columns import Columns
@@ -17,91 +18,63 @@ from shardwright.tuning.data.columns import Columns
 _DEFAULT_EPOCHS = 3
 _LONGEST_WARMUP = 500
 _EVAL_EVERY = 500
-_AUGMENTATIONS = ("speed", "noise", "telephone")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The flags of `shardwright finetune`, less the layout. docs/finetuning.md describes each."""
 
-    data: Sequence[Path]
-    model: str
-    output: Path
+    data: Sequence[Path] = option(
+        MISSING, "Data sets: each an index such as metadata.csv, Parquet, subtitles beside recordings, or texts."
+    )
+    model: str = option(MISSING, "Whisper or a text model: a hub name, a short name such as small, or a folder.")
+    output: Path = option(MISSING, "The folder for the model, its metrics and its checkpoints.")
     columns: Columns = field(default_factory=Columns)
-    weights: Sequence[float] = ()
-    skip_bad_rows: bool = False
-    allow_empty_text: bool = False
-    language: str | None = None
-    borrow_language: Mapping[str, str] = field(default_factory=dict)
-    task: str = "transcribe"
-    timestamps: bool | None = None
-    window: int | None = None
-    max_length: int | None = None
+    weights: Sequence[float] = option((), "Each DATA's share. Default: its size.", low=1e-6, high=1e6, example=(9, 1))
+    skip_bad_rows: bool = option(False, "Leave out rows that cannot be used, and count them.")
+    allow_empty_text: bool = option(False, "An empty transcript means no speech.")
+    language: str | None = option(None, "The language of rows that have none. Default: detected.")
+    borrow_language: Mapping[str, str] = option({}, "Train a language that Whisper lacks as a known one, as in ga=cy.")
+    task: str = option("transcribe", "translate if the text is a translation.", choices=("transcribe", "translate"))
+    timestamps: bool | None = option(None, "Train with timestamp tokens. Default: on for subtitled data.")
+    window: int | None = option(None, "A classifier's longest clip, in seconds. Shorter is faster. Default: 30.", low=1)
+    max_length: int | None = option(None, "For a text model, the most tokens in a row. Default: its limit.", low=1)
 
-    steps: int | None = None
-    epochs: float | None = None
-    batch_size: int = 8
-    learning_rate: float | None = None
-    warmup_steps: int | None = None
-    decay: str = "linear"
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    seed: int = 0
+    steps: int | None = option(None, "Optimiser steps in all.", low=1)
+    epochs: float | None = option(None, "Passes over the data, instead. Default: 3.", low=1e-6, high=1e6)
+    batch_size: int = option(8, "Rows in a step, over all ranks.", low=1)
+    learning_rate: float | None = option(None, "The peak. Default: 1e-5 to 1e-4, by task; 5e-4 with --lora.", high=1)
+    warmup_steps: int | None = option(None, "Steps to reach the peak. Default: a tenth of the run, at most 500.")
+    decay: str = option("linear", "How the rate falls after the peak.", choices=("linear", "cosine", "none"))
+    weight_decay: float = option(0.0, "AdamW's weight decay, which spares biases and norms.", high=10)
+    max_grad_norm: float = option(1.0, "Clip gradients to this norm. 0 is off.")
+    seed: int = option(0, "Seeds the order of clips, dropout, masks and new weights.", high=2**32)
 
-    freeze_encoder: bool = False
-    lora: int | None = None
-    spec_augment: bool = False
-    augment: Sequence[str] = ()
-    noise: Path | None = None
-    dropout: float | None = None
+    freeze_encoder: bool = option(False, "Leave the encoder as it is.")
+    lora: int | None = option(None, "Train adapters of this rank only.", low=1)
+    spec_augment: bool = option(False, "Mask random bands and spans of the features.")
+    augment: Sequence[str] = option(
+        (), "Any of speed,noise,telephone; or none.", choices=("speed", "noise", "telephone")
+    )
+    noise: Path | None = option(None, "A folder of recordings without speech, for --augment noise.")
+    dropout: float | None = option(None, "Dropout in each layer. Default: the model's.", high=0.9)
 
-    eval_data: Sequence[Path] = ()
-    eval_every: int | None = None
-    keep_best: bool = False
-    early_stopping: int = 0
-    save_every: int = 500
-    keep_checkpoints: int = 2
-    resume: bool = False
-    overwrite: bool = False
-    tensorboard: bool = False
-    workers: int = 2
-    device: str | None = None
+    eval_data: Sequence[Path] = option((), "Held-out data to score while training. Repeatable.")
+    eval_every: int | None = option(None, "Steps between scores. 0: first and last only. Default: 500 or fewer.")
+    keep_best: bool = option(False, "Leave the model with the best held-out score, not the last.")
+    early_stopping: int = option(0, "End the run after this many scores in a row that are no better. 0 is never.")
+    save_every: int = option(500, "Steps between checkpoints. 0: only if stopped.")
+    keep_checkpoints: int = option(2, "The newest checkpoints to keep.", low=1)
+    resume: bool = option(False, "Continue the run in --output, if any, with its own settings unless told others.")
+    overwrite: bool = option(False, "Discard the run in --output.")
+    tensorboard: bool = option(False, "Also write the metrics for TensorBoard.")
+    workers: int = option(2, "Threads on each rank that load clips.", low=1, high=256)
+    device: str | None = option(None, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if any.")
 
     def __post_init__(self) -> None:
-        for name in ("data", "eval_data"):
-            paths = getattr(self, name)
-            object.__setattr__(self, name, tuple(map(Path, [paths] if isinstance(paths, str | Path) else paths)))
-        object.__setattr__(self, "weights", tuple(self.weights))
-        object.__setattr__(self, "augment", tuple(self.augment))
-        self._check_ranges()
+        check_options(self, spell=flag)
         self._check_pairs()
         self._settle_languages()
-
-    def _check_ranges(self) -> None:
-        counts = dict.fromkeys(
-            ("steps", "batch_size", "lora", "window", "max_length", "keep_checkpoints", "workers"), 1
-        )
-        counts |= dict.fromkeys(("warmup_steps", "seed", "eval_every", "save_every", "early_stopping"), 0)
-        for name, least in counts.items():
-            if getattr(self, name) is not None:
-                require_count(flag(name), getattr(self, name), least)
-        for name, low, high in (
-            ("epochs", 1e-6, 1e6),
-            ("learning_rate", 0, 1),
-            ("weight_decay", 0, 10),
-            ("max_grad_norm", 0, math.inf),
-            ("dropout", 0, 0.9),
-            ("seed", 0, 2**32),
-            ("workers", 1, 256),
-        ):
-            if getattr(self, name) is not None and not low <= getattr(self, name) <= high:
-                raise OptionError(f"{flag(name)} must be from {low:.10g} to {high:.10g}, not {getattr(self, name)}.")
-        require_choice("--decay", self.decay, ("linear", "cosine", "none"))
-        require_choice("--task", self.task, ("transcribe", "translate"))
-        for kind in self.augment:
-            require_choice("--augment", kind, _AUGMENTATIONS)
-        if not all(1e-6 <= weight <= 1e6 for weight in self.weights):
-            raise OptionError(f"--weights must each be from 1e-06 to 1e+06, not {list(self.weights)}.")
 
     def _check_pairs(self) -> None:
         if self.weights and len(self.weights) != len(self.data):
@@ -138,11 +111,11 @@ class Settings:
                 object.__setattr__(self, "language", language_code(self.language, borrowed))
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        """The length of the run."""
+        """Return the length of the run, in steps."""
         return self.steps or max(round((self.epochs or _DEFAULT_EPOCHS) * steps_per_epoch), 1)
 
     def steps_between_scores(self, total: int) -> int:
-        """0 is for none between the first and the last. A choice among models needs several to choose from."""
+        """Return the steps between scores, or 0 for only the first and last. Choosing the best model needs several."""
         if self.eval_every is not None:
             return self.eval_every
         return min(math.ceil(total / 10), _EVAL_EVERY) if self.keep_best or self.early_stopping else _EVAL_EVERY
@@ -155,8 +128,3 @@ class Settings:
             return peak * step / warmup
         done = (step - warmup - 1) / (total - warmup)
         return peak * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "none": 1}[self.decay]
-
-
-def flag(name: str) -> str:
-    """The flag for a field of `Settings`."""
-    return "--" + name.replace("_", "-")

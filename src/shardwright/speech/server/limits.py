@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from shardwright.common.validation import require_count
+from shardwright.common.options import check_options, option
 from shardwright.errors import ShardwrightError
 
 
@@ -22,17 +22,16 @@ class Refusal(ShardwrightError):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """docs/serving.md describes each field."""
+    """The most work that the server takes on. docs/serving.md says what happens past each limit."""
 
-    max_upload_mb: int = 500
-    max_audio_seconds: int = 4 * 3600
-    max_requests: int = 64
-    max_streams: int = 8
-    idle_seconds: int = 60
+    max_upload_mb: int = option(500, "The largest upload.", low=1)
+    max_audio_seconds: int = option(4 * 3600, "The longest uploaded recording.", low=1)
+    max_requests: int = option(64, "Requests that are uploading, waiting or running.", low=1)
+    max_streams: int = option(8, "Live streams at a time.", low=1)
+    idle_seconds: int = option(60, "How long an upload or a live stream may send nothing.", low=1)
 
     def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            require_count(name, value)
+        check_options(self)
 
     def check_upload(self, size: int) -> None:
         """Refuse a request's body of this many bytes, if that is too many."""
@@ -47,12 +46,12 @@ class Limits:
             raise Refusal(413, message, code="audio_too_long", param="file")
 
     def idle(self) -> Refusal:
-        """For a client that has stalled."""
+        """Return the refusal for a client that has stalled."""
         return Refusal(408, f"The client was idle for {self.idle_seconds} seconds.", code="idle")
 
 
 class Places:
-    """Room for `most` clients of one `kind` at a time. For the event loop's thread alone."""
+    """Room for `most` clients of one `kind` at a time. Only the event loop's thread may use it."""
 
     def __init__(self, kind: str, most: int) -> None:
         self.taken = 0

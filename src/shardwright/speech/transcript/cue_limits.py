@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from typing import TypedDict
 
-from shardwright.common.validation import require_choice, require_count
-from shardwright.errors import OptionError
+from shardwright.common.options import check_options, option
+from shardwright.common.validation import from_keywords
 
 
 class SubtitleOptions(TypedDict, total=False):
@@ -22,37 +21,21 @@ class SubtitleOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class CueLimits:
-    """How srt and vtt cues are laid out. With no limit, a cue is one segment on one line.
+    """How srt and vtt cues are laid out. With no limit, a cue is one segment on one line."""
 
-    Attributes:
-        broadcast: Keep broadcasters' usual limits, and break where the sense does. A width or a count comes first.
-        max_line_width: Characters on a line. A longer word of a script with spaces has a line to itself.
-        max_line_count: Lines in a cue. With a width too, cues are filled across segments.
-        max_words_per_line: Words on a line. Without a count, each line is a cue.
-        highlight_words: Repeat each cue word by word, underlining the one being spoken.
-    """
-
-    broadcast: bool = False
-    max_line_width: int | None = None
-    max_line_count: int | None = None
-    max_words_per_line: int | None = None
-    highlight_words: bool = False
+    broadcast: bool = option(False, "Keep broadcasters' limits, and break at sentences and clauses.")
+    max_line_width: int | None = option(None, "Characters on a line.", low=1)
+    max_line_count: int | None = option(None, "Lines in a cue. With a width too, cues fill across segments.", low=1)
+    max_words_per_line: int | None = option(None, "Words on a line. Without a count, each line is a cue.", low=1)
+    highlight_words: bool = option(False, "Underline each word as it is spoken.")
 
     def __post_init__(self) -> None:
-        for name in ("broadcast", "highlight_words"):
-            require_choice(name, getattr(self, name), (True, False))
-        for name in ("max_line_width", "max_line_count", "max_words_per_line"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
+        check_options(self)
 
     @classmethod
     def from_options(cls, options: SubtitleOptions) -> CueLimits:
-        """The limits for a caller's keywords, which may be misspelled."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in options:
-            if name not in known:
-                raise OptionError(f"There is no subtitle option {name!r}. The options are {', '.join(known)}.")
-        return cls(**options)
+        """Return the limits for a caller's keywords, which may be misspelled."""
+        return from_keywords(cls, options)
 
     @property
     def need_words(self) -> bool:
