@@ -23,7 +23,8 @@ COMMAND = [sys.executable, "-m", "shardwright"]
 def shardwright(*arguments):
     """Its output. Going on without graphs is right for a user, and a failure here."""
     ended = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True)
-    assert ended.returncode == 0 and "without CUDA graphs" not in ended.stderr, ended.stderr
+    assert ended.returncode == 0, ended.stderr
+    assert "without CUDA graphs" not in ended.stderr, ended.stderr
     return ended.stdout
 
 
@@ -75,7 +76,8 @@ def test_it_transcribes_what_it_learnt(tuned, clips, device, search, tmp_path):
             words = [word for segment in result["segments"] for word in segment["words"]]
             times = [time for word in words for time in (word["start"], word["end"])]
             assert "".join(word["word"] for word in words).strip() == text
-            assert times == sorted(times) and 0 <= times[0] < times[-1] <= result["duration"]
+            assert times == sorted(times)
+            assert 0 <= times[0] < times[-1] <= result["duration"]
 
 
 def test_it_serves_what_it_learnt(tuned, clips, device, tmp_path):

@@ -57,7 +57,8 @@ def test_several_sets_a_baseline_and_languages(evaluate, example_speech, tmp_pat
     assert report["word_errors"] == report["substitutions"] + report["deletions"] + report["insertions"] > 0
     assert report["baseline"] == {"before": report["wer"], "after": report["wer"], "low": 0, "high": 0, "rows": 9}
     text = evaluate(*words)
-    assert "Language detected rightly in 88.89%" in text and "+0.00 to +0.00): within noise" in text
+    assert "Language detected rightly in 88.89%" in text
+    assert "+0.00 to +0.00): within noise" in text
 
 
 def test_a_classifiers_checkpoint_scores_as_its_model(evaluate, flags, tones):

@@ -23,7 +23,8 @@ def test_every_cue_is_whole_in_one_window_or_a_bad_row(spans):
     found = [(window, cue) for window in manifest.clips for cue in window.timing.cues]
     for (window, cue), expected in zip(found, (cue for cue in cues if cue.number not in bad), strict=True):
         assert (window.offset + cue.start, window.offset + cue.end) == pytest.approx(expected[:2], abs=1e-5)
-        assert cue.text == expected.text and 0 <= cue.start < cue.end <= window.duration <= 30
+        assert cue.text == expected.text
+        assert 0 <= cue.start < cue.end <= window.duration <= 30
     for window in manifest.clips:
         turns = in_turn(window.timing.cues)
         assert " ".join(cue.text for cue in turns) == window.text

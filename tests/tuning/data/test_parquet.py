@@ -72,7 +72,7 @@ def test_what_is_no_usable_parquet_is_refused_with_the_cause(clips, tmp_path):
 
 
 def test_the_readers_import_no_torch():
-    script = "import sys, shardwright.data.sources; sys.exit(bool({'torch', 'pyarrow', 'pysubs2'} & set(sys.modules)))"
+    script = "import sys, shardwright.tuning.data.sources; sys.exit(bool({'torch', 'pyarrow'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

@@ -56,6 +56,15 @@ def test_text_that_looks_like_markup_stays_and_a_line_break_adds_no_word(tmp_pat
     assert cues(write_srt(tmp_path / "a.srt", [(0, 1, saved)])) == [(0, 1, text)]
 
 
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("1:02:03,4", 3723.4), ("02:03.45", 123.45), ("00:00:01.118999", 1.118), ("100:00:00,001", 360000.001)],
+)
+def test_a_time_is_read_to_the_millisecond(tmp_path, written, seconds):
+    (tmp_path / "a.srt").write_text(f"00:00,0 --> {written}\na\n")
+    assert cues(tmp_path / "a.srt") == [(0, seconds, "a")]
+
+
 @pytest.mark.parametrize("lines", [0, 4])
 def test_words_that_are_really_said_again_stay(tmp_path, lines):
     said = [(0, 1, "No."), (1, 2, "No."), (2, 3, "No. Never."), *((n + 3, n + 4, f"Line {n}") for n in range(lines))]
@@ -66,6 +75,7 @@ def test_words_that_are_really_said_again_stay(tmp_path, lines):
     ("content", "cause"),
     [
         (b"", "no cue with text"),
+        (b"1\n00:00:01,000 --> 00:00:200,000\na\n", "cannot be read in line 2"),
         ("1\n00:00:01,000 --> 00:00:02,000\né\n".encode("cp1252"), "not UTF-8"),
         (b"1\n00:00:01,000 --> 00:00:02,000\na\n\n2\n00:00:03 --> 00:00:04\nb\n", "cannot be read in line 6"),
         ("1\n00:00:01,000 --> 00:00:02,000\na\n\n2\n00:00:03,000 → 00:00:04,000\nb\n".encode(), "read in line 6"),

@@ -78,7 +78,8 @@ def test_a_bad_row_is_named_and_the_others_are_kept(tmp_path, row, message):
     good = {"messages": CHAT} if "messages" in row else {"text": "a", "label": "b"}
     found = read(tmp_path, "a.jsonl", [good, row, good])
     assert [each.row for each in found.rows] == [1, 3]
-    assert len(found.problems) == 1 and message in str(found.problems[0])
+    assert len(found.problems) == 1
+    assert message in str(found.problems[0])
 
 
 def test_naming_one_part_of_the_input_does_not_drop_the_other(tmp_path):

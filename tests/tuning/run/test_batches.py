@@ -11,8 +11,8 @@ from shardwright.speech.audio import load_audio
 from shardwright.tuning.data.augment import Augmentation
 from shardwright.tuning.run.batches import RowOrder
 from shardwright.tuning.settings import Settings
-from shardwright.tuning.tasks.sound import Sound
-from shardwright.tuning.tasks.task import Draw
+from shardwright.tuning.tasks.frontend import AudioFrontend
+from shardwright.tuning.tasks.task import SampleSeed
 
 
 @given(st.integers(1, 30), st.integers(1, 9))
@@ -45,9 +45,9 @@ def test_with_weights_an_epoch_is_one_pass_over_the_first_set():
 
 
 def test_spec_augment_blanks_part_of_the_speech_and_none_of_the_padding(example_speech):
-    sound = Sound(SimpleNamespace(num_mel_bins=80, max_source_positions=1500), None, Augmentation(), masks=True)
+    sound = AudioFrontend(SimpleNamespace(num_mel_bins=80, max_source_positions=1500), None, Augmentation(), masks=True)
     samples = load_audio(example_speech / "clip-1.flac")
-    plain, masked, other = (sound.features(samples, draw) for draw in (None, Draw(0, 1, 0), Draw(0, 2, 0)))
+    plain, masked, other = (sound.features(samples, seed) for seed in (None, SampleSeed(0, 1, 0), SampleSeed(0, 2, 0)))
     blanked = masked != plain
     assert 0 < blanked[:, :370].float().mean() < 0.7
     assert not masked[blanked].any()

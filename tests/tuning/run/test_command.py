@@ -123,6 +123,7 @@ wait $second
 
 
 @pytest.mark.slow
+@pytest.mark.parity
 def test_two_hosts_match_one_process(flags, start, tmp_path):
     isolated = ["unshare", "--user", "--map-root-user", "--net"]
     if subprocess.run([*isolated, "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
@@ -131,8 +132,8 @@ def test_two_hosts_match_one_process(flags, start, tmp_path):
     finetune(flags | {"output": tmp_path / "alone"})
     command = [*isolated, "bash", "-c", _TWO_HOSTS, sys.executable, *arguments(flags | {"dp": 2})]
     succeed(start(*command, GLOO_SOCKET_IFNAME="wire"))
-    for spread, alone in zip(metrics(flags["output"]), metrics(tmp_path / "alone"), strict=True):
-        assert spread == pytest.approx(alone, rel=1e-4)
+    for sharded, alone in zip(metrics(flags["output"]), metrics(tmp_path / "alone"), strict=True):
+        assert sharded == pytest.approx(alone, rel=1e-4)
 
 
 @pytest.fixture
@@ -161,6 +162,7 @@ def every_kind(flags, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parity
 @pytest.mark.parametrize("axis", ["tp", "pp"])
 def test_every_kind_of_data_trains_through_a_kill(every_kind, start, tmp_path, axis):
     flags, words = every_kind
@@ -173,5 +175,5 @@ def test_every_kind_of_data_trains_through_a_kill(every_kind, start, tmp_path, a
     output, errors = resumed.communicate(timeout=300)
     assert "Trained for 12 steps (resumed after step" in output, errors
     assert json.loads((flags["output"] / "run.json").read_text())["layout"][axis] == 2
-    for spread, alone in zip(metrics(flags["output"]), metrics(tmp_path / "unbroken"), strict=True):
-        assert spread == pytest.approx(alone, rel=1e-4)
+    for sharded, alone in zip(metrics(flags["output"]), metrics(tmp_path / "unbroken"), strict=True):
+        assert sharded == pytest.approx(alone, rel=1e-4)

@@ -9,6 +9,7 @@ import pytest
 
 from shardwright import JobError, OptionError
 from shardwright.tuning.run import train
+from tests.marks import slow
 from tests.tuning.small import finetune, prepared
 
 THEIRS = [
@@ -41,15 +42,16 @@ def test_other_programs_files_outlast_two_runs(flags):
         assert sum("tfevents" in name for name in found) == 2
 
 
-@pytest.mark.parametrize("after_a_run", [False, True])
+IN_THE_WAY = ["adapter_model.bin", "adapter/adapter_config.json", "checkpoints/step-001000/weights"]
+ALSO_IN_THE_WAY = ["model-00001-of-00002.safetensors", "processor_config.json"]
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("name", "after_a_run"),
     [
-        "adapter_model.bin",
-        "model-00001-of-00002.safetensors",
-        "adapter/adapter_config.json",
-        "checkpoints/step-001000/weights",
-        "processor_config.json",
+        *((name, False) for name in IN_THE_WAY + ALSO_IN_THE_WAY),
+        *((name, True) for name in IN_THE_WAY),
+        *(slow(name, True) for name in ALSO_IN_THE_WAY),
     ],
 )
 def test_a_file_in_the_way_is_refused(flags, name, after_a_run):
@@ -88,7 +90,8 @@ def test_the_old_model_stays_until_the_new_one_is_whole_and_then_all_of_it_goes(
     with monkeypatch.context() as patch, pytest.raises(JobError):
         patch.setattr(train, "save_model", fail)
         finetune(second | {"overwrite": True, "save_every": 0})
-    assert len(old) == 2 and old.items() <= files(flags["output"]).items()
+    assert len(old) == 2
+    assert old.items() <= files(flags["output"]).items()
     finetune(second | {"resume": True, "save_every": 1})
     finetune(second | {"output": tmp_path / "fresh"})
     assert files(flags["output"]).keys() == files(tmp_path / "fresh").keys()

@@ -38,6 +38,7 @@ def ranked(monkeypatch):
     return use
 
 
+@pytest.mark.slow
 def test_the_best_model_and_the_early_end_survive_a_resume(watched, ranked, tmp_path):
     ranked(9, 7, 5, 6, 5, 8, 1, 1, 1, 1)
     watched |= {"keep_best": True, "early_stopping": 3, "keep_checkpoints": 1}
@@ -88,9 +89,12 @@ def test_each_set_and_language_is_scored_and_the_run_leaves_a_card_and_a_plot(fl
 
     card = ModelCard.load(flags["output"] / "README.md")
     assert card.data.pipeline_tag == "automatic-speech-recognition"
-    assert "\n    Held out: <b>de.csv, 1 clips\n" in card.text and str(tmp_path.parent) not in card.text
-    lines = ElementTree.parse(flags["output"] / "curves.svg").iterfind(".//{*}polyline")
-    assert [len(line.get("points").split()) for line in lines] == [2, 2, 2]
+    assert "\n    Held out: <b>de.csv, 1 clips\n" in card.text
+    assert str(tmp_path.parent) not in card.text
+    plot = ElementTree.parse(flags["output"] / "curves.svg")
+    curves = [group for group in plot.iterfind(".//{*}g") if group.get("id", "").startswith("curve-")]
+    assert [len(curve.findall(".//{*}use")) for curve in curves] == [2, 2, 2]
+    assert {"Loss", "WER, %", "training", "held out"} <= {text.text for text in plot.iterfind(".//{*}text")}
 
 
 @pytest.mark.parametrize(("rate", "warned"), [(1e-3, False), (1, True)])

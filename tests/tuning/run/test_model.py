@@ -75,7 +75,8 @@ def test_an_empty_generation_config_counts_as_none(flags, model):
     generation = prepared(flags | {"model": str(model)}).task.generation
     (model / "generation_config.json").unlink()
     assert generation == prepared(flags | {"model": str(model)}).task.generation
-    assert "lang_to_id" in generation and "d_model" not in generation
+    assert "lang_to_id" in generation
+    assert "d_model" not in generation
 
 
 def test_an_export_is_called_one(flags, model):

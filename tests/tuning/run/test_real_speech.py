@@ -71,7 +71,7 @@ def test_the_command_at_tp2_learns_and_leaves_a_plain_model(base, curve, tmp_pat
     assert "was afraid" in subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True).lower()
 
 
-def spread(base, layout, output):
+def sharded(base, layout, output):
     run_ranks(
         world_size(layout), finetune, base | {"output": output, "language": "en", "save_every": 0}, layout, timeout=3000
     )
@@ -88,7 +88,7 @@ def spread(base, layout, output):
     ids=parity.label,
 )
 def test_a_layout_gives_the_one_process_curve(base, curve, layout, tmp_path):
-    assert worst_gap(spread(base, layout, tmp_path), curve) < 1e-4
+    assert worst_gap(sharded(base, layout, tmp_path), curve) < 1e-4
 
 
 def _gradient_cosine(flags, layout):
@@ -113,7 +113,7 @@ def test_fp8_keeps_the_gradients_direction(base, layout, tmp_path):
 
 @pytest.mark.parametrize("layout", FP8, ids=parity.label)
 def test_fp8_ends_near_the_exact_loss(base, curve, layout, tmp_path):
-    assert worst_gap(spread(base, layout, tmp_path)[-1:], curve[-1:]) < 0.05
+    assert worst_gap(sharded(base, layout, tmp_path)[-1:], curve[-1:]) < 0.05
 
 
 def test_the_loss_falls_on_held_out_speakers(base, tmp_path):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from shardwright import JobError, Layout, ModelError, StorageError
 from shardwright.tuning.run import folder
-from shardwright.tuning.tasks import sound
+from shardwright.tuning.tasks import frontend
 from tests.ranks import run_ranks
 from tests.tuning.small import finetune, metrics
 
@@ -47,6 +47,7 @@ def test_a_signal_saves_and_the_resumed_run_is_bit_identical(flags, tmp_path):
     assert metrics(tmp_path / "still")[0]["loss"] != metrics(flags["output"])[0]["loss"]
 
 
+@pytest.mark.parity
 def test_a_run_follows_its_curve_from_pp_to_tp_to_one_process(flags, tmp_path):
     flags |= {"steps": 7, "resume": True}
     finetune(flags | {"output": tmp_path / "unbroken"})
@@ -103,8 +104,8 @@ def test_a_failed_write_leaves_the_last_good_checkpoint(flags, tmp_path):
 
 
 def test_a_step_with_a_non_finite_loss_is_skipped(flags, monkeypatch):
-    real = sound.load_clip
-    monkeypatch.setattr(sound, "load_clip", lambda clip: real(clip) * (math.nan if clip.row == 2 else 1))
+    real = frontend.load_clip
+    monkeypatch.setattr(frontend, "load_clip", lambda clip: real(clip) * (math.nan if clip.row == 2 else 1))
     assert "Warning: 1 of the steps changed nothing" in "".join(finetune(flags | {"steps": 3}).summary)
     lines = metrics(flags["output"])
     assert sorted((line["skipped"], line["loss"] is None) for line in lines) == [(False, False)] * 2 + [(True, True)]
@@ -122,8 +123,8 @@ def test_a_weight_that_is_not_finite_is_named_at_load(flags, tmp_path):
 
 
 def test_a_run_in_which_no_step_counted_fails_resumed_or_not(flags, monkeypatch):
-    real = sound.load_clip
-    monkeypatch.setattr(sound, "load_clip", lambda clip: real(clip) * math.nan)
+    real = frontend.load_clip
+    monkeypatch.setattr(frontend, "load_clip", lambda clip: real(clip) * math.nan)
     flags |= {"steps": 3, "resume": True}
     assert _stopped_after(2, flags).signal
     for _ in range(2):

@@ -83,7 +83,8 @@ def test_the_loss_is_the_stock_models_on_the_tokens_to_learn_and_falls(kind, tmp
         total += stock(input_ids=torch.tensor([given]), labels=torch.tensor([labels])).loss.item() * learned
         count += learned
     losses = figures(tmp_path / "run", "loss")
-    assert losses[0] == pytest.approx(total / count, rel=1e-5) and losses[-1] < losses[0]
+    assert losses[0] == pytest.approx(total / count, rel=1e-5)
+    assert losses[-1] < losses[0]
 
 
 def test_a_causal_classifier_passes_over_the_padding_whatever_id_its_config_names(tmp_path):
@@ -108,16 +109,17 @@ def _finetune_all(each_flags, layout):
         finetune(flags, layout)
 
 
+@pytest.mark.parity
 @pytest.mark.parametrize(
     "layout",
     [sw.Layout(dp=2), *(pytest.param(sw.Layout(**{axis: 2}), marks=pytest.mark.slow) for axis in ("tp", "pp"))],
 )
 def test_a_layout_gives_the_figures_of_one_process(layout, tmp_path):
     each_flags = [flags_for(kind, tmp_path / kind, steps=3) for kind in ("chats", "labels", "targets")]
-    run_ranks(2, _finetune_all, [flags | {"output": flags["output"] / "../spread"} for flags in each_flags], layout)
+    run_ranks(2, _finetune_all, [flags | {"output": flags["output"] / "../sharded"} for flags in each_flags], layout)
     for flags in each_flags:
         finetune(flags)
-        for found, expected in zip(metrics(flags["output"] / "../spread"), metrics(flags["output"]), strict=True):
+        for found, expected in zip(metrics(flags["output"] / "../sharded"), metrics(flags["output"]), strict=True):
             numbers = {name: value for name, value in expected.items() if isinstance(value, int | float)}
             assert {name: found[name] for name in numbers} == pytest.approx(numbers, rel=1e-3)
 

@@ -36,6 +36,7 @@ def changed(flags):
     return {name for name in before if not torch.equal(before[name], after[name])}
 
 
+@pytest.mark.parity
 def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(flags):
     finetune(flags | {"warmup_steps": 2, "weight_decay": 5.0, "max_grad_norm": 0.5, "eval_data": flags["data"]})
 
@@ -63,10 +64,12 @@ def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(flags):
     assert "model.encoder.embed_positions.weight" not in changed(flags)
 
 
+@pytest.mark.slow
+@pytest.mark.parity
 @pytest.mark.parametrize(
     ("layout", "extra"),
     [
-        slow(Layout(tp=2, sequence_parallel=True), {"language": None}),
+        (Layout(tp=2, sequence_parallel=True), {"language": None}),
         (Layout(pp=2, schedule="zbv"), {"language": None, "freeze_encoder": True}),
         (Layout(dp=3), {"lora": 2}),  # The short batch leaves a rank with no rows.
     ],
@@ -82,9 +85,9 @@ def test_a_layout_changes_neither_the_curve_nor_the_scores(flags, tmp_path, layo
         **extra,
     }
     finetune(flags)
-    run_ranks(layout.tp * layout.pp * layout.dp, finetune, flags | {"output": tmp_path / "spread"}, layout)
-    for spread, alone in zip(metrics(tmp_path / "spread"), metrics(flags["output"]), strict=True):
-        assert spread == pytest.approx(alone, rel=1e-4)
+    run_ranks(layout.tp * layout.pp * layout.dp, finetune, flags | {"output": tmp_path / "sharded"}, layout)
+    for sharded, alone in zip(metrics(tmp_path / "sharded"), metrics(flags["output"]), strict=True):
+        assert sharded == pytest.approx(alone, rel=1e-4)
 
 
 @pytest.mark.usefixtures("working_pipeline")
@@ -124,7 +127,7 @@ def test_a_frozen_encoder_stays_and_tensorboard_has_the_curve(flags):
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in metrics(flags["output"])])
 
 
-@pytest.mark.parametrize("extra", [{}, {"lora": 2}], ids=["full", "lora"])
+@pytest.mark.parametrize("extra", [{}, slow({"lora": 2})], ids=["full", "lora"])
 def test_labels_train_a_classifier_that_the_pipeline_loads(flags, tones, extra):
     finetune(flags | {"data": tones, "eval_data": tones, "window": 1, "steps": 40, "learning_rate": 1e-2, **extra})
     assert metrics(flags["output"])[-1]["eval_accuracy"] == 1

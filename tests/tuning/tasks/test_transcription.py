@@ -12,7 +12,7 @@ import transformers
 
 from shardwright import DataError, WhisperEngine
 from shardwright.speech.audio import load_audio
-from shardwright.tuning.tasks.task import Draw
+from shardwright.tuning.tasks.task import SampleSeed
 from tests.tuning.data.files import write_srt
 from tests.tuning.small import LONGEST, TOKENS, finetune, metrics, prepared, write_tone
 
@@ -34,7 +34,7 @@ def showings(job, row, count=150):
     """How often each decoder input comes, with the seconds of sound in its features."""
     task, seen = job.task, collections.Counter()
     for step in range(count):
-        batch = task.batch([task.example(job.training[0].rows[row], Draw(0, step, 0))])
+        batch = task.batch([task.example(job.training[0].rows[row], SampleSeed(0, step, 0))])
         inputs, labels = (batch[name][0].tolist() for name in ("decoder_input_ids", "labels"))
         start = inputs.index(TOKENS["startoftranscript"])
         assert labels == [-100] * start + [*inputs[start + 1 :], TOKENS["endoftext"]]
@@ -122,9 +122,10 @@ def test_a_long_transcript_that_is_written_rightly_has_no_errors(flags):
             assert 4 + max_new_tokens <= LONGEST
             return batch["labels"][:, : 3 + max_new_tokens]
 
-    assert job.task.judge(Model(), batch, rows)[0]["word_errors"] == 0
+    assert job.task.evaluate(Model(), batch, rows)[0]["word_errors"] == 0
 
 
+@pytest.mark.slow
 def test_a_borrowed_token_a_rows_task_and_banned_signs_are_all_learned(flags, tmp_path, caplog, small_whisper):
     caplog.set_level(logging.INFO, "shardwright")
     model = tmp_path / "model"

@@ -40,7 +40,7 @@ class Augmentation:
         return float(random.choice([speed for speed in _SPEEDS if speed >= slowest])) if random else 1.0
 
     def apply(self, samples: np.ndarray, speed: float, seed: Sequence[int]) -> np.ndarray:
-        """`samples` at that `speed`, then perhaps with noise, and then perhaps over a telephone."""
+        """Play `samples` at `speed`, then perhaps add noise, and then perhaps filter them as a telephone does."""
         if speed != 1:
             samples = load_audio(samples, sample_rate=round(SAMPLE_RATE * speed))
         if random := self._stream("noise", seed):
@@ -52,7 +52,7 @@ class Augmentation:
         return samples.astype(np.float32)
 
     def _stream(self, kind: str, seed: Sequence[int]) -> np.random.Generator | None:
-        """None if this clip is spared."""
+        """The random stream of `kind` for this clip, or None if the clip is spared."""
         if kind not in self.kinds:
             return None
         random = np.random.default_rng([*seed, *kind.encode()])

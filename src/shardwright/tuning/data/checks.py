@@ -74,7 +74,9 @@ def class_of(clip: Clip | Text, classes: Mapping[str, int]) -> int:
     if not clip.label:
         raise DataError("it has no label.")
     if clip.label not in classes:
-        known = ", ".join(map(repr, list(classes)[:12])) + ", ..." * (len(classes) > 12)
+        known = ", ".join(map(repr, list(classes)[:12]))
+        if len(classes) > 12:
+            known += ", ..."
         raise DataError(f"its label {clip.label!r} is not one that the model is trained on: {known}.")
     return classes[clip.label]
 
@@ -152,7 +154,7 @@ def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
     lines = [f"  {problem}" for problem in sorted(problems)[:_LISTED]]
     if len(problems) > _LISTED:
         lines.append(f"  and {len(problems) - _LISTED:,} more problems.")
-    rows = f"{count:,} row{'s' * (count != 1)}"
+    rows = "1 row" if count == 1 else f"{count:,} rows"
     listing = "\n".join(lines)
     if not skip:
         raise DataError(f"{rows} cannot be used:\n{listing}\nMend them, or leave them out with --skip-bad-rows.")
@@ -160,13 +162,21 @@ def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
     return count
 
 
-def usable_rows(manifest: Listing[Row], problems: Sequence[Problem]) -> list[Row]:
-    """The rows of `manifest` that have none of `problems`."""
+def usable_rows(listing: Listing[Row], problems: Sequence[Problem]) -> list[Row]:
+    """The rows of `listing` that have none of `problems`."""
     bad = {problem[:2] for problem in problems}
-    rows = [row for row in manifest.rows if (row.listed_in, row.row) not in bad]
+    rows = [row for row in listing.rows if (row.listed_in, row.row) not in bad]
     if not rows:
-        raise DataError(f"No row of {manifest.path} can be used.")
+        raise DataError(f"No row of {listing.path} can be used.")
     return rows
+
+
+def require_rows(listings: Sequence[Listing], skip: bool) -> None:
+    """Refuse a data set none of whose rows could be read, and say what is wrong with them."""
+    for listing in listings:
+        if not listing.rows:
+            refuse_or_skip(listing.problems, skip)
+            raise DataError(f"No row of {listing.path} can be used.")
 
 
 def set_names(paths: Sequence[Path]) -> list[str]:

@@ -9,7 +9,6 @@ import os
 import re
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from shardwright.errors import DataError, OptionError
 from shardwright.speech.text.languages import UNSPACED, language_code
 from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.data.parquet import Embedded
-from shardwright.tuning.data.rows import Problem
+from shardwright.tuning.data.rows import Listing, Problem
 from shardwright.tuning.data.sources import read_rows
 from shardwright.tuning.data.subtitles import Cue
 
@@ -32,8 +31,8 @@ class Timing(NamedTuple):
     """When a clip's words are said, in seconds from its start.
 
     Attributes:
-        cues: In order of their starts.
-        before: Those of the window that ends where this one starts, on that window's clock.
+        cues: The clip's cues, in order of their starts.
+        before: The cues of the window that ends where this one starts, on that window's clock.
         following: Where the next cue starts, if the model's window would end in the middle of it.
         pause: The offset and the duration of a stretch of the recording, near by, that has no cue.
     """
@@ -50,7 +49,7 @@ class Clip(NamedTuple):
     Attributes:
         embedded: The Parquet cell that may hold the recording, in place of the file at `path`.
         maybe_cut: `offset` may only say where the file was cut from. Its length tells.
-        whole: It is a whole subtitled recording, yet to be packed into windows.
+        whole: Whether the row is a whole subtitled recording, yet to be packed into windows.
     """
 
     path: str
@@ -68,24 +67,18 @@ class Clip(NamedTuple):
     whole: bool = False
 
     def reference(self, language: str | None) -> str:
-        """Its text. Cues are joined as `language` joins words."""
+        """The clip's text. Cues are joined as `language` joins words."""
         if self.timing is None:
             return self.text or ""
         return ("" if language in UNSPACED else " ").join(cue.text for cue in self.timing.cues)
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """The rows that could be read, in order, and the problems of those that could not."""
-
-    path: Path
-    clips: Sequence[Clip]
-    problems: Sequence[Problem]
+class Manifest(Listing[Clip]):
+    """A listing of recordings."""
 
     @property
-    def rows(self) -> Sequence[Clip]:
-        """The clips, for code that takes any kind of row."""
-        return self.clips
+    def clips(self) -> Sequence[Clip]:
+        return self.rows
 
 
 def read_manifest(
@@ -101,8 +94,8 @@ def read_manifest(
     Args:
         path: The data set.
         columns: The user's names for its columns.
-        language: The one that is spoken, if it is known. With `task`, it chooses among a recording's subtitles.
-        task: That of rows that name none.
+        language: The language that is spoken, if it is known. With `task`, it chooses among a recording's subtitles.
+        task: The task of rows that name none.
         added: Language codes beyond Whisper's.
 
     Raises:
@@ -191,7 +184,7 @@ class _Reader:
 
 
 def _with_marks(clip: Clip) -> Clip:
-    """`clip` with the timestamp tokens that were typed into its text as cues."""
+    """Turn the timestamp tokens that were typed into a clip's text into cues."""
     assert clip.text is not None
     parts = [part.strip() for part in _TIME_MARK.split(clip.text)]
     times = [float(time) for time in parts[1::2]]
@@ -234,7 +227,7 @@ def _in_any_unit(fields: dict[str, Any], role: str) -> float | None:
 
 @functools.lru_cache(maxsize=256)
 def _language(name: str, added: frozenset[str]) -> tuple[str | None, str | None]:
-    """Its code, or why it has none. Finding a near spelling is too slow to do for each of a million rows."""
+    """A language's code, or why it has none. Finding a near spelling is too slow to repeat for a million rows."""
     try:
         return language_code(name, added), None
     except OptionError as error:

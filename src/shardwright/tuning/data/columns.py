@@ -16,7 +16,7 @@ _NAMEABLE = ("audio", "text", "label", "language", "target", "messages")
 
 
 def _times(words: str, units: str) -> tuple[str, ...]:
-    """Such as start, start_time, starttime and segment_start_s."""
+    """The names of a time column, such as start, start_time, starttime and segment_start_s."""
     stems = [lead + word for lead in ("", "segment_", "seg_", "clip_", "audio_", "time_") for word in words.split()]
     stems += [stem + joint + "time" for stem in stems for joint in ("_", "")]
     ends = [joint + unit for unit in units.split() for joint in ("_", "")] if units else [""]
@@ -84,12 +84,12 @@ class Columns:
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Columns:
-        """Those that `audio_column` and the like name among `flags`."""
+        """The columns that `audio_column` and the like name among `flags`."""
         names: dict[str, Any] = {role: flags.get(f"{role}_column") for role in _NAMEABLE}
         return cls(**names, ignore=tuple(flags.get("ignore_column", ())))
 
     def flags(self) -> dict[str, Any]:
-        """The reverse of `from_flags`."""
+        """The flags from which `from_flags` would make these columns."""
         return {f"{role}_column": getattr(self, role) for role in _NAMEABLE} | {"ignore_column": self.ignore}
 
     @property
@@ -180,17 +180,12 @@ _OF_TEXT = {
 _OF_RECORDINGS = ("file_name", "audio_filepath", "audio")
 # Beside a text, these are a second part of the model's input, which would be lost.
 _SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
-_SECOND_TEXTS: tuple[str, ...] = (
-    "instruction",
-    "context",
-    "passage",
-    "text_pair",
-    "sentence1",
-    "sentence2",
-    "question1",
-    "question2",
+_SECOND_TEXTS = (
+    *("instruction", "context", "passage"),
+    *("text_pair", "sentence1", "sentence2", "question1", "question2", "premise", "hypothesis"),
+    *_SYSTEM_PROMPTS,
+    *_OF_TEXT["text"],
 )
-_SECOND_TEXTS += ("premise", "hypothesis", *_SYSTEM_PROMPTS, *_OF_TEXT["text"])
 
 
 class TextColumns(Columns):

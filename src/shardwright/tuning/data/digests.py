@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shardwright.tuning.data.clips import Clip
 
-_SAMPLED = 4096
-_SAMPLES = 4
+_BLOCK_BYTES = 4096
+_BLOCKS = 4
 
 
 def reading(clip: Clip) -> tuple[object, ...]:
@@ -21,7 +21,7 @@ def reading(clip: Clip) -> tuple[object, ...]:
 
 
 def rows_digest(sets: Sequence[Sequence[Clip]]) -> str:
-    """Of the rows and their order."""
+    """A digest of the rows and their order."""
     digest = hashlib.sha256()
     for clips in sets:
         for clip in clips:
@@ -58,11 +58,12 @@ def changed_recordings(clips: Sequence[Clip], then: str, now: str) -> list[Clip]
 
 def _mark(path: str) -> bytes:
     try:
-        size = mark = os.path.getsize(path)
+        size = os.path.getsize(path)
+        mark = size
         with open(path, "rb", buffering=0) as file:
-            for place in range(_SAMPLES):
-                file.seek(max(size - _SAMPLED, 0) * place // (_SAMPLES - 1))
-                mark = zlib.crc32(file.read(_SAMPLED), mark & 0xFFFFFFFF)
+            for place in range(_BLOCKS):
+                file.seek(max(size - _BLOCK_BYTES, 0) * place // (_BLOCKS - 1))
+                mark = zlib.crc32(file.read(_BLOCK_BYTES), mark & 0xFFFFFFFF)
     except (OSError, ValueError):
         mark = 0
     return mark.to_bytes(4, "big")

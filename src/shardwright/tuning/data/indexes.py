@@ -1,4 +1,4 @@
-"""The index files of the five data layouts, read as records of text."""
+"""The index files of the five data layouts, read as rows of text fields."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TextIO
 
 from shardwright.errors import DataError
 from shardwright.tuning.data.columns import Columns, TextColumns, column_key
-from shardwright.tuning.data.rows import Record
+from shardwright.tuning.data.rows import RawRow
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _decode_json = json.JSONDecoder(
 ).decode
 
 
-def read_records(index: Path, columns: Columns) -> Iterator[Record]:
+def read_rows(index: Path, columns: Columns) -> Iterator[RawRow]:
     """The rows of one index file, whose layout is told from its name and its first lines."""
     try:
         with open(index, encoding="utf-8-sig") as file:
@@ -49,9 +49,9 @@ def read_records(index: Path, columns: Columns) -> Iterator[Record]:
             elif index.name.endswith(".trans.txt"):
                 yield from _librispeech(lines)
             elif re.match(r"\[\s*\{", start):
-                yield from _json_records(index, enumerate(_decode_json("".join(lines)), 1), columns)
+                yield from _json_rows(index, enumerate(_decode_json("".join(lines)), 1), columns)
             elif start.startswith("{") or index.suffix.lower() in (".json", ".jsonl"):
-                yield from _json_records(index, _json_lines(lines), columns)
+                yield from _json_rows(index, _json_lines(lines), columns)
             elif start:
                 yield from _table(index, head, lines, columns)
     except UnicodeDecodeError:
@@ -73,13 +73,13 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _librispeech(lines: Iterable[str]) -> Iterator[Record]:
+def _librispeech(lines: Iterable[str]) -> Iterator[RawRow]:
     for number, line in enumerate(lines, 1):
         if words := line.split(maxsplit=1):
             yield number, {"audio": f"{words[0]}.flac", "text": "".join(words[1:])}
 
 
-def _ljspeech(lines: Iterable[str], third_is_text: bool) -> Iterator[Record]:
+def _ljspeech(lines: Iterable[str], third_is_text: bool) -> Iterator[RawRow]:
     for number, line in itertools.dropwhile(lambda row: "|" not in row[1], enumerate(lines, 1)):
         name, *texts = (cell.strip() for cell in line.split("|"))
         if not name and not any(texts):
@@ -89,7 +89,8 @@ def _ljspeech(lines: Iterable[str], third_is_text: bool) -> Iterator[Record]:
             continue
         audio = name if _NAMES_RECORDING.search(name) else f"{name}.wav"
         folder = "" if "/" in audio or "\\" in audio else "wavs/"
-        yield number, {"audio": folder + audio, "text": "".join(texts[1:]) * third_is_text or texts[0]}
+        normalised = "".join(texts[1:]) if third_is_text else ""
+        yield number, {"audio": folder + audio, "text": normalised or texts[0]}
 
 
 def _third_is_text(index: Path, head: list[str]) -> bool:
@@ -116,7 +117,7 @@ def _is_spelled_out(written: str, spoken: str) -> bool:
 
 
 def _wordiness(cells: Iterable[str]) -> int:
-    """0 for numbers, 1 for what may be names, and 2 for what has several words or another script."""
+    """A column rates 0 for numbers, 1 for what may be names, and 2 for several words or another script."""
     return max(2 if " " in cell or not cell.isascii() else int(bool(re.search("[a-zA-Z]", cell))) for cell in cells)
 
 
@@ -129,7 +130,7 @@ def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, object]]:
                 yield number, error
 
 
-def _json_records(index: Path, rows: Iterable[tuple[int, object]], columns: Columns) -> Iterator[Record]:
+def _json_rows(index: Path, rows: Iterable[tuple[int, object]], columns: Columns) -> Iterator[RawRow]:
     @functools.lru_cache(maxsize=256)
     def roles(keys: tuple[str, ...]) -> dict[str, str] | str:
         try:
@@ -169,7 +170,7 @@ def _with_numbers(value: object) -> object:
     return json.loads(value) if isinstance(value, _Number) else value
 
 
-def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[Record]:
+def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[RawRow]:
     candidates = [
         (number, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
         for number, line in enumerate(head, 1)

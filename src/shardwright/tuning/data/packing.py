@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,7 +18,7 @@ _ROUNDING = 1e-6
 
 
 def in_windows(manifest: Manifest, seconds: float, fits: Fits = lambda *_: True) -> Manifest:
-    """`manifest` with each subtitled recording as windows of up to `seconds`. A window's row is its first cue's."""
+    """Cut each subtitled recording into windows of up to `seconds`. A window's row is its first cue's."""
     if not any(clip.whole for clip in manifest.clips):
         return manifest
     clips: list[Clip] = []
@@ -31,11 +30,11 @@ def in_windows(manifest: Manifest, seconds: float, fits: Fits = lambda *_: True)
             problems += packer.problems
         else:
             clips.append(clip)
-    return dataclasses.replace(manifest, clips=clips, problems=problems)
+    return Manifest(manifest.path, clips, problems)
 
 
 def in_turn(cues: Sequence[Cue]) -> list[Cue]:
-    """`cues` as Whisper writes them, where none starts before the last has ended."""
+    """Trim or join `cues` as Whisper writes them, so that none starts before the last has ended."""
     turns: list[Cue] = []
     for cue in cues:
         if turns and cue.start < turns[-1].end:
@@ -60,7 +59,7 @@ class _Packer:
         self.problems: list[Problem] = []
 
     def windows(self) -> Iterator[Clip]:
-        """As sequential decoding would meet them: each starts where the one before ended, if its first cues allow."""
+        """Each window starts where the one before ended, as in sequential decoding, if its first cues allow."""
         cues = self._cues
         first = 0
         before: tuple[Cue, ...] = ()
@@ -105,7 +104,7 @@ class _Packer:
         return min(range(stop, first, -1), key=self._overlap, default=first)
 
     def _overlap(self, index: int) -> float:
-        """For how long a cue is spoken over those before it."""
+        """The seconds for which a cue is spoken over those before it."""
         return max(self._reached[index - 1] - self._cues[index].start, 0) if 0 < index < len(self._cues) else 0
 
     def _window(self, first: int, stop: int, start: float, before: tuple[Cue, ...]) -> Clip:
@@ -129,7 +128,7 @@ class _Packer:
         )
 
     def _longest_pause(self, first: int, stop: int) -> tuple[float, float] | None:
-        """Among those before each of these cues."""
+        """The offset and the duration of the longest pause before one of these cues."""
         ends = [self._reached[index - 1] if index else -_EDGE for index in range(first, stop)]
         length, end = max((cue.start - end, end) for cue, end in zip(self._cues[first:stop], ends, strict=True))
         length -= 2 * _EDGE

@@ -1,4 +1,4 @@
-"""Parquet as `datasets` writes it. Sound stays in the file until a row is loaded."""
+"""Parquet as `datasets` writes it. Audio stays in the file until a row is loaded."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.errors import DataError
 from shardwright.tuning.data.columns import Columns, TextColumns, column_key
-from shardwright.tuning.data.rows import Record
+from shardwright.tuning.data.rows import RawRow
 
 if TYPE_CHECKING:
     import pyarrow.parquet
@@ -39,7 +39,7 @@ class Embedded(NamedTuple):
     name: str
 
     def read(self) -> bytes | None:
-        """The bytes, if it has any."""
+        """The recording's bytes, if the cell has any."""
         with _errors(self.file):
             status = Path(self.file).stat()
             return _cursor(self.file, self.column, self.group, (status.st_size, status.st_mtime_ns)).read(self.place)
@@ -120,7 +120,7 @@ def warn_of_missing_shards(shards: Sequence[Path]) -> None:
         logger.warning("%s is one of %d shards, and %d are there.", shards[0], int(stated[1]), len(shards))
 
 
-def read_records(file: Path, columns: Columns, quiet: bool = False) -> Iterator[Record]:
+def read_rows(file: Path, columns: Columns, quiet: bool = False) -> Iterator[RawRow]:
     """The rows of one shard. With `quiet`, what the first shard's warnings said is not said again."""
     with _errors(file):
         table = _open(file)
@@ -184,7 +184,8 @@ def _audio_columns(field: pyarrow.Field) -> tuple[str, str]:
         parts = {part.name: f"{field.name}.{part.name}" for part in field.type if not pyarrow.types.is_null(part.type)}
         return parts.get("bytes", ""), parts.get("path", "")
     kind = str(field.type)
-    return field.name * ("binary" in kind), field.name * ("string" in kind and not pyarrow.types.is_nested(field.type))
+    holds_path = "string" in kind and not pyarrow.types.is_nested(field.type)
+    return field.name if "binary" in kind else "", field.name if holds_path else ""
 
 
 def _class_names(schema: pyarrow.Schema) -> dict[str, list[str]]:
@@ -195,9 +196,9 @@ def _class_names(schema: pyarrow.Schema) -> dict[str, list[str]]:
 
 
 def _text(value: object, classes: Sequence[str] | None) -> str:
+    """A cell as a CSV would have it."""
     if isinstance(value, list):
         return json.dumps(value, default=str)
-    """A cell as a CSV would have it."""
     if classes is not None and isinstance(value, int):
         return classes[value] if 0 <= value < len(classes) else ""  # -1 is how a test split hides its labels.
     if value is None or value != value:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 # A row's number, and either its fields by role or the reason why it has none. Fields are text, except that Parquet's
 # audio may be `Embedded`, and subtitles give `cues`.
-Record: TypeAlias = tuple[int, dict[str, Any] | str]
+RawRow: TypeAlias = tuple[int, dict[str, Any] | str]
 
 
 class Listed(Protocol):
@@ -22,20 +23,15 @@ class Listed(Protocol):
 
 
 Row = TypeVar("Row", bound=Listed)
-Row_co = TypeVar("Row_co", bound=Listed, covariant=True)
 
 
-class Listing(Protocol[Row_co]):
-    """A data set's rows that could be read, and the others' problems."""
+@dataclass(frozen=True)
+class Listing(Generic[Row]):
+    """The rows of a data set that could be read, in order, and the problems of those that could not."""
 
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def rows(self) -> Sequence[Row_co]: ...
-
-    @property
-    def problems(self) -> Sequence[Problem]: ...
+    path: Path
+    rows: Sequence[Row]
+    problems: Sequence[Problem]
 
 
 class Problem(NamedTuple):

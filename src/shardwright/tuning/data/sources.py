@@ -9,13 +9,13 @@ from pathlib import Path
 from shardwright.errors import DataError
 from shardwright.tuning.data import indexes, parquet, subtitles
 from shardwright.tuning.data.columns import Columns
-from shardwright.tuning.data.rows import Record
+from shardwright.tuning.data.rows import RawRow
 
 _FOLDER_INDEXES = ("metadata.csv", "metadata.jsonl", "metadata.tsv")
 _INDEX_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
 
-def read_rows(path: Path, columns: Columns, language: str | None = None) -> Iterator[tuple[Path, Record]]:
+def read_rows(path: Path, columns: Columns, language: str | None = None) -> Iterator[tuple[Path, RawRow]]:
     """Each row of a data set, with the file that lists it. `language` chooses among a recording's subtitles.
 
     Raises:
@@ -23,13 +23,13 @@ def read_rows(path: Path, columns: Columns, language: str | None = None) -> Iter
     """
     files = _files(path, language)
     if files[0].suffix.lower() in subtitles.SUFFIXES:
-        yield from subtitles.read_records(files)
+        yield from subtitles.read_rows(files)
         return
     for file in files:
         if file.suffix.lower() == parquet.SUFFIX:
-            yield from ((file, record) for record in parquet.read_records(file, columns, quiet=file != files[0]))
+            yield from ((file, row) for row in parquet.read_rows(file, columns, quiet=file != files[0]))
         else:
-            yield from ((file, record) for record in indexes.read_records(file, columns))
+            yield from ((file, row) for row in indexes.read_rows(file, columns))
 
 
 def _files(path: Path, language: str | None) -> list[Path]:

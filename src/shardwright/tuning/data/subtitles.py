@@ -16,7 +16,7 @@ import regex
 from shardwright.errors import DataError, OptionError
 from shardwright.speech.audio.suffixes import MEDIA_SUFFIXES
 from shardwright.speech.text.languages import UNSPACED_LETTER, language_code, possible_language
-from shardwright.tuning.data.rows import Record
+from shardwright.tuning.data.rows import RawRow
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +35,14 @@ _ENTITY = re.compile(r"&#?\w+;")  # HTML also takes some without their semicolon
 _WRAPPED = regex.compile(rf"(?<={UNSPACED_LETTER})\n(?={UNSPACED_LETTER})")
 _TIME = r"(?:\d+:)?\d+:\d+[.,]\d+"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-+>\s*({_TIME})")
+_CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,2}):(\d{1,2})[.,](\d{1,3})")
 _MEANT_AS_TIMING = re.compile(r"\W*(\d.*-->|\d+: ?\d+: ?\d+[.,:]\d+\W+\d+: ?\d+: ?\d+[.,:]\d+\W*$)")
 _TOUCHING = 0.25  # Seconds between two cues of which the second may repeat the first one's lines.
 _SLOPPY = 0.5  # An overlap of up to this is loose timing. A longer one may be two people who talk at once.
 
 
 class Cue(NamedTuple):
-    """`text`, said from `start` to `end` seconds. `number` is its place in the file, from 1."""
+    """A cue's `text` is said from `start` to `end` seconds. `number` is its place in the file, from 1."""
 
     start: float
     end: float
@@ -62,8 +63,9 @@ def find_subtitles(folder: Path, language: str | None) -> list[Path]:
         siblings = list(group)
         recordings = _recordings(siblings)
         by_recording: dict[Path, list[Path]] = {}
-        for file in (file for file in siblings if file.suffix.lower() in SUFFIXES):
-            by_recording.setdefault(_recording_of(file, recordings)[0] or file, []).append(file)
+        for file in siblings:
+            if file.suffix.lower() in SUFFIXES:
+                by_recording.setdefault(_recording_of(file, recordings)[0] or file, []).append(file)
         chosen += [_choose(among, recordings, language) for among in by_recording.values()]
         subtitled = {recording.stem for recording in by_recording}
         bare += [file for name, file in recordings.items() if name == file.name and file.stem not in subtitled]
@@ -118,7 +120,7 @@ def _names(suffix: str, language: str) -> bool:
         return False
 
 
-def read_records(files: Sequence[Path]) -> Iterator[tuple[Path, Record]]:
+def read_rows(files: Sequence[Path]) -> Iterator[tuple[Path, RawRow]]:
     """One row for each file: its whole recording, with `cues`."""
     for folder, group in itertools.groupby(files, lambda file: file.parent):
         recordings = _recordings(sorted(folder.glob("*")))
@@ -135,8 +137,6 @@ def read_records(files: Sequence[Path]) -> Iterator[tuple[Path, Record]]:
 
 def read_cues(file: Path) -> list[Cue]:
     """The cues of `file` in order of time, as plain text, each said once."""
-    import pysubs2
-
     try:
         if file.stat().st_size > _LARGEST:
             raise DataError(f"{file} has over {_LARGEST // 1_000_000} MB, which no subtitles have.")
@@ -146,38 +146,37 @@ def read_cues(file: Path) -> list[Cue]:
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from None
     cues = []
-    blocks = list(_blocks(file, text))
-    events = pysubs2.SSAFile.from_string("".join(f"{timing}\n" for timing, _ in blocks), "srt")
-    if len(events) != len(blocks):
-        raise DataError(f"{file} has a cue whose times cannot be read. Write them as 00:01:02,500.")
-    for number, (event, (_, lines)) in enumerate(zip(events, blocks, strict=True), 1):
+    for number, (start, end, lines) in enumerate(_blocks(file, text), 1):
         if plain := _plain(lines):
-            cues.append(Cue(event.start / 1000, event.end / 1000, plain, number))
+            cues.append(Cue(start, end, plain, number))
     if not cues:
         raise DataError(f"{file} has no cue with text.")
     cues = _unrolled(_without_doubles(sorted(cues, key=lambda cue: cue.start)))
     return [cue._replace(text=" ".join(_WRAPPED.sub("", cue.text).split())) for cue in _trimmed(cues)]
 
 
-def _blocks(file: Path, text: str) -> Iterator[tuple[str, list[str]]]:
-    """Each cue's timing as SubRip writes it, and its lines.
-
-    pysubs2 gets only the timings: it takes WebVTT's notes and cue names for text, a line with two word times for a
-    new cue, and a last line that is a number for the next cue's.
-    """
+def _blocks(file: Path, text: str) -> Iterator[tuple[float, float, list[str]]]:
+    """Each cue's start, end and lines."""
     lines = text.split("\n")
     vtt = text.lstrip().startswith("WEBVTT") or file.suffix.lower() == ".vtt"
     starts = [index for index, line in enumerate(lines) if _TIMING.match(line) or _MEANT_AS_TIMING.match(line)]
     for start, stop in itertools.pairwise([*starts, len(lines)]):
         timing = _TIMING.match(lines[start])
-        if timing is None:
+        clocks = [clock for time in timing.groups() if (clock := _CLOCK.match(time))] if timing else []
+        if len(clocks) < 2:
             raise DataError(f"{file} has times that cannot be read in line {start + 1}. Write them as 00:01:02,500.")
         body = lines[start + 1 : stop]
         if vtt and "" in body:
             body = body[: body.index("")]
         elif stop < len(lines):
             body = _without_next_number(body)
-        yield " --> ".join("00:" * (time.count(":") == 1) + time for time in timing.groups()), body
+        yield _seconds(clocks[0]), _seconds(clocks[1]), body
+
+
+def _seconds(clock: re.Match[str]) -> float:
+    """The time is summed in whole milliseconds, since stored digests depend on the exact float."""
+    hours, minutes, seconds, fraction = clock.groups("0")
+    return (1000 * (3600 * int(hours) + 60 * int(minutes) + int(seconds)) + int(fraction.ljust(3, "0"))) / 1000
 
 
 def _without_next_number(body: list[str]) -> list[str]:
@@ -191,7 +190,7 @@ def _without_next_number(body: list[str]) -> list[str]:
 
 
 def _plain(lines: Sequence[str]) -> str:
-    """Without markup, but still in lines."""
+    """The text of `lines` without markup. Line breaks stay."""
     text = _MARKUP.sub("", _BREAK.sub("\n", "\n".join(lines))).replace("\\h", " ")
     text = _ENTITY.sub(_unescaped, text)
     return "\n".join(" ".join(line.split()) for line in _MARKUP.sub(_invisible, text).split("\n") if line.strip())

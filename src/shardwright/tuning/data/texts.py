@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from shardwright.errors import DataError, OptionError
 from shardwright.tuning.data.columns import Columns, TextColumns
-from shardwright.tuning.data.rows import Problem
+from shardwright.tuning.data.rows import Listing, Problem
 from shardwright.tuning.data.sources import read_rows
 
 Kind = Literal["chats", "plain text", "labels", "targets"]
 
 
 class Text(NamedTuple):
-    """One row. What it has no column for is None."""
+    """One row of text data. A field is None if the data has no column for it."""
 
     text: str | None
     label: str | None
@@ -29,27 +27,19 @@ class Text(NamedTuple):
 
     @property
     def kind(self) -> Kind:
-        """What can be learned from it."""
         if self.messages is not None:
             return "chats"
-        return "labels" if self.label is not None else "targets" if self.target is not None else "plain text"
+        if self.label is not None:
+            return "labels"
+        return "targets" if self.target is not None else "plain text"
 
     @property
     def content(self) -> str:
-        """All that it says, wherever it is listed. Stored digests depend on it."""
+        """The row's fields as one text, without where it is listed. Stored digests depend on it."""
         return json.dumps([self.text, self.label, self.target, self.messages, self.tools])
 
 
-@dataclass(frozen=True)
-class Texts:
-    """The rows that could be read, in order, and the problems of those that could not."""
-
-    path: Path
-    rows: Sequence[Text]
-    problems: Sequence[Problem]
-
-
-def read_texts(path: Path, columns: Columns) -> Texts:
+def read_texts(path: Path, columns: Columns) -> Listing[Text]:
     """Read a table, JSON, Parquet, or a text file with a row on each line."""
     for role in ("audio", "language"):
         if getattr(columns, role) is not None:
@@ -67,7 +57,7 @@ def read_texts(path: Path, columns: Columns) -> Texts:
             problems.append(Problem(str(file), number, str(error)))
     if not rows and not problems:
         raise DataError(f"{path} has no rows.")
-    return Texts(path, rows, problems)
+    return Listing(path, rows, problems)
 
 
 def _text(fields: dict[str, Any], file: str, number: int) -> Text:

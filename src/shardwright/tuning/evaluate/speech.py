@@ -34,12 +34,12 @@ from shardwright.tuning.data.clips import Clip, Manifest
 from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.tasks.pretrained import load_part, window_frames, window_seconds
 from shardwright.tuning.tasks.scores import (
-    Verdict,
+    RowResult,
     by_group,
     label_figures,
     paired_change,
     transcript_figures,
-    transcript_verdict,
+    transcript_result,
 )
 
 if TYPE_CHECKING:
@@ -108,10 +108,10 @@ def score_transcripts(
         "results": results,
     }
     del engine
-    for load in engines[1:]:
+    if len(engines) > 1:
         # One language for both, or their texts could be normalised differently.
         written = [result["language"] for result in results]
-        before = _transcribed(load(), rows, decoding, checks.on_progress, written)[0]
+        before = _transcribed(engines[1](), rows, decoding, checks.on_progress, written)[0]
         report["baseline"] = _change(before, results, "word_errors", [result["words"] for result in results])
     return report
 
@@ -122,7 +122,7 @@ def _transcribed(
     decoding: Mapping[str, Any],
     on_progress: OnProgress,
     written: Sequence[str] = (),
-) -> tuple[list[Verdict], float, float]:
+) -> tuple[list[RowResult], float, float]:
     """Each row's result, the seconds of audio, and the seconds that it took."""
     clips = [clip for _, clip in rows]
     spoken = [clip.language or decoding.get("language") for clip in clips]
@@ -147,7 +147,7 @@ def _transcribed(
         reference = clip.reference(language)
         results.append(
             _entry(clip, reference, text)
-            | {"language": language, **transcript_verdict(reference, text, language), "set": name}
+            | {"language": language, **transcript_result(reference, text, language), "set": name}
             | {"spoken_language": heard, "detected_language": None if spoken[place] in (None, "auto") else heard}
         )
     return results, sum(duration for *_, duration in transcripts.values()), seconds
@@ -164,7 +164,7 @@ def _source(clip: Clip) -> AudioSource:
 
 
 def _detect_languages(
-    engine: WhisperEngine, clips: Sequence[Clip], results: Sequence[Verdict], on_progress: OnProgress
+    engine: WhisperEngine, clips: Sequence[Clip], results: Sequence[RowResult], on_progress: OnProgress
 ) -> None:
     """Put in `results` what the model detects in each row with speech whose language was given, as if it were not."""
     for result in results:
@@ -200,10 +200,9 @@ def score_labels(
         "worst": sorted(wrong, key=lambda entry: entry["probability"])[: checks.worst],
         "results": results,
     }
-    for name in models[1:]:
-        before, _ = _classified(
-            *_load_classifier(str(full_model_name(name)), **runtime_options), rows, checks.on_progress
-        )
+    if len(models) > 1:
+        baseline, batch_size = _load_classifier(str(full_model_name(models[1])), **runtime_options)
+        before, _ = _classified(baseline, batch_size, rows, checks.on_progress)
         report["baseline"] = _change(before, results, "errors", [1] * len(results))
     return report
 
@@ -215,7 +214,7 @@ def _classes(classifier: PreTrainedModel) -> dict[str, int]:
 @torch.inference_mode()
 def _classified(
     classifier: PreTrainedModel, batch_size: int, rows: Sequence[tuple[str, Clip]], on_progress: OnProgress
-) -> tuple[list[Verdict], int]:
+) -> tuple[list[RowResult], int]:
     """Each row's result, and the number of samples."""
     config = classifier.config
     classes = _classes(classifier)
@@ -236,7 +235,9 @@ def _classified(
     return results, samples
 
 
-def _change(before: Sequence[Verdict], after: Sequence[Verdict], key: str, sizes: Sequence[int]) -> dict[str, float]:
+def _change(
+    before: Sequence[RowResult], after: Sequence[RowResult], key: str, sizes: Sequence[int]
+) -> dict[str, float]:
     return paired_change([each[key] for each in before], [each[key] for each in after], sizes)._asdict()
 
 
@@ -288,9 +289,9 @@ def _checked(
     return [(name, clip) for name, manifest in sets.items() for clip in usable_rows(manifest, problems)], skipped
 
 
-def _totals(results: Sequence[Verdict], skipped: int, audio_seconds: float, seconds: float) -> dict[str, float]:
+def _totals(results: Sequence[RowResult], skipped: int, audio_seconds: float, seconds: float) -> dict[str, float]:
     return {"clips": len(results), "skipped_rows": skipped, "audio_seconds": audio_seconds, "seconds": seconds}
 
 
-def _entry(clip: Clip, reference: str | None, hypothesis: str) -> Verdict:
+def _entry(clip: Clip, reference: str | None, hypothesis: str) -> RowResult:
     return {"file": clip.path, "row": clip.row, "reference": reference, "hypothesis": hypothesis}

@@ -19,11 +19,11 @@ from shardwright.parallel.layout import Options
 from shardwright.tuning.data.checks import refuse_or_skip, set_names, usable_rows
 from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.evaluate.speech import Checks
-from shardwright.tuning.run.held_out import judge_sets
+from shardwright.tuning.run.held_out import evaluate_sets
 from shardwright.tuning.settings import Settings, flag
-from shardwright.tuning.tasks.scores import Verdict, by_group, paired_change
-from shardwright.tuning.tasks.task import DataSet
-from shardwright.tuning.tasks.texts import Writing, open_texts
+from shardwright.tuning.tasks.scores import RowResult, by_group, paired_change
+from shardwright.tuning.tasks.task import RunStart, Subset
+from shardwright.tuning.tasks.texts import TextDataset, open_texts
 
 _PRECISIONS = ("fp32", "bf16", "fp16")
 
@@ -42,16 +42,16 @@ def score_texts(
         Settings(data=data, model=model, output=Path(), columns=columns, skip_bad_rows=checks.skip_bad_rows, **sizes)
         for model in models
     ]
-    subjects = [open_texts(settings, None, learns=False) for settings in each_settings]
-    listings = subjects[0].training
+    datasets = [open_texts(settings, None, learns=False) for settings in each_settings]
+    listings = datasets[0].training
     problems = [problem for listing in listings for problem in listing.problems]
-    for subject in subjects:
-        problems += subject.problems([row for listing in listings for row in listing.rows], checks.on_check, Group())
+    for dataset in datasets:
+        problems += dataset.problems([row for listing in listings for row in listing.rows], checks.on_check, Group())
     skipped = refuse_or_skip(list(dict.fromkeys(problems)), checks.skip_bad_rows)
-    sets = [DataSet(name, usable_rows(each, problems)) for name, each in zip(set_names(data), listings, strict=True)]
+    sets = [Subset(name, usable_rows(each, problems)) for name, each in zip(set_names(data), listings, strict=True)]
     started = time.perf_counter()
-    task = subjects[0].task
-    loss, results = _judged(subjects[0], each_settings[0], sets, given.get("dtype", "fp32"), checks)
+    task = datasets[0].task
+    loss, results = _evaluated(datasets[0], each_settings[0], sets, given.get("dtype", "fp32"), checks)
     errors = task.measure.errors
     size = task.measure.size
     groups = by_group(results, "set", task.figures)
@@ -67,25 +67,26 @@ def score_texts(
         "worst": sorted((r for r in results if r[errors]), key=lambda r: -r[errors] / r[size])[: checks.worst],
         "results": results,
     }
-    for subject, settings in zip(subjects[1:], each_settings[1:], strict=True):
-        _, before = _judged(subject, settings, sets, given.get("dtype", "fp32"), checks)
+    if len(models) > 1:
+        _, before = _evaluated(datasets[1], each_settings[1], sets, given.get("dtype", "fp32"), checks)
         if [each[size] for each in before] != [each[size] for each in results]:
-            raise OptionError(f"--baseline {settings.model} cuts the rows into other tokens, so it cannot be compared.")
-        then, now = ([each[errors] for each in found] for found in (before, results))
+            raise OptionError(f"--baseline {models[1]} cuts the rows into other tokens, so it cannot be compared.")
+        then = [each[errors] for each in before]
+        now = [each[errors] for each in results]
         report["baseline"] = paired_change(then, now, [each[size] for each in results])._asdict()
     return report
 
 
-def _judged(
-    subject: Writing, settings: Settings, sets: Sequence[DataSet], precision: Any, checks: Checks
-) -> tuple[float, list[Verdict]]:
-    task = subject.task
+def _evaluated(
+    dataset: TextDataset, settings: Settings, sets: Sequence[Subset], precision: Any, checks: Checks
+) -> tuple[float, list[RowResult]]:
+    task = dataset.task
     rows = [row for each in sets for row in each.rows]
     kind = getattr(transformers, task.model_class)
     options = Options(precision=precision)
-    parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=subject.config)
-    task.begin(parallel, lambda value: value, (), sets, {})
-    found = judge_sets(
+    parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=dataset.config)
+    task.begin(RunStart(parallel, Group(), (), sets, {}))
+    found = evaluate_sets(
         task, sets, parallel, Group(), settings.batch_size, 1, lambda done: checks.on_progress(done, len(rows))
     )
     assert found is not None

@@ -1,1 +1,1 @@
-"""Fine-tuning Whisper: `prepare` checks everything and makes a job, and `train` runs it on each rank."""
+"""Fine-tuning: `prepare` checks everything and makes a job, and `train` runs it on each rank."""

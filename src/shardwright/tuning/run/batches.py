@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Generic
 import numpy as np
 
 from shardwright.tuning.data.rows import Row
-from shardwright.tuning.tasks.task import Draw, Example, Task
+from shardwright.tuning.tasks.task import Example, SampleSeed, Task
 
 if TYPE_CHECKING:
     from shardwright.parallel.step.batches import Batch
@@ -27,7 +27,7 @@ class StepBatch(Generic[Row]):
 
     rows: Sequence[Row]
     inputs: Batch
-    everyone: Sequence[Row]
+    all_rows: Sequence[Row]
 
 
 class RowOrder(Generic[Row]):
@@ -95,9 +95,11 @@ def load_ahead(
     pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
     try:
         for step, rows in batches:
-            places = range(dp_rank, len(rows), dp_size)
-            draws = {place: None if step is None else Draw(seed, step, place) for place in places}
-            queue.append((rows, [pool.submit(task.example, rows[place], draw) for place, draw in draws.items()]))
+            examples = []
+            for place in range(dp_rank, len(rows), dp_size):
+                sample_seed = None if step is None else SampleSeed(seed, step, place)
+                examples.append(pool.submit(task.example, rows[place], sample_seed))
+            queue.append((rows, examples))
             if len(queue) > _BATCHES_AHEAD:
                 yield oldest()
         while queue:

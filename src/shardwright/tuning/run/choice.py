@@ -20,8 +20,8 @@ from shardwright.parallel.rewrite.plan import size_text
 from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of
 from shardwright.store.model_folder import LORA_SCALE
 from shardwright.tuning.run.recipe import Recipe
-from shardwright.tuning.tasks.task import Subject, Task, Trainable
-from shardwright.tuning.tasks.texts import Writing
+from shardwright.tuning.tasks.task import Dataset, Task, Trainable
+from shardwright.tuning.tasks.texts import TextDataset
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -32,33 +32,32 @@ _LONGEST_ROWS = 200  # By their characters: those whose tokens are counted.
 
 
 def lora_config(rank: int, task: Task, trainable: Trainable) -> LoraConfig:
-    """That of a run."""
     from peft import LoraConfig
 
     heads = [*task.head, "pooler"] if task.head else None  # A masked language model is saved without its pooler.
     return LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=trainable.adapted, modules_to_save=heads)
 
 
-def with_chosen_layout(recipe: Recipe, subject: Subject) -> Recipe:
-    """A run has the model's own loss, so its microbatches may be chosen too."""
+def with_chosen_layout(recipe: Recipe, dataset: Dataset) -> Recipe:
+    """Choose the recipe's layout. A run uses the model's own loss, so its microbatches may be chosen too."""
     settings = recipe.settings
     processes = world_size(recipe.layout)
-    is_text = isinstance(subject, Writing)
-    model = build_skeleton(copy.deepcopy(subject.config), getattr(transformers, subject.task.model_class))
+    is_text = isinstance(dataset, TextDataset)
+    model = build_skeleton(copy.deepcopy(dataset.config), getattr(transformers, dataset.task.model_class))
     if settings.lora:
         import peft
 
         with torch.device("meta"):
-            model = core_of(peft.get_peft_model(model, lora_config(settings.lora, subject.task, subject.trainable)))
+            model = core_of(peft.get_peft_model(model, lora_config(settings.lora, dataset.task, dataset.trainable)))
     for name, parameter in model.named_parameters():
-        if subject.trainable.frozen and fnmatchcase(name, subject.trainable.frozen):
+        if dataset.trainable.frozen and fnmatchcase(name, dataset.trainable.frozen):
             parameter.requires_grad_(False)
     here = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
     budget = Budget(
         processes=processes,
         memory=recipe.memory or hardware.memory_of_each(here),
         batch_size=settings.batch_size,
-        sequence_length=_longest_text(subject) if is_text else None,
+        sequence_length=_longest_text(dataset) if is_text else None,
         device="cuda" if torch.cuda.device_count() else "cpu",
         processes_per_host=here,
         microbatches=[None, *(2**power for power in range(1, settings.batch_size.bit_length()))],
@@ -69,13 +68,13 @@ def with_chosen_layout(recipe: Recipe, subject: Subject) -> Recipe:
     return Recipe(settings, best.layout, best.options)
 
 
-def _longest_text(subject: Subject) -> int:
-    rows = (row for listing in subject.training for row in listing.rows)
+def _longest_text(dataset: Dataset) -> int:
+    rows = (row for listing in dataset.training for row in listing.rows)
     lengths = [1]
     for row in heapq.nlargest(_LONGEST_ROWS, rows, key=lambda row: len(row.content)):
         try:
-            subject.task.check(row)
+            dataset.task.check(row)
         except DataError:  # It will be refused, or left out.
             continue
-        lengths.append(len(subject.task.example(row, None).ids))
-    return max(lengths) if len(lengths) > 1 else subject.task.tokens.longest  # type: ignore[attr-defined]
+        lengths.append(len(dataset.task.example(row, None).ids))
+    return max(lengths) if len(lengths) > 1 else dataset.task.tokens.longest  # type: ignore[attr-defined]

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import DataError
+from shardwright.store.model_folder import TRAINING_CHECKPOINT
 from shardwright.tuning.data.clips import Manifest, read_manifest
 from shardwright.tuning.data.digests import reading
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.run.folder import RunFolder
-from shardwright.tuning.run.record import Record
+from shardwright.tuning.run.record import RunRecord
 from shardwright.tuning.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def unrecorded_settings(folder: RunFolder) -> dict[str, Any]:
     for path in folder.checkpoints():
         with contextlib.suppress(OSError, ValueError, KeyError, RuntimeError, EOFError, pickle.PickleError):
             extra = torch.load(path / "extra.pt", weights_only=True)
-            group = json.loads((path / "checkpoint.json").read_bytes())["groups"][0]
+            group = json.loads((path / TRAINING_CHECKPOINT).read_bytes())["groups"][0]
             rates = {line["step"]: line["learning_rate"] for line in folder.logged() if line["step"] <= extra["step"]}
             schedule = _schedule(rates | {extra["step"]: group["lr"]}, extra["total"])
             return {"steps": extra["total"], "weight_decay": group["weight_decay"], **schedule}
@@ -62,7 +63,7 @@ def _schedule(rates: dict[int, float], total: int) -> dict[str, Any]:
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def skipped_rows(record: Record, settings: Settings, now: Sequence[Manifest]) -> list[Problem] | None:
+def skipped_rows(record: RunRecord, settings: Settings, now: Sequence[Manifest]) -> list[Problem] | None:
     """The rows that the run left out, or None if the data is not its own. It warns if 0.1.0 misread them."""
     try:
         then = read_manifest(settings.data[0], dataclasses.replace(settings.columns, first_release=True))

@@ -17,8 +17,18 @@ from typing import Any
 import filelock
 
 from shardwright.errors import OptionError, StorageError
-from shardwright.store import model_folder
-from shardwright.tuning.run.record import Record, damaged, parse, read_fields
+from shardwright.store.model_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_PICKLED,
+    ADAPTER_SAFETENSORS,
+    CONFIG,
+    MANIFEST,
+    SAFETENSORS,
+    TRAINING_CHECKPOINT,
+)
+from shardwright.store.tensors import INDEX_SUFFIX
+from shardwright.tuning.run.record import RunRecord, damaged, parse, read_fields
+from shardwright.tuning.tasks.pretrained import SIDE_FILES
 
 CARD = "README.md"
 PLOT = "curves.svg"
@@ -27,24 +37,10 @@ EVENTS_SUFFIX = ".shardwright"
 _LOCK_SECONDS = 5
 _CHECKPOINT = re.compile(r"step-(\d{6,})")
 _SPARE_CARD = "model_card.md"
-_DESCRIPTION = (
-    model_folder.GENERATION,
-    *model_folder.PROCESSOR_FILES,
-    *model_folder.TOKENIZER_FILES,
-    model_folder.NORMALIZER,
-)
-_MODEL = (model_folder.SAFETENSORS, model_folder.CONFIG, *_DESCRIPTION)
-_ADAPTER = tuple(
-    f"adapter/{name}" for name in (model_folder.ADAPTER_CONFIG, model_folder.ADAPTER_SAFETENSORS, *_DESCRIPTION)
-)
+_MODEL = (SAFETENSORS, CONFIG, *SIDE_FILES)
+_ADAPTER = tuple(f"adapter/{name}" for name in (ADAPTER_CONFIG, ADAPTER_SAFETENSORS, *SIDE_FILES))
 # No run writes these, and a loader could take them in place of what it does write.
-_RIVALS = (
-    "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
-    "pytorch_model*",
-    "adapter_*",
-    model_folder.MANIFEST,
-)
+_RIVALS = (SAFETENSORS + INDEX_SUFFIX, "model-*-of-*.safetensors", "pytorch_model*", "adapter_*", MANIFEST)
 
 
 @contextlib.contextmanager
@@ -77,14 +73,14 @@ class RunFolder:
         self._lock = path / ".run.lock"
         self._new_record = path / ".run.json"
 
-    def read_record(self) -> Record | None:
+    def read_record(self) -> RunRecord | None:
         """The record of the run that is here, if there is one."""
         fields = read_fields(self.record)
         if fields is None and self.checkpoints() and self.record.exists():
             raise damaged(self.record, "it is not a run's record")
         return None if fields is None else parse(fields, self.record)
 
-    def earlier_run(self, resume: bool, overwrite: bool, adapter: bool = False) -> Record | None:
+    def earlier_run(self, resume: bool, overwrite: bool, adapter: bool = False) -> RunRecord | None:
         """The record of the run to continue, if any. Refuses a folder whose content is not ours to touch."""
         with writing(self.path):
             if not self.path.exists() or not set(self.path.iterdir()) - {self._lock, self._new_record}:
@@ -114,11 +110,15 @@ class RunFolder:
         return read_fields(self.record) is not None or (self.record.exists() and bool(self.checkpoints()))
 
     def _refuse_clashes(self, adapter: bool) -> None:
-        patterns = [*_MODEL, *_RIVALS, PLOT, _SPARE_CARD, *((*_ADAPTER, "adapter/adapter_model.bin") * adapter)]
-        if not self._holds_run():
+        patterns = [*_MODEL, *_RIVALS, PLOT, _SPARE_CARD]
+        if adapter:
+            patterns += [*_ADAPTER, f"adapter/{ADAPTER_PICKLED}"]
+        ours = {self.path / name for name in self._model_files()}
+        if self._holds_run():
+            ours.update(self.checkpoints())
+        else:
             patterns += [self.record.name, self.metrics.name]
         found = [path for pattern in patterns for path in self.path.glob(pattern)]
-        ours = {self.path / name for name in self._model_files()} | set(self.checkpoints() * self._holds_run())
         found += [path for path in self._checkpoints.glob("*") if _CHECKPOINT.fullmatch(path.name)]
         if theirs := sorted(path.relative_to(self.path).as_posix() for path in set(found) - ours):
             raise OptionError(
@@ -128,10 +128,14 @@ class RunFolder:
 
     def _model_files(self) -> list[str]:
         """The files of a finished model that a run of ours wrote here, and that are still ours."""
+        if not self._holds_run():
+            return []
         fields = read_fields(self.record) or {}
         if not isinstance(fields.get("files"), list):  # Version 1 did not list them, and damage may have lost the list.
-            with_adapter = isinstance(settings := fields.get("settings"), dict) and bool(settings.get("lora"))
-            return [*_MODEL, *_ADAPTER * with_adapter, *[PLOT] * (fields.get("version") != 1)] * self._holds_run()
+            names = list(_MODEL)
+            if isinstance(fields.get("settings"), dict) and fields["settings"].get("lora"):
+                names += _ADAPTER
+            return names if fields.get("version") == 1 else [*names, PLOT]
         # A list that was tampered with must not lead outside the folder.
         names = [name for name in fields["files"] if not os.path.isabs(name) and ".." not in Path(name).parts]
         card = self.path / CARD
@@ -140,7 +144,7 @@ class RunFolder:
 
     def has_model(self) -> bool:
         """Whether a finished model is here, be it an earlier run's."""
-        return (self.path / model_folder.SAFETENSORS).exists()
+        return (self.path / SAFETENSORS).exists()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -157,7 +161,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, record: Record) -> None:
+    def begin(self, record: RunRecord) -> None:
         """Start a new run, in place of any that was here. That run's model stays until `publish`."""
         with writing(self.path):
             self._move_model_in()
@@ -171,7 +175,7 @@ class RunFolder:
                     file.unlink()
             self._write_record(record)
 
-    def go_on(self, record: Record) -> Record:
+    def go_on(self, record: RunRecord) -> RunRecord:
         """Keep the recipe that a resumed run follows from here on. Returns it as it is stored."""
         with writing(self.path):
             self._move_model_in()
@@ -184,7 +188,7 @@ class RunFolder:
         there = [name for name in self._model_files() if (self.path / name).exists()]
         return {"files": there, "card": (read_fields(self.record) or {}).get("card")}
 
-    def _write_record(self, record: Record) -> None:
+    def _write_record(self, record: RunRecord) -> None:
         _write_through(self._new_record, record.text(), "w")
         self._new_record.replace(self.record)
 
@@ -207,7 +211,7 @@ class RunFolder:
             self._move_model_in()
 
     def _move_model_in(self) -> None:
-        """The rest of `publish`. If that is killed here, the next run in this folder ends it."""
+        """Move the ready model into the folder. If `publish` is killed here, the next run ends the move."""
         if (done := read_fields(self._ready / self.record.name)) is not None:
             for name in set(self._model_files()) - set(done["files"]):
                 (self.path / name).unlink(missing_ok=True)
@@ -226,7 +230,7 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """Our complete checkpoints, newest first."""
         named = (path for path in self._checkpoints.glob("*") if _CHECKPOINT.fullmatch(path.name))
-        ours = [path for path in named if (path / "checkpoint.json").exists() or (path / "extra.pt").exists()]
+        ours = [path for path in named if (path / TRAINING_CHECKPOINT).exists() or (path / "extra.pt").exists()]
         return sorted(ours, key=step_of, reverse=True)
 
     def rewind(self, step: int) -> None:
@@ -254,7 +258,7 @@ class RunFolder:
             _write_through(self.metrics, json.dumps(plain), "a", durable)
 
     def logged(self) -> list[dict[str, Any]]:
-        """The lines that are whole."""
+        """The whole lines of metrics.jsonl."""
         lines = []
         with contextlib.suppress(OSError), open(self.metrics, "rb") as file:
             for line in file:
@@ -280,7 +284,7 @@ class RunFolder:
 
 
 def step_of(checkpoint: Path) -> int:
-    """The step after which it was written."""
+    """The step after which a checkpoint was written."""
     return int(checkpoint.name.removeprefix("step-"))
 
 

@@ -14,18 +14,18 @@ from shardwright.parallel.api.model import ParallelModel
 from shardwright.tuning.data.rows import Row
 from shardwright.tuning.run.batches import load_ahead
 from shardwright.tuning.run.prepare import Job
-from shardwright.tuning.tasks.scores import Verdict, by_group
-from shardwright.tuning.tasks.task import IGNORED, DataSet, Example, Task
+from shardwright.tuning.tasks.scores import RowResult, by_group
+from shardwright.tuning.tasks.task import IGNORED, Example, Subset, Task
 
 
 @dataclass(frozen=True)
 class Score:
-    """The model's after `step`.
+    """The model's held-out score after `step`.
 
     Attributes:
-        figures: By their names in metrics.jsonl, less the prefix.
+        figures: The figures by their names in metrics.jsonl, less the prefix.
         rank: The error rate of the task's measure, and the loss to break ties. Lower is better.
-        errors: Each row's, and `sizes` what they are counted out of. Empty once no summary could need them.
+        errors: Each row's errors, which are counted out of `sizes`. Both are emptied once no summary needs them.
     """
 
     step: int
@@ -40,7 +40,7 @@ class History:
     """A run's scores on the rows that `digest` identifies. It is saved in each checkpoint.
 
     Attributes:
-        bests: With --keep-best, the steps that were each the best so far, and so got a checkpoint.
+        bests: The steps that were each the best so far, and so got a checkpoint from --keep-best.
     """
 
     digest: str
@@ -49,21 +49,17 @@ class History:
 
     @classmethod
     def restored(cls, saved: dict[str, Any] | None, digest: str, keep_best: bool) -> History:
-        """What `saved` holds, if it is about the same rows."""
+        """The history in `saved` if it is about the same rows, or else an empty one."""
         if saved is None or saved["digest"] != digest:
             return cls(digest)
         return cls(digest, [Score(**score) for score in saved["scores"]], saved["bests"] if keep_best else [])
-
-    def saved(self) -> dict[str, Any]:
-        """As a checkpoint can hold it."""
-        return dataclasses.asdict(self)
 
     def at(self, step: int) -> Score | None:
         """The score after `step`, if it has one."""
         return next((score for score in reversed(self.scores) if score.step == step), None)
 
     def add(self, score: Score) -> None:
-        """Remember the newest."""
+        """Add the newest score. Only the first and the best of the older ones keep their rows' errors."""
         needed = {self.scores[0].step, *self.bests[-1:]} if self.scores else set()
         self.scores = [s if s.step in needed else dataclasses.replace(s, errors=[], sizes=[]) for s in self.scores]
         self.scores.append(score)
@@ -79,26 +75,26 @@ class History:
 
     @property
     def stale(self) -> int:
-        """The scores since the last one that improved on all before it."""
+        """The number of scores since the last one that improved on all before it."""
         ranks = [score.rank for score in self.scores]
         return len(ranks) - 1 - ranks.index(min(ranks)) if ranks else 0
 
 
-def judge_sets(
+def evaluate_sets(
     task: Task[Row, Example],
-    sets: Sequence[DataSet[Row]],
+    sets: Sequence[Subset[Row]],
     parallel: ParallelModel,
     world: Group,
     size: int,
     workers: int,
     interrupted: Callable[[int], object],
-) -> tuple[float, list[Verdict]] | None:
-    """The mean loss and each row's verdict. None if `interrupted`, which is told the rows so far. Collective."""
+) -> tuple[float, list[RowResult]] | None:
+    """The mean loss and each row's result. None if `interrupted`, which is told the rows so far. Collective."""
     rows = [row for data in sets for row in data.rows]
     order = ((None, rows[start : start + size]) for start in range(0, len(rows), size))
     losses = []
     terms = []
-    judged: dict[int, Verdict] = {}
+    by_place: dict[int, RowResult] = {}
     parallel.eval()
     batches = load_ahead(task, order, 0, parallel.dp_rank, parallel.dp_size, workers)
     with contextlib.closing(batches):
@@ -107,35 +103,38 @@ def judge_sets(
                 return None
             losses.append(float(parallel.loss(batch.inputs)))
             terms.append(int((batch.inputs["labels"] != IGNORED).sum()))
-            # A rank with no rows still has to take part, so it judges one that is not its own.
-            own = batch.rows or batch.everyone[:1]
+            # A rank with no rows still has to take part, so it evaluates one that is not its own.
+            own = batch.rows or batch.all_rows[:1]
             inputs = batch.inputs if batch.rows else task.batch([task.example(own[0], None)])
-            places = range(number * size + parallel.dp_rank, number * size + len(batch.everyone), parallel.dp_size)
-            judged.update(zip(places, task.judge(parallel, inputs, own), strict=False))
-    shares = dict(world.all_gather_object((parallel.dp_rank, (terms, judged)))).values()
+            places = range(number * size + parallel.dp_rank, number * size + len(batch.all_rows), parallel.dp_size)
+            by_place.update(zip(places, task.evaluate(parallel, inputs, own), strict=False))
+    shares = dict(world.all_gather_object((parallel.dp_rank, (terms, by_place)))).values()
     terms = [sum(counts) for counts in zip(*(counts for counts, _ in shares), strict=True)]
-    judged = {place: verdict for _, share in shares for place, verdict in share.items()}
+    by_place = {place: result for _, share in shares for place, result in share.items()}
     names = (data.name for data in sets for _ in data.rows)
     loss = sum(mean * count for mean, count in zip(losses, terms, strict=True)) / sum(terms)
-    return loss, [judged[place] | {"set": name} for place, name in enumerate(names)]
+    return loss, [by_place[place] | {"set": name} for place, name in enumerate(names)]
 
 
 def score(job: Job, parallel: ParallelModel, world: Group, step: int, interrupted: Callable[[], int]) -> Score | None:
     """The loss and the task's figures, in all and for each set and language. None if `interrupted`. Collective."""
     task = job.task
     settings = job.settings
-    found = judge_sets(
+    found = evaluate_sets(
         task, job.held_out, parallel, world, settings.batch_size, settings.workers, lambda _: interrupted()
     )
     if found is None:
         return None
-    loss, verdicts = found
-    figures = {"loss": loss, **task.figures(verdicts)}
+    loss, results = found
+    figures = {"loss": loss, **task.figures(results)}
     for key, prefix in (("set", "set"), ("spoken_language", "language")):
-        groups = by_group(verdicts, key, task.figures)
-        for name, own_figures in groups.items() if len(groups) > 1 else ():
+        groups = by_group(results, key, task.figures)
+        if len(groups) < 2:
+            continue
+        for name, own_figures in groups.items():
             shown = (figure for figure in (task.measure.figure, "language_accuracy") if figure in own_figures)
             figures |= {f"{prefix}/{name}/{figure}": own_figures[figure] for figure in shown}
-    errors, sizes = ([verdict[key] for verdict in verdicts] for key in (task.measure.errors, task.measure.size))
+    errors = [result[task.measure.errors] for result in results]
+    sizes = [result[task.measure.size] for result in results]
     rank = (sum(errors) / max(sum(sizes), 1), loss) if math.isfinite(loss) else (math.inf, math.inf)
     return Score(step, figures, rank, errors, sizes)

@@ -63,6 +63,7 @@ def save_model(job: Job, parallel: ParallelModel, folder: Path, trained: bool, f
     folders = [folder, folder / "adapter"] if job.settings.lora else [folder]
     for each in folders:
         parallel.save_pretrained(each, merge_lora=bool(job.settings.lora) and each == folder)
-    for each in folders if first_rank else ():
-        with writing(each):
-            job.task.describe(each, trained)
+    if first_rank:
+        for each in folders:
+            with writing(each):
+                job.task.describe(each, trained)

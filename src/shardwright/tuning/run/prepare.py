@@ -25,10 +25,10 @@ from shardwright.tuning.run import first_release
 from shardwright.tuning.run.choice import with_chosen_layout
 from shardwright.tuning.run.folder import RunFolder
 from shardwright.tuning.run.recipe import Recipe, compare, start_anew
-from shardwright.tuning.run.record import Record, damaged
+from shardwright.tuning.run.record import RunRecord, damaged
 from shardwright.tuning.settings import Settings, flag
 from shardwright.tuning.tasks.speech import open_speech
-from shardwright.tuning.tasks.task import DataSet, Subject, Task, Trainable
+from shardwright.tuning.tasks.task import Dataset, Subset, Task, Trainable
 from shardwright.tuning.tasks.texts import open_texts, takes_text
 
 if TYPE_CHECKING:
@@ -44,15 +44,14 @@ class Job:
     recipe: Recipe
     config: PreTrainedConfig
     task: Task
-    training: Sequence[DataSet]
-    held_out: Sequence[DataSet]
-    record: Record
+    training: Sequence[Subset]
+    held_out: Sequence[Subset]
+    record: RunRecord
     trainable: Trainable
     unit: str
 
     @property
     def settings(self) -> Settings:
-        """Those of the recipe."""
         return self.recipe.settings
 
 
@@ -68,12 +67,13 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     if (earlier := folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora))) and not recipe.open:
         compare(earlier, recipe, folder)
     was_labelled = earlier.classifier if earlier else None
-    subject: Subject = (open_texts if takes_text(settings.model) else open_speech)(settings, was_labelled)
-    config = subject.config
-    task = subject.task
+    open_dataset = open_texts if takes_text(settings.model) else open_speech
+    dataset: Dataset = open_dataset(settings, was_labelled)
+    config = dataset.config
+    task = dataset.task
     config.architectures = [task.model_class]
     if recipe.open:
-        recipe = with_chosen_layout(recipe, subject)
+        recipe = with_chosen_layout(recipe, dataset)
         if earlier:
             compare(earlier, recipe, folder)
     plan(config, recipe.layout, recipe.options, model_class=getattr(transformers, task.model_class))
@@ -81,36 +81,36 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     if in_group:
         join_processes()
     world = world_group() if in_group else Group()
-    listed = _rows(subject.training)
-    digest = subject.digest([each.rows for each in subject.training])
-    problems = _left_out(earlier, digest, subject, settings) if earlier else []
+    listed = _rows(dataset.training)
+    digest = dataset.digest([each.rows for each in dataset.training])
+    problems = _left_out(earlier, digest, dataset, settings) if earlier else []
     if not earlier or earlier.version == 1:
         out = {problem[:2] for problem in problems}
-        problems += subject.problems([row for row in listed if (row.listed_in, row.row) not in out], on_check, world)
-    unread = [problem for listing in (*subject.training, *subject.held_out) for problem in listing.problems]
-    held_out_problems = subject.problems(_rows(subject.held_out), on_check, world) if subject.held_out else []
+        problems += dataset.problems([row for row in listed if (row.listed_in, row.row) not in out], on_check, world)
+    unread = [problem for listing in (*dataset.training, *dataset.held_out) for problem in listing.problems]
+    held_out_problems = dataset.problems(_rows(dataset.held_out), on_check, world) if dataset.held_out else []
     skipped = refuse_or_skip([*unread, *problems, *held_out_problems], settings.skip_bad_rows)
-    training = _data_sets(names, subject.training, problems)
-    held_out = _data_sets(held_out_names, subject.held_out, held_out_problems)
+    training = _subsets(names, dataset.training, problems)
+    held_out = _subsets(held_out_names, dataset.held_out, held_out_problems)
 
-    rows, held_out_rows = ([row for data in sets for row in data.rows] for sets in (training, held_out))
+    rows = _rows(training)
     causes = {problem[:2]: problem.cause for problem in problems}
-    record = Record(
+    record = RunRecord(
         **recipe.stored(),
         data=digest,
-        classifier=subject.labelled,
+        classifier=dataset.labelled,
         bad_rows=[(index, causes[at]) for index, r in enumerate(listed) if (at := (r.listed_in, r.row)) in causes],
         skipped_rows=skipped,
-        audio=digests.audio_marks(subject.recordings(rows)),
-        held_out=subject.digest([data.rows for data in held_out]) if held_out else "",
+        audio=digests.audio_marks(dataset.recordings(rows)),
+        held_out=dataset.digest([data.rows for data in held_out]) if held_out else "",
     )
     if earlier and earlier.version > 1:
-        _require_same_sound(earlier, record, subject.recordings(rows), folder)
+        _require_same_sound(earlier, record, dataset.recordings(rows), folder)
         _require_comparable_scores(earlier, record, folder)
-    subject.advise(rows, recipe.options)
-    if not set(map(subject.identity, held_out_rows)).isdisjoint(map(subject.identity, rows)):
-        logger.warning("some held-out %s are trained on too, so their scores say little about new ones.", subject.unit)
-    return Job(recipe, config, task, training, held_out, record, subject.trainable, subject.unit)
+    dataset.advise(rows, recipe.options)
+    if not set(map(dataset.identity, _rows(held_out))).isdisjoint(map(dataset.identity, rows)):
+        logger.warning("some held-out %s are trained on too, so their scores say little about new ones.", dataset.unit)
+    return Job(recipe, config, task, training, held_out, record, dataset.trainable, dataset.unit)
 
 
 def _with_full_model_name(settings: Settings) -> Settings:
@@ -127,25 +127,23 @@ def _require_extras(settings: Settings) -> None:
             raise OptionError(f"{flag(name)} needs the {package} package: pip install {package}")
 
 
-def _rows(listings: Sequence[Listing[Row]]) -> list[Row]:
-    return [row for listing in listings for row in listing.rows]
+def _rows(sets: Sequence[Listing[Row] | Subset[Row]]) -> list[Row]:
+    return [row for each in sets for row in each.rows]
 
 
-def _data_sets(
-    names: Sequence[str], manifests: Sequence[Listing[Row]], problems: Sequence[Problem]
-) -> list[DataSet[Row]]:
-    return [DataSet(name, usable_rows(manifest, problems)) for name, manifest in zip(names, manifests, strict=True)]
+def _subsets(names: Sequence[str], listings: Sequence[Listing[Row]], problems: Sequence[Problem]) -> list[Subset[Row]]:
+    return [Subset(name, usable_rows(listing, problems)) for name, listing in zip(names, listings, strict=True)]
 
 
-def _left_out(earlier: Record, digest: str, subject: Subject, settings: Settings) -> list[Problem]:
+def _left_out(earlier: RunRecord, digest: str, dataset: Dataset, settings: Settings) -> list[Problem]:
     """The rows that the run skipped. Checking again would hold up every resume, and could change which are in."""
     folder = RunFolder(settings.output)
-    clips = _rows(subject.training)
+    rows = _rows(dataset.training)
     try:
         if earlier.version == 1:
-            problems = first_release.skipped_rows(earlier, settings, cast(Sequence[Manifest], subject.training))
+            problems = first_release.skipped_rows(earlier, settings, cast(Sequence[Manifest], dataset.training))
         elif earlier.data == digest:
-            problems = [Problem(clips[at].listed_in, clips[at].row, cause) for at, cause in earlier.bad_rows]
+            problems = [Problem(rows[at].listed_in, rows[at].row, cause) for at, cause in earlier.bad_rows]
         else:
             problems = None
     except (IndexError, TypeError, ValueError):
@@ -156,7 +154,7 @@ def _left_out(earlier: Record, digest: str, subject: Subject, settings: Settings
     return problems
 
 
-def _require_same_sound(earlier: Record, record: Record, rows: Sequence[Clip], folder: RunFolder) -> None:
+def _require_same_sound(earlier: RunRecord, record: RunRecord, rows: Sequence[Clip], folder: RunFolder) -> None:
     if earlier.audio != record.audio:
         changed = digests.changed_recordings(rows, earlier.audio, record.audio)
         listing = "".join(f"\n  {Problem(clip.listed_in, clip.row, clip.path)}" for clip in changed[:10])
@@ -166,7 +164,7 @@ def _require_same_sound(earlier: Record, record: Record, rows: Sequence[Clip], f
         )
 
 
-def _require_comparable_scores(earlier: Record, record: Record, folder: RunFolder) -> None:
+def _require_comparable_scores(earlier: RunRecord, record: RunRecord, folder: RunFolder) -> None:
     if earlier.held_out != record.held_out and all(each.settings.get("keep_best") for each in (earlier, record)):
         raise DataError(
             f"The held-out rows are not those by which the run in {folder.path} chose its best step. "

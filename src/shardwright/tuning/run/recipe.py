@@ -17,7 +17,7 @@ from shardwright.parallel.layout import Layout, Options, world_size
 from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.run import first_release
 from shardwright.tuning.run.folder import RunFolder
-from shardwright.tuning.run.record import FIXED, Record, damaged
+from shardwright.tuning.run.record import FIXED, RunRecord, damaged
 from shardwright.tuning.settings import Settings, flag
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def resolve(settings: Mapping[str, Any], layout: Mapping[str, Any], options: Map
     known = known_settings(record, folder)
     try:
         was = Layout(**record.layout)
-        _ = Options(**record.options)
+        Options(**record.options)
         _settings({"data": (), "output": folder.path} | known)
     except (TypeError, OptionError) as error:
         raise damaged(folder.record, str(error).rstrip(".")) from None
@@ -71,7 +71,7 @@ def resolve(settings: Mapping[str, Any], layout: Mapping[str, Any], options: Map
 
 
 def _for_processes(
-    settings: dict[str, Any], layout: Mapping[str, Any], options: Mapping[str, Any], record: Record | None
+    settings: dict[str, Any], layout: Mapping[str, Any], options: Mapping[str, Any], record: RunRecord | None
 ) -> Recipe:
     """A run that resumes on as many processes, and is told no memory, keeps its layout."""
     processes = settings.pop("processes", None)
@@ -87,7 +87,7 @@ def _for_processes(
     return Recipe(recipe.settings, Layout(dp=processes), recipe.options, open=True, memory=memory)
 
 
-def known_settings(record: Record, folder: RunFolder) -> dict[str, Any]:
+def known_settings(record: RunRecord, folder: RunFolder) -> dict[str, Any]:
     """The settings that a run has followed, as far as they can be told."""
     return record.settings | (first_release.unrecorded_settings(folder) if record.version == 1 else {})
 
@@ -102,13 +102,13 @@ def _settings(flags: Mapping[str, Any]) -> Settings:
     return Settings(**rest, columns=Columns.from_flags(flags))
 
 
-def compare(record: Record, recipe: Recipe, folder: RunFolder) -> None:
+def compare(record: RunRecord, recipe: Recipe, folder: RunFolder) -> None:
     """Refuse a resume that changes what cannot change, and name every other change."""
     then: dict[str, Any] = {"weights": [], "borrow_language": {}}
     then |= known_settings(record, folder) | record.layout | record.options
     now = {name: value for part in recipe.stored().values() for name, value in part.items()}
     changed = [name for name in then if name in now and then[name] != now[name]]
-    for name in (name for name in changed if name in FIXED):
+    if name := next((name for name in changed if name in FIXED), None):
         was = f"without {flag(name)}" if _is_off(then[name]) else f"with {flag(name)} {_shown(then[name])}"
         raise OptionError(
             f"The run in {folder.path} was started {was.removesuffix(' on')}, and must resume so. {start_anew(folder)}"
@@ -137,4 +137,6 @@ def _shown(value: object) -> str:
         return "on" if value else "off"
     if isinstance(value, dict):
         value = [f"{key}={item}" for key, item in value.items()]
-    return "its default" if _is_off(value) else ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    if _is_off(value):
+        return "its default"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

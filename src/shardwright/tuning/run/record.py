@@ -16,8 +16,8 @@ FIXED = (*FIRST_FIXED, "weights", "borrow_language")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Record:
-    """The file's content. Version 1 has only the fields without a default, and `FIRST_FIXED` as its settings.
+class RunRecord:
+    """The content of run.json. Version 1 has only the fields without a default, and `FIRST_FIXED` as its settings.
 
     Attributes:
         data: A digest of the training rows and their order.
@@ -44,7 +44,6 @@ class Record:
     card: int | None = None
 
     def text(self) -> str:
-        """As JSON."""
         return json.dumps(vars(self))
 
 
@@ -58,7 +57,7 @@ def read_fields(path: Path) -> dict[str, Any] | None:
     return fields if ours else None
 
 
-def parse(fields: dict[str, Any], path: Path) -> Record:
+def parse(fields: dict[str, Any], path: Path) -> RunRecord:
     """The record in `fields`, of any released version."""
     version = fields.get("version")
     if isinstance(version, int) and version > VERSION:
@@ -70,7 +69,9 @@ def parse(fields: dict[str, Any], path: Path) -> Record:
     lacks = lacks or [name for name in (FIRST_FIXED if version == 1 else FIXED) if name not in fields["settings"]]
     if lacks:
         raise damaged(path, f"it lacks {', '.join(lacks)}")
-    return Record(**{field.name: fields[field.name] for field in dataclasses.fields(Record) if field.name in fields})
+    return RunRecord(
+        **{field.name: fields[field.name] for field in dataclasses.fields(RunRecord) if field.name in fields}
+    )
 
 
 def damaged(path: Path, cause: str) -> StorageError:

@@ -12,8 +12,8 @@ from typing import Any
 import shardwright
 from shardwright.tuning.run.folder import CARD, PLOT, RunFolder, writing
 from shardwright.tuning.run.held_out import History, Score
-from shardwright.tuning.run.journal import Divergence
-from shardwright.tuning.run.plot import curves
+from shardwright.tuning.run.metrics_logger import Divergence
+from shardwright.tuning.run.plot import save_curves
 from shardwright.tuning.run.prepare import Job
 from shardwright.tuning.run.recipe import Recipe
 from shardwright.tuning.settings import Settings, flag
@@ -38,11 +38,13 @@ _NOT_ON_CARD = "data eval_data model noise device workers tensorboard save_every
 
 
 def _shown(name: str, value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if name == "loss" else f"{value:.2%}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4f}" if name == "loss" else f"{value:.2%}"
 
 
 def one_line(figures: Mapping[str, float]) -> str:
-    """The main ones of a score's figures."""
+    """The main figures of a score, on one line."""
     main = [name for name in _TITLES if isinstance(figures.get(name), float)]
     return ", ".join(f"{_TITLES[name]} {_shown(name, figures[name])}" for name in main)
 
@@ -51,10 +53,8 @@ def stopped(folder: RunFolder, step: int, total: int, model_step: int | None) ->
     """The summary of a run that a signal has ended."""
     where = f"and saved after step {step} of {total}" if step else "before step 1"
     whose = "an earlier one" if model_step is None else f"that of step {model_step}"
-    return [
-        *[f"The model in {folder.path} is still {whose}."] * folder.has_model(),
-        f"Stopped {where}. Add --resume to go on.",
-    ]
+    lines = [f"The model in {folder.path} is still {whose}."] if folder.has_model() else []
+    return [*lines, f"Stopped {where}. Add --resume to go on."]
 
 
 @dataclass(frozen=True)
@@ -70,19 +70,18 @@ class RunSummary:
     chosen: int
 
     def summary(self) -> list[str]:
-        """Before against after, then warnings, and last what happened."""
+        """The closing lines: the scores before and after, then warnings, and last what happened."""
         settings = self.job.settings
         skipped = self.job.record.skipped_rows
         if self.first == self.last:
             happened = f"The run had already ended, after step {self.last:,}: nothing more was trained."
         else:
-            resumed = f" (resumed after step {self.first:,})" * bool(self.first)
-            happened = f"Trained for {self.last:,} steps{resumed} on {self._rows():,} {self.job.unit}."
-        happened += f" Bad rows skipped: {skipped:,}." * bool(skipped)
+            resumed = f" (resumed after step {self.first:,})" if self.first else ""
+            rows = sum(len(data.rows) for data in self.job.training)
+            happened = f"Trained for {self.last:,} steps{resumed} on {rows:,} {self.job.unit}."
+        if skipped:
+            happened += f" Bad rows skipped: {skipped:,}."
         return [*self._findings(), f"{happened} The model is in {settings.output}"]
-
-    def _rows(self) -> int:
-        return sum(len(data.rows) for data in self.job.training)
 
     def _findings(self) -> Iterator[str]:
         before = next(iter(self.history.scores), None)
@@ -103,9 +102,7 @@ class RunSummary:
 
     def _comparison(self, before: Score, after: Score) -> Iterator[str]:
         measure = self.job.task.measure
-        rows = [
-            (f"Held out: {len(before.sizes):,} {self.job.unit}", *(f"Step {score.step:,}" for score in (before, after)))
-        ]
+        rows = [(f"Held out: {len(before.sizes):,} {self.job.unit}", f"Step {before.step:,}", f"Step {after.step:,}")]
         for name in [*_TITLES, *(name for name in before.figures if "/" in name)]:
             if name in before.figures and name in after.figures:
                 group, _, figure = name.partition("/")[2].rpartition("/")
@@ -140,10 +137,11 @@ class RunSummary:
         settings = self.job.settings
         on_hub = not os.path.isabs(settings.model)
         base = settings.model if on_hub else Path(settings.model).name
-        front = {"library_name": "transformers", "pipeline_tag": job.task.hub_tag} | (
-            {"base_model": base} if on_hub else {}
-        )
-        sets = [f"{kind}: {data.name}, {len(data.rows):,} {job.unit}" for kind, data in self._sets()]
+        front = {"library_name": "transformers", "pipeline_tag": job.task.hub_tag}
+        if on_hub:
+            front["base_model"] = base
+        sets = [f"Trained on: {data.name}, {len(data.rows):,} {job.unit}" for data in job.training]
+        sets += [f"Held out: {data.name}, {len(data.rows):,} {job.unit}" for data in job.held_out]
         lines = [
             "---",
             *(f"{key}: {json.dumps(value)}" for key, value in front.items()),
@@ -159,15 +157,11 @@ class RunSummary:
         ]
         with writing(folder):
             (folder / CARD).write_bytes("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
-            (folder / PLOT).write_text(curves(self.lines, job.task.measure, self.chosen), encoding="utf-8")
-
-    def _sets(self) -> Iterator[tuple[str, Any]]:
-        yield from (("Trained on", data) for data in self.job.training)
-        yield from (("Held out", data) for data in self.job.held_out)
+            save_curves(folder / PLOT, self.lines, job.task.measure, self.chosen)
 
 
 def _section(title: str, lines: Sequence[str]) -> list[str]:
-    """Indented, so that Markdown takes nothing in users' names for markup."""
+    """A section of the card. Its lines are indented, so that Markdown takes nothing in users' names for markup."""
     return ["", f"## {title}", "", *(f"    {part}" for line in lines for part in line.splitlines())]
 
 

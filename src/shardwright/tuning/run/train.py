@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ from shardwright.parallel.layout import world_size
 from shardwright.tuning.run import held_out, report
 from shardwright.tuning.run.batches import RowOrder, StepBatch, load_ahead
 from shardwright.tuning.run.folder import RunFolder, writing
-from shardwright.tuning.run.journal import Journal, OnStep
+from shardwright.tuning.run.metrics_logger import MetricsLogger, OnStep
 from shardwright.tuning.run.model import describe, load_model, require_finite, save_model
 from shardwright.tuning.run.prepare import Job
+from shardwright.tuning.tasks.task import RunStart
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _ADAPTER_LEARNING_RATE = 5e-4
 _MOST_SKIPPED_IN_A_ROW = 25
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Outcome:
     """Where a run ended, the signal that stopped it early (0 if none did), and on rank 0 what to tell the user."""
 
@@ -66,9 +67,10 @@ class _Run:
         require_finite(self.parallel, self.world, settings.model)
         groups = self.parallel.parameter_groups(weight_decay=settings.weight_decay)
         self.optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
-        self.journal = Journal(self.folder, self.total, on_step) if self.first_rank else None
+        self.metrics_logger = MetricsLogger(self.folder, self.total, on_step) if self.first_rank else None
         self.history = held_out.History(job.record.held_out)
-        self.step = self.skipped_in_a_row = 0
+        self.step = 0
+        self.skipped_in_a_row = 0
         self.saved_step: int | None = None
         self.model_step: int | None = None
         self.task_state: dict[str, Any] = {}
@@ -89,11 +91,11 @@ class _Run:
         if self.step > self.total:
             raise OptionError(f"The run is already at step {self.step}, past {self.total}. Ask for more --steps.")
         self.history = held_out.History.restored(extra.get("history"), job.record.held_out, settings.keep_best)
-        if self.journal:
+        if self.metrics_logger:
             self.model_step = self.folder.go_on(job.record).model_step
             self.folder.rewind(self.step)
-            self.journal.start(self.step, self.stack if settings.tensorboard else None)
-        self.task_state = job.task.begin(self.parallel, self.world.broadcast_object, job.training, job.held_out, extra)
+            self.metrics_logger.start(self.step, self.stack if settings.tensorboard else None)
+        self.task_state = job.task.begin(RunStart(self.parallel, self.world, job.training, job.held_out, extra))
 
     def _load_newest(self, checkpoints: list[Path]) -> dict[str, Any]:
         decays = [group["weight_decay"] for group in self.optimizer.param_groups]
@@ -107,7 +109,8 @@ class _Run:
                 continue
             for group, decay in zip(self.optimizer.param_groups, decays, strict=True):
                 group["weight_decay"] = decay  # Loading put the checkpoint's in place of the flag's.
-            self.step = self.saved_step = extra["step"]
+            self.step = extra["step"]
+            self.saved_step = self.step
             logger.info("Resuming after step %d.", self.step)
             if extra["total"] != self.total:
                 logger.info("The run had %d steps; its learning rate now follows %d.", extra["total"], self.total)
@@ -125,7 +128,7 @@ class _Run:
         batches = load_ahead(self.job.task, steps, settings.seed, parallel.dp_rank, parallel.dp_size, settings.workers)
         self.stack.enter_context(contextlib.closing(batches))
         # The starting model's score, or one that a signal cut short.
-        if (late := self._score(stop)) and first and self.journal:
+        if (late := self._score(stop)) and first and self.metrics_logger:
             self.folder.amend(first, late)
         if settings.keep_best and self.history.keep_if_best(first):
             self._save_checkpoint()
@@ -135,20 +138,21 @@ class _Run:
             batch = next(batches)
             metrics = self._train_step(batch)
             seconds = time.perf_counter() - started
-            metrics |= {"seconds": seconds, f"{self.job.unit}_per_second": len(batch.everyone) / seconds}
-            metrics |= (self._figures(0, "initial_eval") if self.step == 1 else {}) | self._score(stop)
+            metrics |= {"seconds": seconds, f"{self.job.unit}_per_second": len(batch.all_rows) / seconds}
+            if self.step == 1:
+                metrics |= self._figures(0, "initial_eval")
+            metrics |= self._score(stop)
             signal = self._agreed_signal(stop)
             due = settings.keep_best and (self.history.keep_if_best(self.step) or self._is_over())
             due |= bool(settings.save_every) and (self._is_over() or self.step % settings.save_every == 0)
-            if self.journal:
-                self.journal.add(metrics, durable=due or bool(signal))
+            if self.metrics_logger:
+                self.metrics_logger.add(metrics, durable=due or bool(signal))
             self._require_progress()
             if due or signal:
                 self._save_checkpoint()
         if not self._is_over():
-            return Outcome(
-                self.step, self.total, signal, report.stopped(self.folder, self.step, self.total, self.model_step)
-            )
+            summary = report.stopped(self.folder, self.step, self.total, self.model_step)
+            return Outcome(self.step, self.total, signal, summary)
         return Outcome(self.step, self.total, 0, self._finish(first))
 
     def _is_over(self) -> bool:
@@ -207,15 +211,15 @@ class _Run:
 
     def _agreed_signal(self, stop: StopRequest) -> int:
         """The signal that any rank has had, on every rank."""
-        signals = [stop.signal * (rank == self.world.rank) for rank in range(self.world.size)]
+        signals = [stop.signal if rank == self.world.rank else 0 for rank in range(self.world.size)]
         return next(filter(None, self.world.sum_counts(signals, self.parallel.device)), 0)
 
     def _save_checkpoint(self) -> None:
-        """With the model's description beside it, so that it can be used as a model."""
+        """Save a checkpoint with the model's description beside it, so that it can be used as a model."""
         if self.saved_step == self.step:
             return
         # The step is also the schedule's state and the position in the data.
-        extra = {**self.task_state, "step": self.step, "total": self.total, "history": self.history.saved()}
+        extra = {**self.task_state, "step": self.step, "total": self.total, "history": dataclasses.asdict(self.history)}
         path = self.folder.checkpoint(self.step)
         self.parallel.save_checkpoint(path.with_suffix(".new"), self.optimizer, extra=extra)
         self.saved_step = self.step
@@ -235,9 +239,8 @@ class _Run:
             )
         chosen = self.history.bests[-1] if self.history.bests else self.step
         result = report.RunSummary(self.job, self.history, self.folder.logged(), first, self.step, self.total, chosen)
-        if not self.world.broadcast_object(
-            self.model_step == chosen and first == self.step and self.folder.has_model()
-        ):
+        published = self.model_step == chosen and first == self.step and self.folder.has_model()
+        if not self.world.broadcast_object(published):
             if chosen != self.step:
                 self.parallel.load_checkpoint(self.folder.checkpoint(chosen), self.optimizer)
             save_model(self.job, self.parallel, self.folder.staging, chosen > 0, self.first_rank)

@@ -88,7 +88,7 @@ def _functions(message: Message) -> list[Message]:
 
 
 def _marked(turn: Message) -> Message:
-    """With a mark for all that the assistant writes, but for the names of tools, which their answers may repeat."""
+    """The turn with a mark for all that the assistant writes, but for tools' names, which answers may repeat."""
     calls = [each | {"arguments": {_MARK: _MARK}} for each in _functions(turn)]
     changes: Message = {name: _MARK for name in _THOUGHTS if turn.get(name)} | {"content": _MARK}
     if calls:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,87 +15,76 @@ from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.tuning.data.checks import class_of
 from shardwright.tuning.data.clips import Clip
 from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.frontend import AudioFrontend
 from shardwright.tuning.tasks.pretrained import POSITIONS_PER_SECOND
-from shardwright.tuning.tasks.scores import Figures, Verdict, label_figures
-from shardwright.tuning.tasks.sound import Sound
-from shardwright.tuning.tasks.task import DataSet, Draw, Measure
+from shardwright.tuning.tasks.scores import Figures, RowResult, label_figures
+from shardwright.tuning.tasks.task import Measure, SampleSeed, Task
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from shardwright.parallel.api.model import ParallelModel
     from shardwright.parallel.step.batches import Batch
-    from shardwright.tuning.tasks.task import Broadcast
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Classification:
-    """The `Task` of labels among `classes`."""
+class Classification(Task[Clip, tuple[Tensor, int]]):
+    """The task of choosing each clip's label among `classes`."""
 
-    model_class: ClassVar[str] = "WhisperForAudioClassification"
-    head: ClassVar[Sequence[str]] = ("projector", "classifier")
-    learning_rate: ClassVar[float] = 1e-4
-    hub_tag: ClassVar[str] = "audio-classification"
-    measure: ClassVar[Measure] = Measure("accuracy", "Accuracy", "errors", "rows", falls=False)
+    model_class = "WhisperForAudioClassification"
+    head = ("projector", "classifier")
+    learning_rate = 1e-4
+    hub_tag = "audio-classification"
+    measure = Measure("accuracy", "Accuracy", "errors", "rows", falls=False)
 
-    sound: Sound
+    frontend: AudioFrontend
     classes: dict[str, int]
 
     def check(self, row: Clip) -> None:
         class_of(row, self.classes)
 
-    def begin(
-        self,
-        parallel: ParallelModel,
-        share: Broadcast,
-        training: Sequence[DataSet[Clip]],
-        held_out: Sequence[DataSet[Clip]],
-        saved: dict[str, Any],
-    ) -> dict[str, Any]:
-        return {}
-
-    def example(self, row: Clip, draw: Draw | None) -> tuple[Tensor, int]:
-        samples = self.sound.load(row)
-        return self.sound.features(samples, draw, self.sound.speed(samples, draw)), class_of(row, self.classes)
+    def example(self, row: Clip, seed: SampleSeed | None) -> tuple[Tensor, int]:
+        samples = self.frontend.load(row)
+        return self.frontend.features(samples, seed, self.frontend.speed(samples, seed)), class_of(row, self.classes)
 
     def batch(self, examples: Sequence[tuple[Tensor, int]]) -> Batch:
         return {
-            "input_features": self.sound.stack([features for features, _ in examples]),
+            "input_features": self.frontend.stack([features for features, _ in examples]),
             "labels": torch.tensor([label for _, label in examples], dtype=torch.long),
         }
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[Verdict]:
+    def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[RowResult]:
         chosen = parallel(input_features=batch["input_features"]).logits.argmax(-1).cpu()
         return [{"errors": int(wrong), "rows": 1} for wrong in chosen != batch["labels"]]
 
-    def figures(self, verdicts: Sequence[Verdict]) -> Figures:
-        return label_figures(verdicts)
+    def figures(self, results: Sequence[RowResult]) -> Figures:
+        return label_figures(results)
 
     def describe(self, folder: Path, trained: bool) -> None:
-        self.sound.save_processor(folder)
+        self.frontend.save_processor(folder)
 
 
-def classification(clips: Sequence[Clip], sound: Sound, settings: Settings) -> Classification:
+def classification(clips: Sequence[Clip], frontend: AudioFrontend, settings: Settings) -> Classification:
     """The task for the labels of `clips`. It gives the model's config those labels, and its window."""
     _check_settings(settings)
     if clips[0].text is not None:
         logger.warning("the data has labels and transcripts: training a classifier. --text-column picks the text.")
-    config = sound.config
+    config = frontend.config
     name_classes(config, {clip.label for clip in clips if clip.label}, Classification.model_class, settings)
     if settings.window is not None:
-        if settings.window > sound.window:
-            raise OptionError(f"--window can be at most the model's {sound.window:g} s, not {settings.window}.")
+        if settings.window > frontend.window:
+            raise OptionError(f"--window can be at most the model's {frontend.window:g} s, not {settings.window}.")
         config.max_source_positions = settings.window * POSITIONS_PER_SECOND
-    return Classification(sound, config.label2id)
+    return Classification(frontend, config.label2id)
 
 
 def name_classes(config: PreTrainedConfig, labels: set[str], model_class: str, settings: Settings) -> None:
     """Give `config` the labels to choose among. A classifier that knows them all keeps its own."""
     known = [str(config.id2label[number]) for number in sorted(config.id2label)]
     has_head = model_class in (config.architectures or ())
-    in_order = sorted(labels, key=lambda name: (len(name) * name.isdecimal(), name))
+    in_order = sorted(labels, key=lambda name: (len(name) if name.isdecimal() else 0, name))
     names = known if has_head and labels <= set(known) else in_order
     data = ", ".join(map(str, settings.data))
     if len(names) < 2:

@@ -14,7 +14,7 @@ import transformers
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.text.languages import LANGUAGES
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
-from shardwright.store import model_folder
+from shardwright.store.model_folder import TOKENIZER, ModelFiles
 from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.pretrained import load_part
 
@@ -29,16 +29,15 @@ _STOCK_LATEST_START = 50
 
 def read_tokens(folder: Path, config: PreTrainedConfig, settings: Settings) -> tuple[WhisperVocabulary, dict[str, Any]]:
     """A model's vocabulary and its whole generation config, where a borrowed code has its lender's token."""
-    if not (folder / model_folder.TOKENIZER).exists() and not all(
-        (folder / n).exists() for n in ("vocab.json", "merges.txt")
-    ):
+    has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    if not (folder / TOKENIZER).exists() and not has_merges:
         raise ModelError(
-            f"{settings.model} has no {model_folder.TOKENIZER}, nor vocab.json with merges.txt, so it cannot "
+            f"{settings.model} has no {TOKENIZER}, nor vocab.json with merges.txt, so it cannot "
             "spell a transcript. Add them with the save_pretrained of the model's processor."
         )
     tokenizer = load_part(transformers.WhisperTokenizer, str(folder)).backend_tokenizer.to_str()
     read = functools.partial(json.loads, tokenizer)
-    saved = model_folder.ModelFiles(folder)
+    saved = ModelFiles(folder)
     generation = saved.generation()
     if not saved.has_generation_config:  # These settings get saved, so the model's shape must stay out of them.
         known = {*vars(transformers.GenerationConfig()), "forced_decoder_ids"} - {"transformers_version"}
@@ -90,7 +89,9 @@ def lift_bans(
     if getattr(config, "suppress_tokens", None):  # Older readers, and converters, look there.
         config.suppress_tokens = [token for token in config.suppress_tokens if token not in taught]
     if spelled := list(dict.fromkeys(vocabulary.decode([t]).strip() for t in lifted if vocabulary.is_text(t))):
-        shown = " ".join(spelled[:_LISTED]) + " ..." * (len(spelled) > _LISTED)
+        shown = " ".join(spelled[:_LISTED])
+        if len(spelled) > _LISTED:
+            shown += " ..."
         logger.info("The tuned model may write what the transcripts hold and the starting model may not: %s", shown)
 
 
@@ -102,7 +103,7 @@ def allow_late_start(generation: dict[str, Any], latest: int) -> None:
 
 def steer(generation: dict[str, Any], languages: Collection[str | None], tasks: Collection[str]) -> None:
     """Make the one language and the one task of the rows the model's defaults. None is a language not stated."""
-    (language,) = languages if len(languages) == 1 else (None,)
+    language = next(iter(languages)) if len(languages) == 1 else None
     # A token is the only spelling of an added language that `generate` takes.
     generation["language"] = language if language is None or language in LANGUAGES else f"<|{language}|>"
     generation["task"] = next(iter(tasks)) if len(tasks) == 1 else "transcribe"

@@ -22,15 +22,15 @@ from shardwright.speech.text.languages import LANGUAGES, bare_name
 from shardwright.store import hub, model_folder
 from shardwright.tuning.data import digests
 from shardwright.tuning.data.augment import Augmentation, find_noises
-from shardwright.tuning.data.checks import OnProgress, find_problems, refuse_or_skip, usable_rows
+from shardwright.tuning.data.checks import OnProgress, find_problems, require_rows
 from shardwright.tuning.data.clips import Clip, Manifest, read_manifest
 from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.classification import classification
-from shardwright.tuning.tasks.pretrained import POSITIONS_PER_SECOND
-from shardwright.tuning.tasks.sound import Sound
-from shardwright.tuning.tasks.task import Subject, Task, Trainable
+from shardwright.tuning.tasks.frontend import AudioFrontend
+from shardwright.tuning.tasks.pretrained import POSITIONS_PER_SECOND, SIDE_FILES
+from shardwright.tuning.tasks.task import Dataset, Task, Trainable
 from shardwright.tuning.tasks.transcription import transcription
 
 if TYPE_CHECKING:
@@ -43,13 +43,13 @@ _WORTH_SAYING = 0.3
 
 
 @dataclass(frozen=True)
-class Speech(Subject[Clip]):
-    """A run on recordings."""
+class SpeechDataset(Dataset[Clip]):
+    """The rows of a run on recordings."""
 
-    sound: Sound
+    frontend: AudioFrontend
 
     def problems(self, rows: Sequence[Clip], on_progress: OnProgress | None, world: Group) -> list[Problem]:
-        return find_problems(rows, self.task.check, self.sound.window, on_progress, world)
+        return find_problems(rows, self.task.check, self.frontend.window, on_progress, world)
 
     def digest(self, sets: Sequence[Sequence[Clip]]) -> str:
         return digests.rows_digest(sets)
@@ -62,10 +62,10 @@ class Speech(Subject[Clip]):
 
     def advise(self, rows: Sequence[Clip], options: Options) -> None:
         if not options.merge_padding:
-            _suggest_merging(self.sound, rows)
+            _suggest_merging(self.frontend, rows)
 
 
-def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
+def open_speech(settings: Settings, was_labelled: bool | None) -> SpeechDataset:
     """Read the rows and the model's description. `was_labelled` is what a resumed run has learned so far."""
     if settings.max_length is not None:
         raise OptionError("--max-length is for a text model. Whisper's window sets the length of a clip.")
@@ -78,10 +78,7 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
     listed = model_folder.ModelFiles(folder).generation().get("lang_to_id") or ()
     if own := set(map(bare_name, listed)) - LANGUAGES.keys() - added:
         manifests = _read(settings, added | own)
-    for manifest in manifests[: len(settings.data)]:
-        if not manifest.clips:
-            refuse_or_skip(manifest.problems, settings.skip_bad_rows)
-            usable_rows(manifest, manifest.problems)
+    require_rows(manifests[: len(settings.data)], settings.skip_bad_rows)
     clips = [clip for manifest in manifests[: len(settings.data)] for clip in manifest.clips]
     labelled = settings.columns.text is None and any(clip.label is not None for clip in clips)
     if was_labelled not in (None, labelled):
@@ -89,14 +86,14 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
         raise OptionError(f"The run in {settings.output} learns {learns}, and must resume {how} --text-column.")
 
     config = read_config(settings.model)
-    sound = Sound(config, folder, Augmentation(settings.augment, noises), settings.spec_augment)
+    frontend = AudioFrontend(config, folder, Augmentation(settings.augment, noises), settings.spec_augment)
     task: Task
     if labelled:
-        task = classification(clips, sound, settings)
-        manifests = [in_windows(manifest, sound.window) for manifest in manifests]
+        task = classification(clips, frontend, settings)
+        manifests = [in_windows(manifest, frontend.window) for manifest in manifests]
     else:
-        task = writer = transcription(sound, settings)
-        manifests = [in_windows(manifest, sound.window, writer.fits) for manifest in manifests]
+        task = transcription(frontend, settings)
+        manifests = [in_windows(manifest, frontend.window, task.fits) for manifest in manifests]
     _set_dropout(config, settings)
     stacks = "decoder" if settings.freeze_encoder else "(encoder|decoder)"
     trainable = Trainable(
@@ -105,7 +102,7 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> Speech:
         adapted=rf".*{stacks}\.layers\.\d+\.(\w+_attn\.(q|k|v|out)_proj|fc1|fc2)",
     )
     sets = manifests[: len(settings.data)], manifests[len(settings.data) :]
-    return Speech(config, task, labelled, *sets, trainable, "clips", sound)
+    return SpeechDataset(config, task, labelled, *sets, trainable, "clips", frontend)
 
 
 def _set_dropout(config: PreTrainedConfig, settings: Settings) -> None:
@@ -117,7 +114,7 @@ def _set_dropout(config: PreTrainedConfig, settings: Settings) -> None:
             "The saved config keeps the new value.",
             config.dropout,
             settings.dropout,
-            " The frozen encoder gets it too, and cannot adapt." * settings.freeze_encoder,
+            " The frozen encoder gets it too, and cannot adapt." if settings.freeze_encoder else "",
         )
     config.dropout = settings.dropout
 
@@ -136,36 +133,30 @@ def _model_folder(name: str) -> Path:
         raise ModelError(f"{name} is an export, which holds weights for transcribing. Give the model it was made from.")
     if model_folder.is_training_checkpoint(folder):
         raise ModelError(f"{name} is a checkpoint. Go on from it with --resume, or give the run's finished model.")
-    if (folder / model_folder.ADAPTER_CONFIG).exists() and not model_folder.first_with(
-        [folder], model_folder.CHECKPOINT_FILES
-    ):
+    has_weights = model_folder.first_with([folder], model_folder.CHECKPOINT_FILES)
+    if (folder / model_folder.ADAPTER_CONFIG).exists() and not has_weights:
         raise ModelError(f"{name} is an adapter. Give the model with the adapter merged into it.")
     model_folder.require_checkpoint(folder, name)
-    for file in (
-        model_folder.GENERATION,
-        *model_folder.PROCESSOR_FILES,
-        *model_folder.TOKENIZER_FILES,
-        model_folder.NORMALIZER,
-    ):
+    for file in SIDE_FILES:
         if file.endswith(".json") and (folder / file).exists():
             model_folder.read_json(folder / file)
     return folder
 
 
-def _suggest_merging(sound: Sound, rows: Sequence[Clip]) -> None:
+def _suggest_merging(frontend: AudioFrontend, rows: Sequence[Clip]) -> None:
     """Say what --merge-padding would save on these rows, if that is much."""
-    policy = registered(sound.config.model_type)
+    policy = registered(frontend.config.model_type)
     padding = next((stack.padding for stack in policy.stacks if stack.padding), None) if policy else None
     if padding is None:
         return
-    positions = sound.config.max_source_positions
-    seconds = [len(sound.load(row)) / SAMPLE_RATE for row in rows[:: math.ceil(len(rows) / _LENGTH_SAMPLE)]]
+    positions = frontend.config.max_source_positions
+    seconds = [len(frontend.load(row)) / SAMPLE_RATE for row in rows[:: math.ceil(len(rows) / _LENGTH_SAMPLE)]]
     groups = [grouping_of(padding).groups(math.ceil(length * POSITIONS_PER_SECOND), positions) for length in seconds]
     saved = 1 - statistics.mean(positions if each is None else each.length for each in groups) / positions
     if saved >= _WORTH_SAYING:
         logger.info(
             "Clips fill about %.0f%% of the window: --merge-padding would save %.0f%% of the encoder's positions, "
             "and is a little lossy.",
-            100 * statistics.mean(seconds) / sound.window,
+            100 * statistics.mean(seconds) / frontend.window,
             100 * saved,
         )

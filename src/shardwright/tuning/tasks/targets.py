@@ -22,12 +22,12 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class Targets:
-    """Makes them for one model.
+    """Makes the targets of one model.
 
     Attributes:
         longest: The decoder's positions.
-        language: For rows that have none.
-        task: Likewise.
+        language: The language of rows that have none.
+        task: The task of rows that have none.
     """
 
     vocabulary: WhisperVocabulary
@@ -56,14 +56,14 @@ class Targets:
         return clip.reference(self.written(clip))
 
     def plain(self, clip: Clip) -> Target:
-        """Without timestamps."""
+        """The target without timestamps."""
         text = self._encode(clip, self.reference(clip))
         return Target([*self.prompt(clip, timestamps=False)[1:], *text, self.vocabulary.end])
 
     def timed(
         self, clip: Clip, cues: Sequence[Cue], seconds: float, speed: float = 1.0, following: float | None = None
     ) -> Target:
-        """With `cues` between timestamps, for a clip of `seconds` that is played at `speed`.
+        """The target with `cues` between timestamps, for a clip of `seconds` that is played at `speed`.
 
         A lone timestamp ends the text where the window's end cuts the `following` cue. The search starts again there.
         """
@@ -73,7 +73,7 @@ class Targets:
         return Target([*self.prompt(clip, timestamps=True)[1:], *tokens, self.vocabulary.end])
 
     def after(self, target: Target, clip: Clip, before: Sequence[Cue], timestamps: bool) -> Target:
-        """`target` with as much of the cues `before` it as the search would keep, and as fits."""
+        """Give `target` as much context from the cues `before` it as the search would keep, and as fits."""
         if timestamps:
             tokens = self._stamped(clip, before, max(cue.end for cue in before), 1.0)
         else:
@@ -82,7 +82,7 @@ class Targets:
         return Target(target.written, tokens[-room:]) if room > 0 else target
 
     def no_speech(self) -> Target:
-        """For a window in which nobody speaks."""
+        """The target of a window in which nobody speaks."""
         return Target([self.vocabulary.no_speech, self.vocabulary.end])
 
     def _stamped(self, clip: Clip, cues: Sequence[Cue], seconds: float, speed: float) -> list[int]:

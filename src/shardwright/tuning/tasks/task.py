@@ -6,10 +6,10 @@ import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from shardwright.tuning.data.rows import Listing, Problem, Row
-from shardwright.tuning.tasks.scores import Figures, Verdict
+from shardwright.tuning.tasks.scores import Figures, RowResult
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -22,21 +22,31 @@ if TYPE_CHECKING:
     from shardwright.tuning.data.clips import Clip
 
 
-T = TypeVar("T")
 Example = TypeVar("Example")
 IGNORED = -100
 
 
 @dataclass(frozen=True)
-class DataSet(Generic[Row]):
-    """The usable rows of one data set, which only the task looks into."""
+class Subset(Generic[Row]):
+    """The usable rows of one named data set, which only the task looks into."""
 
     name: str
     rows: list[Row]
 
 
-class Draw(NamedTuple):
-    """One showing of a row in training. All chance follows from it, so layouts and resumes agree."""
+@dataclass(frozen=True)
+class RunStart(Generic[Row]):
+    """What a task is given before the first step. `saved` is what its `begin` returned before a resume."""
+
+    parallel: ParallelModel
+    world: Group
+    training: Sequence[Subset[Row]]
+    held_out: Sequence[Subset[Row]]
+    saved: dict[str, Any]
+
+
+class SampleSeed(NamedTuple):
+    """The seed of one training sample. All that is random in it follows from this, so layouts and resumes agree."""
 
     seed: int
     step: int
@@ -44,7 +54,7 @@ class Draw(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """The figure that models are ranked by, and the fields of a verdict that give the error rate behind it."""
+    """The figure that models are ranked by, and the fields of a result that give the error rate behind it."""
 
     figure: str
     title: str
@@ -53,60 +63,48 @@ class Measure(NamedTuple):
     falls: bool = True
 
 
-class Broadcast(Protocol):
-    """Gives every rank the value that rank 0 passes."""
+class Task(abc.ABC, Generic[Row, Example]):
+    """One kind of thing to learn.
 
-    def __call__(self, value: T, /) -> T: ...
+    Attributes:
+        model_class: The name of the model's class in `transformers`.
+        head: The new modules, which train whole even with LoRA.
+        learning_rate: The default peak of the schedule.
+        hub_tag: What the hub calls such a model.
+        measure: The figure that models are ranked by.
+    """
 
+    model_class: str
+    head: Sequence[str]
+    learning_rate: float
+    hub_tag: str
+    measure: Measure
 
-class Task(Protocol[Row, Example]):
-    """One kind of thing to learn."""
+    def begin(self, start: RunStart[Row]) -> dict[str, Any]:
+        """Settle what needs the loaded model, and return what checkpoints must keep of it."""
+        return {}
 
-    @property
-    def model_class(self) -> str:
-        """The class in `transformers`."""
-
-    @property
-    def head(self) -> Sequence[str]:
-        """The new modules, which train whole even with LoRA."""
-
-    @property
-    def learning_rate(self) -> float:
-        """The default peak."""
-
-    @property
-    def hub_tag(self) -> str:
-        """What the hub calls such a model."""
-
-    @property
-    def measure(self) -> Measure:
-        """What models are ranked by."""
-
+    @abc.abstractmethod
     def check(self, row: Row) -> None:
         """Raise what is wrong with a row's target."""
 
-    def begin(
-        self,
-        parallel: ParallelModel,
-        share: Broadcast,
-        training: Sequence[DataSet[Row]],
-        held_out: Sequence[DataSet[Row]],
-        saved: dict[str, Any],
-    ) -> dict[str, Any]:
-        """Settle what takes the model. Returns what a resume gets back as `saved`."""
+    @abc.abstractmethod
+    def example(self, row: Row, seed: SampleSeed | None) -> Example:
+        """Make a row ready for `batch`. A held-out row has no `seed`, and is not augmented. Threads call this."""
 
-    def example(self, row: Row, draw: Draw | None) -> Example:
-        """One row, ready for `batch`. With no `draw` it is held out, and shown as it is. Threads call this."""
-
+    @abc.abstractmethod
     def batch(self, examples: Sequence[Example]) -> Batch:
         """The model's inputs and `labels`, for any number of examples."""
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Row]) -> list[Verdict]:
-        """A verdict on the model's answer for each row. Collective."""
+    @abc.abstractmethod
+    def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Row]) -> list[RowResult]:
+        """The model's result on each row. Collective."""
 
-    def figures(self, verdicts: Sequence[Verdict]) -> Figures:
+    @abc.abstractmethod
+    def figures(self, results: Sequence[RowResult]) -> Figures:
         """The scores of some rows."""
 
+    @abc.abstractmethod
     def describe(self, folder: Path, trained: bool) -> None:
         """Write what a saved model needs beside its weights and its config."""
 
@@ -119,8 +117,8 @@ class Trainable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Subject(abc.ABC, Generic[Row]):
-    """What a run learns, and from which rows, be they recordings or texts. The rows are yet to be checked.
+class Dataset(abc.ABC, Generic[Row]):
+    """A run's training and held-out rows, not yet checked, with the task and the model config that they call for.
 
     Attributes:
         unit: What a row is called, in the plural.
@@ -140,11 +138,11 @@ class Subject(abc.ABC, Generic[Row]):
 
     @abc.abstractmethod
     def digest(self, sets: Sequence[Sequence[Row]]) -> str:
-        """Of the rows and their order."""
+        """A digest of the rows and their order."""
 
     @abc.abstractmethod
     def identity(self, row: Row) -> object:
-        """Equal for two rows that the model cannot tell apart."""
+        """A key that is equal for two rows that the model cannot tell apart."""
 
     def recordings(self, rows: Sequence[Row]) -> Sequence[Clip]:
         """The rows whose content lies in files of its own."""

@@ -22,13 +22,13 @@ from shardwright.parallel.miniature.shrink import configs_in
 from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
 from shardwright.parallel.rewrite.structure import without_numbers
 from shardwright.store import model_folder
-from shardwright.tuning.data.checks import OnProgress, refuse_or_skip, usable_rows
-from shardwright.tuning.data.rows import Problem
-from shardwright.tuning.data.texts import Kind, Text, Texts, read_texts
+from shardwright.tuning.data.checks import OnProgress, require_rows
+from shardwright.tuning.data.rows import Listing, Problem
+from shardwright.tuning.data.texts import Kind, Text, read_texts
 from shardwright.tuning.settings import Settings, flag
 from shardwright.tuning.tasks.classification import name_classes
 from shardwright.tuning.tasks.pretrained import load_part
-from shardwright.tuning.tasks.task import Subject, Task, Trainable
+from shardwright.tuning.tasks.task import Dataset, Task, Trainable
 from shardwright.tuning.tasks.text_tasks import Labels, NextTokens, TextToText
 from shardwright.tuning.tasks.tokens import Tokens
 
@@ -43,8 +43,8 @@ _OF_SPEECH = "language borrow_language timestamps window spec_augment augment no
 
 
 @dataclass(frozen=True)
-class Writing(Subject[Text]):
-    """A run on texts of one `kind`."""
+class TextDataset(Dataset[Text]):
+    """The rows of a run on texts of one `kind`."""
 
     kind: Kind
 
@@ -81,14 +81,16 @@ def takes_text(model: str) -> bool:
         return False
 
 
-def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = True) -> Writing:
+def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = True) -> TextDataset:
     """Read the rows and the model's description. Unless it `learns`, a classifier keeps the labels that it has."""
     config = read_config(settings.model)
     name = settings.model
     if model_folder.is_training_checkpoint(Path(name)):
         raise ModelError(f"{name} is a checkpoint. Give the run's finished model, or go on from it with --resume.")
-    for setting in [s for s in _OF_SPEECH.split() if getattr(settings, s)] + ["task"] * (settings.task != "transcribe"):
-        raise OptionError(f"{flag(setting)} is for recordings, and {name} takes text.")
+    for setting in (*_OF_SPEECH.split(), "task"):
+        given = settings.task != "transcribe" if setting == "task" else getattr(settings, setting)
+        if given:
+            raise OptionError(f"{flag(setting)} is for recordings, and {name} takes text.")
     if not any(_class_for(config, task) for task in ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION")):
         raise ModelError(
             f"This command takes Whisper or a text model, and {name} is a {config.model_type} model. "
@@ -97,22 +99,25 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
     sets = [read_texts(path, settings.columns) for path in (*settings.data, *settings.eval_data)]
     training = sets[: len(settings.data)]
     held_out = sets[len(settings.data) :]
-    for listing in (listing for listing in training if not listing.rows):
-        refuse_or_skip(listing.problems, settings.skip_bad_rows)
-        usable_rows(listing, listing.problems)
+    require_rows(training, settings.skip_bad_rows)
     kind = training[0].rows[0].kind
     if was_labelled not in (None, kind == "labels"):
         raise OptionError(f"The run in {settings.output} does not learn {kind}. Resume it with the same columns.")
     task = _task(kind, config, _tokens(config, settings), training, settings, learns)
-    for each in configs_in(config) if settings.dropout is not None else ():
-        chances = [
-            n
-            for n, value in vars(each).items()
-            if type(value) in (float, int) and value < 1 and re.search("dropout|pdrop", n)
-        ]
-        vars(each).update(dict.fromkeys(chances, settings.dropout))
+    if settings.dropout is not None:
+        _set_dropout(config, settings.dropout)
     logger.info("The rows have %s, so the model is a %s.", kind, task.model_class)
-    return Writing(config, task, kind == "labels", training, held_out, _trainable(config, task, settings), "rows", kind)
+    return TextDataset(
+        config, task, kind == "labels", training, held_out, _trainable(config, task, settings), "rows", kind
+    )
+
+
+def _set_dropout(config: PreTrainedConfig, dropout: float) -> None:
+    for each in configs_in(config):
+        fields = vars(each)
+        for name, value in fields.items():
+            if type(value) in (float, int) and value < 1 and re.search("dropout|pdrop", name):
+                fields[name] = dropout
 
 
 def _class_for(config: PreTrainedConfig, task: str) -> str | None:
@@ -127,12 +132,10 @@ def _tokens(config: PreTrainedConfig, settings: Settings) -> Tokens:
     positions = positions if positions and positions > 0 else None
     if positions and 0 < positions - tokenizer.model_max_length <= 2:  # Some tables start after the padding's entry.
         positions = tokenizer.model_max_length
+    if settings.max_length is None and positions:
+        return Tokens(tokenizer, positions, "the model takes")
     if settings.max_length is None:
-        return (
-            Tokens(tokenizer, positions, "the model takes")
-            if positions
-            else Tokens(tokenizer, _UNLIMITED, "--max-length is")
-        )
+        return Tokens(tokenizer, _UNLIMITED, "--max-length is")
     if positions and settings.max_length > positions:
         raise OptionError(
             f"--max-length can be at most the model's {positions:,} positions, not {settings.max_length}."
@@ -141,7 +144,12 @@ def _tokens(config: PreTrainedConfig, settings: Settings) -> Tokens:
 
 
 def _task(
-    kind: Kind, config: PreTrainedConfig, tokens: Tokens, training: Sequence[Texts], settings: Settings, learns: bool
+    kind: Kind,
+    config: PreTrainedConfig,
+    tokens: Tokens,
+    training: Sequence[Listing[Text]],
+    settings: Settings,
+    learns: bool,
 ) -> Task:
     name = settings.model
     saved = config.architectures or []
@@ -149,9 +157,8 @@ def _task(
         if not (model_class := _class_for(config, "SEQUENCE_CLASSIFICATION")) or not (learns or model_class in saved):
             raise ModelError(f"The data has labels, and {name} {'cannot be' if learns else 'is not'} a classifier.")
         if learns:
-            name_classes(
-                config, {row.label for each in training for row in each.rows if row.label}, model_class, settings
-            )
+            labels = {row.label for each in training for row in each.rows if row.label}
+            name_classes(config, labels, model_class, settings)
         config.problem_type = "single_label_classification"
         if tokens.tokenizer.pad_token is None and tokens.tokenizer.eos_token is not None:
             tokens.tokenizer.pad_token = tokens.tokenizer.eos_token
@@ -175,11 +182,9 @@ def _task(
         )
     if kind == "chats" and not tokens.tokenizer.chat_template:
         raise ModelError(f"The data has chats, and {name} has no chat template. Give its instruction-tuned release.")
-    return (
-        TextToText(tokens, model_class, (), has_encoder=False)
-        if kind == "targets"
-        else NextTokens(tokens, model_class, ())
-    )
+    if kind == "targets":
+        return TextToText(tokens, model_class, (), has_encoder=False)
+    return NextTokens(tokens, model_class, ())
 
 
 def _warn_of_scores(numbers: Sequence[str]) -> None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _LOCK = threading.Lock()  # A tokenizer keeps its settings for a call in itself.
 
 
-class Example(NamedTuple):
+class TextExample(NamedTuple):
     """A row's tokens and its labels: one for each token, those of a target, or a class."""
 
     ids: list[int]
@@ -39,22 +39,22 @@ class Tokens:
 
     @property
     def padding(self) -> int:
-        """What fills short rows."""
+        """The token that fills short rows."""
         return next((t for t in (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if t is not None), 0)
 
     def encode(self, text: str, special: bool = True, target: bool = False) -> list[int]:
-        """With the tokenizer's own first and last tokens, if `special`. What looks like one in `text` stays text."""
+        """The tokens of `text`, with the tokenizer's own first and last if `special`. Text never gives those."""
         with _LOCK:
             given = {"text_target" if target else "text": text}
             return self.tokenizer(**given, add_special_tokens=special, split_special_tokens=True)["input_ids"]
 
     def ended(self, ids: list[int]) -> list[int]:
-        """With the token that ends a text, so that the model learns to stop."""
+        """Add the token that ends a text, so that the model learns to stop."""
         end = self.tokenizer.eos_token_id
         return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+        """The text of `ids`, without special tokens."""
         with _LOCK:
             return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
@@ -63,16 +63,16 @@ class Tokens:
         if len(ids) > self.longest:
             raise DataError(f"{what} has {len(ids):,} tokens, and {self.limited_by} {self.longest:,}. Shorten it.")
 
-    def chat(self, messages: Sequence[Message], tools: Sequence[object] | None = None) -> Example:
+    def chat(self, messages: Sequence[Message], tools: Sequence[object] | None = None) -> TextExample:
         """The chat in the model's template, with labels on what the assistant writes, up to the end of each turn."""
         whole, spans = written_chat(self.tokenizer, messages, tools)
         with _LOCK:
             found = self.tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
         learned = [any(low < stop and start < high for low, high in spans) for start, stop in found["offset_mapping"]]
         labels = [token if own else IGNORED for token, own in zip(found["input_ids"], learned, strict=True)]
-        return Example(found["input_ids"], [IGNORED, *labels[1:]])
+        return TextExample(found["input_ids"], [IGNORED, *labels[1:]])
 
-    def batch(self, examples: Sequence[Example]) -> Batch:
+    def batch(self, examples: Sequence[TextExample]) -> Batch:
         """The model's inputs and labels."""
         labels = [example.labels for example in examples]
         lists = [each for each in labels if isinstance(each, list)]

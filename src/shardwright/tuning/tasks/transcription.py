@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -28,51 +28,50 @@ from shardwright.tuning.data.checks import load_clip
 from shardwright.tuning.data.clips import Clip
 from shardwright.tuning.data.subtitles import Cue
 from shardwright.tuning.settings import Settings
+from shardwright.tuning.tasks.frontend import AudioFrontend
 from shardwright.tuning.tasks.generation import allow_late_start, lift_bans, read_tokens, steer
-from shardwright.tuning.tasks.scores import Figures, Verdict, transcript_figures, transcript_verdict
-from shardwright.tuning.tasks.sound import Sound
+from shardwright.tuning.tasks.scores import Figures, RowResult, transcript_figures, transcript_result
 from shardwright.tuning.tasks.targets import Target, Targets
-from shardwright.tuning.tasks.task import IGNORED, DataSet, Draw, Measure
+from shardwright.tuning.tasks.task import IGNORED, Measure, RunStart, SampleSeed, Task
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from shardwright.parallel.api.model import ParallelModel
     from shardwright.parallel.step.batches import Batch
-    from shardwright.tuning.tasks.task import Broadcast
 
 logger = logging.getLogger(__name__)
 
-# For a row that trains with timestamps: the chances that a showing has them, has the text before it, or has no speech.
+# For a row that trains with timestamps: the chances that a sample has them, has the text before it, or has no speech.
 _TIMED = 0.7
 _WITH_CONTEXT = 0.5
 _NO_SPEECH = 0.04
-# `transcribe` skips a long pause before a window's speech and other programs do not, so half of the showings skip it.
+# `transcribe` skips a long pause before a window's speech and other programs do not, so half of the samples skip it.
 _LONG_LEAD = 1.0
 _SHORT_LEAD = 0.5
 _HISS_DECIBELS = (-80, -30)
 _LANGUAGE_SAMPLE = 4
 
-Example = tuple[Tensor, Target]
+SpeechExample = tuple[Tensor, Target]
 
 
 @dataclass
-class Transcription:
-    """The `Task` of transcripts.
+class Transcription(Task[Clip, SpeechExample]):
+    """The task of writing each clip's transcript.
 
     Attributes:
         generation: The tuned model's generation config.
-        timestamps: Whether rows train with them. None: those that have cues.
+        timestamps: Whether rows train with timestamps. With None, the rows that have cues do.
         lenders: The codes whose tokens other languages have taken.
     """
 
-    model_class: ClassVar[str] = "WhisperForConditionalGeneration"
-    head: ClassVar[Sequence[str]] = ()
-    learning_rate: ClassVar[float] = 1e-5
-    hub_tag: ClassVar[str] = "automatic-speech-recognition"
-    measure: ClassVar[Measure] = Measure("wer", "WER", "word_errors", "words")
+    model_class = "WhisperForConditionalGeneration"
+    head = ()
+    learning_rate = 1e-5
+    hub_tag = "automatic-speech-recognition"
+    measure = Measure("wer", "WER", "word_errors", "words")
 
-    sound: Sound
+    frontend: AudioFrontend
     targets: Targets
     generation: dict[str, Any]
     timestamps: bool | None
@@ -101,36 +100,31 @@ class Transcription:
                 f"its transcript takes {count} tokens, and the model's limit is {targets.longest}. Split it."
             )
 
-    def begin(
-        self,
-        parallel: ParallelModel,
-        share: Broadcast,
-        training: Sequence[DataSet[Clip]],
-        held_out: Sequence[DataSet[Clip]],
-        saved: dict[str, Any],
-    ) -> dict[str, Any]:
+    def begin(self, start: RunStart[Clip]) -> dict[str, Any]:
         """Give each row its language, and the model the generation config that suits the rows."""
         targets = self.targets
+        training = start.training
         if targets.vocabulary.multilingual:
             # A language that was only detected is not forced on the model's users.
             stated = {row.language or targets.language for data in training for row in data.rows}
             steer(self.generation, stated, {targets.task_of(row) for data in training for row in data.rows})
-        found: dict[str, str] = dict(saved.get("languages", {}))
+        found: dict[str, str] = dict(start.saved.get("languages", {}))
         # A checkpoint of 0.1.0 has one language for all rows that name none.
-        common = targets.language or saved.get("language")
-        for number, data in enumerate([*training, *held_out]):
+        common = targets.language or start.saved.get("language")
+        for number, data in enumerate([*training, *start.held_out]):
             key = str(number) if number < len(training) else f"held out: {data.name}"
             if number == len(training) and len(set(found.values())) == 1:
                 (common,) = set(found.values())
             if unnamed := [row for row in data.rows if not row.language]:
-                found[key] = found.get(key) or common or share(self._detect_language(parallel, data.name, unnamed))
+                found[key] = found.get(key) or common or self._detect_language(start, data.name, unnamed)
                 data.rows[:] = [row if row.language else row._replace(language=found[key]) for row in data.rows]
         rows = [row for data in training for row in data.rows]
         self._any_timed = any(map(self._is_timed, rows))
-        lift_bans(self.generation, self.sound.config, targets.vocabulary, self._taught(rows))
+        lift_bans(self.generation, self.frontend.config, targets.vocabulary, self._taught(rows))
         starts = (row.timing.cues[0].start for row in rows if row.timing and row.timing.cues and self._any_timed)
         allow_late_start(self.generation, round(max(starts, default=0) / SECONDS_PER_TIMESTAMP))
-        core_of(parallel.module).generation_config = transformers.GenerationConfig.from_dict(self._saved_generation())
+        model = core_of(start.parallel.module)
+        model.generation_config = transformers.GenerationConfig.from_dict(self._saved_generation())
         return {"languages": found}
 
     def _taught(self, rows: Sequence[Clip]) -> set[int]:
@@ -141,13 +135,13 @@ class Transcription:
         return {*vocabulary.text_tokens(tokens), *timestamps}
 
     def _forms(self, row: Clip) -> list[Target]:
-        return [self.targets.plain(row), *([self._timed(row, self.sound.window)] if self._is_timed(row) else [])]
+        return [self.targets.plain(row), *([self._timed(row, self.frontend.window)] if self._is_timed(row) else [])]
 
-    def _detect_language(self, parallel: ParallelModel, name: str, rows: Sequence[Clip]) -> str:
+    def _detect_language(self, start: RunStart[Clip], name: str, rows: Sequence[Clip]) -> str:
         """The likeliest language of a sample of `rows` taken together. Collective."""
         sample = rows[:: math.ceil(len(rows) / _LANGUAGE_SAMPLE)]
-        features = self.sound.stack([self.sound.features(self.sound.load(row)) for row in sample])
-        codes, chances = self._language_chances(parallel.eval(), features)
+        features = self.frontend.stack([self.frontend.features(self.frontend.load(row)) for row in sample])
+        codes, chances = self._language_chances(start.parallel.eval(), features)
         code = codes[int(chances.sum(0).argmax())]
         heard = sorted({LANGUAGES.get(codes[index], codes[index]).title() for index in chances.argmax(-1).tolist()})
         logger.log(
@@ -158,7 +152,7 @@ class Transcription:
             LANGUAGES.get(code, code).title(),
             ", ".join(heard),
         )
-        return code
+        return start.world.broadcast_object(code)
 
     def _language_chances(self, parallel: ParallelModel, features: Tensor) -> tuple[Sequence[str], Tensor]:
         vocabulary = self.targets.vocabulary
@@ -174,31 +168,31 @@ class Transcription:
         cues = row.timing.cues if row.timing else [Cue(0, seconds, row.text)] if row.text else []
         return self.targets.timed(row, cues, seconds, speed, following)
 
-    def example(self, row: Clip, draw: Draw | None) -> Example:
-        sound = self.sound
-        samples = sound.load(row)
-        speed = sound.speed(samples, draw)
-        if draw is None or not self._is_timed(row):
-            return sound.features(samples, draw, speed), self.targets.plain(row)
-        random = np.random.default_rng([*draw, *b"form"])
+    def example(self, row: Clip, seed: SampleSeed | None) -> SpeechExample:
+        frontend = self.frontend
+        samples = frontend.load(row)
+        speed = frontend.speed(samples, seed)
+        if seed is None or not self._is_timed(row):
+            return frontend.features(samples, seed, speed), self.targets.plain(row)
+        random = np.random.default_rng([*seed, *b"form"])
         silent, timed, with_context, skips_lead = random.random(4) < (_NO_SPEECH, _TIMED, _WITH_CONTEXT, 0.5)
         if silent or not row.text:
             samples = self._without_speech(row, len(samples), random) if row.text else samples
-            return sound.features(samples, draw), self.targets.no_speech()
+            return frontend.features(samples, seed), self.targets.no_speech()
         if skips_lead:
             row, samples = _without_lead(row, samples)
         timing = row.timing
         target = self.targets.plain(row)
         if timed:
             following = timing.following if timing and speed <= 1 else None
-            if following is not None and following < (sound.window - SECONDS_PER_TIMESTAMP) * speed:
-                samples = load_clip(row._replace(duration=sound.window * speed))
+            if following is not None and following < (frontend.window - SECONDS_PER_TIMESTAMP) * speed:
+                samples = load_clip(row._replace(duration=frontend.window * speed))
             else:
                 following = None
             target = self._timed(row, len(samples) / SAMPLE_RATE, speed, following)
         if with_context and timing and timing.before:
             target = self.targets.after(target, row, timing.before, bool(timed))
-        return sound.features(samples, draw, speed), target
+        return frontend.features(samples, seed, speed), target
 
     def _without_speech(self, row: Clip, length: int, random: np.random.Generator) -> np.ndarray:
         """A pause in the row's recording, if the voice detector agrees that it is one. Else faint hiss."""
@@ -209,7 +203,7 @@ class Transcription:
                     return samples
         return random.standard_normal(length, np.float32) * np.float32(10 ** (random.uniform(*_HISS_DECIBELS) / 20))
 
-    def batch(self, examples: Sequence[Example]) -> Batch:
+    def batch(self, examples: Sequence[SpeechExample]) -> Batch:
         """Padding is told by length: the pad token is also the end token, which must be learned."""
         vocabulary = self.targets.vocabulary
         leads = [[vocabulary.previous, *target.context] if target.context else [] for _, target in examples]
@@ -219,13 +213,13 @@ class Transcription:
         for row, (lead, (_, target)) in enumerate(zip(leads, examples, strict=True)):
             inputs[row, : lengths[row]] = torch.tensor([*lead, vocabulary.start, *target.written[:-1]])
             labels[row, len(lead) : lengths[row]] = torch.tensor(target.written)
-        features = self.sound.stack([features for features, _ in examples])
+        features = self.frontend.stack([features for features, _ in examples])
         return {"input_features": features, "decoder_input_ids": inputs, "labels": labels}
 
-    def judge(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[Verdict]:
+    def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[RowResult]:
         """The errors of greedy search on each clip, and the language that the model hears in it."""
         targets = self.targets
-        vocabulary = self.targets.vocabulary
+        vocabulary = targets.vocabulary
         features = batch["input_features"]
         prompts = torch.tensor([targets.prompt(row, timestamps=False) for row in rows])
         # Half of the positions is Whisper's own bound on a loop, but some scripts need more for their text.
@@ -250,13 +244,13 @@ class Transcription:
             vocabulary.decode(vocabulary.text_tokens(row)[:n]) for row, n in zip(tokens.tolist(), limits, strict=True)
         ]
         return [
-            transcript_verdict(targets.reference(row), text, targets.written(row))
+            transcript_result(targets.reference(row), text, targets.written(row))
             | {"spoken_language": targets.spoken(row), "detected_language": heard if row.text else None}
             for row, text, heard in zip(rows, texts, detected, strict=True)
         ]
 
-    def figures(self, verdicts: Sequence[Verdict]) -> Figures:
-        return transcript_figures(verdicts)
+    def figures(self, results: Sequence[RowResult]) -> Figures:
+        return transcript_figures(results)
 
     def _saved_generation(self) -> dict[str, Any]:
         # transformers makes such a config anew from the model's, and so would lose what only this one has.
@@ -267,7 +261,7 @@ class Transcription:
         if trained:
             generation["trained_without_timestamps"] = not self._any_timed
         (folder / GENERATION).write_text(json.dumps(generation, indent=2, sort_keys=True) + "\n")
-        self.sound.save_processor(folder)
+        self.frontend.save_processor(folder)
 
 
 def _without_lead(row: Clip, samples: np.ndarray) -> tuple[Clip, np.ndarray]:
@@ -279,14 +273,14 @@ def _without_lead(row: Clip, samples: np.ndarray) -> tuple[Clip, np.ndarray]:
     return row._replace(timing=row.timing._replace(cues=cues, following=None)), samples[round(cut * SAMPLE_RATE) :]
 
 
-def transcription(sound: Sound, settings: Settings) -> Transcription:
+def transcription(frontend: AudioFrontend, settings: Settings) -> Transcription:
     """The task that `settings` ask for."""
-    config = sound.config
+    config = frontend.config
     if settings.window is not None:
         raise OptionError("--window is for classifiers, and the data has no label column. Leave it out.")
     if "WhisperForAudioClassification" in (config.architectures or ()):
         raise ModelError(f"{settings.model} is a classifier, with no decoder to train. Give data with a label column.")
-    vocabulary, generation = read_tokens(sound.folder, config, settings)
+    vocabulary, generation = read_tokens(frontend.folder, config, settings)
     if settings.task == "translate" and not vocabulary.multilingual:
         raise OptionError(f"{settings.model} knows only English, so it cannot translate. Use one without '.en'.")
     timestamps = settings.timestamps
@@ -298,7 +292,7 @@ def transcription(sound: Sound, settings: Settings) -> Transcription:
     language = vocabulary.language(given) if given else None
     targets = Targets(vocabulary, config.max_target_positions, language, settings.task)
     lenders = list(settings.borrow_language.values())
-    return Transcription(sound, targets, generation, timestamps, settings.allow_empty_text, lenders)
+    return Transcription(frontend, targets, generation, timestamps, settings.allow_empty_text, lenders)
 
 
 def _unstated_language(

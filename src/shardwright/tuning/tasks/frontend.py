@@ -16,13 +16,13 @@ from torch import Tensor
 from shardwright.errors import AudioError
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.whisper.model.features import HOP, log_mel
-from shardwright.store import model_folder
+from shardwright.store.model_folder import read_json
 from shardwright.tuning.data.augment import Augmentation
 from shardwright.tuning.data.checks import load_clip
 from shardwright.tuning.data.clips import Clip
 from shardwright.tuning.data.rows import Problem
-from shardwright.tuning.tasks.pretrained import window_frames, window_seconds
-from shardwright.tuning.tasks.task import Draw
+from shardwright.tuning.tasks.pretrained import SPELLING_FILES, window_frames, window_seconds
+from shardwright.tuning.tasks.task import SampleSeed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -33,11 +33,11 @@ _MASKED_TIME = 0.1
 
 
 @dataclass(frozen=True)
-class Sound:
-    """How one model hears rows.
+class AudioFrontend:
+    """Turns rows into one model's input features.
 
     Attributes:
-        folder: The starting model's.
+        folder: The starting model's folder.
         masks: Whether SpecAugment blanks some bands, and some spans of the speech.
     """
 
@@ -59,17 +59,17 @@ class Sound:
             raise AudioError(str(Problem(clip.listed_in, clip.row, cause)))
         return samples
 
-    def speed(self, samples: np.ndarray, draw: Draw | None) -> float:
-        """How many times as fast this showing is played."""
-        return self.augmentation.speed(draw, len(samples) / SAMPLE_RATE / self.window) if draw else 1.0
+    def speed(self, samples: np.ndarray, seed: SampleSeed | None) -> float:
+        """How many times as fast this training sample is played."""
+        return self.augmentation.speed(seed, len(samples) / SAMPLE_RATE / self.window) if seed else 1.0
 
-    def features(self, samples: np.ndarray, draw: Draw | None = None, speed: float = 1.0) -> Tensor:
-        """[mel_bins, frames]."""
-        if draw and self.augmentation.kinds:
-            samples = self.augmentation.apply(samples, speed, draw)[: window_frames(self.config) * HOP]
+    def features(self, samples: np.ndarray, seed: SampleSeed | None = None, speed: float = 1.0) -> Tensor:
+        """The log-mel features, of shape [mel_bins, frames]. A `seed` augments them."""
+        if seed and self.augmentation.kinds:
+            samples = self.augmentation.apply(samples, speed, seed)[: window_frames(self.config) * HOP]
         features = log_mel(torch.from_numpy(samples), self.config.num_mel_bins, window_frames(self.config))
-        if draw and self.masks:
-            random = np.random.default_rng(draw)
+        if seed and self.masks:
+            random = np.random.default_rng(seed)
             speech = features[:, : len(samples) // HOP]
             for dim, share in ((0, _MASKED_BINS), (1, _MASKED_TIME)) * _MASKS:
                 width = int(random.integers(int(speech.shape[dim] * share) + 1))
@@ -77,19 +77,19 @@ class Sound:
         return features
 
     def stack(self, features: Sequence[Tensor]) -> Tensor:
-        """[rows, mel_bins, frames], even of no rows."""
+        """A batch of shape [rows, mel_bins, frames], even of no rows."""
         if not features:
             return torch.empty(0, self.config.num_mel_bins, window_frames(self.config))
         return torch.stack(list(features))
 
     def save_processor(self, folder: Path) -> None:
         """Write the starting model's tokenizer, and the feature extractor that training stood for."""
-        for name in (*model_folder.TOKENIZER_FILES, model_folder.NORMALIZER):
+        for name in SPELLING_FILES:
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, folder / name)
         (folder / "processor_config.json").unlink(missing_ok=True)  # It would take precedence.
         own = self.folder / "preprocessor_config.json"
-        stated = model_folder.read_json(own) if own.exists() else {}
+        stated = read_json(own) if own.exists() else {}
         seconds = round(self.window) if self.window.is_integer() else self.window
         if (stated.get("feature_size"), stated.get("chunk_length")) == (self.config.num_mel_bins, seconds):
             shutil.copyfile(own, folder / own.name)

@@ -24,11 +24,7 @@ _RISE = 3.0  # Nats on top of twice the first loss. A hard batch or two adds les
 
 
 class Divergence:
-    """Watches the losses.
-
-    Attributes:
-        warning: What to tell the user, once the loss has run away.
-    """
+    """Watches the losses. Once they have run away, `warning` is what to tell the user."""
 
     def __init__(self) -> None:
         self.warning: str | None = None
@@ -49,8 +45,8 @@ class Divergence:
         return self.warning is not None
 
 
-class Journal:
-    """metrics.jsonl, TensorBoard and the display."""
+class MetricsLogger:
+    """Sends each step's metrics to metrics.jsonl, TensorBoard and the display."""
 
     def __init__(self, folder: RunFolder, total: int, on_step: OnStep | None) -> None:
         self._folder = folder
@@ -71,7 +67,7 @@ class Journal:
             self._board = board.enter_context(writer)
 
     def add(self, metrics: dict[str, Any], durable: bool) -> None:
-        """One step's."""
+        """Log one step's metrics."""
         self._folder.log(metrics, durable)
         if self._board is not None:
             with writing(self._folder.tensorboard):
