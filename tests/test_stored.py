@@ -4,13 +4,17 @@ In `stored/v1`, a small Whisper took one AdamW step at tp=2 on the batch in `val
 It took another and left `model`. The exports are of `model`, without their compiled code and portable programs, and
 `values.safetensors` has the stock model's logits with the weights of each.
 
-`stored/v2` has the same three exports in version 2, which added checksums, again without their portable programs.
+Release 0.2.0 (commit 6de8ef8) wrote all of `stored/v2`. It has the same three exports in version 2, which added
+checksums, again without their portable programs. `trainer/checkpoint-2` is from `stored_trainer` at tp=2, and
+`trainer-unbroken` has the log of the same run to its end.
 
 Each `run` is a folder of `finetune` with that version of run.json, stopped after step 2 of 5, and `run-unbroken` has
-the metrics of the same run to its end. tests/jobs/finetune/test_recipe.py resumes them.
+the metrics of the same run to its end. The paths in run.json were made relative. tests/tuning/run/test_recipe.py
+resumes them.
 """
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -41,6 +45,41 @@ def test_a_version_1_checkpoint_takes_the_step_that_its_run_took():
     parallel.forward_backward({name: values[name] for name in ("input_features", "labels")})
     optimizer.step()
     assert_close(weights(sw.restore(parallel)), weights(final), "resumed")
+
+
+def stored_trainer(output, layout):
+    """A trainer that takes five AdamW steps, one row at a time, from the stored model."""
+    values = load_file(V1 / "values.safetensors")
+    pairs = zip(values["input_features"], values["labels"], strict=True)
+    arguments = transformers.TrainingArguments(
+        str(output),
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        max_steps=5,
+        save_steps=2,
+        logging_steps=1,
+        per_device_train_batch_size=1,
+        learning_rate=0.01,
+        weight_decay=0.1,
+        dataloader_pin_memory=False,
+    )
+    return sw.parallel_trainer(transformers.Trainer)(
+        model=transformers.WhisperForConditionalGeneration.from_pretrained(V1 / "model"),
+        args=arguments,
+        train_dataset=[{"input_features": features, "labels": labels} for features, labels in pairs],
+        layout=layout,
+    )
+
+
+def test_a_trainers_checkpoint_resumes_to_the_losses_of_its_unbroken_run(tmp_path):
+    trainer = stored_trainer(tmp_path, sw.Layout())
+    trainer.train(resume_from_checkpoint=str(STORED / "v2/trainer/checkpoint-2"))
+    unbroken = json.loads((STORED / "v2/trainer-unbroken/trainer_state.json").read_text())["log_history"]
+    resumed = [entry for entry in trainer.state.log_history if "loss" in entry]
+    assert len(resumed) == 5
+    for ours, expected in zip(resumed, unbroken, strict=True):
+        assert ours == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["export-fp32", "export-int8", "export-int4"])
@@ -78,4 +117,5 @@ def test_a_version_1_export_runs_on_the_packages_kernels_and_not_its_own(tmp_pat
     runtimes = [Runtime.load(each, options) for each in (folder, V1 / "export-int8")]
     assert torch.equal(*(fed(runtime, values["input_features"], values["labels"])[0] for runtime in runtimes))
     if instruction_set() is not None:
-        assert isinstance(runtimes[0].decoder.kernels, NativeKernels) and not caplog.text
+        assert isinstance(runtimes[0].decoder.kernels, NativeKernels)
+        assert not caplog.text
