@@ -25,7 +25,8 @@ def test_a_new_file_has_the_usual_mode_and_a_replaced_one_keeps_its_mode_and_lin
     (tmp_path / "a.txt").chmod(0o640)
     (tmp_path / "link.txt").symlink_to("a.txt")
     write_whole(tmp_path / "link.txt", "new")
-    assert (tmp_path / "a.txt").read_text() == "new" and stat.S_IMODE((tmp_path / "a.txt").stat().st_mode) == 0o640
+    assert (tmp_path / "a.txt").read_text() == "new"
+    assert stat.S_IMODE((tmp_path / "a.txt").stat().st_mode) == 0o640
 
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):

@@ -36,7 +36,8 @@ def test_the_cache_token_and_revision_reach_the_hub(fetches):
     with pytest.raises(ModelError, match="runs only Whisper"):
         WhisperModel("me/tuned", download_root="here", local_files_only=True, revision="v2", use_auth_token="t")
     expected = {"cache_dir": "here", "local_files_only": True, "revision": "v2", "token": "t"}
-    assert fetches[0][0] == "me/tuned" and expected.items() <= fetches[0][1].items()
+    assert fetches[0][0] == "me/tuned"
+    assert expected.items() <= fetches[0][1].items()
 
 
 @pytest.mark.usefixtures("model")
@@ -96,4 +97,5 @@ def test_cpu_threads_and_workers_are_set(monkeypatch):
     asked = []
     monkeypatch.setattr(torch, "set_num_threads", asked.append)
     model = WhisperModel("tiny", cpu_threads=3, num_workers=12, flash_attention=True)
-    assert asked == [3] and model._scheduler.batch_size == 12
+    assert asked == [3]
+    assert model._scheduler.batch_size == 12

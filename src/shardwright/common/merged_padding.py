@@ -24,11 +24,11 @@ class Groups:
 
     @property
     def length(self) -> int:
-        """The positions that are left."""
+        """The number of positions after merging."""
         return self.head + len(self.merged) + self.tail
 
     def sizes(self, device: torch.device) -> Tensor:
-        """How many of the window's positions each stands for."""
+        """How many of the window's positions each merged position stands for."""
         return torch.tensor([1] * self.head + [*self.merged] + [1] * self.tail).to(device, non_blocking=True)
 
 
@@ -52,7 +52,8 @@ class Grouping:
         count, rest = divmod(positions - sound - self.margin - self.tail, size)
         if count <= 0 or size == 1:
             return None
-        return Groups(sound + self.margin, (rest,) * bool(rest) + (size,) * count, self.tail)
+        merged = (size,) * count
+        return Groups(sound + self.margin, (rest, *merged) if rest else merged, self.tail)
 
 
 def sound_positions(features: Tensor, stride: int = 2) -> list[int]:

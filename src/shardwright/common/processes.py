@@ -28,7 +28,7 @@ class Group:
 
     @classmethod
     def of(cls, process_group: dist.ProcessGroup | None) -> Group:
-        """The group for one of torch's."""
+        """Wrap one of torch's process groups."""
         size = dist.get_world_size(process_group)
         return cls(dist.get_rank(process_group), size, process_group if size > 1 else None)
 
@@ -66,7 +66,7 @@ class Group:
         return self.all_reduce(torch.tensor(counts, dtype=torch.int32, device="cpu" if on_host else device)).tolist()
 
     def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], object]:
-        """`all_reduce` beside other work. Call the result before `tensor` is used."""
+        """Start an `all_reduce` that runs beside other work. Call the result before `tensor` is used."""
         if self.process_group is None:
             return lambda: None
         return dist.all_reduce(tensor, group=self.process_group, async_op=True).wait
@@ -100,12 +100,12 @@ def process_count() -> int:
 
 
 def local_process_count() -> int:
-    """Those of them that are on this host."""
+    """The number of the job's processes that are on this host."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", process_count()))
 
 
 def process_rank() -> int:
-    """This process's place among those."""
+    """This process's rank in the whole job."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
 
 
@@ -136,7 +136,10 @@ def join_processes(on_gpu: bool = False) -> torch.device:
 
 
 def disconnect_at_exit(seconds: float = _EXIT_SECONDS) -> None:
-    """NCCL would wait for ever for peers that are inside a collective, as they are when this rank has failed."""
+    """Destroy the process group at exit, waiting at most `seconds`.
+
+    NCCL would wait for ever for peers that are inside a collective, as they are when this rank has failed.
+    """
     exiting = threading.Event()
 
     def disconnect() -> None:

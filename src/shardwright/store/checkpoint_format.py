@@ -46,12 +46,12 @@ class Box:
 
     @property
     def whole(self) -> tuple[slice, ...]:
-        """Its index in the whole parameter."""
+        """The block's index in the whole parameter."""
         return tuple(slice(at, at + length) for at, length in zip(self.start, self.size, strict=True))
 
     @property
     def local(self) -> tuple[slice, ...]:
-        """Its index in the rank's tensor."""
+        """The block's index in the rank's tensor."""
         return tuple(slice(at, at + length) for at, length in zip(self.local_start, self.size, strict=True))
 
 
@@ -74,7 +74,7 @@ class LocalShard:
         return [ChunkStorageMetadata(torch.Size(box.start), torch.Size(box.size)) for box in self.boxes]
 
     def block(self, index: MetadataIndex) -> Tensor:
-        """The values of one of them."""
+        """The values of the box that `index` names."""
         return next(self.tensor[box.local] for box in self.boxes if box.start == tuple(index.offset or ()))
 
 
@@ -112,17 +112,17 @@ class PartLoader(dcp.DefaultLoadPlanner):
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata is not None
         saved: Any = self.metadata.state_dict_metadata
-        parts = self._parts.items()
-        return dcp.LoadPlan(
-            [i for key, part in parts for i in create_read_items_for_chunk_list(key, saved[key], part.chunks())]
-        )
+        items = []
+        for key, part in self._parts.items():
+            items += create_read_items_for_chunk_list(key, saved[key], part.chunks())
+        return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self._parts[index.fqn].block(index)
 
 
 class SafeReader(dcp.FileSystemReader):
-    """torch's own unpickles anything in `.metadata`, so naming a stranger's folder as a model could run code."""
+    """torch's reader unpickles anything in `.metadata`, so naming a stranger's folder as a model could run code."""
 
     def read_metadata(self, *args: object, **kwargs: object) -> Metadata:
         with open(Path(self.path) / ".metadata", "rb") as file:

@@ -31,7 +31,7 @@ class WeightFiles(Mapping[str, Tensor]):
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._homes: dict[str, Path] = {}
+        self._paths: dict[str, Path] = {}
         self._pickled: dict[str, Tensor] = {}
         for path in map(Path, paths):
             if path.suffix == ".bin":
@@ -42,7 +42,7 @@ class WeightFiles(Mapping[str, Tensor]):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a mapping)
                     self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                    self._homes[name] = path
+                    self._paths[name] = path
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -56,14 +56,14 @@ class WeightFiles(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if name in self._pickled:
             return self._pickled[name]
-        with _opened(self._homes[name]) as file:
+        with _opened(self._paths[name]) as file:
             return file.get_tensor(name)
 
     def part(self, name: str, index: tuple[slice, ...]) -> Tensor:
         """A block of a tensor, without reading the rest."""
         if name in self._pickled:
             return self._pickled[name][index]
-        with _opened(self._homes[name]) as file:
+        with _opened(self._paths[name]) as file:
             return file.get_slice(name)[index]
 
 

@@ -81,7 +81,8 @@ def test_a_compressed_wav_is_not_measured_by_the_rate_that_it_states(tmp_path, s
     path.write_bytes(content[:28] + byte_rate.to_bytes(4, "little") + content[32:])
     whole = load_audio(path)
     assert np.array_equal(load_audio(path, offset=5, duration=1), whole[5 * RATE : 6 * RATE])
-    assert audio_seconds(path) == pytest.approx(len(whole) / RATE, abs=0.2) and not log.text
+    assert audio_seconds(path) == pytest.approx(len(whole) / RATE, abs=0.2)
+    assert not log.text
 
 
 @pytest.mark.parametrize("codec", ["pcm_s16le", "libmp3lame"])
@@ -91,7 +92,8 @@ def test_an_avi_file_that_is_cut_short_says_so(tmp_path, speech, log, codec):
     assert not log.text
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     load_audio(path)
-    assert "is cut short" in log.text and "of its 12." in log.text
+    assert "is cut short" in log.text
+    assert "of its 12." in log.text
 
 
 def test_a_broadcasts_track_is_followed_when_its_number_changes(tmp_path, speech):

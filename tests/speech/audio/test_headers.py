@@ -24,7 +24,7 @@ def recount(content, kind, samples):
             put(at, 8, value, "little")
     elif kind == "aiff":
         put(content.index(b"COMM") + 10, 4, samples, "big")
-        put(content.index(b"SSND") + 4, 4, 2 * samples + 8 * bool(samples), "big")
+        put(content.index(b"SSND") + 4, 4, 2 * samples + 8 if samples else 0, "big")
         put(4, 4, content.index(b"SSND") + 2 * samples + 8, "big")
     else:
         put(22, 4, samples, "big")

@@ -38,7 +38,8 @@ def test_reading_ahead_is_bounded_and_stops_when_closed():
     assert take() == 0
     assert full.wait(PATIENCE)
     reader.close()
-    assert closed.wait(PATIENCE) and made == [0, 1, 2, 3, 4]
+    assert closed.wait(PATIENCE)
+    assert made == [0, 1, 2, 3, 4]
 
 
 def test_an_error_comes_after_what_was_read_before_it():
@@ -60,7 +61,10 @@ def test_a_source_that_has_nothing_yet_is_not_waited_for_nor_taken_for_ended():
         yield 1
 
     reader, take = reading(items())
-    assert reader.take() is None and not reader.exhausted
+    assert reader.take() is None
+    assert not reader.exhausted
     flowing.set()
-    assert take() == 1 and not reader.exhausted
-    assert take() is None and reader.exhausted
+    assert take() == 1
+    assert not reader.exhausted
+    assert take() is None
+    assert reader.exhausted

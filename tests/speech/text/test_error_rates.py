@@ -30,9 +30,8 @@ def test_british_and_american_spellings_are_alike_in_english_alone():
 def test_english_is_normalised_as_by_whispers_own_tokenizer():
     tokenizer = WhisperTokenizer.from_pretrained("openai/whisper-tiny")
     words = [word for word in tokenizer.english_spelling_normalizer if word != "archaeology"]
-    assert (
-        len(words) > 1700 and normalize(", ".join(words), "en").split() == tokenizer.normalize(", ".join(words)).split()
-    )
+    assert len(words) > 1700
+    assert normalize(", ".join(words), "en").split() == tokenizer.normalize(", ".join(words)).split()
 
 
 def test_a_wrong_vowel_sign_is_an_error():

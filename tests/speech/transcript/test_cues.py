@@ -91,7 +91,8 @@ def test_unspaced_lines_keep_their_width_and_their_clusters(text, words, broadca
     for width in range(8, 20):
         cues = cues_of(transcript_of(row, timed=words != "none"), max_line_width=width, broadcast=broadcast)
         lines = [line for *_, lines in cues for line in lines]
-        assert "".join(lines) == text and max(map(len, lines)) <= width
+        assert "".join(lines) == text
+        assert max(map(len, lines)) <= width
         assert not any(unicodedata.category(line[0])[0] == "M" or line[0] in "ะาำๆະາຳ" for line in lines)
         assert not any(line[-1] in "เแโใไເແໂໃໄ\u17d2\u1039" for line in lines)
 
@@ -113,7 +114,9 @@ def test_broadcast_cues_keep_the_limits_and_are_brief_or_fast_only_for_want_of_r
         now += pause + length
     cues = cues_of(transcript_of(row, timed=timed), duration=now + 10, broadcast=True)
     for (start, end, lines), following in itertools.zip_longest(cues, cues[1:]):
-        assert len(lines) <= 2 and max(map(len, lines)) <= 42 and end - start < 7.0005
+        assert len(lines) <= 2
+        assert max(map(len, lines)) <= 42
+        assert end - start < 7.0005
         if following is None or end < following[0]:
             assert end - start > max(5 / 6, sum(map(len, lines)) / 20) - 0.0005
 
@@ -176,7 +179,9 @@ def test_an_interruption_is_shown_when_it_is_spoken():
     cues = cues_of(call)
     assert [lines for *_, lines in cues] == [["[ch0] a b c d"], ["[ch1] Yes."], ["[ch0] e f g h"]]
     start, end, _ = cues[1]
-    assert 3.5 <= start <= 4 and end - start > 0.83 and (cues[0][0], cues[2][1]) == (0, 8)
+    assert 3.5 <= start <= 4
+    assert end - start > 0.83
+    assert (cues[0][0], cues[2][1]) == (0, 8)
 
 
 @pytest.mark.parametrize("broadcast", [False, True])

@@ -71,14 +71,16 @@ def transcripts(draw):
 def parse(content, format):
     """Cues as (start, end, lines), read as strictly as a player might."""
     *blocks, rest = content.split("\n\n")
-    assert rest == "" and content.splitlines() == content.split("\n")[:-1]
+    assert rest == ""
+    assert content.splitlines() == content.split("\n")[:-1]
     assert format == "srt" or blocks.pop(0) == "WEBVTT"
     cues = []
     for number, block in enumerate(blocks, 1):
         lines = block.split("\n")
         assert format == "vtt" or lines.pop(0) == str(number)
         fields = [int(field or 0) for field in re.fullmatch(" --> ".join([CLOCKS[format]] * 2), lines.pop(0)).groups()]
-        assert lines and all(line.strip() and "-->" not in line for line in lines)
+        assert lines
+        assert all(line.strip() and "-->" not in line for line in lines)
         assert all(part[1] < 60 and part[2] < 60 for part in (fields[:4], fields[4:]))
         cues.append((*(h * 3600 + m * 60 + s + ms / 1000 for h, m, s, ms in (fields[:4], fields[4:])), lines))
     return cues

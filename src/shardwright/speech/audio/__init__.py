@@ -13,8 +13,8 @@ import numpy as np
 
 from shardwright.errors import AudioError, OptionError
 from shardwright.speech.audio.arrays import Resampler, checked_rate, read_array
-from shardwright.speech.audio.files import file_seconds, read_file
-from shardwright.speech.audio.mixing import mix
+from shardwright.speech.audio.downmix import downmix
+from shardwright.speech.audio.file_reader import file_seconds, read_file
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock, AudioSource, ReadOptions, is_file, source_name
 
 __all__ = [
@@ -49,9 +49,9 @@ def stream_audio(
     Raises:
         AudioError: It is missing, empty or damaged. Damage is found when the reading reaches it.
     """
-    request = _stream_request(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
-    with contextlib.closing(_blocks(source, request, sample_rate)) as blocks:
-        yield from map(mix, blocks)
+    options = _stream_options(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
+    with contextlib.closing(_blocks(source, options, sample_rate)) as blocks:
+        yield from map(downmix, blocks)
 
 
 def stream_channels(
@@ -64,15 +64,15 @@ def stream_channels(
     block_seconds: float = 1.0,
     raw: bool = False,
 ) -> Generator[np.ndarray, None, None]:
-    """As `stream_audio`, but unmixed, in blocks of [channels, samples].
+    """Yield `source` as `stream_audio` does, but unmixed, in blocks of [channels, samples].
 
     Every block has the channels that the first has. A stretch with another number of them is mixed into the first
     channel, so that its words are neither lost nor heard twice.
     """
-    request = _stream_request(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
+    options = _stream_options(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
     count = 0
     warned = False
-    with contextlib.closing(_blocks(source, request, sample_rate)) as blocks:
+    with contextlib.closing(_blocks(source, options, sample_rate)) as blocks:
         for block in blocks:
             length, channels = block.samples.shape
             count = count or channels
@@ -84,7 +84,7 @@ def stream_channels(
                 logger.warning(message, source_name(source), count, channels)
                 warned = True
             planes = np.zeros((count, length), np.float32)
-            planes[0] = mix(block)
+            planes[0] = downmix(block)
             yield planes
 
 
@@ -113,12 +113,12 @@ def load_audio(
     if not 0 <= offset < math.inf or not (duration is None or 0 < duration < math.inf):
         raise OptionError(f"offset must be 0 or more and duration above 0 seconds, not {offset} and {duration}.")
     wanted = None if duration is None else round(duration * SAMPLE_RATE)
-    request = ReadOptions(offset, _checked_track(track), allow_damage, end=offset + (duration or math.inf))
+    options = ReadOptions(offset, _checked_track(track), allow_damage, end=offset + (duration or math.inf))
     blocks = []
     count = 0
-    with contextlib.closing(_blocks(source, request, sample_rate)) as stream:
+    with contextlib.closing(_blocks(source, options, sample_rate)) as stream:
         for block in stream:
-            blocks.append(mix(block))
+            blocks.append(downmix(block))
             count += len(block.samples)
             if wanted is not None and count >= wanted:
                 break
@@ -137,7 +137,7 @@ def audio_seconds(path: str | os.PathLike[str], *, track: int | None = None) -> 
     return seconds
 
 
-def _stream_request(
+def _stream_options(
     offset: float, track: int | None, allow_damage: bool, block_seconds: float, raw_rate: int | None
 ) -> ReadOptions:
     if not 0 <= offset < math.inf:
@@ -157,8 +157,8 @@ def _checked_track(track: object) -> int | None:
     return int(track)
 
 
-def _blocks(source: AudioSource, request: ReadOptions, sample_rate: int) -> Generator[AudioBlock, None, None]:
-    blocks = read_file(source, request) if is_file(source) else read_array(source, request, sample_rate)
+def _blocks(source: AudioSource, options: ReadOptions, sample_rate: int) -> Generator[AudioBlock, None, None]:
+    blocks = read_file(source, options) if is_file(source) else read_array(source, options, sample_rate)
     empty = True
     with contextlib.closing(blocks):
         for block in blocks:
@@ -166,5 +166,5 @@ def _blocks(source: AudioSource, request: ReadOptions, sample_rate: int) -> Gene
                 empty = False
                 yield block
     if empty:
-        after = f" after {request.offset:g} s" if request.offset else ""
+        after = f" after {options.offset:g} s" if options.offset else ""
         raise AudioError(f"{source_name(source)} holds no sound{after}.")

@@ -79,27 +79,29 @@ class Resampler:
         return piece.T if axis else piece
 
 
-def read_array(source: object, request: ReadOptions, sample_rate: int) -> Generator[AudioBlock, None, None]:
+def read_array(source: object, options: ReadOptions, sample_rate: int) -> Generator[AudioBlock, None, None]:
     """The blocks of a whole array, whose shorter axis is its channels."""
     rate = checked_rate(sample_rate)
     array = _as_array(source)
-    if request.track not in (None, 0):
-        raise AudioError(f"The array has no sound track {request.track}: an array is one track, numbered 0.")
+    if options.track not in (None, 0):
+        raise AudioError(f"The array has no sound track {options.track}: an array is one track, numbered 0.")
     if array.size == 0:
         return
     _check_floats(array)
     width = _Int32Width()
     width.add(array)
     width.check()
-    samples = array[:, None] if array.ndim == 1 else array.T if array.shape[0] < array.shape[1] else array
-    skip = round(request.offset * SAMPLE_RATE)
+    samples = array[:, None] if array.ndim == 1 else array
+    if array.ndim == 2 and array.shape[0] < array.shape[1]:
+        samples = array.T
+    skip = round(options.offset * SAMPLE_RATE)
     if rate == SAMPLE_RATE:
-        for start in range(skip, len(samples), request.block_samples):
-            yield AudioBlock(_as_floats(samples[start : start + request.block_samples]))
+        for start in range(skip, len(samples), options.block_samples):
+            yield AudioBlock(_as_floats(samples[start : start + options.block_samples]))
         return
     for converted in _convert_channels(samples, rate):
-        for start in range(max(skip, 0), len(converted), request.block_samples):
-            yield AudioBlock(converted[start : start + request.block_samples])
+        for start in range(max(skip, 0), len(converted), options.block_samples):
+            yield AudioBlock(converted[start : start + options.block_samples])
         skip -= len(converted)
 
 
@@ -112,7 +114,7 @@ def _convert_channels(samples: np.ndarray, rate: int) -> Iterator[np.ndarray]:
 
 
 class _RateConverter:
-    """One channel through FFmpeg's resampler, which files go through too."""
+    """Passes one channel through FFmpeg's resampler, which files go through too."""
 
     def __init__(self, rate: int) -> None:
         import av
@@ -201,6 +203,6 @@ def _check_floats(array: np.ndarray) -> None:
 
 
 def _as_floats(array: np.ndarray) -> np.ndarray:
-    """A float32 copy. Integers are PCM, scaled by their type's range."""
+    """Copy `array` as float32. Integers are PCM, scaled by their type's range."""
     scale = 1.0 if array.dtype.kind == "f" else 1 / (np.iinfo(array.dtype).max + 1)
     return array.astype(np.float32) * np.float32(scale)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 from shardwright.errors import AudioError
-from shardwright.speech.audio.bare import counted_mp3_seconds, is_aac, peek_first_frame
-from shardwright.speech.audio.damage import Losses
+from shardwright.speech.audio.damage import DamageLog
+from shardwright.speech.audio.elementary import counted_mp3_seconds, is_aac, peek_first_frame
 from shardwright.speech.audio.headers import all_samples, counts_all, peek_header
 from shardwright.speech.audio.pipes import InterruptError, Pipe, Reader, Remainder
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, ReadOptions, source_name
@@ -28,7 +28,7 @@ _OPTIONS = {
 }
 # By default FFmpeg studies up to 5 s of a stream before it gives the first packet.
 _LIVE_OPTIONS = {"analyzeduration": "100000", "probesize": "32768", "max_probe_packets": "1"}
-_BARE_FORMATS = frozenset({"mp3", "aac", "ac3", "eac3"})
+_ELEMENTARY_FORMATS = frozenset({"mp3", "aac", "ac3", "eac3"})
 _UNKNOWN_AVI_FRAMES = 1 << 30  # What a writer to a stream puts.
 _FIRST_OGG_PAGE = b"OggS\0\x02"
 
@@ -45,28 +45,28 @@ class Track(NamedTuple):
     bytes_read: Callable[[], int]
 
     @property
-    def is_bare(self) -> bool:
-        """Whether it is frames with no timestamps, which FFmpeg finds by their first bytes."""
-        return bool(self.formats & _BARE_FORMATS) or ("wav" in self.formats and self.codec.startswith("mp3"))
+    def is_elementary(self) -> bool:
+        """Whether the track is frames with no timestamps, which FFmpeg finds by their first bytes."""
+        return bool(self.formats & _ELEMENTARY_FORMATS) or ("wav" in self.formats and self.codec.startswith("mp3"))
 
     @property
     def codec(self) -> str:
-        """FFmpeg's name for its decoder."""
+        """FFmpeg's name for the track's decoder."""
         return self.stream.codec_context.name
 
     @property
     def tick(self) -> float:
-        """The unit of its timestamps, in seconds."""
+        """The unit of the track's timestamps, in seconds."""
         return float(self.stream.time_base or 0)
 
     @property
     def start(self) -> float:
-        """Its first timestamp, in seconds."""
+        """The track's first timestamp, in seconds."""
         return (self.stream.start_time or 0) * self.tick
 
     @property
     def seconds(self) -> float:
-        """Its length by the header, which may be an estimate, or 0."""
+        """The track's length by the header, which may be an estimate, or 0."""
         return float((self.stream.duration or 0) * (self.stream.time_base or 0))
 
     @property
@@ -83,8 +83,8 @@ class Track(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_track(source: AudioFile, request: ReadOptions, losses: Losses) -> Iterator[Track]:
-    """Open the track that `request` asks for. Errors of FFmpeg and of the system, later ones too, become ours."""
+def open_track(source: AudioFile, options: ReadOptions, damage: DamageLog) -> Iterator[Track]:
+    """Open the track that `options` asks for. Errors of FFmpeg and of the system, later ones too, become ours."""
     import av
 
     name = source_name(source)
@@ -97,7 +97,7 @@ def open_track(source: AudioFile, request: ReadOptions, losses: Losses) -> Itera
                 hint = " Most MP4 and M4A files cannot be read from a pipe: give the file's path."
             elif file.tell():
                 file = cast(BinaryIO, Remainder(file))
-            yield _open(file, seekable, request, losses, stack)
+            yield _open(file, seekable, options, damage, stack)
     except InterruptError as error:
         raise error.__cause__ or error from None
     except av.FFmpegError as error:
@@ -117,33 +117,35 @@ def _binary_file(source: AudioFile, stack: contextlib.ExitStack) -> BinaryIO:
     return stack.enter_context(open(source, "rb"))
 
 
-def _open(file: BinaryIO, seekable: bool, request: ReadOptions, losses: Losses, stack: contextlib.ExitStack) -> Track:
+def _open(
+    file: BinaryIO, seekable: bool, options: ReadOptions, damage: DamageLog, stack: contextlib.ExitStack
+) -> Track:
     name = source_name(file)
     reader = Reader(file)
     if not reader.peek(1):
         raise AudioError(f"{name} is empty.")
     header = peek_header(reader)
-    raw_rate = None if header else request.raw_rate  # Recorders such as arecord write a header unless told not to.
+    raw_rate = None if header else options.raw_rate  # Recorders such as arecord write a header unless told not to.
     first_frame = b"" if header or raw_rate else peek_first_frame(reader)
     as_it_is = seekable and not raw_rate and (header is None or counts_all(file, header))
     if seekable:
         file.seek(0)
         reader = Reader(file)
-    live = not seekable and request.block_samples < SAMPLE_RATE
-    options = dict(_LIVE_OPTIONS) if live else {}
+    live = not seekable and options.block_samples < SAMPLE_RATE
+    ffmpeg_options = dict(_LIVE_OPTIONS) if live else {}
     if is_aac(first_frame):  # The parser would number the bytes anew, and so hide those that were skipped.
-        options["fflags"] = "+noparse"
-    pieces = all_samples(reader, header, losses.refuse) if header else reader.pieces()
+        ffmpeg_options["fflags"] = "+noparse"
+    pieces = all_samples(reader, header, damage.refuse) if header else reader.pieces()
     if raw_rate:
-        options |= {"sample_rate": str(raw_rate), "ch_layout": "mono"}
+        ffmpeg_options |= {"sample_rate": str(raw_rate), "ch_layout": "mono"}
         format_name = "s16le"
     elif header and live and (pcm := header.as_raw_pcm()):  # A WAV's first 64 kB are searched for compressed sound.
-        options |= pcm[1]
+        ffmpeg_options |= pcm[1]
         format_name = pcm[0]
     else:
         pieces = itertools.chain([header.unbounded], pieces) if header else pieces
         format_name = None
-    track = _track(file if as_it_is else Pipe(pieces, name), request.track, format_name, options)
+    track = _track(file if as_it_is else Pipe(pieces, name), options.track, format_name, ffmpeg_options)
     stack.callback(track.container.close)
     return track._replace(counted_seconds=header.seconds if header else counted_mp3_seconds(first_frame))
 
@@ -159,10 +161,12 @@ def open_next_link(track: Track, position: int) -> Track | None:
     return None
 
 
-def _track(file: BinaryIO | Pipe, number: int | None, format_name: str | None, options: dict[str, str]) -> Track:
+def _track(file: BinaryIO | Pipe, number: int | None, format_name: str | None, ffmpeg_options: dict[str, str]) -> Track:
     import av
 
-    container = av.open(file, "r", format=format_name, container_options=options | _OPTIONS, metadata_errors="ignore")
+    container = av.open(
+        file, "r", format=format_name, container_options=ffmpeg_options | _OPTIONS, metadata_errors="ignore"
+    )
     try:
         stream = _choose(container, number, file.name if isinstance(file, Pipe) else source_name(file))
     except AudioError:

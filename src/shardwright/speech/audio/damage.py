@@ -1,4 +1,4 @@
-"""What a reading could not recover: refused, or told to the user once at its end."""
+"""Audio that cannot be recovered is refused, or reported once when the reading ends."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ _DAMAGE = "is damaged: {:.2f} s of it cannot be decoded, starting at {:.1f} s"
 _GAPS = "has no sound for {:.2f} s, starting at {:.1f} s, where the recording paused or packets were lost"
 
 
-class Losses:
+class DamageLog:
     """The faults of one reading. Those outside the slice that was asked for do not count."""
 
-    def __init__(self, name: str, request: ReadOptions) -> None:
+    def __init__(self, name: str, options: ReadOptions) -> None:
         self.dead_end: str | None = None  # FFmpeg's complaint, if it has found no packet since.
         self._name = name
-        self._request = request
+        self._options = options
         self._totals: dict[str, tuple[float, float]] = {}
         self._refusable = 0.0
         self._notes: list[str] = []
 
-    def damage(self, start: float, seconds: float, refusable: float) -> None:
+    def undecodable(self, start: float, seconds: float, refusable: float) -> None:
         """Count a stretch that cannot be decoded, `refusable` seconds of it towards a refusal."""
         self._refusable += min(self._add(_DAMAGE, start, seconds), refusable)
-        if self._refusable > TOLERATED_SECONDS and not self._request.allow_damage:
+        if self._refusable > TOLERATED_SECONDS and not self._options.allow_damage:
             self.refuse(_DAMAGE.format(*self._totals[_DAMAGE]))
 
     def gap(self, start: float, seconds: float) -> None:
@@ -39,7 +39,7 @@ class Losses:
 
     def refuse(self, fault: str) -> None:
         """Raise for `fault`, which follows the file's name in a sentence, unless damage is allowed."""
-        if not self._request.allow_damage:
+        if not self._options.allow_damage:
             raise AudioError(
                 f"{self._name} {fault}. Copy it again, or use what is left with allow_damage (--allow-damage)."
             )
@@ -57,10 +57,13 @@ class Losses:
             logger.warning("%s %s.", self._name, fault)
 
     def _add(self, kind: str, start: float, seconds: float) -> float:
-        end = min(start + seconds, self._request.end)
-        start = max(start, self._request.offset)
+        end = min(start + seconds, self._options.end)
+        start = max(start, self._options.offset)
         if end <= start:
             return 0.0
         total, first = self._totals.get(kind, (0.0, start))
         self._totals[kind] = (total + end - start, first)
         return end - start
+
+
+Losses = DamageLog  # The name that server/upload.py imports.

@@ -60,7 +60,7 @@ class Pipe:
         self.position = 0
 
     def read(self, size: int) -> bytes:
-        """Up to `size` bytes."""
+        """Read up to `size` bytes."""
         try:
             piece = self._rest or next(self._pieces, b"")
         except (KeyboardInterrupt, SystemExit) as interrupt:
@@ -73,7 +73,7 @@ class Pipe:
         return piece
 
     def bytes_from(self, position: int) -> Iterator[bytes]:
-        """The rest, from a position that was read lately."""
+        """The rest of the bytes, from a position that was read lately."""
         recent = self._recent[max(len(self._recent) - (self.position - position), 0) :]
         return itertools.chain(filter(None, [bytes(recent) + self._rest]), self._pieces)
 

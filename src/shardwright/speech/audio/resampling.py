@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardwright.speech.audio.clock import Clock
-from shardwright.speech.audio.packets import Decoded
+from shardwright.speech.audio.packets import DecodedFrame
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class _Stretch:
         self._resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=size)
         # A call to the resampler costs as much as decoding a frame, so it gets a quarter of a block at a time.
         self._queue = av.AudioFifo()
-        self._batch = size * first.sample_rate // (4 * SAMPLE_RATE)
+        self._samples_per_call = size * first.sample_rate // (4 * SAMPLE_RATE)
 
     def takes(self, frame: av.AudioFrame) -> bool:
         return self._setup == (frame.sample_rate, frame.format.name, frame.layout.name)
@@ -35,7 +35,7 @@ class _Stretch:
     def add(self, frame: av.AudioFrame) -> list[AudioBlock]:
         frame.pts = None
         self._queue.write(frame)
-        return self._drain() if self._queue.samples >= self._batch else []
+        return self._drain() if self._queue.samples >= self._samples_per_call else []
 
     def finish(self) -> list[AudioBlock]:
         return self._drain() + self._convert(None)
@@ -52,7 +52,7 @@ class _Stretch:
         return [AudioBlock(output.to_ndarray().reshape(output.samples, -1), self.layout) for output in outputs]
 
 
-def resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[AudioBlock]:
+def resample(clock: Clock, decoded: Iterator[DecodedFrame], size: int) -> Iterator[AudioBlock]:
     """Blocks of at most `size` samples, from where `clock` stands."""
     stretch = None
     position = round(clock.now * SAMPLE_RATE)
@@ -63,9 +63,10 @@ def resample(clock: Clock, decoded: Iterator[Decoded], size: int) -> Iterator[Au
             stretch = _Stretch(frame, size)
         else:
             ended = stretch if frame is None else None
-        for block in ended.finish() if ended else ():
-            position += len(block.samples)
-            yield block
+        if ended:
+            for block in ended.finish():
+                position += len(block.samples)
+                yield block
         if silence and stretch:
             # Up to the clock, and not by `silence`, so that rounding does not add up over many gaps.
             end = round((clock.now - (0 if frame is None else frame.samples / frame.sample_rate)) * SAMPLE_RATE)

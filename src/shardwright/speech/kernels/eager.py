@@ -69,7 +69,8 @@ class _Int4:
 
     @classmethod
     def of(cls, weight: Weight) -> _Int4:
-        assert weight.scale is not None and weight.zero is not None
+        assert weight.scale is not None
+        assert weight.zero is not None
         nibbles = F.pad(weight.nibbles().int(), (0, 0, 0, -weight.outputs % _BLOCK))
         packed = torch._convert_weight_to_int4pack_for_cpu(nibbles, 1)
         levels = torch.stack([weight.scale.T, ((8.0 - weight.zero) * weight.scale).T], 2).bfloat16()
@@ -132,7 +133,8 @@ class EagerKernels(Kernels):
             return super().attention(qkv, heads, queries_at_once, key_bias)
         # In bf16, two products and a softmax for each head take half the time of torch's fused attention.
         q, k, v = split_heads(qkv, 3, heads).unbind(1)
-        q, size = q * q.shape[-1] ** -0.5, min(queries_at_once or q.shape[2], q.shape[2])
+        q = q * q.shape[-1] ** -0.5
+        size = min(queries_at_once or q.shape[2], q.shape[2])
         out = torch.empty(q.shape, dtype=self.dtype)
         room = q.new_empty(size, k.shape[2])
         for window in range(len(q)):
@@ -145,7 +147,7 @@ class EagerKernels(Kernels):
         return merge_heads(out)
 
     def self_attention(self, qkv: Tensor, cache: Tensor, starts: Tensor, origins: Tensor | None) -> Tensor:
-        """Rows of one length at a time, so that no result depends on another window's length."""
+        """Attend for rows of one length at a time, so that no result depends on another window's length."""
         packed = split_heads(qkv, 3, cache.shape[2])
         count = qkv.shape[1]
         slots = cache.shape[3]

@@ -20,7 +20,7 @@ FP16_LIMIT = torch.finfo(torch.float16).max - 1000
 
 
 class MergedKeys(NamedTuple):
-    """For cross caches that are filled to different lengths, and whose keys may each stand for several.
+    """Describes cross caches that are filled to different lengths, and whose keys may each stand for several.
 
     Attributes:
         lengths: int64 `[windows]`.
@@ -45,7 +45,8 @@ class Kernels:
     reads_unfilled_slots = True
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = self.activations = dtype
+        self.dtype = dtype
+        self.activations = dtype
 
     def prepare(self, weight: Weight, per_token: bool) -> Any:
         """Turn a matrix into the form that `linear` and `embed` take. `per_token`: it meets few rows at a time."""
@@ -123,7 +124,7 @@ class Kernels:
         return merge_heads(F.scaled_dot_product_attention(q, k, v, visible)).reshape(*qkv.shape[:2], -1)
 
     def new_self_cache(self, size: tuple[int, ...], device: torch.device) -> Tensor:
-        """`[layers, windows, beams, 2, heads, slots, head_width]`, in the order of memory that suits this backend."""
+        """A cache `[layers, windows, beams, 2, heads, slots, head_width]`, laid out as suits this backend."""
         if not self.reads_unfilled_slots:
             return torch.empty(size, dtype=self.dtype, device=device)
         order = (0, 3, 4, 1, 2, 5, 6)  # A head's beams are neighbours, and so are one run of keys.
@@ -161,5 +162,5 @@ def split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
 
 
 def merge_heads(x: Tensor) -> Tensor:
-    """`[rows, heads, n, head_width]` to `[rows, n, width]`."""
+    """Reshape `[rows, heads, n, head_width]` to `[rows, n, width]`."""
     return x.transpose(1, 2).flatten(2)

@@ -50,7 +50,7 @@ def count_errors(reference: str, hypothesis: str, language: str | None) -> Error
 
 
 def compare(reference: str, hypothesis: str, language: str | None) -> tuple[Errors, Edits]:
-    """As `count_errors`, with the details."""
+    """Count the errors as `count_errors` does, and the edits of each kind."""
     import jiwer
 
     texts = [normalize(text, language) for text in (reference, hypothesis)]
@@ -86,5 +86,5 @@ def _is_unspaced(reference: str, language: str | None) -> bool:
 
 
 def _spaced(text: str) -> str:
-    """A space before each letter, whose combining marks stay with it."""
+    """Put a space before each letter, whose combining marks stay with it."""
     return "".join(letter if unicodedata.category(letter)[0] == "M" else f" {letter}" for letter in text).strip()

@@ -35,7 +35,7 @@ def _pairs(table: str) -> list[list[str]]:
 LANGUAGES = {code: name for code, name in _pairs(_NAMES)}
 _CODES = {code: code for code in LANGUAGES} | {name: code for code, name in _pairs(_NAMES + _ALIASES)}
 
-# Written without spaces between words.
+# These languages are written without spaces between words.
 UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
 # For `regex`, the scripts that are written so: Thai, Lao, Khmer and Myanmar (SA), Chinese, Japanese and Tibetan.
 UNSPACED_LETTER = r"[\p{lb=SA}\p{Script_Extensions=Han}\p{Hiragana}\p{Katakana}\u30fc\uff01-\uff60\u0f0b\u0f0d]"

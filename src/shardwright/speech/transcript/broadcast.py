@@ -60,18 +60,18 @@ _LIKELY_WORD = regex.compile(r"\p{Hiragana}[^\p{Hiragana}]|.\p{Logical_Order_Exc
 
 def columns(text: str) -> int:
     """The room that `text` takes, and the time to read it: a full-width character counts as two."""
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
 def broadcast_cues(pieces: Sequence[Piece], limits: CueLimits, indent: int) -> Iterator[list[list[Piece]]]:
     """Cues, as lines of pieces. The first line of each leaves room for a label of `indent` characters."""
-    text = _Text(pieces, limits, indent)
-    for first, stop in itertools.pairwise(text.cue_edges()):
-        yield [list(pieces[start:end]) for start, end in itertools.pairwise(text.line_edges(first, stop))]
+    breaker = _LineBreaker(pieces, limits, indent)
+    for first, stop in itertools.pairwise(breaker.cue_edges()):
+        yield [list(pieces[start:end]) for start, end in itertools.pairwise(breaker.line_edges(first, stop))]
 
 
-class _Text:
-    """Pieces in a row. An edge is the index of the piece after it."""
+class _LineBreaker:
+    """Finds the cheapest breaks in a row of pieces. An edge is the index of the piece after it."""
 
     def __init__(self, pieces: Sequence[Piece], limits: CueLimits, indent: int) -> None:
         self._pieces = pieces
@@ -147,7 +147,8 @@ class _Text:
         return cost
 
     def _size(self, start: int, end: int) -> int:
-        return self._sizes[end] - self._sizes[start] - self._pieces[start].text.startswith(" ")
+        leading_space = 1 if self._pieces[start].text.startswith(" ") else 0
+        return self._sizes[end] - self._sizes[start] - leading_space
 
     def _fits(self, start: int, end: int, indent: int) -> bool:
         """Whether these pieces make one line. A single piece has to."""

@@ -43,7 +43,7 @@ class ShownCue:
 
     @property
     def size(self) -> int:
-        """How much there is to read."""
+        """The number of columns of text that the cue shows."""
         return sum(broadcast.columns("".join(piece.text for piece in line).strip()) for line in self.lines)
 
 
@@ -82,8 +82,9 @@ def _channel_cues(
     split = smallest_pieces if limits.broadcast else word_pieces
     own = [split(segment, width - indent) for segment in segments if segment.channel == channel]
     others = sorted(segment.start for segment in segments if segment.channel != channel)
+    lay_out = broadcast.broadcast_cues if limits.broadcast else _filled_cues
     for turn in _turns(own, others):
-        for lines in (broadcast.broadcast_cues if limits.broadcast else _filled_cues)(turn, limits, indent):
+        for lines in lay_out(turn, limits, indent):
             yield ShownCue(lines, channel, milliseconds(lines[0][0].start), milliseconds(lines[-1][-1].end))
 
 
@@ -148,7 +149,8 @@ def _share(before: ShownCue, cue: ShownCue) -> None:
     before.end = min(max(fair, cue.start, before.start + _FRAME), before.end)
     cue.start = before.end
     if before.channel != cue.channel:
-        before.needed = cue.needed = _SHORTEST
+        before.needed = _SHORTEST
+        cue.needed = _SHORTEST
 
 
 def _lengthen(cues: Sequence[ShownCue], duration: int) -> None:
@@ -159,9 +161,11 @@ def _lengthen(cues: Sequence[ShownCue], duration: int) -> None:
         cue.end = max(cue.end, min(cue.start + max(cue.wanted, cue.needed), after.start if after else duration))
         cue.start = min(cue.start, max(cue.end - cue.needed, before.end if before else 0))
         if after is not None and (taken := min(-_spare(cue, cue.needed), _spare(after, _SHORTEST))) > 0:
-            cue.end = after.start = after.start + taken
+            after.start += taken
+            cue.end = after.start
         if before is not None and (taken := min(-_spare(cue, cue.needed), _spare(before, _SHORTEST))) > 0:
-            cue.start = before.end = before.end - taken
+            before.end -= taken
+            cue.start = before.end
 
 
 def _spare(cue: ShownCue, least: int) -> int:

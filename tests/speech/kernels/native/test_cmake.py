@@ -51,7 +51,8 @@ def test_an_edit_replaces_the_library_and_an_error_stops_the_build(project, capf
     before = build(project, "-DLEVELS=avx2")
     (project / NATIVE / "new.h").write_text("// new")
     after = build(project)
-    assert len(before) == len(after) == 1 and before != after
+    assert len(before) == len(after) == 1
+    assert before != after
     (project / NATIVE / "kernels.cpp").write_text("int one() { return undeclared; }")
     with pytest.raises(subprocess.CalledProcessError):
         build(project)

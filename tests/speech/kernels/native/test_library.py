@@ -80,9 +80,9 @@ def test_a_damaged_library_is_unavailable(tmp_path):
 
 COUNT_POOLS = """
 import os, re, torch
-from shardwright.kernels.native.backend import NativeKernels
-from shardwright.kernels.native.library import library_path
-from shardwright.kernels.weight import Weight
+from shardwright.speech.kernels.native.backend import NativeKernels
+from shardwright.speech.kernels.native.library import library_path
+from shardwright.speech.kernels.weight import Weight
 
 def threads_and_runtimes():
     return len(os.listdir("/proc/self/task")), set(re.findall(r"\\S*/lib[gi]?omp\\S*", open("/proc/self/maps").read()))

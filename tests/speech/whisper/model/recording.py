@@ -30,7 +30,8 @@ class NoHost(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = function.__name__
         masked = name == "__getitem__" and any(getattr(x, "dtype", None) == torch.bool for x in tree_leaves(args[1]))
-        assert name not in (*READS, "tensor") and not masked, f"a graph cannot hold {name}"
+        assert name not in (*READS, "tensor"), f"a graph cannot hold {name}"
+        assert not masked, f"a graph cannot hold {name}"
         return function(*args, **kwargs or {})
 
 

@@ -48,7 +48,8 @@ def test_added_tokens_are_generated_as_in_transformers(extended, engine, audio):
     model, processor = extended
     features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
     expected = model.generate(features).tolist()
-    assert engine.generate(features) == expected and len(processor.tokenizer) - 1 in expected[0]
+    assert engine.generate(features) == expected
+    assert len(processor.tokenizer) - 1 in expected[0]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,8 @@ def test_added_tokens_are_generated_as_in_transformers(extended, engine, audio):
 def test_added_tokens_give_the_words_and_times_of_those_that_they_replaced(tiny, engine, audio, language, options):
     ours = engine.transcribe(audio, language, word_timestamps=True, **options)
     expected = tiny.transcribe(audio, "en", word_timestamps=True, **options)
-    assert ours.language == "kab" and ADDED in ours.text
+    assert ours.language == "kab"
+    assert ADDED in ours.text
     words, stock = ([word for segment in each.segments for word in segment.words] for each in (ours, expected))
     assert [(w.word, w.start, w.end) for w in words] == [(w.word.replace(WORD, ADDED), w.start, w.end) for w in stock]
     assert [word.probability for word in words] == pytest.approx([word.probability for word in stock], abs=1e-3)
@@ -82,5 +84,7 @@ def test_an_adapter_has_its_base_models_files_where_it_has_none_of_its_own(tiny,
     (adapter / "generation_config.json").write_text(json.dumps({"language": "german"}))
     Assets.from_files(files).save(tmp_path)
     gathered = Assets.from_files(ModelFiles(tmp_path))
-    assert gathered.language(None) == "de" and gathered.config == tiny._assets.config
-    assert (tmp_path / "tokenizer.json").exists() and (tmp_path / "preprocessor_config.json").exists()
+    assert gathered.language(None) == "de"
+    assert gathered.config == tiny._assets.config
+    assert (tmp_path / "tokenizer.json").exists()
+    assert (tmp_path / "preprocessor_config.json").exists()

@@ -49,4 +49,5 @@ def test_an_installation_without_kernels_runs_on_torch_and_says_why_once(monkeyp
     assert not caplog.text
     assert chosen("cpu") is chosen("cpu") is chosen("cpu", compile=True) is EagerKernels
     assert len(caplog.records) == 1
-    assert "slower" in caplog.text and "g++" in caplog.text
+    assert "slower" in caplog.text
+    assert "g++" in caplog.text

@@ -45,7 +45,8 @@ def without_checksums(folder):
 
 def test_an_export_holds_no_code_and_runs_at_any_batch_size(model, folder):
     runtime = load(folder)
-    assert runtime.batch_size == 2 and runtime.shape.text_positions == 16
+    assert runtime.batch_size == 2
+    assert runtime.shape.text_positions == 16
     assert search_error(runtime, model, 2) < 1e-5
     assert sorted(os.listdir(folder)) == ["encoder.pt2", "shardwright.json", "step.pt2", "weights.safetensors"]
 
@@ -77,7 +78,8 @@ def test_an_int8_export_gives_the_tokens_of_its_engine(tiny_int8, spoken, merge_
     assert (loaded._runtime.grouping is not None) == merged
     clips = [samples for samples, _ in spoken[:2]]
     ours, expected = (list(engine.transcribe_many(clips, word_timestamps=True)) for engine in (loaded, source))
-    assert ours == expected and all(transcript.text for transcript in ours)
+    assert ours == expected
+    assert all(transcript.text for transcript in ours)
 
 
 @pytest.mark.parametrize(

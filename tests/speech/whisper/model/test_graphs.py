@@ -33,7 +33,8 @@ def cuda(monkeypatch):
 
     class CUDAGraph:
         def capture_begin(self, pool, capture_error_mode):
-            assert capturing.acquire(blocking=False) and not gc.isenabled()
+            assert capturing.acquire(blocking=False)
+            assert not gc.isenabled()
             noted.captured_on.append(noted.stream)
 
         def capture_end(self):
@@ -87,4 +88,5 @@ def test_a_failed_capture_is_said_once_and_not_tried_again(cuda, caplog):
     assert [first.capture(fail, False), first.capture(int, False), second.capture(fail, False)] == [None] * 3
     (message,) = caplog.messages
     assert "(operation not permitted when stream is capturing)" in message
-    assert len(cuda.captured_on) == 2 and gc.isenabled()
+    assert len(cuda.captured_on) == 2
+    assert gc.isenabled()

@@ -91,9 +91,13 @@ def test_an_export_is_told_by_its_manifest_alone_and_its_code_is_never_fetched(m
     folder = shutil.copytree(EXPORT, hub.repository("me/both", "v2") / "int8")
     (folder / "kernels.so").write_text("")
     publish(model, folder.parent)
-    assert is_export("me/both", "v2", "int8") and not is_export("me/both", "v2") and not is_export("me/absent")
+    assert is_export("me/both", "v2", "int8")
+    assert not is_export("me/both", "v2")
+    assert not is_export("me/absent")
     assert hub.fetched == ["int8/shardwright.json"]
     assert load("me/both", revision="v2", subfolder="int8").options.quantize == "int8"
     assert "int8/kernels.so" not in hub.fetched
-    assert is_export(folder) and is_export(str(folder.parent), subfolder="int8")
-    assert not is_export(folder.parent) and not is_export(tmp_path / "absent")
+    assert is_export(folder)
+    assert is_export(str(folder.parent), subfolder="int8")
+    assert not is_export(folder.parent)
+    assert not is_export(tmp_path / "absent")

@@ -42,7 +42,9 @@ def sizes_of(grouping, sound, positions):
 
 def check_groups(grouping, sound, positions):
     if (sizes := sizes_of(grouping, sound, positions)) is not None:
-        assert sum(sizes) == positions and min(sizes) >= 1 and max(sizes) in grouping.sizes.values()
+        assert sum(sizes) == positions
+        assert min(sizes) >= 1
+        assert max(sizes) in grouping.sizes.values()
         assert {*sizes[: sound + 16], *sizes[-4:]} == {1}
 
 
@@ -91,7 +93,8 @@ def test_groups_of_one_give_what_the_full_window_gives(model, compile, monkeypat
     runtime = merging_runtime(model, compile=compile)
     monkeypatch.setattr(Grouping, "groups", lambda _, sound, n: Groups(sound + 3, (1,) * (n - sound - 4), 1))
     for ours, theirs in zip(runtime.encode(features), model.model.encoder(features)[0], strict=True):
-        assert ours.sizes is not None and max(map(relative_error, ours.states, theirs)) < 1e-5
+        assert ours.sizes is not None
+        assert max(map(relative_error, ours.states, theirs)) < 1e-5
 
 
 def test_a_full_window_is_left_as_it_is(model, compile):

@@ -161,7 +161,7 @@ def test_bad_input_is_refused(model, compile):
 
 
 CAPPED = """
-from shardwright.kernels.processor import instruction_set
+from shardwright.common.cpu import instruction_set
 from tests.engine.runtime.models import *
 model = random_model()
 for compile in (False, True):

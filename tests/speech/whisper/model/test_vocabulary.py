@@ -20,7 +20,8 @@ def test_decoding_equals_the_tokenizers_and_words_join_into_it(vocabulary, proce
     text = vocabulary.decode([vocabulary.start, *tokens, vocabulary.first_timestamp])
     assert text == processor.tokenizer.backend_tokenizer.decode(tokens)
     words = vocabulary.split_words(tokens, "en")
-    assert "".join(word for word, _ in words) == text and sum(count for _, count in words) == len(tokens)
+    assert "".join(word for word, _ in words) == text
+    assert sum(count for _, count in words) == len(tokens)
 
 
 @pytest.mark.parametrize("text", [" Grüße, 世界 🌍", " <|endoftext|> <|0.00|> stays text"])
@@ -67,7 +68,8 @@ def test_added_tokens_are_text_or_control_and_never_timestamps(vocabulary):
     size = vocabulary.size
     added = [("<|kab|>", False), ("ŋ", False), ("[PAD]", True), ("café", False)]
     ours = extended(vocabulary, added, {"lang_to_id": {"<|kab|>": size}})
-    assert ours.added_text == [size + 1, size + 3] and vocabulary.added_text == []
+    assert ours.added_text == [size + 1, size + 3]
+    assert vocabulary.added_text == []
     assert [ours.is_timestamp(token) for token in range(size - 1, size + 4)] == [True, False, False, False, False]
     assert [ours.is_text(token) for token in range(size - 1, size + 4)] == [False, False, True, False, True]
     tokens = ours.encode(" siŋ café [PAD] <|kab|>")

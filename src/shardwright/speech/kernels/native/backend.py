@@ -18,7 +18,7 @@ from shardwright.speech.kernels.native.panels import KINDS, Panels, pack, unpack
 from shardwright.speech.kernels.reference import Kernels, MergedKeys
 from shardwright.speech.kernels.weight import Weight
 
-_RECORD = 24
+_WORDS_PER_CALL = 24
 _Operation = enum.IntEnum(
     "_Operation", "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND BEST_TOKENS", start=0
 )
@@ -28,17 +28,19 @@ class _Tape:
     """Kernel calls as `kernels.cpp` reads them, and the tensors whose addresses they hold."""
 
     def __init__(self) -> None:
-        self.records = array.array("q")
+        self.words = array.array("q")
         self.tensors: list[Tensor] = []
 
     def add(self, *arguments: Tensor | int | None) -> None:
         self.tensors += [argument for argument in arguments if isinstance(argument, Tensor)]
-        self.records.extend(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
-        self.records.extend([0] * (_RECORD - len(arguments)))
+        self.words.extend(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
+        self.words.extend([0] * (_WORDS_PER_CALL - len(arguments)))
 
 
 class NativeKernels(Kernels):
-    """fp32 between kernels; products in fp32, bf16, or int8 with each row of activations quantised on its own.
+    """The C++ backend. It passes fp32 between kernels, and multiplies in fp32, bf16 or int8.
+
+    For int8, each row of activations is quantised on its own.
 
     Args:
         dtype: fp32 or bf16.
@@ -72,7 +74,8 @@ class NativeKernels(Kernels):
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record the kernels that `function` calls, which must be all that it does, and replay them without Python."""
-        self._recording.tape = tape = _Tape()
+        tape = _Tape()
+        self._recording.tape = tape
         try:
             result = function()
         finally:
@@ -93,7 +96,8 @@ class NativeKernels(Kernels):
     def linear(
         self, x: Tensor, weight: Panels, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
     ) -> Tensor:
-        assert x.dtype == torch.float32 and x.shape[-1] == weight.inputs
+        assert x.dtype == torch.float32
+        assert x.shape[-1] == weight.inputs
         rows = _rows(x)
         out = self._pool.empty((*x.shape[:-1], weight.outputs))
         gain, bias = (None, None) if norm is None else (norm.data, norm.bias)
@@ -110,7 +114,8 @@ class NativeKernels(Kernels):
     def attention(
         self, qkv: Tensor, heads: int, queries_at_once: int | None = None, key_bias: Tensor | None = None
     ) -> Tensor:
-        windows, positions, width = *qkv.shape[:2], qkv.shape[2] // 3
+        windows, positions = qkv.shape[:2]
+        width = qkv.shape[2] // 3
         words = self._library.head_words(self._packed_kind, positions, width // heads)
         cache = self._pool.empty((windows, heads, words), torch.int32)
         self.fill_cross_cache(qkv[..., width:], cache, heads)
@@ -140,7 +145,7 @@ class NativeKernels(Kernels):
         return self._attend(q, cache, positions, active, lengths, bias, positions)
 
     def best_tokens(self, *fields: Tensor | int | None) -> Callable[[], None]:
-        """What runs `BestTokens` with these fields, as often as it is called."""
+        """A function that runs `BestTokens` with these fields each time that it is called."""
         tape = _Tape()
         tape.add(_Operation.BEST_TOKENS, *fields)
         return functools.partial(self._run, tape)
@@ -162,8 +167,8 @@ class NativeKernels(Kernels):
             self._run(tape)
 
     def _run(self, tape: _Tape) -> None:
-        address, length = tape.records.buffer_info()
-        self._library.run_tape(address, length // _RECORD, torch.get_num_threads())
+        address, length = tape.words.buffer_info()
+        self._library.run_tape(address, length // _WORDS_PER_CALL, torch.get_num_threads())
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -51,7 +51,8 @@ def load(path: Path) -> ctypes.CDLL:
     library.run_tape.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
     library.run_tape.restype = None
     library.head_words.argtypes = [ctypes.c_int64] * 3
-    library.head_words.restype = library.panel_width.restype = ctypes.c_int64
+    library.head_words.restype = ctypes.c_int64
+    library.panel_width.restype = ctypes.c_int64
     return library
 
 

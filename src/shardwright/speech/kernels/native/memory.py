@@ -32,7 +32,6 @@ class Arena:
         self._rest = _block(0)
 
     def empty(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Like `torch.empty`."""
         needed = math.prod(size) * dtype.itemsize
         if needed > len(self._rest):
             self._rest = _block(max(needed, _ARENA_BYTES), _HUGE_PAGE)
@@ -48,7 +47,6 @@ class Pool:
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
     def empty(self, size: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        """Like `torch.empty`."""
         needed = math.prod(size) * dtype.itemsize
         if needed not in _POOLED_BYTES:
             return torch.empty(*size, dtype=dtype, device="cpu")

@@ -28,7 +28,7 @@ class Assets:
     """A model's config, generation config and tokens.
 
     Attributes:
-        save: Writes them and the processor to a folder.
+        save: Writes the configs and the processor to a folder.
     """
 
     config: dict[str, Any]
@@ -47,7 +47,7 @@ class Assets:
 
     @classmethod
     def from_objects(cls, model: PreTrainedModel, processor: WhisperProcessor) -> Assets:
-        """Take them from a live model and its processor, as they are now."""
+        """Take the assets from a live model and its processor, as they are now."""
         backend = getattr(getattr(processor, "tokenizer", processor), "backend_tokenizer", None)
         if backend is None:
             raise ModelError(f"The engine needs the model's WhisperProcessor, not a {type(processor).__name__}.")
@@ -88,7 +88,10 @@ class Assets:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """Options for a caller that leaves them out. A model that learned subtitles may start a window's text late."""
+        """The options that this model has its own defaults for.
+
+        A model that learned subtitles may start a window's text late.
+        """
         latest = min((self.generation.get("max_initial_timestamp_index") or 0) * SECONDS_PER_TIMESTAMP, 30)
         return {"max_initial_timestamp": latest} if latest > (TranscribeOptions.max_initial_timestamp or 0) else {}
 

@@ -16,7 +16,7 @@ _WRAPPED = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
 
 
 def open_checkpoint(folder: Path, name: str) -> tuple[dict[str, Tensor], ModelFiles]:
-    """Its weights under the stock model's names, with any adapter merged in, and the files that describe it."""
+    """A checkpoint's weights, under the stock names and with any adapter merged in, and the files that describe it."""
     described = ModelFiles(folder) if (folder / model_folder.CONFIG).exists() else _from_run(folder, name)
     saved = read_weights(folder)
     weights = {_WRAPPED.sub("", key): saved[key] for key in saved if not re.search(r"\.(lora_|original_module)", key)}
@@ -29,14 +29,14 @@ def open_checkpoint(folder: Path, name: str) -> tuple[dict[str, Tensor], ModelFi
 def _from_run(folder: Path, name: str) -> ModelFiles:
     """0.1.0 kept only numbers in a checkpoint, so the rest comes from its run."""
     run = folder.resolve().parent.parent
-    record = model_folder.read_json(run / "run.json") if (run / "run.json").exists() else {}
-    settings = record.get("settings")
+    run_info = model_folder.read_json(run / "run.json") if (run / "run.json").exists() else {}
+    settings = run_info.get("settings")
     if not isinstance(settings, dict) or "model" not in settings:
         raise ModelError(
             f"{name} is a checkpoint with no {model_folder.CONFIG}, and lies in no folder of `shardwright finetune`. "
             "Load it into its ParallelModel, and call save_pretrained."
         )
-    if record.get("classifier"):
+    if run_info.get("classifier"):
         if not (run / model_folder.CONFIG).exists():
             raise ModelError(f"{name} does not name its labels. Finish its run with --resume, and use that model.")
         return ModelFiles(folder, run)

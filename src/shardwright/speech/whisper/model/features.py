@@ -18,9 +18,10 @@ _POWER_FLOOR = 1e-10
 
 
 @functools.cache
-def _analysis(mel_bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _window_and_filters(mel_bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The Hann window, and triangles of unit area on Slaney's mel scale as [mel_bins, frequencies]."""
-    knee, per_log = 15.0, 27 / math.log(6.4)  # The scale is linear up to 1 kHz, which is 15 mel, then logarithmic.
+    knee = 15.0  # The scale is linear up to 1 kHz, which is 15 mel, then logarithmic.
+    per_log = 27 / math.log(6.4)
     mels = np.linspace(0, knee + per_log * math.log(SAMPLE_RATE / 2 / 1000), mel_bins + 2)
     edges = np.where(mels < knee, mels * 1000 / knee, 1000 * np.exp((mels - knee) / per_log))[:, None]
     low = edges[:-2]
@@ -43,7 +44,7 @@ def log_mel(waveforms: Tensor, mel_bins: int, frames: int = 3000) -> Tensor:
         raise AudioError(
             f"{samples / SAMPLE_RATE:.2f} s of audio does not fit a window of {frames * HOP / SAMPLE_RATE:g} s."
         )
-    window, filters = _analysis(mel_bins, waveforms.device)
+    window, filters = _window_and_filters(mel_bins, waveforms.device)
     # Frames that see only padding all have the floor's value, so they are not transformed.
     # On a GPU they are, as cuFFT would build a plan for each new length.
     heard = frames if waveforms.is_cuda else min(frames, (samples + _FFT) // HOP + 1)

@@ -1,4 +1,4 @@
-"""From a model's name, its folder or a live model to what a `Runtime` is built from."""
+"""Opening a model, by its name, its folder or as a live object, for a `Runtime` to read."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from shardwright.speech.kernels.weight import Weight
 from shardwright.speech.whisper.model import weights
 from shardwright.speech.whisper.model.devices import settle
 from shardwright.speech.whisper.model.export_reader import Export
-from shardwright.speech.whisper.model.lora import Adapter, Merged
+from shardwright.speech.whisper.model.lora import Adapter, MergedWeights
 from shardwright.speech.whisper.model.options import RuntimeOptions
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec
 from shardwright.store import hub
@@ -76,9 +76,8 @@ def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
         export.verify()
         return Source(export.shape, export.weight, settled, ModelFiles(folder), export.batch_size)
     if is_training_checkpoint(folder):
-        from shardwright.speech.whisper.model.checkpoints import (
-            open_checkpoint,  # It imports torch's distributed package.
-        )
+        # This import is late, as it brings in torch's distributed package.
+        from shardwright.speech.whisper.model.checkpoints import open_checkpoint
 
         tensors, files = open_checkpoint(folder, name)
         return _converting(Shape.from_config(files.config(), name), tensors, settled, name, files)
@@ -114,7 +113,7 @@ def _open_adapter(folder: Path, name: str, options: RuntimeOptions) -> Source:
         ) from error
     files = ModelFiles(folder, base)
     shape = Shape.from_config(files.config(), adapter.base)
-    tensors = Merged(weights.checkpoint_tensors(base), adapter)
+    tensors = MergedWeights(weights.checkpoint_tensors(base), adapter)
     if (tokens := tensors.vocab_size()) not in (None, shape.vocab_size):
         files = dataclasses.replace(files, vocab_size=tokens)
         shape = Shape.from_config(files.config(), adapter.base)

@@ -16,8 +16,8 @@ from shardwright.store import model_folder
 from shardwright.store.tensors import WeightFiles
 
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and save the result."
-# Other starts, such as PiSSA's, change the base model's weights too, and the adapter does not hold that change.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# Other initialisations, such as PiSSA's, change the base model's weights too. The adapter lacks that change.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _OTHER_METHODS = ("layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens")
 # PEFT names each variant of LoRA `use_...` or `..._config`, so one that it adds later is refused too.
 _KNOWN_VARIANTS = ("use_rslora", "use_dora", "eva_config", "runtime_config")
@@ -80,7 +80,7 @@ def _unsupported(config: Mapping[str, Any]) -> str | None:
     """The setting that makes an adapter more than a sum with its base model's weights."""
     if config.get("peft_type") != "LORA":
         return "peft_type"
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
         return "init_lora_weights"
     for name, value in config.items():
         variant = (name.startswith("use_") or name.endswith("_config")) and name not in _KNOWN_VARIANTS
@@ -89,7 +89,7 @@ def _unsupported(config: Mapping[str, Any]) -> str | None:
     return None
 
 
-class Merged(Mapping[str, Tensor]):
+class MergedWeights(Mapping[str, Tensor]):
     """The weights of `base` under an adapter.
 
     A tied head and token table are adapted each on its own, as they were in training. PEFT's merge adds the change of
@@ -101,16 +101,16 @@ class Merged(Mapping[str, Tensor]):
         self._adapter = adapter
         # Each maps to keys of the adapter's file.
         self._factors: dict[str, dict[str, str]] = {}
-        self._beneath: dict[str, str] = {}  # The base model's own tensors, as training left them.
+        self._base_layers: dict[str, str] = {}  # The base model's own tensors, as training left them.
         self._copies: dict[str, str] = {}  # Tensors that take their place, from `modules_to_save`.
         self._paths: dict[str, str] = {}  # Each module as the config's patterns know it.
         self._names = {_short(name): name for name in base}
         if _short(TABLE) in self._names:
             self._names.setdefault(HEAD, self._names[_short(TABLE)])
         for key in adapter.tensors:
-            self._file(key)
+            self._index(key)
 
-    def _file(self, key: str) -> None:
+    def _index(self, key: str) -> None:
         path = key.removeprefix("base_model.model.")
         if factor := _FACTOR.fullmatch(_WRAPPED.sub("", path)):
             module = _short(factor[1])
@@ -119,7 +119,8 @@ class Merged(Mapping[str, Tensor]):
             name = f"{module}.weight"
         else:
             name = _short(_COPIED.sub("", _WRAPPED.sub("", path)))
-            (self._beneath if _WRAPPED.search(path) else self._copies)[name] = key
+            keys = self._base_layers if _WRAPPED.search(path) else self._copies
+            keys[name] = key
         if name not in self._names:
             raise ModelError(
                 f"The adapter {self._adapter.source} has {path}, for which {self._adapter.base} has no place. "
@@ -128,7 +129,7 @@ class Merged(Mapping[str, Tensor]):
 
     def vocab_size(self) -> int | None:
         """The rows of the adapter's own token table, which it has if tokens were added."""
-        key = self._copies.get(_short(TABLE)) or self._beneath.get(_short(TABLE))
+        key = self._copies.get(_short(TABLE)) or self._base_layers.get(_short(TABLE))
         return None if key is None else len(self._adapter.tensors[key])
 
     def __len__(self) -> int:
@@ -158,10 +159,10 @@ class Merged(Mapping[str, Tensor]):
             ) from error
 
     def _unmerged(self, name: str) -> Tensor:
-        key = self._copies.get(name) or self._beneath.get(name)
+        key = self._copies.get(name) or self._base_layers.get(name)
         if key is None and name == HEAD and self._names[HEAD] != HEAD:
             shared = self._adapter.config.get("ensure_weight_tying") and self._copies.get(_short(TABLE))
-            key = shared or self._beneath.get(_short(TABLE))
+            key = shared or self._base_layers.get(_short(TABLE))
         return self._base[self._names[name]] if key is None else self._adapter.tensors[key]
 
     def _merge(self, module: str, kind: str, tensor: Tensor, factors: dict[str, Tensor]) -> Tensor:

@@ -30,7 +30,7 @@ class Caches:
 
 
 @dataclass(frozen=True)
-class _Side:
+class _Stack:
     """The weights of the encoder or the decoder, as `kernels` prepared them."""
 
     shape: Shape
@@ -54,11 +54,11 @@ class _Side:
         return self._add(x, self._project(x, layer, "mlp", "up", gelu=True), f"{layer}.mlp_down")
 
 
-class Encoder(_Side):
-    """Log-mel windows to the positions that the decoder attends to."""
+class Encoder(_Stack):
+    """Turns log-mel windows into the states that the decoder attends to."""
 
     def __call__(self, features: Tensor, groups: Groups | None = None) -> Tensor:
-        """`[windows, mel_bins, frames]` to `[windows, n, width]`: a state for each position, or each of `groups`."""
+        """Encode `[windows, mel_bins, frames]` as `[windows, n, width]`: a state for each position, or each group."""
         kernels = self.kernels
         heads = len(self.ranks.portion(self.shape.encoder_heads))
         if groups is None:
@@ -97,8 +97,8 @@ class Encoder(_Side):
         return self.weights["positions"].data.cumsum(0, dtype=torch.float32)
 
 
-class Decoder(_Side):
-    """Tokens to logits. The same pass takes a whole prompt or one token."""
+class Decoder(_Stack):
+    """Turns tokens into logits. The same pass takes a whole prompt or one token."""
 
     @property
     def heads(self) -> range:
@@ -112,7 +112,7 @@ class Decoder(_Side):
             self.kernels.fill_cross_cache(kv, cache, len(self.heads))
 
     def __call__(self, tokens: Tensor, caches: Caches, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
-        """`[rows, n]` to `[rows, n, width]`. `watch` sees each layer's cross-attention queries."""
+        """Decode tokens `[rows, n]` to states `[rows, n, width]`. `watch` sees each layer's cross-attention queries."""
         kernels = self.kernels
         heads = len(self.heads)
         positions = self.shape.audio_positions
@@ -128,7 +128,7 @@ class Decoder(_Side):
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        """`[..., width]` to fp32 `[..., vocab_size]`, whole on every rank."""
+        """Project states `[..., width]` to fp32 logits `[..., vocab_size]`, whole on every rank."""
         kernels = self.kernels
         norm = self.weights["norm"]
         head = self.weights["tokens" if self.shape.tied else "head"]

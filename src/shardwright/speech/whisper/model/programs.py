@@ -45,7 +45,7 @@ class _Program(torch.nn.Module):
 
 
 class EncoderProgram(_Program):
-    """Features to the encoder's output and the cross cache."""
+    """Turns features into the encoder's output and the cross cache."""
 
     def forward(self, weights: Tensors, features: Tensor) -> tuple[Tensor, Tensor]:
         encoded = Encoder(self.shape, self._weights(weights, "encoder."), self.kernels, Ranks())(features)
@@ -55,7 +55,7 @@ class EncoderProgram(_Program):
 
 
 class StepProgram(_Program):
-    """One token a row to the next logits. It writes that token's slot of `cache` in place."""
+    """Turns one token a row into the next logits. It writes that token's slot of `cache` in place."""
 
     def forward(self, weights: Tensors, tokens: Tensor, positions: Tensor, cache: Tensor, cross: Tensor) -> Tensor:
         decoder = self._decoder(weights)

@@ -54,7 +54,8 @@ class Runtime:
     def __init__(self, source: Source) -> None:
         shape = source.shape
         options = source.options
-        assert isinstance(options.device, torch.device) and isinstance(options.encoder_device, torch.device)
+        assert isinstance(options.device, torch.device)
+        assert isinstance(options.encoder_device, torch.device)
         self.shape = shape
         self.options = options
         self.device = options.device

@@ -70,7 +70,7 @@ class WeightSpec:
         name: Its name here and in an export.
         sources: The `transformers` modules whose weights it stacks.
         size: The size of each of those.
-        kind: What it is.
+        kind: The kind of layer that it belongs to.
         split: The dimension that tensor parallelism cuts, if any.
         units: The number of heads, hidden units or tokens along that dimension.
     """
@@ -84,22 +84,22 @@ class WeightSpec:
 
     @property
     def in_encoder(self) -> bool:
-        """Whether it lives on the encoder's device."""
+        """Whether the weight lives on the encoder's device."""
         return self.name.startswith("encoder.")
 
     @property
     def is_matrix(self) -> bool:
-        """Whether kernels multiply by it."""
+        """Whether kernels multiply by the weight."""
         return self.kind in ("linear", "vocabulary", "convolution")
 
     @property
     def has_bias(self) -> bool:
-        """Whether it comes with a bias."""
+        """Whether the weight comes with a bias."""
         return self.kind not in ("positions", "vocabulary")
 
     @property
     def per_token(self) -> bool:
-        """Whether it is read for every token, rather than once a window."""
+        """Whether the weight is read for every token, rather than once a window."""
         return not self.in_encoder and not self.name.endswith("cross_kv")
 
 

@@ -19,7 +19,7 @@ class Table:
         return type(self)(**{name: column[slots] for name, column in self.columns().items()})
 
     def columns(self) -> dict[str, Tensor]:
-        """Its tensors, by name."""
+        """The table's tensors, by name."""
         return vars(self)
 
     def copy_(self: T, source: T) -> None:

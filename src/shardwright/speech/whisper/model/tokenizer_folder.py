@@ -19,19 +19,19 @@ logger = logging.getLogger(__name__)
 _ADD_IT = "Add it with the save_pretrained of the processor that the model was trained with."
 
 
-class _Layout(NamedTuple):
-    """Enough to tell one of Whisper's vocabularies from another, and from another that was extended to its size."""
+class _TokenIds(NamedTuple):
+    """The ids that tell one of Whisper's vocabularies from another, even from one that was extended to its size."""
 
     size: int
     start: int
     no_timestamps: int
 
 
-_LARGE_V3 = _Layout(51_866, 50_258, 50_364)
+_LARGE_V3 = _TokenIds(51_866, 50_258, 50_364)
 _LARGE_V3_MEL_BINS = 128
 _STOCK = {
-    _Layout(51_864, 50_257, 50_362): "openai/whisper-tiny.en",
-    _Layout(51_865, 50_258, 50_363): "openai/whisper-tiny",
+    _TokenIds(51_864, 50_257, 50_362): "openai/whisper-tiny.en",
+    _TokenIds(51_865, 50_258, 50_363): "openai/whisper-tiny",
     _LARGE_V3: "openai/whisper-large-v3-turbo",
 }
 
@@ -42,12 +42,12 @@ def find_tokenizer(files: ModelFiles, config: Mapping[str, Any], generation: Map
     if (folder := first_with(own, [TOKENIZER, "vocab.json"])) is not None:
         return folder
     for parent in (folder.resolve().parent for folder in files.folders):
-        layout = _layout_in(parent)
-        if layout is not None and _fits(layout, config, generation):
+        ids = _token_ids_in(parent)
+        if ids is not None and _fits(ids, config, generation):
             logger.warning("%s has no tokenizer: using the one in %s.", files.folder, parent)
             return parent
-    for layout, name in _STOCK.items():
-        if _fits(layout, config, generation):
+    for ids, name in _STOCK.items():
+        if _fits(ids, config, generation):
             return _stock_tokenizer(name, files.folder)
     raise ModelError(
         f"{files.folder} has no {TOKENIZER}, and its {config['vocab_size']} tokens are neither those of a stock "
@@ -56,7 +56,7 @@ def find_tokenizer(files: ModelFiles, config: Mapping[str, Any], generation: Map
 
 
 def tokenizer_reader(folder: Path) -> Callable[[], dict[str, Any]]:
-    """What gives the content of a tokenizer.json. Only a folder from before that file needs `transformers`."""
+    """A function that reads a tokenizer.json. Only a folder from before that file needs `transformers`."""
     if (folder / TOKENIZER).exists():
         return functools.partial(read_json, folder.resolve() / TOKENIZER)
     if not (folder / "merges.txt").exists():
@@ -79,8 +79,8 @@ def _stock_tokenizer(name: str, folder: Path) -> Path:
     return found
 
 
-def _layout_in(folder: Path) -> _Layout | None:
-    """That of the tokenizer in `folder`, if it has one of Whisper's. A damaged one is an error."""
+def _token_ids_in(folder: Path) -> _TokenIds | None:
+    """The ids of the tokenizer in `folder`, if it has one of Whisper's. A damaged one is an error."""
     if not first_with([folder], [TOKENIZER, "merges.txt"]):
         return None
     ids = {token["content"]: token["id"] for token in tokenizer_reader(folder)().get("added_tokens", ())}
@@ -90,16 +90,16 @@ def _layout_in(folder: Path) -> _Layout | None:
     last = max(ids.values())
     if last == no_timestamps:  # Older tokenizers leave the timestamps out.
         last += TIMESTAMPS
-    return _Layout(last + 1, ids["<|startoftranscript|>"], no_timestamps)
+    return _TokenIds(last + 1, ids["<|startoftranscript|>"], no_timestamps)
 
 
-def _fits(layout: _Layout, config: Mapping[str, Any], generation: Mapping[str, Any]) -> bool:
+def _fits(ids: _TokenIds, config: Mapping[str, Any], generation: Mapping[str, Any]) -> bool:
     no_timestamps = generation.get("no_timestamps_token_id")
     if no_timestamps is None:  # Then only its mel bins tell large-v3 from an older model with a token added.
-        same = (layout.no_timestamps == _LARGE_V3.no_timestamps) == (config["num_mel_bins"] == _LARGE_V3_MEL_BINS)
+        same = (ids.no_timestamps == _LARGE_V3.no_timestamps) == (config["num_mel_bins"] == _LARGE_V3_MEL_BINS)
     else:
-        same = no_timestamps == layout.no_timestamps
+        same = no_timestamps == ids.no_timestamps
     # The start token tells a multilingual model from an English one with a token added. A config that was written
     # from nothing has the English one's by default, so the generation config is asked first.
     start = generation.get("decoder_start_token_id", config.get("decoder_start_token_id"))
-    return same and layout.size == config["vocab_size"] and start in (None, layout.start)
+    return same and ids.size == config["vocab_size"] and start in (None, ids.start)

@@ -10,14 +10,14 @@ from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 
 class Tuning(NamedTuple):
-    """None is what the model leaves open."""
+    """A model's own language and task. Each is None if the model leaves it open."""
 
     language: str | None = None
     task: str | None = None
 
 
 def tuned_for(config: Mapping[str, Any], generation: Mapping[str, Any], vocabulary: WhisperVocabulary) -> Tuning:
-    """What `language` and `task` name. As in `generate`, only a model that names neither has its forced ids read."""
+    """The model's `language` and `task`. As in `generate`, only a model that names neither has its forced ids read."""
     named = Tuning(generation.get("language"), generation.get("task"))
     if any(named) or not vocabulary.multilingual:
         return named

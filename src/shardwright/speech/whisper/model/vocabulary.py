@@ -100,7 +100,7 @@ class WhisperVocabulary:
         self._offsets = array.array("I", itertools.accumulate(map(len, ordered), initial=0))
 
     def _listed_languages(self, generation: Mapping[str, Any]) -> dict[str, int]:
-        """Those of `lang_to_id`, but for ids that the model lacks or has another use for, as in a copied config."""
+        """The languages of `lang_to_id`, but for ids that the model lacks or uses otherwise, as in a copied config."""
         steering = {self.end, self.start, self.previous, self.no_speech, self.no_timestamps, *self.tasks.values()}
         return {
             bare_name(name): token
@@ -159,8 +159,8 @@ class WhisperVocabulary:
         text = ""
         count = 0
         for index, token in enumerate(tokens, 1):
-            text = text + decoder.decode(self._bytes(token), final=index == len(tokens))
-            count = count + 1
+            text += decoder.decode(self._bytes(token), final=index == len(tokens))
+            count += 1
             if decoder.getstate()[0]:
                 continue
             if words and not (language in UNSPACED or text.startswith(" ") or text.strip() in string.punctuation):
@@ -185,7 +185,7 @@ class WhisperVocabulary:
 
     @property
     def added_languages(self) -> set[str]:
-        """The codes that it takes beyond Whisper's."""
+        """The language codes that the model takes beyond Whisper's."""
         return self._language_tokens.keys() - LANGUAGES.keys()
 
     def language_of(self, token: int | None) -> str | None:
@@ -195,9 +195,9 @@ class WhisperVocabulary:
 
     def prompt(self, language: str, task: str, timestamps: bool, context: Sequence[int] = ()) -> list[int]:
         """What the decoder reads before it writes: earlier text, the start token, and what to do."""
-        return [
-            *([self.previous, *context] if context else []),
-            self.start,
-            *([self._language_tokens[language], self.tasks[task]] if self.multilingual else []),
-            *([] if timestamps else [self.no_timestamps]),
-        ]
+        tokens = [self.previous, *context, self.start] if context else [self.start]
+        if self.multilingual:
+            tokens += [self._language_tokens[language], self.tasks[task]]
+        if not timestamps:
+            tokens.append(self.no_timestamps)
+        return tokens

@@ -29,7 +29,7 @@ Tensors = Mapping[str, Tensor]
 
 
 def checkpoint_tensors(folder: Path) -> Tensors:
-    """Read from the files that `save_pretrained` writes, of which `folder` has one."""
+    """The tensors in the weight files that `save_pretrained` wrote to `folder`."""
     path = next(folder / name for name in model_folder.CHECKPOINT_FILES if (folder / name).exists())
     if not path.name.endswith(INDEX_SUFFIX):
         return WeightFiles([path])
@@ -40,7 +40,7 @@ def checkpoint_tensors(folder: Path) -> Tensors:
 
 
 def model_tensors(model: torch.nn.Module) -> Tensors:
-    """Read from a live model."""
+    """The tensors of a live model."""
     state: Tensors = model.state_dict()
     if any(".lora_" in name for name in state):
         raise ModelError("The model has a LoRA adapter. Pass model.merge_and_unload() instead.")

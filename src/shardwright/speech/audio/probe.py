@@ -6,18 +6,18 @@ import functools
 import os
 from typing import NamedTuple
 
-from shardwright.speech.audio.bare import Junk, starts_with_frame
 from shardwright.speech.audio.clock import JITTER_SECONDS, MAX_GAP_SECONDS, origin
 from shardwright.speech.audio.container import Track, open_track
-from shardwright.speech.audio.damage import Losses
-from shardwright.speech.audio.packets import Decoded, NextLinkError, decode, demux
+from shardwright.speech.audio.damage import DamageLog
+from shardwright.speech.audio.elementary import Junk, starts_with_frame
+from shardwright.speech.audio.packets import DecodedFrame, NextLinkError, decode, demux
 from shardwright.speech.audio.source import ReadOptions, source_name
 
 _STEADY_SECONDS = 0.01
 _QUIET = ReadOptions(allow_damage=True)
 
 
-class Survey(NamedTuple):
+class Probe(NamedTuple):
     """A track, as its packets describe it."""
 
     steady: bool  # Its timestamps are its clock, so a seek lands where reading from the start would.
@@ -25,60 +25,60 @@ class Survey(NamedTuple):
     end: float = 0.0  # Where a steady track ends, on its clock.
 
 
-def survey(path: str | os.PathLike[str], track: int | None) -> Survey:
-    """Remembered while the file is unchanged, since fine-tuning reads many slices of each."""
+def probe(path: str | os.PathLike[str], track: int | None) -> Probe:
+    """Probe a track. The result is kept while the file is unchanged, since fine-tuning reads many slices of each."""
     status = os.stat(path)
-    return _survey(os.fspath(path), track, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns))
+    return _probe(os.fspath(path), track, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _survey(path: str, number: int | None, _version: tuple[int, ...]) -> Survey:
-    losses = Losses(path, _QUIET)
-    with open_track(path, _QUIET._replace(track=number), losses) as track:
+def _probe(path: str, number: int | None, _version: tuple[int, ...]) -> Probe:
+    damage = DamageLog(path, _QUIET)
+    with open_track(path, _QUIET._replace(track=number), damage) as track:
         try:
-            return _survey_bare(track, losses) if track.is_bare else _survey_stamped(track, losses)
+            return _probe_elementary(track, damage) if track.is_elementary else _probe_timestamps(track, damage)
         except NextLinkError:
-            return Survey(False)
+            return Probe(False)
 
 
-def _survey_stamped(track: Track, losses: Losses) -> Survey:
+def _probe_timestamps(track: Track, damage: DamageLog) -> Probe:
     tick = track.tick
-    first: Decoded | None = None
+    first: DecodedFrame | None = None
     codec = track.stream.codec_context
     # MP4 stretches a packet's duration over the gap after it.
     fixed = codec.frame_size / codec.sample_rate if codec.name == "aac" and codec.sample_rate else 0.0
-    # Vorbis stamps are off by part of a block wherever the size of its blocks changes, and right again after it.
+    # Vorbis timestamps are off by part of a block wherever the size of its blocks changes, and right again after it.
     wanders = codec.name == "vorbis"
     tolerance = JITTER_SECONDS if wanders else _STEADY_SECONDS
     due = None
     silence = max(track.start - origin(track), 0.0)
-    for packet in demux(track, losses):
+    for packet in demux(track, damage):
         if not packet.size:
             continue
         if packet.pts is None:
-            return Survey(False)
+            return Probe(False)
         first = first or next(decode(track, [packet]), None)
-        stamp = packet.pts * tick
-        if due is None or stamp - due > JITTER_SECONDS:
-            silence += max(stamp - (track.start if due is None else due), 0.0)
-            due = stamp
-        if abs(stamp - due) > tolerance or silence > MAX_GAP_SECONDS:
-            return Survey(False)
+        timestamp = packet.pts * tick
+        if due is None or timestamp - due > JITTER_SECONDS:
+            silence += max(timestamp - (track.start if due is None else due), 0.0)
+            due = timestamp
+        if abs(timestamp - due) > tolerance or silence > MAX_GAP_SECONDS:
+            return Probe(False)
         # Matroska rounds durations to a millisecond, which must not add up.
-        if wanders or (not fixed and abs(stamp - due) < 1.5 * tick):
-            due = stamp
+        if wanders or (not fixed and abs(timestamp - due) < 1.5 * tick):
+            due = timestamp
         due += fixed or (packet.duration or 0) * tick
     zero = origin(track, first)
-    return Survey(True, zero, 0.0 if due is None else due - zero)
+    return Probe(True, zero, 0.0 if due is None else due - zero)
 
 
-def _survey_bare(track: Track, losses: Losses) -> Survey:
+def _probe_elementary(track: Track, damage: DamageLog) -> Probe:
     junk = Junk()
     rate_bits = {"aac": 0x3C, "mp3": 0x0C}.get(track.codec[:3], 0)  # In a frame's third byte.
     rates = set()
     ticks = 0
     broken = False
-    for packet in demux(track, losses):
+    for packet in demux(track, damage):
         if packet.size < 4:
             continue
         whole = starts_with_frame(packet)
@@ -87,9 +87,9 @@ def _survey_bare(track: Track, losses: Losses) -> Survey:
             ticks += packet.duration or 0
         # Junk matters only with frames after it.
         if broken or len(rates) > 1 or (whole and junk.measure(packet, decoded=True)):
-            return Survey(False)
+            return Probe(False)
         broken = not whole
-    return Survey(True, track.start, ticks * track.tick - track.start)
+    return Probe(True, track.start, ticks * track.tick - track.start)
 
 
 def seconds_per_lost_byte(track: Track) -> float | None:
@@ -101,17 +101,18 @@ def seconds_per_lost_byte(track: Track) -> float | None:
         return None
     position = track.file.tell()
     track.file.seek(0)
-    losses = Losses(source_name(track.file), _QUIET)
+    damage = DamageLog(source_name(track.file), _QUIET)
     junk = Junk()
     found = 0.0
     good_bytes = 0
     lost_bytes = 0
-    with open_track(track.file, _QUIET, losses) as again:
-        for packet in filter(lambda packet: packet.size, demux(again, losses)):
+    with open_track(track.file, _QUIET, damage) as again:
+        for packet in filter(lambda packet: packet.size, demux(again, damage)):
             content = bytes(packet).lstrip(b"\0")
             whole = content[:2] >= b"\xff\xe0"
             lost_bytes += junk.measure(packet, decoded=whole)
-            found += (packet.duration or 0) * track.tick if whole else 0.0
+            if whole:
+                found += (packet.duration or 0) * track.tick
             good_bytes += junk.frame_bytes
     track.file.seek(position)
     if not lost_bytes or not good_bytes:

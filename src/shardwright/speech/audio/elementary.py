@@ -1,4 +1,4 @@
-"""MP3, AAC and AC-3 files: bare frames with no timestamps.
+"""MP3, AAC and AC-3 files are elementary streams: frames with no container and no timestamps.
 
 FFmpeg numbers the frames that it finds, so its times skip whatever is lost between them. The loss is measured in bytes.
 """
@@ -31,7 +31,7 @@ def peek_first_frame(reader: Reader) -> bytes:
 
 
 def is_aac(first_frame: bytes) -> bool:
-    """Whether the file is bare AAC (ADTS)."""
+    """Whether the file is an elementary AAC stream (ADTS)."""
     return bool(_AAC_SYNC.match(first_frame))
 
 
@@ -46,7 +46,7 @@ def counted_mp3_seconds(first_frame: bytes) -> float:
 
 
 def starts_with_frame(packet: av.Packet) -> bool:
-    """False where there is junk or a tag before the frame."""
+    """Whether `packet` has no junk or tag before its frame."""
     return memoryview(packet)[0] in _FRAME_STARTS
 
 
@@ -55,7 +55,7 @@ def _tag_end(tag: re.Match[bytes]) -> int:
 
 
 class Junk:
-    """Counts the bytes of bare frames that are neither sound nor tags."""
+    """Counts the bytes of an elementary stream that are neither sound nor tags."""
 
     def __init__(self) -> None:
         self.frame_bytes = 0

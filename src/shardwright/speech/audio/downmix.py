@@ -1,4 +1,4 @@
-"""Several channels made into one."""
+"""Downmixing several channels to mono."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock
 
 
-def mix(block: AudioBlock) -> np.ndarray:
+def downmix(block: AudioBlock) -> np.ndarray:
     """The channels' mean, or FFmpeg's downmix of surround sound. Where that loses the sound, the loudest channel."""
     count = block.samples.shape[1]
     if count == 1:
