@@ -162,7 +162,7 @@ def test_bad_input_is_refused(model, compile):
 
 CAPPED = """
 from shardwright.common.cpu import instruction_set
-from tests.engine.runtime.models import *
+from tests.speech.whisper.model.models import *
 model = random_model()
 for compile in (False, True):
     runtime = runtime_of(model, dtype=None, compile=compile)
