@@ -73,11 +73,13 @@ def model_types() -> dict[str, str]:
 
 def in_processes(calls: Sequence[Callable[[], Any]], at_once: int, seconds: float) -> Iterator[tuple[int, Any]]:
     """Each call's place and result, from a process of its own. One that hangs or dies gives None."""
-    waiting, running = list(enumerate(calls)), dict[Connection, tuple[int, int, float]]()
+    waiting = list(enumerate(calls))
+    running = dict[Connection, tuple[int, int, float]]()
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
-                (place, call), (ours, theirs) = waiting.pop(0), multiprocessing.Pipe(duplex=False)
+                place, call = waiting.pop(0)
+                ours, theirs = multiprocessing.Pipe(duplex=False)
                 if (pid := os.fork()) == 0:
                     try:
                         theirs.send(call())
@@ -115,12 +117,14 @@ def compare_on_rank(rank: int, store: str, miniature: Miniature, policy: sw.Poli
         if miniature.model.can_generate() and layout.dp == 1:
             check.generation()
     except sw.PolicyError as error:
-        cell.generates, cell.detail = False, str(error)
+        cell.generates = False
+        cell.detail = str(error)
     return cell
 
 
 def compare(planner: Planner, layout: sw.Layout) -> Cell:
-    miniature, policy = planner.miniature, planner.policy(layout)
+    miniature = planner.miniature
+    policy = planner.policy(layout)
     if not isinstance(miniature, Miniature):
         return Cell("not compared", str(miniature))
     with tempfile.TemporaryDirectory() as folder:
@@ -130,12 +134,13 @@ def compare(planner: Planner, layout: sw.Layout) -> Cell:
 
 
 def examine(name: str, kind: str, compared: bool) -> dict[str, Cell]:
-    """Empty if the type's default config does not build."""
+    """The type's result under each layout. There is none if its default config does not build."""
     try:
         model = build_skeleton(transformers.AutoConfig.for_model(name), getattr(transformers, kind))
     except Exception:
         return {}
-    planner, cells = Planner(model, None, sw.Layout()), {}
+    planner = Planner(model, None, sw.Layout())
+    cells = {}
     for axis, layout in LAYOUTS.items():
         try:
             if axis == "ep" and not planner.policy(sw.Layout()).experts:

@@ -96,7 +96,7 @@ def _stepper(name: str, layout: sw.Layout, recompute: float, **changes: Any) -> 
 
 
 def _warm_up(layout: sw.Layout, recompute: float) -> None:
-    """So that the code, the collectives' buffers and the BLAS's are resident before the clock starts."""
+    """Make the code, the collectives' buffers and the BLAS's resident before the clock starts."""
     name = "OLMoE" if layout.ep > 1 else "Llama"
     _stepper(name, layout, recompute, num_hidden_layers=2, vocab_size=256, num_experts=4)(4, 64)
 

@@ -46,7 +46,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="times that the contenders take turns")
     ranks = in_processes(2, _on_rank, parser.parse_args().rounds)
-    (times, _, whole), held = ranks[0], max(rank[1] for rank in ranks)
+    times, _, whole = ranks[0]
+    held = max(rank[1] for rank in ranks)
     for label, taken in times.items():
         print(f"{label}: {taken:.2f} s a step of 1,024 tokens")
     print(f"At ep=2 a rank holds {held / MEGABYTE:.0f} MB of the experts' {whole / MEGABYTE:.0f}")

@@ -27,7 +27,8 @@ from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.parallel.trees import tensors_in
 
 aten = torch.ops.aten
-LENGTH, _SMALL = 8192, 256
+LENGTH = 8192
+_SMALL = 256
 
 
 class FakeFloats(TorchDispatchMode):
@@ -35,7 +36,8 @@ class FakeFloats(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.fake, self.collectives = FakeTensorMode(allow_non_fake_inputs=True), Counter[str]()
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self.collectives = Counter[str]()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tensors = kwargs or {}, tensors_in((args, kwargs))
@@ -60,7 +62,8 @@ def rehearse(config: Any, layout: sw.Layout, options: sw.Options, processes: int
     dist.init_process_group("fake", store=dist.HashStore(), rank=processes - 1, world_size=processes)
     alike = {"all_gather_object": lambda group, value: [value] * group.size, "broadcast_object": lambda _, v, *__: v}
     try:
-        model, ids = build_skeleton(config), torch.randint(config.vocab_size, (rows // layout.dp, length))
+        model = build_skeleton(config)
+        ids = torch.randint(config.vocab_size, (rows // layout.dp, length))
         with mock.patch.multiple(Group, **alike):
             rewritten = plan_and_rewrite(model, None, layout, options, alone=False)
         model.model.rotary_emb.to_empty(device="cpu")
@@ -80,7 +83,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(LARGE)}; default: all")
     for name in parser.parse_args().models or LARGE:
-        config, (processes, rows), start = large_config(name), LARGE[name][4:], time.perf_counter()
+        config = large_config(name)
+        processes, rows = LARGE[name][4:]
+        start = time.perf_counter()
         given = {"processes": processes, "batch_size": rows, "sequence_length": LENGTH, "device": "cuda"}
         layout, options = sw.choose_layout(config, memory="80GiB", options=sw.Options(precision="bf16"), **given)
         result = rehearse(config, layout, options, processes, rows, LENGTH)

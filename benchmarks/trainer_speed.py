@@ -22,7 +22,9 @@ import shardwright as sw
 from benchmarks.training_tools import MEGABYTE, in_processes, memory_bytes, start_measuring_memory, verdict
 from shardwright.tuning.tasks.tokens import Tokens
 
-MODEL, LONGEST, ROWS_A_RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 4
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONGEST = 512
+ROWS_A_RANK = 4
 
 
 class Clock(transformers.TrainerCallback):
@@ -45,7 +47,8 @@ class ShardedTrainer(transformers.Trainer):
 
 
 def _train(ours: sw.Layout | None, rows: list[dict[str, list[int]]], steps: int) -> tuple[float, int, list[float]]:
-    before, clock = start_measuring_memory(), Clock()
+    before = start_measuring_memory()
+    clock = Clock()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False)
     collator = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(MODEL))
     with tempfile.TemporaryDirectory() as folder:
@@ -82,7 +85,8 @@ def main() -> None:
     for _ in range(arguments.rounds):
         for ours, results in runs.items():
             ranks = in_processes(2, _train, ours, rows, arguments.steps)
-            (taken, _, losses), peak = ranks[0], max(rank[1] for rank in ranks)
+            taken, _, losses = ranks[0]
+            peak = max(rank[1] for rank in ranks)
             results.append((taken, peak))
             curve = " ".join(f"{loss:.4f}" for loss in losses)
             label = "ours" if ours else "stock with FSDP2"

@@ -77,9 +77,10 @@ def _one_of_many(layout: sw.Layout) -> int:
 
 def scale() -> None:
     """A Llama of 70B shape on 512 ranks: the plan, and rank 0 built on a fake process group."""
-    layout, plan = sw.Layout(tp=8, pp=8, dp=8), sw.plan
+    layout = sw.Layout(tp=8, pp=8, dp=8)
+
     start = time.perf_counter()
-    planned = plan(_LLAMA_70B, layout).ranks[0].parameters
+    planned = sw.plan(_LLAMA_70B, layout).ranks[0].parameters
     verdict("seconds to plan", time.perf_counter() - start, 10, at_least=False)
     print(f"Rank 0 holds {in_processes(1, _one_of_many, layout)[0]:,} parameters; the plan says {planned:,}")
 

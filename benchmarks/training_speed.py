@@ -68,11 +68,9 @@ def _split_by_torch(name: str) -> Any:
 
 
 def _against_torch(name: str, rounds: int) -> dict[str, float]:
-    ours, theirs, batch = (
-        sw.ParallelModel.from_pretrained(name, sw.Layout(tp=2)),
-        _split_by_torch(name),
-        speech_batch(name, 1),
-    )
+    ours = sw.ParallelModel.from_pretrained(name, sw.Layout(tp=2))
+    theirs = _split_by_torch(name)
+    batch = speech_batch(name, 1)
     search = {"input_features": batch["input_features"], "min_new_tokens": 48, "max_new_tokens": 48, "language": "en"}
     work: dict[str, Callable[[], Any]] = {
         "training, ours": lambda: ours.train().forward_backward(batch),
@@ -96,7 +94,8 @@ def tensor(rounds: int, name: str = "openai/whisper-tiny") -> None:
 
 def _stage_seconds(name: str) -> float:
     parallel = sw.ParallelModel.from_pretrained(name, sw.Layout(pp=2), sw.Options(precision="bf16")).train()
-    batch, start = speech_batch(name, 1), time.thread_time()
+    batch = speech_batch(name, 1)
+    start = time.thread_time()
     parallel.forward_backward(batch)
     return time.thread_time() - start  # A rank that waits uses no processor time.
 

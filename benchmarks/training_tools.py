@@ -44,7 +44,8 @@ def seconds(function: Callable[[], Any]) -> float:
 
 def speech_batch(name: str, rows: int, tokens: int = 96) -> dict[str, torch.Tensor]:
     """Full windows of noise, with as many labels as 30 s of speech has."""
-    bins, generator = transformers.AutoConfig.from_pretrained(name).num_mel_bins, torch.Generator().manual_seed(0)
+    bins = transformers.AutoConfig.from_pretrained(name).num_mel_bins
+    generator = torch.Generator().manual_seed(0)
     features = torch.randn(rows, bins, 3000, generator=generator) / 2
     return {"input_features": features, "labels": torch.randint(1000, 20000, (rows, tokens), generator=generator)}
 

@@ -11,5 +11,9 @@ def slow_but(values, *kept):
     return [value if value in kept else slow(value) for value in values]
 
 
+def slow_if(condition, *values):
+    return slow(*values) if condition else pytest.param(*values)
+
+
 def every_second_slow(values):
     return [slow(value) if place % 2 else value for place, value in enumerate(values)]

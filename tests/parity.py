@@ -62,6 +62,12 @@ def oracle_loss(model, batch, loss_fn=None):
     return total / count
 
 
+def reference_cross_entropy(hidden, weight, bias, labels):
+    return torch.nn.functional.cross_entropy(
+        torch.nn.functional.linear(hidden, weight, bias).float(), labels, reduction="sum"
+    )
+
+
 def core(model):
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shardwright.parallel.layers.cross_entropy import Slicing, reference_cross_entropy, sliced_cross_entropy
-from tests.parity import assert_close
+from shardwright.parallel.layers.cross_entropy import Slicing, sliced_cross_entropy
+from tests.parity import assert_close, reference_cross_entropy
 
 
 def run(function, *extra, rows=37, biased=True, device="cpu", autocast=False):
@@ -20,6 +20,7 @@ def run(function, *extra, rows=37, biased=True, device="cpu", autocast=False):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("rows", "sliced", "biased"), [(37, None, True), (37, 8, True), (37, 1, False), (0, 8, True)])
+@pytest.mark.parity
 def test_it_gives_the_reference_loss_and_gradients(rows, sliced, biased, autocast, device):
     case = dict(rows=rows, biased=biased, autocast=autocast, device=device)
     found = run(sliced_cross_entropy, Slicing(rows=sliced, multiple=64), **case)
@@ -34,6 +35,7 @@ def test_no_tensor_is_as_large_as_the_logits():
 
 
 @pytest.mark.parametrize("rows", [1, 3, 7])
+@pytest.mark.parity
 def test_a_few_rows_are_summed_over_a_real_vocabulary_without_losing_digits(rows):
     torch.manual_seed(0)
     hidden, labels = torch.randn(rows, 256, requires_grad=True), torch.arange(rows)

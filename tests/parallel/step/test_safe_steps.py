@@ -13,10 +13,10 @@ import transformers
 
 import shardwright as sw
 from shardwright import Layout, Options
-from shardwright.parallel.layers.cross_entropy import Slicing, reference_cross_entropy, sliced_cross_entropy
+from shardwright.parallel.layers.cross_entropy import Slicing, sliced_cross_entropy
 from shardwright.parallel.layout import world_size
 from tests import zoo
-from tests.parity import assert_close, gradients, label, share_of, weights, whole_gradients
+from tests.parity import assert_close, gradients, label, reference_cross_entropy, share_of, weights, whole_gradients
 from tests.ranks import run_ranks
 
 LLAMA = "LlamaForCausalLM"
@@ -151,6 +151,7 @@ def _all_idioms(layout):
 
 @pytest.mark.parametrize("layout", TWO_RANKS, ids=label)
 @pytest.mark.quick
+@pytest.mark.parity
 def test_each_idiom_gives_the_stock_numbers_or_an_error(layout):
     run_ranks(2, _all_idioms, layout)
 
@@ -158,6 +159,7 @@ def test_each_idiom_gives_the_stock_numbers_or_an_error(layout):
 @pytest.mark.parametrize(
     "layout", [Layout(tp=2, pp=2, sequence_parallel=True), Layout(pp=2, schedule="interleaved")], ids=label
 )
+@pytest.mark.parity
 def test_a_list_of_microbatches_of_several_lengths_goes_through_a_pipeline(layout):
     run_ranks(world_size(layout), _lists, layout)
 
@@ -278,7 +280,8 @@ def test_a_pickled_model_is_read_safely_with_its_spare_and_missing_weights_named
     torch.save(saved | {"value_head.weight": norm}, tmp_path / "pytorch_model.bin")
     found = weights(sw.ParallelModel.from_pretrained(tmp_path).module)
     assert_close({name: found[name] for name in saved}, saved, "the weights", 0)
-    assert "start at random: model.norm.weight" in caplog.text and "does not use: value_head.weight" in caplog.text
+    assert "start at random: model.norm.weight" in caplog.text
+    assert "does not use: value_head.weight" in caplog.text
     torch.save({"model.norm.weight": Runs()}, tmp_path / "pytorch_model.bin")
     with pytest.raises(sw.ModelError, match="more than tensors"):
         sw.ParallelModel.from_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""`plan`, `accelerate`, `parallelize` and `restore`."""
+"""The public functions that plan, apply and undo a rewrite."""
 
 from __future__ import annotations
 

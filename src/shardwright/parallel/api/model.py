@@ -123,10 +123,6 @@ class ParallelModel:
             self._running.accumulation.notice()
         return self._skipped
 
-    @skipped.setter
-    def skipped(self, value: bool) -> None:
-        self._skipped = value
-
     @property
     def loss_scale(self) -> float:
         """What the loss is multiplied by in the backward pass: 1 unless the precision is fp16."""
@@ -138,7 +134,7 @@ class ParallelModel:
         return self
 
     def eval(self) -> ParallelModel:
-        """`train(False)`."""
+        """Switch to evaluation mode, as `train(False)` does."""
         return self.train(False)
 
     def freeze(self, pattern: str) -> None:
@@ -267,7 +263,7 @@ class ParallelModel:
 
 
 class _NoModule(ModelError, AttributeError):
-    """Also an `AttributeError`, for those who only ask whether there is such an attribute."""
+    """This error is also an `AttributeError`, for those who only ask whether there is such an attribute."""
 
 
 def _without_backward(loss: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def with_defaults(layout: Layout | None, options: Options | None) -> tuple[Layout, Options]:
-    """The layout and the options, checked for having been passed in the right places."""
+    """Fill in the defaults, and refuse a layout or options that were passed in the wrong place."""
     for value, kind in ((layout, Layout), (options, Options)):
         if value is not None and not isinstance(value, kind):
             raise OptionError(f"{kind.__name__.lower()} must be a shardwright.{kind.__name__}, not {value!r}.")

@@ -56,7 +56,6 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether every error is within the tolerance."""
         return max(self.loss_error, *self.errors.values()) <= self.tolerance
 
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwright.parallel.autolayout.hardware import Hardware
-from shardwright.parallel.autolayout.stages import FLOAT, StageSums
+from shardwright.parallel.autolayout.stages import StageSums
 from shardwright.parallel.autolayout.usage import ModelUsage, Usage
 from shardwright.parallel.comm.axes import Axes, axes_of
 from shardwright.parallel.layers.vocabulary import LOGITS_AT_ONCE
 from shardwright.parallel.layout import Layout, Options, microbatch_count
-from shardwright.parallel.rewrite.memory import has_room_for
+from shardwright.parallel.rewrite.memory import FLOAT, has_room_for
 from shardwright.parallel.step.overlap import BUCKET
 
 
@@ -39,7 +39,6 @@ class Estimate:
 
 
 def estimate(work: Workload, stages: Sequence[StageSums], layout: Layout, options: Options) -> Estimate:
-    """For a layout whose stages have these sums."""
     axes = axes_of(layout)
     each = [_StageCosts(work, sums, layout, options, axes) for sums in stages]
     seconds, busy = max(stage.seconds() for stage in each)
@@ -67,7 +66,7 @@ class _StageCosts:
         self.sums_once = layout.pp > 1 or (self.microbatches > 1 and has_room_for(self.whole_gradients, work.memory))
 
     def kept(self, usage: Usage) -> float:
-        """What a microbatch keeps in some layers."""
+        """The bytes that a microbatch keeps in some layers for the backward pass."""
         share = self.sums.share
         cp = self.layout.cp
         own = (usage.split + usage.attended * (cp > 1)) * share + usage.entering + usage.between / self.by_position
@@ -122,22 +121,17 @@ class _StageCosts:
         if along.size == 1 or not size:
             return 0.0
         span = max(stride * base for stride, base in along.digits)
-        speed = (
-            hardware.near if self.work.per_host % span == 0 or span < self.work.per_host >= self.ranks else hardware.far
-        )
+        within_host = self.work.per_host % span == 0 or span < self.work.per_host >= self.axes["world"].size
+        speed = hardware.near if within_host else hardware.far
         return size * (along.size - 1) / along.size / speed + calls * (along.size - 1) * hardware.latency
 
     def gathering(self, axis: str, size: float, calls: float) -> float:
-        """The same for FSDP's gathers and scatters, with their copies."""
+        """The seconds that FSDP's gathers and scatters take, with their copies."""
         hardware = self.work.hardware
         return self.sending(axis, size, calls) + (self.axes[axis].size > 1) * hardware.copies * size / hardware.memory
 
-    @property
-    def ranks(self) -> int:
-        return self.axes["world"].size
-
     def computing(self, usage: Usage, share: float, by_position: int) -> float:
-        """A microbatch's forward pass."""
+        """The seconds that a microbatch's forward pass computes for."""
         hardware = self.work.hardware
         products = (usage.products - usage.unsplit_products) * share + usage.unsplit_products / by_position
         written = (usage.written - usage.unsplit_written) * share + usage.unsplit_written / by_position
@@ -145,7 +139,7 @@ class _StageCosts:
         return self.rows * (products / rate + written / hardware.memory)
 
     def exchanging(self, usage: Usage) -> float:
-        """What that sends, for `tp`, `cp` and `ep`. Tokens for split experts are also copied to go, and on return."""
+        """The seconds that a forward pass sends for. Tokens for split experts are also copied, in both directions."""
         sums = self.sums
         cp = self.layout.cp
         hidden = sums.widest.hidden / (2 if self.half else 1)
@@ -158,7 +152,7 @@ class _StageCosts:
         )
 
     def seconds(self) -> tuple[float, float]:
-        """A step's, if this stage is the slowest, and those that it computes for."""
+        """The seconds of a step if this stage is the slowest, and how many of them it spends computing."""
         sums = self.sums
         layout = self.layout
         hardware = self.work.hardware

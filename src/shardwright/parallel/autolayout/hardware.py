@@ -47,7 +47,7 @@ HARDWARE = {
 
 
 def usual_device(processes: int) -> str:
-    """The CPU only if this machine has no GPU, and could run so many processes itself."""
+    """The default device is the CPU only if this machine has no GPU, and could run so many processes itself."""
     return "cuda" if torch.cuda.is_available() or processes > (os.cpu_count() or 1) else "cpu"
 
 

@@ -1,4 +1,4 @@
-"""Estimates as text."""
+"""The report of `choose_layout`'s estimates, as text or as JSON data."""
 
 from __future__ import annotations
 
@@ -11,24 +11,25 @@ from shardwright.parallel.rewrite.plan import size_text, table_text
 
 
 def flags_of(found: Estimate) -> str:
-    """The flags that give its layout and its recomputation."""
+    """The flags that give an estimate's layout and recomputation."""
     fields = [(name, value) for name, value in vars(found.layout).items() if value != getattr(Layout(), name)]
-    fields += [("recompute", f"{found.options.recompute:g}")] if found.options.recompute else []
+    if found.options.recompute:
+        fields.append(("recompute", f"{found.options.recompute:g}"))
     flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in fields]
     return " ".join(flags) or "the defaults"
 
 
 def reason(found: Estimate, best: Estimate) -> str:
-    """Why it has its place."""
+    """Explain an estimate's place in the ranking."""
     causes = [f"waits for other ranks {found.waiting:.0%} of the time"] if found.waiting >= 0.005 else []
-    causes += ["must recompute to fit"] if found.options.recompute else []
+    if found.options.recompute:
+        causes.append("must recompute to fit")
     slower = found.seconds / best.seconds - 1
     rank = "The fastest, and the simplest of its equals" if found is best else f"{slower:.0%} slower"
     return "; ".join([rank if found is best or slower > 0.005 else "As fast, but less simple", *causes])
 
 
 def as_text(model: str, work: Workload, best: Sequence[Estimate]) -> str:
-    """The best few, as a table."""
     rows = [(flags_of(each), size_text(each.memory), f"{each.seconds:.3g} s", reason(each, best[0])) for each in best]
     machine = "H100s" if work.hardware.device == "cuda" else "CPU cores"
     return "\n\n".join(
@@ -41,17 +42,18 @@ def as_text(model: str, work: Workload, best: Sequence[Estimate]) -> str:
 
 
 def as_data(best: Sequence[Estimate]) -> list[dict[str, object]]:
-    """The same for JSON."""
     return [dataclasses.asdict(each) | {"reason": reason(each, best[0])} for each in best]
 
 
 def advice(
     model: str, processes: int, memory: int, least: Estimate, margin: float, finer: int | None, enough: int | None
 ) -> str:
-    """For a model that does not fit. It would with `finer` microbatches, or on `enough` processes."""
+    """Advise on a model that does not fit. It would with `finer` microbatches, or on `enough` processes."""
     remedies = [f"{size_text(int(least.memory * margin * 1.01))} each, with {flags_of(least)}"]
-    remedies += [f"microbatches={finer}, which a loss_fn then sees one by one"] if finer else []
-    remedies += [f"{enough:,} processes"] if enough else []
+    if finer:
+        remedies.append(f"microbatches={finer}, which a loss_fn then sees one by one")
+    if enough:
+        remedies.append(f"{enough:,} processes")
     lossy = " A precision of bf16, or LoRA, also takes less." if least.options.precision == "fp32" else ""
     return (
         f"No layout of {model} fits {processes:,} process(es) of {size_text(memory)}. It would fit with "

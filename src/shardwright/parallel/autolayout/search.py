@@ -56,9 +56,10 @@ class Budget:
     padded: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("processes", "batch_size", "processes_per_host", "sequence_length"):
-            if name != "sequence_length" or self.sequence_length is not None:
-                require_count(name, getattr(self, name))
+        for name in ("processes", "batch_size", "processes_per_host"):
+            require_count(name, getattr(self, name))
+        if self.sequence_length is not None:
+            require_count("sequence_length", self.sequence_length)
         if self.processes > _MOST_PROCESSES:
             raise OptionError(f"processes can be at most {_MOST_PROCESSES:,}, not {self.processes:,}.")
         require_choice("device", self.device or "cpu", list(machines.HARDWARE))
@@ -108,7 +109,7 @@ def choose_layout(
 
 
 class LayoutSearch:
-    """Over the layouts of one model, which is not changed."""
+    """A search over the layouts of one model, which is not changed."""
 
     def __init__(
         self, model: PreTrainedModel | PeftModel, budget: Budget, options: Options, policy: Policy | None = None
@@ -125,10 +126,11 @@ class LayoutSearch:
         self.work = Workload(
             traced, budget.batch_size, machines.HARDWARE[device], budget.processes_per_host, self.memory
         )
-        self._sums, self._refusal = functools.cache(self._sums_for), functools.cache(self._refusal_of)
+        self._sums = functools.cache(self._sums_for)
+        self._refusal = functools.cache(self._refusal_of)
 
     def best(self, count: int) -> list[Estimate]:
-        """Up to `count` that fit, each with other sizes of its axes. If none does, the error says what would."""
+        """Up to `count` layouts that fit, each with other axis sizes. If none fits, the error says what would."""
         found = self._estimates(self.budget.processes, self.budget.microbatches)
         fitting = sorted(filter(self._fits, found), key=lambda each: each.seconds)
         chosen = list[Estimate]()
@@ -144,7 +146,6 @@ class LayoutSearch:
         return chosen
 
     def estimate(self, layout: Layout, options: Options) -> Estimate:
-        """For one layout."""
         stages = self._sums(layout.pp > 1).of(layout.tp, layout.pp, layout.ep, options.recompute)
         return estimate(self.work, stages, layout, options)
 
@@ -228,9 +229,9 @@ class LayoutSearch:
 
         counts = [2**power for power in range(1, (self.budget.batch_size - 1).bit_length() + 1)]
         given = self.budget.microbatches
-        finer = (
-            next((n for n in counts if fits(processes, [n])), None) if counts and fits(processes, counts[-1:]) else None
-        )
+        finer = None
+        if counts and fits(processes, counts[-1:]):
+            finer = next((count for count in counts if fits(processes, [count])), None)
         more = (processes * 2**power for power in range(1, 9) if processes * 2**power <= _MOST_PROCESSES)
         enough = next((count for count in more if fits(count, given)), None)
         return advice(name, processes, self.memory, least, MARGIN, finer, enough)

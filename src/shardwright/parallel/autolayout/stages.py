@@ -14,14 +14,13 @@ from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.design import may_be_narrow
 from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.fusion import recomputed_layers
+from shardwright.parallel.rewrite.memory import FLOAT
 from shardwright.parallel.rewrite.partition import Stages, find_stages
 from shardwright.parallel.rewrite.splits import find_splits
 from shardwright.parallel.rewrite.structure import ancestors, find_structure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-FLOAT = 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class ParameterBytes:
 
 @dataclass(frozen=True)
 class StageSums:
-    """One stage.
+    """The usage and the parameters of one pipeline stage.
 
     Attributes:
         number: Its place in the pipeline, and `layers` how many it has.
@@ -76,7 +75,7 @@ class _LayerBytes:
 
 
 class Sums:
-    """For one model and policy. Its methods raise what `plan` would, for a cut that does not fit."""
+    """The stage sums of one model and policy. For a cut that does not fit, its methods raise what `plan` would."""
 
     def __init__(self, model: PreTrainedModel, policy: Policy, options: Options, trace: ModelUsage) -> None:
         self._model = model
@@ -84,8 +83,10 @@ class Sums:
         self._trace = trace
         self._structure = find_structure(model, policy)
         self._paths = parameter_paths(model)
-        self._cut, self._stages = functools.cache(self._find_cut), functools.cache(self._find_stages)
-        self._usage, self.of = functools.cache(self._sum_usage), functools.cache(self._sum)
+        self._cut = functools.cache(self._find_cut)
+        self._stages = functools.cache(self._find_stages)
+        self._usage = functools.cache(self._sum_usage)
+        self.of = functools.cache(self._sum)
 
     def _find_stages(self, pp: int) -> Stages:
         return find_stages(self._model, self._structure, Layout(pp=pp))
@@ -115,8 +116,8 @@ class Sums:
                 continue
             (experts if split and split.axis == "experts" and ep > 1 else dense)[layer] += held
             if split:
-                own = own + size * (ep if split.axis == "experts" else 1)
-                whole = whole + FLOAT * parameter.numel()
+                own += size * (ep if split.axis == "experts" else 1)
+                whole += FLOAT * parameter.numel()
         return _LayerBytes(dense, experts, others, own / whole if whole and tp > 1 else 1.0)
 
     def _sum_usage(self, pp: int, recompute: float) -> list[tuple[Usage, Usage, Usage, Usage]]:

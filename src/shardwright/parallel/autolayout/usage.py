@@ -95,7 +95,7 @@ class ModelUsage:
 def trace(
     model: PreTrainedModel, policy: Policy, options: Options, length: int | None, device: str, padded: bool
 ) -> ModelUsage:
-    """For rows of `length` tokens, some of them `padded` or none, with the kernels of a `device`."""
+    """Measure the usage on rows of `length` tokens, which may be `padded`, with the kernels of a `device`."""
     options = dataclasses.replace(options, recompute=0.0, compile=False, merge_padding=False, frozen_dtype=None)
     with undisturbed():
         done = rewrite(skeleton_of(model).float(), policy, Layout(), options, offline_mesh(Layout()), None, alone=False)

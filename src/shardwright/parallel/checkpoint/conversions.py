@@ -33,11 +33,11 @@ class StoredTensor:
     shape: tuple[int, ...]
 
     def read(self, box: Box, into: Tensor) -> None:
-        """Copy a block of it to its place in `into`."""
+        """Copy a block of the tensor to its place in `into`."""
         self.files.read(self.keys[0], box, into)
 
     def whole(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        """Its leading `shape`."""
+        """Read the tensor's leading block of `shape`."""
         tensor = torch.empty(shape, dtype=dtype)
         origin = (0,) * len(shape)
         self.read(Box(origin, origin, tuple(shape)), tensor)
@@ -54,7 +54,7 @@ class _Conversion:
     keys: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def run(self, get: Callable[[str], Tensor], only: int | None = None) -> dict[str, Tensor]:
-        """Its results. With `only`, from that one entry of each list."""
+        """Run the converter. With `only`, it gets that one entry of each list."""
         converter = copy.deepcopy(self.converter)
         for pattern, keys in self.keys.items():
             for key in keys if only is None else [keys[only]]:

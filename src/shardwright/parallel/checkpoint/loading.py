@@ -23,6 +23,7 @@ from shardwright.parallel.policy import ReplaceParameter
 from shardwright.parallel.rewrite.editor import parameter_paths, set_by_path
 from shardwright.parallel.rewrite.rules import converted_parameter
 from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
+from shardwright.store.model_folder import ADAPTER_SAFETENSORS, CONFIG, GENERATION
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -69,13 +70,13 @@ class Pretrained:
     def _generation_config(self) -> transformers.GenerationConfig | None:
         """The saved settings, or None. Older models keep them in config.json, which a model's config passes over."""
         read = transformers.GenerationConfig.from_pretrained
-        if cached_file(self._name, "generation_config.json", _raise_exceptions_for_missing_entries=False):
+        if cached_file(self._name, GENERATION, _raise_exceptions_for_missing_entries=False):
             try:
                 return read(self._name)
             except (OSError, TypeError) as error:
                 raise ModelError(f"The generation_config.json of {self._name!r} is damaged: {error}") from error
         with contextlib.suppress(OSError):
-            return read(self._name, config_file_name="config.json", _from_model_config=True)
+            return read(self._name, config_file_name=CONFIG, _from_model_config=True)
         return None
 
     def _match(self, model: PreTrainedModel) -> dict[str, StoredTensor]:
@@ -128,7 +129,8 @@ class Pretrained:
             numbered = {(path[: at.start()], int(at[1])) for path in spellings for at in _INDEX.finditer(path)}
             beyond = {(stack, index) for stack, index in numbered if stack in stacks and index >= stacks[stack]}
             past |= beyond
-            others += [] if beyond else [_INDEX.sub(".*", name)]
+            if not beyond:
+                others.append(_INDEX.sub(".*", name))
         if past:
             logger.warning(
                 "%s has more layers than its config counts. These weights are not used: %s.",
@@ -214,7 +216,7 @@ def read_into(shards: Shards, module: PreTrainedModel | PeftModel, folder: str) 
     adapted = module is not shards.model
     with shards.together(f"read the model in {folder}"):
         if adapted:
-            files = PretrainedWeights(folder, "adapter_model.safetensors")
+            files = PretrainedWeights(folder, ADAPTER_SAFETENSORS)
             adapter = module.active_adapter
             prefix = next(path for path, child in module.named_modules() if child is model)
             sources = {key.removeprefix(f"{prefix}."): StoredTensor(files, [key], s) for key, s in files.shapes.items()}

@@ -115,7 +115,9 @@ def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tupl
         parameter = shards.model.get_parameter(placement.name)
         boxes = shards.boxes(placement)
         parts[f"model/{placement.name}"] = LocalShard(local(parameter), placement.shape, boxes)
-        for key, value in manifest["state"].get(placement.name, {}).items() if parameter in indices else ():
+        if parameter not in indices:
+            continue
+        for key, value in manifest["state"].get(placement.name, {}).items():
             if value == _SHARDED:
                 value = torch.zeros_like(parameter)
                 parts[f"optimizer/{placement.name}/{key}"] = LocalShard(local(value), placement.shape, boxes)

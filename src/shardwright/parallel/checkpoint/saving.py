@@ -26,6 +26,7 @@ from shardwright.parallel.checkpoint.loading import stock_name
 from shardwright.parallel.checkpoint.shards import Shards
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store import model_folder
+from shardwright.store.tensors import INDEX_SUFFIX
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # An earlier model's files, which transformers could pick in place of the new ones.
-_STALE_FILES = ["model.safetensors.index.json", "model-*-of-*.safetensors"]
-_ADAPTER_FILES = ["adapter_config.json", "adapter_model.*"]
+_STALE_FILES = [model_folder.SAFETENSORS + INDEX_SUFFIX, "model-*-of-*.safetensors"]
+_ADAPTER_FILES = [model_folder.ADAPTER_CONFIG, "adapter_model.*"]
 # Within an adapted module: the module's own parameters, and LoRA's two factors.
 _MERGEABLE = re.compile(r"\.(base_layer\.\w+|lora_[AB]\.[^.]+\.weight|lora_embedding_[AB]\.[^.]+)$")
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float64: "F64"}
@@ -131,7 +132,7 @@ def _write_model(
     blanks = {stock_name(p.name): torch.empty(p.shape, dtype=dtype, device="meta") for p in kept}
     blanks |= {name: torch.empty_like(buffer, device="meta") for name, buffer in buffers.items()}
     values = itertools.chain(tensors, buffers.values())
-    _stream_safetensors(folder / "model.safetensors", *as_saved(model, blanks, values))
+    _stream_safetensors(folder / model_folder.SAFETENSORS, *as_saved(model, blanks, values))
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for each in (config, *(value for value in vars(config).values() if isinstance(value, PreTrainedConfig))):
@@ -147,7 +148,7 @@ def _write_generation_config(config: GenerationConfig, folder: Path) -> None:
     except ValueError:
         # transformers loads settings that have no effect, such as a temperature without sampling, but saves none.
         config.validate()
-        config.to_json_file(folder / "generation_config.json")
+        config.to_json_file(folder / model_folder.GENERATION)
 
 
 def _write_adapter(
@@ -159,12 +160,12 @@ def _write_adapter(
     _: torch.dtype,
 ) -> None:
     prefix = next(path for path, child in module.named_modules() if child is shards.model)
-    state = {f"{prefix}.{path}": t.cpu() for p, t in zip(kept, tensors, strict=True) for path in p.paths[:1]}
+    state = {f"{prefix}.{p.name}": tensor.cpu() for p, tensor in zip(kept, tensors, strict=True)}
     # The instance's own method refuses, as it would save one rank's share.
     type(module).save_pretrained(module, str(folder), state_dict=state, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
     for weights in folder.rglob("*.safetensors"):  # That library makes a file that only its owner may read.
-        shutil.copymode(weights.with_name("adapter_config.json"), weights)
+        shutil.copymode(weights.with_name(model_folder.ADAPTER_CONFIG), weights)
 
 
 def _stream_safetensors(path: Path, blanks: Mapping[str, Tensor], tensors: Iterator[Tensor]) -> None:
@@ -173,7 +174,7 @@ def _stream_safetensors(path: Path, blanks: Mapping[str, Tensor], tensors: Itera
     end = 0
     for name, blank in blanks.items():
         start = end
-        end = end + blank.numel() * blank.itemsize
+        end += blank.numel() * blank.itemsize
         header[name] = {"dtype": _TYPES[blank.dtype], "shape": blank.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -204,7 +205,7 @@ def _move_in(staging: Path, folder: Path) -> None:
     written = {file.name for file in staging.iterdir()}
     for name in written:
         (staging / name).replace(folder / name)
-    if "model.safetensors" in written:
+    if model_folder.SAFETENSORS in written:
         for file in (file for pattern in _STALE_FILES for file in folder.glob(pattern)):
             file.unlink()
         # transformers would put an adapter that lies beside a model on top of it.

@@ -62,7 +62,7 @@ class Shards:
         return placement.boxes(*placement.at(self.mesh.axes, self.mesh.rank))
 
     def owned_boxes(self, placement: Placement) -> list[Box]:
-        """Those that this rank answers for. Over all ranks, they cover the parameter once."""
+        """The blocks that this rank answers for. Over all ranks, they cover the parameter once."""
         at = placement.at(self.mesh.axes, self.mesh.rank)
         return placement.boxes(*at, owned=True) if self.is_owner(placement) else []
 
@@ -117,7 +117,7 @@ class Shards:
 
     @contextlib.contextmanager
     def together(self, action: str) -> Iterator[None]:
-        """Around work on files: if it fails on one rank, raise the same error on all."""
+        """If the enclosed work on files fails on one rank, raise the same error on all."""
         failure: ShardwrightError | None = None
         try:
             yield

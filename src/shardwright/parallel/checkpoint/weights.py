@@ -8,6 +8,7 @@ from transformers.utils import cached_file
 from shardwright.common.ranges import even_ranges
 from shardwright.errors import ModelError
 from shardwright.store.checkpoint_format import Box
+from shardwright.store.model_folder import PICKLED, SAFETENSORS
 from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
 
 _PIECE = 2**22  # Elements read at once.
@@ -16,14 +17,14 @@ _PIECE = 2**22  # Elements read at once.
 class PretrainedWeights:
     """A model's safetensors files, or else its `pytorch_model.bin`."""
 
-    def __init__(self, name: str, file_name: str = "model.safetensors") -> None:
+    def __init__(self, name: str, file_name: str = SAFETENSORS) -> None:
         self.name = name
         try:
-            paths = self._find(file_name) or self._find("pytorch_model.bin")
+            paths = self._find(file_name) or self._find(PICKLED)
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read the weights of {name!r}: {error}") from error
         if not paths:
-            raise ModelError(f"Cannot read the weights of {name!r}: it has neither {file_name} nor pytorch_model.bin.")
+            raise ModelError(f"Cannot read the weights of {name!r}: it has neither {file_name} nor {PICKLED}.")
         self._tensors = WeightFiles(paths)
         self.shapes = self._tensors.shapes
 

@@ -26,11 +26,9 @@ class Axis:
 
     @property
     def size(self) -> int:
-        """The number of ranks along it."""
         return math.prod(base for _, base in self.digits)
 
     def coordinate(self, rank: int) -> int:
-        """A rank's place along it."""
         place = 0
         for stride, base in self.digits:
             place = place * base + rank // stride % base

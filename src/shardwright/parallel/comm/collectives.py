@@ -42,9 +42,8 @@ def _same(x: Tensor) -> Tensor:
 def _all_gather(x: Tensor, group: Group, wire: _Wire) -> Tensor:
     if wire is None:
         return group.all_gather(x)
-    return (
-        fp8.decode(group.all_gather(fp8.encode(x.flatten(), wire)), wire, x.numel()).unflatten(1, x.shape).to(x.dtype)
-    )
+    gathered = group.all_gather(fp8.encode(x.flatten(), wire))
+    return fp8.decode(gathered, wire, x.numel()).unflatten(1, x.shape).to(x.dtype)
 
 
 def _reduce_scatter(parts: Tensor, group: Group, wire: _Wire) -> Tensor:

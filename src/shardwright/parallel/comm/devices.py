@@ -21,7 +21,8 @@ def use_device(device: str | None) -> None:
         return
     import torch
 
-    first, count = int(named[1] or 0), torch.cuda.device_count()  # The count comes from NVML, and starts no CUDA.
+    first = int(named[1] or 0)
+    count = torch.cuda.device_count()  # The count comes from NVML, and starts no CUDA.
     if first >= count:
         raise OptionError(f"--device {device} is not there: this machine has {count} GPUs. Use --device cpu.")
     visible = os.environ[_VISIBLE].split(",") if _VISIBLE in os.environ else list(map(str, range(count)))

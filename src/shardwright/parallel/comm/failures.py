@@ -27,7 +27,7 @@ _UNUSED_TAG = 2**20
 
 @contextlib.contextmanager
 def shared(mesh: Mesh, by_dp_rank: bool = False) -> Iterator[None]:
-    """Around work that no rank can finish without all the others, or without those that have its `dp_rank`."""
+    """Enclose work that no rank can finish without all the others, or without those that have its `dp_rank`."""
     ranks = mesh.world.size // (mesh.dp.size if by_dp_rank else 1)
     if not mesh.connected or ranks == 1:
         yield
@@ -48,7 +48,7 @@ def shared(mesh: Mesh, by_dp_rank: bool = False) -> Iterator[None]:
 
 
 def _report(mesh: Mesh, store: dist.Store, scope: str, ranks: int, error: Exception) -> str | None:
-    """Returns another rank's error, if that is why this one has failed."""
+    """Post this rank's error. Return another rank's, if that is why this one has failed."""
     first = error.__cause__ if isinstance(error.__cause__, Exception) and mesh.pp.size > 1 else error
     text = f"Rank {mesh.rank} failed, and the process group cannot be used again.\n"
     text += "".join(traceback.format_exception(first)).rstrip()

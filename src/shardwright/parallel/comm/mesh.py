@@ -55,7 +55,7 @@ class Mesh:
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=(replicas, shard))
 
     def process_groups(self) -> list[dist.ProcessGroup]:
-        """All that this rank is in."""
+        """The process groups that this rank is in."""
         made = [group for group in self._process_groups.values() if isinstance(group, dist.ProcessGroup)]
         return [dist.group.WORLD, *made] if self.connected and dist.group.WORLD else []
 

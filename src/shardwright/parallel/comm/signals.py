@@ -28,7 +28,8 @@ def deferred_stop() -> Iterator[StopRequest]:
 
     def record(number: int, _frame: object) -> None:
         if not request.signal:
-            request.signal, request.time = number, time.monotonic()
+            request.signal = number
+            request.time = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - request.time > _ECHO_SECONDS:
             raise KeyboardInterrupt
 

@@ -124,9 +124,7 @@ def _choose(
         proved |= {row: tried[row] for row in left if row in right}
         left = {row: each for row, each in left.items() if each and row not in right}
     # Blocks may hand each other tensors, so those that passed must also pass with the others left whole.
-    while (
-        proved and len(proved) < len(regions) and (right := _experiment(model, trace, regions, proved)) != set(proved)
-    ):
+    while 0 < len(proved) < len(regions) and (right := _experiment(model, trace, regions, proved)) != set(proved):
         mlps: dict[str, Role] = {row: role for row, role in proved.items() if isinstance(role, Mlp)}
         proved = {row: proved[row] for row in right} or (mlps if len(mlps) < len(proved) else {})
     return proved
@@ -208,11 +206,8 @@ def _contain(
 
 @torch.no_grad()
 def _experts_add_up(module: Any, call: ModuleCall) -> bool:
-    if [(value.ndim, value.is_floating_point()) for value in call.values.values()] != [
-        (2, True),
-        (2, False),
-        (2, True),
-    ]:
+    kinds = [(value.ndim, value.is_floating_point()) for value in call.values.values()]
+    if kinds != [(2, True), (2, False), (2, True)]:
         return False
     owned = even_ranges(count := module.num_experts, 2)
     total = 0

@@ -17,7 +17,7 @@ from shardwright.parallel.derive.blocks import holds_experts
 from shardwright.parallel.derive.norms import derive_norms
 from shardwright.parallel.families.terms import CLASSES, SEQUENCE, SPAN
 from shardwright.parallel.policy import Attention, Experts, Loss, Mlp, Policy, Term
-from shardwright.parallel.rewrite.structure import is_within, join, without_numbers
+from shardwright.parallel.rewrite.structure import is_within, join, outside, without_numbers
 
 _GENERIC_HEADS = {
     "GenericForSequenceClassification": SEQUENCE,
@@ -37,7 +37,7 @@ def policy_from_config(model: PreTrainedModel) -> Policy:
         return Policy(model_type=model.config.model_type, losses=list(_losses(model)))
     path = max(lists, key=lambda path: stacks.size_of(model.get_submodule(path)))
     assert vocabulary is not None
-    units = list(stacks.outside(model, [path]))
+    units = list(outside(model, [path]))
     stem = [unit for unit in units if f"^{unit}" in vocabulary.embedding and not model.config.is_encoder_decoder]
     roles = [role for role in planned_roles(model) if is_within(role.path[1:], path)]
     layers = dict(model.get_submodule(path).named_modules(prefix=path))
@@ -89,7 +89,8 @@ def _role(block: nn.Module, path: str, column_names: list[str], row_names: list[
     columns, rows = ({n: children[n] for n in names if n in children} for names in (column_names, row_names))
     if len(rows) != 1 or not columns or any(type(m) is not nn.Linear for m in (*columns.values(), *rows.values())):
         return None
-    ((out, row),), widths = rows.items(), [column.out_features for column in columns.values()]
+    ((out, row),) = rows.items()
+    widths = [column.out_features for column in columns.values()]
     others = {name: p for name, p in block.named_parameters() if name.partition(".")[0] not in (*columns, out)}
     head_size = getattr(block, "head_dim", None)
     if any(parameter.shape != (head_size,) or "." not in name for name, parameter in others.items()):

@@ -22,7 +22,7 @@ _A_WIDTH = re.compile("dim|size|d_model|embd")
 
 
 def guess_roles(real: nn.Module, small: nn.Module, region: Region, trace: Trace) -> list[Attention | Mlp]:
-    """Roles whose names are relative to the region's module."""
+    """Guess the region's roles, with names that are relative to its module."""
     guesser = _Guesser(real, small, region, trace)
     roles: Iterator[Attention | Mlp] = guesser.attention() if region.attends else guesser.mlp()
     return list(dict.fromkeys(roles))
@@ -97,7 +97,7 @@ class _Guesser:
         if region.direct:
             return
         for per_unit in ([], self._numbers(self._widths, _A_WIDTH.search)):
-            for interleaved in (False, True)[: 1 + packed]:
+            for interleaved in (False, True) if packed else (False,):
                 yield Mlp(
                     "",
                     up=[self._relative(column) for column in region.columns],
@@ -144,7 +144,7 @@ class _Guesser:
                 fusable=getattr(self._parents[1], "attn_logit_softcapping", None) is None,
             )
             for numbers in self._head_numbers(heads):
-                for interleaved in (False, True)[: 1 + (len(qkv) < 3)]:
+                for interleaved in (False, True) if len(qkv) < 3 else (False,):
                     yield dataclasses.replace(role, interleaved=interleaved, **numbers)
 
     def _is_table(self, name: str, heads: tuple[int, int]) -> bool:

@@ -85,7 +85,8 @@ def derive_loss(model: PreTrainedModel, batches: list[Batch], vocabulary: Vocabu
     expected = [stock_loss(run(model, batch)) for batch in batches]
     by_problem = getattr(model.config, "problem_type", None) is not None and first_output(trace.outputs).ndim == 2
     for terms in _guesses(trace, head, by_problem):
-        for decoder_inputs in (False, True)[: 1 + bool(model.config.is_encoder_decoder and terms[0].kind != "own")]:
+        may_shift_labels = model.config.is_encoder_decoder and terms[0].kind != "own"
+        for decoder_inputs in (False, True) if may_shift_labels else (False,):
             loss = Loss(type(model), terms, decoder_inputs=decoder_inputs)
             if all(_adds_up(Criterion(model, loss, head), *pair) for pair in zip(batches, expected, strict=True)):
                 model.config.problem_type = problem
@@ -134,7 +135,7 @@ def takes_a_count(model: PreTrainedModel, batch: Batch) -> bool:
 
 
 def _derive_router(model: PreTrainedModel, batch: Batch, without: torch.Tensor) -> RouterLoss | None:
-    """None if switching it on adds something else to the loss, or nothing."""
+    """The routers' loss, or None if switching it on adds something else to the loss, or nothing."""
     editor = Editor()
     try:
         trace = Trace(model, batch | {RouterLoss.switch: True})

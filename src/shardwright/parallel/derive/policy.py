@@ -36,7 +36,8 @@ class Derivation:
     def __init__(self, model: PreTrainedModel, miniature: Miniature | None) -> None:
         self._real = without_adapters(model)
         self._miniature = miniature
-        self._couples_rows = self._has_strange_loss = False
+        self._couples_rows = False
+        self._has_strange_loss = False
         self._pipeline: Policy | str | None = None
         with undisturbed():
             self._policy = self._observe(miniature) if miniature else policy_from_config(self._real)
@@ -102,10 +103,9 @@ class Derivation:
         return dataclasses.replace(policy, stacks=[*found, *towers], replicated=replicated)
 
     def _require_separate_rows(self) -> None:
-        what = "a batch that is cut over ranks or microbatches"
-        advice = "Use tp alone"
         if self._couples_rows:
-            raise self._refusal(what, "a row's results depend on the other rows of its batch", advice)
+            reason = "a row's results depend on the other rows of its batch"
+            raise self._refusal("a batch that is cut over ranks or microbatches", reason, "Use tp alone")
 
     def _require_a_loss(self) -> None:
         """The user's own class may well be meant for `loss_fn`."""
@@ -122,15 +122,13 @@ class Derivation:
             for name, parameter in self._real.get_submodule(stack.path).named_parameters(prefix=stack.path)
             if not is_expert(name)
         }
-        share = sum(size for name, size in sizes.items() if name.rpartition(".")[0] in split) / (
-            sum(sizes.values()) or 1
-        )
+        split_size = sum(size for name, size in sizes.items() if name.rpartition(".")[0] in split)
+        share = split_size / (sum(sizes.values()) or 1)
         # What a plan of plain columns and rows asks for is enough, however little it is.
         plan = getattr(self._real.config, "base_model_tp_plan", None) or {}
         planned = {role.path for role in planned_roles(self._real)} if set(plan.values()) <= _PLAIN_STYLES else set()
-        if share < 0.5 and not (
-            planned and self._plans_first_layer(plan) and planned <= {f"^{b.path}" for b in structure.blocks}
-        ):
+        blocks_found = {f"^{block.path}" for block in structure.blocks}
+        if share < 0.5 and not (planned and self._plans_first_layer(plan) and planned <= blocks_found):
             reason = f"only {share:.0%} of its layers' weights are in attention blocks and MLPs that can be split"
             raise self._refusal(f"tp={layout.tp}", reason, "Use dp or pp")
 

@@ -26,7 +26,7 @@ _MIXES_POSITIONS = re.compile("Softmax|ScaledDotProduct|Bmm|Baddbmm")
 
 @dataclass(frozen=True)
 class Region:
-    """Such a group. Paths are whole.
+    """A column-parallel group and its row-parallel partner. Paths are whole.
 
     Attributes:
         path: The nearest module that has all its linears, and `parent` the one that has the columns.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -12,11 +12,10 @@ from transformers import PreTrainedModel
 from shardwright.parallel.derive.trace import ModuleCall, Trace
 from shardwright.parallel.policy import Stack
 from shardwright.parallel.rewrite.editor import parameter_paths
-from shardwright.parallel.rewrite.structure import ancestors, is_within, join
+from shardwright.parallel.rewrite.structure import ancestors, is_within, join, outside
 
 
 def size_of(module: nn.Module) -> int:
-    """Its parameters."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
@@ -63,10 +62,9 @@ def describe_stacks(
     phases = {unit: _phases(small, unit, paths, traces) for unit in outside(real, paths)}
     for aliases in parameter_paths(real).values():  # A module that only lends its weight goes with one that uses it.
         tied = [unit for unit in phases if any(is_within(alias, unit) for alias in aliases)]
-        for unit in (
-            unit for unit in tied if not phases[unit] and len(list(real.get_submodule(unit).parameters())) == 1
-        ):
-            phases[unit] = next((phases[other] for other in tied if phases[other]), set())
+        for unit in tied:
+            if not phases[unit] and len(list(real.get_submodule(unit).parameters())) == 1:
+                phases[unit] = next((phases[other] for other in tied if phases[other]), set())
 
     def only_in(phase: tuple[str, int]) -> list[str]:
         return [f"^{unit}" for unit, found in phases.items() if found == {phase}]
@@ -99,20 +97,6 @@ def describe_stack(model: PreTrainedModel, path: str) -> Stack:
         layerdrop=next(iter(chances), None),
         every_layer="use_weighted_layer_sum" if vars(model.config).get("use_weighted_layer_sum") else None,
     )
-
-
-def outside(model: nn.Module, stacks: Sequence[str]) -> Iterator[str]:
-    """The outermost modules with parameters that neither are nor contain one of `stacks`."""
-    above = {path for stack in stacks for path in ancestors(stack)}
-    pending = sorted(above)
-    for parent in pending:
-        for name, child in model.get_submodule(parent).named_children():
-            if (path := join(parent, name)) in stacks or path in above:
-                continue
-            if isinstance(child, nn.ModuleList | nn.ModuleDict):
-                pending.append(path)
-            elif size_of(child):
-                yield path
 
 
 def _phases(model: nn.Module, unit: str, stacks: Sequence[str], traces: Sequence[Trace]) -> set[tuple[str, int]]:

@@ -20,7 +20,7 @@ Edge = tuple[Any, int]
 
 
 def edge_of(tensor: object) -> Edge | None:
-    """None for what has no gradient."""
+    """The edge of a tensor, or None if it has no gradient."""
     return (tensor.grad_fn, tensor.output_nr) if isinstance(tensor, Tensor) and tensor.grad_fn else None
 
 
@@ -97,16 +97,16 @@ class Trace:
         call.end = next(self._clock)
         call.returned = output
         call.output = map_tensors(lambda tensor: tensor.detach().clone(), output)
-        for first in tensors_in(output)[:1]:
-            call.result = edge_of(first)
-            call.version = first._version
+        if tensors := tensors_in(output):
+            call.result = edge_of(tensors[0])
+            call.version = tensors[0]._version
         return output
 
     def _count_uses(self) -> Counter[str]:
         """How many operations read each parameter."""
         uses = Counter[str]()
-        pending = [tensor.grad_fn for tensor in tensors_in(self.outputs) if tensor.grad_fn]
-        seen = set(pending := list(dict.fromkeys(pending)))
+        seen = {tensor.grad_fn for tensor in tensors_in(self.outputs) if tensor.grad_fn}
+        pending = list(seen)
         while pending:
             for node, _ in pending.pop().next_functions:
                 if (variable := getattr(node, "variable", None)) is not None:

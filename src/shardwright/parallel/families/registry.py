@@ -24,18 +24,12 @@ def register_policy(policy: Policy) -> None:
 
 
 def registered(model_type: str) -> Policy | None:
-    """The policy for `model_type`, if there is one."""
     return _policies.get(model_type)
 
 
 def is_shipped(policy: Policy) -> bool:
     """Whether `policy` is one of ours, which the test suite compares for every class."""
     return any(policy is shipped for shipped in _SHIPPED)
-
-
-def supported() -> str:
-    """The registered model types, for messages."""
-    return ", ".join(sorted(_policies))
 
 
 def flatten(policy: Policy) -> Policy:
@@ -46,16 +40,11 @@ def flatten(policy: Policy) -> Policy:
         return policy
     base = registered(policy.extends) if isinstance(policy.extends, str) else flatten(policy.extends)
     if base is None:
-        raise PolicyError(f"The policy extends {policy.extends!r}, which is not registered. These are: {supported()}.")
+        known = ", ".join(sorted(_policies))
+        raise PolicyError(f"The policy extends {policy.extends!r}, which is not registered. These are: {known}.")
     roles: dict[str, Any] = {}
-    for name, key in {
-        "attention": "path",
-        "mlp": "path",
-        "experts": "path",
-        "stacks": "path",
-        "norms": "owner",
-        "losses": "owner",
-    }.items():
+    for name in ("attention", "mlp", "experts", "stacks", "norms", "losses"):
+        key = "owner" if name in ("norms", "losses") else "path"
         roles[name] = {getattr(role, key): role for role in (*getattr(base, name), *getattr(policy, name))}.values()
     return dataclasses.replace(
         policy,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class LayoutAccelerator(Accelerator):
-    """Made by `adopt`, from the one that the trainer has made."""
+    """`adopt` makes this accelerator from the one that the trainer has made."""
 
     _ranks: int
     _model: Callable[[], TrainerModel]

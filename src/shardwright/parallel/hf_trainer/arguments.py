@@ -22,6 +22,8 @@ _REFUSED = {
     "bf16_full_eval": "Evaluation has the precision of training",
     "save_on_each_node": "All hosts must share the output folder",
     "enable_jit_checkpoint": "All ranks must save at the same step",
+    "model_init": "Pass the model itself",
+    "split_batches": "Batch sizes count each data-parallel rank's examples",
 }
 _ASKED = "_shardwright_recomputes"  # For another trainer that is given the same arguments.
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
@@ -30,11 +32,7 @@ _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 def refuse_arguments(args: TrainingArguments, model_init: object) -> None:
     """Name the first argument that a sharded model cannot honour."""
     given = vars(args) | {"model_init": model_init, "split_batches": args.accelerator_config.split_batches}
-    reasons = _REFUSED | {
-        "model_init": "Pass the model itself",
-        "split_batches": "Batch sizes count each data-parallel rank's examples",
-    }
-    for name, reason in reasons.items():
+    for name, reason in _REFUSED.items():
         if given.get(name):
             raise OptionError(f"parallel_trainer cannot honour {name}. {reason}, so leave it out.")
     if args.n_gpu > 1:
@@ -70,9 +68,8 @@ def take_options(args: TrainingArguments, model: PreTrainedModel, options: Optio
 def refuse_losses_over_rows(args: TrainingArguments, layout: Layout) -> None:
     """Some of DPO's losses sort a batch's rows, or pool their tokens."""
     kinds = vars(args).get("loss_type") or ()
-    if layout.dp > 1 and (
-        found := {"sft", "aot", "aot_pair", "aot_unpaired"} & {*([kinds] if isinstance(kinds, str) else kinds)}
-    ):
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    if layout.dp > 1 and (found := {"sft", "aot", "aot_pair", "aot_unpaired"} & set(kinds)):
         raise OptionError(
             f"parallel_trainer cannot honour loss_type {min(found)!r} under dp: it needs all rows. Use tp."
         )

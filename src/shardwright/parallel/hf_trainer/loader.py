@@ -28,9 +28,8 @@ class Share:
 def without_fillers_labels(batch: Any, share: Share | None = None) -> Any:
     """`batch` with no label to count, if it only keeps its rank in step."""
     share = share or batch.get(SHARE)
-    blanks = [
-        name for name in ("labels", "shift_labels") if share and not share.own and torch.is_tensor(batch.get(name))
-    ]
+    is_filler = share and not share.own
+    blanks = [name for name in ("labels", "shift_labels") if is_filler and torch.is_tensor(batch.get(name))]
     return {**batch, **{name: torch.full_like(batch[name], IGNORED) for name in blanks}}
 
 

@@ -60,16 +60,21 @@ class TrainerModel:
         self._divides_by_items = _divides_by_items(core, layout) if trains else None
         self.parallel = parallelize(module, layout, options, policy=policy)
         self._executor = self.parallel._executor
-        self._rewritten, self.mesh = self._executor.rewritten, self._executor.mesh
+        self._rewritten = self._executor.rewritten
+        self.mesh = self._executor.mesh
         if trains and self.mesh.rank == 0:
             advise_on_precision(self.mesh.device, options.precision)
         self._share: Share | None = None
         self._open: OpenStep | None = None
         self._finish: Any = None
         self._stack: contextlib.ExitStack | None = None
-        self._inside = self._balanced = self.counted = self._training = self._plain = self._spoiled = (
-            self.overflowed
-        ) = False
+        self._inside = False
+        self._balanced = False
+        self.counted = False
+        self._training = False
+        self._plain = False
+        self._spoiled = False
+        self.overflowed = False
         self._rewritten.editor.wrap(core, self._forward, argument_names(core))
         if core.can_generate():
             self._rewritten.editor.set(core, "generate", partial(self._generate, core.generate))
@@ -81,7 +86,7 @@ class TrainerModel:
 
     @contextlib.contextmanager
     def batch(self, share: Share | None, training: bool = False, plain: bool = False) -> Iterator[None]:
-        """Around a trainer's step. It is `plain` if the loss is the model's own, and nothing else is read."""
+        """Enclose a trainer's step. It is `plain` if the loss is the model's own, and nothing else is read."""
         self._share = share
         self._training = training
         self._plain = plain
@@ -90,8 +95,11 @@ class TrainerModel:
             with contextlib.ExitStack() as self._stack:
                 yield
         finally:
-            self._stack = self._open = self._finish = None
-            self._training = self._plain = False
+            self._stack = None
+            self._open = None
+            self._finish = None
+            self._training = False
+            self._plain = False
 
     @contextlib.contextmanager
     def outside_batch(self) -> Iterator[None]:
@@ -117,7 +125,8 @@ class TrainerModel:
     def backward(self, loss: Tensor) -> None:
         """Add the gradients of what the trainer has made of this batch's calls."""
         if self._finish is not None:
-            self.loss, kept = loss.detach(), self._finish(loss)
+            self.loss = loss.detach()
+            kept = self._finish(loss)
         elif self._open is not None:
             self.loss, kept = self._open.backward(self.term(loss))
         else:
@@ -150,10 +159,8 @@ class TrainerModel:
     def _forward(self, names: list[str], forward: Forward, /, *args: object, **kwargs: object) -> object:
         if self._inside or (self._rewritten.state.running and self._open is None):
             return forward(*args, **kwargs)
-        inputs = {
-            name: value for name, value in (dict(zip(names, args, strict=False)) | kwargs).items() if name != SHARE
-        }
-        inputs = {name: value for name, value in inputs.items() if value is not None}
+        given = dict(zip(names, args, strict=False)) | kwargs
+        inputs = {name: value for name, value in given.items() if name != SHARE and value is not None}
         with self._entered():
             if self._plain and self._rewritten.criterion and not has_own_loss(self._rewritten.model):
                 return self._forward_backward(inputs)
@@ -161,9 +168,8 @@ class TrainerModel:
                 with OpenStep(self._executor, training=False, filler=False).running() as step:
                     return self._call(step, forward, inputs, in_batch=False)
             if self._open is None:
-                self._open = self._stack.enter_context(
-                    OpenStep(self._executor, self._training, self.is_filler).running()
-                )
+                step = OpenStep(self._executor, self._training, self.is_filler)
+                self._open = self._stack.enter_context(step.running())
             return self._call(self._open, forward, inputs, in_batch=True)
 
     def _honours(self, inputs: Batch) -> bool:
@@ -217,9 +223,9 @@ class TrainerModel:
         own = 0 if self.is_filler else criterion.count(term, target)
         total = sum(group.all_gather_object(own))
         share = self.fraction if others else own / total if total else 1.0
-        return (
-            (loss if own or not total else loss.nan_to_num()) * share / (1 if ITEMS in inputs else self.fraction or 1)
-        )
+        if total and not own:
+            loss = loss.nan_to_num()
+        return loss * share / (1 if ITEMS in inputs else self.fraction or 1)
 
 
 def _divides_by_items(model: PreTrainedModel, layout: Layout) -> bool | None:

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def adapt_own_loss(trainer: Trainer, model: TrainerModel) -> None:
-    """Make right what can be, and warn of the rest."""
+    """Correct the user's loss for data parallelism where that is possible, and warn of the rest."""
     if trainer.compute_loss_func is not None:
         trainer.compute_loss_func = _SumOrMean(trainer.compute_loss_func, model)
     is_stock = type(trainer).compute_loss.__module__.partition(".")[0] in ("transformers", "trl")

@@ -82,7 +82,7 @@ class _ParallelTrainer(_Base):
         self._sharded()
 
     def _sharded(self) -> TrainerModel:
-        """As late as can be, since a trainer may first add adapters or tokens to its model, and copy it."""
+        """The model is sharded as late as possible: a trainer may first add adapters or tokens to it, and copy it."""
         if self._sharded_model is None:
             refuse_arguments(self.args, self.model_init)
             names = {parameter: name for name, parameter in self.model.named_parameters()}
@@ -93,14 +93,13 @@ class _ParallelTrainer(_Base):
                 TrainerModel(reference.requires_grad_(False), self._layout, options, self._policy, trains=False)
             if self._layout.dp > 1:
                 adapt_own_loss(self, self._sharded_model)
-            for group in self.optimizer.param_groups if self.optimizer else ():
-                group["params"] = [self.model.get_parameter(names[p]) if p in names else p for p in group["params"]]
+            if self.optimizer:
+                for group in self.optimizer.param_groups:
+                    group["params"] = [self.model.get_parameter(names[p]) if p in names else p for p in group["params"]]
         return self._sharded_model
 
     def create_accelerator_and_postprocess(self) -> None:
-        from shardwright.parallel.hf_trainer.accelerator import (
-            LayoutAccelerator,  # Only trainers need the accelerate package.
-        )
+        from shardwright.parallel.hf_trainer.accelerator import LayoutAccelerator  # It needs the accelerate package.
 
         super().create_accelerator_and_postprocess()
         LayoutAccelerator.adopt(self.accelerator, self._layout.dp, self._sharded)

@@ -64,11 +64,10 @@ class TrlHead:
         hidden, labels = (hidden[:, :-1], labels[:, 1:]) if shift_labels is None else (hidden, shift_labels)
         mask = labels != IGNORED
         call = (head, hidden[mask], labels[mask])
-        found = (
-            rewritten.router.on_stage_of(path, self._scores, *call)
-            if rewritten.router and path
-            else self._scores(*call)
-        )
+        if rewritten.router and path:
+            found = rewritten.router.on_stage_of(path, self._scores, *call)
+        else:
+            found = self._scores(*call)
         fields = {name: value.new_zeros(mask.shape).masked_scatter(mask, value) for name, value in found.items()}
         loss = -found["log_probs"].sum() / (mask.sum().clamp(min=1) if items is None else items)
         return self._output(loss=loss, label_mask=mask, **fields)

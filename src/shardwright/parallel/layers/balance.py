@@ -38,7 +38,8 @@ class RouterBalance:
         self._model = model
         self.role = role
         self._state = state
-        self._active = self._counting = False
+        self._active = False
+        self._counting = False
         self._mask: Tensor | None = None
         self._sums: list[Tensor] = []
         self.logits: dict[int, Tensor] | None = None  # Each router's, in a plain call.
@@ -46,7 +47,7 @@ class RouterBalance:
 
     @property
     def weight(self) -> float:
-        """Its factor in the model's loss."""
+        """The factor of the routers' loss in the model's loss."""
         return setting(self._model, self.role.weight)
 
     def is_on(self, inputs: Mapping[str, object]) -> bool:
@@ -56,7 +57,7 @@ class RouterBalance:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Around all the passes of one step."""
+        """Enclose all the passes of one step."""
         self._active = True
         self._sums = []
         self.slope = None
@@ -69,7 +70,7 @@ class RouterBalance:
 
     @contextlib.contextmanager
     def microbatch(self, inputs: Mapping[str, Any]) -> Iterator[None]:
-        """Around a forward pass. A layer that is recomputed runs outside it, and is not counted twice."""
+        """Enclose a forward pass. A layer that is recomputed runs outside it, and is not counted twice."""
         mask = inputs.get("attention_mask")
         state = self._state
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
@@ -88,7 +89,7 @@ class RouterBalance:
 
     @torch.compiler.disable
     def watch(self, index: int, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around a router."""
+        """Wrap a router."""
         output = forward(*args, **kwargs)
         if not self._active:
             return output
@@ -112,7 +113,7 @@ class RouterBalance:
         self._sums.append(torch.stack([(each * mask).sum(0) for each in (picks, chances, torch.ones_like(picks))]))
 
     def settle(self, axis: str = "world") -> Tensor:
-        """This loss over all that the ranks along `axis` have counted. Collective."""
+        """The routers' loss over all that the ranks along `axis` have counted. Collective."""
         state = self._state
         mesh = self._state.mesh
         own = torch.stack(self._sums).double().sum(0).cpu() if self._sums else None

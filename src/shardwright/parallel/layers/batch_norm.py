@@ -21,7 +21,7 @@ def couples_rows(module: nn.Module) -> bool:
 
 @torch.compiler.disable
 def synchronised(state: RunState, norm: Any, forward: Forward, x: Tensor, /) -> Tensor:
-    """Around a batch norm."""
+    """Wrap a batch norm."""
     if not couples_rows(norm) or x.is_meta:
         return forward(x)
     group = state.mesh.dp

@@ -40,14 +40,14 @@ class Context:
         return self.state.lengths[self]
 
     def note_length(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around the first layer, on every stage."""
+        """Wrap the first layer, on every stage."""
         self.state.lengths[self] = hidden_input(args, kwargs).shape[1]
         return forward(*args, **kwargs)
 
     def split_layer(
         self, names: Sequence[str], first: bool, last: bool, forward: Forward, /, *args: object, **kwargs: object
     ) -> object:
-        """Around a layer, whose arguments have `names`. Each rank ends with a term of every earlier gradient."""
+        """Wrap a layer, whose arguments have `names`. Each rank ends with a term of every earlier gradient."""
         state = self.state
         group = self.state.mesh.cp
         if not state.by_context:
@@ -73,14 +73,14 @@ class Context:
                 return collectives.own_positions(x.reshape(-1, self.length), group).view(*x.shape[:-1], -1)
             return collectives.own_positions(x, group) if x.shape[1:2] == (self.length,) else x
 
-        return (
-            value if "mask" in name or not isinstance(value, Tensor | tuple | list | dict) else map_tensors(cut, value)
-        )
+        if "mask" in name or not isinstance(value, Tensor | tuple | list | dict):
+            return value
+        return map_tensors(cut, value)
 
     def attend(
         self, function: Forward, module: nn.Module, qkv: Sequence[Tensor], *args: object, **kwargs: object
     ) -> tuple[Tensor, None]:
-        """`function` on this rank's heads. `qkv` are `[rows, heads, positions, width]`."""
+        """Run `function` on this rank's heads. `qkv` are `[rows, heads, positions, width]`."""
         group = self.state.mesh.cp
         heads = qkv[0].shape[1]
         if qkv[0].shape[2] != qkv[1].shape[2]:
@@ -105,7 +105,7 @@ class Context:
         return self._by_position(attended.to(query.dtype), queries), None
 
     def _by_head(self, qkv: Sequence[Tensor], runs: Sequence[Sequence[range]]) -> list[Tensor]:
-        """One all-to-all for the three. `runs` has, for each, the heads that each rank is to get."""
+        """Exchange queries, keys and values at once. `runs` has, for each, the heads that each rank is to get."""
         group = self.state.mesh.cp
         parts = [
             [x[:, own.start : own.stop] for x, own in zip(qkv, each, strict=True)] for each in zip(*runs, strict=True)
@@ -121,7 +121,7 @@ class Context:
         ]
 
     def _by_position(self, attended: Tensor, queries: Sequence[range]) -> Tensor:
-        """From `[rows, all positions, own heads, width]` to `[rows, own positions, all heads, width]`."""
+        """Turn `[rows, all positions, own heads, width]` into `[rows, own positions, all heads, width]`."""
         group = self.state.mesh.cp
         parts = collectives.by_rank(attended, group)
         _, rows, positions, _, width = parts.shape
@@ -144,7 +144,7 @@ class _OwnHeads:
         return self.cut(getattr(self._module, name))
 
     def cut(self, value: Any) -> Any:
-        """Its part of a tensor with a number for each head, such as the sinks, or of a mask for each head."""
+        """These heads' part of a tensor with a number for each head, such as the sinks, or of a mask for each."""
         if isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == self._heads:
             return value[:, self._own.start : self._own.stop]
         by_head = isinstance(value, Tensor) and value.shape == (self._heads,) and value.is_floating_point()

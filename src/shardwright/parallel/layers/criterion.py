@@ -53,9 +53,9 @@ class Criterion:
         """What the term's mean divides by. It is 0 for a sum."""
         if term.kind == "own" and term.per in ("row", "nothing"):
             return len(target) if term.per == "row" else 0
-        return (
-            int((target != IGNORED).sum()) if self._problem(term) == "single_label_classification" else target.numel()
-        )
+        if self._problem(term) == "single_label_classification":
+            return int((target != IGNORED).sum())
+        return target.numel()
 
     def is_mean_over_labels(self, term: Term) -> bool:
         """Whether a count of labels can stand in for the term's own."""
@@ -101,7 +101,7 @@ class Criterion:
     def sliced_forward(
         self, signature: inspect.Signature, forward: Forward, /, *args: object, **kwargs: object
     ) -> object:
-        """Around the model: in training, with labels, fill in its losses without forming the logits."""
+        """Wrap the model: in training, with labels, fill in its losses without forming the logits."""
         batch = {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
         wanted = [batch.get(term.labels) is not None for term in self.loss.terms if term.output == "loss"]
         if not (self.model.training and all(wanted)) or self._plain_head() is None or has_own_loss(self.model):
@@ -132,7 +132,8 @@ class Criterion:
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         own = {term.labels for term in self.loss.terms if term.kind == "own"}
         labels = {term.labels for term in self.loss.terms} - own | {"num_items_in_batch"}
-        labels |= set() if own else {"shift_labels"}
+        if not own:
+            labels.add("shift_labels")
         inputs = {name: value for name, value in batch.items() if name not in labels} | {"return_dict": True}
         given = (inputs.get(name) for name in ("decoder_input_ids", "decoder_inputs_embeds"))
         if self.loss.decoder_inputs and all(value is None for value in given):

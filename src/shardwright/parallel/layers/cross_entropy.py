@@ -15,7 +15,7 @@ _TOKENS_AT_ONCE = 512
 
 @dataclass(frozen=True, kw_only=True)
 class Slicing:
-    """How to cut the work.
+    """How the head's product is cut into slices.
 
     Attributes:
         rows: Rows in a slice, or None for all at once.
@@ -28,11 +28,6 @@ class Slicing:
     multiple: int = 1
     first_token: int = 0
     stack_ranks: Callable[[Tensor], Tensor] | None = None
-
-
-def reference_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-    """What `sliced_cross_entropy` computes."""
-    return F.cross_entropy(F.linear(hidden, weight, bias).float(), labels, reduction="sum")
 
 
 def sliced_cross_entropy(

@@ -29,7 +29,7 @@ class Dispatcher:
 
     @torch.compiler.disable
     def run(self, forward: Forward, /, *args: object, **kwargs: object) -> Tensor:
-        """Around the module."""
+        """Wrap the module."""
         hidden, chosen, weights = (argument(name, self._names, (args, kwargs)) for name in self._names[:3])
         if self._regions is None:
             return self._own_share(forward, hidden, chosen, weights)

@@ -42,7 +42,7 @@ def take_own_heads(
     *a: object,
     **k: object,
 ) -> object:
-    """Around a block: cut an argument that is `[rows, heads, ...]`, or has both in its first dimension."""
+    """Wrap a block: cut an argument that is `[rows, heads, ...]`, or has both in its first dimension."""
 
     def cut(x: Tensor) -> Tensor:
         if x.ndim == 4 and x.shape[1] != heads:
@@ -58,7 +58,7 @@ def take_own_heads(
 
 @torch.compiler.disable
 def across_ranks(state: RunState, shares: Sequence[range], forward: Forward, x: Tensor, /) -> Tensor:
-    """Around a module that takes all ranks' shares of the last dimension. Of ranks with one share, the first sends."""
+    """Wrap a module that takes all ranks' shares of the last dimension. Of ranks with one share, the first sends."""
     group = state.mesh.tp
     own = shares[group.rank]
     sent = F.pad(x * (shares.index(own) == group.rank), (own.start, shares[-1].stop - own.stop))
@@ -88,7 +88,7 @@ def sum_overlap(
     forward: Forward,
     x: Tensor,
 ) -> Tensor:
-    """Around a projection with rows that other ranks hold too: sum those rows' gradient in the backward pass.
+    """Wrap a projection with rows that other ranks hold too: sum those rows' gradient in the backward pass.
 
     Later would be too late, as FSDP cuts each rank's tensor at other places.
     """

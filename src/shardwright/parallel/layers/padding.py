@@ -24,13 +24,12 @@ Argument = tuple[str, int]
 
 
 def grouping_of(padding: Padding) -> Grouping:
-    """The sizes that a policy states."""
     return Grouping(dict(padding.groups))
 
 
 @dataclass(frozen=True)
 class Merge:
-    """One microbatch's.
+    """How the padding of one microbatch is merged.
 
     Attributes:
         rows: Each row's groups.
@@ -42,7 +41,7 @@ class Merge:
 
     @property
     def bias(self) -> Tensor:
-        """For attention scores: `[rows, 1, 1, positions]`."""
+        """The bias for attention scores: `[rows, 1, 1, positions]`."""
         return self.sizes.float().log()[:, None, None]
 
     def runs(self) -> Iterator[tuple[list[int], int]]:
@@ -63,7 +62,7 @@ class Merger:
         self._merge: Merge | None = None
 
     def plan(self, microbatches: Sequence[Mapping[str, Any]]) -> list[Merge | None]:
-        """For each of a step's microbatches. None if there is nothing to merge."""
+        """The merge for each of a step's microbatches, or None if there is nothing to merge."""
         padding = self._padding
         grouping = grouping_of(self._padding)
         features = [microbatch.get(padding.features) for microbatch in microbatches]
@@ -83,7 +82,7 @@ class Merger:
 
     @contextlib.contextmanager
     def merging(self, merge: Merge | None) -> Iterator[None]:
-        """Around the model's forward pass. A caller that reads every layer's output gets the whole window."""
+        """Enclose the model's forward pass. A caller that reads every layer's output gets the whole window."""
         self._merge = None if self._state.every_layer else merge
         try:
             yield
@@ -91,7 +90,7 @@ class Merger:
             self._merge = None
 
     def enter(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around the first layer, on every stage: each group's mean takes its place."""
+        """Wrap the first layer, on every stage: each group's mean takes its place."""
         if merge := self._merge:
             length = merge.sizes.shape[1]
             rows = [
@@ -101,20 +100,19 @@ class Merger:
         return forward(*args, **kwargs)
 
     def leave(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around the last layer, if no stack reads it: a task head gets each position again."""
+        """Wrap the last layer, if no stack reads it: a task head gets each position again."""
         output = forward(*args, **kwargs)
         merge = self._merge
         if merge is None:
             return output
-        return map_hidden_output(
-            lambda hidden: torch.stack(
-                [row.repeat_interleave(n, 0) for row, n in zip(hidden, merge.sizes, strict=True)]
-            ),
-            output,
-        )
+
+        def expand(hidden: Tensor) -> Tensor:
+            return torch.stack([row.repeat_interleave(n, 0) for row, n in zip(hidden, merge.sizes, strict=True)])
+
+        return map_hidden_output(expand, output)
 
     def attend(self, mask: Argument, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around each layer of the stack. Short rows run apart from long ones, unless positions are split."""
+        """Wrap each layer of the stack. Short rows run apart from long ones, unless positions are split."""
         merge = self._merge
         if merge is None or self._state.by_position:
             return self.read(mask, forward, *args, **kwargs)
@@ -131,7 +129,7 @@ class Merger:
         return map_hidden_output(lambda _: torch.stack([done[row] for row in range(len(hidden))]), output)
 
     def read(self, mask: Argument, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around a layer that attends to the stack's positions. As an argument, the bias outlasts recomputation."""
+        """Wrap a layer that attends to the stack's positions. As an argument, the bias outlasts recomputation."""
         if self._merge is not None:
             args, kwargs = _with(mask, self._merge.bias, args, kwargs)
         return forward(*args, **kwargs)
@@ -139,11 +137,8 @@ class Merger:
 
 def _means(row: Tensor, groups: Groups, length: int) -> Tensor:
     """`row`, which is `[positions, width]`, in `groups`, and then zeros up to `length`."""
-    runs = [
-        (1, groups.head),
-        *((size, len(list(run))) for size, run in itertools.groupby(groups.merged)),
-        (1, groups.tail),
-    ]
+    merged = [(size, len(list(run))) for size, run in itertools.groupby(groups.merged)]
+    runs = [(1, groups.head), *merged, (1, groups.tail)]
     parts = row.split([size * count for size, count in runs])
     means = [part.unflatten(0, (count, size)).mean(1) for part, (size, count) in zip(parts, runs, strict=True)]
     return torch.cat([*means, row.new_zeros(length - groups.length, row.shape[1])])
@@ -151,6 +146,6 @@ def _means(row: Tensor, groups: Groups, length: int) -> Tensor:
 
 def _with(argument: Argument, value: Tensor, args: tuple[object, ...], kwargs: dict[str, object]) -> CallArgs:
     name, place = argument
-    return (
-        ((*args[:place], value, *args[place + 1 :]), kwargs) if place < len(args) else (args, {**kwargs, name: value})
-    )
+    if place < len(args):
+        return (*args[:place], value, *args[place + 1 :]), kwargs
+    return args, {**kwargs, name: value}

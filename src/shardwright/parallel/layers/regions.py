@@ -41,13 +41,13 @@ class Regions:
         return self.state.lengths[self.layers]
 
     def note_length(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around the first layer, on every stage."""
+        """Wrap the first layer, on every stage."""
         ranks = self.state.mesh.cp.size if self.state.by_context else 1
         self.state.lengths[self.layers] = -(-hidden_input(args, kwargs).shape[1] // ranks)
         return forward(*args, **kwargs)
 
     def split_layer(self, first: bool, last: bool, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around a layer: split the positions before the first, and join them after the last."""
+        """Wrap a layer: split the positions before the first, and join them after the last."""
         state = self.state
         group = self.state.mesh.tp
         if not state.by_position:
@@ -61,7 +61,7 @@ class Regions:
         return output
 
     def seed_layer(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around a layer. The seed comes from the CPU's stream, which recomputation rewinds."""
+        """Wrap a layer. The seed comes from the CPU's stream, which recomputation rewinds."""
         if self.layers.training:
             self.state.layer_seed = int(torch.randint(2**62, (), device="cpu"))
         self._draw_from("start", split=self.by_position)
@@ -71,7 +71,7 @@ class Regions:
         return output
 
     def enter(self, site: str, forward: Forward, /, *args: object, **kwargs: object) -> object:
-        """Around what feeds column linears."""
+        """Wrap what feeds column linears."""
         args, kwargs = with_hidden_input(self._entered(site, hidden_input(args, kwargs)), args, kwargs)
         return forward(*args, **kwargs)
 
@@ -84,15 +84,15 @@ class Regions:
         return forward(*args, **kwargs)
 
     def widen(self, forward: Forward, x: Tensor, /) -> Tensor:
-        """Around such a block's column linears, which get all of it."""
+        """Wrap such a block's column linears, which get all of it."""
         return forward(next((whole for narrow, whole in self._inputs if narrow is x), x))
 
     def leave(self, site: str, forward: Forward, /, *args: object, **kwargs: object) -> Tensor:
-        """Around a row linear."""
+        """Wrap a row linear."""
         return self._left(site, forward(*args, **kwargs))
 
     def drop_replicated(self, site: str, forward: Forward, x: Tensor, /) -> Tensor:
-        """Around a dropout, inside a region, of a tensor that the ranks replicate."""
+        """Wrap a dropout, inside a region, of a tensor that the ranks replicate."""
         self._draw_from(site, split=False)
         dropped = forward(x)
         self._draw_from(site, split=True)
@@ -141,14 +141,14 @@ class Regions:
 def copy_memory_to_region(
     state: RunState, names: Sequence[str], name: str, forward: Forward, /, *args: object, **kwargs: object
 ) -> object:
-    """Around a block, or once around a stack's model: sum the gradient of what is attended to."""
+    """Wrap a block, or once around a stack's model: sum the gradient of what is attended to."""
     copy = partial(collectives.copy_to_region, group=state.mesh.tp, lossy=state.lossy)
     args, kwargs = map_argument(copy, name, names, (args, kwargs))
     return forward(*args, **kwargs)
 
 
 def refuse_attention_weights(config: PreTrainedConfig, forward: Forward, /, *args: object, **kwargs: object) -> object:
-    """Around a stack's model, where no rank has all heads of all layers."""
+    """Wrap a stack's model, where no rank has all heads of all layers."""
     if kwargs.get("output_attentions") or getattr(config, "output_attentions", False):
         raise OptionError(
             "output_attentions needs every head of every layer on one rank. Use dp alone, or restore the model."

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-NAMES = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-
 
 def own_sums(
     logits_of: Callable[[Tensor], Tensor], hidden: Tensor, labels: Tensor, wanted: Collection[str], step: int
@@ -39,7 +37,7 @@ def _sums(logits_of: Callable[[Tensor], Tensor], hidden: Tensor, labels: Tensor,
 
 
 def scores(sums: Tensor, tokens: int) -> dict[str, Tensor]:
-    """Each of `NAMES`, from all ranks' `[rows, ranks, 7]` sums."""
+    """Each row's scores by name, from all ranks' `[rows, ranks, 7]` sums."""
     peaks, weights, picked, is_best, weighted, squares, totals = sums.unbind(2)
     peak, best = peaks.detach().max(1)
     factors = (peaks.detach() - peak[:, None]).exp()

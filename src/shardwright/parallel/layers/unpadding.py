@@ -27,7 +27,7 @@ def unpadded_positions(mask: object, targets: Sequence[Tensor], device: torch.de
 
 
 def skip_padding(state: RunState, forward: Forward, hidden: Tensor, /) -> Tensor:
-    """Around an MLP. It gives zeros for the padding."""
+    """Wrap an MLP. It gives zeros for the padding."""
     if (kept := state.unpadded) is None:
         return forward(hidden)
     flat = hidden.flatten(0, 1)

@@ -30,7 +30,8 @@ class Held:
     """The head's input, and what the model was given in place of logits."""
 
     def __init__(self, hidden: Tensor) -> None:
-        self.hidden, self.marker = hidden, hidden.float()  # So that a model's own cast to fp32 changes nothing.
+        self.hidden = hidden
+        self.marker = hidden.float()  # So that a model's own cast to fp32 changes nothing.
         self._version = self.marker._version
 
     def is_unchanged(self, logits: Tensor) -> bool:
@@ -73,13 +74,11 @@ class VocabularyHead(nn.Linear):
         return sliced_cross_entropy(hidden, self.weight, self.bias, labels, self.slicing(hidden.device))
 
     def slicing(self, device: torch.device) -> Slicing:
-        """How the rows are cut, and where this rank's tokens are."""
         split = len(self.widths) > 1
         group = self.state.mesh.tp
+        at_once = LOGITS_AT_ONCE.get(device.type, LOGITS_AT_ONCE["cpu"])
         return Slicing(
-            rows=max(LOGITS_AT_ONCE.get(device.type, LOGITS_AT_ONCE["cpu"]) // max(self.widths), 1)
-            if self.sliced
-            else None,
+            rows=max(at_once // max(self.widths), 1) if self.sliced else None,
             multiple=self.multiple,
             first_token=sum(self.widths[: group.rank]) if split else 0,
             stack_ranks=group.all_gather if split else None,

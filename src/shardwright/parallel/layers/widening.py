@@ -39,12 +39,12 @@ class _WidenedProduct(torch.autograd.Function):
 
 
 def widen_output(forward: Forward, ids: Tensor, /) -> Tensor:
-    """Around an embedding."""
+    """Wrap an embedding."""
     return forward(ids).float()
 
 
 def with_wide_parameters(module: nn.Module, forward: Forward, /, *args: object, **kwargs: object) -> object:
-    """Around any other module, which then runs again in the backward pass."""
+    """Wrap any other module, which then runs again in the backward pass."""
 
     def run() -> object:
         narrow = {name: p for name, p in module.named_parameters(recurse=False) if p.dtype == torch.bfloat16}

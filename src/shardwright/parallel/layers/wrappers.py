@@ -40,7 +40,7 @@ def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: obj
 
 
 def plan_one_shape(first: list[Hashable], forward: Forward, /, *args: object, **kwargs: object) -> object:
-    """Around a layer: its attention may build a plan for the `first` shapes that it trains on, and for no others."""
+    """Wrap a layer: its attention may build a plan for the `first` shapes that it trains on, and for no others."""
     tensors = tensors_in((args, kwargs))
     shapes = tuple(tensor.shape for tensor in tensors)
     if not first and torch.is_grad_enabled():
@@ -69,7 +69,7 @@ def drop_handing_on(
 
 
 def without_own_layerdrop(owner: Any, name: str, forward: Forward, /, *args: object, **kwargs: object) -> object:
-    """Around a stack's model, whose own draws would differ between ranks and would skip the stand-ins too."""
+    """Wrap a stack's model, whose own draws would differ between ranks and would skip the stand-ins too."""
     chance = getattr(owner, name)
     setattr(owner, name, 0.0)
     try:
@@ -79,7 +79,7 @@ def without_own_layerdrop(owner: Any, name: str, forward: Forward, /, *args: obj
 
 
 def same_on_all_stages(state: RunState, path: str, forward: Forward, /, *args: object, **kwargs: object) -> object:
-    """Around a module that every pipeline stage runs: all draw the same dropout masks."""
+    """Wrap a module that every pipeline stage runs: all draw the same dropout masks."""
     seed, calls = state.replica_seeds
     calls[path] += 1
     with random.seeded(random.mix(seed, path, calls[path]), state.mesh.device):
@@ -87,7 +87,7 @@ def same_on_all_stages(state: RunState, path: str, forward: Forward, /, *args: o
 
 
 def always_differentiated(forward: Forward, /, *args: object, **kwargs: object) -> object:
-    """Around the first layer: every rank's backward pass reaches it, also where no tower ran for this rank's rows."""
+    """Wrap the first layer: every rank's backward pass reaches it, also where no tower ran for this rank's rows."""
     if torch.is_grad_enabled() and not (hidden := hidden_input(args, kwargs)).requires_grad:
         args, kwargs = with_hidden_input(hidden + hidden.new_zeros((), requires_grad=True), args, kwargs)
     return forward(*args, **kwargs)

@@ -44,6 +44,10 @@ def stock_loss(outputs: Mapping[str, Tensor]) -> Tensor:
     return torch.stack([outputs[name] for name in ("loss", "mc_loss") if outputs.get(name) is not None]).sum()
 
 
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return relative_errors({"": found.detach()}, {"": expected.detach()})[""]
+
+
 def is_close(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
     """Whether two tensors have one shape, and a relative L2 error within `tolerance`."""
-    return relative_errors({"": found.detach()}, {"": expected.detach()})[""] <= tolerance
+    return relative_error(found, expected) <= tolerance

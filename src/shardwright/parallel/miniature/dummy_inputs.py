@@ -35,7 +35,7 @@ class DoesNotRun(Exception):
 
 
 def dummy_inputs(model: PreTrainedModel, rows: int) -> list[Batch]:
-    """Inputs without labels. A language model with towers gets a batch with text alone, and one for each tower."""
+    """Make batches without labels. A language model with towers gets one with text alone, and one for each tower."""
     accepted = inspect.signature(model.forward).parameters
     errors = []
 
@@ -66,7 +66,6 @@ def run(model: PreTrainedModel, batch: Batch) -> ModelOutput:
 
 
 def take(batch: Batch, start: int, stop: int) -> Batch:
-    """Some rows."""
     return {name: value[start:stop] if isinstance(value, Tensor) else value for name, value in batch.items()}
 
 
@@ -122,9 +121,10 @@ def _labels(model: PreTrainedModel, logits: Tensor, real: bool = False, prompt: 
     if real and not shape and (classes == 1 or problem not in (None, "single_label_classification")):
         return torch.rand(rows, classes)
     labels = torch.randint(classes // 4, classes // 2 if classes > 16 else classes, (rows, *shape))
-    for row in range(rows) if shape and shape[-1] > 3 else ():
-        labels[row, ..., max(shape[-1] - 2 * (row % 3), 2 + row % 2) :] = IGNORED
-        labels[row, ..., : row % 2 if prompt else 0] = IGNORED
+    if shape and shape[-1] > 3:
+        for row in range(rows):
+            labels[row, ..., max(shape[-1] - 2 * (row % 3), 2 + row % 2) :] = IGNORED
+            labels[row, ..., : row % 2 if prompt else 0] = IGNORED
     return labels
 
 

@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 ROWS = 5
-_SMALL, _LARGEST = 3_000_000, 80_000_000  # Parameters: a model that is copied as it is, and the most in a copy.
+_SMALL = 3_000_000  # A model with no more parameters is copied as it is.
+_LARGEST = 80_000_000  # The most parameters in a copy.
 _MOST_ACTIVATIONS = 100_000_000
 _CHANCE = re.compile(r"drop|jitter|noise")
 
@@ -51,7 +52,7 @@ class Miniature:
 
 @contextlib.contextmanager
 def undisturbed(device: torch.device | None = None) -> Iterator[None]:
-    """Around work on a miniature: it is the same on every rank, quiet, and leaves the caller's random state alone."""
+    """Enclose work on a miniature: it is the same on every rank, quiet, and leaves the caller's random state alone."""
     state = python_random.getstate()
     verbosity = transformers.logging.get_verbosity()
     with contextlib.ExitStack() as stack:
@@ -114,7 +115,7 @@ def remove_randomness(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def without_randomness(config: PreTrainedConfig) -> PreTrainedConfig:
-    """The same for a config."""
+    """Turn dropout, LayerDrop, SpecAugment and jitter off in a config."""
     for each in configs_in(config):
         _zero_chances(vars(each))
         if "apply_spec_augment" in vars(each):
@@ -225,9 +226,9 @@ def _tried(model: PreTrainedModel) -> Miniature:
             config.pad_token_id = 0
         if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
             config.decoder_start_token_id = 0
-        vars(config).update(
-            {name: 3 for name in ("image_token_id", "image_token_index") if vars(config).get(name, 0) is None}
-        )
+        for name in ("image_token_id", "image_token_index"):
+            if vars(config).get(name, 0) is None:
+                vars(config)[name] = 3
         vars(config).update(return_dict=True)
     used = copy.deepcopy(model)  # Running leaves traces in some models.
     _limit_activations(used)

@@ -59,7 +59,7 @@ class _Reduction:
 
 
 def shrunken_configs(model: PreTrainedModel, needs: Needs) -> Iterator[PreTrainedConfig]:
-    """The candidates for `model`, which may be on the meta device."""
+    """The candidate configs for `model`, which may be on the meta device."""
     shallow = _depths(model, needs.layers) or {0: 0}
     for narrow_inner, small_inputs, depths in ((True, True, shallow), (False, False, shallow), (True, True, {})):
         for divisor in [divisor for divisor in (16, 8, 4, 2, 1) if _keeps_heads_whole(model.config, divisor)][:3]:

@@ -36,16 +36,14 @@ class P2PBuffer:
 
     def read(self, carrier: Tensor, kind: torch.dtype) -> list[Tensor]:
         """Copies of the tensors in `carrier`."""
-        return [
-            (
-                fp8.decode(part.view(torch.uint8), kind, blank.numel())
-                if self.lossy and blank.is_floating_point()
-                else part
+        tensors = []
+        for part, blank in zip(self._parts(carrier), self.blanks, strict=True):
+            coded = self.lossy and blank.is_floating_point()
+            values = fp8.decode(part.view(torch.uint8), kind, blank.numel()) if coded else part
+            tensors.append(
+                values.view(blank.shape).to(part.dtype if blank.is_floating_point() else blank.dtype, copy=True)
             )
-            .view(blank.shape)
-            .to(part.dtype if blank.is_floating_point() else blank.dtype, copy=True)
-            for part, blank in zip(self._parts(carrier), self.blanks, strict=True)
-        ]
+        return tensors
 
     def _parts(self, carrier: Tensor) -> Sequence[Tensor]:
         lengths = part_lengths(self.blanks, self.lossy)

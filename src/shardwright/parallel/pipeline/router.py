@@ -58,11 +58,9 @@ class Router:
 
     def on_stage_of(self, path: str, function: Forward, *args: object) -> Any:
         """CallArgs `function` as if it were the module at `path`."""
-        return (
-            self._unit(path, frozenset([self._units[path]]), function, *args)
-            if path in self._units
-            else function(*args)
-        )
+        if path not in self._units:
+            return function(*args)
+        return self._unit(path, frozenset([self._units[path]]), function, *args)
 
     def _unit(self, path: str, stages: frozenset[int], forward: Forward, /, *args: object, **kwargs: object) -> object:
         return self._route.unit(path, stages, forward, (args, kwargs))

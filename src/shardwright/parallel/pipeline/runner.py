@@ -26,7 +26,7 @@ from shardwright.parallel.trees import tensors_in, with_tensors
 
 @dataclass(frozen=True)
 class Work:
-    """One step.
+    """What a pipeline runs in one step.
 
     Attributes:
         shapes: For each microbatch, something that is equal for those whose tensors have the same shapes.
@@ -68,7 +68,7 @@ class _PipelineStage(pipelining.PipelineStage):
 
 
 class Pipeline:
-    """This rank's stages."""
+    """The pipeline stages that this rank runs."""
 
     def __init__(self, model: nn.Module, design: Design, state: RunState, router: Router, stubs: MetaStubs) -> None:
         self._model = model

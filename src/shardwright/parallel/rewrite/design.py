@@ -37,7 +37,7 @@ class Design:
 def make_design(
     model: PreTrainedModel, policy: Policy, layout: Layout, options: Options, processes: int | None
 ) -> Design:
-    """The design, or a refusal that names layouts which do fit."""
+    """Make the design, or refuse the layout and name others that fit."""
     structure = find_structure(model, policy)
     if not structure.stacks and (options.compile or options.recompute):
         raise OptionError("compile and recompute work on layers, and need a policy that names a stack of them.")
@@ -67,7 +67,9 @@ def make_design(
 
 def refuse_coupled_rows(model: PreTrainedModel, layout: Layout, microbatches: int) -> None:
     """Refuse to run a batch norm on microbatches, or on every stage of a pipeline."""
-    for path, module in model.named_modules() if microbatches > 1 or layout.pp > 1 else ():
+    if microbatches <= 1 and layout.pp == 1:
+        return
+    for path, module in model.named_modules():
         if couples_rows(module):
             raise OptionError(
                 f"{path} is a batch norm, which needs all rows at once, so it cannot train in microbatches or under "
@@ -111,7 +113,8 @@ def _place(
         shard = _shard(shape, split, axes, f"{prefix}shard")
         replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
         summed = ["tp"] if any(path in splits.partial for path in paths) else []
-        summed += [replicas] if shard is None and axes[replicas].size > 1 else []
+        if shard is None and axes[replicas].size > 1:
+            summed.append(replicas)
         narrow = bool(options.frozen_dtype) and may_be_narrow(model, structure, paths)
         dtype = torch.bfloat16 if narrow and not parameter.requires_grad else torch.float32
         placements.append(

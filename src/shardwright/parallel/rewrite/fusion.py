@@ -1,4 +1,4 @@
-"""The passes that need no other rank: fused attention, norms and loss, compilation and recomputation."""
+"""The passes that need no other rank: fused attention, norms and loss, compilation, and what to recompute."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from shardwright.parallel.layers.criterion import Criterion
 from shardwright.parallel.layers.norm import FusedRmsNorm
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layers.vocabulary import VocabularyHead
-from shardwright.parallel.layers.wrappers import recompute
 from shardwright.parallel.layout import Options
 from shardwright.parallel.policy import Attention
 from shardwright.parallel.rewrite.editor import Editor
@@ -40,7 +39,6 @@ def fuse_attention(model: PreTrainedModel, structure: ModelStructure, editor: Ed
 
 
 def fuse_norms(model: PreTrainedModel, structure: ModelStructure, editor: Editor) -> None:
-    """Replace the RMS norms."""
     for path, role in structure.norms:
         if "forward" in vars(norm := model.get_submodule(path)):  # It spans ranks.
             continue
@@ -54,14 +52,9 @@ def convert_head(
     head = model.get_submodule(structure.head) if structure.head else None
     if isinstance(head, torch.nn.Linear) and is_plain_linear(head) and (splits.tokens or options.fuse):
         widths = tuple(map(len, splits.tokens)) if splits.tokens else (len(head.weight),)
+        multiple = options.vocab_multiple
         editor.become(
-            head,
-            VocabularyHead,
-            state=state,
-            widths=widths,
-            multiple=options.vocab_multiple,
-            sliced=options.fuse,
-            held=None,
+            head, VocabularyHead, state=state, widths=widths, multiple=multiple, sliced=options.fuse, held=None
         )
 
 
@@ -97,20 +90,10 @@ def compile_layers(model: PreTrainedModel, structure: ModelStructure, editor: Ed
 
 
 def recomputed_layers(structure: ModelStructure, fraction: float) -> set[int]:
-    """That fraction of each stack's layers, evenly spread so that every pipeline stage gains."""
+    """That fraction of each stack's layers, evenly spaced so that every pipeline stage gains."""
     return {
         index
         for stack in structure.stacks
         for place, index in enumerate(stack.indices)
         if math.ceil(round((place + 1) * fraction, 9)) > math.ceil(round(place * fraction, 9))
     }
-
-
-def recompute_layers(
-    model: PreTrainedModel, structure: ModelStructure, fraction: float, state: RunState, editor: Editor
-) -> None:
-    """Make some layers recompute their activations."""
-    for index in sorted(recomputed_layers(structure, fraction)):
-        layer = model.get_submodule(structure.layers[index])
-        editor.note(type(layer).__name__, "recomputed")
-        editor.wrap(layer, recompute, state, layer)

@@ -15,7 +15,6 @@ _WORTH_A_NOTE = 0.01  # Of all parameters.
 
 
 def about(model: PreTrainedModel, design: Design) -> list[str]:
-    """The notes."""
     structure = design.structure
     layout = design.layout
     notes = []

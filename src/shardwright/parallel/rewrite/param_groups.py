@@ -1,4 +1,4 @@
-"""The sets of parameters that FSDP gathers together. One has one mesh and one type."""
+"""The groups of parameters that FSDP gathers together. Each group has one mesh and one type."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ParamGroup:
 
 
 def layer_groups(design: Design, pp_rank: int) -> list[ParamGroup]:
-    """Those of a pipeline rank's layers. Linears are gathered in bf16 if autocast would round them anyway."""
+    """The groups in a pipeline rank's layers. Linears are gathered in bf16 if autocast would round them anyway."""
     # A queued weight gradient is added up in the parameter's own type.
     rounds = design.options.precision == "bf16" and design.layout.schedule != "zbv"
     linears = {linear.path for block in design.structure.blocks for linear in (*block.columns, block.row) if rounds}
@@ -39,7 +39,7 @@ def layer_groups(design: Design, pp_rank: int) -> list[ParamGroup]:
 
 
 def root_group(design: Design, pp_rank: int, others: Iterable[ParamGroup]) -> ParamGroup:
-    """All that the rank holds and `others` lack."""
+    """The group of all parameters that the rank holds and `others` lack."""
     taken = {placement.name for group in others for placement in group.placements}
     left = [p for p in design.placements if p.shard and pp_rank in p.pp_ranks and p.name not in taken]
     return ParamGroup(None, "shard", False, tuple(left))

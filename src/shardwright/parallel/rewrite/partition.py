@@ -13,7 +13,7 @@ from shardwright.common.ranges import even_ranges
 from shardwright.errors import OptionError
 from shardwright.parallel.layout import Layout, stage_count
 from shardwright.parallel.policy import Attention
-from shardwright.parallel.rewrite.structure import ModelStructure, ancestors, is_within, join
+from shardwright.parallel.rewrite.structure import ModelStructure, is_within, outside
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Stages:
-    """A pipeline.
+    """How a model is cut into pipeline stages.
 
     Attributes:
         layers: Each stage's layers, counted over all stacks.
@@ -38,7 +38,6 @@ class Stages:
     replicated: list[str]
 
     def stage_of(self, layer: int) -> int:
-        """The stage that a layer is on."""
         return next(stage for stage, layers in enumerate(self.layers) if layer in layers)
 
 
@@ -83,7 +82,6 @@ def fill_counts(wanted: Sequence[int], layers: int, stages: int) -> list[int]:
 
 
 def find_stages(model: nn.Module, structure: ModelStructure, layout: Layout) -> Stages:
-    """The stages for `layout`."""
     count = stage_count(layout)
     layers = len(structure.layers)
     if layout.pp == 1:
@@ -106,16 +104,7 @@ def find_stages(model: nn.Module, structure: ModelStructure, layout: Layout) -> 
             # What has no parameters, such as a rotary embedding, runs on every stage.
             stages.units.update({path: stages.stage_of(layer) for path in paths if _has_parameters(model, path)})
     named = {*stages.units, *(stack.path for stack in structure.stacks)}
-    above = {path for name in named for path in ancestors(name)}
-    pending = sorted(above)
-    for path in pending:
-        for name, child in model.get_submodule(path).named_children():
-            if (child_path := join(path, name)) in named or child_path in above:
-                continue
-            if isinstance(child, nn.ModuleList | nn.ModuleDict):  # Never called, so its children are the units.
-                pending.append(child_path)
-            elif _has_parameters(model, child_path):
-                stages.units[child_path] = count - 1
+    stages.units.update(dict.fromkeys(outside(model, named), count - 1))
     everywhere = (*structure.replicated, *(tower.path for tower in structure.towers))
     for unit in list(stages.units):
         if any(is_within(path, unit) or is_within(unit, path) for path in everywhere):
@@ -149,14 +138,14 @@ def _layer_costs(model: nn.Module, structure: ModelStructure) -> list[float]:
             attention = [b for b in structure.blocks if b.layer == index and isinstance(b.role, Attention)]
             # Scores and their use cost about half as much again as other products of the same size.
             costs[index] += sum(3 * length * length * block.row.inputs for block in attention[:1])
-            for block in attention[1:] if memory else []:
-                costs[index] += 3 * length * memory * block.row.inputs
-                costs[index] += 2 * (memory - length) * block.columns[-1].inputs * block.row.inputs
+            if memory:
+                for block in attention[1:]:
+                    costs[index] += 3 * length * memory * block.row.inputs
+                    costs[index] += 2 * (memory - length) * block.columns[-1].inputs * block.row.inputs
         for module in (m for path in stack.stem for m in model.get_submodule(path).modules()):
             if not isinstance(module, nn.Embedding):
                 costs[stack.indices[0]] += length * sum(p.numel() for p in module.parameters(recurse=False))
     if structure.head and costs:
-        costs[-1] += structure.stacks[-1].positions * sum(
-            p.numel() for p in model.get_submodule(structure.head).parameters()
-        )
+        head = model.get_submodule(structure.head)
+        costs[-1] += structure.stacks[-1].positions * sum(p.numel() for p in head.parameters())
     return costs

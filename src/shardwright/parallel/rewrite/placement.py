@@ -75,7 +75,7 @@ class Placement:
 
     @property
     def name(self) -> str:
-        """The name that it is saved under."""
+        """The name that the parameter is saved under."""
         return self.paths[0]
 
     @property
@@ -124,17 +124,20 @@ class Placement:
             start = [0] * len(self.shape)
             local = [0] * len(self.shape)
             size = list(self.shape)
-            start[dim], local[dim], size[dim] = run.start, filled, len(run)
+            start[dim] = run.start
+            local[dim] = filled
+            size[dim] = len(run)
             filled += len(run)
             low = max(local[cut], kept.start)
             high = min(local[cut] + size[cut], kept.stop)
-            start[cut], local[cut], size[cut] = start[cut] + low - local[cut], low - kept.start, max(high - low, 0)
+            start[cut] = start[cut] + low - local[cut]
+            local[cut] = low - kept.start
+            size[cut] = max(high - low, 0)
             if math.prod(size) and not (owned and self.split and self.split.replicas_of(run)[0] != part):
                 boxes.append(Box(tuple(start), tuple(local), tuple(size)))
         return boxes
 
     def take(self, whole: Tensor, part: int) -> Tensor:
-        """A part of `whole`."""
         if self.split is None:
             return whole
         return torch.cat([whole[box.whole] for box in self.boxes(part)], self.split.dim)

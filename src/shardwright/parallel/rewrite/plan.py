@@ -78,7 +78,7 @@ class Plan:
     notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, as plain data."""
+        """The plan's fields, as plain data."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
@@ -142,7 +142,6 @@ def make_plan(model: PreTrainedModel, design: Design, editor: Editor, notes: Seq
 
 
 def replacement_table(plan: Plan) -> str:
-    """The replacements and the notes."""
     rows = [(change.old, change.new, change.count) for change in plan.replacements]
     return "\n".join([table_text(("Old", "New", "Count"), rows) if rows else "Nothing is replaced.", *plan.notes])
 
@@ -156,12 +155,10 @@ def _runs(layers: Sequence[str]) -> list[str]:
 
 
 def size_text(count: int) -> str:
-    """Bytes, in MB or GB."""
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def table_text(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Columns, aligned with spaces."""
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

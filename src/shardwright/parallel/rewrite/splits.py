@@ -87,8 +87,9 @@ def find_splits(model: PreTrainedModel, structure: ModelStructure, layout: Layou
     splits = Splits()
     if layout.ep > 1 and not structure.mixtures:
         raise OptionError(f"ep={layout.ep} shares out experts, but this {type(model).__name__}'s policy names none.")
-    for mixture in structure.mixtures if layout.ep * layout.tp > 1 else ():
-        _split_experts(model, mixture, len(structure.layers), layout, splits)
+    if layout.ep * layout.tp > 1:
+        for mixture in structure.mixtures:
+            _split_experts(model, mixture, len(structure.layers), layout, splits)
     if layout.tp == 1:
         return splits
     if not structure.blocks:

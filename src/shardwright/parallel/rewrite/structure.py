@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from operator import attrgetter
@@ -74,7 +74,6 @@ class Layers:
     kinds: tuple[int, ...]
 
     def layer_path(self, index: int) -> str:
-        """The path of one of its layers."""
         return f"{self.path}.{index - self.indices.start}"
 
 
@@ -99,7 +98,6 @@ class ModelStructure:
         return [stack.layer_path(index) for stack in self.stacks for index in stack.indices]
 
     def stack_of(self, index: int) -> Layers:
-        """The stack that a layer is in."""
         return next(stack for stack in (*self.stacks, *self.towers) if index in stack.indices)
 
 
@@ -122,6 +120,20 @@ def is_within(path: str, above: str) -> bool:
 def without_numbers(path: str) -> str:
     """`path` with a `*` for each index in a list."""
     return ".".join("*" if part.isdigit() else part for part in path.split("."))
+
+
+def outside(model: nn.Module, paths: Collection[str]) -> Iterator[str]:
+    """The outermost modules with parameters that neither are nor contain one of `paths`."""
+    above = {ancestor for path in paths for ancestor in ancestors(path)}
+    pending = sorted(above)
+    for parent in pending:
+        for name, child in model.get_submodule(parent).named_children():
+            if (path := join(parent, name)) in paths or path in above:
+                continue
+            if isinstance(child, nn.ModuleList | nn.ModuleDict):  # It is never called, but its children are.
+                pending.append(path)
+            elif next(child.parameters(), None) is not None:
+                yield path
 
 
 def build_of(module: nn.Module) -> Hashable:
@@ -185,7 +197,7 @@ def find_structure(model: PreTrainedModel, policy: Policy) -> ModelStructure:
 
 
 def find_block(model: PreTrainedModel, role: Attention | Mlp, path: str) -> Block:
-    """One block, outside any stack."""
+    """Match one role at `path`, outside any stack."""
     return _Finder(model, path).block(role, path, {path: 0})
 
 
@@ -248,9 +260,9 @@ class _Finder:
             raise self.misfit(f"{home or 'it'} takes no argument {role.memory!r}, the `memory` of the stack {path}")
         if role.layerdrop:
             self.attribute(home, role.layerdrop)
-        positions = (
-            getattr(self.model.config, role.positions, None) if isinstance(role.positions, str) else role.positions
-        )
+        positions: Any = role.positions
+        if isinstance(positions, str):
+            positions = getattr(self.model.config, positions, None)
         if positions is None:
             raise self.misfit(f"its config has no {role.positions!r}")
         stem = tuple(map(nearest, role.stem))

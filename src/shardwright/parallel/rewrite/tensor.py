@@ -61,7 +61,6 @@ def split_modules(
 
 
 def split_block_modules(model: nn.Module, block: Block, splits: Splits, regions: Regions, editor: Editor) -> None:
-    """Rewrite one attention block or MLP."""
     state = regions.state
     role = block.role
     parent = model.get_submodule(block.parent)

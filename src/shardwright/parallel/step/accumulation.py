@@ -20,7 +20,8 @@ class Accumulation:
     def __init__(self, world: Group) -> None:
         self._world = world
         self._watch = GradientWatch()
-        self._spoiled = self._noticed = False
+        self._spoiled = False
+        self._noticed = False
         self._items: float | None = None
         self._counts = (0.0, 0.0)
 
@@ -35,7 +36,7 @@ class Accumulation:
         self._items = None
 
     def begin_call(self) -> None:
-        """Before the gradients are touched."""
+        """Call this before the gradients are touched."""
         self._noticed |= self._watch.stop()
         if self._spoiled and self._items is None and any(self._world.all_gather_object(self._noticed)):
             self.end_step()
@@ -45,13 +46,14 @@ class Accumulation:
         if items != self._items or not (had_earlier or self._spoiled) or self._is_complete():
             self._spoiled = False
             self._counts = (0.0, 0.0)
-        self._items, self._counts = items, (self._counts[0] + counts[0], self._counts[1] + counts[1])
+        self._items = items
+        self._counts = (self._counts[0] + counts[0], self._counts[1] + counts[1])
         self._spoiled |= not finite
         self._noticed = False
         return finite and not self._spoiled
 
     def end_call(self, parameters: Sequence[nn.Parameter]) -> None:
-        """After the gradients are final."""
+        """Call this after the gradients are final."""
         if self._spoiled and self._items is None:
             self._watch.start(parameters)
 

@@ -30,7 +30,7 @@ def in_fp32(batch: Mapping[str, object]) -> Batch:
 
 
 def on_device(batch: Mapping[str, object], device: torch.device) -> Batch:
-    """The same, on `device`."""
+    """The batch on `device`, with its floats in fp32."""
     return map_tensors(lambda tensor: upload(tensor, device), in_fp32(batch))
 
 
@@ -91,7 +91,6 @@ def can_cut(batch: Batch, config: PreTrainedConfig) -> bool:
 
 
 def count_rows(batch: Batch) -> int:
-    """The rows of `batch`."""
     rows = row_counts(batch)
     has_text = "input_ids" in rows or "inputs_embeds" in rows
     by_row = {count for name, count in rows.items() if not (has_text and _NOT_BY_ROW.search(name))}
@@ -102,7 +101,7 @@ def count_rows(batch: Batch) -> int:
 
 
 def shapes_of(batch: Batch) -> Hashable:
-    """Equal for batches whose tensors have the same shapes."""
+    """A key that is equal for batches whose tensors have the same shapes."""
     return tuple(tensor.shape for tensor in tensors_in(batch))
 
 
@@ -112,7 +111,6 @@ def first_row(batch: Batch, config: PreTrainedConfig) -> Batch:
 
 
 def take_rows(batch: Batch, rows: int, run: range) -> Batch:
-    """Some of the batch's `rows`."""
 
     def take(value: object) -> object:
         if isinstance(value, list) and len(value) == rows and not tensors_in(value):

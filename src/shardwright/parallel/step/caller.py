@@ -19,7 +19,7 @@ from shardwright.parallel.trees import map_tensors, tensors_in
 
 
 class CallerParameters:
-    """Those of one step. Their earlier gradients are set aside as they are found."""
+    """The caller's parameters in one step. Their earlier gradients are set aside as they are found."""
 
     def __init__(self, rewritten: Rewritten) -> None:
         self._rewritten = rewritten
@@ -36,7 +36,7 @@ class CallerParameters:
         return len(self._earlier) > len(self._in_loss)
 
     def note_inputs(self, inputs: object) -> None:
-        """Find those that `inputs` were computed from."""
+        """Find the parameters that `inputs` were computed from."""
         for tensor in tensors_in(inputs):
             plain = [leaf for leaf in self._note(tensor, ()) if not isinstance(leaf, nn.Parameter)]
             if self._mesh.dp.size > 1 and any(leaf.shape != tensor.shape for leaf in plain):
@@ -62,21 +62,21 @@ class CallerParameters:
         return map_tensors(stand_in, dict(batch)) if isinstance(batch, Mapping) else batch
 
     def note_detached(self) -> None:
-        """Find those that the tensors which were detached were computed from."""
+        """Find the parameters that the detached tensors were computed from."""
         self.note_inputs(list(self._stand_ins.values()))
 
     def backward_through_inputs(self) -> None:
-        """After the model's backward passes."""
+        """After the model's backward passes, carry the inputs' gradients on to what computed them."""
         if self._stand_ins:
             terms = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self._stand_ins]
             torch.autograd.backward(list(self._stand_ins.values()), terms)
 
     def note_loss(self, loss: object, outputs: object) -> None:
-        """Find those that `loss` was computed from, beside the model's `outputs`."""
+        """Find the parameters that `loss` was computed from, beside the model's `outputs`."""
         self._in_loss += self._note(loss, outputs)
 
     def call(self, loss_fn: Callable[..., Any], outputs: object, microbatch: object) -> Any:
-        """Call `loss_fn`, and find those that it uses."""
+        """Call `loss_fn`, and find the parameters that it uses."""
         result = loss_fn(outputs, microbatch)
         self.note_loss(result, outputs)
         if self._in_loss and self._mesh.pp.size > 1:
@@ -147,6 +147,7 @@ def _leaves(results: object, known: object) -> list[Tensor]:
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
             pending += [earlier for earlier, _ in node.next_functions]
     return list(dict.fromkeys(leaves))

@@ -109,7 +109,6 @@ class Executor:
 
     @torch.no_grad()
     def evaluate(self, batch: object, loss_fn: LossFunction | None) -> Tensor:
-        """The batch's loss."""
         self._refuse_within_pipelined_step()
         with failures.shared(self.mesh):
             objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
@@ -162,12 +161,10 @@ class Executor:
         return is_shipped(self.rewritten.policy) or has_plain_cache(self.rewritten.model.config, self.rewritten.design)
 
     def refuse_stock_checkpointing(self) -> None:
-        """Its second run of a layer would have another layer's dropout seed, or take another route."""
+        """transformers would run a layer again with another layer's dropout seed, or by another route."""
         layout = self.rewritten.design.layout
-        modules = self.rewritten.model.modules()
-        if layout.tp * layout.pp * layout.cp > 1 and any(
-            vars(module).get("gradient_checkpointing") for module in modules
-        ):
+        is_on = any(vars(module).get("gradient_checkpointing") for module in self.rewritten.model.modules())
+        if is_on and layout.tp * layout.pp * layout.cp > 1:
             raise OptionError(
                 "transformers' gradient checkpointing does not work under tp, pp or cp. Leave it off, and use "
                 "Options(recompute=1.0)."
@@ -211,7 +208,9 @@ class Executor:
         if not state.running:
             self.shards.require_unchanged()
         before = vars(state) | {"lengths": dict(state.lengths)}  # A loss_fn may run the model in the midst of a step.
-        state.filler, state.deferred, state.dropped = False, None, frozenset()
+        state.filler = False
+        state.deferred = None
+        state.dropped = frozenset()
         self.note_inputs(inputs)
         state.running = True
         state.by_position = step and design.layout.sequence_parallel

@@ -11,7 +11,7 @@ from shardwright.parallel.layers.fsdp_unit import FsdpUnit
 
 
 def forget_step(units: Sequence[FsdpUnit]) -> None:
-    """After an error. The next step would else take in this one's gradients, and never sum some of its own."""
+    """Reset FSDP after an error, or the next step would take in this one's gradients and not sum all its own."""
     if not units or not (root := _state(units[0]))._is_root:
         return
     for group in _groups(units):
@@ -29,11 +29,12 @@ def forget_step(units: Sequence[FsdpUnit]) -> None:
         each._training_state = type(each._training_state).IDLE
     for group in _groups(units):
         group._post_forward_indices.clear()
-        group._all_gather_result = group._partial_reduce_output = None
+        group._all_gather_result = None
+        group._partial_reduce_output = None
 
 
 def find_gradient_types(units: Sequence[FsdpUnit]) -> None:
-    """FSDP finds them once, from the parameters that train at its first pass."""
+    """FSDP finds the gradients' types only once, from the parameters that train at its first pass."""
     for group in _groups(units):
         group._init_mp_dtypes()
 
@@ -44,8 +45,7 @@ def _state(unit: FsdpUnit) -> Any:
 
 def _groups(units: Sequence[FsdpUnit]) -> Iterator[Any]:
     for state in map(_state, units):
-        yield from (
-            state._fsdp_param_groups
-            if hasattr(state, "_fsdp_param_groups")
-            else filter(None, [state._fsdp_param_group])
-        )
+        if hasattr(state, "_fsdp_param_groups"):
+            yield from state._fsdp_param_groups
+        elif state._fsdp_param_group:
+            yield state._fsdp_param_group

@@ -39,10 +39,11 @@ class Gradients:
         by_axis = defaultdict(list)
         by_stages = defaultdict(list)
         for placement in shards.placements:
-            for axis in placement.summed if mesh.pp.rank in placement.pp_ranks else ():
-                along = range(mesh[axis].size)
-                firsts = map(placement.first_replica, along) if axis == placement.split_axis else (0 for _ in along)
-                by_axis[axis, tuple(firsts)].append(placement.name)
+            if mesh.pp.rank in placement.pp_ranks:
+                for axis in placement.summed:
+                    along = range(mesh[axis].size)
+                    firsts = map(placement.first_replica, along) if axis == placement.split_axis else (0 for _ in along)
+                    by_axis[axis, tuple(firsts)].append(placement.name)
             if len(placement.pp_ranks) > 1:
                 by_stages[placement.pp_ranks].append(placement.name)
         for (axis, replicas), names in by_axis.items():
@@ -59,7 +60,7 @@ class Gradients:
         return earlier
 
     def add(self, earlier: Sequence[Tensor | None]) -> None:
-        """Add what was set aside."""
+        """Add the gradients that were set aside."""
         sums = []
         terms = []
         for parameter, gradient in zip(self._shards.parameters(), earlier, strict=True):
@@ -72,14 +73,13 @@ class Gradients:
             torch._foreach_add_(sums, terms)
 
     def clear(self) -> None:
-        """Remove the gradients."""
         self._summed = set()
         for parameter in self._shards.parameters():
             parameter.grad = None
 
     @contextlib.contextmanager
     def overlapping(self) -> Iterator[None]:
-        """Around a step's last backward pass, if it is one call of `backward`: replicas sum while it runs."""
+        """Enclose a step's last backward pass, if it is one call of `backward`: replicas sum while it runs."""
         named = {name: self._shards.model.get_parameter(name) for name in self._overlapped}
         named = {name: each for name, each in named.items() if each.requires_grad and each.is_contiguous()}
         with overlap.summing(self._shards.mesh["loss"], [*named.values()]) if named else contextlib.nullcontext():

@@ -54,7 +54,7 @@ class Microbatches:
 
 
 def agree(rewritten: Rewritten, batch: object, own_loss: bool) -> Microbatches:
-    """Collective, so that a bad share fails on every rank. `own_loss` is for the model's, and not a `loss_fn`."""
+    """This is collective, so a bad share fails on every rank. `own_loss` is false if there is a `loss_fn`."""
     mesh = rewritten.state.mesh
     layout = rewritten.design.layout
     config = rewritten.model.config
@@ -143,8 +143,9 @@ def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Bat
             )
         may_cut = False
     counts = Counter[Term]()
-    for each in given if own_loss else ():
-        counts.update(_count(rewritten, each, may_cut and microbatch_count(layout) > 1))
+    if own_loss:
+        for each in given:
+            counts.update(_count(rewritten, each, may_cut and microbatch_count(layout) > 1))
     labels = [each["labels"] for each in given if items != {None} and torch.is_tensor(each.get("labels"))]
     return given, _BatchSummary(
         rows, may_cut, counts, sum(int((each != IGNORED).sum()) for each in labels), items, digest
@@ -152,7 +153,7 @@ def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Bat
 
 
 def _with_labels_on_host(batch: Batch, rewritten: Rewritten) -> Batch:
-    """They are checked, counted and picked there, so that no microbatch waits for a GPU."""
+    """Labels are checked, counted and picked on the host, so that no microbatch waits for a GPU."""
     terms = rewritten.criterion.loss.terms if rewritten.criterion else ()
     names = {"shift_labels", *(term.labels for term in terms)}
     if rewritten.skips_padding and getattr(batch.get("attention_mask"), "ndim", 0) == 2:
@@ -180,10 +181,11 @@ def _count(rewritten: Rewritten, batch: Batch, will_be_cut: bool) -> dict[Term, 
             "microbatch), which returns a sum and a count."
         )
     targets = criterion.targets(batch)
-    for term, target in targets.items() if will_be_cut and rows > 1 else ():
-        if target.shape[:1] != (rows,):  # Each microbatch would get, and count, all of them.
-            raise DataError(
-                f"The batch has a tensor with {rows} rows, but its {term.labels!r} have shape "
-                f"{list(target.shape)}, so it cannot be cut into microbatches. Give each row its labels."
-            )
+    if will_be_cut and rows > 1:
+        for term, target in targets.items():
+            if target.shape[:1] != (rows,):  # Each microbatch would get, and count, all of them.
+                raise DataError(
+                    f"The batch has a tensor with {rows} rows, but its {term.labels!r} have shape "
+                    f"{list(target.shape)}, so it cannot be cut into microbatches. Give each row its labels."
+                )
     return {term: criterion.count(term, target) for term, target in targets.items()}

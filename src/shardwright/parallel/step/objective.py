@@ -79,7 +79,7 @@ class Objective:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Around all the step's passes."""
+        """Enclose all the step's passes."""
         with self._balance.step() if self._balance else contextlib.nullcontext():
             yield
 
@@ -124,9 +124,8 @@ class Objective:
         copies = {term: 1 if term.kind == "tokens" else cp.size for term in targets}
         targets = {term: own_labels(each, cp) if term.kind == "tokens" else each for term, each in targets.items()}
         if self._skips_padding and all(term.kind == "tokens" for term in targets):
-            self._state.unpadded = unpadded_positions(
-                given.get("attention_mask"), [*targets.values()], self._mesh.device
-            )
+            mask = given.get("attention_mask")
+            self._state.unpadded = unpadded_positions(mask, [*targets.values()], self._mesh.device)
         _, sums = self._criterion.run(self._model, inputs, targets)
         return torch.stack([term.weight * sums[term] / (self._divisor(term) * copies[term]) for term in sums]).sum()
 
@@ -144,9 +143,8 @@ class Objective:
         assert self._loss_fn is not None
         outputs = self._model(**inputs)
         result = self.caller.call(self._loss_fn, outputs, microbatch)
-        if not (
-            isinstance(result, tuple) and len(result) == 2 and torch.is_tensor(result[0]) and result[0].numel() == 1
-        ):
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if not (is_pair and torch.is_tensor(result[0]) and result[0].numel() == 1):
             raise DataError("loss_fn must return a pair: the summed loss as a tensor of one number, and its count.")
         # The count is not known before the last microbatch, so the rows stand in for it until then.
         count = upload(torch.as_tensor(result[1], dtype=torch.float64).detach().reshape(()), self._mesh.device)

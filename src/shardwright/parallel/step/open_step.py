@@ -24,7 +24,7 @@ from shardwright.parallel.step.microbatches import own_digest, require_one_batch
 
 
 class OpenStep:
-    """Use it inside `running`. All its methods are collective."""
+    """A step whose loss the caller computes inside `running`. All its methods are collective."""
 
     def __init__(self, executor: Executor, training: bool, filler: bool) -> None:
         self._executor = executor
@@ -39,7 +39,7 @@ class OpenStep:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[OpenStep]:
-        """Around the calls and `backward`."""
+        """Enclose the calls and `backward`."""
         executor = self._executor
         refuse_coupled_rows(executor.rewritten.model, executor.rewritten.design.layout, 1)
         with contextlib.ExitStack() as stack:
@@ -73,7 +73,8 @@ class OpenStep:
                 assert balance is not None
                 self._start_counting(balance)
                 stack.enter_context(balance.microbatch(inputs))
-            inputs |= {balance.role.switch: False} if balance else {}
+            if balance:
+                inputs |= {balance.role.switch: False}
             outputs = executor.around(self._calls, mesh.pp.rank, lambda: function(**inputs))
             router_loss = _Settled.apply(balance, self._state, self._state.chain) if balances else None
         self._outputs.append((outputs, router_loss))

@@ -84,7 +84,7 @@ def _with_grad_hook(parameter: Tensor, on_read: Callable[[], None]) -> None:
 
 
 def retire(parameter: nn.Parameter, name: str) -> None:
-    """For a parameter that the model no longer has: an optimiser that was given it would train nothing."""
+    """Make a replaced parameter refuse any optimiser, which would train nothing with it."""
 
     def refuse() -> None:
         raise OptionError(
@@ -103,14 +103,13 @@ class GradientWatch:
         self._seen = False
 
     def start(self, parameters: Iterable[Tensor]) -> None:
-        """Start to watch."""
         self._classes = [(parameter, type(parameter)) for parameter in parameters]
         self._seen = False
         for parameter, _ in self._classes:
             _with_grad_hook(parameter, self._see)
 
     def stop(self) -> bool:
-        """Whether anything has."""
+        """Stop watching, and return whether anything has read a gradient."""
         while self._classes:
             parameter, kind = self._classes.pop()
             parameter.__class__ = kind

@@ -28,7 +28,7 @@ def in_buckets(sizes: Sequence[int]) -> list[range]:
 
 @contextlib.contextmanager
 def summing(group: Group, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """Around a step's last backward pass. Afterwards the gradients of `parameters` are whole. Collective."""
+    """Enclose a step's last backward pass. Afterwards the gradients of `parameters` are whole. Collective."""
     buckets = _Buckets(group, parameters[::-1])
     with contextlib.ExitStack() as hooks:
         for bucket in buckets.waiting:

@@ -29,14 +29,14 @@ from shardwright.parallel.pipeline.relay import Relay
 from shardwright.parallel.pipeline.router import Router
 from shardwright.parallel.pipeline.runner import Pipeline
 from shardwright.parallel.pipeline.stubs import MetaStubs
-from shardwright.parallel.policy import Mlp, Policy, ReplaceParameter
+from shardwright.parallel.policy import Mlp, Policy, ReplaceParameter, RouterLoss
 from shardwright.parallel.rewrite import context, frozen, fusion, merging, notes, tensor
 from shardwright.parallel.rewrite.design import Design, make_design
 from shardwright.parallel.rewrite.editor import Editor, set_by_path
 from shardwright.parallel.rewrite.param_groups import ParamGroup, layer_groups
 from shardwright.parallel.rewrite.rules import apply_rules, converted_parameter
 from shardwright.parallel.rewrite.skeleton import skeleton_of
-from shardwright.parallel.rewrite.structure import Layers
+from shardwright.parallel.rewrite.structure import Layers, ModelStructure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -67,16 +67,13 @@ class Rewritten:
     criterion: Criterion | None
     parameter_rules: dict[str, list[ReplaceParameter]]
     notes: list[str] = field(default_factory=list)
-    regions: dict[Layers, Regions] = field(default_factory=dict)
     fsdp_units: dict[FsdpUnit, ParamGroup] = field(default_factory=dict)
     layerdrop: dict[int, float] = field(default_factory=dict)
-    stubs: MetaStubs | None = None
     router: Router | None = None
     pipeline: Pipeline | None = None
     balance: RouterBalance | None = None
     skips_padding: bool = False
     merger: Merger | None = None
-    context: Context | None = None
     before_generating: Callable[[], None] | None = None
     owner: Any = None
 
@@ -115,220 +112,199 @@ def rewrite(
         loss = design.structure.loss
         criterion = Criterion(model, loss, design.structure.head) if loss else None
         rewritten = Rewritten(model, policy, alone, design, RunState(mesh), editor, criterion, pending)
-        rewritten.notes += notes.about(model, design)
-        for apply in _STEPS:
-            apply(rewritten)
+        _apply_passes(rewritten)
         converted = {name: converted_parameter(model.get_parameter(name), name, pending[name]) for name in pending}
     except BaseException:
         editor.undo()
         raise
     for placement in design.placements:
-        for path in placement.paths if placement.name in converted else ():
-            set_by_path(model, path, converted[placement.name])
+        if placement.name in converted:
+            for path in placement.paths:
+                set_by_path(model, path, converted[placement.name])
     for module in {model, *(model.get_submodule(stack.home) for stack in design.structure.stacks), model.base_model}:
         editor.set(module, MARK, rewritten)
     return rewritten
 
 
-def make_stubs(r: Rewritten) -> None:
-    """Copy the model's shapes, before any wrapper is on it, for the layers that will be passed over."""
+def _apply_passes(r: Rewritten) -> None:
+    """Run the passes from the inside out: one that wraps a layer goes around those before it."""
     design = r.design
-    rank = r.state.mesh.tp.rank
-    if design.layout.pp == 1 and not _layerdrop_chances(r):
-        return
-    twin = skeleton_of(r.model).float()
-    if design.layout.tp > 1:
-        tensor.split_modules(
-            twin, design.structure, design.splits, RunState(offline_mesh(design.layout, rank)), Editor()
-        )
-        for placement in (placement for placement in design.placements if placement.split_axis == "tp"):
-            own = nn.Parameter(twin.get_parameter(placement.name).new_empty(placement.local_shape(rank)))
-            for path in placement.paths:
-                set_by_path(twin, path, own)
-    r.stubs = MetaStubs(twin, design.structure, r.state.mesh.device)
-
-
-def apply_tp(r: Rewritten) -> None:
-    """Column and row linears, with the collectives around them. Zero-bubble pipelines need such linears too."""
-    design = r.design
-    if design.layout.tp > 1:
-        r.regions = tensor.split_modules(r.model, design.structure, design.splits, r.state, r.editor)
-    elif design.layout.schedule == "zbv":
-        tensor.defer_weight_gradients(r.model, design.structure, r.state, r.editor)
-
-
-def apply_ep(r: Rewritten) -> None:
-    """Tokens go to the ranks with their experts, and routers count their choices over the global batch."""
-    structure = r.design.structure
-    tensor.split_experts(r.model, structure, r.design.splits, r.regions, r.state, r.editor)
+    structure = design.structure
+    layout = design.layout
+    options = design.options
+    r.notes = notes.about(r.model, design)
+    chances = {} if r.alone else _layerdrop_chances(r.model, structure)
+    stubs = make_stubs(r.model, design, r.state.mesh) if layout.pp > 1 or chances else None
+    regions: dict[Layers, Regions] = {}
+    if layout.tp > 1:
+        regions = tensor.split_modules(r.model, structure, design.splits, r.state, r.editor)
+    elif layout.schedule == "zbv":
+        tensor.defer_weight_gradients(r.model, structure, r.state, r.editor)
+    tensor.split_experts(r.model, structure, design.splits, regions, r.state, r.editor)
     if structure.loss and structure.loss.router and not r.alone:
-        r.balance = RouterBalance(r.model, structure.loss.router, r.state)
-        for index, path in enumerate(structure.routers):
-            r.editor.wrap(r.model.get_submodule(path), r.balance.watch, index)
-
-
-def apply_sync_batch_norm(r: Rewritten) -> None:
-    """Batch norms take their statistics over all data-parallel ranks."""
-    for module in r.model.modules() if r.design.layout.dp > 1 else ():
-        if isinstance(module, BATCH_NORMS):
-            r.editor.note(type(module).__name__, "synchronised")
-            r.editor.wrap(module, synchronised, r.state, module)
-
-
-def apply_fusion(r: Rewritten) -> None:
-    """Fused attention and norms, and a head that takes part in the loss."""
-    structure = r.design.structure
-    options = r.design.options
-    fusion.convert_head(r.model, structure, r.design.splits, options, r.state, r.editor)
+        r.balance = apply_router_balance(r, structure.loss.router)
+    if layout.dp > 1:
+        apply_sync_batch_norm(r)
+    fusion.convert_head(r.model, structure, design.splits, options, r.state, r.editor)
     if options.fuse:
         r.notes += fusion.fuse_attention(r.model, structure, r.editor)
         fusion.fuse_norms(r.model, structure, r.editor)
         if r.alone and r.criterion:
             fusion.slice_loss(r.model, r.criterion, r.editor)
+    if options.frozen_dtype:
+        frozen.widen_modules(r.model, design, r.state, r.editor)
+    if options.compile:
+        fusion.compile_layers(r.model, structure, r.editor)
+    else:
+        apply_attention_plans(r)
+        r.skips_padding = apply_unpadding(r)
+    apply_tp_seeds(r, regions)
+    apply_activation_checkpointing(r)
+    if options.merge_padding:
+        r.merger = merging.weigh_keys(r.model, structure, r.state, r.editor)
+    r.fsdp_units = apply_fsdp(r)
+    if stubs:
+        r.layerdrop = apply_layerdrop(r, chances, stubs)
+    if layout.sequence_parallel:
+        apply_sequence_parallel(r, regions)
+    positions = context.split_positions(r.model, structure, r.state, r.editor) if layout.cp > 1 else None
+    if stubs and layout.pp > 1:
+        r.router, r.pipeline = apply_pp(r, stubs)
+    apply_stack_entrances(r, regions, positions)
 
 
-def apply_frozen_dtype(r: Rewritten) -> None:
-    """Modules whose weights may be stored in bf16 widen them as they compute."""
-    if r.design.options.frozen_dtype:
-        frozen.widen_modules(r.model, r.design, r.state, r.editor)
+def make_stubs(model: PreTrainedModel, design: Design, mesh: Mesh) -> MetaStubs:
+    """Copy the model's shapes, before any wrapper is on it, for the layers that will be passed over."""
+    twin = skeleton_of(model).float()
+    if design.layout.tp > 1:
+        state = RunState(offline_mesh(design.layout, mesh.tp.rank))
+        tensor.split_modules(twin, design.structure, design.splits, state, Editor())
+        for placement in (placement for placement in design.placements if placement.split_axis == "tp"):
+            own = nn.Parameter(twin.get_parameter(placement.name).new_empty(placement.local_shape(mesh.tp.rank)))
+            for path in placement.paths:
+                set_by_path(twin, path, own)
+    return MetaStubs(twin, design.structure, mesh.device)
 
 
-def apply_compile(r: Rewritten) -> None:
-    """`torch.compile` for each layer."""
-    if r.design.options.compile:
-        fusion.compile_layers(r.model, r.design.structure, r.editor)
+def apply_router_balance(r: Rewritten, role: RouterLoss) -> RouterBalance:
+    """Routers count their choices over the global batch."""
+    balance = RouterBalance(r.model, role, r.state)
+    for index, path in enumerate(r.design.structure.routers):
+        r.editor.wrap(r.model.get_submodule(path), balance.watch, index)
+    return balance
+
+
+def apply_sync_batch_norm(r: Rewritten) -> None:
+    """Batch norms take their statistics over all data-parallel ranks."""
+    for module in r.model.modules():
+        if isinstance(module, BATCH_NORMS):
+            r.editor.note(type(module).__name__, "synchronised")
+            r.editor.wrap(module, synchronised, r.state, module)
 
 
 def apply_attention_plans(r: Rewritten) -> None:
     """On a GPU, only a shape that is likely to repeat goes to cuDNN. Compiled layers choose when they are compiled."""
-    if r.state.mesh.device.type == "cuda" and not r.design.options.compile:
+    if r.state.mesh.device.type == "cuda":
         for index in range(len(r.design.structure.layers)):
             r.editor.wrap(r.layer(index), wrappers.plan_one_shape, [])
 
 
-def apply_unpadding(r: Rewritten) -> None:
-    """For a rank with whole rows and one microbatch at a time, of a family that mixes positions in attention alone."""
-    structure, layout, options = r.design.structure, r.design.layout, r.design.options
+def apply_unpadding(r: Rewritten) -> bool:
+    """Make the MLPs skip padding, and return whether any does.
+
+    A rank needs whole rows and one microbatch at a time, of a family that mixes positions in attention alone.
+    """
+    structure = r.design.structure
+    layout = r.design.layout
     whole_rows = layout.tp * layout.pp * layout.cp == 1 and len(structure.stacks) == 1
-    if whole_rows and options.fuse and not options.compile and is_shipped(r.policy) and not r.alone:
-        for block in structure.blocks:
-            if isinstance(block.role, Mlp) and block.path not in structure.layers:
-                r.editor.wrap(r.model.get_submodule(block.path), skip_padding, r.state)
-                r.skips_padding = True
+    if r.alone or not (whole_rows and r.design.options.fuse and is_shipped(r.policy)):
+        return False
+    mlps = [block for block in structure.blocks if isinstance(block.role, Mlp) and block.path not in structure.layers]
+    for block in mlps:
+        r.editor.wrap(r.model.get_submodule(block.path), skip_padding, r.state)
+    return bool(mlps)
 
 
-def apply_tp_seeds(r: Rewritten) -> None:
+def apply_tp_seeds(r: Rewritten, regions: dict[Layers, Regions]) -> None:
     """Each layer seeds its own dropout, so that ranks agree on it where they replicate a tensor."""
-    for stack, region in r.regions.items():
+    for stack, region in regions.items():
         for index in stack.indices:
             r.editor.wrap(r.layer(index), region.seed_layer)
 
 
 def apply_activation_checkpointing(r: Rewritten) -> None:
-    """Some layers recompute their activations."""
-    fusion.recompute_layers(r.model, r.design.structure, r.design.options.recompute, r.state, r.editor)
+    for index in sorted(fusion.recomputed_layers(r.design.structure, r.design.options.recompute)):
+        layer = r.layer(index)
+        r.editor.note(type(layer).__name__, "recomputed")
+        r.editor.wrap(layer, wrappers.recompute, r.state, layer)
 
 
-def apply_key_weights(r: Rewritten) -> None:
-    """Attention weighs each merged position by the size of its group."""
-    if r.design.options.merge_padding:
-        r.merger = merging.weigh_keys(r.model, r.design.structure, r.state, r.editor)
-
-
-def apply_fsdp(r: Rewritten) -> None:
+def apply_fsdp(r: Rewritten) -> dict[FsdpUnit, ParamGroup]:
     """This rank's layers run through FSDP units, for `Sharding` to hand to FSDP."""
+    units = {}
     for group in layer_groups(r.design, r.state.mesh.pp.rank):
         assert group.layer is not None
-        r.fsdp_units[unit := FsdpUnit(r.layer(group.layer))] = group
+        unit = FsdpUnit(r.layer(group.layer))
         r.editor.wrap(r.layer(group.layer), unit.run)
+        units[unit] = group
+    return units
 
 
-def apply_layerdrop(r: Rewritten) -> None:
-    """One draw for all ranks decides which layers a step skips."""
-    for stack, chance in _layerdrop_chances(r).items():
-        assert r.stubs and stack.role.layerdrop
+def apply_layerdrop(r: Rewritten, chances: dict[Layers, float], stubs: MetaStubs) -> dict[int, float]:
+    """One draw for all ranks decides which layers a step skips. Returns each layer's chance."""
+    for stack in chances:
+        assert stack.role.layerdrop
         home = r.model.get_submodule(stack.home)
         above, _, name = stack.role.layerdrop.rpartition(".")
         r.editor.wrap(home, wrappers.without_own_layerdrop, attrgetter(above)(home) if above else home, name)
         for index in stack.indices:
-            r.layerdrop[index], layer = chance, r.layer(index)
-            if stack.role.hands_on:
-                r.editor.wrap(
-                    layer, wrappers.drop_handing_on, r.state, index, argument_names(layer), stack.role.hands_on
-                )
+            layer = r.layer(index)
+            if handed := stack.role.hands_on:
+                r.editor.wrap(layer, wrappers.drop_handing_on, r.state, index, argument_names(layer), handed)
             else:
-                r.editor.wrap(
-                    layer, wrappers.drop_layer, r.state, index, partial(r.stubs.layer, stack.layer_path(index))
-                )
+                r.editor.wrap(layer, wrappers.drop_layer, r.state, index, partial(stubs.layer, stack.layer_path(index)))
+    return {index: chance for stack, chance in chances.items() for index in stack.indices}
 
 
-def apply_sequence_parallel(r: Rewritten) -> None:
+def apply_sequence_parallel(r: Rewritten, regions: dict[Layers, Regions]) -> None:
     """Each stack's positions are scattered before its first layer, and gathered after its last."""
-    for stack in r.design.structure.stacks if r.design.layout.sequence_parallel else ():
+    for stack in r.design.structure.stacks:
         for index in stack.indices:
             r.editor.note(type(r.layer(index)).__name__, "split by position")
             first = index == stack.indices[0]
             last = index == stack.indices[-1]
-            r.editor.wrap(r.layer(index), r.regions[stack].split_layer, first, last)
+            r.editor.wrap(r.layer(index), regions[stack].split_layer, first, last)
 
 
-def apply_cp(r: Rewritten) -> None:
-    """Each rank runs the layers on its own positions, and attention on its own heads."""
-    if r.design.layout.cp > 1:
-        r.context = context.split_positions(r.model, r.design.structure, r.state, r.editor)
-
-
-def apply_pp(r: Rewritten) -> None:
+def apply_pp(r: Rewritten, stubs: MetaStubs) -> tuple[Router, Pipeline]:
     """A route decides what each module does on each stage."""
-    design = r.design
-    if design.layout.pp > 1:
-        assert r.stubs
-        r.router = Router(r.model, design, Relay(design, r.state), r.editor)
-        r.pipeline = Pipeline(r.model, design, r.state, r.router, r.stubs)
-        for path in design.stages.replicated:
-            r.editor.wrap(r.model.get_submodule(path), wrappers.same_on_all_stages, r.state, path)
+    router = Router(r.model, r.design, Relay(r.design, r.state), r.editor)
+    for path in r.design.stages.replicated:
+        r.editor.wrap(r.model.get_submodule(path), wrappers.same_on_all_stages, r.state, path)
+    return router, Pipeline(r.model, r.design, r.state, router, stubs)
 
 
-def apply_stack_entrances(r: Rewritten) -> None:
-    """What every stage does on entering a stack, also one that only stands in for its first layer."""
+def apply_stack_entrances(r: Rewritten, regions: dict[Layers, Regions], positions: Context | None) -> None:
+    """Add what every stage does on entering a stack, also a stage that only stands in for its first layer."""
     structure = r.design.structure
     layout = r.design.layout
-    for stack in structure.stacks if layout.sequence_parallel else ():
-        r.editor.wrap(r.layer(stack.indices[0]), r.regions[stack].note_length)
-    if r.context:
-        r.editor.wrap(r.layer(0), r.context.note_length)
+    if layout.sequence_parallel:
+        for stack in structure.stacks:
+            r.editor.wrap(r.layer(stack.indices[0]), regions[stack].note_length)
+    if positions:
+        r.editor.wrap(r.layer(0), positions.note_length)
     if r.merger:
         merging.merge_positions(r.model, structure, r.merger, r.editor)
-    for stack in structure.stacks if layout.dp > 1 and (structure.towers or structure.replicated) else ():
-        r.editor.wrap(r.layer(stack.indices[0]), wrappers.always_differentiated)
-    for stack in (*structure.stacks, *structure.towers) if layout.tp * layout.pp * layout.cp > 1 else ():
-        r.editor.wrap(r.model.get_submodule(stack.home), refuse_attention_weights, r.model.config)
+    if layout.dp > 1 and (structure.towers or structure.replicated):
+        for stack in structure.stacks:
+            r.editor.wrap(r.layer(stack.indices[0]), wrappers.always_differentiated)
+    if layout.tp * layout.pp * layout.cp > 1:
+        for stack in (*structure.stacks, *structure.towers):
+            r.editor.wrap(r.model.get_submodule(stack.home), refuse_attention_weights, r.model.config)
 
 
-def _layerdrop_chances(r: Rewritten) -> dict[Layers, float]:
-    stacks = [stack for stack in r.design.structure.stacks if not r.alone]
-    chances = {s: attrgetter(s.role.layerdrop)(r.model.get_submodule(s.home)) for s in stacks if s.role.layerdrop}
+def _layerdrop_chances(model: PreTrainedModel, structure: ModelStructure) -> dict[Layers, float]:
+    chances = {
+        s: attrgetter(s.role.layerdrop)(model.get_submodule(s.home)) for s in structure.stacks if s.role.layerdrop
+    }
     return {stack: chance for stack, chance in chances.items() if chance}
-
-
-# From the inside out: a step that wraps a layer goes around those before it.
-_STEPS = (
-    make_stubs,
-    apply_tp,
-    apply_ep,
-    apply_sync_batch_norm,
-    apply_fusion,
-    apply_frozen_dtype,
-    apply_compile,
-    apply_attention_plans,
-    apply_unpadding,
-    apply_tp_seeds,
-    apply_activation_checkpointing,
-    apply_key_weights,
-    apply_fsdp,
-    apply_layerdrop,
-    apply_sequence_parallel,
-    apply_cp,
-    apply_pp,
-    apply_stack_entrances,
-)

@@ -9,7 +9,7 @@ _PATIENCE = 2000
 
 @dataclass
 class LossScale:
-    """Halves after an overflow, and doubles after a long run without one."""
+    """A scale that halves after an overflow, and doubles after a long run without one."""
 
     value: float = 2.0**16
     good_steps: int = 0
@@ -20,5 +20,5 @@ class LossScale:
         if not finite:
             self.value = max(self.value / 2, 2.0**-14)
         elif self.good_steps == _PATIENCE:
-            self.value = self.value * 2
+            self.value *= 2
             self.good_steps = 0

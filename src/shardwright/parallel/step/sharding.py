@@ -29,9 +29,9 @@ from shardwright.parallel.trees import map_tensors, tensors_in
 if TYPE_CHECKING:
     from torch import Tensor
 
-# What FSDP leaves on the modules whose parameters it manages.
 
 T = TypeVar("T")
+# What FSDP leaves on the modules whose parameters it manages.
 _FSDP_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _FSDP_FLAGS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 _IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -48,16 +48,18 @@ class Sharding:
         self._units: list[Any] = []
         self._watched: list[str] = []
         self._trained: list[bool] = []
-        self._in_step = self._in_root = False
+        self._in_step = False
+        self._in_root = False
         pending = {self._model.get_parameter(p.name): p for p in rewritten.design.placements}
         for name, buffer in self._model.named_buffers(remove_duplicate=False):
             set_by_path(self._model, name, buffer if buffer.is_meta else buffer.to(self._mesh.device))
         if uses_fsdp(self._layout):
             self._shard_fully(rewritten, pending)
         self._cut(list(pending), pending)
-        for placement in rewritten.design.placements if self._mesh.world.size > 1 else ():
-            if placement.split or placement.shard or self._layout.pp > 1:
-                guard(self._model.get_parameter(placement.name), is_cut=bool(placement.split or placement.shard))
+        if self._mesh.world.size > 1:
+            for placement in rewritten.design.placements:
+                if placement.split or placement.shard or self._layout.pp > 1:
+                    guard(self._model.get_parameter(placement.name), is_cut=bool(placement.split or placement.shard))
 
     def _cut(self, parameters: list[Any], pending: dict[Any, Placement]) -> None:
         mesh = self._mesh
@@ -158,7 +160,7 @@ class Sharding:
 
     @contextlib.contextmanager
     def step(self, backward: bool) -> Iterator[None]:
-        """Around all the passes of one step. Afterwards the parameters and their gradients are shards again."""
+        """Enclose all the passes of one step. Afterwards the parameters and their gradients are shards again."""
         if self._in_step:  # A loss_fn runs the model again.
             yield
             return
@@ -186,7 +188,7 @@ class Sharding:
                 unit.reshard()
 
     def before_backward(self, last: bool) -> None:
-        """Without a pipeline: if whole gradients take little room, only the `last` microbatch's pass sums them."""
+        """With no pipeline and room for whole gradients, only the `last` microbatch's pass sums them."""
         if self._units:
             trained = sum(size for name, size in self._gradient_bytes.items() if self._trains(name))
             self._hold_back(not last and has_room_for(trained, self._memory))

@@ -39,7 +39,7 @@ class Trial:
 
     @classmethod
     def of(cls, stock: PreTrainedModel, inputs: Batch, loss: Loss | None) -> Trial:
-        """With labels for `loss`. The routers' term is on, as it may be in any later batch."""
+        """Make a trial with labels for `loss`. The routers' term is on, as it may be in any later batch."""
         labelled = with_labels(stock, inputs, loss) if loss else None
         if loss is None or labelled is None:
             return cls(inputs, made_up_loss)
@@ -55,7 +55,7 @@ class Trial:
         return loss.detach()
 
     def step(self, executor: Executor) -> Tensor:
-        """The same for a sharded model, where each data-parallel rank takes its rows. Collective."""
+        """Run a sharded model's step, where each data-parallel rank takes its rows. Collective."""
         own = even_ranges(batches.count_rows(self.batch), executor.mesh.dp.size)[executor.mesh.dp.rank]
         executor.gradients.clear()
         for _ in range(_FP16_TRIES if executor.scale else 1):

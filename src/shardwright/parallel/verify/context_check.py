@@ -74,7 +74,7 @@ def _without_own_numbering(forward: Forward, /, *args: object, **kwargs: object)
 
 
 def find_mixing(miniature: Miniature, policy: Policy) -> str | None:
-    """A sentence about where it does, if it does."""
+    """A sentence that says where the model mixes positions outside attention, or None if it does not."""
     with undisturbed():
         switch = {RouterLoss.switch: False} if setting(miniature.model, RouterLoss.switch) else {}
         inputs = take(miniature.inputs[-1], 0, 2) | switch
@@ -140,7 +140,7 @@ def _watch(model: nn.Module, policy: Policy) -> tuple[dict[str, Tensor], list[st
 
 
 def _are_halves(halves: list[Tensor], whole: Tensor) -> bool:
-    """Also true where it cannot be told, as for tokens whose rows have been flattened."""
+    """Whether `halves` join to `whole`. It is also true where that cannot be told, as for flattened rows."""
     cut = [dim for dim, sizes in enumerate(zip(halves[0].shape, whole.shape, strict=False)) if len(set(sizes)) > 1]
     if len(cut) != 1 or cut == [0] or 2 * halves[0].shape[cut[0]] < whole.shape[cut[0]]:
         return True

@@ -17,7 +17,7 @@ from shardwright.parallel.derive.rehearsal import rehearse
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS
 from shardwright.parallel.layers.calls import no_cache
 from shardwright.parallel.layout import Layout, Options, axis_sizes, microbatch_count
-from shardwright.parallel.miniature.comparison import CHECK_TOLERANCE, is_close, relative_errors
+from shardwright.parallel.miniature.comparison import CHECK_TOLERANCE, is_close, relative_error
 from shardwright.parallel.miniature.dummy_inputs import first_output, run, take
 from shardwright.parallel.miniature.miniature import Miniature, remove_randomness, undisturbed
 from shardwright.parallel.policy import Policy
@@ -36,16 +36,16 @@ if TYPE_CHECKING:
 _SEEDS = range(4)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, order=True)
 class Mismatch:
     """The worst relative error, and what it is in."""
 
     error: float
-    what: str
+    what: str = dataclasses.field(compare=False)
 
 
 class SelfCheck:
-    """All its methods are collective. Making one raises `ModelError` if the policy cannot be tried on the miniature."""
+    """A collective check of a policy. Making one raises `ModelError` if it cannot be tried on the miniature."""
 
     def __init__(self, miniature: Miniature, policy: Policy, layout: Layout, options: Options, mesh: Mesh) -> None:
         self._miniature = miniature
@@ -137,7 +137,7 @@ class SelfCheck:
         failure = None
         if layout.pp > 1:
             stages = dataclasses.replace(layout, tp=1, dp=1, cp=1, ep=1, replicas=1, sequence_parallel=False)
-            switch = {name: False for loss in self._policy.losses if loss.router for name in [loss.router.switch]}
+            switch = {loss.router.switch: False for loss in self._policy.losses if loss.router}
             failure = rehearse(self._stock(0), self._policy, [trial.batch | switch for trial in self._trials], stages)
         if layout.tp > 1 and failure is None:
             alone = Layout(tp=layout.tp, sequence_parallel=layout.sequence_parallel)
@@ -165,12 +165,14 @@ class SelfCheck:
                 raise self._refusal(f"The step fails: {type(error).__name__}: {error}") from error
             errors = gradient_errors(executor.shards, {name: p.grad for name, p in stock.named_parameters()})
             found += [Mismatch(error, f"the gradient of {name}") for name, error in errors.items()]
-            found.append(Mismatch(_error(loss, expected), "the loss"))
+            found.append(Mismatch(relative_error(loss, expected), "the loss"))
         if self._layout.pp > 1:  # Calls take another route than steps.
             inputs = batches.on_device(self._miniature.inputs[-1], self._mesh.device)
             ours = executor.call(executor.rewritten.model, (), inputs | no_cache(stock), search=False)
-            found.append(Mismatch(_error(first_output(ours), first_output(run(stock, inputs))), "a call's result"))
-        return max(self._mesh.world.all_gather_object(max(found, key=_size)), key=_size)
+            found.append(
+                Mismatch(relative_error(first_output(ours), first_output(run(stock, inputs))), "a call's result")
+            )
+        return max(self._mesh.world.all_gather_object(max(found)))
 
     def _first_module_that_differs(self) -> str | None:
         """Every rank runs two rows, and compares the results that it has whole, in the stock model's order."""
@@ -189,18 +191,10 @@ class SelfCheck:
             ours = found.get(path)
             parameters = [p for p in design.placements if is_within(p.name, path)]
             own = parameters and all(placement.name in held for placement in parameters)
-            if own and ours is not None and ours.shape == theirs.shape:
-                places += [] if is_close(ours, theirs, CHECK_TOLERANCE) else [place]
+            if own and ours is not None and ours.shape == theirs.shape and not is_close(ours, theirs, CHECK_TOLERANCE):
+                places.append(place)
         first = min((place for each in self._mesh.world.all_gather_object(places) for place in each), default=None)
         return None if first is None else list(expected)[first] or self._name
-
-
-def _size(mismatch: Mismatch) -> float:
-    return mismatch.error
-
-
-def _error(found: Tensor, expected: Tensor) -> float:
-    return relative_errors({"": found.detach()}, {"": expected.detach()})[""]
 
 
 @contextlib.contextmanager
@@ -211,9 +205,9 @@ def _calls_in(model: nn.Module) -> Iterator[tuple[list[str], dict[str, Tensor]]]
 
     def leave(path: str, module: nn.Module, args: object, output: object) -> None:
         running.pop()
-        for first in tensors_in(output)[:1]:
-            if first.is_floating_point() and not first.isnan().all():
-                results.setdefault(path, first.detach().clone())
+        first = next(iter(tensors_in(output)), None)
+        if first is not None and first.is_floating_point() and not first.isnan().all():
+            results.setdefault(path, first.detach().clone())
 
     with contextlib.ExitStack() as hooks:
         for path, module in model.named_modules():
