@@ -9,7 +9,7 @@ WORKERS ?= 2
 PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
 
-.PHONY: setup kernels wheel demo test test-slow test-arm lint test-oldest test-triton matrix census gpu-check
+.PHONY: setup kernels wheel demo test test-slow test-parity test-arm lint test-oldest test-triton matrix census gpu-check
 
 setup: $(READY)
 	@$(MAKE) --no-print-directory kernels
@@ -45,6 +45,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow
+
+# The comparisons with the stock model that `make test` leaves out.
+test-parity: setup
+	$(call PYTEST,$(VENV)) -m "parity and slow and not gpu"
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: $(READY)

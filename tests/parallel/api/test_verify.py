@@ -34,7 +34,8 @@ def _check_all(folder, names):
         assert max(report.errors.values()) > 0
 
 
-@pytest.mark.parametrize("family", ["Whisper", slow("Bert"), "GPT2", slow("T5")])
+@pytest.mark.parametrize("family", [slow("Whisper"), slow("Bert"), "GPT2", slow("T5")])
+@pytest.mark.parity
 def test_it_passes_for_every_head_on_saved_weights(family, tmp_path):
     leader = next(name for name in zoo.LEADERS if name.startswith(family))
     zoo.build(leader, num_labels=2, dropout=0.1, resid_pdrop=0.1, dropout_rate=0.1).save_pretrained(tmp_path)
@@ -45,15 +46,17 @@ def test_it_passes_for_every_head_on_saved_weights(family, tmp_path):
     ("config", "name"),
     [
         (transformers.WhisperConfig(d_model=1280, encoder_attention_heads=20, decoder_attention_heads=20), zoo.WHISPER),
-        (transformers.Qwen2Config(vocab_size=1000, num_key_value_heads=4), "Qwen2ForCausalLM"),
+        slow(transformers.Qwen2Config(vocab_size=1000, num_key_value_heads=4), "Qwen2ForCausalLM"),
     ],
     ids=["whisper", "qwen2"],
 )
+@pytest.mark.parity
 def test_a_large_config_is_checked_on_a_shrunken_copy(config, name, tmp_path):
     config.save_pretrained(tmp_path)
     assert report_of(Check(str(tmp_path), Layout(pp=2), Options(), name, shrink=True)).passed
 
 
+@pytest.mark.parity
 def test_lossy_options_pass_only_at_their_own_tolerance(tmp_path):
     zoo.build("GPT2LMHeadModel", initializer_range=0.02).save_pretrained(tmp_path)
     report = report_of(Check(str(tmp_path), Layout(tp=2, fp8_communication=True), Options(precision="fp16")))
@@ -62,6 +65,7 @@ def test_lossy_options_pass_only_at_their_own_tolerance(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parity
 def test_the_command_catches_a_wrong_policy(tmp_path):
     sizes = dict(vocab_size=99, hidden_size=32, num_attention_heads=4, intermediate_size=64, num_hidden_layers=2)
     transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes)).save_pretrained(tmp_path)

@@ -16,6 +16,7 @@ from shardwright.tuning.run.prepare import prepare
 from shardwright.tuning.run.recipe import resolve
 from tests import zoo
 from tests.cli.conftest import command  # noqa: F401
+from tests.marks import slow
 from tests.tuning.run.test_text import flags_for
 from tests.tuning.small import finetune
 
@@ -67,7 +68,8 @@ def test_on_a_cpu_weights_that_fit_are_not_sharded_and_gathering_them_is_dear():
     budget = Budget(processes=2, memory="8GB", batch_size=8, sequence_length=256, device="cpu")
     search = LayoutSearch(build_skeleton(small), budget, sw.Options())
     whole, sharded = (search.estimate(sw.Layout(dp=2, zero=zero), sw.Options()) for zero in (0, 3))
-    assert search.best(1) == [whole] and sharded.seconds > 1.1 * whole.seconds
+    assert search.best(1) == [whole]
+    assert sharded.seconds > 1.1 * whole.seconds
 
 
 def test_a_large_model_keeps_tp_within_a_host_and_changes_no_result():
@@ -76,11 +78,15 @@ def test_a_large_model_keeps_tp_within_a_host_and_changes_no_result():
         processes=64, memory="80GB", batch_size=16, sequence_length=8192, processes_per_host=4, device="cuda"
     )
     best = LayoutSearch(build_skeleton(config), budget, BF16).best(4)
-    assert len(best) == 4 and best[0].seconds <= 1.03 * min(each.seconds for each in best)
+    assert len(best) == 4
+    assert best[0].seconds <= 1.03 * min(each.seconds for each in best)
     for each in best:
         layout = each.layout
-        assert world_size(layout) == 64 and layout.tp <= 4 and each.memory * MARGIN <= 80e9
-        assert not layout.fp8_communication and layout.microbatches is None
+        assert world_size(layout) == 64
+        assert layout.tp <= 4
+        assert each.memory * MARGIN <= 80e9
+        assert not layout.fp8_communication
+        assert layout.microbatches is None
         assert each.options == sw.Options(precision="bf16", recompute=each.options.recompute)
     rank = sw.plan(config, best[0].layout, best[0].options, processes=64).ranks[0]
     assert best[0].memory > 4 * rank.parameter_bytes
@@ -101,7 +107,8 @@ def test_an_axis_that_the_model_refuses_is_not_chosen():
     best = LayoutSearch(model, Budget(processes=2, memory="1GB", batch_size=1, sequence_length=512), sw.Options()).best(
         9
     )
-    assert {each.layout.cp for each in best} == {1} and len(best) == 3
+    assert {each.layout.cp for each in best} == {1}
+    assert len(best) == 3
 
 
 def test_sizes_are_read_as_people_write_them():
@@ -116,7 +123,8 @@ def test_plan_lists_layouts_that_it_then_accepts(command, tmp_path):  # noqa: F8
     given = ("plan", tmp_path, "--processes", 4, "--memory", "4GB", "--batch-size", 4, "--sequence-length", 256)
     choices, lines = json.loads(command(*given, "--json")[1])["choices"], command(*given)[1].splitlines()
     flags = [line.split("  ")[0].split() for line in lines if line.startswith("--")]
-    assert len(flags) == len(choices) == 4 and "fastest" in choices[0]["reason"]
+    assert len(flags) == len(choices) == 4
+    assert "fastest" in choices[0]["reason"]
     for words, choice in zip(flags, choices, strict=True):
         assert (
             json.loads(command("plan", tmp_path, *words, "--processes", 4, "--json")[1])["layout"] == choice["layout"]
@@ -125,11 +133,12 @@ def test_plan_lists_layouts_that_it_then_accepts(command, tmp_path):  # noqa: F8
     assert "Add --memory" in command("plan", tmp_path, "--batch-size", 2)[2]
 
 
-@pytest.mark.parametrize("lora", [{}, {"lora": 2}])
+@pytest.mark.parametrize("lora", [{}, slow({"lora": 2})])
 def test_finetune_chooses_for_its_processes_and_a_resume_keeps_the_choice(lora, tmp_path):
     flags = flags_for("chats", tmp_path, steps=1, **lora)
     chosen = prepare(resolve(flags | {"processes": 2}, {}, {})).recipe.layout
-    assert world_size(chosen) == 2 and chosen != sw.Layout(dp=2)  # So small a model is not worth sharding.
+    assert world_size(chosen) == 2
+    assert chosen != sw.Layout(dp=2)  # So small a model is not worth sharding.
     with pytest.raises(sw.OptionError, match="It would fit with"):
         prepare(resolve(flags | {"processes": 2, "memory": "0.05MB"}, {}, {}))
     with pytest.raises(sw.OptionError, match="leave out --tp"):

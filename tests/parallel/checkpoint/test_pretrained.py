@@ -13,7 +13,8 @@ from shardwright.parallel.checkpoint.shards import local
 from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.layout import world_size
 from tests import zoo
-from tests.parity import assert_close, weights
+from tests.marks import slow
+from tests.parity import assert_close, label, weights
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
 
@@ -30,8 +31,22 @@ def _load_and_save(folder, name, layout):
     return parallel(**zoo.batch_for(name))[1]
 
 
-@pytest.mark.parametrize("layout", [Layout(tp=2, dp=2), Layout(tp=2, pp=2)], ids=["tp,dp", "tp,pp"])
-@pytest.mark.parametrize("name", zoo.LEADERS)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        (WHISPER, Layout(tp=2, dp=2)),
+        slow(WHISPER, Layout(tp=2, pp=2)),
+        slow("BertForPreTraining", Layout(tp=2, dp=2)),
+        slow("BertForPreTraining", Layout(tp=2, pp=2)),
+        ("GPT2LMHeadModel", Layout(tp=2, dp=2)),
+        slow("GPT2LMHeadModel", Layout(tp=2, pp=2)),
+        slow("LlamaForCausalLM", Layout(tp=2, dp=2)),
+        ("LlamaForCausalLM", Layout(tp=2, pp=2)),
+        slow("T5ForConditionalGeneration", Layout(tp=2, dp=2)),
+        ("T5ForConditionalGeneration", Layout(tp=2, pp=2)),
+    ],
+    ids=label,
+)
 def test_each_rank_reads_its_share_and_the_saved_model_is_the_same(name, layout, tmp_path):
     stock = zoo.build(name).eval()
     stock.save_pretrained(tmp_path / "in", max_shard_size="20KB" if layout.dp > 1 else "1GB")
@@ -42,12 +57,9 @@ def test_each_rank_reads_its_share_and_the_saved_model_is_the_same(name, layout,
     assert not any(report.values())
     assert_close(weights(saved), weights(stock), name, tolerance=0)
     assert len(list(saved.parameters())) == len(list(stock.parameters()))
-    expected = {
-        "config.json",
-        "model.safetensors",
-        "tokenizer.json",
-        *["generation_config.json"] * stock.can_generate(),
-    }
+    expected = {"config.json", "model.safetensors", "tokenizer.json"}
+    if stock.can_generate():
+        expected.add("generation_config.json")
     assert {file.name for file in (tmp_path / "out").iterdir()} == expected
 
 

@@ -44,9 +44,10 @@ def _train(name, layout, steps, load=None, save=None, options=None, config=None)
     [
         WHISPER,
         slow("GPT2LMHeadModel"),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("LlamaForCausalLM", "T5ForConditionalGeneration")),
+        *(slow(name) for name in ("LlamaForCausalLM", "T5ForConditionalGeneration")),
     ],
 )
+@pytest.mark.parity
 def test_a_run_goes_on_under_any_other_layout(name, tmp_path):
     expected, _, final = _train(name, Layout(), range(5))
     layouts = [Layout(pp=2), Layout(tp=4), Layout(tp=2, dp=2), Layout(pp=2, dp=2, schedule="zbv"), Layout()]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from shardwright.errors import DataError, JobError, OptionError
 from shardwright.parallel.comm.launch import launch
 from shardwright.parallel.comm.signals import deferred_stop
+from tests.marks import slow
 from tests.tuning.processes import live_members, wait_until
 
 
@@ -64,8 +65,8 @@ def test_local_ranks_form_a_group_on_loopback_and_rank_zero_answers():
     ("how", "error", "message"),
     [
         ("refusal", DataError, "^row 7 is bad$"),
-        pytest.param("bug", JobError, "(?s)Rank 1 failed.*ZeroDivisionError: a bug", marks=pytest.mark.slow),
-        ("death", JobError, "Rank 1 was ended by signal 9"),
+        slow("bug", JobError, "(?s)Rank 1 failed.*ZeroDivisionError: a bug"),
+        slow("death", JobError, "Rank 1 was ended by signal 9"),
     ],
 )
 def test_the_failing_rank_is_reported_and_not_its_waiting_peer(how, error, message):
@@ -76,8 +77,8 @@ def test_the_failing_rank_is_reported_and_not_its_waiting_peer(how, error, messa
 @pytest.mark.parametrize(
     ("send", "number", "output"),
     [
-        pytest.param(os.killpg, signal.SIGINT, "stopped in order\n", marks=pytest.mark.slow),
-        (os.kill, signal.SIGTERM, "stopped in order\n"),
+        slow(os.killpg, signal.SIGINT, "stopped in order\n"),
+        slow(os.kill, signal.SIGTERM, "stopped in order\n"),
         (os.kill, signal.SIGKILL, ""),
     ],
 )

@@ -8,6 +8,7 @@ import transformers
 import shardwright as sw
 from shardwright import Layout, Options
 from tests import zoo
+from tests.marks import slow, slow_if
 from tests.parity import (
     assert_close,
     check_one_step,
@@ -37,7 +38,10 @@ def replaced(plan):
     return {change.new: change.count for change in plan.replacements}
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize(
+    "name", [slow_if(name.startswith(("Bloom", "GPTJ", "Olmo2", "Roberta", "MT5")), name) for name in NAMED]
+)
+@pytest.mark.parity
 def test_a_named_family_gives_the_stock_numbers_with_every_block_split(name):
     model = zoo.build(name)
     in_layers = [
@@ -53,20 +57,21 @@ def test_a_named_family_gives_the_stock_numbers_with_every_block_split(name):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("Qwen3ForSequenceClassification", Layout(tp=2, pp=2, sequence_parallel=True)),
+        slow("Qwen3ForSequenceClassification", Layout(tp=2, pp=2, sequence_parallel=True)),
         ("MistralModel", Layout(tp=2, sequence_parallel=True)),
         ("GemmaForCausalLM", Layout(pp=2, schedule="zbv")),
         ("OPTForCausalLM", Layout(tp=2, sequence_parallel=True)),
         ("BartForConditionalGeneration", Layout(pp=2, layers_per_stage=[3, 1])),
         ("Wav2Vec2ForCTC", Layout(pp=2)),
-        ("FalconForCausalLM", Layout(tp=2, dp=2)),
-        *(pytest.param(name, Layout(tp=2, pp=2, dp=2), marks=pytest.mark.slow) for name in NAMED),
-        pytest.param("Olmo2ForCausalLM", Layout(tp=4), marks=pytest.mark.slow),
-        pytest.param("Phi3ForCausalLM", Layout(tp=4, dp=2), marks=pytest.mark.slow),
+        slow("FalconForCausalLM", Layout(tp=2, dp=2)),
+        *(slow(name, Layout(tp=2, pp=2, dp=2)) for name in NAMED),
+        slow("Olmo2ForCausalLM", Layout(tp=4)),
+        slow("Phi3ForCausalLM", Layout(tp=4, dp=2)),
     ],
     ids=label,
 )
 @pytest.mark.quick
+@pytest.mark.parity
 def test_a_derived_policy_serves_other_layouts(name, layout):
     check_parity(name, layout, UNCHECKED)
 
@@ -83,11 +88,13 @@ def test_a_derived_policy_serves_other_layouts(name, layout):
     ],
     ids=["capped logits", "alibi", "grouped and interleaved"],
 )
+@pytest.mark.parity
 def test_the_config_decides_what_is_derived(name, config):
     check_parity(name, Layout(tp=2), UNCHECKED, config=config)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parity
 def test_ctc_adds_up_over_ranks_and_microbatches(reduction):
     check_parity("Wav2Vec2ForCTC", Layout(dp=2, microbatches=2), UNCHECKED, config=dict(ctc_loss_reduction=reduction))
 
@@ -133,9 +140,10 @@ def _check_composite(layout, frozen):
 
 @pytest.mark.parametrize(
     ("layout", "frozen"),
-    [(Layout(dp=2), False), (Layout(dp=2), True), (Layout(pp=2), False), (Layout(tp=2), False)],
+    [slow(Layout(dp=2), False), (Layout(dp=2), True), (Layout(pp=2), False), slow(Layout(tp=2), False)],
     ids=label,
 )
+@pytest.mark.parity
 def test_a_tower_may_run_for_some_rows_only(layout, frozen):
     run_ranks(2, _check_composite, layout, frozen)
 
@@ -158,6 +166,7 @@ def _check_batch_norm():
     assert_close(*({n: b.float() for n, b in m.named_buffers()} for m in (parallel.module, stock)), "the statistics")
 
 
+@pytest.mark.parity
 def test_batch_norm_is_synchronised_or_refused():
     run_ranks(2, _check_batch_norm)
     model = zoo.build("ResNetForImageClassification")
@@ -196,7 +205,8 @@ def test_a_model_with_no_shrunken_copy_is_split_by_its_configs_plan_with_a_warni
     assert replaced(plan)["RowLinear"] == 4
     assert "not proved" in plan.notes[-1]
     sw.parallelize(model)
-    assert "No shrunken copy of OwnArguments" in caplog.text and "shardwright verify" in caplog.text
+    assert "No shrunken copy of OwnArguments" in caplog.text
+    assert "shardwright verify" in caplog.text
 
 
 def test_a_label_that_the_derived_loss_does_not_know_is_refused():
@@ -207,6 +217,7 @@ def test_a_label_that_the_derived_loss_does_not_know_is_refused():
 
 
 @pytest.mark.skipif(not hasattr(transformers, "Gemma4TextConfig"), reason="this transformers has no Gemma 4")
+@pytest.mark.parity
 def test_what_later_stages_need_of_the_stem_is_replicated_and_what_they_need_of_earlier_layers_is_refused():
     sizes = zoo.CONFIGS["Llama"] | dict(vocab_size_per_layer_input=zoo.VOCABULARY, hidden_size_per_layer_input=4)
     sizes |= dict(global_head_dim=8, layer_types=["sliding_attention", "full_attention"] * 2)

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests import zoo
+from tests.marks import slow
 from tests.parallel.hf_trainer import runs
 from tests.ranks import run_ranks
 
@@ -22,7 +23,8 @@ def _run(script, *arguments):
     return [entry[name] for entry in history if "loss" in entry for name in ("loss", "grad_norm")]
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo"])
+@pytest.mark.parametrize("name", ["sft", slow("dpo")])
+@pytest.mark.parity
 def test_an_example_is_two_lines_from_a_stock_script_and_has_its_curve(name, tmp_path):
     source = (EXAMPLES / f"{name}.py").read_text().replace("max_steps=10", "max_steps=3")
     stock = re.sub(r"import shardwright.*|, layout=sw.Layout\(\w+=2\)", "", source)
@@ -39,6 +41,7 @@ def test_an_example_is_two_lines_from_a_stock_script_and_has_its_curve(name, tmp
         (script := tmp_path / f"script{ranks}.py").write_text(cached)
         places = (tmp_path / each for each in ("model", "rows.jsonl", f"out{ranks}"))
         curves.append(run_ranks(ranks, _run, script, *places)[0])
-    assert len(curves[0]) == 6 and curves[1] == pytest.approx(curves[0], rel=1e-4)
+    assert len(curves[0]) == 6
+    assert curves[1] == pytest.approx(curves[0], rel=1e-4)
     expected, found = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / f"out{n}") for n in (1, 2))
     torch.testing.assert_close(found.state_dict(), expected.state_dict())

@@ -8,12 +8,21 @@ import transformers
 import shardwright as sw
 from shardwright import Layout, Options
 from shardwright.parallel.layout import world_size
+from tests.marks import slow, slow_if
 from tests.parallel.hf_trainer import runs
 from tests.parity import assert_close, label
 from tests.ranks import run_ranks
 
 KINDS = ["Trainer", "Seq2SeqTrainer", "SFTTrainer", "DPOTrainer"]
 TWO_RANKS = [Layout(tp=2), Layout(pp=2), Layout(dp=2)]
+# Each trainer meets an axis here, and the others in the slow tests.
+DEFAULT_RUNS = [
+    ("Trainer", Layout(tp=2), False),
+    ("Seq2SeqTrainer", Layout(dp=2), True),
+    ("SFTTrainer", Layout(pp=2), True),
+    ("SFTTrainer", Layout(dp=2), False),
+    ("DPOTrainer", Layout(dp=2), True),
+]
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +56,14 @@ def assert_same_run(found, expected):
 @pytest.mark.parametrize(
     ("kind", "layout", "lora"),
     [
-        # Each trainer meets each axis, with LoRA or without. The other half is slow.
-        pytest.param(kind, layout, lora, marks=[pytest.mark.slow] * ((row + column + lora) % 2))
-        for row, kind in enumerate(KINDS)
-        for column, layout in enumerate(TWO_RANKS)
+        slow_if((kind, layout, lora) not in DEFAULT_RUNS, kind, layout, lora)
+        for kind in KINDS
+        for layout in TWO_RANKS
         for lora in (False, True)
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_the_run_is_the_stock_trainers(kind, layout, lora, stock, tmp_path):
     assert_same_run(sharded(kind, tmp_path, layout, lora=lora), stock(kind, lora=lora))
 
@@ -76,12 +85,12 @@ class OwnLoss(transformers.Seq2SeqTrainer):
 @pytest.mark.parametrize(
     ("kind", "layout", "settings"),
     [
-        ("Seq2SeqTrainer", Layout(pp=2, dp=2), dict(cls=OwnLoss)),
+        slow("Seq2SeqTrainer", Layout(pp=2, dp=2), dict(cls=OwnLoss)),
         ("Trainer", Layout(dp=2), dict(loss_function=_mean_loss, streams=True)),
-        ("SFTTrainer", Layout(tp=2), dict(lora=True, saved=("lm_head", "embed_tokens"))),
-        ("DPOTrainer", Layout(dp=2), dict(lora=True, precompute_ref_log_probs=True)),
+        slow("SFTTrainer", Layout(tp=2), dict(lora=True, saved=("lm_head", "embed_tokens"))),
+        slow("DPOTrainer", Layout(dp=2), dict(lora=True, precompute_ref_log_probs=True)),
         *(
-            pytest.param(*case, marks=pytest.mark.slow)
+            slow(*case)
             for case in [
                 ("SFTTrainer", Layout(tp=2, pp=2, sequence_parallel=True), dict(name="MixtralForCausalLM")),
                 ("SFTTrainer", Layout(dp=2, ep=2), dict(name="MixtralForCausalLM")),
@@ -95,11 +104,13 @@ class OwnLoss(transformers.Seq2SeqTrainer):
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_other_losses_are_the_stock_trainers(kind, layout, settings, stock, tmp_path):
     assert_same_run(sharded(kind, tmp_path, layout, **settings), stock(kind, **settings))
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lora", [False, slow(True)])
+@pytest.mark.parity
 def test_a_run_resumes_under_another_layout(lora, tmp_path):
     settings = dict(optim="adamw_torch", learning_rate=0.01, adam_epsilon=1e-3, save_steps=1, eval_steps=1, lora=lora)
     whole = sharded("SFTTrainer", tmp_path, Layout(pp=2), **settings)

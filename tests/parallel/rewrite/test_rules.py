@@ -124,6 +124,7 @@ def _round_trip(name):
         parallel.parameter_groups()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [WHISPER, "T5ForConditionalGeneration"])
 def test_restore_leaves_no_trace(name):
     run_ranks(8, _round_trip, name)
@@ -152,6 +153,7 @@ def _plain_norm(old):
     return nn.LayerNorm(old.normalized_shape)
 
 
+@pytest.mark.parity
 def test_rules_and_layouts_work_together():
     policy = with_rules(sw.ReplaceModule("WhisperDecoderLayer", "final_layer_norm", _plain_norm))
     check_parity(WHISPER, sw.Layout(tp=2, pp=2, sequence_parallel=True), policy=policy)

@@ -9,6 +9,7 @@ import transformers
 
 import shardwright as sw
 from tests import zoo
+from tests.marks import slow
 from tests.parity import assert_close, check_parity, gradients, oracle_loss, weights
 from tests.zoo import WHISPER
 
@@ -23,6 +24,7 @@ def compare(stock, model, name, **extra):
 
 @pytest.mark.parametrize("name", zoo.CLASSES)
 @pytest.mark.quick
+@pytest.mark.parity
 def test_every_class_keeps_its_numbers_and_keys(name):
     stock = zoo.build(name, attn_implementation="eager")
     model = sw.accelerate(copy.deepcopy(stock), sw.Options(recompute=0.5))
@@ -33,6 +35,7 @@ def test_every_class_keeps_its_numbers_and_keys(name):
 
 
 @pytest.mark.parametrize("name", [WHISPER, "LlamaForCausalLM", "GPT2DoubleHeadsModel"])
+@pytest.mark.parity
 def test_logits_are_none_only_in_training_with_labels(name):
     stock, batch = zoo.build(name), zoo.batch_for(name)
     model, expected = sw.accelerate(copy.deepcopy(stock)), stock(**batch)
@@ -46,11 +49,13 @@ def test_logits_are_none_only_in_training_with_labels(name):
 
 
 @pytest.mark.parametrize("name", [*zoo.LEADERS, "BertLMHeadModel", "GPT2DoubleHeadsModel", "WhisperForCausalLM"])
+@pytest.mark.parity
 def test_trainers_count_of_items_is_honoured_exactly_where_the_stock_model_does(name):
     stock = zoo.build(name)
     compare(stock, sw.accelerate(copy.deepcopy(stock)), name, num_items_in_batch=torch.tensor(50))
 
 
+@pytest.mark.parity
 def test_a_deep_copy_is_a_model_of_its_own():
     stock = zoo.build("LlamaForCausalLM")
     first = sw.accelerate(copy.deepcopy(stock), sw.Options(recompute=1.0))
@@ -62,6 +67,7 @@ def test_a_deep_copy_is_a_model_of_its_own():
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
+@pytest.mark.parity
 def test_adapters_can_be_added_afterwards(targets):
     models = []
     for change in (lambda model: model, sw.accelerate):
@@ -71,6 +77,7 @@ def test_adapters_can_be_added_afterwards(targets):
 
 
 @pytest.mark.parametrize("name", [WHISPER, "GPT2LMHeadModel", "T5ForConditionalGeneration"])
+@pytest.mark.parity
 def test_it_trains_in_trainer_as_the_stock_model_does(name, tmp_path):
     batch = zoo.batch_for(name, rows=9)
     rows = [{key: value[row] for key, value in batch.items()} | {"unused": "text"} for row in (0, *range(2, 9))]
@@ -94,7 +101,8 @@ def test_it_trains_in_trainer_as_the_stock_model_does(name, tmp_path):
     assert not torch.equal(saved.get_input_embeddings().weight, zoo.build(name).get_input_embeddings().weight)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
+@pytest.mark.parity
 def test_compiled_layers_keep_the_numbers(backend):
     torch.compiler.reset()
     stock = zoo.build("LlamaForCausalLM")
@@ -106,6 +114,7 @@ def test_compiled_layers_keep_the_numbers(backend):
 
 
 @pytest.mark.slow
+@pytest.mark.parity
 def test_compiled_layers_keep_the_numbers_in_parallel():
     layout = sw.Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv")
     check_parity("LlamaForCausalLM", layout, sw.Options(compile=True, recompute=0.5))

@@ -11,6 +11,7 @@ import shardwright as sw
 from shardwright import Layout, Options
 from shardwright.parallel.layout import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parallel.step.test_safe_steps import LLAMA, pair
 from tests.parity import assert_close, check_rank, core, gradients, label, oracle_loss, share_of, whole_gradients
 from tests.ranks import run_ranks
@@ -153,14 +154,15 @@ SHARDED = [*ANY, _a_rank_with_nothing_to_count, _a_head_that_only_some_rows_use,
     ("layout", "checks"),
     [
         (Layout(dp=2), [*SHARDED, _layers_that_begin_to_train, _a_penalty_on_sharded_parameters]),
-        (Layout(dp=2, zero=2, microbatches=2), SHARDED),
-        (Layout(dp=2, zero=0), SHARDED),
-        (Layout(cp=2), [*ANY, _masks_by_head_or_by_type_of_layer]),
+        slow(Layout(dp=2, zero=2, microbatches=2), SHARDED),
+        slow(Layout(dp=2, zero=0), SHARDED),
+        slow(Layout(cp=2), [*ANY, _masks_by_head_or_by_type_of_layer]),
         (Layout(tp=2, sequence_parallel=True), ANY),
         (Layout(pp=2), [_inputs_with_a_history]),
-        pytest.param(Layout(pp=2), [_reference_within_the_loss], marks=pytest.mark.slow),
+        slow(Layout(pp=2), [_reference_within_the_loss]),
     ],
     ids=lambda value: label(value) or str(len(value)),
 )
+@pytest.mark.parity
 def test_each_gives_the_stock_numbers_or_an_error(layout, checks):
     run_ranks(world_size(layout), _each, layout, checks)

@@ -7,17 +7,17 @@ import shardwright as sw
 from shardwright import Layout
 from shardwright.parallel.layout import world_size
 from tests import zoo
-from tests.marks import slow_but
+from tests.marks import slow, slow_but
 from tests.parity import assert_close, label, share_of
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
 
 GENERATORS = [
     WHISPER,
-    "WhisperForCausalLM",
-    "BertLMHeadModel",
+    slow("WhisperForCausalLM"),
+    slow("BertLMHeadModel"),
     "GPT2LMHeadModel",
-    "GPT2DoubleHeadsModel",
+    slow("GPT2DoubleHeadsModel"),
     "LlamaForCausalLM",
     "T5ForConditionalGeneration",
 ]
@@ -41,7 +41,7 @@ def _compare_calls(names, layout):
                 assert_close(_flat(outputs), _flat(stock(**batch, **extra)), name)
 
 
-@pytest.mark.parametrize("family", slow_but(zoo.HEADS, "Whisper", "Llama"))
+@pytest.mark.parametrize("family", slow_but(zoo.HEADS, "Llama"))
 def test_calling_gives_whole_outputs_on_every_rank(family):
     names = [family + head for head in zoo.HEADS[family]]
     run_ranks(4, _compare_calls, names, Layout(tp=2, pp=2, sequence_parallel=True))
@@ -67,7 +67,7 @@ def test_generate_gives_the_stock_tokens(name, layout):
     run_ranks(2, _compare_searches, name, layout)
 
 
-@pytest.mark.parametrize("layout", [Layout(dp=2), Layout(pp=2, schedule="zbv"), Layout(tp=2, pp=2)], ids=label)
+@pytest.mark.parametrize("layout", [Layout(dp=2), Layout(pp=2, schedule="zbv"), slow(Layout(tp=2, pp=2))], ids=label)
 @pytest.mark.quick
 def test_whisper_generates_under_other_layouts(layout):
     run_ranks(world_size(layout), _compare_searches, WHISPER, layout)
@@ -101,6 +101,7 @@ def _evaluate_between_steps(layout):
 
 
 @pytest.mark.parametrize("layout", [Layout(dp=2, zero=2), Layout(dp=2, pp=2)], ids=label)
+@pytest.mark.parity
 def test_a_call_sees_the_weights_of_the_last_step(layout):
     run_ranks(world_size(layout), _evaluate_between_steps, layout)
 

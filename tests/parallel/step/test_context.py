@@ -13,10 +13,11 @@ import shardwright as sw
 from shardwright import Layout, Options
 from shardwright.parallel.layout import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parity import assert_close, check_one_step, check_parity, check_rank, label, whole_gradients
 from tests.ranks import run_ranks
 
-LLAMA, slow = "LlamaForCausalLM", pytest.mark.slow
+LLAMA = "LlamaForCausalLM"
 
 
 def _packed(batch):
@@ -69,10 +70,12 @@ def _check_cases(names, layout):
 
 
 @pytest.mark.quick
+@pytest.mark.parity
 def test_cp_is_exact_at_lengths_and_head_counts_that_do_not_divide():
     run_ranks(2, _check_cases, list(CASES), Layout(cp=2))
 
 
+@pytest.mark.parity
 def test_a_rank_may_have_no_head_and_no_position():
     check_parity(LLAMA, Layout(cp=4, zero=0), config=dict(num_attention_heads=3, num_key_value_heads=1))
 
@@ -80,22 +83,23 @@ def test_a_rank_may_have_no_head_and_no_position():
 @pytest.mark.parametrize(
     ("name", "layout", "options"),
     [
-        (LLAMA, Layout(cp=2, tp=2, sequence_parallel=True), Options(recompute=0.5)),
+        slow(LLAMA, Layout(cp=2, tp=2, sequence_parallel=True), Options(recompute=0.5)),
         (LLAMA, Layout(cp=2, pp=2, microbatches=3), Options(recompute=1.0)),
-        ("MixtralForCausalLM", Layout(cp=2, dp=2, ep=2), Options()),
-        (LLAMA, Layout(dp=4, replicas=2), Options()),
-        pytest.param(LLAMA, Layout(cp=2, tp=2), Options(fuse=False), marks=slow),
-        pytest.param(LLAMA, Layout(cp=2, pp=2, schedule="zbv", zero=2), Options(), marks=slow),
-        pytest.param(LLAMA, Layout(cp=2, dp=2, zero=0), Options(), marks=slow),
-        pytest.param(LLAMA, Layout(cp=2, dp=2, replicas=2), Options(), marks=slow),
-        pytest.param("DeepseekV3ForCausalLM", Layout(cp=3), Options(), marks=slow),
-        pytest.param("Gemma2ForCausalLM", Layout(cp=2), Options(), marks=slow),
-        pytest.param("MixtralForCausalLM", Layout(dp=4, replicas=2, ep=2), Options(), marks=slow),
-        pytest.param(LLAMA, Layout(dp=4, replicas=2, tp=2), Options(), marks=slow),
-        pytest.param(zoo.WHISPER, Layout(dp=4, replicas=2, pp=2), Options(), marks=slow),
+        slow("MixtralForCausalLM", Layout(cp=2, dp=2, ep=2), Options()),
+        slow(LLAMA, Layout(dp=4, replicas=2), Options()),
+        slow(LLAMA, Layout(cp=2, tp=2), Options(fuse=False)),
+        slow(LLAMA, Layout(cp=2, pp=2, schedule="zbv", zero=2), Options()),
+        slow(LLAMA, Layout(cp=2, dp=2, zero=0), Options()),
+        slow(LLAMA, Layout(cp=2, dp=2, replicas=2), Options()),
+        slow("DeepseekV3ForCausalLM", Layout(cp=3), Options()),
+        slow("Gemma2ForCausalLM", Layout(cp=2), Options()),
+        slow("MixtralForCausalLM", Layout(dp=4, replicas=2, ep=2), Options()),
+        slow(LLAMA, Layout(dp=4, replicas=2, tp=2), Options()),
+        slow(zoo.WHISPER, Layout(dp=4, replicas=2, pp=2), Options()),
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_the_new_axes_combine_with_the_others(name, layout, options):
     eager = dict(attn_implementation="eager") if name.startswith("Gemma2") else None
     check_parity(name, layout, options, config=eager)
@@ -112,6 +116,7 @@ def _generate(layout):
     torch.testing.assert_close(embedded[1].grad, embedded[0].grad)
 
 
+@pytest.mark.parity
 def test_generate_and_the_gradient_of_an_input_are_whole():
     run_ranks(2, _generate, Layout(cp=2))
 
@@ -131,6 +136,8 @@ def _continue_from(folder, layouts):
     return found
 
 
+@pytest.mark.slow
+@pytest.mark.parity
 def test_a_checkpoint_moves_between_the_old_axes_and_the_new(tmp_path):
     layouts = [Layout(tp=2, pp=2), Layout(dp=4, replicas=2), Layout(cp=2, dp=2, replicas=2), Layout(dp=4), Layout(cp=4)]
     assert {world_size(layout) for layout in layouts} == {4}
@@ -157,6 +164,7 @@ def test_a_model_that_mixes_positions_outside_attention_is_refused(kind, setting
         sw.plan(transformers.AutoModelForCausalLM.from_config(config), Layout(cp=2), Options(self_check=False))
 
 
+@pytest.mark.parity
 def test_attention_that_goes_by_position_is_exact_if_it_is_told_them_and_refused_if_it_counts_them():
     sizes = zoo.CONFIGS["Llama"] | dict(num_hidden_layers=2, num_local_experts=2, intermediate_size_mlp=16, head_dim=4)
     if "cache_position" in inspect.signature(Llama4TextAttention.forward).parameters:

@@ -6,6 +6,7 @@ from shardwright import Layout, Options
 from shardwright.parallel.checkpoint.shards import local
 from shardwright.parallel.layout import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parity import assert_close, label, oracle_loss, share_of, whole_gradients
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
@@ -24,9 +25,9 @@ NOISY = dict(
 )
 LAYOUTS = [
     Layout(tp=2, microbatches=2),
-    Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv"),
-    Layout(tp=2, dp=2, zero=0),
-    Layout(pp=2, dp=2, layers_per_stage=[4, 2]),
+    slow(Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv")),
+    slow(Layout(tp=2, dp=2, zero=0)),
+    slow(Layout(pp=2, dp=2, layers_per_stage=[4, 2])),
 ]
 
 
@@ -114,10 +115,12 @@ def _compare_with_layers_removed(layout):
     assert len(seen) > 3
 
 
+@pytest.mark.parity
 def test_layerdrop_skips_whole_layers_for_the_whole_batch():
     run_ranks(4, _compare_with_layers_removed, Layout(pp=2, dp=2, zero=0))
 
 
+@pytest.mark.parity
 def test_layerdrop_spares_a_stack_in_evaluation_mode():
     stock, batch = zoo.build(WHISPER), zoo.batch_for(WHISPER)
     parallel = sw.parallelize(zoo.build(WHISPER, encoder_layerdrop=1.0))

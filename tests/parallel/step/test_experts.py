@@ -10,7 +10,7 @@ from shardwright.parallel.checkpoint.shards import local
 from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.layout import world_size
 from tests import zoo
-from tests.marks import slow
+from tests.marks import slow, slow_if
 from tests.parity import assert_close, check_parity, label, oracle_loss, share_of, weights
 from tests.ranks import run_ranks
 
@@ -22,27 +22,29 @@ EP = Layout(dp=2, ep=2)
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, EP) for name in zoo.MIXTURES),
-        (MIXTRAL, Layout(dp=2, microbatches=2)),
+        *(slow_if(name in (QWEN, OLMOE), name, EP) for name in zoo.MIXTURES),
+        slow(MIXTRAL, Layout(dp=2, microbatches=2)),
         (QWEN, Layout(pp=2, schedule="zbv")),
         (DEEPSEEK, Layout(tp=2, sequence_parallel=True)),
         (OLMOE, Layout(tp=2, sequence_parallel=True)),
         slow(GPT_OSS, Layout(tp=2, dp=2, ep=2)),
         slow(MIXTRAL, Layout(dp=4, ep=2)),
-        (QWEN, Layout(pp=2, dp=2, ep=2, zero=0)),
+        slow(QWEN, Layout(pp=2, dp=2, ep=2, zero=0)),
         *(
-            pytest.param(name, layout, marks=pytest.mark.slow)
+            slow(name, layout)
             for name in zoo.MIXTURES
             for layout in (Layout(tp=2, pp=2, dp=2, ep=2, sequence_parallel=True), Layout(dp=4, ep=2, zero=0))
         ),
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_a_mixture_and_its_routers_loss_match_the_stock_model(name, layout):
     check_parity(name, layout, UNCHECKED)
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+@pytest.mark.parametrize("implementation", ["eager", slow("batched_mm")])
+@pytest.mark.parity
 def test_any_implementation_of_the_experts_serves_and_may_be_recomputed(implementation):
     config = dict(experts_implementation=implementation)
     check_parity(MIXTRAL, Layout(dp=2, ep=2, microbatches=2), Options(recompute=1.0, self_check=False), config=config)
@@ -54,10 +56,12 @@ def _starve_the_last_rank(model):
     return model
 
 
+@pytest.mark.parity
 def test_a_rank_whose_experts_get_no_token_keeps_in_step():
     check_parity(GPT_OSS, EP, UNCHECKED, prepare=_starve_the_last_rank, config=dict(experts_implementation="eager"))
 
 
+@pytest.mark.parity
 def test_accelerate_keeps_the_routers_loss():
     stock, batch = zoo.build(MIXTRAL), zoo.batch_for(MIXTRAL)
     outputs = sw.accelerate(copy.deepcopy(stock))(**batch)
@@ -88,6 +92,7 @@ def _check_calls(layout):
 
 
 @pytest.mark.parametrize("layout", [EP, Layout(pp=2)], ids=label)
+@pytest.mark.parity
 def test_calls_and_generate_are_the_stock_models(layout):
     run_ranks(2, _check_calls, layout)
 
@@ -119,7 +124,8 @@ def _two_steps(layout, folder, first):
     return parallel.save_checkpoint(folder, optimizer) if first else weights(sw.restore(parallel))
 
 
-@pytest.mark.parametrize(("before", "after"), [(EP, Layout(tp=2)), (Layout(dp=2), EP)], ids=label)
+@pytest.mark.parametrize(("before", "after"), [(EP, Layout(tp=2)), slow(Layout(dp=2), EP)], ids=label)
+@pytest.mark.parity
 def test_checkpoints_reshard(before, after, tmp_path):
     run_ranks(world_size(before), _two_steps, before, tmp_path / "step", True)
     found = run_ranks(world_size(after), _two_steps, after, tmp_path / "step", False)[-1]

@@ -9,6 +9,7 @@ import shardwright as sw
 from shardwright.parallel.comm import failures
 from shardwright.parallel.layout import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parity import label, share_of
 from tests.ranks import _context
 
@@ -36,9 +37,10 @@ def _rank(rank, store, layout, where, results):
         module = held[-1].post_attention_layernorm
         (module.register_full_backward_hook if where == "backward" else module.register_forward_hook)(_fail)
     try:
-        parallel.generate(batch["input_ids"], max_new_tokens=2) if where == "generate" else parallel.forward_backward(
-            batch
-        )
+        if where == "generate":
+            parallel.generate(batch["input_ids"], max_new_tokens=2)
+        else:
+            parallel.forward_backward(batch)
     except Exception as error:
         results.put((rank, isinstance(error, sw.ShardwrightError), f"{error} {error.__cause__}"))
     time.sleep(120)  # It has caught the error, and lives on.
@@ -47,10 +49,10 @@ def _rank(rank, store, layout, where, results):
 @pytest.mark.parametrize(
     ("layout", "where"),
     [
-        (sw.Layout(tp=2, pp=2), "forward"),
+        slow(sw.Layout(tp=2, pp=2), "forward"),
         (sw.Layout(dp=2), "backward"),
-        pytest.param(sw.Layout(tp=2), "generate", marks=pytest.mark.slow),
-        pytest.param(sw.Layout(pp=2, cp=2, schedule="zbv"), "backward", marks=pytest.mark.slow),
+        slow(sw.Layout(tp=2), "generate"),
+        slow(sw.Layout(pp=2, cp=2, schedule="zbv"), "backward"),
     ],
     ids=label,
 )
@@ -64,6 +66,9 @@ def test_an_error_on_one_rank_ends_the_others_with_it(layout, where, tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert "the ferry sank" in own and "Rank" not in own
+    assert "the ferry sank" in own
+    assert "Rank" not in own
     for _, ours, message in others:
-        assert ours and f"Rank {ranks[-1]} failed" in message and "ZeroDivisionError: the ferry sank" in message
+        assert ours
+        assert f"Rank {ranks[-1]} failed" in message
+        assert "ZeroDivisionError: the ferry sank" in message

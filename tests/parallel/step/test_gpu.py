@@ -27,6 +27,7 @@ def _check_parity(name, layout, options=None):
 
 @pytest.mark.parametrize("options", [sw.Options(), sw.Options(recompute=1.0)], ids=parity.label)
 @pytest.mark.parametrize("name", zoo.LEADERS)
+@pytest.mark.parity
 def test_fp32_gives_the_stock_gradients(name, options):
     _check_parity(name, sw.Layout(microbatches=2), options)
 
@@ -34,6 +35,7 @@ def test_fp32_gives_the_stock_gradients(name, options):
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", [zoo.WHISPER, "LlamaForCausalLM"])
+@pytest.mark.parity
 def test_mixed_precision_follows_fp32(name, precision, compile):
     device = join_processes(on_gpu=True)
     stock, batch = zoo.build(name).to(device), moved(zoo.batch_for(name), device)
@@ -52,6 +54,7 @@ def test_mixed_precision_follows_fp32(name, precision, compile):
 
 
 @pytest.mark.parametrize("layout", [sw.Layout(tp=2), sw.Layout(dp=2, zero=0)], ids=parity.label)
+@pytest.mark.parity
 def test_layouts_with_ranks_that_share_one_gpu(layout):
     """NCCL refuses two ranks on one GPU, and gloo sends no CUDA tensor from rank to rank, so no pipeline is here."""
     run_ranks(2, _check_parity, zoo.WHISPER, layout)
@@ -69,6 +72,7 @@ def test_layouts_with_ranks_that_share_one_gpu(layout):
     ],
     ids=parity.label,
 )
+@pytest.mark.parity
 def test_layouts_on_nccl(layout):
     if torch.cuda.device_count() < world_size(layout):
         pytest.skip(f"needs {world_size(layout)} GPUs")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import shardwright as sw
 from shardwright import Layout, Options
 from tests import zoo
-from tests.marks import every_second_slow
+from tests.marks import slow, slow_but
 from tests.parity import assert_close, check_parity, label, share_of
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
@@ -29,7 +29,8 @@ def with_lora(model, **changes):
     return peft.get_peft_model(model, peft.LoraConfig(**settings))
 
 
-@pytest.mark.parametrize("name", every_second_slow(TARGETS))
+@pytest.mark.parametrize("name", slow_but(TARGETS, "LlamaForCausalLM"))
+@pytest.mark.parity
 def test_adapters_match_in_every_family(name):
     layout = Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv")
     check_parity(name, layout, Options(recompute=1.0), prepare=partial(with_lora, lora_alpha=1))
@@ -37,9 +38,10 @@ def test_adapters_match_in_every_family(name):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [(WHISPER, Layout(tp=2, dp=2)), (WHISPER, Layout(pp=2, dp=2, zero=2)), ("LlamaForCausalLM", Layout(tp=4))],
+    [slow(WHISPER, Layout(tp=2, dp=2)), slow(WHISPER, Layout(pp=2, dp=2, zero=2)), ("LlamaForCausalLM", Layout(tp=4))],
     ids=label,
 )
+@pytest.mark.parity
 def test_adapters_match_under_other_layouts(name, layout):
     check_parity(name, layout, Options(recompute=0.5), prepare=partial(with_lora, lora_alpha=1))
 
@@ -58,7 +60,8 @@ def _train_and_save(name, folder, layout):
     return start, parallel(**batch).logits
 
 
-@pytest.mark.parametrize("name", every_second_slow(TARGETS))
+@pytest.mark.parametrize("name", slow_but(TARGETS, "LlamaForCausalLM"))
+@pytest.mark.parity
 def test_the_saved_adapter_loads_in_plain_peft_and_merges(name, tmp_path):
     stock, batch = zoo.build(name).eval(), zoo.batch_for(name)
     stock.save_pretrained(tmp_path / "base")

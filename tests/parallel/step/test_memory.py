@@ -10,6 +10,7 @@ from shardwright import Layout, Options
 from shardwright.parallel.checkpoint.shards import local
 from shardwright.parallel.layout import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parity import assert_close, core, gradients, label, share_of, whole_gradients
 from tests.ranks import run_ranks
 
@@ -40,9 +41,10 @@ def _check_frozen(name, layout, folder):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [("LlamaForCausalLM", Layout(dp=2)), ("GPT2LMHeadModel", Layout(pp=2)), ("MixtralForCausalLM", Layout(tp=2))],
+    [("LlamaForCausalLM", Layout(dp=2)), ("GPT2LMHeadModel", Layout(pp=2)), slow("MixtralForCausalLM", Layout(tp=2))],
     ids=label,
 )
+@pytest.mark.parity
 def test_frozen_weights_take_half_the_bytes_and_compute_in_fp32(name, layout, tmp_path):
     run_ranks(world_size(layout), _check_frozen, name, layout, tmp_path)
 

@@ -14,6 +14,7 @@ from shardwright.parallel.families.whisper import WHISPER
 from shardwright.parallel.layers.padding import grouping_of
 from shardwright.parallel.layout import world_size
 from tests import parity
+from tests.marks import slow
 from tests.ranks import run_ranks
 
 POSITIONS = 160
@@ -72,6 +73,7 @@ GENERATION, CLASSIFIER = "WhisperForConditionalGeneration", "WhisperForAudioClas
 
 
 @pytest.mark.quick
+@pytest.mark.parity
 def test_one_process():
     _check([(GENERATION, sw.Layout(), 0), (GENERATION, sw.Layout(microbatches=2), 1), (CLASSIFIER, sw.Layout(), 0)])
 
@@ -79,16 +81,18 @@ def test_one_process():
 @pytest.mark.parametrize(
     "cases",
     [
-        [
-            (GENERATION, sw.Layout(tp=2), 0),
-            (GENERATION, sw.Layout(tp=2, sequence_parallel=True, microbatches=2), 1),
-            (GENERATION, sw.Layout(pp=2, layers_per_stage=[1, 3]), 1),
-            (GENERATION, sw.Layout(pp=2, layers_per_stage=[3, 1], microbatches=4), 0),
-            (GENERATION, sw.Layout(pp=2, schedule="zbv"), 0),
-            (GENERATION, sw.Layout(dp=2), 0),
-            (CLASSIFIER, sw.Layout(pp=2), 0),
-            (CLASSIFIER, sw.Layout(tp=2, sequence_parallel=True), 0),
-        ],
+        slow(
+            [
+                (GENERATION, sw.Layout(tp=2), 0),
+                (GENERATION, sw.Layout(tp=2, sequence_parallel=True, microbatches=2), 1),
+                (GENERATION, sw.Layout(pp=2, layers_per_stage=[1, 3]), 1),
+                (GENERATION, sw.Layout(pp=2, layers_per_stage=[3, 1], microbatches=4), 0),
+                (GENERATION, sw.Layout(pp=2, schedule="zbv"), 0),
+                (GENERATION, sw.Layout(dp=2), 0),
+                (CLASSIFIER, sw.Layout(pp=2), 0),
+                (CLASSIFIER, sw.Layout(tp=2, sequence_parallel=True), 0),
+            ]
+        ),
         [
             (GENERATION, sw.Layout(tp=2, pp=2, sequence_parallel=True, layers_per_stage=[1, 3]), 0),
             (GENERATION, sw.Layout(pp=2, dp=2, schedule="interleaved"), 1),
@@ -96,6 +100,7 @@ def test_one_process():
     ],
     ids=["two ranks", "four ranks"],
 )
+@pytest.mark.parity
 def test_every_layout(cases):
     run_ranks(world_size(cases[0][1]), _check, cases)
 

@@ -4,11 +4,12 @@ import transformers
 
 from shardwright import Layout, Options
 from tests import zoo
-from tests.marks import every_second_slow, slow
+from tests.marks import slow, slow_but, slow_if
 from tests.parity import check_parity, label
 from tests.zoo import WHISPER
 
 WHISPERS = [name for name in zoo.CLASSES if name.startswith("Whisper")]
+COSTLY = ["T5ForQuestionAnswering", "T5ForSequenceClassification", "WhisperModel"]
 
 
 @pytest.mark.parametrize("family", zoo.HEADS)
@@ -23,18 +24,22 @@ def test_the_zoo_has_every_class_of_each_family(family):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        # Each class meets one of them here, and the other in the slow tests.
-        slow(name, layout) if (row + column) % 2 else (name, layout)
+        # Each class meets one of them here, and the other in the slow tests. A costly one meets both there.
+        slow_if((row + column) % 2 or name in COSTLY, name, layout)
         for row, name in enumerate(zoo.CLASSES)
         for column, layout in enumerate([Layout(tp=2, microbatches=2), Layout(pp=2)])
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_every_class_matches_the_stock_model(name, layout):
     check_parity(name, layout)
 
 
-@pytest.mark.parametrize("name", [*WHISPERS, "LlamaForCausalLM"])
+@pytest.mark.parametrize(
+    "name", slow_but([*WHISPERS, "LlamaForCausalLM"], "WhisperForAudioClassification", "LlamaForCausalLM")
+)
+@pytest.mark.parity
 def test_heads_need_not_divide_and_key_heads_may_be_fewer_than_ranks(name):
     check_parity(name, Layout(tp=4), Options(vocab_multiple=16))
 
@@ -44,13 +49,17 @@ def test_heads_need_not_divide_and_key_heads_may_be_fewer_than_ranks(name):
     [
         Layout(tp=2, sequence_parallel=True),
         Layout(pp=2, schedule="zbv"),
-        pytest.param(Layout(tp=2, pp=2), marks=pytest.mark.slow),
+        slow(Layout(tp=2, pp=2)),
         Layout(dp=2),
     ],
     ids=label,
 )
-@pytest.mark.parametrize("name", [*zoo.LEADERS, "WhisperForAudioClassification", "WhisperModel", "WhisperForCausalLM"])
+@pytest.mark.parametrize(
+    "name",
+    [*(slow_if("T5" in name, name) for name in zoo.LEADERS), *(slow(name) for name in WHISPERS if name != WHISPER)],
+)
 @pytest.mark.quick
+@pytest.mark.parity
 def test_every_family_matches_under_each_kind_of_parallelism(name, layout):
     four_stages = dict(encoder_layers=4, decoder_layers=4) if name.startswith("Whisper") else None
     check_parity(name, layout, config=four_stages)
@@ -64,37 +73,40 @@ def test_every_family_matches_under_each_kind_of_parallelism(name, layout):
         Layout(pp=2, schedule="interleaved"),
         slow(Layout(pp=2, schedule="interleaved", stages_per_rank=3)),
         Layout(pp=2, layers_per_stage=[1, -1]),
-        Layout(pp=2, layers_per_stage=[3, 3]),
-        Layout(pp=2, layers_per_stage=[4, -1]),
+        slow(Layout(pp=2, layers_per_stage=[3, 3])),
+        slow(Layout(pp=2, layers_per_stage=[4, -1])),
         slow(Layout(pp=3, layers_per_stage=[2, 2, 2])),
-        Layout(pp=3, schedule="zbv"),
+        slow(Layout(pp=3, schedule="zbv")),
         Layout(dp=2, zero=0, microbatches=2),
         slow(Layout(dp=3, zero=2, microbatches=2)),
         slow(Layout(tp=2, dp=2)),
-        Layout(tp=2, dp=2, zero=0, sequence_parallel=True),
-        Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv"),
+        slow(Layout(tp=2, dp=2, zero=0, sequence_parallel=True)),
+        slow(Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv")),
         slow(Layout(pp=2, dp=2, layers_per_stage=[4, 2])),
-        Layout(pp=2, dp=2, zero=2, schedule="interleaved"),
+        slow(Layout(pp=2, dp=2, zero=2, schedule="interleaved")),
         slow(Layout(pp=2, dp=2, schedule="zbv")),
-        pytest.param(Layout(tp=2, pp=2, dp=2), marks=pytest.mark.slow),
+        slow(Layout(tp=2, pp=2, dp=2)),
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_whisper_matches_under_every_combination(layout):
     check_parity(WHISPER, layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout", "options"),
     [
-        slow(WHISPER, Layout(tp=2, pp=2, dp=2, sequence_parallel=True, schedule="zbv"), Options(recompute=1.0)),
+        (WHISPER, Layout(tp=2, pp=2, dp=2, sequence_parallel=True, schedule="zbv"), Options(recompute=1.0)),
         ("T5ForConditionalGeneration", Layout(tp=2, pp=2, sequence_parallel=True), Options(recompute=0.5)),
         ("GPT2LMHeadModel", Layout(tp=2, dp=2), Options(recompute=1.0, fuse=False)),
-        slow("LlamaForCausalLM", Layout(tp=4, dp=2, sequence_parallel=True), Options()),
+        ("LlamaForCausalLM", Layout(tp=4, dp=2, sequence_parallel=True), Options()),
         ("T5ForConditionalGeneration", Layout(pp=2, dp=2, schedule="zbv"), Options(fuse=False)),
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_options_change_no_number(name, layout, options):
     check_parity(name, layout, options)
 
@@ -155,13 +167,15 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", every_second_slow(VARIANTS))
+@pytest.mark.parametrize("variant", slow_but(VARIANTS, "multi-label"))
+@pytest.mark.parity
 def test_variants_match_split_by_head_position_and_stage(variant):
     name, keywords = VARIANTS[variant]
     check_parity(name, Layout(tp=2, pp=2, sequence_parallel=True, microbatches=5), **keywords)
 
 
-@pytest.mark.parametrize("variant", ["frozen encoder", "every encoder layer dropped", "all hidden states"])
+@pytest.mark.parametrize("variant", [slow("frozen encoder"), slow("every encoder layer dropped"), "all hidden states"])
+@pytest.mark.parity
 def test_variants_match_with_sharded_parameters_and_deferred_gradients(variant):
     name, keywords = VARIANTS[variant]
     check_parity(name, Layout(pp=2, dp=2, schedule="zbv"), **keywords)

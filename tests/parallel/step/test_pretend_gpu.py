@@ -21,6 +21,7 @@ def nothing_said_yet():
 
 @pytest.mark.parametrize("microbatches", [1, 3])
 @pytest.mark.parametrize("name", zoo.LEADERS)
+@pytest.mark.parity
 def test_a_clipped_step_gives_the_stock_gradients_and_waits_once(name, microbatches):
     stock, batch = zoo.build(name), zoo.batch_for(name)
     model = copy.deepcopy(stock)

@@ -11,6 +11,7 @@ from shardwright.parallel.checkpoint.shards import local
 from shardwright.parallel.layers import linear
 from shardwright.parallel.layout import world_size
 from tests import zoo
+from tests.marks import slow
 from tests.parity import assert_close, check_parity, gradients, label, share_of, whole_gradients
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
@@ -40,9 +41,14 @@ def _accumulate(layout):
 
 @pytest.mark.parametrize(
     "layout",
-    [Layout(tp=2, pp=2, sequence_parallel=True, layers_per_stage=[4, 2]), Layout(dp=2, zero=0), Layout(dp=2, pp=2)],
+    [
+        slow(Layout(tp=2, pp=2, sequence_parallel=True, layers_per_stage=[4, 2])),
+        Layout(dp=2, zero=0),
+        slow(Layout(dp=2, pp=2)),
+    ],
     ids=label,
 )
+@pytest.mark.parity
 def test_gradients_add_up_over_calls(layout):
     run_ranks(world_size(layout), _accumulate, layout)
 
@@ -52,6 +58,7 @@ def _first_rows_unlabelled(batch):
     return batch
 
 
+@pytest.mark.parity
 def test_a_whole_share_may_have_no_labels():
     check_parity(WHISPER, Layout(dp=2, pp=2), inputs=_first_rows_unlabelled)
 
@@ -77,7 +84,7 @@ def _one_rank_meets_nan(layout, precision):
     assert parallel.loss_scale == (scale / 2 if precision == "fp16" else 1)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [slow("fp32"), "fp16"])
 def test_all_ranks_skip_a_step_that_is_not_finite(precision):
     run_ranks(4, _one_rank_meets_nan, Layout(pp=2, dp=2, fp8_communication=precision == "fp16"), precision)
 
@@ -107,14 +114,15 @@ def _mixed(name, layout, precision):
 @pytest.mark.parametrize(
     ("name", "layout", "precision"),
     [
-        (WHISPER, Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv"), "bf16"),
-        (WHISPER, Layout(tp=2, dp=2), "fp16"),
+        slow(WHISPER, Layout(tp=2, pp=2, sequence_parallel=True, schedule="zbv"), "bf16"),
+        slow(WHISPER, Layout(tp=2, dp=2), "fp16"),
         ("T5ForConditionalGeneration", Layout(tp=2, pp=2, layers_per_stage=[5, 2]), "bf16"),
-        ("GPT2LMHeadModel", Layout(tp=2, pp=2, schedule="zbv"), "fp16"),
+        slow("GPT2LMHeadModel", Layout(tp=2, pp=2, schedule="zbv"), "fp16"),
         ("LlamaForCausalLM", Layout(tp=2), "bf16"),
     ],
     ids=label,
 )
+@pytest.mark.parity
 def test_mixed_precision_keeps_fp32_weights_and_unscaled_gradients(name, layout, precision):
     run_ranks(world_size(layout), _mixed, name, layout, precision)
 
@@ -141,12 +149,13 @@ def _traffic(layout):
     ("fields", "most"),
     [
         # Uncompressed, an all-reduce is counted once; in fp8 its two halves are counted apart.
-        (dict(tp=2), 0.42),
+        slow(dict(tp=2), 0.42),
         (dict(tp=2, sequence_parallel=True), 0.3),
-        (dict(pp=2, layers_per_stage=[1, 5]), 0.27),
-        (dict(pp=2, schedule="zbv", layers_per_stage=[1, 2, 1, 2]), 0.4),  # The tied weight's sum stays in fp32.
+        slow(dict(pp=2, layers_per_stage=[1, 5]), 0.27),
+        slow(dict(pp=2, schedule="zbv", layers_per_stage=[1, 2, 1, 2]), 0.4),  # The tied weight's sum stays in fp32.
     ],
 )
+@pytest.mark.parity
 def test_fp8_shrinks_what_is_sent(fields, most):
     plain, lossy = (run_ranks(2, _traffic, Layout(**fields, fp8_communication=on)) for on in (False, True))
     for (plain_bytes, _, _), (lossy_bytes, _, cosine) in zip(plain, lossy, strict=True):
@@ -176,6 +185,7 @@ def _watch_weight_gradients(layout):
 
 
 @pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parity
 def test_zero_bubble_computes_weight_gradients_outside_the_backward_pass(tp):
     run_ranks(2 * tp, _watch_weight_gradients, Layout(tp=tp, pp=2, schedule="zbv"))
 
@@ -192,7 +202,9 @@ def _held_bytes(layout):
 
 
 @pytest.mark.parametrize(
-    "layout", [Layout(tp=4), Layout(pp=2, dp=2, schedule="zbv"), Layout(tp=2, dp=2, zero=0), Layout(dp=3)], ids=label
+    "layout",
+    [Layout(tp=4), slow(Layout(pp=2, dp=2, schedule="zbv")), Layout(tp=2, dp=2, zero=0), slow(Layout(dp=3))],
+    ids=label,
 )
 def test_each_rank_holds_what_the_plan_says(layout):
     run_ranks(world_size(layout), _held_bytes, layout)
@@ -267,6 +279,7 @@ def _freeze_late():
         parallel.freeze("encoder")
 
 
+@pytest.mark.parity
 def test_parameters_can_be_frozen_after_sharding():
     run_ranks(4, _freeze_late)
 

@@ -33,10 +33,12 @@ def _replicas_sum_beside_the_last_pass():
     parallel.module.model.layers[0].input_layernorm.weight.register_hook(lambda _: events.append("first layer"))
     with mock.patch.object(Group, "start_all_reduce", lambda *args: (events.append("sum"), start(*args))[1]):
         parallel.forward_backward(batch)
-    assert events[0] == "first layer" and events.index("first layer", 1) > 4, events
+    assert events[0] == "first layer", events
+    assert events.index("first layer", 1) > 4, events
     parity.assert_close(parity.whole_gradients(parallel), expected, "gradients")
 
 
+@pytest.mark.parity
 def test_replicas_sum_beside_the_last_backward_pass_alone():
     run_ranks(2, _replicas_sum_beside_the_last_pass)
 
@@ -71,6 +73,7 @@ def _sums_once_if_there_is_room():
     assert _sums(room=False) == 4 * _sums(room=True) > 0
 
 
+@pytest.mark.parity
 def test_shards_are_summed_once_a_step_where_whole_gradients_fit():
     run_ranks(2, _sums_once_if_there_is_room)
 
@@ -95,5 +98,6 @@ def _step_after_a_refused_one(layout):
 
 
 @pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.parity
 def test_a_step_that_failed_halfway_leaves_nothing_in_the_next(zero):
     run_ranks(2, _step_after_a_refused_one, sw.Layout(dp=2, zero=zero, microbatches=2))

@@ -11,6 +11,7 @@ from tests import parity, zoo
 @pytest.mark.parametrize(
     ("side", "labelled", "computed"), [("right", False, 20), ("right", True, 35), ("left", False, 35)]
 )
+@pytest.mark.parity
 def test_mlps_skip_the_padding_unless_it_has_a_label(name, side, labelled, computed):
     """Padded on the left, the last pad predicts the first token."""
     stock, batch = zoo.build(name), zoo.batch_for(name, rows=5, length=7)
