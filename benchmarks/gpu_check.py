@@ -46,7 +46,7 @@ def parts(smoke: bool) -> dict[str, list[str]]:
         "smoke": [*PYTEST, "tests/test_walk_through.py"],
         "test-engine": [*PYTEST, "tests/speech/whisper/model/test_cuda.py"],
         "test-training": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "not layout"],
-        "test-kernels": [*PYTEST, "tests/speech/kernels"],
+        "test-kernels": [*PYTEST, "tests/speech/kernels", "tests/parallel/layers"],
         "test-layouts": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "share_one_gpu"],
         "test-nccl": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "nccl"],
     }

@@ -15,8 +15,8 @@ SOURCE = Path(shardwright.__file__).parent
 # Within each of these folders, a name imports only from those before it. Names joined by "|" never import each other.
 ORDER = {
     "": "errors common store speech|parallel faster_whisper|tuning cli",
-    "speech": "text audio options kernels vad transcript whisper engine server",
-    "speech.whisper": "model decoding longform hf_adapter",
+    "speech": "text audio options kernels vad transcript model whisper engine server",
+    "speech.whisper": "model decoding longform family hf_adapter",
     "parallel": "trees layout policy comm families layers rewrite pipeline checkpoint miniature derive step verify api "
     "autolayout hf_trainer",
     "tuning": "data settings tasks run evaluate",
@@ -68,6 +68,12 @@ def test_the_drop_in_needs_no_training_code():
     assert "parallel" not in imports_within("")["faster_whisper"]
 
 
+def test_only_its_own_subclass_brings_a_family_into_the_engine_or_the_server():
+    general = {name: used for name, used in imports().items() if name.startswith(("speech.engine", "speech.server"))}
+    knowing = [name for name, used in general.items() if any("whisper" in other for other in used)]
+    assert knowing == ["speech.engine.whisper"]
+
+
 def test_no_pass_names_a_family():
     for room in ("rewrite", "layers", "pipeline", "step", "verify", "api", "comm", "derive", "miniature"):
         for path in (SOURCE / "parallel" / room).glob("*.py"):
@@ -79,7 +85,8 @@ def test_no_pass_names_a_family():
 def test_every_public_name_and_method_has_a_docstring():
     for name in shardwright.__all__:
         value = getattr(shardwright, name)
-        assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
+        assert value.__doc__, name
+        assert not value.__doc__.startswith(f"{name}("), name
         for member, function in inspect.getmembers(value, inspect.isroutine) if isinstance(value, type) else ():
             assert member.startswith("_") or function.__doc__, f"{name}.{member}"
 

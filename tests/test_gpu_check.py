@@ -14,7 +14,8 @@ def test_a_part_passes_only_if_every_test_did(tmp_path, monkeypatch, second, ver
     tests.write_text(f"import pytest\ndef test_one(): pass\ndef test_two(): {second}\n")
     assert gpu_check.run(["-m", "pytest", str(tests)], log, "here", 240) == (verdict == "passed")
     (row,) = gpu_check.rows("part", log, "here")
-    assert "2 tests" in row and row.endswith(f"| {verdict} |")
+    assert "2 tests" in row
+    assert row.endswith(f"| {verdict} |")
 
 
 def test_a_log_of_another_card_or_one_that_was_cut_off_does_not_count(tmp_path):
@@ -33,4 +34,5 @@ def test_timings_of_a_fallback_do_not_pass(tmp_path):
 def test_every_file_with_gpu_tests_is_in_a_part():
     named = [gpu_check.ROOT / word for part in gpu_check.parts(smoke=False).values() for word in part if "/" in word]
     files = [path for path in (gpu_check.ROOT / "tests").rglob("test_*.py") if "mark" + ".gpu" in path.read_text()]
-    assert files and [path for path in files if not any(map(path.is_relative_to, named))] == []
+    assert files
+    assert [path for path in files if not any(map(path.is_relative_to, named))] == []

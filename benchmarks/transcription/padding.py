@@ -42,14 +42,18 @@ class Reading:
 
 @torch.inference_mode()
 def read(engine: sw.WhisperEngine, grouping: Grouping | None, samples: np.ndarray, text: sw.Transcript) -> Reading:
-    runtime, rules, language = engine._runtime, engine._rules({"word_timestamps": True}), str(text.language)
-    vocabulary = rules.vocabulary
+    runtime, context, language = (
+        engine.model.runtime,
+        engine.model.context({"word_timestamps": True}),
+        str(text.language),
+    )
+    vocabulary = context.vocabulary
     runtime.grouping = grouping
-    (encoded,) = runtime.encode(rules.features(samples)[None])
+    (encoded,) = runtime.encode(context.features(samples)[None])
     slots = runtime.slots()
     slot = slots.add([encoded])
 
-    def reread(tokens: list[int], heads: list[tuple[int, int]]) -> tuple[Tensor, Tensor | None]:
+    def forced_pass(tokens: list[int], heads: list[tuple[int, int]]) -> tuple[Tensor, Tensor | None]:
         slots.truncate(slot)
         logits, scores = slots.feed(slot, torch.tensor([tokens]), heads)
         return logits[0], None if scores is None else scores[0]
@@ -59,9 +63,9 @@ def read(engine: sw.WhisperEngine, grouping: Grouping | None, samples: np.ndarra
     logprobs = []
     for timestamps in (True, False):
         prompt = vocabulary.prompt(language, "transcribe", timestamps)
-        logits, _ = reread(prompt + (tokens if timestamps else vocabulary.text_tokens(tokens)), [])
+        logits, _ = forced_pass(prompt + (tokens if timestamps else vocabulary.text_tokens(tokens)), [])
         logprobs.append(logits[len(prompt) - 1 :].log_softmax(1))
-    timed = add_words(segments, reread, rules, language, (0, len(samples) / SAMPLE_RATE), 0) if segments else []
+    timed = add_words(segments, forced_pass, context, language, (0, len(samples) / SAMPLE_RATE), 0) if segments else []
     times = np.array([time for segment in timed for word in segment.words for time in (word.start, word.end)])
     detected = int(logits[0, list(vocabulary.languages.values())].argmax())
     return Reading(len(encoded.states), tuple(logprobs), detected, times)
@@ -102,7 +106,7 @@ def measure(engine: sw.WhisperEngine, groupings: dict[str, Grouping], folder: Pa
     tallies = {name: Tally() for name in groupings}
     for row in (rows[index * len(rows) // count] for index in range(count)):
         samples = load_audio(folder / row["file_name"])[: round(seconds * SAMPLE_RATE)]
-        engine._runtime.grouping = None
+        engine.model.runtime.grouping = None
         text = engine.transcribe(samples, row.get("language", "en"), temperature=0, energy_gate=False)
         full = read(engine, None, samples, text)
         for name, grouping in groupings.items():
@@ -120,7 +124,7 @@ def main() -> None:
     parser.add_argument("--groups", type=int, nargs="+", default=[])
     arguments = parser.parse_args()
     engine = sw.WhisperEngine.from_pretrained(arguments.size, "cpu", quantize="int8")
-    own = engine._runtime.grouping
+    own = engine.model.runtime.grouping
     groupings = {f"Groups of {size}": replace(own, sizes={0: size}) for size in arguments.groups} or {"default": own}
     columns = ["Positions", "KL with timestamps", "KL without", "Same language", "Word times within 0.1 s", "Targets"]
     print_header(f"whisper-{arguments.size}", "Grouping", *columns)

@@ -40,7 +40,7 @@ def accuracy(size: str, variants: list[str], clips: list[Clip]) -> None:
     oracle: list[tuple[list[int], torch.Tensor]] = []
     for variant in variants:
         engine = load(size, variant)
-        runtime, vocabulary = engine._runtime, engine._assets.vocabulary
+        runtime, vocabulary = engine.model.runtime, engine.model.assets.vocabulary
         prompt, encode = vocabulary.prompt("en", "transcribe", False, []), runtime.encode
         texts, agreed, divergences = [], [], []
         for index, clip in enumerate(clips):

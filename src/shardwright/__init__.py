@@ -41,7 +41,8 @@ if TYPE_CHECKING:
     from shardwright.parallel.autolayout.search import choose_layout
     from shardwright.parallel.hf_trainer.subclass import parallel_trainer
     from shardwright.parallel.rewrite.plan import Plan
-    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.engine.engine import SpeechEngine
+    from shardwright.speech.engine.whisper import WhisperEngine
     from shardwright.speech.transcript.transcript import Segment, Transcript, Word
 
 __version__ = "0.2.0"
@@ -49,7 +50,8 @@ __version__ = "0.2.0"
 # Imported on first use, so that `import shardwright` and `--help` load neither torch nor transformers.
 _LAZY = {
     "parallel.autolayout.search": ["choose_layout"],
-    "speech.engine.engine": ["WhisperEngine"],
+    "speech.engine.engine": ["SpeechEngine"],
+    "speech.engine.whisper": ["WhisperEngine"],
     "speech.transcript.transcript": ["Segment", "Transcript", "Word"],
     "parallel.rewrite.plan": ["Plan"],
     "parallel.hf_trainer.subclass": ["parallel_trainer"],
@@ -82,6 +84,7 @@ __all__ = [
     "RouterLoss",
     "Segment",
     "ShardwrightError",
+    "SpeechEngine",
     "Stack",
     "StorageError",
     "Term",

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shardwright.faster_whisper import WhisperModel, decode_audio
-from shardwright.speech.whisper.decoding.batch import Batch
+from shardwright.speech.whisper.decoding.batch import SearchBatch
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +29,6 @@ def gapped(example_speech, clip):
 def searches(monkeypatch):
     """Each search that gets a slot."""
     seen = []
-    admit = Batch.admit
-    monkeypatch.setattr(Batch, "admit", lambda batch, new: (seen.extend(new), admit(batch, new)))
+    admit = SearchBatch.admit
+    monkeypatch.setattr(SearchBatch, "admit", lambda batch, new: (seen.extend(new), admit(batch, new)))
     return seen

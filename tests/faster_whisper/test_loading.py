@@ -98,4 +98,4 @@ def test_cpu_threads_and_workers_are_set(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", asked.append)
     model = WhisperModel("tiny", cpu_threads=3, num_workers=12, flash_attention=True)
     assert asked == [3]
-    assert model._scheduler.batch_size == 12
+    assert model._engine.batch_size == 12

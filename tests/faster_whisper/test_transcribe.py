@@ -9,7 +9,7 @@ from faster_whisper.tokenizer import _LANGUAGE_CODES
 
 from shardwright.errors import AudioError, OptionError
 from shardwright.faster_whisper import BatchedInferencePipeline, client, decode_audio
-from shardwright.speech.whisper.decoding.batch import Batch
+from shardwright.speech.whisper.decoding.batch import SearchBatch
 from shardwright.speech.whisper.decoding.decoders import Hypothesis
 from tests.speech.whisper.requests import ReadOnDemand
 
@@ -55,14 +55,17 @@ def test_dropped_segments_get_no_more_work(model, clip, searches, read):
     del segments
     searches.clear()
     assert "late again" in text_of(model, clip)
-    assert len(searches) == 1 and not model._scheduler._requests
+    assert len(searches) == 1
+    assert not model._engine._scheduler._requests
 
 
 def test_the_voice_filter_drops_silence_and_keeps_the_recordings_times(either, gapped, searches):
     parameters = {"min_silence_duration_ms": 500, "speech_pad_ms": 200}
     segments, info = either.transcribe(gapped, vad_filter=True, vad_parameters=parameters, word_timestamps=True)
     words = {word.word.strip(" .?"): word for segment in segments for word in segment.words}
-    assert 3 < words["morning"].start < 4 and words["office"].end < 8 and 12 < words["call"].start < 13
+    assert 3 < words["morning"].start < 4
+    assert words["office"].end < 8
+    assert 12 < words["call"].start < 13
     assert (info.duration, info.vad_options.speech_pad_ms, len(searches)) == (16, 200, 1)
     assert 4 < info.duration_after_vad < 8
     assert len(parameters) == 2
@@ -78,15 +81,16 @@ def test_no_speech_gives_no_segments_and_still_a_language(either, seconds):
 @pytest.mark.parametrize("clips", ["11.5", "11.5,15", [11.5, 99]])
 def test_only_the_clips_are_heard(model, gapped, clips):
     (segment,) = segments_of(model, gapped, clip_timestamps=clips, vad_filter=True, language=None)
-    assert "call me back" in segment.text and segment.start >= 11.5
+    assert "call me back" in segment.text
+    assert segment.start >= 11.5
 
 
 @pytest.mark.parametrize(("batch_size", "widest"), [(1, 1), (8, 3)])
 def test_batched_clips_come_in_their_order_and_share_a_batch(model, gapped, monkeypatch, batch_size, widest):
     sizes = []
-    step = Batch.step
-    monkeypatch.setattr(Batch, "step", lambda batch: sizes.append(len(batch.searches)) or step(batch))
-    monkeypatch.setattr("shardwright.speech.whisper.longform.feed.ReadAhead", ReadOnDemand)
+    step = SearchBatch.step
+    monkeypatch.setattr(SearchBatch, "step", lambda batch: sizes.append(len(batch.searches)) or step(batch))
+    monkeypatch.setattr("shardwright.speech.engine.feed.ReadAhead", ReadOnDemand)
     clips = [{"start": 12, "end": 99}, {"start": 2.5, "end": 8}, {"start": 3, "end": 7.5}, {"start": 50, "end": 60}]
     found = segments_of(BatchedInferencePipeline(model), gapped, clip_timestamps=clips, batch_size=batch_size)
     assert [(s.id, s.start, s.end, "train" in s.text) for s in found] == [
@@ -99,19 +103,21 @@ def test_batched_clips_come_in_their_order_and_share_a_batch(model, gapped, monk
 
 def test_chunk_length_limits_the_windows(either, gapped):
     found = segments_of(either, gapped, chunk_length=5, vad_filter=True, without_timestamps=True)
-    assert len(found) == 2 and "train" in found[0].text and "lunch" in found[1].text
+    assert len(found) == 2
+    assert "train" in found[0].text
+    assert "lunch" in found[1].text
 
 
 def test_the_prompt_leads_the_first_window_or_every_batched_one(either, model, gapped, searches):
     options = {"chunk_length": 5, "vad_filter": True, "condition_on_previous_text": False, "temperature": 0}
     segments_of(either, gapped, initial_prompt="Hello.", hotwords="Oslo", without_timestamps=True, **options)
-    contexts = [model.hf_tokenizer.decode(search.context) for search in searches]
+    contexts = [model.hf_tokenizer.decode(search.previous) for search in searches]
     assert contexts == [" Oslo Hello.", " Oslo" if either is model else " Oslo Hello."]
 
 
 def test_a_long_prompt_of_ids_keeps_its_end(model, clip, searches, caplog):
     segments_of(model, clip, initial_prompt=iter(range(1000, 1300)), max_new_tokens=1, temperature=0)
-    assert searches[0].context == list(range(1077, 1300))
+    assert searches[0].previous == list(range(1077, 1300))
     assert "initial_prompt has 300 tokens" in caplog.text
 
 
@@ -119,7 +125,7 @@ def test_a_long_prompt_of_ids_keeps_its_end(model, clip, searches, caplog):
 def test_text_sampled_above_the_reset_temperature_leads_no_window(model, clip, searches, reset_above, carried):
     options = {"temperature": 0.1, "best_of": 1, "beam_size": 5, "patience": 2, "clip_timestamps": [0, 2, 2, 3]}
     segments_of(model, clip, prompt_reset_on_temperature=reset_above, **options)
-    assert bool(searches[-1].context) == carried
+    assert bool(searches[-1].previous) == carried
 
 
 @pytest.mark.parametrize(("penalty", "length"), [(0.4, 2), (0.6, 8), (1, 8)])
@@ -177,7 +183,8 @@ def test_a_missing_file_fails_in_the_call(either, tmp_path):
 
 def test_detect_language_ranks_the_supported_ones(model, gapped):
     language, probability, ranked = model.detect_language(gapped, vad_filter=True)
-    assert (language, probability) == ranked[0] and language == "en"
+    assert (language, probability) == ranked[0]
+    assert language == "en"
     assert sorted(dict(ranked)) == sorted(model.supported_languages) == sorted(set(_LANGUAGE_CODES) - {"yue"})
     with pytest.raises(OptionError, match="features"):
         model.detect_language(features=np.zeros((80, 3000)))
@@ -203,7 +210,8 @@ def test_multilingual_gives_each_window_its_language(model, clip, real_speech):
 def test_threads_share_one_model(model, clip, gapped):
     with ThreadPoolExecutor(3) as pool:
         texts = list(pool.map(lambda audio: text_of(model, audio, language=None), [clip, gapped[180000:], clip]))
-    assert ["train" in text for text in texts] == [True, False, True] and "lunch" in texts[1]
+    assert ["train" in text for text in texts] == [True, False, True]
+    assert "lunch" in texts[1]
 
 
 def test_progress_and_their_logger_report(model, clip, capsys, caplog):

@@ -54,7 +54,8 @@ def test_a_least_duration_holds_to_the_frame(option):
 @pytest.mark.parametrize("runs", [[(0.9, 400)], [(0.9, 30), (0.0, 6), (0.9, 20), (0.0, 8), (0.9, 60), (0.0, 90)]])
 def test_long_speech_is_cut_where_they_cut_it(runs):
     found, expected = both(runs, max_speech_duration_s=4)
-    assert len(found) > 1 and found == expected
+    assert len(found) > 1
+    assert found == expected
 
 
 @given(RUNS, OPTIONS)

@@ -3,8 +3,9 @@ import itertools
 import pytest
 
 from shardwright import WhisperEngine
-from shardwright.speech.whisper.decoding.search import Result, Search
-from shardwright.speech.whisper.longform import feed
+from shardwright.speech.engine import feed
+from shardwright.speech.whisper.decoding.context import Result
+from shardwright.speech.whisper.decoding.search import Search
 from tests.speech.whisper.requests import ReadOnDemand
 from tests.speech.whisper.toy import START, toy_audio, toy_engine
 

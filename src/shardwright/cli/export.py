@@ -35,7 +35,7 @@ def export(
     sizes: Given,
 ) -> None:
     """Write a Whisper model as one folder that starts fast, offline and with no compiler."""
-    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.engine.whisper import WhisperEngine
     from shardwright.speech.whisper.model.staging import require_free
 
     folder = expand_home(folder)

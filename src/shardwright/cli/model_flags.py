@@ -12,7 +12,7 @@ from shardwright.speech.options import RuntimeOptions
 from shardwright.store.names import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.engine.whisper import WhisperEngine
 
 LIVE_CPU_MODEL = "openai/whisper-base"
 _WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
@@ -46,7 +46,7 @@ def live_model_name(given: Given) -> str:
 def load_engine(given: Given) -> WhisperEngine:
     """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default."""
     from shardwright.common.cpu import use_threads
-    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.engine.whisper import WhisperEngine
 
     use_threads(given.get("threads"))
     keywords = {name: value for name, value in given.items() if name not in ("model", "threads", "fp16")}

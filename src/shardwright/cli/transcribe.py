@@ -21,7 +21,7 @@ from shardwright.common.files import file_identity
 from shardwright.errors import AudioError, OptionError, ShardwrightError
 
 if TYPE_CHECKING:
-    from shardwright.speech.engine.engine import WhisperEngine
+    from shardwright.speech.engine.whisper import WhisperEngine
     from shardwright.speech.transcript.transcript import Transcript
 
 Audio = Annotated[

@@ -67,14 +67,14 @@ def half_precision(device: torch.device) -> str:
 
 @functools.cache  # Once in a process.
 def warn_of_slow_bf16(device: torch.device, option: str) -> None:
-    """For an `option` that is set to bf16."""
+    """Warn if `option` asks for bf16 on a GPU that only emulates it."""
     if device.type == "cuda" and half_precision(device) != "bf16":
         logger.warning("This GPU has no bf16 instructions, so %s='bf16' is slow on it. Use 'fp16'.", option)
 
 
 @functools.cache
 def advise_on_precision(device: torch.device, precision: str) -> None:
-    """For training."""
+    """Warn if this GPU would train faster in another precision."""
     if precision == "bf16":
         warn_of_slow_bf16(device, "precision")
     elif precision == "fp32" and device.type == "cuda":

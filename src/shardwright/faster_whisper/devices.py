@@ -43,7 +43,7 @@ def runtime_options(device: str, device_index: int | Sequence[int], compute_type
 
 
 def refuse_ctranslate2_keywords(keywords: Mapping[str, object]) -> None:
-    """Those that only tune CTranslate2's speed pass, and those that are switched off."""
+    """Refuse all keywords but those that only tune CTranslate2's speed, and those that are switched off."""
     for name, value in keywords.items():
         if name not in _SPEED_ONLY and (value or name not in ("files", "tensor_parallel")):
             raise OptionError(f"{name} is not supported by WhisperModel here. Leave it out.")

@@ -10,15 +10,15 @@ from shardwright.faster_whisper.vad import VadOptions
 
 
 @dataclass
-class _Record:
+class _Fields:
     def _asdict(self) -> dict[str, Any]:
         """These were once named tuples, and programs still call this."""
         return asdict(self)
 
 
 @dataclass
-class Word(_Record):
-    """As `shardwright.Word`."""
+class Word(_Fields):
+    """A word, with the fields of `shardwright.Word`."""
 
     start: float
     end: float
@@ -27,8 +27,8 @@ class Word(_Record):
 
 
 @dataclass
-class Segment(_Record):
-    """As `shardwright.Segment`, but `id` counts from 1."""
+class Segment(_Fields):
+    """A segment, with the fields of `shardwright.Segment`. Its `id` counts from 1."""
 
     id: int
     seek: int
@@ -82,8 +82,8 @@ class TranscriptionInfo:
     Attributes:
         language: Its code.
         language_probability: 1 unless it was detected.
-        duration: Of the recording, in seconds.
-        duration_after_vad: Of what the voice filter left.
+        duration: The length of the recording, in seconds.
+        duration_after_vad: The length of what the voice filter left.
         all_language_probs: If the language was detected, each code and its probability, the likeliest first.
         transcription_options: What the call asked for.
         vad_options: Those of the voice filter, if it ran.

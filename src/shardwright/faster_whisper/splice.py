@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Splice:
 
     def restore(self, segment: transcript.Segment) -> Segment:
         """One of the engine's segments in faster-whisper's form, with the recording's own times."""
+        assert segment.seek is not None
         words = None if segment.words is None else [self._word(word) for word in segment.words]
         inside = segment.start + _ROUNDING
         window = segment.seek * HOP / SAMPLE_RATE
@@ -44,9 +46,9 @@ class Splice:
             end=words[-1].end if words else self._time(segment.end, max(segment.end - _ROUNDING, inside)),
             text=segment.text,
             tokens=list(segment.tokens),
-            avg_logprob=segment.avg_logprob,
-            compression_ratio=segment.compression_ratio,
-            no_speech_prob=segment.no_speech_prob,
+            avg_logprob=cast(float, segment.avg_logprob),
+            compression_ratio=cast(float, segment.compression_ratio),
+            no_speech_prob=cast(float, segment.no_speech_prob),
             words=words,
             temperature=segment.temperature,
         )

@@ -19,18 +19,17 @@ from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.faster_whisper import client, clips
 from shardwright.faster_whisper.audio import decode_audio
+from shardwright.faster_whisper.context import FasterWhisperContext, window_samples
 from shardwright.faster_whisper.devices import refuse_ctranslate2_keywords, runtime_options
 from shardwright.faster_whisper.results import Segment, TranscriptionInfo, TranscriptionOptions, Word
-from shardwright.faster_whisper.rules import FasterWhisperRules, window_samples
 from shardwright.faster_whisper.splice import Splice
 from shardwright.faster_whisper.utils import download_model, format_timestamp, get_logger, refuse_conversion
 from shardwright.faster_whisper.vad import VadOptions, VadParameters, as_options, get_speech_timestamps, pack
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
-from shardwright.speech.engine.scheduler import Scheduler
-from shardwright.speech.options import TranscribeOptions
-from shardwright.speech.whisper.decoding.search import Probabilities, Rules
-from shardwright.speech.whisper.model import Runtime
-from shardwright.speech.whisper.model.assets import Assets
+from shardwright.speech.engine.engine import SpeechEngine
+from shardwright.speech.model import Probabilities
+from shardwright.speech.whisper.decoding.context import WhisperContext
+from shardwright.speech.whisper.family import Whisper
 from shardwright.speech.whisper.model.features import HOP
 from shardwright.speech.whisper.model.tokenizer_folder import find_tokenizer, tokenizer_reader
 
@@ -109,11 +108,12 @@ class WhisperModel:
         else:
             source = download_model(source, None, local_files_only, download_root, revision, use_auth_token)
         use_threads(cpu_threads)
-        self._runtime = runtime = Runtime.load(Path(source), options)
-        assert runtime.files is not None
-        self._assets = Assets.from_files(runtime.files)
+        whisper = Whisper.load(Path(source), options)
+        runtime = whisper.runtime
+        self._whisper = whisper
+        self._assets = whisper.assets
         self._workers = num_workers
-        self._scheduler = Scheduler(runtime, self._assets.vocabulary, max(num_workers, _SHARED_WINDOWS))
+        self._engine = SpeechEngine(whisper, batch_size=max(num_workers, _SHARED_WINDOWS))
         self.logger = get_logger()
         self.model = SimpleNamespace(
             is_multilingual=self._assets.vocabulary.multilingual,
@@ -139,8 +139,8 @@ class WhisperModel:
     @functools.cached_property
     def hf_tokenizer(self) -> Tokenizer:
         """The model's tokenizer, as for finding the ids to give `suppress_tokens`."""
-        assert self._runtime.files is not None
-        folder = find_tokenizer(self._runtime.files, self._assets.config, self._assets.generation)
+        assert self._whisper.runtime.files is not None
+        folder = find_tokenizer(self._whisper.runtime.files, self._assets.config, self._assets.generation)
         return Tokenizer.from_str(json.dumps(tokenizer_reader(folder)()))
 
     def transcribe(
@@ -168,8 +168,8 @@ class WhisperModel:
         without_timestamps: bool = False,
         max_initial_timestamp: float = 1.0,
         word_timestamps: bool = False,
-        prepend_punctuations: str = Rules.opening_marks,
-        append_punctuations: str = Rules.closing_marks,
+        prepend_punctuations: str = WhisperContext.opening_marks,
+        append_punctuations: str = WhisperContext.closing_marks,
         multilingual: bool = False,
         vad_filter: bool = False,
         vad_parameters: VadParameters = None,
@@ -185,13 +185,13 @@ class WhisperModel:
 
         The arguments mean what they do in faster-whisper. docs/faster-whisper.md lists those that are refused.
         """
-        call = _Call.of(locals())
+        given = _Arguments.of(locals())
         edges = clips.edges_of(clip_timestamps)
         window_size = window_samples(chunk_length, self.feature_extractor.chunk_length)
-        rules = self._rules(call, edges, window_size, batched=False)
+        context = self._context(given, edges, window_size, batched=False)
         vad = as_options(vad_parameters) if vad_filter and clip_timestamps == "0" else None
         samples = decode_audio(audio)
-        return self._start(call, rules, Splice(samples, get_speech_timestamps(samples, vad) if vad else None), vad)
+        return self._start(given, context, Splice(samples, get_speech_timestamps(samples, vad) if vad else None), vad)
 
     def detect_language(
         self,
@@ -218,15 +218,14 @@ class WhisperModel:
         require_count("language_detection_segments", windows)
         if not self.model.is_multilingual:
             return {"en": 1.0}
-        rules = Rules(self._runtime, self._assets, TranscribeOptions())
-        return client.detect(self._scheduler, rules, samples, windows, threshold or 0)
+        return client.detect(self._engine, self._whisper.context({}), samples, windows, threshold or 0)
 
-    def _rules(self, call: _Call, edges: Sequence[float], window_size: int, batched: bool) -> Rules:
-        return FasterWhisperRules(
-            self._runtime,
+    def _context(self, given: _Arguments, edges: Sequence[float], window_size: int, batched: bool) -> WhisperContext:
+        return FasterWhisperContext(
+            self._whisper.runtime,
             self._assets,
-            call.options,
-            task=call.task,
+            given.options,
+            task=given.task,
             clips=edges,
             window_size=window_size,
             batched=batched,
@@ -239,23 +238,25 @@ class WhisperModel:
             self.logger.warning("This model knows only English, so language=%r is taken as 'en'.", given)
         return "en"
 
-    def _start(self, call: _Call, rules: Rules, splice: Splice, vad: VadOptions | None) -> Transcription:
-        language = self._language(call.language)
+    def _start(
+        self, given: _Arguments, context: WhisperContext, splice: Splice, vad: VadOptions | None
+    ) -> Transcription:
+        language = self._language(given.language)
         kept = len(splice.samples) / SAMPLE_RATE
         self.logger.info("Transcribing %s of %s.", format_timestamp(kept), format_timestamp(splice.duration))
         detected = None
-        edges = rules.options.clip_timestamps
-        whole = kept and not edges and rules.window_size == self.feature_extractor.n_samples
+        edges = context.options.clip_timestamps
+        whole = kept and not edges and context.window_size == self.feature_extractor.n_samples
         # Mostly the first window's own search can tell the language, which saves a pass of the encoder.
-        if language is None and not (whole and call.detection_windows == 1 and not rules.multilingual):
+        if language is None and not (whole and given.detection_windows == 1 and not context.multilingual):
             rest = splice.samples[round(edges[0] * SAMPLE_RATE) if edges else 0 :]
-            detected = self._detect(rest, call.detection_windows, call.detection_threshold)
+            detected = self._detect(rest, given.detection_windows, given.detection_threshold)
             language = _ranked(detected)[0][0]
-        segments, heard = client.transcribe(self._scheduler, rules, splice, language, call.log_progress)
+        segments, heard = client.transcribe(self._engine, context, splice, language, given.log_progress)
         ranked = _ranked(detected or heard or {}) or None
         language, probability = ranked[0] if ranked else (str(language), 1.0)
         self.logger.info("The language is %s, with probability %.2f.", language, probability)
-        return segments, TranscriptionInfo(language, probability, splice.duration, kept, ranked, call.options, vad)
+        return segments, TranscriptionInfo(language, probability, splice.duration, kept, ranked, given.options, vad)
 
 
 class BatchedInferencePipeline:
@@ -289,8 +290,8 @@ class BatchedInferencePipeline:
         without_timestamps: bool = True,
         max_initial_timestamp: float = 1.0,
         word_timestamps: bool = False,
-        prepend_punctuations: str = Rules.opening_marks,
-        append_punctuations: str = Rules.closing_marks,
+        prepend_punctuations: str = WhisperContext.opening_marks,
+        append_punctuations: str = WhisperContext.closing_marks,
         multilingual: bool = False,
         vad_filter: bool = True,
         vad_parameters: VadParameters = None,
@@ -307,8 +308,8 @@ class BatchedInferencePipeline:
 
         Each of `clip_timestamps` has a "start" and an "end" in seconds. They take the voice filter's place.
         """
-        call = _Call.of(locals() | _FIXED_IN_BATCHES)
-        del call.options.temperatures[1:]
+        given = _Arguments.of(locals() | _FIXED_IN_BATCHES)
+        del given.options.temperatures[1:]
         require_count("batch_size", batch_size)
         model = self.model
         window_size = window_samples(chunk_length, model.feature_extractor.chunk_length)
@@ -320,13 +321,13 @@ class BatchedInferencePipeline:
         else:
             spans = clips.spans_of(clip_timestamps or [{"start": 0, "end": float("inf")}], len(samples))
             pieces = [[span] for span in spans]
-        rules = model._rules(call, clips.edges_between(pieces), window_size, batched=True)
-        model._scheduler.batch_size = max(batch_size, model._workers)
-        return model._start(call, rules, Splice(samples, spans), vad)
+        context = model._context(given, clips.edges_between(pieces), window_size, batched=True)
+        model._engine.batch_size = max(batch_size, model._workers)
+        return model._start(given, context, Splice(samples, spans), vad)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _Arguments:
     """The arguments that both kinds of `transcribe` treat alike."""
 
     options: TranscriptionOptions
@@ -337,7 +338,7 @@ class _Call:
     detection_threshold: float | None
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> _Call:
+    def of(cls, arguments: Mapping[str, Any]) -> _Arguments:
         temperature = arguments["temperature"]
         named = {**arguments, "temperatures": list(temperature) if np.ndim(temperature) else [temperature]}
         return cls(

@@ -14,7 +14,7 @@ import numpy as np
 from shardwright.common.validation import from_keywords
 from shardwright.errors import OptionError
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.vad.silero import FRAME, Silero
+from shardwright.speech.vad.silero import CHUNK, Silero
 
 _BREATH_SECONDS = 0.098  # Speech that is too long is cut at its last pause of over this length.
 
@@ -76,7 +76,7 @@ def get_speech_timestamps(
 ) -> list[Span]:
     """The spans of `audio` that have speech. Without `vad_options`, its fields may be given as keywords."""
     options = as_options(vad_options or kwargs)
-    padded = np.pad(np.asarray(audio, np.float32), (0, FRAME - len(audio) % FRAME))
+    padded = np.pad(np.asarray(audio, np.float32), (0, CHUNK - len(audio) % CHUNK))
     found = list(_speech(Silero().feed(padded).tolist(), options, sampling_rate, len(audio)))
     if not found:
         return []
@@ -94,9 +94,9 @@ def _speech(probabilities: list[float], options: VadOptions, rate: int, length: 
         if probabilities[frame] < options.threshold:
             frame += 1
             continue
-        start = frame * FRAME
+        start = frame * CHUNK
         frame, too_long = _end_of_speech(probabilities, frame, options, rate)
-        end = min(frame * FRAME, length)
+        end = min(frame * CHUNK, length)
         if end - start > (0 if too_long else options.min_speech_duration_ms * rate / 1000):
             yield start, end
         frame += 1
@@ -105,16 +105,16 @@ def _speech(probabilities: list[float], options: VadOptions, rate: int, length: 
 def _end_of_speech(probabilities: list[float], onset: int, options: VadOptions, rate: int) -> tuple[int, bool]:
     """The frame after the speech that starts at `onset`, and whether it was cut for its length."""
     low = max(options.threshold - 0.15, 0.01) if options.neg_threshold is None else options.neg_threshold
-    longest = (options.max_speech_duration_s - options.speech_pad_ms / 500) * rate - FRAME
+    longest = (options.max_speech_duration_s - options.speech_pad_ms / 500) * rate - CHUNK
     pause = breath = None
     for frame in range(onset + 1, len(probabilities)):
-        if (frame - onset) * FRAME > longest:
+        if (frame - onset) * CHUNK > longest:
             return breath or frame, True
         if probabilities[frame] >= options.threshold:
             pause = None
         elif probabilities[frame] < low:
             pause = pause or frame
-            quiet = (frame - pause) * FRAME
+            quiet = (frame - pause) * CHUNK
             if quiet >= options.min_silence_duration_ms * rate / 1000:
                 return pause, False
             if quiet > _BREATH_SECONDS * rate:

@@ -44,10 +44,8 @@ def test_fine_tune_export_and_transcribe_a_long_file(english_speech, example_spe
     seeks = [segment["seek"] / 100 for segment in transcript["segments"]]
     for seek, following, segment in zip(seeks, [*seeks[1:], math.inf], transcript["segments"], strict=True):
         assert seek <= segment["start"] < segment["end"] <= following
-    assert (
-        transcript["segments"][-1]["end"] == pytest.approx(transcript["duration"], abs=0.01)
-        and transcript["duration"] > 30
-    )
+    assert transcript["segments"][-1]["end"] == pytest.approx(transcript["duration"], abs=0.01)
+    assert transcript["duration"] > 30
 
 
 @pytest.mark.slow

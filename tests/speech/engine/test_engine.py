@@ -9,6 +9,7 @@ import pytest
 
 from shardwright import DataError, ModelError, OptionError, WhisperEngine
 from shardwright.speech.text.error_rates import count_errors
+from tests.marks import slow
 from tests.speech.whisper.toy import toy_audio, toy_engine, toy_features, toy_model
 
 
@@ -33,7 +34,9 @@ def test_a_file_gives_its_text_language_and_times(tiny, example_speech, spoken):
     words = [word for segment in transcript.segments for word in segment.words]
     assert [word.word.strip() for word in words] == transcript.text.split()
     times = [time for word in words for time in (word.start, word.end)]
-    assert times == sorted(times) and times[0] < 0.5 and times[-1] > transcript.duration - 1
+    assert times == sorted(times)
+    assert times[0] < 0.5
+    assert times[-1] > transcript.duration - 1
 
 
 def test_silence_gives_no_text_and_quiet_speech_does(tiny, spoken):
@@ -43,7 +46,7 @@ def test_silence_gives_no_text_and_quiet_speech_does(tiny, spoken):
     assert wer(spoken[1][1], quiet) < 0.1
 
 
-@pytest.mark.parametrize("options", [{}, {"timestamps": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, slow({"timestamps": False})], ids=str)
 def test_passages_a_minute_apart_come_once_and_on_time(tiny, spoken, options):
     (first, first_text), (second, second_text) = spoken[1:3]
     noise = np.random.default_rng(0).normal(0, 1e-3, 60 * 16000)
@@ -115,7 +118,7 @@ def test_an_array_of_two_rows_is_two_recordings_with_a_warning(caplog, monkeypat
 
 def test_an_english_only_model_gets_no_language_tokens_and_refuses_others():
     engine = toy_engine(toy_model(is_multilingual=False))
-    vocabulary = engine._assets.vocabulary
+    vocabulary = engine.model.assets.vocabulary
     assert vocabulary.prompt("en", "transcribe", True) == [vocabulary.start]
     assert engine.transcribe(toy_audio(1)).language == "en"
     for options in ({"language": "de"}, {"task": "translate"}):
@@ -125,7 +128,7 @@ def test_an_english_only_model_gets_no_language_tokens_and_refuses_others():
 
 def test_turbo_refuses_to_translate():
     engine = toy_engine()
-    engine._assets.config.update(d_model=1280, encoder_layers=32, decoder_layers=4)
+    engine.model.assets.config.update(d_model=1280, encoder_layers=32, decoder_layers=4)
     with pytest.raises(OptionError, match="large-v3-turbo"):
         engine.transcribe(toy_audio(1), task="translate")
 

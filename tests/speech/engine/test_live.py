@@ -12,6 +12,7 @@ from shardwright import AudioError, JobError, OptionError, WhisperEngine
 from shardwright.speech.audio import load_audio
 from shardwright.speech.engine import live
 from shardwright.speech.text.error_rates import count_errors
+from shardwright.speech.whisper.decoding.search import Search
 from tests.ranks import run_ranks
 from tests.speech.whisper.toy import toy_audio, toy_engine
 
@@ -39,8 +40,8 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def passes(monkeypatch):
-    noted, run = [], live.run_searches
-    monkeypatch.setattr(live, "run_searches", lambda *arguments: noted.extend(arguments[1]) or run(*arguments))
+    noted, run = [], Search.run
+    monkeypatch.setattr(Search, "run", lambda search: noted.append(search) or run(search))
     return noted
 
 
@@ -76,10 +77,12 @@ def test_words_become_final_soon_after_they_are_said_and_are_those_of_the_whole_
 
 def test_silence_costs_no_pass_and_times_stay_the_streams_own(engine, spoken, passes):
     hiss = np.random.default_rng(0).normal(0, 0.001, 40 * SECOND).astype(np.float32)
-    assert follow(engine, hiss) == [] and passes == []
+    assert follow(engine, hiss) == []
+    assert passes == []
     clip, text = spoken[4]
     words = follow(engine, np.concatenate([hiss, clip, hiss]))
-    assert errors(text, words) == 0 and len(passes) < 10
+    assert errors(text, words) == 0
+    assert len(passes) < 10
     assert 39.7 < words[0][0].start < 40.6
     assert words[-1][1] < 40 + len(clip) / SECOND + 2  # A pause makes the last word final.
 
@@ -87,7 +90,8 @@ def test_silence_costs_no_pass_and_times_stay_the_streams_own(engine, spoken, pa
 def test_the_guess_comes_before_the_words_are_final(engine, spoken):
     with engine.stream("en") as stream:
         update = stream.feed(spoken[0][0][: 3 * SECOND // 2])
-        assert update.words == () and "morning train" in update.pending
+        assert update.words == ()
+        assert "morning train" in update.pending
         assert stream.feed(np.zeros(0, np.float32)) == update
 
 
@@ -124,7 +128,8 @@ def test_a_long_stream_of_nonsense_holds_little_audio_and_text(passes):
         for piece in np.split(toy_audio(30), 60):
             stream.feed(piece)
             assert len(stream._listener._audio.samples) < 3 * SECOND
-    assert len(passes) >= 60 and all(search.max_tokens > 0 for search in passes)
+    assert len(passes) >= 60
+    assert all(search.max_tokens > 0 for search in passes)
 
 
 def test_bad_samples_are_refused_and_the_stream_goes_on_until_it_is_finished(engine, spoken):
@@ -150,7 +155,8 @@ def _toy_words(tp):
 
 def test_two_ranks_give_the_words_of_one():
     alone = _toy_words(1)
-    assert alone and run_ranks(2, _toy_words, 2) == [alone, alone]
+    assert alone
+    assert run_ranks(2, _toy_words, 2) == [alone, alone]
 
 
 def test_the_pages_example_prints_the_words(monkeypatch, capsys):

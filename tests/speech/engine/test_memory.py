@@ -45,4 +45,5 @@ def test_a_full_device_gets_its_caches_back_while_the_error_is_held(monkeypatch)
     with pytest.raises(torch.OutOfMemoryError) as held:
         toy_engine(compile=False).transcribe(toy_audio(2))
     gc.collect()
-    assert held.value and caches[0]() is None
+    assert held.value
+    assert caches[0]() is None

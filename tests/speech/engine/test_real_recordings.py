@@ -51,12 +51,14 @@ def errors(reference, transcript):
 def test_at_most_2_of_the_24_files_with_no_speech_get_text(base, real_speech, vad_filter):
     paths = sorted((real_speech / "nonspeech").glob("*.ogg"))
     invented = [each.text for each in base.transcribe_many(paths, vad_filter=vad_filter) if each.text]
-    assert len(paths) == 24 and len(invented) <= 2, invented
+    assert len(paths) == 24, invented
+    assert len(invented) <= 2, invented
 
 
 def test_none_of_the_300_spoken_digits_is_lost(base, real_speech):
     texts = [each.text for each in base.transcribe_many(sorted((real_speech / "fsdd").glob("*.wav")), language="en")]
-    assert len(texts) == 300 and all(texts)
+    assert len(texts) == 300
+    assert all(texts)
 
 
 def test_no_utterance_is_lost_at_50_db_down(base, real_speech):
@@ -106,7 +108,8 @@ def test_the_first_cue_after_music_that_the_detector_half_believes_is_on_time(ba
 @pytest.mark.parametrize("pause", [0.6, 5, 200])
 def test_a_greeting_does_not_decide_the_language_of_what_follows(base, said, pause):
     transcript = base.transcribe(joined(said["en"][: SECOND * 8 // 5], hush(pause), said["de"]))
-    assert transcript.language == "de" and "Rückseite" in transcript.text
+    assert transcript.language == "de"
+    assert "Rückseite" in transcript.text
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "chunked"}, {"timestamps": False}], ids=str)
@@ -145,7 +148,8 @@ def test_surround_sound_is_no_worse_than_ffmpegs_downmix(base, awkward, real_spe
         frames = [part for frame in [*file.decode(audio=0), None] for part in resampler.resample(frame)]
     ours = awkward("surround.flac")
     theirs = base.transcribe(np.concatenate([frame.to_ndarray()[0] for frame in frames]))
-    assert errors(KENNEDY, ours) <= errors(KENNEDY, theirs) and ours.text.count("country") == 2
+    assert errors(KENNEDY, ours) <= errors(KENNEDY, theirs)
+    assert ours.text.count("country") == 2
 
 
 def test_floats_at_the_scale_of_integers_are_refused(awkward):
@@ -155,7 +159,8 @@ def test_floats_at_the_scale_of_integers_are_refused(awkward):
 
 def test_german_after_music_is_german_with_no_text_before_it(awkward):
     transcript = awkward("music-then-german.mp3")
-    assert transcript.language == "de" and transcript.segments[0].start >= 33
+    assert transcript.language == "de"
+    assert transcript.segments[0].start >= 33
 
 
 def test_three_languages_come_each_in_its_own(awkward):
@@ -164,4 +169,6 @@ def test_three_languages_come_each_in_its_own(awkward):
         "en" if s.start < 11 else "de" if s.start < 31 else "es" for s in segments
     ]
     texts = {code: "".join(s.text for s in segments if s.language == code) for code in ("en", "de", "es")}
-    assert "country" in texts["en"] and "Insel" in texts["de"] and "viajeros" in texts["es"]
+    assert "country" in texts["en"]
+    assert "Insel" in texts["de"]
+    assert "viajeros" in texts["es"]

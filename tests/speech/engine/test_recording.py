@@ -5,6 +5,7 @@ import pytest
 
 from shardwright import WhisperEngine
 from shardwright.speech.text.error_rates import count_errors
+from tests.marks import slow
 from tests.ranks import run_ranks
 from tests.speech.sounds import SECOND, hiss, hush, joined, music, placed, ringing
 from tests.speech.whisper.toy import outline, toy_engine
@@ -20,12 +21,13 @@ def wer(text, *clips):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"vad_filter": True}, {"timestamps": False}, {"word_timestamps": True}], ids=str
+    "options", [{}, slow({"vad_filter": True}), slow({"timestamps": False}), {"word_timestamps": True}], ids=str
 )
 def test_speech_between_ringing_and_music_comes_alone_and_on_time(engine, spoken, options):
     (first, _), (second, _) = spoken[1:3]
     transcript = engine.transcribe(joined(ringing(1), first, music(12), second), **options)
-    assert transcript.language == "en" and wer(transcript.text, *spoken[1:3]) < 0.1
+    assert transcript.language == "en"
+    assert wer(transcript.text, *spoken[1:3]) < 0.1
     times = [time for segment in transcript.segments for time in (segment.start, segment.end)]
     assert times == pytest.approx(np.cumsum([6, len(first) / SECOND, 12, len(second) / SECOND]), abs=1)
 
@@ -47,10 +49,11 @@ def test_a_quiet_voice_between_loud_ones_is_not_lost(engine, spoken):
 def test_a_lone_word_at_a_windows_end_comes_once(engine, spoken, second):
     word = spoken[1][0][: SECOND * 45 // 100]
     (segment,) = engine.transcribe(placed(40, {second: word}) + hiss(40), "en").segments
-    assert "please" in segment.text.lower() and segment.start == pytest.approx(second, abs=0.7)
+    assert "please" in segment.text.lower()
+    assert segment.start == pytest.approx(second, abs=0.7)
 
 
-@pytest.mark.parametrize("options", [{}, {"mode": "chunked"}], ids=str)
+@pytest.mark.parametrize("options", [{}, slow({"mode": "chunked"})], ids=str)
 def test_split_channels_are_each_as_they_are_alone_and_merged_by_time(engine, spoken, options):
     turns = [{0: spoken[1][0], 200: spoken[2][0]}, {}, {1: spoken[3][0], 40: spoken[4][0]}]
     call = np.stack([placed(205, parts) for parts in turns])
@@ -66,15 +69,15 @@ def test_split_channels_are_each_as_they_are_alone_and_merged_by_time(engine, sp
 def test_only_the_clips_of_each_channel_are_transcribed(engine, spoken):
     call = np.stack([placed(30, {0: spoken[1][0], 12: spoken[2][0]}), placed(30, {7: spoken[4][0], 22: spoken[3][0]})])
     transcript = engine.transcribe(call, "en", channels="split", clip_timestamps=[5, 20])
-    assert [s.channel for s in transcript.segments] == [1, 0] and wer(transcript.text, spoken[4], spoken[2]) < 0.1
+    assert [s.channel for s in transcript.segments] == [1, 0]
+    assert wer(transcript.text, spoken[4], spoken[2]) < 0.1
 
 
 def test_an_array_at_another_rate_keeps_its_words_and_times(engine, spoken):
     samples = spoken[1][0]
     transcript = engine.transcribe(samples.repeat(3), "en", sample_rate=48000)
-    assert wer(transcript.text, spoken[1]) == 0 and transcript.duration == pytest.approx(
-        len(samples) / SECOND, abs=0.01
-    )
+    assert wer(transcript.text, spoken[1]) == 0
+    assert transcript.duration == pytest.approx(len(samples) / SECOND, abs=0.01)
 
 
 def test_segments_carry_their_language_only_if_it_may_change(engine, spoken):
@@ -92,4 +95,5 @@ def _calls_on_ranks(call):
 def test_two_ranks_and_any_batch_agree_on_voices_languages_and_channels(spoken):
     call = np.stack([placed(16, {0: music(4), 5: spoken[0][0], 12: spoken[1][0]}), placed(16, {2: spoken[2][0]})])
     (split, whole), (other_rank, _) = run_ranks(2, _calls_on_ranks, call)
-    assert split == whole == other_rank and all(segments for _, _, segments in whole)
+    assert split == whole == other_rank
+    assert all(segments for _, _, segments in whole)

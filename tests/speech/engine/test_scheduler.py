@@ -11,8 +11,8 @@ import torch
 
 from shardwright import AudioError, JobError, ModelError
 from shardwright.speech.audio.read_ahead import ReadAhead
-from shardwright.speech.engine.scheduler import Request
-from shardwright.speech.whisper.decoding.batch import Batch
+from shardwright.speech.engine.request import Request
+from shardwright.speech.whisper.decoding.batch import SearchBatch
 from tests.ranks import run_ranks
 from tests.speech.whisper.requests import PATIENCE, Pipe, Windows, decode, finish, running, same_results
 from tests.speech.whisper.toy import END, outline, toy_audio, toy_engine, toy_features, toy_model
@@ -63,37 +63,43 @@ def test_cancelling_frees_the_slot_at_the_next_step_and_spares_the_others():
     cancelled, kept, queued = (Windows(engine, window[None], max_new_tokens=20) for window in FEATURES[:3])
     take_steps(engine, 4)
     assert running(engine) == cancelled.searches + kept.searches
-    engine._scheduler.cancel(cancelled)
+    cancelled.cancel()
     take_steps(engine, 1)
     assert running(engine) == kept.searches + queued.searches
-    assert cancelled.done and isinstance(cancelled.error, JobError) and cancelled.results == [None]
+    assert cancelled.done
+    assert isinstance(cancelled.error, JobError)
+    assert cancelled.results == [None]
     assert same_results(finish(engine, kept, queued), decode(engine, FEATURES[1:3], max_new_tokens=20))
 
 
 def test_a_request_cancelled_before_its_turn_never_runs_and_one_that_is_done_stays_so():
     engine = toy_engine()
     request = Windows(engine, FEATURES)
-    engine._scheduler.cancel(request)
-    engine._scheduler.cancel(request)
+    request.cancel()
+    request.cancel()
     take_steps(engine, 1)
-    assert request.done and not running(engine) and not any(search.encoded for search in request.searches)
+    assert request.done
+    assert not running(engine)
+    assert not any(search.encoded for search in request.searches)
     succeeded = Windows(engine, FEATURES[:1])
     finish(engine, succeeded)
-    engine._scheduler.cancel(succeeded)
+    succeeded.cancel()
     take_steps(engine, 1)
-    assert succeeded.error is None and not engine._scheduler._requests
+    assert succeeded.error is None
+    assert not engine._scheduler._requests
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_a_retry_holds_up_no_other_and_encodes_nothing_again(batch_size):
     engine, encoded = endless_engine(batch_size=batch_size), []
-    encode = engine._runtime.encode
-    engine._runtime.encode = lambda features: encoded.extend(features) or encode(features)
+    encode = engine.model.runtime.encode
+    engine.model.runtime.encode = lambda features: encoded.extend(features) or encode(features)
     hopeless = {"temperature": (0, 0.2, 0.4, 0.6), "compression_ratio_threshold": 0.0, "no_speech_threshold": None}
     retried = Windows(engine, FEATURES[:1], max_new_tokens=10, **hopeless)
     finish(engine, Windows(engine, FEATURES[1:2], max_new_tokens=10))
     assert retried.searches[0].attempt == 1
-    assert finish(engine, retried)[0].temperature == 0.6 and len(encoded) == 2
+    assert finish(engine, retried)[0].temperature == 0.6
+    assert len(encoded) == 2
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
@@ -119,7 +125,7 @@ class Unreadable(Request):
 
 
 class Ungrateful(Windows):
-    def note(self, number, search, result, reread):
+    def note(self, number, result):
         raise KeyError("mine")
 
 
@@ -128,9 +134,9 @@ class Ungrateful(Windows):
 def test_a_failing_request_harms_no_other(compile, options):
     engine = toy_engine(batch_size=4, compile=compile)
     failing = [Windows(engine, FEATURES * math.nan, **options), Ungrateful(engine, FEATURES, **options), Unreadable()]
-    engine._scheduler.add(failing[-1])
+    engine.submit(failing[-1])
     together = decode(engine, FEATURES, **options)
-    engine._scheduler.wait(lambda: all(request.done for request in failing))
+    engine.run_until(lambda: all(request.done for request in failing))
     assert [type(request.error) for request in failing] == [ModelError, KeyError, AudioError]
     assert not running(engine)
     assert same_results(together, decode(toy_engine(compile=compile), FEATURES, **options))
@@ -147,7 +153,7 @@ def test_a_broken_step_fails_every_request_and_leaves_the_engine_usable(cause, e
         raise cause
 
     with monkeypatch.context() as patch, pytest.raises(cause):
-        patch.setattr(Batch, "step", fail)
+        patch.setattr(SearchBatch, "step", fail)
         finish(engine, *requests)
     assert all(request.done and isinstance(request.error, error) for request in requests)
     assert same_results(decode(engine, FEATURES, max_new_tokens=5), expected)
@@ -172,7 +178,8 @@ def test_the_collector_may_cancel_a_dropped_request_in_the_midst_of_a_step():
     kept, dropped = (Windows(engine, window[None], max_new_tokens=4) for window in FEATURES[:2])
     scheduler = engine._scheduler
     assert ends_despite(lambda: (scheduler.cancel(dropped), scheduler.wake()), lambda: finish(engine, kept))
-    assert kept.error is None and isinstance(dropped.error, JobError)
+    assert kept.error is None
+    assert isinstance(dropped.error, JobError)
 
 
 def test_the_collector_may_close_a_reader_in_the_midst_of_taking_from_it():
@@ -185,7 +192,8 @@ def test_the_collector_may_close_a_reader_in_the_midst_of_taking_from_it():
             stopped.set()
 
     reader = ReadAhead(endless(), 2, lambda: None)
-    assert ends_despite(reader.close, reader.take) and stopped.wait(PATIENCE)
+    assert ends_despite(reader.close, reader.take)
+    assert stopped.wait(PATIENCE)
 
 
 def test_threads_share_one_engine_and_each_gets_what_it_gets_alone():
@@ -206,7 +214,8 @@ def test_threads_share_one_engine_and_each_gets_what_it_gets_alone():
     with ThreadPoolExecutor(len(calls)) as pool:
         together = list(pool.map(with_the_others, calls))
     assert together == [[call()] * 2 for call in calls]
-    assert not running(engine) and not engine._scheduler._requests
+    assert not running(engine)
+    assert not engine._scheduler._requests
 
 
 def test_a_thread_with_a_blocked_source_holds_up_no_other_thread():
@@ -237,16 +246,18 @@ def _slow_source_on_ranks():
 
 def test_two_ranks_build_one_batch_around_a_slow_source_and_a_missing_one():
     for split, whole in run_ranks(2, _slow_source_on_ranks):
-        assert split == whole and split[2] is None
+        assert split == whole
+        assert split[2] is None
 
 
 def _cancels_on_ranks():
     engine, rank = endless_engine(tp=2), torch.distributed.get_rank()
     by_first, by_second = (Windows(engine, window[None], max_new_tokens=20) for window in FEATURES[:2])
     take_steps(engine, 3)
-    engine._scheduler.cancel([by_first, by_second][rank])
+    [by_first, by_second][rank].cancel()
     take_steps(engine, 1)
-    assert isinstance(by_first.error, JobError) and running(engine) == by_second.searches
+    assert isinstance(by_first.error, JobError)
+    assert running(engine) == by_second.searches
     whole = endless_engine(tp=1)
     assert same_results(finish(engine, by_second), decode(whole, FEATURES[1:2], max_new_tokens=20))
 
@@ -254,7 +265,8 @@ def _cancels_on_ranks():
     next(segments)
     segments.close()
     assert same_results(decode(engine, FEATURES, max_new_tokens=3), decode(whole, FEATURES, max_new_tokens=3))
-    assert not running(engine) and not engine._scheduler._requests
+    assert not running(engine)
+    assert not engine._scheduler._requests
 
 
 def test_rank_0_alone_decides_what_is_cancelled():

@@ -22,14 +22,16 @@ def test_words_come_before_the_audio_ends(server):
         update = json.loads(socket.recv())
         socket.send("end")
         assert [json.loads(message) for message in socket] == [{"type": "done", "words": [], "pending": ""}]
-    assert update["type"] == "update" and "late again" in spoken([update])
+    assert update["type"] == "update"
+    assert "late again" in spoken([update])
     assert set(update["words"][0]) == {"word", "start", "end", "probability"}
 
 
 def test_streams_share_the_model_and_a_message_may_end_within_a_sample(server):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda number: converse(server, pcm(number), 7777), [1, 3])
-    assert "late again" in spoken(first) and "boat" not in spoken(first)
+    assert "late again" in spoken(first)
+    assert "boat" not in spoken(first)
     assert "small boat" in spoken(second)
 
 

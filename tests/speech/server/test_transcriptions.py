@@ -91,7 +91,8 @@ def test_streamed_deltas_add_up_to_the_text(server, engine, tmp_path):
     (path := tmp_path / "long.wav").write_bytes(wav(pcm(*ALL, 1, 2)))
     with server.client() as client:
         *deltas, done = client.audio.transcriptions.create(model="any", file=path, stream=True)
-    assert len(deltas) > 1 and {event.type for event in deltas} == {"transcript.text.delta"}
+    assert len(deltas) > 1
+    assert {event.type for event in deltas} == {"transcript.text.delta"}
     assert done.type == "transcript.text.done"
     assert "".join(event.delta for event in deltas) == done.text == engine.transcribe(path).text
 
@@ -134,7 +135,8 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(server, fields, para
 def test_unreadable_audio_gets_its_cause(server, content, cause, stream):
     error = refusal(server, ("talk.flac", content), stream=stream)
     assert (error.param, error.code) == ("file", "invalid_audio")
-    assert error.message.startswith("The upload ") and cause in error.message
+    assert error.message.startswith("The upload ")
+    assert cause in error.message
 
 
 def test_allow_damage_gives_what_is_left(server):
@@ -152,7 +154,8 @@ def test_a_body_that_is_no_form_is_refused(server, headers):
 def test_a_wrong_route_or_method_gets_the_same_kind_of_error(server):
     for path, expected in (("/v1/chat", 404), ("/v1/audio/transcriptions", 405)):
         status, body = server.get(path)
-        assert status == expected and ErrorObject.model_validate(body["error"]).message
+        assert status == expected
+        assert ErrorObject.model_validate(body["error"]).message
 
 
 def test_a_playlist_opens_no_file_and_no_url(server):

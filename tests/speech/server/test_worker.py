@@ -7,7 +7,7 @@ import pytest
 
 from shardwright.speech.server.limits import Limits
 from shardwright.speech.server.worker import Decoding, Worker
-from shardwright.speech.whisper.decoding.batch import Batch
+from shardwright.speech.whisper.decoding.batch import SearchBatch
 from tests.speech.server.running import pcm, until, wav
 
 
@@ -26,8 +26,10 @@ async def first_segment(worker, samples):
 
 
 def test_a_request_that_is_given_up_takes_no_more_windows(worker, engine, monkeypatch):
-    windows, admit = [], Batch.admit
-    monkeypatch.setattr(Batch, "admit", lambda batch, searches: (windows.extend(searches), admit(batch, searches)))
+    windows, admit = [], SearchBatch.admit
+    monkeypatch.setattr(
+        SearchBatch, "admit", lambda batch, searches: (windows.extend(searches), admit(batch, searches))
+    )
     asyncio.run(first_segment(worker, pcm(*range(1, 9)) * 12))
     until(lambda: not engine._scheduler._requests)
     assert 1 <= len(windows) < 6
@@ -38,6 +40,6 @@ def test_the_models_thread_survives_a_failed_step(worker, monkeypatch):
         raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Batch, "step", fail)
+        patch.setattr(SearchBatch, "step", fail)
         asyncio.run(first_segment(worker, pcm(1)))
     assert "late again" in asyncio.run(first_segment(worker, pcm(1))).text

@@ -41,7 +41,8 @@ def test_speech_sounds_at_any_volume_even_in_noise_as_strong(speech, gain):
 def test_quiet_speech_sounds_beside_loud_noise(speech):
     loud = steady("white", 20, level=0.1)
     sound = sounding(np.append(loud, speech * 1e-3))
-    assert sound[:1000].all() and sound[1060:].mean() > 0.5
+    assert sound[:1000].all()
+    assert sound[1060:].mean() > 0.5
 
 
 def test_a_cut_falls_in_the_pause():

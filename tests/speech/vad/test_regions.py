@@ -5,7 +5,7 @@ import pytest
 
 from shardwright.speech.vad import regions
 from shardwright.speech.vad.regions import Stretch, find_stretches, phrases, within
-from shardwright.speech.vad.silero import FRAME
+from shardwright.speech.vad.silero import CHUNK
 from tests.speech.sounds import SECOND, hiss, hush, music, placed, ringing
 
 
@@ -30,9 +30,9 @@ def stretches_of(monkeypatch):
         samples, probabilities = hiss(10), np.zeros(315)
         for first, last, probability, loudness in runs:
             probabilities[first:last] = probability
-            samples[first * FRAME : last * FRAME] *= loudness
+            samples[first * CHUNK : last * CHUNK] *= loudness
         monkeypatch.setattr(regions, "Silero", lambda: SimpleNamespace(feed=lambda _: probabilities))
-        return [(s.start // FRAME, s.end // FRAME, s.sure, s.word) for s in find_stretches(samples)]
+        return [(s.start // CHUNK, s.end // CHUNK, s.sure, s.word) for s in find_stretches(samples)]
 
     return find
 

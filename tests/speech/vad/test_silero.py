@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardwright.speech.vad.silero import FRAME, Silero
+from shardwright.speech.vad.silero import CHUNK, Silero
 from tests.speech.sounds import hiss, hush, joined, music
 
 
@@ -20,12 +20,13 @@ def test_the_probabilities_are_those_of_sileros_own_model(sound):
     path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit")
     theirs = torch.jit.load(str(path))
     with torch.no_grad(), torch.jit.optimized_execution(False):
-        expected = np.array([theirs(frame, 16000).item() for frame in torch.from_numpy(sound).unfold(0, FRAME, FRAME)])
-    assert expected.min() < 0.1 and expected.max() > 0.9
+        expected = np.array([theirs(frame, 16000).item() for frame in torch.from_numpy(sound).unfold(0, CHUNK, CHUNK)])
+    assert expected.min() < 0.1
+    assert expected.max() > 0.9
     np.testing.assert_allclose(Silero().feed(sound), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("block", [100, FRAME, 7001])
+@pytest.mark.parametrize("block", [100, CHUNK, 7001])
 def test_the_probabilities_do_not_depend_on_how_the_samples_arrive(sound, block):
     stream = Silero()
     pieces = [stream.feed(sound[start : start + block]) for start in range(0, len(sound), block)]

@@ -52,12 +52,14 @@ RECORDINGS = st.lists(st.tuples(st.sampled_from(list(KINDS)), st.floats(0.1, 4) 
 def test_windows_go_forwards_and_skip_no_speech_whatever_the_blocks(parts, careful, gate, at_pauses, block):
     found, stretches = cut(parts, careful, gate=gate, at_pauses=at_pauses)
     edges = [edge for window in found for edge in (window.start, window.end)]
-    assert edges == sorted(edges) and all(0 < len(window.samples) <= 30 * SECOND for window in found)
+    assert edges == sorted(edges)
+    assert all(0 < len(window.samples) <= 30 * SECOND for window in found)
     assert len(found) <= 2 * len(parts) + sum(seconds for _, seconds in parts) / 15
     for stretch in stretches:
         heard = sum(part.length for window in found for part in within([stretch], window.start, window.end))
         # Only the very end of a word that an earlier window had may be left over.
-        assert heard > 0 and stretch.length - heard <= SECOND // 4
+        assert heard > 0
+        assert stretch.length - heard <= SECOND // 4
     again, _ = cut(parts, careful, block, gate=gate, at_pauses=at_pauses)
     assert [(w.start, w.end, w.stretches) for w in again] == [(w.start, w.end, w.stretches) for w in found]
 

@@ -42,7 +42,8 @@ def test_every_loud_sample_is_in_exactly_one_window(lengths, at_pauses, block):
         assert 0 < len(window.samples) <= 30 * SECOND
         assert np.array_equal(window.samples, samples[window.start : window.end])
         seen[window.start : window.end] += 1
-    assert seen.max() == 1 and seen[samples != 0].all()
+    assert seen.max() == 1
+    assert seen[samples != 0].all()
     assert cutter.length == len(samples)
     assert spans(samples, block, at_pauses=at_pauses) == spans(samples, len(samples), at_pauses=at_pauses)
 
@@ -66,7 +67,8 @@ def test_an_hour_is_read_in_the_memory_of_a_few_windows(clips):
     end = max(window.end for window in windows(new_cutter(gate=False, clips=clips), blocks))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert end == 3600 * SECOND and peak < 6 * 30 * SECOND * 4
+    assert end == 3600 * SECOND
+    assert peak < 6 * 30 * SECOND * 4
 
 
 def test_a_part_of_the_last_window_can_be_heard_again():
@@ -75,4 +77,5 @@ def test_a_part_of_the_last_window_can_be_heard_again():
     next(found)
     cutter.seek = 7 * SECOND
     again = next(found)
-    assert again.start == 7 * SECOND and np.array_equal(again.samples, LOUD[7 * SECOND : 37 * SECOND])
+    assert again.start == 7 * SECOND
+    assert np.array_equal(again.samples, LOUD[7 * SECOND : 37 * SECOND])

@@ -4,7 +4,7 @@ import numpy as np
 
 from shardwright.speech.vad.regions import Stretch
 from shardwright.speech.vad.windows import Window
-from shardwright.speech.whisper.decoding.search import Result
+from shardwright.speech.whisper.decoding.context import Result
 from tests.speech.sounds import SECOND
 
 

@@ -1,6 +1,5 @@
 """Requests and sources whose every move a test decides."""
 
-import functools
 import io
 import itertools
 import threading
@@ -8,7 +7,7 @@ import wave
 
 import torch
 
-from shardwright.speech.engine.scheduler import Request
+from shardwright.speech.engine.request import Request
 from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.state import SearchState
 
@@ -36,24 +35,26 @@ class Windows(Request):
 
     def __init__(self, engine, features, prompts=None, client=None, **options):
         super().__init__(client)
-        rules = engine._rules({"temperature": 0.0, "timestamps": False, **options})
+        context = engine.model.context({"temperature": 0.0, "timestamps": False, **options})
         self.results = [None] * len(features)
         self.searches = [
             Search(
-                rules=rules,
-                features=window.detach,
-                on_result=functools.partial(self.note, number),
-                language=language,
                 context=context,
+                features=window.detach,
+                language=language,
+                previous=previous,
             )
-            for number, (window, (language, context)) in enumerate(
-                zip(features, prompts or [("en", [])] * len(features), strict=True)
-            )
+            for window, (language, previous) in zip(features, prompts or [("en", [])] * len(features), strict=True)
         ]
-        self.waiting.extend(self.searches)
-        engine._scheduler.add(self)
+        for number, search in enumerate(self.searches):
+            self.run(self.decode(number, search))
+        engine.submit(self)
 
-    def note(self, number, search, result, reread):
+    def decode(self, number, search):
+        result, _ = yield from search.run()
+        self.note(number, result)
+
+    def note(self, number, result):
         self.results[number] = result
         if all(self.results):
             self.finish()
@@ -72,7 +73,7 @@ def results_alone(engine, requests):
 
 def finish(engine, *requests):
     """Take steps until all of `requests` have succeeded, and give their results."""
-    engine._scheduler.wait(lambda: all(request.done for request in requests))
+    engine.run_until(lambda: all(request.done for request in requests))
     assert not any(request.error for request in requests)
     return [result for request in requests for result in request.results]
 
@@ -84,8 +85,8 @@ def decode(engine, features, prompts=None, **options):
 
 def begun(engine, slots, **options):
     """The state of `slots` like searches before their first token."""
-    search = Search(rules=engine._rules({"temperature": 0.0, **options}), features=None, on_result=None, language="en")
-    state = SearchState.zeros(slots, search.width, 9, engine._assets.vocabulary.size, torch.device("cpu"))
+    search = Search(context=engine.model.context({"temperature": 0.0, **options}), features=None, language="en")
+    state = SearchState.zeros(slots, search.width, 9, engine.model.assets.vocabulary.size, torch.device("cpu"))
     for slot in range(slots):
         search.begin(state[slot])
     return state
@@ -103,7 +104,7 @@ def same_results(ours, theirs):
 
 def running(engine):
     """The searches that hold a slot."""
-    return [search for batch in engine._scheduler._batches.values() for search in batch.searches]
+    return [search for batch in engine.model.batches.values() for search in batch.searches]
 
 
 def readers_end():

@@ -39,7 +39,8 @@ def test_a_short_clip_after_a_long_one_gives_what_it_gives_alone(english_speech,
     short, *_, long = sorted((row["path"] for row in rows(english_speech)), key=lambda path: path.stat().st_size)
     engine = WhisperEngine.from_pretrained("tiny", device="cpu", dtype="fp32", compile=compile, batch_size=1)
     alone, longer, after = engine.generate(torch.stack([features_of(path) for path in (short, long, short)]))
-    assert after == alone and len(longer) > len(alone)
+    assert after == alone
+    assert len(longer) > len(alone)
 
 
 def test_one_batch_of_three_languages_comes_out_each_in_its_own(tiny, real_speech):
@@ -54,7 +55,8 @@ def test_translation_gives_the_stock_models_english(tiny, stock, processor, real
     path = real_speech / "fleurs/fleurs-de-000.ogg"
     transcript = tiny.transcribe(path, task="translate", timestamps=False, temperature=0, vad_filter=False)
     tokens = stock.generate(features_of(path)[None], language="de", task="translate")[0]
-    assert transcript.language == "de" and " the " in transcript.text
+    assert transcript.language == "de"
+    assert " the " in transcript.text
     assert transcript.text == processor.decode(tokens, skip_special_tokens=True).strip()
 
 

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GenerationConfig
 
 from shardwright import WhisperEngine
+from shardwright.speech.whisper.family import Whisper
 from tests.speech.whisper.model.models import random_model
 
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "fr", "translate", "transcribe", "startoflm", "startofprev"]
@@ -50,13 +51,15 @@ def toy_model(**generation):
     return model
 
 
-class ToyEngine(WhisperEngine):
-    def _rules(self, options, known=None):
-        return super()._rules(options if known else {**TONE_OPTIONS, **options}, known)
+class ToneWhisper(Whisper):
+    def context(self, options):
+        return super().context({**TONE_OPTIONS, **options})
 
 
 def toy_engine(model=None, **keywords):
-    return ToyEngine(model or toy_model(), toy_processor(), **{"device": "cpu", "dtype": "fp32", **keywords})
+    engine = WhisperEngine(model or toy_model(), toy_processor(), **{"device": "cpu", "dtype": "fp32", **keywords})
+    engine.model.__class__ = ToneWhisper
+    return engine
 
 
 def toy_features(windows):

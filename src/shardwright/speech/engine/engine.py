@@ -1,4 +1,4 @@
-"""`WhisperEngine`: transcription as users call it."""
+"""`SpeechEngine`: transcription as users call it."""
 
 from __future__ import annotations
 
@@ -6,71 +6,59 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+import pkgutil
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from shardwright.common.validation import from_keywords, require_count
-from shardwright.errors import AudioError, DataError, OptionError
+from shardwright.errors import AudioError, OptionError
 from shardwright.speech.audio import AudioSource
-from shardwright.speech.engine.clients import Finished, Progress, Spoken, generate_tokens, transcribe_all
 from shardwright.speech.engine.live import Stream
+from shardwright.speech.engine.many import transcribe_all
+from shardwright.speech.engine.recording import Progress, Recording
+from shardwright.speech.engine.request import InStep, Request
 from shardwright.speech.engine.scheduler import Scheduler
+from shardwright.speech.model import DecodeContext, SpeechModel
 from shardwright.speech.options import (
     DeviceKeywords,
-    RuntimeKeywords,
-    SearchKeywords,
     StreamKeywords,
     TranscribeKeywords,
     TranscribeOptions,
-    WhisperTask,
 )
 from shardwright.speech.transcript.transcript import Segment, Transcript
-from shardwright.speech.whisper.decoding.search import Rules
-from shardwright.speech.whisper.model import Runtime, RuntimeOptions
-from shardwright.speech.whisper.model.assets import Assets
 from shardwright.store.names import full_model_name
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, WhisperPreTrainedModel, WhisperProcessor
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
+# A family's class is imported when one of its models is loaded.
+_WHISPER = "shardwright.speech.engine.whisper:WhisperEngine"
+_OPEN_BATCHES = 2  # The next batch's files are read while the model works on this one.
 _MAX_BATCH = 1024
 _MAX_CHANNELS = 64
 
 Languages = str | Iterable[str | None] | None
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Request[Any])
 
 
-class WhisperEngine:
-    """Fast transcription with a Whisper model.
+class SpeechEngine:
+    """Fast transcription with a speech model, which `from_pretrained` loads. Any number of threads may share it.
 
-    Args:
-        model: A `WhisperForConditionalGeneration`. Its weights are copied, and it is left as it is.
-        processor: Its `WhisperProcessor`.
-        batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
-        options: `device`, `dtype`, `quantize`, `compile` and the other keywords of `from_pretrained`.
+    Attributes:
+        model: The model, as its family presents it to the engine.
     """
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        processor: WhisperProcessor,
-        *,
-        batch_size: int | None = None,
-        **options: Unpack[RuntimeKeywords],
-    ) -> None:
-        _check_batch_size(batch_size)
-        runtime = Runtime.from_model(model, from_keywords(RuntimeOptions, options))
-        self._set_up(runtime, Assets.from_objects(model, processor), batch_size)
+    def __init__(self, model: SpeechModel, *, batch_size: int | None = None) -> None:
+        check_batch_size(batch_size)
+        self.model = model
+        self._scheduler = Scheduler(model, batch_size or model.batch_size)
 
     @classmethod
     def from_pretrained(
@@ -82,8 +70,10 @@ class WhisperEngine:
         compile: bool | None = None,
         batch_size: int | None = None,
         **options: Unpack[DeviceKeywords],
-    ) -> WhisperEngine:
+    ) -> Self:
         """Load a hub name, one of openai-whisper's short names, a saved model's folder or an export.
+
+        A Whisper gives a `WhisperEngine`.
 
         Args:
             name_or_folder: Such as "openai/whisper-base", "base" or "./tuned".
@@ -93,23 +83,40 @@ class WhisperEngine:
             compile: Run on our own kernels. None is wherever they can be used on a CPU, and not on a GPU.
             batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
             options: `revision` and `subfolder`, which docs/models.md describes; `merge_padding`, `encoder_device`,
-                `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice`, `vocabulary_slice` and
-                `trust_compiled`, which docs/export.md does.
+                `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice` and `vocabulary_slice`,
+                which docs/export.md does.
         """
-        _check_batch_size(batch_size)
+        check_batch_size(batch_size)
         keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **options}
         source = full_model_name(name_or_folder) if isinstance(name_or_folder, str) else Path(name_or_folder)
-        runtime = Runtime.load(source, from_keywords(RuntimeOptions, keywords))
-        assert runtime.files is not None
-        engine = cls.__new__(cls)
-        engine._set_up(runtime, Assets.from_files(runtime.files), batch_size)
+        family = pkgutil.resolve_name(_WHISPER)
+        engine = cast(Self, object.__new__(cls if issubclass(cls, family) else family))
+        SpeechEngine.__init__(engine, family.load_model(source, keywords), batch_size=batch_size)
         return engine
 
-    def _set_up(self, runtime: Runtime, assets: Assets, batch_size: int | None) -> None:
-        self._runtime = runtime
-        self._assets = assets
-        batch_size = batch_size or runtime.batch_size or _DEFAULT_BATCH[runtime.device.type]
-        self._scheduler = Scheduler(runtime, assets.vocabulary, batch_size)
+    @property
+    def batch_size(self) -> int:
+        """The most windows that are decoded together."""
+        return self._scheduler.batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        check_batch_size(size)
+        self._scheduler.batch_size = size
+
+    def submit(self, request: R) -> R:
+        """Begin `request`, and give it back as the handle on the work. All of the engine's work comes this way."""
+        self._scheduler.add(request)
+        return request
+
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        """Lend this thread to the work of all callers, until `ready()`. That is asked after each step."""
+        self._scheduler.wait(ready)
+
+    def reserve(self, context: DecodeContext) -> None:
+        """Do now any set-up, such as capturing CUDA graphs, that would hold up a later request under `context`."""
+        if self.model.needs_reserve(context, self.batch_size):
+            self.submit(InStep(lambda: self.model.reserve(context, self.batch_size))).result()
 
     def transcribe(
         self,
@@ -137,16 +144,13 @@ class WhisperEngine:
     def segments(
         self, audio: AudioSource, language: str | None = None, **options: Unpack[TranscribeKeywords]
     ) -> Generator[Segment, None, None]:
-        """As `transcribe`, but lazily: each segment comes as soon as it is known, and closing it stops the work."""
-        events = transcribe_all(self._scheduler, self._rules(options), self._with_languages([audio], [language]))
+        """Transcribe lazily: each segment comes as soon as it is known, and closing the generator stops the work."""
+        recording = Recording(audio, self.model.context(options), self.model.language(language))
 
         def spoken() -> Generator[Segment, None, None]:
-            with contextlib.closing(events):
-                for event in events:
-                    if isinstance(event, Spoken):
-                        yield event.segment
-                    elif isinstance(event, Finished) and isinstance(event.outcome, Exception):
-                        raise event.outcome
+            with self.submit(recording):
+                for progress in recording.follow():
+                    yield from progress.segments
 
         return spoken()
 
@@ -205,25 +209,25 @@ class WhisperEngine:
         inputs = self._with_languages(sources, language)
         if is_lazy := not isinstance(sources, Sequence):  # It may reuse a buffer, or close a file, once it goes on.
             inputs = ((_own_copy(source), spoken) for source, spoken in inputs)
-        events = transcribe_all(
-            self._scheduler, self._rules(options), inputs, is_lazy and self._scheduler.batch_size == 1
-        )
+        most_open = 1 if is_lazy and self.batch_size == 1 else _OPEN_BATCHES * self.batch_size
+
+        def report(index: int, progress: Progress) -> None:
+            if on_segment:
+                for segment in progress.segments:
+                    on_segment(index, segment)
+            if on_progress:
+                on_progress(index, progress.seconds)
+
+        recordings = transcribe_all(self.submit, self.model.context(options), inputs, most_open, report)
 
         def results() -> Iterator[Transcript | None]:
-            with contextlib.closing(events):
-                for event in events:
-                    match event:
-                        case Spoken(index, segment) if on_segment:
-                            on_segment(index, segment)
-                        case Progress(index, seconds) if on_progress:
-                            on_progress(index, seconds)
-                        case Finished(_, Transcript() as transcript):
-                            yield transcript
-                        case Finished(source, AudioError() as error) if on_error:
-                            on_error(cast(AudioSource, source), error)
-                            yield None
-                        case Finished(_, Exception() as error):
-                            raise error
+            with contextlib.closing(recordings):
+                for recording in recordings:
+                    if on_error and isinstance(recording.error, AudioError):
+                        on_error(cast(AudioSource, recording.source), recording.error)
+                        yield None
+                    else:
+                        yield recording.result()
 
         return results()
 
@@ -236,73 +240,22 @@ class WhisperEngine:
         """
         from_keywords(TranscribeOptions, options, list(StreamKeywords.__annotations__))
         # A pass adds a few tokens at the edge of the sound, which are often unlikely and are no reason to try again.
-        rules = self._rules({**options, "timestamps": False, "logprob_threshold": None, "no_speech_threshold": None})
-        stream = Stream(self._scheduler, rules, self._assets.language(language))
-        self._scheduler.prepare(rules, self._scheduler.batch_size)
-        return stream
-
-    def generate(
-        self, input_features: Tensor, language: Languages = None, **options: Unpack[SearchKeywords]
-    ) -> list[list[int]]:
-        """The tokens of each window, without the prompt and the end token, as `transformers`' `generate` gives.
-
-        Args:
-            input_features: Log-mel windows from the model's processor, `[windows, mel_bins, 3000]`.
-            language: One for all, or one for each window, as in `transcribe`.
-            options: The search options of `transcribe`. Here the defaults are no timestamps and no retries.
-        """
-        rules = self._rules({"timestamps": False, "temperature": 0.0, **options}, list(SearchKeywords.__annotations__))
-        if isinstance(input_features, Mapping):
-            raise DataError("generate takes the features alone. Pass the .input_features of the processor's output.")
-        features = torch.as_tensor(input_features)
-        features = features[None] if features.dim() == 2 else features
-        if len(features):
-            self._runtime.check_features(features)
-        return generate_tokens(self._scheduler, rules, list(self._with_languages(features, language)))
-
-    def export(self, folder: str | os.PathLike[str], *, batch_size: int = 1, max_length: int | None = None) -> None:
-        """Write a self-contained folder that `from_pretrained` loads offline, with no compiler.
-
-        Args:
-            folder: Where to write it.
-            batch_size: The windows that it decodes together.
-            max_length: Its longest sequence, prompt included. None is the model's.
-        """
-        from shardwright.speech.whisper.model.export import (
-            write_export,  # It imports torch's tracer, which takes seconds.
+        context = self.model.context(
+            {**options, "timestamps": False, "logprob_threshold": None, "no_speech_threshold": None}
         )
-
-        write_export(self._runtime, Path(folder), batch_size, max_length, self._assets.save)
-
-    def as_transformers(self) -> WhisperPreTrainedModel:
-        """This engine as a model for `transformers`' own `generate` and speech pipeline. It shares the weights."""
-        from shardwright.speech.whisper.hf_adapter import WhisperForConditionalGeneration
-
-        return WhisperForConditionalGeneration(self._runtime, self._assets)
-
-    def _rules(self, options: Mapping[str, Any], known: list[str] | None = None) -> Rules:
-        options = {**self._assets.defaults, **options}
-        return Rules(self._runtime, self._assets, from_keywords(TranscribeOptions, options, known))
+        stream = Stream(self.submit, self.model, context, self.model.language(language))
+        self.reserve(context)
+        return stream
 
     def _with_languages(self, items: Iterable[T], language: Languages) -> Iterator[tuple[T, str | None]]:
         """Each item with its language's code. What can be checked is checked before the first is asked for."""
         if not isinstance(language, Iterable) or isinstance(language, str):
-            return zip(items, itertools.repeat(self._assets.language(language)))
+            return zip(items, itertools.repeat(self.model.language(language)))
         if not isinstance(language, Sized):
-            return zip(items, map(self._assets.language, language), strict=True)
+            return zip(items, map(self.model.language, language), strict=True)
         if isinstance(items, Sized) and len(items) != len(language):
             raise OptionError(f"There are {len(language)} languages for {len(items)} inputs. Give one, or one each.")
-        return zip(items, [self._assets.language(name) for name in language], strict=True)
-
-
-def translates(engine: WhisperEngine, task: WhisperTask | None) -> bool:
-    """Whether `engine` writes English when it is given this `task`."""
-    return engine._assets.task(task) == "translate"
-
-
-def added_languages(engine: WhisperEngine) -> set[str]:
-    """The codes that `engine` takes beyond Whisper's."""
-    return engine._assets.vocabulary.added_languages
+        return zip(items, [self.model.language(name) for name in language], strict=True)
 
 
 def _own_copy(source: AudioSource) -> AudioSource:
@@ -318,7 +271,8 @@ def _is_waveform(value: object) -> bool:
     return ("float" in kind or "int" in kind) and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= _MAX_CHANNELS))
 
 
-def _check_batch_size(batch_size: int | None) -> None:
+def check_batch_size(batch_size: int | None) -> None:
+    """Refuse a size that is out of range. None is the model's own."""
     if batch_size is not None:
         require_count("batch_size", batch_size)
         if batch_size > _MAX_BATCH:

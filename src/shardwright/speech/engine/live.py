@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import time
-import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -13,11 +12,9 @@ from torch import Tensor
 
 from shardwright.errors import JobError
 from shardwright.speech.audio import SAMPLE_RATE, Resampler
-from shardwright.speech.engine.clients import run_searches
-from shardwright.speech.engine.scheduler import Client, Scheduler
+from shardwright.speech.engine.request import Client, Task
+from shardwright.speech.model import DecodeContext, SpeechModel
 from shardwright.speech.transcript.transcript import Word
-from shardwright.speech.whisper.decoding.search import Rules, Search
-from shardwright.speech.whisper.longform.listener import Listener
 
 _STEP_SECONDS = 0.5
 _TOLERATED_LAG = 1.5  # Seconds. A first pass or a busy moment costs less, and changes nothing.
@@ -37,15 +34,21 @@ class Update:
 
 
 class Stream:
-    """One live source, made by `WhisperEngine.stream`. One thread at a time feeds it, and any may close it."""
+    """One live source, made by `SpeechEngine.stream`. One thread at a time feeds it, and any may close it."""
 
-    def __init__(self, scheduler: Scheduler, rules: Rules, language: str | None) -> None:
-        self._scheduler = scheduler
+    def __init__(
+        self,
+        submit: Callable[[Task[list[Word]]], Task[list[Word]]],
+        model: SpeechModel,
+        context: DecodeContext,
+        language: str | None,
+    ) -> None:
+        self._submit = submit
         self._client = Client()
-        self._resampler = Resampler(rules.options.sample_rate)
-        # Weakly, so that a dropped stream frees its audio at once.
-        self._listener = Listener(rules, language, functools.partial(Stream._run, weakref.proxy(self)))
-        self._alone = rules.runtime.ranks.size == 1  # Ranks must make the same passes, whatever their clocks say.
+        self._resampler = Resampler(context.options.sample_rate)
+        self._listener = model.listener(context, language)
+        self._alone = model.ranks.size == 1  # Ranks must make the same passes, whatever their clocks say.
+        self._pass: Task[list[Word]] | None = None
         self._unheard: list[np.ndarray] = []
         self._waiting = 0
         self._lag = 0.0
@@ -89,6 +92,8 @@ class Stream:
     def close(self) -> None:
         """Take no more audio. Words that are not final yet are dropped."""
         self._closed = True
+        if self._pass is not None:
+            self._pass.cancel()
 
     def __enter__(self) -> Stream:
         return self
@@ -108,14 +113,12 @@ class Stream:
         self._unheard = []
         self._waiting = 0
         try:
-            return Update(tuple(self._listener.hear(samples, last)), self._listener.pending)
+            self._pass = self._submit(Task(self._listener.hear(samples, last), client=self._client))
+            (words,) = self._pass.result()
+            return Update(tuple(words), self._listener.pending)
         except BaseException:
             self.close()  # Some of the audio went unheard, so later times and words could not be trusted.
             raise
-
-    def _run(self, search: Search) -> None:
-        self._require_open()
-        run_searches(self._scheduler, [search], self._client)
 
     def _require_open(self) -> None:
         if self._closed:

@@ -5,55 +5,81 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple, cast
 
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.background import Background
-from shardwright.speech.engine.scheduler import Client, Request, Scheduler
+from shardwright.speech.engine.channel import Channel
+from shardwright.speech.engine.feed import Cut, Feed
+from shardwright.speech.engine.request import Client, Host, Request
+from shardwright.speech.model import DecodeContext, Probabilities
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Segment, Transcript
-from shardwright.speech.whisper.decoding.search import Probabilities, Rules, Search
-from shardwright.speech.whisper.longform.channel import Channel
-from shardwright.speech.whisper.longform.feed import Cut, Feed
 
 
-class Recording(Request[Cut | int]):
-    """It starts to read at once. `on_change` is called, within a step, when it has got further or is done.
+class Progress(NamedTuple):
+    """The segments that have come since the last look, the seconds that are done, and whether it has ended."""
 
-    Its first news is the number of its channels.
+    segments: list[Segment]
+    seconds: float
+    done: bool
+
+
+class Recording(Request[Transcript]):
+    """It starts to read when it is submitted. Callers read it by `follow`, or by `take` after each change.
+
+    Its first event is the number of its channels, and the others are cuts.
 
     Attributes:
-        source: Kept until it has succeeded.
-        segments: Those known so far.
-        seconds: How much of it is done.
-        language: The one that was given, or was detected for all of it, once that is known.
-        probabilities: Of the languages, from the first detection on speech.
+        source: It is kept until the recording has succeeded.
+        probabilities: Those of the languages, once one has been detected for all of it.
     """
 
     def __init__(
         self,
-        scheduler: Scheduler,
-        client: Client,
-        rules: Rules,
         source: AudioSource,
+        context: DecodeContext,
         language: str | None,
-        on_change: Callable[[], None],
+        client: Client | None = None,
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(client)
+        super().__init__(client, on_change)
         self.source: AudioSource | None = source
-        self.segments: list[Segment] = []
-        self.seconds = 0.0
-        self.language = language
         self.probabilities: Probabilities | None = None
-        self.transcript: Transcript | None = None
-        self._rules = rules
-        self._on_change = on_change
+        self._context = context
+        self._language = language
+        self._segments: list[Segment] = []
+        self._seconds = 0.0
+        self._taken = 0
         self._channels: list[Channel] = []
         self._spoken = Counter[str]()
-        detects = language is None and not rules.multilingual
-        self._feed = Feed(rules, source, detects, scheduler.wake) if scheduler.reads_audio else None
+        self._feed: Feed | None = None
+
+    def take(self) -> Progress:
+        """What is new. It does not wait."""
+        done = self.done  # Read first: another thread may be taking a step.
+        segments = self._segments[self._taken :]
+        self._taken += len(segments)
+        return Progress(segments, self._seconds, done)
+
+    def follow(self) -> Generator[Progress, None, None]:
+        """Yield each advance as it comes, and raise any error at the end. Closing the generator cancels the work."""
+        with self:
+            while True:
+                yield (progress := self.take())
+                if progress.done:
+                    break
+                self.wait(lambda: len(self._segments) > self._taken or self._seconds != progress.seconds)
+        self.result()
+
+    def begin(self, host: Host) -> None:
+        super().begin(host)
+        if host.model.ranks.rank == 0:
+            detects = self._language is None and not self._context.multilingual
+            self._feed = Feed(self._context, cast(AudioSource, self.source), detects, host.wake)
         # On a CPU the model has all the cores, and one more thread would only slow it.
-        self._background = Background[Cut](scheduler.wake) if rules.runtime.device.type == "cuda" else None
+        self._background = Background[Cut](host.wake) if host.model.device.type == "cuda" else None
 
     def poll(self, wanted: int) -> Sequence[Cut | int]:
         assert self._feed is not None
@@ -65,31 +91,28 @@ class Recording(Request[Cut | int]):
         work = functools.partial(self._feed.cut_for, rooms)
         return self._background.poll(work) if self._background else work()
 
-    def receive(self, news: Cut | int) -> None:
-        if isinstance(news, int):
-            self._channels = [Channel(self._rules, self.language, self._submit, self._collect) for _ in range(news)]
+    def receive(self, event: Cut | int) -> None:
+        if isinstance(event, int):
+            model = self._host.model
+            self._channels = [Channel(model, self._context, self._language, self._collect) for _ in range(event)]
         else:
-            self._channels[news.channel].receive(news)
-            self._collect()
-
-    def _submit(self, search: Search, urgent: bool) -> None:
-        (self.waiting.appendleft if urgent else self.waiting.append)(search)
+            self.run(self._channels[event.channel].receive(event))
 
     def _collect(self) -> None:
         channels = self._channels
-        while (number := self._next_speaker()) is not None:
+        while (number := self._next_channel()) is not None:
             self._add(*channels[number].segments.popleft(), number)
-        self.seconds = min(channel.reached for channel in channels) / SAMPLE_RATE
+        self._seconds = min(channel.reached for channel in channels) / SAMPLE_RATE
         if len(channels) == 1:
-            self.language = channels[0].language
+            self._language = channels[0].language
             self.probabilities = channels[0].probabilities
-        if not all(channel.done for channel in channels):
-            return self._on_change()
-        self.transcript = self._conclude()
-        self.source = None  # It may be a large array, and its turn may be far off.
-        self.finish()
+        if all(channel.done for channel in channels):
+            self.source = None  # It may be a large array, and its turn may be far off.
+            self.finish(self._conclude())
+        else:
+            self._on_change()
 
-    def _next_speaker(self) -> int | None:
+    def _next_channel(self) -> int | None:
         """The channel with the earliest segment, unless another may yet find an earlier one."""
         earliest = [
             (channel.segments[0][0].start if channel.segments else channel.reached / SAMPLE_RATE, number)
@@ -99,24 +122,26 @@ class Recording(Request[Cut | int]):
         return number if earliest and self._channels[number := min(earliest)[1]].segments else None
 
     def _add(self, segment: Segment, language: str, channel: int) -> None:
-        options = self._rules.options
+        options = self._context.options
         number = channel if options.channels == "split" else None
-        segment = dataclasses.replace(segment, id=len(self.segments), channel=number)
-        if self.segments and (language not in UNSPACED or options.task == "translate"):
-            segment = _spaced(self.segments[-1], segment)
-        self.segments.append(segment)
+        segment = dataclasses.replace(segment, id=len(self._segments), channel=number)
+        if self._segments and (language not in UNSPACED or options.task == "translate"):
+            segment = _spaced(self._segments[-1], segment)
+        self._segments.append(segment)
         self._spoken[language] += round((segment.end - segment.start) * SAMPLE_RATE)
 
     def _conclude(self) -> Transcript:
         """Where channels or phrases differ in their language, the transcript has the one that is spoken longest."""
-        settled = [channel.language for channel in self._channels if channel.language and not self._rules.multilingual]
-        language = max(settled or self._spoken, key=self._spoken.__getitem__, default=self.language)
+        settled = [
+            channel.language for channel in self._channels if channel.language and not self._context.multilingual
+        ]
+        language = max(settled or self._spoken, key=self._spoken.__getitem__, default=self._language)
         found = [channel.probabilities[language] for channel in self._channels if channel.probabilities and language]
         return Transcript(
-            text="".join(segment.text for segment in self.segments).strip(),
-            segments=tuple(self.segments),
+            text="".join(segment.text for segment in self._segments).strip(),
+            segments=tuple(self._segments),
             language=language,
-            language_probability=None if self._rules.multilingual else max(found, default=None),
+            language_probability=None if self._context.multilingual else max(found, default=None),
             duration=(self._channels[0].length or 0) / SAMPLE_RATE,
         )
 
@@ -124,16 +149,17 @@ class Recording(Request[Cut | int]):
         if (feed := self._feed) is not None:
             feed.close()
 
-    def finish(self, error: Exception | None = None) -> None:
-        super().finish(error)
-        self._channels = []
+    def finish(self, value: Transcript | None = None, error: Exception | None = None) -> None:
+        self.stop_reading()
         self._feed = None
-        self._on_change()
+        while self._channels:
+            self._channels.pop().close()
+        super().finish(value, error)
 
 
 def _spaced(last: Segment, segment: Segment) -> Segment:
     """Many tuned models start a window's text with no space, which would join it to the word before."""
-    same_window = (last.seek, last.channel) == (segment.seek, segment.channel)
+    same_window = last.seek is not None and (last.seek, last.channel) == (segment.seek, segment.channel)
     if same_window or last.text[-1].isspace() or segment.text[0].isspace():
         return segment
     words = segment.words

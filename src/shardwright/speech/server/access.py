@@ -17,7 +17,7 @@ KEY_VARIABLE = "SHARDWRIGHT_API_KEY"
 
 @dataclass(frozen=True)
 class Access:
-    """With a `key`, whoever has it. Without, programs on this machine, or on any if `allow_no_key`, but no web page."""
+    """Who may call: whoever has the `key`. With no key, programs here, or anywhere if `allow_no_key`, but no page."""
 
     key: str | None = field(repr=False)
     allow_no_key: bool = False

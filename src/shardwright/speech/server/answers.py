@@ -33,30 +33,33 @@ _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
-def transcript_response(transcript: Transcript, order: HttpRequest) -> Response:
-    """The answer in the format that was ordered."""
-    if order.format == "text":
+def transcript_response(transcript: Transcript, request: HttpRequest) -> Response:
+    """The answer in the format that was asked for."""
+    if request.format == "text":
         return PlainTextResponse(transcript.text + "\n")
-    if order.format in ("srt", "vtt"):
-        return PlainTextResponse(transcript.render(order.format))
+    if request.format in ("srt", "vtt"):
+        return PlainTextResponse(transcript.render(request.format))
     body: dict[str, object] = {"text": transcript.text}
-    if order.format == "verbose_json":
-        body |= _details(transcript, order)
-    if order.task == "transcribe":
+    if request.format == "verbose_json":
+        body |= _details(transcript, request)
+    if request.task == "transcribe":
         body["usage"] = {"type": "duration", "seconds": transcript.duration}
     return JSONResponse(body)
 
 
-def _details(transcript: Transcript, order: HttpRequest) -> dict[str, object]:
-    code = "en" if order.task == "translate" else transcript.language or "unknown"
+def _details(transcript: Transcript, request: HttpRequest) -> dict[str, object]:
+    code = "en" if request.task == "translate" else transcript.language or "unknown"
     details: dict[str, object] = {
-        "task": order.task,
+        "task": request.task,
         "language": LANGUAGES.get(code, code),
         "duration": transcript.duration,
     }
-    if "segment" in order.granularities:
-        details["segments"] = [{name: getattr(s, name) for name in _SEGMENT_FIELDS} for s in transcript.segments]
-    if "word" in order.granularities:
+    if "segment" in request.granularities:
+        details["segments"] = [
+            {name: value for name in _SEGMENT_FIELDS if (value := getattr(segment, name)) is not None}
+            for segment in transcript.segments
+        ]
+    if "word" in request.granularities:
         words = (word for segment in transcript.segments for word in segment.words or ())
         details["words"] = [{"word": word.word.strip(), "start": word.start, "end": word.end} for word in words]
     return details
@@ -96,13 +99,13 @@ def as_refusal(error: Exception) -> Refusal:
 
 
 def error_body(refusal: Refusal) -> dict[str, object]:
-    """The same in a response, an event and a WebSocket's message."""
+    """An error, which is the same in a response, an event and a WebSocket's message."""
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
     error = {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}
     return {"type": "error", "error": error}
 
 
 def error_response(error: Exception) -> Response:
-    """It also serves to refuse a WebSocket's handshake."""
+    """An error as a response, which also serves to refuse a WebSocket's handshake."""
     refusal = as_refusal(error)
     return JSONResponse(error_body(refusal), refusal.status, _ERROR_HEADERS.get(refusal.status))

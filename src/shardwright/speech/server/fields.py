@@ -42,7 +42,7 @@ class HttpRequest:
     stream: bool
 
 
-def read_order(form: FormData, task: WhisperTask) -> HttpRequest:
+def read_request(form: FormData, task: WhisperTask) -> HttpRequest:
     """Check a form. Its `model` may be anything, and is not read."""
     refuse_unknown(form, _KNOWN)
     if not isinstance(file := form.get("file"), UploadFile):
@@ -91,10 +91,10 @@ def _single(form: FormData, *names: str) -> str | None:
 
 
 def _choices(form: FormData, name: str, allowed: tuple[str, ...]) -> list[str]:
-    """By default, the first that is allowed."""
+    """The values of a field. The default is the first that is allowed."""
     values = [value.lower() for value in _texts(form, name)]
-    for value in set(values) - set(allowed):
-        raise Refusal(400, f"{name} must be one of {', '.join(allowed)}, not {value!r}.", param=name)
+    if wrong := [value for value in values if value not in allowed]:
+        raise Refusal(400, f"{name} must be one of {', '.join(allowed)}, not {wrong[0]!r}.", param=name)
     return values or [allowed[0]]
 
 

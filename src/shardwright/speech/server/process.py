@@ -11,7 +11,7 @@ from types import FrameType
 import uvicorn
 
 from shardwright.errors import OptionError
-from shardwright.speech.engine.engine import WhisperEngine
+from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.server.access import Access
 from shardwright.speech.server.app import make_app
 from shardwright.speech.server.limits import Limits
@@ -38,7 +38,7 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
 
 
 def serve(
-    engine: WhisperEngine,
+    engine: SpeechEngine,
     model: str,
     listener: socket.socket,
     access: Access,

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from shardwright.speech.options import WhisperTask
 from shardwright.speech.server.answers import server_sent_events, transcript_response
-from shardwright.speech.server.fields import HttpRequest, read_order
+from shardwright.speech.server.fields import HttpRequest, read_request
 from shardwright.speech.server.limits import Limits, Places
 from shardwright.speech.server.upload import Upload, check_length
 from shardwright.speech.server.waiting import first_of, unless_idle
@@ -38,9 +38,9 @@ class Transcriptions:
         self.limits.check_upload(int(request.headers.get("content-length", 0)))
         with self.places.take(), contextlib.suppress(ClientDisconnect):
             async with request.form(max_files=1, max_fields=_MAX_FIELDS, max_part_size=_MAX_FIELD_BYTES) as form:
-                order = read_order(form, self.task)
-                with Upload(order.file) as upload:
-                    answer = self._answer(order, cast(BinaryIO, upload), scope, receive, send)
+                asked = read_request(form, self.task)
+                with Upload(asked.file) as upload:
+                    answer = self._answer(asked, cast(BinaryIO, upload), scope, receive, send)
                     await first_of(answer, _departure(receive))
 
     def _within_limits(self, receive: Receive) -> Receive:
@@ -56,17 +56,17 @@ class Transcriptions:
 
         return counted
 
-    async def _answer(self, order: HttpRequest, audio: BinaryIO, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, asked: HttpRequest, audio: BinaryIO, scope: Scope, receive: Receive, send: Send) -> None:
         await asyncio.to_thread(check_length, audio, self.limits)
-        async with contextlib.aclosing(self.worker.transcribe(audio, order.decoding)) as results:
+        async with contextlib.aclosing(self.worker.transcribe(audio, asked.decoding)) as results:
             result = await anext(results)  # Until there is one, an error can still have its status.
             response: Response
-            if order.stream:
+            if asked.stream:
                 response = StreamingResponse(server_sent_events(result, results), media_type="text/event-stream")
             else:
                 while not isinstance(result, Transcript):
                     result = await anext(results)
-                response = transcript_response(result, order)
+                response = transcript_response(result, asked)
             await response(scope, receive, lambda message: unless_idle(send(message), self.limits))
 
 

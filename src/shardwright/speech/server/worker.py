@@ -10,13 +10,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, BinaryIO, TypeVar
 
-from shardwright.speech.engine.engine import WhisperEngine
+from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.engine.live import Stream
 from shardwright.speech.engine.recording import Recording
-from shardwright.speech.engine.scheduler import Client, Request
+from shardwright.speech.engine.request import InStep
 from shardwright.speech.server.limits import Limits
 from shardwright.speech.transcript.transcript import Segment, Transcript
 
@@ -37,75 +37,58 @@ class Decoding:
 class Worker:
     """`run` is for the model's thread, and the coroutines are for the event loop."""
 
-    def __init__(self, engine: WhisperEngine, limits: Limits) -> None:
+    def __init__(self, engine: SpeechEngine, limits: Limits) -> None:
         self._engine = engine
-        self._scheduler = engine._scheduler
         self._limits = limits
+        engine.reserve(engine.model.context({}))
         self._stopping = False
-        self._scheduler.prepare(engine._rules({}), self._scheduler.batch_size)
 
     def run(self) -> None:
         """Take steps until `stop`."""
         while not self._stopping:
             try:
-                self._scheduler.wait(lambda: self._stopping)
+                self._engine.run_until(lambda: self._stopping)
             except Exception as error:  # The scheduler has failed that step's requests, and starts afresh.
                 logger.warning("The requests in flight were dropped: %r", error)
 
     def stop(self) -> None:
         """Make `run` return. Any thread may call it."""
         self._stopping = True
-        self._scheduler.wake()
+        self._engine.submit(InStep(lambda: None))  # An idle engine sleeps until it has work.
 
     async def transcribe(self, audio: BinaryIO, decoding: Decoding) -> AsyncGenerator[Segment | Transcript, None]:
         """Each segment as soon as it is known, and then the transcript. Closing it frees its slot."""
-        language = self._engine._assets.language(decoding.language)
-        rules = await self._call(lambda: self._engine._rules(self._options(decoding)))
+        model = self._engine.model
+        language = model.language(decoding.language)
+        context = await self._in_step(lambda: model.context(self._options(decoding)))
         changed = _Signal()
-        recording = Recording(self._scheduler, Client(), rules, audio, language, changed.set_from_thread)
-        self._scheduler.add(recording)
-        told = 0
-        done = False
-        try:
+        with self._engine.submit(Recording(audio, context, language, on_change=changed.set_from_thread)) as recording:
+            done = False
             while not done:
                 await changed.wait()
                 changed.clear()
-                done = recording.done  # Read first: the model's thread may be taking a step.
-                self._limits.check_audio(recording.transcript.duration if recording.transcript else recording.seconds)
-                for segment in recording.segments[told:]:
-                    told += 1
+                segments, seconds, done = recording.take()
+                self._limits.check_audio(seconds)
+                for segment in segments:
                     yield segment
-        finally:
-            self._scheduler.cancel(recording)
-        if recording.error:
-            raise recording.error
-        assert recording.transcript is not None
-        yield recording.transcript
+        yield recording.result()
 
     async def stream(self, decoding: Decoding) -> Stream:
         """A new live stream."""
-        return await self._call(lambda: self._engine.stream(decoding.language, **self._options(decoding)))
+        return await self._in_step(lambda: self._engine.stream(decoding.language, **self._options(decoding)))
 
     def _options(self, decoding: Decoding) -> dict[str, Any]:
         """Programs pass all their earlier text as the prompt, since OpenAI's server reads only its end."""
         if not (prompt := decoding.prompt.strip()):
             return decoding.options
-        plain = self._engine._rules(decoding.options)
-        room = max(plain.max_context - len(plain.standing_prompt), 1)
-        while len(tokens := plain.vocabulary.encode(" " + prompt)) > room:
-            prompt = prompt[max(len(plain.vocabulary.decode(tokens[:-room])) - 1, 1) :].lstrip()
-        return decoding.options | {"initial_prompt": prompt}
+        return decoding.options | {"initial_prompt": self._engine.model.context(decoding.options).prompt_tail(prompt)}
 
-    async def _call(self, function: Callable[[], T]) -> T:
+    async def _in_step(self, function: Callable[[], T]) -> T:
         """What `function` gives, when the model's thread calls it."""
-        results: list[T] = []
         done = _Signal()
-        call = _Call(lambda: results.append(function()), done.set_from_thread)
-        self._scheduler.add(call)
+        call = self._engine.submit(InStep(function, done.set_from_thread))
         await done.wait()
-        if call.error:
-            raise call.error
-        return results[0]
+        return call.result()
 
 
 class _Signal(asyncio.Event):
@@ -116,23 +99,3 @@ class _Signal(asyncio.Event):
     def set_from_thread(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
             self._home.call_soon_threadsafe(self.set)
-
-
-class _Call(Request[None]):
-    """A request with no audio, which runs a function within the next step."""
-
-    def __init__(self, function: Callable[[], None], on_done: Callable[[], None]) -> None:
-        super().__init__()
-        self._function = function
-        self._on_done = on_done
-
-    def poll(self, wanted: int) -> Sequence[None]:
-        return [None]
-
-    def receive(self, news: None) -> None:
-        self._function()
-        self.finish()
-
-    def finish(self, error: Exception | None = None) -> None:
-        super().finish(error)
-        self._on_done()

@@ -24,7 +24,9 @@ class Word:
 
 @dataclass(frozen=True, kw_only=True)
 class Segment:
-    """A phrase or a few sentences. The four measures are those of the whole window that it was decoded in.
+    """A phrase or a few sentences.
+
+    `seek` and the four measures are Whisper's, for the whole window that it was decoded in. Other models give None.
 
     Attributes:
         id: Its place in the transcript, from 0.
@@ -42,16 +44,16 @@ class Segment:
         channel: The channel that it was heard on, from 0, if the channels were split.
     """
 
-    id: int
-    seek: int
+    id: int = 0
+    seek: int | None = None
     start: float
     end: float
     text: str
-    tokens: tuple[int, ...]
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    no_speech_prob: float
+    tokens: tuple[int, ...] = ()
+    temperature: float | None = None
+    avg_logprob: float | None = None
+    compression_ratio: float | None = None
+    no_speech_prob: float | None = None
     words: tuple[Word, ...] | None = None
     language: str | None = None
     channel: int | None = None

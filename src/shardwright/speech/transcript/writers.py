@@ -20,8 +20,6 @@ FORMATS = ("txt", "srt", "vtt", "tsv", "json")
 
 # Players render these in SRT, which has no way to escape them.
 _SRT_MARKUP = re.compile(r"<(?=[/A-Za-z])|\{(?=\\)")
-# A segment has these in json only where they are known.
-_OPTIONAL_FIELDS = ("words", "language", "channel")
 
 
 class _Transcript(Protocol):
@@ -83,10 +81,10 @@ def _json(transcript: _Transcript, file: str | None) -> str:
         return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in pairs}
 
     content: dict[str, Any] = dataclasses.asdict(transcript, dict_factory=fields)
-    for segment in content["segments"]:
-        for name in _OPTIONAL_FIELDS:
-            if segment[name] is None:
-                del segment[name]
+    for segment, written in zip(transcript.segments, content["segments"], strict=True):
+        for name, value in vars(segment).items():
+            if value is None:  # A segment has only what is known of it.
+                del written[name]
     return json.dumps(content if file is None else {"file": file} | content, ensure_ascii=False) + "\n"
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.vad.silero import FRAME, Silero
+from shardwright.speech.vad.silero import CHUNK, Silero
 
 MARGIN = SAMPLE_RATE * 2 // 5
 """Kept on either side of a voice, since the detector misses the faint ends of words."""
 
-_SECOND = SAMPLE_RATE // FRAME
+_SECOND = SAMPLE_RATE // CHUNK
 _ONSET = 0.5  # A stretch reaches this probability, and lasts while it stays above the next one. Both are Silero's own.
 _OFFSET = 0.35
 _SHORTEST = 4  # Frames. No word is shorter.
@@ -46,7 +46,7 @@ class Stretch:
 
     @property
     def length(self) -> int:
-        """In samples."""
+        """Its length in samples."""
         return self.end - self.start
 
     @property
@@ -63,9 +63,9 @@ def clear_speech(stretches: Iterable[Stretch]) -> int:
 def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
     """The stretches of speech in `samples`, whose first is the recording's sample `origin`."""
     # The detector lags by a frame or two, so silence follows.
-    frames = np.pad(samples, (0, -len(samples) % FRAME + 2 * FRAME)).reshape(-1, FRAME)
+    frames = np.pad(samples, (0, -len(samples) % CHUNK + 2 * CHUNK)).reshape(-1, CHUNK)
     centred = frames - frames.mean(1, keepdims=True)
-    power = np.einsum("ij,ij->i", centred, centred) / FRAME
+    power = np.einsum("ij,ij->i", centred, centred) / CHUNK
     nearby = sliding_window_view(np.pad(power, _SECOND), 2 * _SECOND + 1).max(1)
     gains = np.sqrt(_LEVEL / nearby.clip(_LEVEL / _MOST_GAIN**2, _LEVEL))
     probabilities = Silero().feed((centred * gains[:, None]).ravel())
@@ -74,11 +74,11 @@ def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
     found = []
     for first, last in np.flatnonzero(np.diff(voiced, prepend=False, append=False)).reshape(-1, 2).tolist():
         heard = probabilities[first:last]
-        if len(heard) < _SHORTEST or heard.max() < _ONSET or first * FRAME >= len(samples):
+        if len(heard) < _SHORTEST or heard.max() < _ONSET or first * CHUNK >= len(samples):
             continue
         long = len(heard) >= _SECOND or (heard > _CERTAIN).sum() >= _SECOND // 2
         sure = bool(long or (heard.max() >= _LONE_WORD and _stands_out(power, voiced, first, last)))
-        span = (origin + first * FRAME, origin + min(last * FRAME, len(samples)))
+        span = (origin + first * CHUNK, origin + min(last * CHUNK, len(samples)))
         word = sure and len(heard) < _SECOND
         found.append(Stretch(*span, float(heard.mean()), sure, word, float(power[first:last].max())))
     return _linked(found)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-FRAME = 512
+CHUNK = 512
 """The samples that each probability is for: 32 ms."""
 
 _CONTEXT = 64  # A frame also hears this many samples before it, and as many of its own, mirrored, after it.
@@ -30,7 +30,7 @@ class _Network:
         weights = load_file(str(package.locate_file("silero_vad/data/silero_vad_16k.safetensors")))
         self._window = weights["stft_conv.weight"][0, 0]  # Its rows are this times a Fourier basis.
         self._layers = []
-        columns = (FRAME + 2 * _CONTEXT - _FFT) // _HOP + 1
+        columns = (CHUNK + 2 * _CONTEXT - _FFT) // _HOP + 1
         for index, stride in enumerate(_STRIDES, 1):
             kernel = weights[f"conv{index}.weight"]
             bias = weights[f"conv{index}.bias"]
@@ -69,9 +69,9 @@ class Silero:
     def feed(self, samples: np.ndarray) -> np.ndarray:
         """The probability of speech in each frame that `samples` complete."""
         held = np.concatenate([self._held, samples])
-        count = (len(held) - _CONTEXT) // FRAME
-        self._held = held[count * FRAME :]
+        count = (len(held) - _CONTEXT) // CHUNK
+        self._held = held[count * CHUNK :]
         if not count:
             return np.zeros(0, np.float32)
-        probabilities, self._state = _network()(torch.from_numpy(held).unfold(0, FRAME + _CONTEXT, FRAME), self._state)
+        probabilities, self._state = _network()(torch.from_numpy(held).unfold(0, CHUNK + _CONTEXT, CHUNK), self._state)
         return probabilities.numpy()

@@ -15,7 +15,7 @@ from shardwright.common.cpu import use_threads
 from shardwright.common.validation import require_choice, require_count
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
-from shardwright.speech.engine.engine import WhisperEngine, added_languages, translates
+from shardwright.speech.engine.whisper import WhisperEngine
 from shardwright.speech.text.languages import LANGUAGES, language_code
 from shardwright.speech.whisper.model.features import log_mel
 from shardwright.speech.whisper.model.options import DTYPES
@@ -94,7 +94,10 @@ def score_transcripts(
             raise DataError("it has no transcript.")
 
     engine = engines[0]()
-    sets = {name: in_windows(manifest, _WINDOW) for name, manifest in read(added_languages(engine)).items()}
+    sets = {
+        name: in_windows(manifest, _WINDOW)
+        for name, manifest in read(engine.model.assets.vocabulary.added_languages).items()
+    }
     rows, skipped = _checked(sets, check_text, None, checks)
     results, audio_seconds, seconds = _transcribed(engine, rows, decoding, checks.on_progress)
     _detect_languages(engine, [clip for _, clip in rows], results, checks.on_progress)
@@ -127,7 +130,7 @@ def _transcribed(
     clips = [clip for _, clip in rows]
     spoken = [clip.language or decoding.get("language") for clip in clips]
     if written:  # A baseline detects a language that only the tuned model has a code for.
-        known = {*LANGUAGES, *added_languages(engine)}
+        known = {*LANGUAGES, *engine.model.assets.vocabulary.added_languages}
         spoken = [code if _code(code, known) else "auto" if code else None for code in spoken]
     tasks: list[Any] = [clip.task or decoding.get("task") for clip in clips]
     started = time.perf_counter()
@@ -143,7 +146,9 @@ def _transcribed(
     results = []
     for place, (name, clip) in enumerate(rows):
         text, heard, _ = transcripts[place]
-        language = written[place] if written else "en" if translates(engine, tasks[place]) else heard
+        language = (
+            written[place] if written else "en" if engine.model.assets.task(tasks[place]) == "translate" else heard
+        )
         reference = clip.reference(language)
         results.append(
             _entry(clip, reference, text)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from shardwright.speech.whisper.decoding.batch import Batch
+from shardwright.speech.whisper.decoding.batch import SearchBatch
 from tests.speech.whisper.requests import (
     MIXTURE,
     PROMPTS,
@@ -42,12 +42,13 @@ def test_searches_with_different_options_that_are_admitted_at_once_each_give_wha
     """As on a GPU, where the encoder takes many windows."""
     engine, found = toy_engine(), {}
     searches = [request.searches[0] for request in mixture(engine, FEATURES)]
-    for (width, _), alike in itertools.groupby(searches, lambda search: (search.width, search.uses_beams)):
-        batch = Batch(engine._runtime, engine._assets.vocabulary, width, width > 1)
+    for kind, alike in itertools.groupby(searches, lambda search: search.kind):
+        batch = SearchBatch(engine.model.runtime, engine.model.assets.vocabulary, *kind)
         batch.admit(list(alike))
         while batch.searches:
             for slot in batch.step():
-                found[batch.searches[slot]] = batch.result(slot)
+                search = batch.searches[slot]
+                found[search] = search.result(*batch.outcome(slot)[:2])
                 batch.free(slot)
     assert same_results([found[search] for search in searches], alone)
 

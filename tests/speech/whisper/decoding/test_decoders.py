@@ -16,7 +16,7 @@ def test_samples_follow_the_tempered_distribution():
     state.draws[..., 0] = torch.arange(0.5, rows, dtype=torch.float64).view(slots, width) / rows
     logits = torch.full((slots, width, SIZE), -40.0)
     logits[..., [7, 10, 11, 300]] = torch.tensor([9.0, 0.0, -0.5, -1.0])
-    filters = Filters(engine._assets.vocabulary, state, ())
+    filters = Filters(engine.model.assets.vocabulary, state, ())
     tokens, _ = SamplingDecoder(state, filters, torch.ones(slots, dtype=torch.bool), END)(logits)
     shares = torch.bincount(tokens.flatten())[[10, 11, 300]] / rows
     assert torch.allclose(shares, torch.tensor([0.0, -1.0, -2.0]).softmax(0), atol=1e-3)
@@ -25,7 +25,7 @@ def test_samples_follow_the_tempered_distribution():
 @pytest.mark.parametrize("kind", [GreedyDecoder, SamplingDecoder, BeamSearchDecoder])
 def test_choosing_reads_nothing_on_the_host_and_rebinds_no_state(kind):
     """Fake tensors have no values to read; and a CUDA graph would not replay a Python assignment."""
-    vocabulary = toy_engine()._assets.vocabulary
+    vocabulary = toy_engine().model.assets.vocabulary
     with FakeTensorMode():
         state = SearchState.zeros(2, 3, 9, SIZE, torch.device("cpu"))
         filters = Filters(vocabulary, state, FILTERS)

@@ -11,7 +11,7 @@ def test_a_later_segment_opened_before_the_minimum_end_timestamp_cannot_be_left_
     engine = toy_engine()
     state = begun(engine, 3, timestamps=True)
     state.min_end_timestamp.copy_(FIRST + torch.tensor([[59], [60], [61]]))
-    filters = Filters(engine._assets.vocabulary, state, FILTERS)
+    filters = Filters(engine.model.assets.vocabulary, state, FILTERS)
     logits = torch.zeros(3, 1, SIZE)
     logits[..., END] = 20
     may_end = []

@@ -35,7 +35,7 @@ def engine(model):
 
 
 def ragged_prompts(engine, timestamps):
-    return [engine._assets.vocabulary.prompt(code, "transcribe", timestamps, context) for code, context in RAGGED]
+    return [engine.model.assets.vocabulary.prompt(code, "transcribe", timestamps, context) for code, context in RAGGED]
 
 
 def plain_logprobs(model, states, prompt, tokens, options):
@@ -117,7 +117,8 @@ def test_a_batch_with_ragged_prompts_gives_what_a_plain_search_gives_for_each_wi
 
 def test_the_toy_model_ends_at_many_lengths_and_pairs_timestamps(engine):
     lengths = {len(tokens) for tokens in engine.generate(toy_features(12), "en")}
-    assert min(lengths) < 15 and len(lengths) > 3
+    assert min(lengths) < 15
+    assert len(lengths) > 3
     timed = engine.generate(toy_features(12), "en", timestamps=True)
     assert any(min(pair) >= FIRST for tokens in timed for pair in itertools.pairwise(tokens))
 
@@ -128,7 +129,8 @@ def test_only_sound_text_that_runs_out_of_room_counts_as_overflowing(engine):
     lenient = {"logprob_threshold": None}
     results = decode(engine, FEATURES, prompts, **lenient)
     full = [len(result.tokens) == room for room, result in zip(rooms, results, strict=True)]
-    assert [result.overflowed for result in results] == full and set(full) == {False, True}
+    assert [result.overflowed for result in results] == full
+    assert set(full) == {False, True}
     for options in ({"max_new_tokens": 1}, {"compression_ratio_threshold": 0.0}):
         assert not any(result.overflowed for result in decode(engine, FEATURES, prompts, **lenient, **options))
 

@@ -34,17 +34,17 @@ LONE_WORD = window(stretch(1, 1.4, 0.8, word=True))
     ],
 )
 def test_the_less_the_detector_heard_the_more_whisper_must_show(tiny, heard, text, measures, kept):
-    rules = tiny._rules({})
+    rules = tiny.model.context({})
     assert holds_speech(rules, heard, result(rules.vocabulary.encode(text), **measures), "en") == kept
 
 
 def test_recited_hotwords_are_no_evidence(tiny):
-    rules = tiny._rules({"hotwords": LYRICS})
+    rules = tiny.model.context({"hotwords": LYRICS})
     assert not holds_speech(rules, NOISE, result(rules.vocabulary.encode(LYRICS)), "en")
 
 
 def test_an_unspaced_script_needs_more_than_its_stock_phrase(tiny):
-    rules = tiny._rules({})
+    rules = tiny.model.context({})
     texts = [
         "ご視聴ありがとうございました",
         "春の川に花が流れて遠い山の向こうから風が吹き君と歩いた道を今も一人で思い出す夜空の星",

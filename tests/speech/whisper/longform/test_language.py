@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwright.speech.vad.prefetch import is_telling
 from shardwright.speech.whisper.longform import language
 from shardwright.speech.whisper.longform.language import (
-    is_telling,
     likeliest_languages,
     needs_vote,
     phrase_windows,
@@ -62,7 +62,8 @@ def test_phrases_cover_their_window_and_meet_in_the_pauses():
 def test_an_unsure_detection_is_put_to_the_phrases_which_count_by_their_length():
     two = window(stretch(0, 2), stretch(3, 11))
     assert needs_vote(two, shares(5, 4, 1))
-    assert not needs_vote(two, shares(18, 1, 1)) and not needs_vote(phrase(9), shares(5, 4, 1))
+    assert not needs_vote(two, shares(18, 1, 1))
+    assert not needs_vote(phrase(9), shares(5, 4, 1))
     assert vote(phrase_windows(two), [shares(1, 0, 0), shares(0, 1, 0)]) == pytest.approx(shares(2, 8, 0))
 
 

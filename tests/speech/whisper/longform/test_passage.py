@@ -2,7 +2,8 @@
 
 import pytest
 
-from shardwright.speech.whisper.longform.passage import Passage, split_at_timestamps
+from shardwright.speech.whisper.decoding.search import Outcome
+from shardwright.speech.whisper.longform.passage import WhisperPassage, split_at_timestamps
 from tests.speech.whisper import toy
 from tests.speech.whisper.heard import result, stretch, window
 from tests.speech.whisper.toy import FIRST, at, toy_engine
@@ -22,7 +23,7 @@ def test_a_window_advances_to_its_last_closed_timestamp_or_in_full(tokens, segme
     def ids(row):
         return [ord(token) if isinstance(token, str) else FIRST + token for token in row]
 
-    vocabulary = toy_engine()._assets.vocabulary
+    vocabulary = toy_engine().model.assets.vocabulary
     assert split_at_timestamps(ids(tokens), vocabulary) == ([ids(row) for row in segments], resume)
 
 
@@ -65,7 +66,8 @@ def test_a_piece_whose_end_cut_nothing_off_takes_one_window(scripted, ending, te
 def test_a_window_with_more_text_than_fits_is_split_and_not_cut_short(scripted):
     transcript, _ = scripted([{"tokens": [64] * 9, "overflowed": True}, [64], [65]], 3, timestamps=False)
     first, second = transcript.segments
-    assert transcript.text == "a b" and 0 == first.start < 1 < first.end == second.start < 2 < second.end == 3
+    assert transcript.text == "a b"
+    assert 0 == first.start < 1 < first.end == second.start < 2 < second.end == 3
 
 
 def test_a_window_that_fills_the_models_positions_still_gets_word_times(scripted):
@@ -79,34 +81,43 @@ def test_every_window_reads_the_hotwords_first(scripted, options):
     _, asked = scripted(
         [said, {"tokens": said, "temperature": 0.6}, said], 12, hotwords="yz", initial_prompt="x", **options
     )
-    assert len(asked) >= 4 and asked[0][1] == [*hotwords, toy.SPACE, 87]
+    assert len(asked) >= 4
+    assert asked[0][1] == [*hotwords, toy.SPACE, 87]
     assert all(context[:3] == hotwords and len(context) <= 19 for _, context in asked)
 
 
-def passage_after(heard, tokens, **options):
-    passage = Passage(toy_engine()._rules(options), "en")
-    passage.window = heard
-    passage.accept(result(tokens), "en", None)
-    return passage
+def passage_with(**options):
+    return WhisperPassage(toy_engine().model.context(options), "en", None)
+
+
+def answered(passage, heard, tokens):
+    """What the passage makes of a window that decodes to `tokens`, and the earlier text that the window read."""
+    steps = passage.transcribe(heard, "en")
+    (search,) = next(steps)
+    search.result = lambda *_: result(tokens)
+    with pytest.raises(StopIteration) as ended:
+        steps.send([Outcome([], 0.0, None)])
+    return ended.value.value, search.previous
 
 
 @pytest.mark.parametrize(("confidence", "seek"), [(0.99, 1), (0.7, 3)])
 def test_decoding_goes_on_from_an_early_end_if_plain_speech_follows_it(confidence, seek):
     heard = window(stretch(0, 1), stretch(1.5, 3, confidence), seconds=3)
-    assert passage_after(heard, [at(0), 64, at(1)]).seek == seek * 16000
+    assert answered(passage_with(), heard, [at(0), 64, at(1)])[0].seek == seek * 16000
 
 
 def test_a_segment_leaves_out_the_pause_and_the_note_of_music_before_its_speech():
     heard = window(stretch(0.3, 0.5, 0.6), stretch(1.4, 2.9), seconds=3)
-    ((segment, _),) = passage_after(heard, [at(0), 64, at(3)]).segments
+    (segment,) = answered(passage_with(), heard, [at(0), 64, at(3)])[0].segments
     assert (segment.start, segment.end) == (1, 3)
 
 
 def test_doubtful_sound_neither_reads_nor_replaces_the_text_before_it():
     doubtful = window(stretch(1, 1.3, 0.6, sure=False), seconds=3)
-    passage = passage_after(doubtful, [at(0), 64, at(3)], initial_prompt="x", hotwords="y")
-    assert len(passage.segments) == 1
-    passage.window = doubtful
-    assert passage.context("en") == [toy.SPACE, 88]
-    passage.window = window(stretch(0, 3), seconds=3)
-    assert passage.context("en") == [toy.SPACE, 88, toy.SPACE, 87]
+    passage = passage_with(initial_prompt="x", hotwords="y")
+    said = [at(0), 64, at(3)]
+    for _ in range(2):
+        decoded, previous = answered(passage, doubtful, said)
+        assert len(decoded.segments) == 1
+        assert previous == [toy.SPACE, 88]
+    assert answered(passage, window(stretch(0, 3), seconds=3), said)[1] == [toy.SPACE, 88, toy.SPACE, 87]

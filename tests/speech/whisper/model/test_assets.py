@@ -79,12 +79,12 @@ def test_a_model_whose_added_tokens_took_the_timestamps_ids_runs_without_timesta
 
 def test_an_adapter_has_its_base_models_files_where_it_has_none_of_its_own(tiny, tmp_path):
     (adapter := tmp_path / "adapter").mkdir()
-    files = ModelFiles(adapter, base=tiny._runtime.folder)
-    assert Assets.from_files(files).generation == tiny._assets.generation
+    files = ModelFiles(adapter, base=tiny.model.runtime.folder)
+    assert Assets.from_files(files).generation == tiny.model.assets.generation
     (adapter / "generation_config.json").write_text(json.dumps({"language": "german"}))
     Assets.from_files(files).save(tmp_path)
     gathered = Assets.from_files(ModelFiles(tmp_path))
     assert gathered.language(None) == "de"
-    assert gathered.config == tiny._assets.config
+    assert gathered.config == tiny.model.assets.config
     assert (tmp_path / "tokenizer.json").exists()
     assert (tmp_path / "preprocessor_config.json").exists()

@@ -90,7 +90,7 @@ def test_buckets_waste_less_than_eight_windows():
 @pytest.mark.usefixtures("eights")
 def test_recorded_steps_and_choices_in_padded_buckets_give_the_eager_tokens(record, merge_padding):
     plain, recorded = (toy_engine(compile=False, merge_padding=merge_padding) for _ in range(2))
-    record(recorded._runtime)
+    record(recorded.model.runtime)
     assert same_results(mixed_results(recorded), mixed_results(plain))
 
 
@@ -98,16 +98,16 @@ def test_the_idle_slots_of_a_bucket_choose_real_tokens_when_every_logit_is_negat
     model = toy_model()
     model.proj_out.weight[:, 0] -= 100  # The weight of its constant unit.
     plain, recorded = (toy_engine(model, compile=False) for _ in range(2))
-    record(recorded._runtime)
+    record(recorded.model.runtime)
     assert same_results(*(decode(engine, random_features(model)) for engine in (recorded, plain)))
 
 
 def test_a_buckets_step_and_its_two_choosers_are_recorded_once(record):
     engine, features = toy_engine(compile=False), random_features(toy_model())
-    record(engine._runtime)
+    record(engine.model.runtime)
     expected = decode(engine, features, beam_size=2)
     decode(engine, features, beam_size=2)  # The buffers no longer grow.
-    (batch,) = engine._scheduler._batches.values()
+    (batch,) = engine.model.batches.values()
     assert same_results(decode(engine, features, beam_size=2), expected)
     assert batch._slots.graphs.count == 3 * len([1, 2, 4])
 
@@ -115,25 +115,26 @@ def test_a_buckets_step_and_its_two_choosers_are_recorded_once(record):
 @pytest.mark.usefixtures("eights")
 def test_nothing_is_captured_after_the_scheduler_is_prepared(record, monkeypatch):
     plain, engine = (toy_engine(compile=False, merge_padding=True, batch_size=4) for _ in range(2))
-    record(engine._runtime)
-    engine._scheduler.prepare(engine._rules({"beam_size": 3, "best_of": 3}), 4)
+    record(engine.model.runtime)
+    engine.reserve(engine.model.context({"beam_size": 3, "best_of": 3}))
     monkeypatch.setattr(RecordedGraphs, "capture", lambda *_, **__: pytest.fail("A graph was captured."))
     assert same_results(mixed_results(engine), mixed_results(plain))
 
 
 def test_live_audio_captures_nothing_once_its_stream_is_open(record, monkeypatch):
     plain, engine = (toy_engine(compile=False) for _ in range(2))
-    record(engine._runtime)
+    record(engine.model.runtime)
     streams = [each.stream(language="en", vad_filter=False) for each in (plain, engine, engine, engine)]
     monkeypatch.setattr(RecordedGraphs, "capture", lambda *_, **__: pytest.fail("A graph was captured."))
     with ThreadPoolExecutor(4) as pool:
         expected, *found = pool.map(heard, streams)
-    assert expected and found == [expected] * 3
+    assert expected
+    assert found == [expected] * 3
 
 
 def test_searches_go_on_without_graphs_when_a_capture_fails(record, monkeypatch):
     plain, engine = (toy_engine(compile=False) for _ in range(2))
-    record(engine._runtime)
+    record(engine.model.runtime)
     capture = RecordedGraphs.capture
     monkeypatch.setattr(RecordedGraphs, "capture", lambda g, *a, **k: capture(g, *a, **k) if g.count < 4 else None)
     assert same_results(mixed_results(engine), mixed_results(plain))
@@ -146,7 +147,8 @@ def test_a_pretend_gpu_gives_the_cpus_transcript_and_plans_few_shapes(mode):
     expected = toy_engine(compile=False).transcribe(toy_audio(7), **options)
     with pretend_gpu() as gpu:
         found = toy_engine(device="cuda", cuda_graphs=False).transcribe(toy_audio(7), **options)
-    assert outline(found) == outline(expected) and found.segments
+    assert outline(found) == outline(expected)
+    assert found.segments
     assert 1 <= len(gpu.planned) <= 4 < len(gpu.attention)
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
@@ -192,7 +194,8 @@ def test_a_step_on_fake_cuda_tensors_has_static_shapes_and_no_host_sync(model, q
                 choose(slots)
             tensors = [x for call in recorder.calls for x in tree_leaves(call) if isinstance(x, torch.Tensor)]
             copies = [call for call in recorder.calls if call[2].get("device", cuda) != cuda]
-            assert len(tensors) > 100 and not copies
+            assert len(tensors) > 100
+            assert not copies
             traces.append([tensor.shape for tensor in tensors])
     assert traces[1] == traces[2]
 
@@ -223,7 +226,8 @@ def test_graphs_give_the_eager_tokens(merge_padding):
 @pytest.mark.gpu
 def test_live_audio_on_a_gpu_gives_the_cpus_words():
     expected, found = (heard(toy_engine(device=d).stream(language="en", vad_filter=False)) for d in ("cpu", "cuda"))
-    assert expected and found == expected
+    assert expected
+    assert found == expected
 
 
 @pytest.mark.gpu

@@ -75,7 +75,7 @@ def tiny_int8(tmp_path_factory):
 def test_an_int8_export_gives_the_tokens_of_its_engine(tiny_int8, spoken, merge_padding, merged):
     source = WhisperEngine.from_pretrained("tiny", "cpu", quantize="int8", merge_padding=merged)
     loaded = WhisperEngine.from_pretrained(tiny_int8, "cpu", merge_padding=merge_padding, batch_size=8)
-    assert (loaded._runtime.grouping is not None) == merged
+    assert (loaded.model.runtime.grouping is not None) == merged
     clips = [samples for samples, _ in spoken[:2]]
     ours, expected = (list(engine.transcribe_many(clips, word_timestamps=True)) for engine in (loaded, source))
     assert ours == expected

@@ -176,14 +176,14 @@ def test_torchs_default_type_changes_no_logit(model, compile, default):
 
 def merging_engine(model, **keywords):
     engine = toy_engine(model, merge_padding=True, **keywords)
-    engine._runtime.grouping = EIGHTS
+    engine.model.runtime.grouping = EIGHTS
     return engine
 
 
 def recipe_engine(model):
     """An engine that knows no merging, and is handed the recipe's states, each repeated."""
     engine = toy_engine(model, tp=1)
-    engine._runtime.encode = lambda features: [Encoded(repeated_states(model, window)) for window in features]
+    engine.model.runtime.encode = lambda features: [Encoded(repeated_states(model, window)) for window in features]
     return engine
 
 

@@ -17,7 +17,7 @@ def checkpoint(tiny, tmp_path):
     """What a Trainer saves when it is given no processor."""
     (folder := tmp_path / "run" / "checkpoint-500").mkdir(parents=True)
     for name in ("config.json", "generation_config.json", "model.safetensors"):
-        (folder / name).symlink_to(tiny._runtime.folder / name)
+        (folder / name).symlink_to(tiny.model.runtime.folder / name)
     return folder
 
 
@@ -28,20 +28,20 @@ def test_a_checkpoint_transcribes_with_the_stock_tokenizer_and_says_so(tiny, che
 
 
 def test_the_tokenizer_in_the_folder_above_comes_first_and_is_exported(tiny, checkpoint, tmp_path, caplog):
-    text = (tiny._runtime.folder / "tokenizer.json").read_text(encoding="utf-8").replace('"Ġlate"', '"Ġlatte!"')
+    text = (tiny.model.runtime.folder / "tokenizer.json").read_text(encoding="utf-8").replace('"Ġlate"', '"Ġlatte!"')
     (checkpoint.parent / "tokenizer.json").write_text(text, encoding="utf-8")
     assets = Assets.from_files(ModelFiles(checkpoint))
-    assert assets.vocabulary.decode(tiny._assets.vocabulary.encode(" late")) == " latte!"
+    assert assets.vocabulary.decode(tiny.model.assets.vocabulary.encode(" late")) == " latte!"
     assert f"using the one in {checkpoint.parent}" in caplog.text
     assets.save(tmp_path)
     assert (tmp_path / "tokenizer.json").read_text(encoding="utf-8") == text
 
 
 def test_another_models_tokenizer_in_the_folder_above_is_passed_over(tiny, checkpoint):
-    tokenizer = json.loads((tiny._runtime.folder / "tokenizer.json").read_bytes())
+    tokenizer = json.loads((tiny.model.runtime.folder / "tokenizer.json").read_bytes())
     tokenizer["added_tokens"].append({"id": 51865, "content": "ŋ", "special": False})
     (checkpoint.parent / "tokenizer.json").write_text(json.dumps(tokenizer))
-    assert find_tokenizer(ModelFiles(checkpoint), STOCK, {}) == tiny._runtime.folder
+    assert find_tokenizer(ModelFiles(checkpoint), STOCK, {}) == tiny.model.runtime.folder
     assert find_tokenizer(ModelFiles(checkpoint), STOCK | {"vocab_size": 51866}, {}) == checkpoint.parent
 
 
@@ -80,6 +80,6 @@ def test_a_model_with_added_tokens_never_gets_a_stock_tokenizer(tmp_path, change
 
 
 def test_half_of_an_older_tokenizer_is_refused_with_what_it_lacks(tiny, checkpoint):
-    shutil.copy(tiny._runtime.folder / "vocab.json", checkpoint)
+    shutil.copy(tiny.model.runtime.folder / "vocab.json", checkpoint)
     with pytest.raises(ModelError, match=r"no merges\.txt"):
         Assets.from_files(ModelFiles(checkpoint))

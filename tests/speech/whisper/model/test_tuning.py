@@ -13,7 +13,7 @@ def forced(language, task=TRANSCRIBE, /, **others):
 
 @pytest.fixture(scope="module")
 def vocabulary():
-    return toy_engine()._assets.vocabulary
+    return toy_engine().model.assets.vocabulary
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_tuned_model_decodes_as_if_given_its_language_and_task_and_keeps_its_t
 
 
 def test_a_stock_model_detects_the_language_and_writes_timestamps(tiny, spoken):
-    assets = tiny._assets
+    assets = tiny.model.assets
     assert assets.config["forced_decoder_ids"][0] == [1, assets.vocabulary.languages["en"]]
     transcript = tiny.transcribe(spoken[0][0])
     assert 0 < transcript.language_probability < 1

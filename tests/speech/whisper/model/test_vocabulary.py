@@ -12,7 +12,7 @@ pytestmark = pytest.mark.quick
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny):
-    return tiny._assets.vocabulary
+    return tiny.model.assets.vocabulary
 
 
 @given(st.lists(st.integers(0, 50256), max_size=20))
@@ -46,7 +46,7 @@ def test_words_split_at_spaces_or_where_there_are_none_at_whole_characters(vocab
 
 
 def test_a_folder_from_before_tokenizer_json_gives_the_same_tokens(tiny, vocabulary, tmp_path):
-    for path in tiny._runtime.folder.iterdir():
+    for path in tiny.model.runtime.folder.iterdir():
         if path.name not in ("tokenizer.json", "generation_config.json"):
             (tmp_path / path.name).symlink_to(path)
     old = Assets.from_files(ModelFiles(tmp_path)).vocabulary

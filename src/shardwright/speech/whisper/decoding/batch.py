@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from shardwright.speech.kernels.native.backend import NativeKernels
+from shardwright.speech.model import likeliest
 from shardwright.speech.whisper.decoding.decoders import BeamSearchDecoder, GreedyDecoder, SamplingDecoder, TokenDecoder
 from shardwright.speech.whisper.decoding.filters import FILTERS, Filters, LogitFilter, RepetitionRules, TimestampRules
 from shardwright.speech.whisper.decoding.fused_filters import FusedFilters
-from shardwright.speech.whisper.decoding.search import Result, Search, likeliest
+from shardwright.speech.whisper.decoding.search import Outcome, Search
 from shardwright.speech.whisper.decoding.state import SearchState
 from shardwright.speech.whisper.model import Runtime
 from shardwright.speech.whisper.model.graphs import Graph, bucket_size
@@ -29,7 +30,7 @@ _GRAPHED: dict[bool, tuple[_Needs, ...]] = {
 }
 
 
-class Batch:
+class SearchBatch:
     """Searches of `width` rows each, in any mixture of options: all with beams, or all without.
 
     Attributes:
@@ -60,7 +61,9 @@ class Batch:
 
     def _grow_state(self) -> None:
         if len(self._state.step) < self._slots.capacity:
-            held, self._state, used = self._state, self._new_state(), len(self.searches)
+            held = self._state
+            used = len(self.searches)
+            self._state = self._new_state()
             self._state[:used].copy_(held[:used])
             self._recorded.clear()
             self._choose = None
@@ -101,20 +104,20 @@ class Batch:
         if self._choose is None:
             self._choose = self._step_chooser()
         default = _CHECK_EVERY[self._runtime.device.type]
-        for _ in range(min(search.rules.options.check_every or default for search in self.searches)):
+        for _ in range(min(search.context.options.check_every or default for search in self.searches)):
             self._choose(self._slots.step())
         active = self._slots.active[: len(self.searches)].tolist()
         return [slot for slot in reversed(range(len(active))) if not active[slot]]
 
-    def result(self, slot: int) -> Result:
+    def outcome(self, slot: int) -> Outcome:
         """What a finished slot found."""
-        search = self.searches[slot]
         state = self._state[slot]
-        decoder = BeamSearchDecoder if search.uses_beams else GreedyDecoder
-        return search.result(decoder.hypotheses(state, self._vocabulary.end), float(state.no_speech_prob))
+        decoder = BeamSearchDecoder if self._uses_beams else GreedyDecoder
+        hypotheses = decoder.hypotheses(state, self._vocabulary.end)
+        return Outcome(hypotheses, float(state.no_speech_prob), functools.partial(self.forced_pass, slot))
 
-    def reread(self, slot: int, tokens: list[int], heads: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-        """A finished slot's `Reread`: logits `[n, vocab_size]`, and scores `[len(heads), n, audio_positions]`."""
+    def forced_pass(self, slot: int, tokens: list[int], heads: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        """Read `tokens` in a finished slot. Gives logits `[n, vocab_size]` and scores `[heads, n, audio_positions]`."""
         self._slots.truncate(slice(slot, slot + 1))
         logits, scores = self._slots.feed(slice(slot, slot + 1), torch.tensor([tokens]), heads)
         assert scores is not None
@@ -186,7 +189,7 @@ def _replay(graph: Graph[None], recorded: object, logits: Tensor) -> None:
 
 def _needs(searches: Sequence[Search]) -> _Needs:
     """The least that serves all of `searches`."""
-    filters = frozenset(kind for kind in FILTERS if any(kind.is_needed(search.rules.options) for search in searches))
+    filters = frozenset(kind for kind in FILTERS if any(kind.is_needed(search.context.options) for search in searches))
     if searches[0].uses_beams:
         return BeamSearchDecoder, filters
     return SamplingDecoder if any(search.temperature for search in searches) else GreedyDecoder, filters

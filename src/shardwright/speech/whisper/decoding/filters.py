@@ -207,7 +207,7 @@ class Filters:
         return Best(values, tokens.clamp_(max=self._vocabulary.size - 1), ending)
 
     def record(self, tokens: Tensor, parents: Tensor | None = None) -> None:
-        """As `LogitFilter.record`."""
+        """Tell every filter which tokens were chosen."""
         for rule in self._filters:
             rule.record(tokens, parents)
         if not self._follows_phases:

@@ -14,7 +14,7 @@ from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 
 class FusedFilters(Filters):
-    """For searches without `RepetitionRules`. The arguments of a call are those of the next, but for the logits."""
+    """The filters as one kernel, for searches without `RepetitionRules`. Calls differ only in their logits."""
 
     def __init__(
         self,

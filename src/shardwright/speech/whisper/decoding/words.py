@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from shardwright.speech.transcript.transcript import Segment, Word
-from shardwright.speech.whisper.decoding.search import Reread, Rules
+from shardwright.speech.whisper.decoding.context import WhisperContext
+from shardwright.speech.whisper.decoding.search import ForcedPass
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
 
 _SENTENCE_ENDS = frozenset(".。!！?？")
@@ -33,8 +34,8 @@ class _Span:
 
 def add_words(
     segments: list[Segment],
-    reread: Reread,
-    rules: Rules,
+    forced_pass: ForcedPass,
+    context: WhisperContext,
     language: str,
     window: tuple[float, float],
     last_speech: float,
@@ -43,17 +44,17 @@ def add_words(
 
     Args:
         segments: At least one, each with text.
-        reread: Runs the decoder on that window.
-        rules: The model, and the options.
+        forced_pass: Runs the decoder on that window.
+        context: The model, and the options.
         language: The spoken language.
         window: When the window's audio starts and ends.
         last_speech: When the last word before it ended.
     """
-    texts = [rules.vocabulary.text_tokens(segment.tokens) for segment in segments]
-    groups, typical = _spans(texts, reread, rules, language, window)
+    texts = [context.vocabulary.text_tokens(segment.tokens) for segment in segments]
+    groups, typical = _spans(texts, forced_pass, context, language, window)
     timed = []
     for segment, group in zip(segments, groups, strict=True):
-        words = _attach_punctuation(group, rules)
+        words = _attach_punctuation(group, context)
         _trim_pause(words, last_speech, typical)
         timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
         last_speech = timed[-1].end
@@ -61,26 +62,31 @@ def add_words(
 
 
 def time_words(
-    prefix: list[int], tokens: list[int], reread: Reread, rules: Rules, language: str, window: tuple[float, float]
+    prefix: list[int],
+    tokens: list[int],
+    forced_pass: ForcedPass,
+    context: WhisperContext,
+    language: str,
+    window: tuple[float, float],
 ) -> list[tuple[Word, list[int]]]:
     """The words of the text `tokens`, each with its own tokens. In the window they come after those of `prefix`."""
-    (_, group), _ = _spans([prefix, tokens], reread, rules, language, window)
+    (_, group), _ = _spans([prefix, tokens], forced_pass, context, language, window)
     return [
         (Word(word=span.text, start=span.start, end=span.end, probability=span.probability), span.tokens)
-        for span in _attach_punctuation(group, rules)
+        for span in _attach_punctuation(group, context)
     ]
 
 
 def _spans(
-    texts: list[list[int]], reread: Reread, rules: Rules, language: str, window: tuple[float, float]
+    texts: list[list[int]], forced_pass: ForcedPass, context: WhisperContext, language: str, window: tuple[float, float]
 ) -> tuple[list[list[_Span]], float]:
     """The words and marks of each of a window's `texts`, and the length of a typical word."""
-    vocabulary = rules.vocabulary
-    task = str(rules.options.task)
+    vocabulary = context.vocabulary
+    task = str(context.options.task)
     tokens = list(itertools.chain(*texts))
     prompt = vocabulary.prompt(language, task, timestamps=False)
     frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
-    onsets, probabilities = _align(reread, rules, prompt, tokens, frames)
+    onsets, probabilities = _align(forced_pass, context, prompt, tokens, frames)
     times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
 
     groups = []
@@ -105,12 +111,14 @@ def _spans(
 
 
 def _align(
-    reread: Reread, rules: Rules, prompt: list[int], tokens: list[int], frames: int
+    forced_pass: ForcedPass, context: WhisperContext, prompt: list[int], tokens: list[int], frames: int
 ) -> tuple[list[int], list[float]]:
     """The frame at which each token starts, the end token included, and each token's probability."""
-    vocabulary = rules.vocabulary
+    vocabulary = context.vocabulary
     # Nothing is predicted from the end token, so it is left out where the text fills the decoder.
-    logits, scores = reread([*prompt, *tokens, vocabulary.end][: rules.runtime.shape.text_positions], rules.heads)
+    logits, scores = forced_pass(
+        [*prompt, *tokens, vocabulary.end][: context.runtime.shape.text_positions], context.heads
+    )
     predicting = slice(len(prompt) - 1, len(prompt) + len(tokens))
     logits = logits[predicting][:-1]
     chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
@@ -168,16 +176,16 @@ def dtw_onsets(costs: np.ndarray) -> list[int]:
     return first
 
 
-def _attach_punctuation(spans: list[_Span], rules: Rules) -> list[_Span]:
+def _attach_punctuation(spans: list[_Span], context: WhisperContext) -> list[_Span]:
     """Join opening marks to the next word and closing marks to the last one. A word keeps its own times."""
     words: list[_Span] = []
     opening = ""
     opening_tokens: list[int] = []
     for index, span in enumerate(spans, 1):
-        if span.text.startswith(" ") and span.text.strip() in rules.opening_marks and index < len(spans):
+        if span.text.startswith(" ") and span.text.strip() in context.opening_marks and index < len(spans):
             opening += span.text
             opening_tokens += span.tokens
-        elif words and not opening and not span.text.strip(rules.closing_marks):
+        elif words and not opening and not span.text.strip(context.closing_marks):
             words[-1].text += span.text
             words[-1].tokens += span.tokens
         else:

@@ -6,7 +6,7 @@ from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.vad.regions import clear_speech
 from shardwright.speech.vad.windows import Window
-from shardwright.speech.whisper.decoding.search import Result, Rules
+from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 
 # What Whisper invents is a stock phrase, a credit line or one syllable again and again, so it has few different words.
 _MANY_WORDS = 10
@@ -16,12 +16,12 @@ _SPOKEN_NO_SPEECH = 0.5
 _LOOP_RATIO = 2.4
 
 
-def holds_speech(rules: Rules, window: Window, result: Result, language: str) -> bool:
+def holds_speech(context: WhisperContext, window: Window, result: Result, language: str) -> bool:
     """The less the detector heard, the more it takes."""
     plain = result.ended and result.compression_ratio < _LOOP_RATIO
     if not window.doubtful:
-        return not rules.is_silence(result) or (plain and _detector_knows_better(window))
-    if result.avg_logprob > _SUNG_LOGPROB and _has_many_words(rules, result, language):
+        return not context.is_silence(result) or (plain and _detector_knows_better(window))
+    if result.avg_logprob > _SUNG_LOGPROB and _has_many_words(context, result, language):
         return True
     sure = result.avg_logprob > _SPOKEN_LOGPROB and result.no_speech_prob < _SPOKEN_NO_SPEECH
     return bool(window.stretches) and sure and plain
@@ -39,12 +39,14 @@ def _detector_knows_better(window: Window) -> bool:
     return lone or clear_speech(stretches) >= SAMPLE_RATE
 
 
-def _has_many_words(rules: Rules, result: Result, language: str) -> bool:
-    language = "en" if rules.options.task == "translate" else language
+def _has_many_words(context: WhisperContext, result: Result, language: str) -> bool:
+    language = "en" if context.options.task == "translate" else language
 
     def words(tokens: list[int]) -> set[str]:
-        found = rules.vocabulary.split_words(rules.vocabulary.text_tokens(tokens), language)
+        found = context.vocabulary.split_words(context.vocabulary.text_tokens(tokens), language)
         return {"".join(filter(str.isalnum, word)).casefold() for word, _ in found} - {""}
 
     # On noise Whisper may recite its prompt. Where words have no spaces, these are characters or little more.
-    return len(words(result.tokens) - words(rules.standing_prompt)) >= _MANY_WORDS * (2 if language in UNSPACED else 1)
+    return len(words(result.tokens) - words(context.standing_prompt)) >= _MANY_WORDS * (
+        2 if language in UNSPACED else 1
+    )

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.model import Probabilities, Steps, likeliest
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Word
 from shardwright.speech.vad.energy import FRAME, silences, sounding
 from shardwright.speech.vad.regions import MARGIN, Stretch, find_stretches, within
 from shardwright.speech.vad.windows import Window
-from shardwright.speech.whisper.decoding.search import Probabilities, Reread, Result, Rules, Search, likeliest
+from shardwright.speech.whisper.decoding.context import WhisperContext
+from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.words import time_words
 from shardwright.speech.whisper.longform.evidence import holds_speech
 
@@ -37,7 +38,7 @@ _TOKENS_A_SECOND = 20  # More are a loop.
 
 
 @dataclass(frozen=True)
-class _Heard:
+class _TimedWord:
     word: Word
     tokens: list[int]
 
@@ -46,32 +47,31 @@ class _Heard:
         return "".join(filter(str.isalnum, self.word.word)).casefold()
 
 
-class Listener:
-    """One stream's passes. `run` carries out a search.
+class WhisperListener:
+    """One stream's passes.
 
     Attributes:
         language: The one that was given or last detected.
     """
 
-    def __init__(self, rules: Rules, language: str | None, run: Callable[[Search], None]) -> None:
+    def __init__(self, context: WhisperContext, language: str | None) -> None:
         self.language = language
-        self._rules = rules
-        self._run = run
+        self._context = context
         self._language_is_known = language is not None
         self._audio = Window(0, np.zeros(0, np.float32))
-        self._context = rules.opening_prompt
-        self._final: list[_Heard] = []  # Those whose audio is still held.
-        self._guess: list[_Heard] = []
+        self._previous = context.opening_prompt
+        self._final: list[_TimedWord] = []  # Those whose audio is still held.
+        self._guess: list[_TimedWord] = []
         self._final_until = 0.0
         self._answered_until = 0
-        self._most_held = rules.window_size * 2 // 5
+        self._most_held = context.window_size * 2 // 5
 
     @property
     def pending(self) -> str:
         """The words of the last pass that are not final."""
         return "".join(heard.word.word for heard in self._guess)
 
-    def hear(self, samples: np.ndarray, last: bool) -> list[Word]:
+    def hear(self, samples: np.ndarray, last: bool) -> Steps[list[Word]]:
         """The words that `samples` make final. With `last`, no more will come."""
         words: list[Word] = []
         steps = np.array_split(samples, len(samples) // self._most_held + 1)
@@ -79,42 +79,42 @@ class Listener:
             self._audio = Window(self._audio.start, np.concatenate([self._audio.samples, step]))
             if len(self._audio.samples):
                 self._audio = replace(self._audio, stretches=self._find_speech())
-                words += self._advance(last and count == len(steps))
+                words += yield from self._advance(last and count == len(steps))
         return words
 
     def _find_speech(self) -> tuple[Stretch, ...]:
         audio = self._audio
-        options = self._rules.options
+        options = self._context.options
         if options.detects_voice:
             return tuple(stretch for stretch in find_stretches(audio.samples, audio.start) if stretch.sure)
         sound = sounding(audio.samples) if options.energy_gate else np.ones(len(audio.samples) // FRAME + 1, bool)
         runs = (Stretch(audio.start + start, audio.start + end, 1.0, True) for start, end in silences(~sound))
         return within(runs, audio.start, audio.end)
 
-    def _advance(self, last: bool) -> list[Word]:
+    def _advance(self, last: bool) -> Steps[list[Word]]:
         stretches = self._audio.stretches
         end = self._audio.end
         quiet = _seconds(end - stretches[-1].end) if stretches else _BREAK
         words: list[Word] = []
         if self._guess or (stretches and stretches[-1].end > self._answered_until):
             flush = last or quiet >= _PAUSE
-            words = self._pass(flush)
+            words = yield from self._pass(flush)
             if flush:
                 self._answered_until = end
         if quiet >= _BREAK:
             self._let_go(len(self._final), max(end - _samples(_BREAK), stretches[-1].end if stretches else 0))
-            self._language_is_known &= not self._rules.multilingual
+            self._language_is_known &= not self._context.multilingual
         else:
             self._trim()
         return words
 
-    def _pass(self, flush: bool) -> list[Word]:
-        found = self._decode()
+    def _pass(self, flush: bool) -> Steps[list[Word]]:
+        found = yield from self._decode()
         reached = found[-1].word.end if found else self._final_until
-        if not found and (self._final or self._context) and self._spoken(reached) > (_PAUSE if flush else _SKIPPED):
+        if not found and (self._final or self._previous) and self._spoken(reached) > (_PAUSE if flush else _SKIPPED):
             self._let_go(len(self._final), _samples(self._final_until))
-            self._context = []
-            found = self._decode()
+            self._previous = []
+            found = yield from self._decode()
         count = len(found) if flush else self._count_final(found)
         self._guess = found[count:]
         self._final += found[:count]
@@ -123,8 +123,8 @@ class Listener:
             self._language_is_known |= self._spoken() >= _TELLING
         return [heard.word for heard in found[:count]]
 
-    def _count_final(self, found: list[_Heard]) -> int:
-        opening = not self._language_is_known or not (self._final or self._context)
+    def _count_final(self, found: list[_TimedWord]) -> int:
+        opening = not self._language_is_known or not (self._final or self._previous)
         if opening and self._spoken() < _TELLING and len(self._audio.samples) < self._most_held:
             return 0
         now = _seconds(self._audio.end)
@@ -141,9 +141,9 @@ class Listener:
         """The seconds of speech that are held."""
         return _seconds(sum(s.length for s in within(self._audio.stretches or (), _samples(since), self._audio.end)))
 
-    def _decode(self) -> list[_Heard]:
+    def _decode(self) -> Steps[list[_TimedWord]]:
         """The words after the final ones."""
-        rules = self._rules
+        context = self._context
         audio = self._audio
         if not audio.stretches:
             return []
@@ -152,34 +152,31 @@ class Listener:
         prefix = [token for heard in self._final for token in heard.tokens]
         open_seconds = _seconds(audio.end - max(audio.start, _samples(self._final_until)))
         known = self.language if self._language_is_known or self._final else None
-        found: list[_Heard] = []
-
-        def accept(_: Search, result: Result, reread: Reread) -> None:
-            language = str(known or self.language)
-            tokens = rules.vocabulary.text_tokens(result.tokens)
-            if tokens and (prefix or holds_speech(rules, audio, result, language)):
-                span = (_seconds(audio.start), _seconds(audio.end))
-                found.extend(_Heard(*pair) for pair in time_words(prefix, tokens, reread, rules, language, span))
-
         search = Search(
-            rules=rules,
-            features=functools.partial(rules.features, audio.samples),
-            on_result=accept,
+            context=context,
+            features=functools.partial(context.features, audio.samples),
             language=known,
             on_language=self._note_language,
-            context=rules.standing_prompt + self._context,
+            previous=context.standing_prompt + self._previous,
             prefix=prefix,
             token_limit=round(_TOKENS_A_SECOND * (open_seconds + 1)),
             seed=audio.end,
         )
-        self._run(search)
-        return self._fitted(found)
+        result, forced_pass = yield from search.run()
+        language = str(known or self.language)
+        tokens = context.vocabulary.text_tokens(result.tokens)
+        if not tokens or not (prefix or holds_speech(context, audio, result, language)):
+            return []
+        span = (_seconds(audio.start), _seconds(audio.end))
+        return self._fitted(
+            [_TimedWord(*pair) for pair in time_words(prefix, tokens, forced_pass, context, language, span)]
+        )
 
     def _note_language(self, probabilities: Probabilities) -> None:
         self.language = likeliest(probabilities)
 
-    def _fitted(self, found: list[_Heard]) -> list[_Heard]:
-        """In order after the final words, and within the speech: the last word takes in any silence that follows."""
+    def _fitted(self, found: list[_TimedWord]) -> list[_TimedWord]:
+        """Keep the words after the final ones and within the speech, as the last takes in any silence after it."""
         assert self._audio.stretches
         earliest = max(self._final_until, _seconds(self._audio.stretches[0].start - MARGIN // 2))
         latest = max(earliest, _seconds(self._audio.stretches[-1].end))
@@ -188,7 +185,7 @@ class Listener:
             start = min(max(heard.word.start, earliest), latest)
             earliest = min(max(heard.word.end, start), latest)
             fitted.append(replace(heard, word=replace(heard.word, start=round(start, 2), end=round(earliest, 2))))
-        spaced = self.language not in UNSPACED or self._rules.options.task == "translate"
+        spaced = self.language not in UNSPACED or self._context.options.task == "translate"
         if fitted and spaced and not self._final and not fitted[0].word.word[0].isspace():  # As tuned models write.
             fitted[0] = replace(fitted[0], word=replace(fitted[0].word, word=" " + fitted[0].word.word))
         return fitted
@@ -196,7 +193,7 @@ class Listener:
     def _trim(self) -> None:
         """Keep a pass cheap: let go of the oldest final words, up to the end of a sentence if there is one."""
         audio = self._audio
-        most_tokens = self._rules.max_context // 2
+        most_tokens = self._context.max_context // 2
         if len(audio.samples) <= self._most_held and sum(len(heard.tokens) for heard in self._final) <= most_tokens:
             return
         now = _seconds(audio.end)
@@ -219,12 +216,12 @@ class Listener:
             self._let_go(len(self._final), audio.end - self._most_held)
 
     def _let_go(self, count: int, sample: int) -> None:
-        """Drop the audio before `sample`. The first `count` final words become the context."""
+        """Drop the audio before `sample`. The first `count` final words become the earlier text."""
         if count:
             tokens = [token for heard in self._final[:count] for token in heard.tokens]
-            room = min(self._rules.max_context // 4, self._rules.max_context - len(self._rules.standing_prompt))
-            context = self._context + tokens if self._rules.options.condition_on_previous_text else []
-            self._context = context[max(len(context) - room, 0) :]
+            room = min(self._context.max_context // 4, self._context.max_context - len(self._context.standing_prompt))
+            previous = self._previous + tokens if self._context.options.condition_on_previous_text else []
+            self._previous = previous[max(len(previous) - room, 0) :]
             self._final = self._final[count:]
         self._audio = self._audio.part(min(sample, self._audio.end), self._audio.end)
 

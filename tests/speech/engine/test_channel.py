@@ -17,7 +17,9 @@ def test_a_model_tuned_without_timestamps_is_cut_into_pieces_that_cover_the_audi
     engine = toy_engine(toy_model(trained_without_timestamps=True))
     transcript, asked = scripted([[64]], 10, engine)
     edges = [time for segment in transcript.segments for time in (segment.start, segment.end)]
-    assert edges[0] == 0 and edges[1:-1:2] == edges[2::2] and edges[-1] == 10
+    assert edges[0] == 0
+    assert edges[1:-1:2] == edges[2::2]
+    assert edges[-1] == 10
     assert all(context == [] for _, context in asked)
 
 
@@ -51,7 +53,7 @@ def test_doubtful_sound_gets_one_cheap_pass_and_the_full_search_only_if_it_has_w
     monkeypatch, options, first, searches
 ):
     engine, asked = toy_engine(), []
-    lyrics = [at(0), *engine._assets.vocabulary.encode(" a b c d e f g h i j k"), at(2)]
+    lyrics = [at(0), *engine.model.assets.vocabulary.encode(" a b c d e f g h i j k"), at(2)]
 
     def answer(search, *_):
         asked.append((search.width, search.temperature))
@@ -59,4 +61,5 @@ def test_doubtful_sound_gets_one_cheap_pass_and_the_full_search_only_if_it_has_w
 
     monkeypatch.setattr(Search, "result", answer)
     transcript = engine.transcribe(music(2), "en", vad_filter=None, **options)
-    assert asked == searches and bool(transcript.text) == ("avg_logprob" not in first)
+    assert asked == searches
+    assert bool(transcript.text) == ("avg_logprob" not in first)

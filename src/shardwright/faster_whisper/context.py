@@ -1,4 +1,4 @@
-"""faster-whisper's options as the engine's rules."""
+"""faster-whisper's options as the engine's decode context."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from shardwright.faster_whisper.results import TranscriptionOptions
 from shardwright.faster_whisper.utils import get_logger
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.options import TranscribeOptions, WhisperTask
-from shardwright.speech.whisper.decoding.search import Rules
+from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.model import Runtime
 from shardwright.speech.whisper.model.assets import Assets
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 
-class FasterWhisperRules(Rules):
+class FasterWhisperContext(WhisperContext):
     """It also sets what the engine has no keyword for.
 
     Args:

@@ -11,10 +11,10 @@ import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, stream_audio, stream_channels
 from shardwright.speech.audio.read_ahead import ReadAhead
+from shardwright.speech.model import DecodeContext
+from shardwright.speech.vad.prefetch import ENOUGH, HORIZON, Prefetcher
 from shardwright.speech.vad.voice_filter import VoiceFilter
 from shardwright.speech.vad.windows import Window, WindowCutter
-from shardwright.speech.whisper.decoding.search import Rules
-from shardwright.speech.whisper.longform.language import ENOUGH, HORIZON, Scout
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,18 @@ class Feed:
     If it `detects`, it seeks speech for each channel's language until it has found enough.
     """
 
-    def __init__(self, rules: Rules, source: AudioSource, detects: bool, on_audio: Callable[[], None]) -> None:
-        self._rules = rules
-        self._reader = ReadAhead(self._blocks(source), rules.window_size // SAMPLE_RATE + 2, on_audio)
+    def __init__(
+        self, context: DecodeContext, source: AudioSource, detects: bool, on_audio: Callable[[], None]
+    ) -> None:
+        self._context = context
+        self._reader = ReadAhead(self._blocks(source), context.window_size // SAMPLE_RATE + 2, on_audio)
         self._cutters: list[WindowCutter] = []
-        self._scouts: dict[int, Scout] = {}
-        self._scouted_to = defaultdict[int, int](lambda: 0 if detects else sys.maxsize)
+        self._prefetchers: dict[int, Prefetcher] = {}
+        self._prefetched_to = defaultdict[int, int](lambda: 0 if detects else sys.maxsize)
         self._most_speech = defaultdict[int, int](int)
 
     def _blocks(self, source: AudioSource) -> Generator[np.ndarray, None, None]:
-        options = self._rules.options
+        options = self._context.options
         stream = stream_channels if options.channels == "split" else stream_audio
         return stream(source, track=options.track, sample_rate=options.sample_rate, allow_damage=options.allow_damage)
 
@@ -78,7 +80,7 @@ class Feed:
     def cut(self, channel: int, resume_at: int | None) -> Cut | None:
         """Cut once, or give None if that must wait for audio or for another channel."""
         cutter = self._cutters[channel]
-        if channel not in self._scouts:
+        if channel not in self._prefetchers:
             if resume_at is not None:
                 cutter.resume(resume_at)
             if not self._supply(cutter):
@@ -86,22 +88,22 @@ class Feed:
             if cutter.exhausted:
                 return Cut(channel, cutter.seek, length=cutter.length)
             window = cutter.cut()
-            if window is None or window.doubtful or window.end <= self._scouted_to[channel]:
+            if window is None or window.doubtful or window.end <= self._prefetched_to[channel]:
                 return Cut(channel, cutter.seek, window)
-            self._scouts[channel] = Scout(window, cutter)
-        scout = self._scouts[channel]
-        while not scout.done:
-            if not self._supply(scout.cutter):
+            self._prefetchers[channel] = Prefetcher(window, cutter)
+        prefetcher = self._prefetchers[channel]
+        while not prefetcher.done:
+            if not self._supply(prefetcher.cutter):
                 return None
-            if not scout.done:
-                scout.advance()
-        del self._scouts[channel]
-        if scout.speech <= self._most_speech[channel]:
-            cut = Cut(channel, cutter.seek, scout.first)
+            if not prefetcher.done:
+                prefetcher.advance()
+        del self._prefetchers[channel]
+        if prefetcher.speech <= self._most_speech[channel]:
+            cut = Cut(channel, cutter.seek, prefetcher.first)
         else:
-            cut = Cut(channel, cutter.seek, scout.first, True, scout.sample(self._rules.window_size))
-            self._most_speech[channel] = scout.speech
-        self._scouted_to[channel] = scout.cutter.upcoming if scout.speech < ENOUGH else sys.maxsize
+            cut = Cut(channel, cutter.seek, prefetcher.first, True, prefetcher.sample(self._context.window_size))
+            self._most_speech[channel] = prefetcher.speech
+        self._prefetched_to[channel] = prefetcher.cutter.upcoming if prefetcher.speech < ENOUGH else sys.maxsize
         return cut
 
     def close(self) -> None:
@@ -110,9 +112,9 @@ class Feed:
 
     def _supply(self, cutter: WindowCutter) -> bool:
         """Read until `cutter` can cut. A silent channel waits for a busy one, which would else hold all the audio."""
-        most = HORIZON + 2 * self._rules.window_size
+        most = HORIZON + 2 * self._context.window_size
         while cutter.needs_audio:
-            busy = (other for index, other in enumerate(self._cutters) if index not in self._scouts)
+            busy = (other for index, other in enumerate(self._cutters) if index not in self._prefetchers)
             if any(other.ahead > most for other in busy) or not self._read():
                 return False
         return True
@@ -121,18 +123,18 @@ class Feed:
         block = self._reader.take()
         planes = [] if block is None else list(np.atleast_2d(block))
         self._cutters = self._cutters or [self._new_cutter() for _ in planes]
-        scouting = [(channel, scout.cutter) for channel, scout in self._scouts.items()]
-        for channel, cutter in [*enumerate(self._cutters), *scouting]:
+        prefetching = [(channel, prefetcher.cutter) for channel, prefetcher in self._prefetchers.items()]
+        for channel, cutter in [*enumerate(self._cutters), *prefetching]:
             cutter.complete = self._reader.exhausted
             if planes:
                 cutter.append(planes[channel])
         return block is not None or self._reader.exhausted
 
     def _new_cutter(self) -> WindowCutter:
-        options = self._rules.options
-        chunked = options.mode == "chunked"
+        options = self._context.options
+        chunked = self._context.chunked
         return WindowCutter(
-            self._rules.window_size,
+            self._context.window_size,
             gate=options.energy_gate,
             at_pauses=chunked or not options.timestamps,
             clips=options.clip_timestamps,

@@ -6,8 +6,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from shardwright.speech.whisper.longform import feed
-from shardwright.speech.whisper.longform.feed import Feed
+from shardwright.speech.engine import feed
+from shardwright.speech.engine.feed import Feed
+from tests.marks import slow
 from tests.speech.sounds import SECOND, hush, joined, music, placed
 
 pytestmark = pytest.mark.usefixtures("instant_audio")
@@ -19,7 +20,7 @@ def talk(spoken):
 
 
 def cuts(engine, samples, detects=True):
-    source = Feed(engine._rules({"mode": "chunked"}), samples, detects, lambda: None)
+    source = Feed(engine.model.context({"mode": "chunked"}), samples, detects, lambda: None)
     assert source.count_channels() == 1
     every = (source.cut(0, None) for _ in itertools.count())
     return [cut for cut in itertools.takewhile(lambda cut: cut.length is None, every) if cut.window]
@@ -54,7 +55,8 @@ def test_the_language_of_a_greeting_is_detected_on_the_talk_after_it(tiny, spoke
 def test_scraps_of_speech_are_joined_into_one_sample(tiny, spoken):
     parts = {10 * index: samples for index, (samples, _) in enumerate(spoken[:3])}
     ((start, seconds),) = detections(cuts(tiny, placed(30, parts)))
-    assert start == 0 and seconds == pytest.approx(sum(map(len, parts.values())) / SECOND, abs=1.5)
+    assert start == 0
+    assert seconds == pytest.approx(sum(map(len, parts.values())) / SECOND, abs=1.5)
 
 
 def test_a_language_from_little_speech_is_detected_again_on_more_until_there_was_enough(tiny, spoken, talk):
@@ -64,11 +66,13 @@ def test_a_language_from_little_speech_is_detected_again_on_more_until_there_was
     assert [start for start, _ in detections(found)] == pytest.approx([0, 400], abs=1)
 
 
-@pytest.mark.parametrize("mode", ["sequential", "chunked"])
+@pytest.mark.parametrize("mode", ["sequential", slow("chunked")])
 def test_a_silent_channel_waits_for_a_busy_one_so_an_hour_takes_the_memory_of_minutes(tiny, monkeypatch, mode):
     second = np.stack([hush(1), music(1), hush(1)])
     monkeypatch.setattr(feed, "stream_channels", lambda *_, **__: (second.copy() for _ in range(3600)))
-    source = Feed(tiny._rules({"channels": "split", "vad_filter": False, "mode": mode}), None, True, lambda: None)
+    source = Feed(
+        tiny.model.context({"channels": "split", "vad_filter": False, "mode": mode}), None, True, lambda: None
+    )
     lengths, resume_at = {}, 0 if mode == "sequential" else None
     assert source.count_channels() == 3
     tracemalloc.start()

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from shardwright import AudioError, OptionError
-from shardwright.speech.whisper.decoding.batch import Batch
+from shardwright.speech.whisper.decoding.batch import SearchBatch
 from tests.speech.whisper.requests import PATIENCE, BrokenPipe, Pipe, readers_end, running
 from tests.speech.whisper.toy import outline, toy_audio, toy_engine
 
@@ -31,10 +31,11 @@ def test_results_do_not_depend_on_the_batch(options, threshold):
 
 @pytest.mark.usefixtures("instant_audio")
 def test_windows_of_different_recordings_share_a_batch(monkeypatch):
-    sizes, step = [], Batch.step
-    monkeypatch.setattr(Batch, "step", lambda self: sizes.append(len(self.searches)) or step(self))
+    sizes, step = [], SearchBatch.step
+    monkeypatch.setattr(SearchBatch, "step", lambda self: sizes.append(len(self.searches)) or step(self))
     list(toy_engine(batch_size=3).transcribe_many([toy_audio(1)] * 7, timestamps=False, temperature=0))
-    assert max(sizes) == 3 and sizes.count(3) > len(sizes) / 2
+    assert max(sizes) == 3
+    assert sizes.count(3) > len(sizes) / 2
 
 
 @pytest.mark.usefixtures("instant_audio")
@@ -58,7 +59,8 @@ def test_a_bad_input_fails_in_its_turn_and_spares_the_others():
     sources, errors, engine = [RECORDINGS[1], "gone.wav", broken, RECORDINGS[3]], [], toy_engine()
     results = engine.transcribe_many(sources, lambda source, error: errors.append(str(error)), temperature=0)
     assert [result and result.duration for result in results] == [1, None, None, 0.3]
-    assert "gone.wav" in errors[0] and "NaN" in errors[1]
+    assert "gone.wav" in errors[0]
+    assert "NaN" in errors[1]
     results = engine.transcribe_many(sources, temperature=0)
     assert next(results).duration == 1
     with pytest.raises(AudioError, match=r"gone\.wav"):
@@ -69,20 +71,23 @@ def test_a_bad_input_fails_in_its_turn_and_spares_the_others():
 def test_a_source_that_fails_midway_gives_up_its_slots_and_spares_the_others(mode):
     engine, options = toy_engine(), {**QUICK, "mode": mode}
     broken, spared = engine.transcribe_many([BrokenPipe(toy_audio(30)), RECORDINGS[0]], lambda *_: None, **options)
-    assert broken is None and not running(engine)
+    assert broken is None
+    assert not running(engine)
     assert outline(spared) == outline(engine.transcribe(RECORDINGS[0], **options))
 
 
 def test_none_in_place_of_a_recording_goes_to_on_error_like_any_bad_input():
     failed = []
     results = toy_engine().transcribe_many([None, RECORDINGS[1]], lambda source, _: failed.append(source), **QUICK)
-    assert [result and result.duration for result in results] == [None, 1] and failed == [None]
+    assert [result and result.duration for result in results] == [None, 1]
+    assert failed == [None]
 
 
 def test_segments_are_reported_as_they_come_and_equal_the_result():
     seen = []
     transcript = toy_engine().transcribe(RECORDINGS[0], on_segment=seen.append, timestamps=False, mode="sequential")
-    assert len(seen) > 2 and tuple(seen) == transcript.segments
+    assert len(seen) > 2
+    assert tuple(seen) == transcript.segments
     assert dataclasses.asdict(seen[-1])["id"] == len(seen) - 1
 
 
@@ -91,7 +96,8 @@ def test_progress_rises_to_each_recordings_end(mode):
     seen = [[] for _ in RECORDINGS]
     results = toy_engine().transcribe_many(RECORDINGS, on_progress=lambda n, s: seen[n].append(s), mode=mode, **QUICK)
     for transcript, seconds in zip(list(results), seen, strict=True):
-        assert seconds == sorted(seconds) and seconds[-1] == transcript.duration
+        assert seconds == sorted(seconds)
+        assert seconds[-1] == transcript.duration
 
 
 def test_a_blocked_source_holds_up_no_other_and_results_stay_in_order():
@@ -125,7 +131,8 @@ def test_a_finished_recordings_audio_is_let_go_without_the_collector():
     try:
         engine.transcribe(audio, **QUICK)
         del audio
-        assert readers_end() and held() is None
+        assert readers_end()
+        assert held() is None
     finally:
         gc.enable()
 
@@ -189,11 +196,12 @@ def test_lazy_segments_equal_the_transcripts():
 
 
 def test_segments_decode_only_what_is_asked_for_and_closing_them_stops_the_work(monkeypatch):
-    engine, admitted, admit = toy_engine(), [], Batch.admit
-    monkeypatch.setattr(Batch, "admit", lambda self, searches: admitted.extend(searches) or admit(self, searches))
+    engine, admitted, admit = toy_engine(), [], SearchBatch.admit
+    monkeypatch.setattr(SearchBatch, "admit", lambda self, searches: admitted.extend(searches) or admit(self, searches))
     segments = engine.segments(toy_audio(60), mode="sequential", **QUICK)
     assert not admitted
-    assert next(segments).start == 0 and len(admitted) == 1
+    assert next(segments).start == 0
+    assert len(admitted) == 1
     segments.close()
     assert readers_end()
     engine.transcribe(RECORDINGS[1], **QUICK)

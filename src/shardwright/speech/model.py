@@ -1,0 +1,141 @@
+"""All that the engine asks of a family of speech models.
+
+The engine owns requests, audio, voice detection, fairness and transcripts. A family owns its network and its search.
+They meet in jobs: the family says which jobs a window needs, and the engine decides when each gets a slot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from shardwright.common.processes import Group
+from shardwright.errors import OptionError
+from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.transcript.segment import Segment, Word
+from shardwright.speech.vad.windows import Window
+
+T = TypeVar("T")
+
+Job: TypeAlias = Hashable
+"""Work that takes one slot of the batch. Only its family looks inside."""
+
+Steps: TypeAlias = Generator[Sequence[Job], list[Any], T]
+"""A coroutine that yields jobs, and is sent their outcomes. It goes on while the last to end still has its slot."""
+
+Probabilities: TypeAlias = dict[str, float]
+"""The probability of each language, by its code."""
+
+
+def likeliest(probabilities: Probabilities) -> str:
+    """The code of the most probable language."""
+    return max(probabilities, key=probabilities.__getitem__)
+
+
+@dataclass(eq=False)
+class DecodeContext:
+    """One call's options, as they apply to one model. A family may add what it derives from them.
+
+    Attributes:
+        window_size: The most samples in a window.
+        multilingual: Each phrase has its language detected.
+    """
+
+    options: TranscribeOptions
+    window_size: int
+    multilingual: bool = False
+
+    @property
+    def chunked(self) -> bool:
+        """Whether windows are decoded side by side, each without the text before it."""
+        return self.options.mode != "sequential"
+
+    def prompt_tail(self, prompt: str) -> str:
+        """As much of the end of `prompt` as the model has room for."""
+        return prompt
+
+
+class Decoded(NamedTuple):
+    """A window's segments, their language, and the sample to go on from, which may lie within the window."""
+
+    segments: list[Segment]
+    language: str
+    seek: int
+
+
+Passage: TypeAlias = Callable[[Window, str | None], Steps[Decoded]]
+"""Transcribes windows that follow each other, each in the language given, or in the one that it detects for None."""
+
+
+class Listener(Protocol):
+    """Decides which words of live audio are final.
+
+    Attributes:
+        language: The one that was given or last detected.
+    """
+
+    language: str | None
+
+    @property
+    def pending(self) -> str:
+        """The words that are not final yet."""
+
+    def hear(self, samples: np.ndarray, last: bool) -> Steps[list[Word]]:
+        """The words that `samples` make final. With `last`, no more will come."""
+
+
+class SpeechModel(Protocol):
+    """A loaded model. The scheduler's thread calls `admit`, `step`, `release`, `reset` and `reserve`.
+
+    Attributes:
+        ranks: The processes that split it.
+        batch_size: How many jobs it runs at once, unless the user says otherwise.
+        admits_together: It gains from starting many jobs at once. If not, running jobs get a step between two starts.
+    """
+
+    device: torch.device = torch.device("cpu")
+    ranks: Group = Group()
+    batch_size: int = 8
+    admits_together: bool = True
+
+    def context(self, options: Mapping[str, Any]) -> DecodeContext:
+        """Check the keywords of `transcribe`, and refuse those that the model cannot honour."""
+
+    def language(self, given: str | None) -> str | None:
+        """The code of the `given` language, or of the model's own. None asks for detection."""
+
+    def passage(self, context: Any, language: str | None, on_language: Callable[[Probabilities], None]) -> Passage:
+        """Begin a run of windows. It calls `on_language` when it has detected a language that may speak for more."""
+
+    def admit(self, jobs: Sequence[Any]) -> None:
+        """Give each job a slot."""
+
+    def step(self) -> Iterable[tuple[Job, Any]]:
+        """Advance every job that has a slot. Gives those that have ended, each with its outcome."""
+
+    def release(self, job: Any) -> None:
+        """Free a job's slot, whether it has ended or not."""
+
+    def reset(self) -> None:
+        """Forget all jobs and caches, after a step has failed."""
+        return None
+
+    def needs_reserve(self, context: Any, jobs: int) -> bool:
+        """Whether `reserve` has anything to do. Any thread may ask."""
+        return False
+
+    def reserve(self, context: Any, jobs: int) -> None:
+        """Do now the set-up that so many jobs under `context` would else do in their midst."""
+        return None
+
+    def detect_language(self, context: Any, samples: np.ndarray) -> Steps[Probabilities]:
+        """Find the language of up to a window of `samples`."""
+        raise OptionError("This model cannot detect a language. Name one with language.")
+
+    def listener(self, context: Any, language: str | None) -> Listener:
+        """Begin to follow live audio."""
+        raise OptionError("This model cannot transcribe live audio.")

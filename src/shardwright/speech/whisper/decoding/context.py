@@ -1,0 +1,131 @@
+"""One call's options as they apply to a Whisper, and whether to believe a result under them."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.common.cuda import upload
+from shardwright.errors import OptionError
+from shardwright.speech.model import DecodeContext
+from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.whisper.decoding.filters import suppression_table
+from shardwright.speech.whisper.model import Runtime
+from shardwright.speech.whisper.model.assets import Assets
+from shardwright.speech.whisper.model.features import HOP, log_mel
+
+BatchKind = tuple[int, bool]
+"""The rows of a search, and whether they are beams."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a window decoded to, and the measures that say whether to believe it.
+
+    `ended` says that the model wrote its end token, and `overflowed` that it ran out of room with sound text instead.
+    """
+
+    tokens: list[int]
+    ended: bool = True
+    overflowed: bool = False
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class WhisperContext(DecodeContext):
+    """One call's options as they apply to one model. In `options`, `task`, `mode` and `timestamps` are settled.
+
+    Attributes:
+        heads: The cross-attention heads that follow the speech, as (layer, head).
+        suppressed: The tokens that may not come, by phase.
+        standing_prompt: The tokens that every window reads first: the hotwords, and an initial prompt that is carried.
+        opening_prompt: Those of an initial prompt that is not.
+        max_context: The most tokens of earlier text that a window may read.
+        trusted_temperature: Text that was sampled above it is too doubtful to lead the next window.
+        opening_marks: The punctuation that joins the next word.
+        closing_marks: That which joins the last one.
+    """
+
+    trusted_temperature = 0.5
+    opening_marks = "\"'“¿([{-"
+    closing_marks = "\"'.。,，!！?？:：”)]}、"
+
+    def __init__(self, runtime: Runtime, assets: Assets, options: TranscribeOptions) -> None:
+        multilingual = options.multilingual and assets.vocabulary.multilingual
+        super().__init__(assets.settle(options), 2 * runtime.shape.audio_positions * HOP, multilingual)
+        self.runtime = runtime
+        self.vocabulary = assets.vocabulary
+        self.heads = assets.alignment_heads
+        self.suppressed = suppression_table(self.vocabulary, self.options).to(runtime.device)
+        self.max_context = runtime.shape.text_positions // 2 - 1
+        hotwords = self._encode("hotwords", options.hotwords, self.max_context)
+        prompt = self._encode("initial_prompt", options.initial_prompt, self.max_context - len(hotwords))
+        self.standing_prompt = hotwords + prompt if options.carry_initial_prompt else hotwords
+        self.opening_prompt = [] if options.carry_initial_prompt else prompt
+
+    @functools.cached_property
+    def one_pass(self) -> WhisperContext:
+        """This context at its cheapest: greedy, with no retry."""
+        return self._with(replace(self.options, temperature=0.0, beam_size=1, patience=1.0))
+
+    @functools.cached_property
+    def one_token(self) -> WhisperContext:
+        """The context for a search that is there for its language alone."""
+        return self._with(replace(self.one_pass.options, max_new_tokens=1))
+
+    @property
+    def batch_kinds(self) -> set[BatchKind]:
+        """The kinds of its searches. Detecting a language takes one row."""
+        options = self.options
+        kinds = {
+            (options.best_of, False) if t else (options.beam_size, options.beam_size > 1) for t in options.temperatures
+        }
+        return kinds | {(1, False)}
+
+    def _with(self, options: TranscribeOptions) -> WhisperContext:
+        other = copy.copy(self)
+        other.options = options
+        return other
+
+    def _encode(self, name: str, text: str | None, most: int) -> list[int]:
+        tokens = self.vocabulary.encode(" " + text.strip()) if text and text.strip() else []
+        if len(tokens) > most:
+            raise OptionError(f"{name} has {len(tokens)} tokens, and there is room for {most}. Shorten it.")
+        return tokens
+
+    def prompt_tail(self, prompt: str) -> str:
+        room = max(self.max_context - len(self.standing_prompt), 1)
+        while len(tokens := self.vocabulary.encode(" " + prompt)) > room:
+            prompt = prompt[max(len(self.vocabulary.decode(tokens[:-room])) - 1, 1) :].lstrip()
+        return prompt
+
+    def features(self, samples: np.ndarray) -> Tensor:
+        """The log-mel of a window's samples."""
+        waveform = upload(torch.from_numpy(samples), self.runtime.encoder_device)
+        return log_mel(waveform, self.runtime.shape.mel_bins, 2 * self.runtime.shape.audio_positions)
+
+    def length_cost(self, length: int) -> float:
+        """What the log-probability of so many tokens is divided by, to rank them."""
+        alpha = self.options.length_penalty
+        return max(length, 1) if alpha is None else ((5 + length) / 6) ** alpha
+
+    def is_silence(self, result: Result) -> bool:
+        """Whether the model expected no speech, and then wrote nothing that it was sure of."""
+        options = self.options
+        expected = options.no_speech_threshold is not None and result.no_speech_prob > options.no_speech_threshold
+        return expected and (options.logprob_threshold is None or result.avg_logprob < options.logprob_threshold)
+
+    def needs_fallback(self, result: Result) -> bool:
+        """Whether the text is so repetitive or unlikely that a higher temperature should be tried."""
+        ratio = self.options.compression_ratio_threshold
+        logprob = self.options.logprob_threshold
+        repetitive = ratio is not None and result.compression_ratio > ratio
+        unlikely = logprob is not None and result.avg_logprob < logprob
+        return (repetitive or unlikely) and not self.is_silence(result)

@@ -1,0 +1,88 @@
+"""The engine, the server and the writers work with a model that is not a Whisper."""
+
+import json
+import threading
+
+import pytest
+from starlette.testclient import TestClient
+
+from shardwright import OptionError, SpeechEngine, WhisperEngine
+from shardwright.speech.server.access import Access
+from shardwright.speech.server.app import make_app
+from shardwright.speech.server.limits import Limits
+from shardwright.speech.server.live import LiveStreams
+from shardwright.speech.server.worker import Worker
+from shardwright.speech.transcript.writers import FORMATS
+from tests.speech.engine.beeps import BeepModel, beeps
+from tests.speech.server.running import TRANSCRIPTIONS, wav
+
+TUNE = ["low", "high", "middle", "middle", "high", "low", "low", "middle", "high", "low"]
+WRITTEN = {
+    "txt": "low high\n",
+    "srt": "1\n00:00:00,000 --> 00:00:01,500\nlow high\n\n",
+    "vtt": "WEBVTT\n\n00:00.000 --> 00:01.500\nlow high\n\n",
+    "tsv": "start\tend\ttext\n0\t1500\tlow high\n",
+}
+
+
+def file_of(*names):
+    return wav((beeps(*names) * 32767).astype("<i2").tobytes())
+
+
+@pytest.fixture
+def engine():
+    return SpeechEngine(BeepModel(), batch_size=2)
+
+
+@pytest.fixture
+def post(engine):
+    limits = Limits()
+    worker = Worker(engine, limits)
+    client = TestClient(
+        make_app(worker, LiveStreams(worker, limits), "beeps", Access(None), limits), "http://127.0.0.1"
+    )
+    thread = threading.Thread(target=worker.run)
+    thread.start()
+    yield lambda file, **fields: client.post(TRANSCRIPTIONS, files={"file": file}, data=fields)
+    worker.stop()
+    thread.join()
+
+
+def test_files_of_several_windows_come_whole_in_order_and_on_time(engine, tmp_path):
+    (tmp_path / "tune.wav").write_bytes(file_of(*TUNE))
+    long, short = engine.transcribe_many([tmp_path / "tune.wav", beeps("high")])
+    words = [(word.word.strip(), word.start) for segment in long.segments for word in segment.words]
+    assert words == list(zip(TUNE, range(10), strict=True))
+    assert [segment.id for segment in long.segments] == [0, 1, 2]
+    assert (long.text, long.language, long.duration) == (" ".join(TUNE), "en", 10)
+    assert short.text == "high"
+    assert tuple(engine.segments(tmp_path / "tune.wav")) == long.segments
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_writer_does_without_whispers_measures(engine, format):
+    written = engine.transcribe(beeps("low", "high")).render(format)
+    if format == "json":
+        (segment,) = json.loads(written)["segments"]
+        assert list(segment) == ["id", "start", "end", "text", "tokens", "words"]
+        assert segment["text"] == " low high"
+    else:
+        assert written == WRITTEN[format]
+
+
+def test_the_server_answers_in_every_form(post):
+    assert post(file_of(*TUNE), prompt="Beeps.").json()["text"] == " ".join(TUNE)
+    assert post(file_of("low", "high"), response_format="srt").text == WRITTEN["srt"]
+    assert '"delta": "low high"' in post(file_of("low", "high"), stream="true").text
+    segments = post(file_of("low", "high"), response_format="verbose_json").json()["segments"]
+    assert segments == [{"id": 0, "start": 0, "end": 1.5, "text": " low high", "tokens": []}]
+    assert post(file_of("low"), language="de").status_code == 400
+
+
+def test_what_a_family_leaves_out_is_refused(engine):
+    with pytest.raises(OptionError, match="live audio"):
+        engine.stream()
+
+
+def test_a_whisper_loads_as_the_subclass():
+    assert type(SpeechEngine.from_pretrained("tiny", device="cpu")) is WhisperEngine
