@@ -3,7 +3,7 @@
     sh benchmarks/transcription/peers.sh FOLDER
     python benchmarks/transcription/speed.py FOLDER CLIPS --size base
     python benchmarks/transcription/speed.py FOLDER CLIPS --parts greedy --contenders faster-whisper whisper.cpp-cut
-    python benchmarks/transcription/speed.py FOLDER CLIPS --parts turbo --released CHECKOUT_OF_0.1.0
+    python benchmarks/transcription/speed.py FOLDER CLIPS --parts released --released CHECKOUT_OF_A_RELEASE
 
 CLIPS is an audiofolder of English clips under 30 s. All but transformers run int8 weights. Linux only.
 """
@@ -44,7 +44,7 @@ LABELS = {
     "full-windows": "Shardwright on full windows",
     "torch": "Shardwright on torch's operators",
     "export": "Shardwright from an export",
-    "released": "Shardwright 0.1.0, compiled",
+    "released": "The earlier release",
     "faster-whisper": "faster-whisper",
     "openvino": "OpenVINO GenAI",
     "whisper.cpp": "whisper.cpp",
@@ -52,7 +52,6 @@ LABELS = {
     "transformers": "transformers fp32",
 }
 PEER_FORMATS = {"faster-whisper": "ct2", "openvino": "openvino", "whisper.cpp": "ggml", "whisper.cpp-cut": "ggml"}
-TURBO = "large-v3-turbo"
 
 # The least that each contender's time should be over ours: with AVX2 alone, and with VNNI.
 Targets = dict[str, tuple[float, float]]
@@ -63,7 +62,7 @@ GREEDY_TARGETS: Targets = {
     "whisper.cpp-cut": (2.5, 2.5),
 }
 BEAM_TARGETS: Targets = {"faster-whisper": (4.5, 6)}
-TURBO_TARGETS: Targets = {"released": (2, 2)}
+RELEASED_TARGETS: Targets = {"released": (0.95, 0.95)}
 FLOOR_TARGET = 0.6
 
 
@@ -158,17 +157,20 @@ class Benchmark:
     def beams(self) -> None:
         self.short("Beam 5", self.chosen("faster-whisper"), 5, BEAM_TARGETS)
 
-    def turbo(self) -> None:
-        self.short("Greedy", [OURS, "released"], 1, TURBO_TARGETS)
+    def released(self) -> None:
+        self.short("Greedy", [OURS, "released"], 1, RELEASED_TARGETS)
+        self.short("Beam 5", [OURS, "released"], 5, RELEASED_TARGETS)
+        self.long(peer="released")
 
-    def long(self, modes: tuple[str, ...] = ("sequential", "chunked")) -> None:
+    def long(self, modes: tuple[str, ...] = ("sequential", "chunked"), peer: str | None = None) -> None:
         """Ten minutes. The plain command is sequential."""
+        names = [OURS, peer] if peer else self.chosen("faster-whisper")
         config = json.loads(Path(hf_hub_download(self.hub_name, "config.json")).read_text())
         floor = Floor(Shape.from_config(config, self.hub_name), self.arguments.threads)
         print(f"\n{floor}")
         with tempfile.TemporaryDirectory() as folder:
             clip, duration = ten_minutes(self.arguments.speech, f"{folder}/long.wav")
-            results = self.race([(name, mode) for mode in modes for name in self.chosen("faster-whisper")], [clip], 1)
+            results = self.race([(name, mode) for mode in modes for name in names], [clip], 1)
         print_header("Ten minutes", "Seconds", "Times ours", "Share of floor", "Target", "Text tokens", "WER %")
         for (name, mode), result in results.items():
             share = floor.seconds(duration / 30, result.tokens, 8 if mode == "chunked" else 1) / result.seconds
@@ -227,22 +229,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("speech", type=Path)
-    parser.add_argument("--size", default="base", help=f"for every part but turbo, which runs {TURBO}")
+    parser.add_argument("--size", default="base")
     parser.add_argument("--clips", type=int, default=10)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parts = ["greedy", "beams", "long", "start"]
-    parser.add_argument("--parts", nargs="+", choices=[*parts, "sequential", "chunked", "turbo"], default=parts)
+    parser.add_argument("--parts", nargs="+", choices=[*parts, "sequential", "chunked", "released"], default=parts)
     names = [name for name in LABELS if name != "released"]
     parser.add_argument("--contenders", nargs="+", choices=names, default=names, help="ours always runs")
-    parser.add_argument("--released", type=Path, help="a checkout of 0.1.0, for the part turbo")
+    parser.add_argument("--released", type=Path, help="a checkout of an earlier release, for the part released")
     arguments = parser.parse_args()
-    if "turbo" in arguments.parts and not (arguments.released and (arguments.released / "src/shardwright").is_dir()):
-        parser.error("the part turbo needs --released to name a checkout of 0.1.0")
+    if "released" in arguments.parts and not (arguments.released and (arguments.released / "src/shardwright").is_dir()):
+        parser.error("the part released needs --released to name a checkout")
     library_path()  # Missing or stale kernels must not be timed as ours.
-    for size, group in itertools.groupby(arguments.parts, lambda part: TURBO if part == "turbo" else arguments.size):
-        benchmark = Benchmark(arguments, size)
-        for part in group:
-            getattr(benchmark, part)()
+    benchmark = Benchmark(arguments, arguments.size)
+    for part in arguments.parts:
+        getattr(benchmark, part)()
 
 
 if __name__ == "__main__":

@@ -52,15 +52,15 @@ def shardwright(model: str, threads: int, **options: object) -> Transcribe:
 
 
 def released(model: str, threads: int) -> Transcribe:
-    """0.1.0 at its best, from the source that PYTHONPATH names."""
+    """An earlier release, from the source that PYTHONPATH names."""
     import shardwright as sw
 
-    if sw.__version__ != "0.1.0" or not Path(sw.__file__).is_relative_to(os.environ["PYTHONPATH"]):
-        sys.exit(f"Wanted 0.1.0 from {os.environ['PYTHONPATH']}, and imported {sw.__version__} from {sw.__file__}.")
-    from shardwright.kernels.native.build import build
-
-    build()  # Fails here, where the engine would go on without its kernels and flatter us.
-    return shardwright(model, threads, compile=True)
+    source = Path(os.environ["PYTHONPATH"])
+    if not Path(sw.__file__).is_relative_to(source):
+        sys.exit(f"Wanted the release in {source}, and imported {sw.__file__}.")
+    if not any(source.rglob("native/lib/*.so")):  # It would go on without its kernels, and flatter us.
+        sys.exit(f"Run `make kernels` in {source.parent} first.")
+    return shardwright(model, threads)
 
 
 def without_torch() -> None:

@@ -1,5 +1,4 @@
 """`Layout` and `Options`: where a model's parts go, and how they compute."""
-# ruff: noqa: RUF009  # `option` returns a field, and no shared default.
 
 from __future__ import annotations
 

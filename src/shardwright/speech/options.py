@@ -1,5 +1,4 @@
 """The keywords of the engine: those that load a model, and those that transcribe."""
-# ruff: noqa: RUF009  # `option` returns a field, and no shared default.
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
 """What a fine-tuning run is asked to do, and the schedule that follows from it."""
-# ruff: noqa: RUF009  # `option` returns a field, and no shared default.
 
 from __future__ import annotations
 

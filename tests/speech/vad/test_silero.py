@@ -35,7 +35,7 @@ def test_the_probabilities_do_not_depend_on_how_the_samples_arrive(sound, block)
 
 def test_the_package_is_never_imported_so_torch_keeps_its_threads():
     script = (
-        "import sys, numpy, torch; torch.set_num_threads(3); from shardwright.speech.silero import Silero;"
+        "import sys, numpy, torch; torch.set_num_threads(3); from shardwright.speech.vad.silero import Silero;"
         "print(len(Silero().feed(numpy.zeros(1024, 'f4'))), torch.get_num_threads(), 'silero_vad' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["2", "3", "False"]
