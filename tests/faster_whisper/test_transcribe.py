@@ -8,7 +8,7 @@ import pytest
 from faster_whisper.tokenizer import _LANGUAGE_CODES
 
 from shardwright.errors import AudioError, OptionError
-from shardwright.faster_whisper import BatchedInferencePipeline, client, decode_audio
+from shardwright.faster_whisper import BatchedInferencePipeline, decode_audio
 from shardwright.speech.whisper.decoding.batch import SearchBatch
 from shardwright.speech.whisper.decoding.decoders import Hypothesis
 from tests.speech.whisper.requests import ReadOnDemand
@@ -193,7 +193,12 @@ def test_detect_language_ranks_the_supported_ones(model, gapped):
 @pytest.mark.parametrize(("threshold", "expected"), [(0.5, ("de", 0.6)), (0.65, ("fr", 0.7)), (0.9, ("fr", 0.7))])
 def test_the_first_sure_window_tells_the_language_or_else_the_majority(model, monkeypatch, threshold, expected):
     heard = iter([{"de": 0.6}, {"fr": 0.7}, {"en": 0.8}, {"fr": 0.4}, {"es": 1.0}])
-    monkeypatch.setattr(client, "_detect_window", lambda *_: next(heard))
+
+    def detect(*_):
+        yield from ()
+        return next(heard)
+
+    monkeypatch.setattr(model._engine.model, "detect_language", detect)
     audio = np.zeros(150 * 16000, np.float32)
     _, info = model.transcribe(audio, language_detection_segments=4, language_detection_threshold=threshold)
     assert (info.language, info.language_probability) == expected

@@ -23,7 +23,7 @@ from shardwright.faster_whisper.context import FasterWhisperContext, window_samp
 from shardwright.faster_whisper.devices import refuse_ctranslate2_keywords, runtime_options
 from shardwright.faster_whisper.results import Segment, TranscriptionInfo, TranscriptionOptions, Word
 from shardwright.faster_whisper.splice import Splice
-from shardwright.faster_whisper.utils import download_model, format_timestamp, get_logger, refuse_conversion
+from shardwright.faster_whisper.utils import download_model, format_timestamp, get_logger
 from shardwright.faster_whisper.vad import VadOptions, VadParameters, as_options, get_speech_timestamps, pack
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.engine import SpeechEngine
@@ -103,9 +103,7 @@ class WhisperModel:
         require_count("num_workers", num_workers)
         options = runtime_options(device, device_index, compute_type)
         source = os.fspath(model_size_or_path)
-        if os.path.isdir(source):
-            refuse_conversion(Path(source).absolute(), source)
-        else:
+        if not os.path.isdir(source):
             source = download_model(source, None, local_files_only, download_root, revision, use_auth_token)
         use_threads(cpu_threads)
         whisper = Whisper.load(Path(source), options)

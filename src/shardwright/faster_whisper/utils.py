@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
-from pathlib import Path
 
 from shardwright.errors import OptionError
 from shardwright.store import hub, model_folder
+from shardwright.store.model_folder import ADAPTER_CONFIG, MANIFEST, TRAINING_CHECKPOINT
 
 _SIZES = [size + suffix for size in ("tiny", "base", "small", "medium") for suffix in (".en", "")]
 _SIZES += ["large-v1", "large-v2", "large-v3"]
@@ -80,13 +80,6 @@ def download_model(
         cache_dir=cache_dir, local_dir=output_dir, local_files_only=local_files_only, token=use_auth_token
     )
     folder = hub.find_folder(original or size_or_id, revision, access=access)
-    refuse_conversion(folder, size_or_id)
+    if not model_folder.first_with([folder], [MANIFEST, ADAPTER_CONFIG, TRAINING_CHECKPOINT]):
+        model_folder.require_checkpoint(folder, size_or_id)
     return os.fspath(folder)
-
-
-def refuse_conversion(folder: Path, source: str) -> None:
-    """Refuse a `folder`, which the user named `source`, if it has no weights in a format that the engine reads."""
-    if not model_folder.first_with(
-        [folder], [model_folder.MANIFEST, model_folder.ADAPTER_CONFIG, model_folder.TRAINING_CHECKPOINT]
-    ):
-        model_folder.require_checkpoint(folder, source)

@@ -64,6 +64,3 @@ class DamageLog:
         total, first = self._totals.get(kind, (0.0, start))
         self._totals[kind] = (total + end - start, first)
         return end - start
-
-
-Losses = DamageLog  # The name that server/upload.py imports.

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 _ELEMENTS_AT_ONCE = 1 << 19  # Bounds the temporaries of quantising, and keeps them in the processor's cache.
 
 

@@ -8,7 +8,7 @@ import threading
 from typing import BinaryIO
 
 from shardwright.speech.audio.container import open_track
-from shardwright.speech.audio.damage import Losses
+from shardwright.speech.audio.damage import DamageLog
 from shardwright.speech.audio.packets import NextLinkError, demux
 from shardwright.speech.audio.source import ReadOptions
 from shardwright.speech.server.limits import Limits
@@ -51,11 +51,11 @@ class Upload(io.RawIOBase):
 def check_length(upload: BinaryIO, limits: Limits) -> None:
     """Refuse a recording whose packets last too long, with none decoded. A header may be missing, a guess or false."""
     request = ReadOptions(allow_damage=True)
-    losses = Losses(Upload.name, request)
-    with open_track(upload, request, losses) as track, contextlib.suppress(NextLinkError):
+    damage = DamageLog(Upload.name, request)
+    with open_track(upload, request, damage) as track, contextlib.suppress(NextLinkError):
         tick = track.tick
         ticks = 0
-        for packet in demux(track, losses):
+        for packet in demux(track, damage):
             ticks += packet.duration or 0
             limits.check_audio(ticks * tick - _PADDING_SECONDS)
     upload.seek(0)

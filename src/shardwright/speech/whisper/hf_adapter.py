@@ -38,7 +38,7 @@ class _Encoder(nn.Module):
         if output_hidden_states:
             raise OptionError("The engine keeps no hidden states. Use the stock model for output_hidden_states.")
         # A merged key weighs as much as its copies, so those give `transformers` its shape and us the same numbers.
-        windows = [window.spread(window.states, 0) for window in self._runtime.encode(input_features)]
+        windows = [window.unmerge(window.states, 0) for window in self._runtime.encode(input_features)]
         return BaseModelOutput(last_hidden_state=torch.stack(windows))
 
 

@@ -16,9 +16,9 @@ from shardwright.common.validation import require_choice, require_count
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.whisper import WhisperEngine
+from shardwright.speech.kernels.weight import DTYPES
 from shardwright.speech.text.languages import LANGUAGES, language_code
 from shardwright.speech.whisper.model.features import log_mel
-from shardwright.speech.whisper.model.options import DTYPES
 from shardwright.store.model_folder import CONFIG, TRAINING_CHECKPOINT, is_training_checkpoint, read_json
 from shardwright.store.names import full_model_name
 from shardwright.tuning.data.checks import (

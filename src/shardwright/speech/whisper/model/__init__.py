@@ -1,6 +1,6 @@
 """Whisper below the search: weights, the encoder, the decoder's KV caches and step, and export folders."""
 
-from shardwright.speech.whisper.model.options import RuntimeOptions
+from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model.padding import Encoded
 from shardwright.speech.whisper.model.runtime import Runtime
 from shardwright.speech.whisper.model.shape import Shape

@@ -17,7 +17,8 @@ from shardwright.speech.kernels.eager import EagerKernels
 from shardwright.speech.kernels.native.backend import NativeKernels
 from shardwright.speech.kernels.native.library import Unavailable, library_path
 from shardwright.speech.kernels.reference import Kernels
-from shardwright.speech.whisper.model.options import DTYPES, RuntimeOptions
+from shardwright.speech.kernels.weight import DTYPES
+from shardwright.speech.options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from shardwright.common.cpu import processor_name
 from shardwright.common.files import expand_home
 from shardwright.common.validation import require_count
 from shardwright.errors import OptionError, StorageError
+from shardwright.speech.kernels.weight import DTYPES
 from shardwright.speech.whisper.model.export_reader import FORMAT, QUANTIZATION, VERSION, checksums
-from shardwright.speech.whisper.model.options import DTYPES
 from shardwright.speech.whisper.model.programs import EncoderProgram, StepProgram, trace
 from shardwright.speech.whisper.model.runtime import Runtime
 from shardwright.speech.whisper.model.shape import Shape, parts

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.kernels.weight import Weight
+from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model import weights
 from shardwright.speech.whisper.model.devices import settle
 from shardwright.speech.whisper.model.export_reader import Export
 from shardwright.speech.whisper.model.lora import Adapter, MergedWeights
-from shardwright.speech.whisper.model.options import RuntimeOptions
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec
 from shardwright.store import hub
 from shardwright.store.model_folder import (

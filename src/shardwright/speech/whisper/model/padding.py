@@ -22,7 +22,7 @@ class Encoded:
     states: Tensor
     sizes: Tensor | None = None
 
-    def spread(self, values: Tensor, dim: int) -> Tensor:
+    def unmerge(self, values: Tensor, dim: int) -> Tensor:
         """`values`, which have an entry for each state along `dim`, with one for each of the window's positions."""
         return values if self.sizes is None else values.repeat_interleave(self.sizes, dim)
 

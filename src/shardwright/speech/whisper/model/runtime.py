@@ -17,11 +17,11 @@ from shardwright.common.merged_padding import Groups, sound_positions
 from shardwright.errors import DataError
 from shardwright.speech.kernels.reference import Kernels
 from shardwright.speech.kernels.weight import Weight
+from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model import weights
 from shardwright.speech.whisper.model.devices import choose_kernels
 from shardwright.speech.whisper.model.loading import Source, open_live, open_saved
 from shardwright.speech.whisper.model.network import Decoder, Encoder
-from shardwright.speech.whisper.model.options import RuntimeOptions
 from shardwright.speech.whisper.model.padding import Encoded, grouping_for
 from shardwright.speech.whisper.model.ranks import Ranks
 from shardwright.speech.whisper.model.shape import WeightSpec, parts

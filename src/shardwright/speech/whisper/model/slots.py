@@ -228,7 +228,7 @@ class Slots:
         def watch(layer: int, q: Tensor) -> None:
             if chosen := [head for index, head in heads if index == layer]:
                 by_window = zip(windows, q.chunk(len(windows)), strict=True)
-                found = [w.spread(self._decoder.cross_scores(layer, own, w.states, chosen), 3) for w, own in by_window]
+                found = [w.unmerge(self._decoder.cross_scores(layer, own, w.states, chosen), 3) for w, own in by_window]
                 scores.update(zip(((layer, head) for head in chosen), torch.cat(found).unbind(1), strict=True))
 
         x = self._decode(upload(tokens.long(), self.device), self._caches(slots, first_beams), watch)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ModelError, OptionError
-from shardwright.speech.kernels.weight import Weight, quantize_int4, quantize_int8
-from shardwright.speech.whisper.model.options import DTYPES, GROUP_SIZES, RuntimeOptions
+from shardwright.speech.kernels.weight import DTYPES, Weight, quantize_int4, quantize_int8
+from shardwright.speech.options import GROUP_SIZES, RuntimeOptions
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec
 from shardwright.store import model_folder
 from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
