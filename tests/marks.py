@@ -13,7 +13,3 @@ def slow_but(values, *kept):
 
 def slow_if(condition, *values):
     return slow(*values) if condition else pytest.param(*values)
-
-
-def every_second_slow(values):
-    return [slow(value) if place % 2 else value for place, value in enumerate(values)]

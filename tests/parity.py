@@ -34,13 +34,16 @@ def weights(model):
 
 def whole_gradients(parallel):
     """Every gradient, whole, with the model left parallel. Ranks that hold the same part must agree on it exactly."""
-    shards, own = parallel._executor.shards, {}
+    shards = parallel._executor.shards
+    own = {}
     for placement, parameter in zip(shards.held, shards.parameters(), strict=True):
         for box in shards.boxes(placement):
             own[placement.name, box] = (
                 None if parameter.grad is None else local(parameter.grad)[box.local].cpu().numpy()
             )
-    found, shapes, seen = {}, {placement.name: placement.shape for placement in shards.placements}, {}
+    found = {}
+    shapes = {placement.name: placement.shape for placement in shards.placements}
+    seen = {}
     for parts in shards.mesh.world.all_gather_object(own):
         for (name, box), part in parts.items():
             assert np.array_equal(seen.setdefault((name, box), part), part), f"the replicas of {name} disagree"

@@ -36,7 +36,9 @@ def _rank_main(rank, world, store, pipe, timeout, function, args):
 def run_ranks(world, function, *args, timeout=240):
     """Call `function(*args)` on `world` ranks of one gloo group. Return their results, or raise the first error."""
     with tempfile.TemporaryDirectory() as folder:
-        processes, pipes, results = [], {}, {}
+        processes = []
+        pipes = {}
+        results = {}
         try:
             for rank in range(world):
                 ours, theirs = _context.Pipe(duplex=False)

@@ -3,7 +3,9 @@
 import torch
 import transformers
 
-VOCABULARY, ROWS, LENGTH = 203, 5, 7
+VOCABULARY = 203
+ROWS = 5
+LENGTH = 7
 
 CONFIGS = {
     "Whisper": dict(
@@ -34,10 +36,8 @@ CONFIGS = {
 DERIVED = ["Mistral", "Qwen2", "Qwen3", "Gemma"]
 CONFIGS |= dict.fromkeys([*DERIVED, "Gemma2"], CONFIGS["Llama"])
 
-_LLAMA, _EVEN = (
-    CONFIGS["Llama"],
-    {**CONFIGS["Llama"], "num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 6},
-)
+_LLAMA = CONFIGS["Llama"]
+_EVEN = {**CONFIGS["Llama"], "num_attention_heads": 6, "num_key_value_heads": 6, "head_dim": 6}
 _TOKENS = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=1, initializer_range=0.2)
 _PLAIN = dict(hidden_size=24, num_hidden_layers=3, num_attention_heads=3, intermediate_size=34, initializer_range=0.2)
 _NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
@@ -149,7 +149,8 @@ def batch_for(name, seed=0, rows=ROWS, length=LENGTH):
     if name in ("WhisperModel", "T5Model"):
         batch["decoder_input_ids"] = integers(0, VOCABULARY, length - 2)
     if name.startswith("Llava"):
-        batch["input_ids"], batch["labels"] = batch["input_ids"].clamp(max=VOCABULARY - 2), tokens(length)
+        batch["input_ids"] = batch["input_ids"].clamp(max=VOCABULARY - 2)
+        batch["labels"] = tokens(length)
     elif head == "ForConditionalGeneration":
         batch["labels"] = tokens(length - 2)
     elif head in ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForPreTraining", "DoubleHeadsModel"):
@@ -157,14 +158,16 @@ def batch_for(name, seed=0, rows=ROWS, length=LENGTH):
     elif head == "ForTokenClassification":
         batch["labels"] = tokens(length, classes=3)
     elif head == "ForQuestionAnswering":
-        batch["start_positions"], batch["end_positions"] = integers(0, length), integers(0, length)
+        batch["start_positions"] = integers(0, length)
+        batch["end_positions"] = integers(0, length)
         batch["end_positions"][1:2] = length + 3  # Beyond the sequence, so the two means have different counts.
     elif not head.endswith("Model"):
         batch["labels"] = integers(0, 2 if head == "ForNextSentencePrediction" else 3)
     if head == "ForPreTraining":
         batch["next_sentence_label"] = integers(0, 2)
     if head == "DoubleHeadsModel":
-        batch["mc_labels"], batch["mc_token_ids"] = integers(0, 3), ends[..., 0] - 1
+        batch["mc_labels"] = integers(0, 3)
+        batch["mc_token_ids"] = ends[..., 0] - 1
     return batch
 
 

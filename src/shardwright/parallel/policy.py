@@ -21,7 +21,7 @@ Divisor = Literal["label", "attended label", "row", "nothing"]
 
 
 class _Frozen:
-    """Stores list fields as tuples, and takes a lone name for a list of one."""
+    """A base class that stores list fields as tuples, and takes a lone name for a list of one."""
 
     def __post_init__(self) -> None:
         for field in fields(self):  # type: ignore[arg-type]

@@ -31,11 +31,14 @@ def llama(**sizes):
     "name", ["LlamaForCausalLM", "GPT2LMHeadModel", zoo.WHISPER, "MixtralForCausalLM", "BloomForCausalLM"]
 )
 def test_the_trace_counts_what_a_real_run_keeps_in_its_layers(name):
-    model, length, kept = zoo.build(name, **{"output_router_logits": False} if "Mixtral" in name else {}), 16, {}
+    model = zoo.build(name, **{"output_router_logits": False} if "Mixtral" in name else {})
+    length = 16
+    kept = {}
     policy = Planner(model, None, sw.Layout()).policy(sw.Layout())
     total = sum(trace(model, policy, sw.Options(), length, "cpu", False).layers, Usage())
     sw.accelerate(model, sw.Options(self_check=False))
-    weights, inside = {p.untyped_storage().data_ptr() for p in model.parameters()}, []
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+    inside = []
 
     def keep(tensor):
         if inside and (storage := tensor.untyped_storage()).data_ptr() not in weights:
@@ -121,7 +124,8 @@ def test_sizes_are_read_as_people_write_them():
 def test_plan_lists_layouts_that_it_then_accepts(command, tmp_path):  # noqa: F811
     llama(hidden_size=512, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=8).save_pretrained(tmp_path)
     given = ("plan", tmp_path, "--processes", 4, "--memory", "4GB", "--batch-size", 4, "--sequence-length", 256)
-    choices, lines = json.loads(command(*given, "--json")[1])["choices"], command(*given)[1].splitlines()
+    choices = json.loads(command(*given, "--json")[1])["choices"]
+    lines = command(*given)[1].splitlines()
     flags = [line.split("  ")[0].split() for line in lines if line.startswith("--")]
     assert len(flags) == len(choices) == 4
     assert "fastest" in choices[0]["reason"]

@@ -20,7 +20,8 @@ from tests.zoo import WHISPER
 
 
 def _load_and_save(folder, name, layout):
-    read, counted = PretrainedWeights.read, []
+    read = PretrainedWeights.read
+    counted = []
     PretrainedWeights.read = lambda self, key, box, into: (
         counted.append(into[box.local].numel()),
         read(self, key, box, into),

@@ -121,7 +121,8 @@ def test_what_a_layout_does_not_need_cannot_refuse_a_model():
 
 def _with_images(batch):
     """The first row has an image, so the last data-parallel rank never runs the tower."""
-    batch["input_ids"][0, :4], batch["attention_mask"][0] = zoo.VOCABULARY - 1, 1
+    batch["input_ids"][0, :4] = zoo.VOCABULARY - 1
+    batch["attention_mask"][0] = 1
     return batch, torch.linspace(-1, 1, 192).sin().view(1, 3, 8, 8)
 
 

@@ -14,7 +14,8 @@ from tests import zoo
 
 GLOBAL_BATCH = 4
 # With two batches a step, an epoch ends on a step of one batch, which has one row.
-TRAIN_ROWS, HELD_OUT_ROWS = 9, 5
+TRAIN_ROWS = 9
+HELD_OUT_ROWS = 5
 
 
 def tokenizer():
@@ -86,7 +87,8 @@ def make(
     )  # fmt: skip
     if kind == "Seq2SeqTrainer":
         defaults |= dict(predict_with_generate=True, generation_max_length=5)
-    model, keywords = zoo.build(name), {"compute_loss_func": loss_function} if loss_function else {}
+    model = zoo.build(name)
+    keywords = {"compute_loss_func": loss_function} if loss_function else {}
     # At PEFT's default alpha, a change in the weights' last bit moves the stock T5's fourth gradient norm by 5e-4.
     adapter = peft.LoraConfig(
         target_modules="all-linear", init_lora_weights=False, r=2, lora_alpha=3, modules_to_save=saved and list(saved)
@@ -98,12 +100,14 @@ def make(
         adapter.task_type = "SEQ_CLS" if kind == "Trainer" else "SEQ_2_SEQ_LM"
         model = peft.get_peft_model(model, adapter) if lora else model
     elif lora:
-        adapter.task_type, keywords["peft_config"] = "CAUSAL_LM", adapter
+        adapter.task_type = "CAUSAL_LM"
+        keywords["peft_config"] = adapter
     elif kind == "DPOTrainer":
         keywords["ref_model"] = zoo.build(name, initializer_range=0.15)
     cls = cls or getattr(library, kind)
     if layout:
-        cls, keywords = sw.parallel_trainer(cls), keywords | {"layout": layout, "options": options}
+        cls = sw.parallel_trainer(cls)
+        keywords = keywords | {"layout": layout, "options": options}
     held_out = on_disk(rows_for(kind, HELD_OUT_ROWS, 1), folder / "held-out")
     return cls(
         model=model,

@@ -38,7 +38,8 @@ def test_no_tensor_is_as_large_as_the_logits():
 @pytest.mark.parity
 def test_a_few_rows_are_summed_over_a_real_vocabulary_without_losing_digits(rows):
     torch.manual_seed(0)
-    hidden, labels = torch.randn(rows, 256, requires_grad=True), torch.arange(rows)
+    hidden = torch.randn(rows, 256, requires_grad=True)
+    labels = torch.arange(rows)
     weight = torch.randn(256) / 2 + torch.randn(50_000, 256) / 8  # Trained embeddings share a large mean.
     exact = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, labels, reduction="sum")
     found, expected = (

@@ -57,7 +57,8 @@ def test_shards_gather_to_the_whole(ranks, shards, packed, width, dim, by, cut):
         for run in even_ranges(width, ranks)
     )
     placement = Placement(("w",), tuple(whole.shape), Split(dim, runs) if cut else None, Shard("shard", shards, by))
-    found, times = torch.zeros_like(whole), torch.zeros_like(whole)
+    found = torch.zeros_like(whole)
+    times = torch.zeros_like(whole)
     for rank in {placement.first_replica(rank) for rank in range(ranks)}:
         for shard, own in enumerate(placement.take(whole, rank).chunk(shards, by)):
             assert own.shape == placement.local_shape(rank, shard)

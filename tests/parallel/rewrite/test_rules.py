@@ -42,7 +42,8 @@ def snapshot(model):
 
 def test_each_kind_of_rule_applies_by_class_or_name_and_is_undone():
     model = zoo.build(WHISPER)
-    before, stock = snapshot(model), copy.deepcopy(model)
+    before = snapshot(model)
+    stock = copy.deepcopy(model)
     policy = with_rules(
         sw.ReplaceModule("WhisperEncoderLayer", "fc2", doubled),
         sw.ReplaceMethod(nn.LayerNorm, "forward", lambda self, x: x * self.weight),
@@ -52,7 +53,8 @@ def test_each_kind_of_rule_applies_by_class_or_name_and_is_undone():
     )
     assert "Linear Doubled 3" in " ".join(str(sw.plan(model, policy=policy)).split())
     sw.accelerate(model, policy=policy)
-    layer, x = model.model.encoder.layers[0], torch.ones(38)
+    layer = model.model.encoder.layers[0]
+    x = torch.ones(38)
     assert torch.equal(layer.fc2(x), 2 * stock.model.encoder.layers[0].fc2(x))
     assert torch.equal(layer.final_layer_norm(torch.ones(24)), layer.final_layer_norm.weight)
     assert layer.self_attn.scaling == 0.125
@@ -83,7 +85,9 @@ def _fails_on_real_weights(old):
 @pytest.mark.parametrize("apply", [sw.accelerate, sw.parallelize])
 def test_a_rule_that_fails_names_the_module_and_leaves_the_model(apply, rule, message):
     model = zoo.build(WHISPER, attn_implementation="eager")
-    before, parameters, values = snapshot(model), list(model.parameters()), copy.deepcopy(model.state_dict())
+    before = snapshot(model)
+    parameters = list(model.parameters())
+    values = copy.deepcopy(model.state_dict())
     earlier = [
         sw.ReplaceModule("WhisperEncoderLayer", "fc2", doubled),
         sw.ReplaceParameter("WhisperEncoder", "conv2.bias", lambda bias: bias.zero_()),
@@ -111,7 +115,8 @@ def test_a_second_rewrite_is_refused_in_whole_or_in_part():
 
 def _round_trip(name):
     model = zoo.build(name, attn_implementation="eager")
-    before, whole = snapshot(model), [weakref.ref(parameter) for parameter in model.parameters()]
+    before = snapshot(model)
+    whole = [weakref.ref(parameter) for parameter in model.parameters()]
     layout = sw.Layout(tp=2, pp=2, dp=2, sequence_parallel=True, schedule="zbv")
     parallel = sw.parallelize(model, layout, sw.Options(recompute=0.5))
     gc.collect()

@@ -37,8 +37,10 @@ def test_every_class_keeps_its_numbers_and_keys(name):
 @pytest.mark.parametrize("name", [WHISPER, "LlamaForCausalLM", "GPT2DoubleHeadsModel"])
 @pytest.mark.parity
 def test_logits_are_none_only_in_training_with_labels(name):
-    stock, batch = zoo.build(name), zoo.batch_for(name)
-    model, expected = sw.accelerate(copy.deepcopy(stock)), stock(**batch)
+    stock = zoo.build(name)
+    batch = zoo.batch_for(name)
+    model = sw.accelerate(copy.deepcopy(stock))
+    expected = stock(**batch)
     outputs = model(**batch)
     assert outputs.logits is None
     assert list(outputs) == [key for key in expected if key != "logits"]
@@ -81,7 +83,8 @@ def test_adapters_can_be_added_afterwards(targets):
 def test_it_trains_in_trainer_as_the_stock_model_does(name, tmp_path):
     batch = zoo.batch_for(name, rows=9)
     rows = [{key: value[row] for key, value in batch.items()} | {"unused": "text"} for row in (0, *range(2, 9))]
-    seq2seq, results = name != "GPT2LMHeadModel", []
+    seq2seq = name != "GPT2LMHeadModel"
+    results = []
     for change in (lambda model: model, sw.accelerate):
         model = change(zoo.build(name))
         settings = dict(max_steps=2, per_device_train_batch_size=2, gradient_accumulation_steps=2, optim="sgd")
@@ -130,7 +133,8 @@ def test_it_logs_its_replacements_and_refuses_a_precision(caplog, monkeypatch):
 
 
 def test_a_batch_without_any_label_gives_zero_gradients_as_the_stock_model_does():
-    model, batch = sw.accelerate(zoo.build("BertForMaskedLM")), zoo.batch_for("BertForMaskedLM")
+    model = sw.accelerate(zoo.build("BertForMaskedLM"))
+    batch = zoo.batch_for("BertForMaskedLM")
     loss = model(**batch | {"labels": torch.full_like(batch["labels"], -100)}).loss
     loss.backward()
     assert loss == 0
@@ -138,7 +142,8 @@ def test_a_batch_without_any_label_gives_zero_gradients_as_the_stock_model_does(
 
 
 def test_a_deep_copy_is_its_own_after_trainers_mixed_precision(tmp_path):
-    model, batch = sw.accelerate(zoo.build("LlamaForCausalLM")), zoo.batch_for("LlamaForCausalLM")
+    model = sw.accelerate(zoo.build("LlamaForCausalLM"))
+    batch = zoo.batch_for("LlamaForCausalLM")
     signature = inspect.signature(model.forward)
     arguments = transformers.TrainingArguments(tmp_path, bf16=True, use_cpu=True, report_to=[])
     accelerator = transformers.Trainer(model, arguments).accelerator

@@ -56,8 +56,10 @@ def _inputs_with_a_history(layout):
         batch = zoo.batch_for(LLAMA, rows=rows) | {"input_ids": torch.linspace(-9, 9, rows * 35).view(rows, 7, 5).sin()}
         projectors = [projector := torch.nn.Linear(5, 36), copy.deepcopy(projector)]
         for each in projectors:
-            each.weight.data, each.bias.data = torch.arange(180.0).cos().view(36, 5), torch.zeros(36)
-        theirs, ours = dict(batch), share_of(batch, parallel)
+            each.weight.data = torch.arange(180.0).cos().view(36, 5)
+            each.bias.data = torch.zeros(36)
+        theirs = dict(batch)
+        ours = share_of(batch, parallel)
         stock(inputs_embeds=projectors[0](theirs.pop("input_ids")).tanh(), **theirs).loss.backward()
         parallel.forward_backward({"inputs_embeds": projectors[1](ours.pop("input_ids")).tanh(), **ours})
         assert_close(gradients(projectors[1]), gradients(projectors[0]), "the projector")
@@ -82,7 +84,8 @@ def _a_rank_with_nothing_to_count(layout):
 
 def _a_head_that_only_some_rows_use(layout):
     def loss_fn(outputs, batch):
-        total, paired = outputs.prediction_logits.square().mean((1, 2)).sum(), batch["input_ids"][:, 0] == 5
+        total = outputs.prediction_logits.square().mean((1, 2)).sum()
+        paired = batch["input_ids"][:, 0] == 5
         return total + outputs.seq_relationship_logits[paired].sum() if paired.any() else total, len(paired)
 
     stock, parallel = pair(layout, "BertForPreTraining")
@@ -108,7 +111,9 @@ def _retry_after_a_failed_backward_pass(layout):
 
 
 def _layers_that_begin_to_train(layout):
-    stock, model, batch = zoo.build(LLAMA), zoo.build(LLAMA), zoo.batch_for(LLAMA)
+    stock = zoo.build(LLAMA)
+    model = zoo.build(LLAMA)
+    batch = zoo.batch_for(LLAMA)
     model.model.layers.requires_grad_(False)
     parallel = sw.parallelize(model, layout, Options(precision="bf16"))
     parallel.forward_backward(share_of(batch, parallel))

@@ -107,7 +107,8 @@ def test_the_new_axes_combine_with_the_others(name, layout, options):
 
 def _generate(layout):
     stock = zoo.build(LLAMA).eval()
-    parallel, ids = sw.parallelize(copy.deepcopy(stock), layout), zoo.batch_for(LLAMA)["input_ids"][:, :3]
+    parallel = sw.parallelize(copy.deepcopy(stock), layout)
+    ids = zoo.batch_for(LLAMA)["input_ids"][:, :3]
     assert torch.equal(parallel.generate(ids, max_new_tokens=4), stock.generate(ids, max_new_tokens=4))
     embedded = [torch.linspace(-1, 1, 5 * 36).view(1, 5, 36).requires_grad_() for _ in range(2)]
     labels = torch.arange(5)[None]

@@ -54,7 +54,8 @@ def _train_and_list_parts(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=label)
 def test_replicas_stay_bit_identical(layout):
-    first, replicas = {}, 0
+    first = {}
+    replicas = 0
     for parts in run_ranks(world_size(layout), _train_and_list_parts, layout):
         for key, values in parts.items():
             replicas += key in first
@@ -79,7 +80,8 @@ def test_recomputation_changes_no_gradient(layout):
 
 def _masks(layout):
     parallel = sw.parallelize(zoo.build("T5EncoderModel", dropout_rate=0.5), layout)
-    block, masks = parallel.module.encoder.block[1].layer[-1], {}
+    block = parallel.module.encoder.block[1].layer[-1]
+    masks = {}
     for name, dropout in (("hidden units", block.DenseReluDense.dropout), ("residual", block.dropout)):
         dropout.register_forward_pre_hook(lambda _, args: torch.ones_like(args[0]))
         dropout.register_forward_hook(lambda _, __, out, name=name: masks.update({name: out.detach() == 0}))
@@ -104,7 +106,8 @@ def _compare_with_layers_removed(layout):
     for step in range(4):
         batch = zoo.batch_for(WHISPER, step)
         loss = parallel.forward_backward(share_of(batch, parallel))
-        found, stock = whole_gradients(parallel), zoo.build(WHISPER)
+        found = whole_gradients(parallel)
+        stock = zoo.build(WHISPER)
         for name in ("encoder", "decoder"):
             stack = stock.model.get_submodule(name)
             kept = [i for i in range(3) if found[f"model.{name}.layers.{i}.fc1.weight"] is not None]
@@ -122,7 +125,8 @@ def test_layerdrop_skips_whole_layers_for_the_whole_batch():
 
 @pytest.mark.parity
 def test_layerdrop_spares_a_stack_in_evaluation_mode():
-    stock, batch = zoo.build(WHISPER), zoo.batch_for(WHISPER)
+    stock = zoo.build(WHISPER)
+    batch = zoo.batch_for(WHISPER)
     parallel = sw.parallelize(zoo.build(WHISPER, encoder_layerdrop=1.0))
     parallel.module.model.encoder.eval()
     assert_close({"loss": parallel.forward_backward(batch)}, {"loss": oracle_loss(stock, batch).detach()}, "LayerDrop")

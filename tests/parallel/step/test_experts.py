@@ -63,7 +63,8 @@ def test_a_rank_whose_experts_get_no_token_keeps_in_step():
 
 @pytest.mark.parity
 def test_accelerate_keeps_the_routers_loss():
-    stock, batch = zoo.build(MIXTRAL), zoo.batch_for(MIXTRAL)
+    stock = zoo.build(MIXTRAL)
+    batch = zoo.batch_for(MIXTRAL)
     outputs = sw.accelerate(copy.deepcopy(stock))(**batch)
     assert outputs.logits is None
     assert_close({"loss": outputs.loss.detach()}, {"loss": stock(**batch).loss.detach()}, "the loss")
@@ -79,7 +80,8 @@ def _check_calls(layout):
     stock = zoo.build(MIXTRAL).eval()
     parallel = sw.parallelize(copy.deepcopy(stock), layout)
     batch = share_of(zoo.batch_for(MIXTRAL), parallel)
-    found, expected = parallel(**batch), stock(**batch)
+    found = parallel(**batch)
+    expected = stock(**batch)
     for fields in (found, expected):
         fields["router_logits"] = torch.stack(fields["router_logits"])
     assert_close(
@@ -98,7 +100,8 @@ def test_calls_and_generate_are_the_stock_models(layout):
 
 
 def _load_and_save(folder):
-    read, get = set(), PretrainedWeights.get
+    read = set()
+    get = PretrainedWeights.get
     PretrainedWeights.get = lambda self, key, index=None: read.add(key) or get(self, key, index)
     parallel = sw.ParallelModel.from_pretrained(folder / "stock", EP, UNCHECKED)
     parallel.save_pretrained(folder / "saved")

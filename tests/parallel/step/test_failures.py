@@ -57,7 +57,8 @@ def _rank(rank, store, layout, where, results):
     ids=label,
 )
 def test_an_error_on_one_rank_ends_the_others_with_it(layout, where, tmp_path):
-    results, ranks = _context.Queue(), range(world_size(layout))
+    results = _context.Queue()
+    ranks = range(world_size(layout))
     processes = [_context.Process(target=_rank, args=(r, tmp_path / "store", layout, where, results)) for r in ranks]
     try:
         for process in processes:

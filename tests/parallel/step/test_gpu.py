@@ -38,7 +38,8 @@ def test_fp32_gives_the_stock_gradients(name, options):
 @pytest.mark.parity
 def test_mixed_precision_follows_fp32(name, precision, compile):
     device = join_processes(on_gpu=True)
-    stock, batch = zoo.build(name).to(device), moved(zoo.batch_for(name), device)
+    stock = zoo.build(name).to(device)
+    batch = moved(zoo.batch_for(name), device)
     parallel = sw.parallelize(copy.deepcopy(stock), options=sw.Options(precision=precision, compile=compile))
     expected = parity.oracle_loss(stock, batch)
     expected.backward()
@@ -47,7 +48,8 @@ def test_mixed_precision_follows_fp32(name, precision, compile):
         if not parallel.skipped:
             break
     assert loss.item() == pytest.approx(expected.item(), rel=2e-2)
-    ours, theirs = parity.whole_gradients(parallel), parity.gradients(stock)
+    ours = parity.whole_gradients(parallel)
+    theirs = parity.gradients(stock)
     names = [name for name, gradient in theirs.items() if gradient is not None]
     flat = [torch.cat([each[name].flatten().cpu() for name in names]) for each in (ours, theirs)]
     assert (flat[0] - flat[1]).norm() < 0.1 * flat[1].norm()

@@ -50,7 +50,8 @@ def _train_and_save(name, folder, layout):
     torch.manual_seed(3)
     config = peft.LoraConfig(**TARGETS[name], r=3, lora_alpha=6, lora_dropout=0.1)
     parallel = sw.ParallelModel.from_pretrained(folder / "base", layout, lora=config)
-    optimizer, batch = torch.optim.SGD(parallel.parameter_groups(), lr=0.1), zoo.batch_for(name)
+    optimizer = torch.optim.SGD(parallel.parameter_groups(), lr=0.1)
+    batch = zoo.batch_for(name)
     start = parallel(**batch).logits
     for _ in range(2):
         parallel.forward_backward(share_of(batch, parallel))
@@ -63,7 +64,8 @@ def _train_and_save(name, folder, layout):
 @pytest.mark.parametrize("name", slow_but(TARGETS, "LlamaForCausalLM"))
 @pytest.mark.parity
 def test_the_saved_adapter_loads_in_plain_peft_and_merges(name, tmp_path):
-    stock, batch = zoo.build(name).eval(), zoo.batch_for(name)
+    stock = zoo.build(name).eval()
+    batch = zoo.batch_for(name)
     stock.save_pretrained(tmp_path / "base")
     _, alone = _train_and_save(name, tmp_path, Layout())
     start, trained = run_ranks(4, _train_and_save, name, tmp_path, Layout(tp=2, pp=2))[0]
@@ -78,7 +80,8 @@ def test_the_saved_adapter_loads_in_plain_peft_and_merges(name, tmp_path):
 
 def _adapter_masks():
     parallel = sw.parallelize(with_lora(zoo.build(WHISPER), lora_dropout=0.5), Layout(tp=2))
-    layer, masks = parallel.module.get_base_model().model.encoder.layers[0], {}
+    layer = parallel.module.get_base_model().model.encoder.layers[0]
+    masks = {}
     for name in ("fc1", "fc2"):
         dropout = layer.get_submodule(name).lora_dropout["default"]
         dropout.register_forward_hook(lambda _, __, out, name=name: masks.update({name: out == 0}))

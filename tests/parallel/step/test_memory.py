@@ -24,7 +24,8 @@ def _adapted(name):
 
 
 def _check_frozen(name, layout, folder):
-    stock, batch = _adapted(name), zoo.batch_for(name)
+    stock = _adapted(name)
+    batch = zoo.batch_for(name)
     planned = [sw.plan(stock, layout, options).ranks[dist.get_rank()].parameter_bytes for options in (NARROW, None)]
     parallel = sw.parallelize(copy.deepcopy(stock), layout, NARROW)
     assert sum(local(p).nbytes for p in parallel.module.parameters()) == planned[0] < 0.6 * planned[1]
@@ -58,10 +59,12 @@ def test_what_is_frozen_later_is_narrowed_then():
 
 
 def _gathered_in_bf16():
-    name, found = "LlamaForCausalLM", []
+    name = "LlamaForCausalLM"
+    found = []
     for zero in (3, 0):
         parallel = sw.parallelize(zoo.build(name), Layout(dp=2, zero=zero, microbatches=2), Options(precision="bf16"))
-        layer, types = parallel.module.model.layers[1], set()
+        layer = parallel.module.model.layers[1]
+        types = set()
         layer.mlp.register_forward_pre_hook(
             lambda *_, m=layer, t=types: t.update((p.ndim, p.dtype) for p in m.parameters())
         )

@@ -58,18 +58,21 @@ def with_group_means(model):
 def _check(cases):
     for kind, layout, recompute in cases:
         stock, batch = build(kind)
-        oracle, exact = with_group_means(stock), stock(**batch).loss.detach()
+        oracle = with_group_means(stock)
+        exact = stock(**batch).loss.detach()
         expected = oracle(**batch).loss
         expected.backward()
         assert abs(expected / exact - 1) > 1e-4
         parallel = sw.parallelize(stock, layout, sw.Options(merge_padding=True, recompute=recompute))
-        share, what = parity.share_of(batch, parallel), f"{kind}, {parity.label(layout)}"
+        share = parity.share_of(batch, parallel)
+        what = f"{kind}, {parity.label(layout)}"
         parity.assert_close({"loss": parallel.forward_backward(share)}, {"loss": expected.detach()}, what)
         parity.assert_close(parity.whole_gradients(parallel), parity.gradients(oracle), what)
         parity.assert_close({"loss": parallel.eval().loss(share)}, {"loss": exact}, f"{what}, held out")
 
 
-GENERATION, CLASSIFIER = "WhisperForConditionalGeneration", "WhisperForAudioClassification"
+GENERATION = "WhisperForConditionalGeneration"
+CLASSIFIER = "WhisperForAudioClassification"
 
 
 @pytest.mark.quick

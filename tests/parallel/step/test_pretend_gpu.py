@@ -23,7 +23,8 @@ def nothing_said_yet():
 @pytest.mark.parametrize("name", zoo.LEADERS)
 @pytest.mark.parity
 def test_a_clipped_step_gives_the_stock_gradients_and_waits_once(name, microbatches):
-    stock, batch = zoo.build(name), zoo.batch_for(name)
+    stock = zoo.build(name)
+    batch = zoo.batch_for(name)
     model = copy.deepcopy(stock)
     (expected := parity.oracle_loss(stock, batch)).backward()
     assert torch.nn.utils.clip_grad_norm_(stock.parameters(), parity.CLIP) > parity.CLIP

@@ -204,7 +204,8 @@ def test_skipped_holds_to_the_end_of_a_step_and_a_loop_may_continue_past_it():
 
 def test_an_optimiser_that_was_made_first_trains_if_its_parameters_stay():
     model = zoo.build(LLAMA)
-    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), model.lm_head.weight.clone()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    before = model.lm_head.weight.clone()
     sw.parallelize(model).forward_backward(zoo.batch_for(LLAMA))
     optimizer.step()
     assert not torch.equal(model.lm_head.weight, before)
@@ -254,7 +255,8 @@ def test_other_misuses_say_what_to_do(tmp_path):
 
 def test_a_token_that_most_rows_have_does_not_overflow_fp16():
     torch.manual_seed(0)
-    hidden, labels = torch.randn(2670, 8) + 50, torch.randint(9, (2670,)).masked_fill(torch.rand(2670) < 0.57, 3)
+    hidden = torch.randn(2670, 8) + 50
+    labels = torch.randint(9, (2670,)).masked_fill(torch.rand(2670) < 0.57, 3)
     weight = (torch.randn(9, 8) / 100).requires_grad_()
     with torch.autocast("cpu", torch.float16):
         loss = sliced_cross_entropy(hidden, weight, None, labels, Slicing())

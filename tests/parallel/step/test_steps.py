@@ -91,7 +91,8 @@ def test_all_ranks_skip_a_step_that_is_not_finite(precision):
 
 def _mixed(name, layout, precision):
     stock, parallel = _pair(layout, Options(precision=precision, recompute=0.5), name)
-    batch, products = zoo.batch_for(name), set()
+    batch = zoo.batch_for(name)
+    products = set()
     for module in parallel.module.modules():
         if isinstance(module, linear.ColumnLinear):
             module.register_forward_hook(lambda _, __, out: products.add(out.dtype))
@@ -171,7 +172,8 @@ def test_the_loss_never_gathers_the_logits():
 
 def _watch_weight_gradients(layout):
     _, parallel = _pair(layout)
-    accumulate, late = linear._accumulate, []
+    accumulate = linear._accumulate
+    late = []
 
     def watched(*args):
         late.append(torch._C._current_graph_task_id() == -1)
@@ -316,7 +318,8 @@ def test_transformers_own_checkpointing_is_refused_where_it_would_draw_other_mas
 
 
 def _use_the_model_itself(folder):
-    model, batch = zoo.build(WHISPER), zoo.batch_for(WHISPER)
+    model = zoo.build(WHISPER)
+    batch = zoo.batch_for(WHISPER)
     parallel = sw.parallelize(model, Layout(tp=2))
     with pytest.raises(sw.ModelError, match="forward_backward"):
         model(**batch)

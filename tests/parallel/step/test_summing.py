@@ -20,7 +20,8 @@ LLAMA = "LlamaForCausalLM"
 
 
 def _pair(layout):
-    stock, batch = zoo.build(LLAMA), zoo.batch_for(LLAMA, rows=8)
+    stock = zoo.build(LLAMA)
+    batch = zoo.batch_for(LLAMA, rows=8)
     parallel = sw.parallelize(copy.deepcopy(stock), layout)
     parity.oracle_loss(stock, batch).backward()
     return parity.gradients(stock), parallel, parity.share_of(batch, parallel)
@@ -29,7 +30,8 @@ def _pair(layout):
 def _replicas_sum_beside_the_last_pass():
     overlap.BUCKET = 2000
     expected, parallel, batch = _pair(sw.Layout(dp=2, zero=0, microbatches=2))
-    events, start = [], Group.start_all_reduce
+    events = []
+    start = Group.start_all_reduce
     parallel.module.model.layers[0].input_layernorm.weight.register_hook(lambda _: events.append("first layer"))
     with mock.patch.object(Group, "start_all_reduce", lambda *args: (events.append("sum"), start(*args))[1]):
         parallel.forward_backward(batch)
@@ -45,7 +47,8 @@ def test_replicas_sum_beside_the_last_backward_pass_alone():
 
 def _late_and_missing_terms():
     overlap.BUCKET = 1
-    rank, group = dist.get_rank(), connect(sw.Layout(dp=2, zero=0), torch.device("cpu"))["replicas"]
+    rank = dist.get_rank()
+    group = connect(sw.Layout(dp=2, zero=0), torch.device("cpu"))["replicas"]
     shared, one_sided, unused = (torch.nn.Parameter(torch.ones(2)) for _ in range(3))
     x = torch.full((2,), rank + 1.0, requires_grad=True)
     with overlap.summing(group, [unused, one_sided, shared]):

@@ -14,11 +14,13 @@ from tests import parity, zoo
 @pytest.mark.parity
 def test_mlps_skip_the_padding_unless_it_has_a_label(name, side, labelled, computed):
     """Padded on the left, the last pad predicts the first token."""
-    stock, batch = zoo.build(name), zoo.batch_for(name, rows=5, length=7)
+    stock = zoo.build(name)
+    batch = zoo.batch_for(name, rows=5, length=7)
     mask = (torch.arange(7) < torch.tensor([7, 5, 4, 2, 2])[:, None]).long()
     batch["attention_mask"] = mask if side == "right" else mask.flip(1)
     batch["labels"] = batch["input_ids"].masked_fill((batch["attention_mask"] == 0) & (not labelled), -100)
-    parallel, rows = sw.parallelize(copy.deepcopy(stock), options=sw.Options(recompute=0.5)), set()
+    parallel = sw.parallelize(copy.deepcopy(stock), options=sw.Options(recompute=0.5))
+    rows = set()
     for path, module in parallel.module.named_modules():
         if path.endswith(("mlp.up_proj", "mlp.c_fc")):
             module.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1].numel()))

@@ -36,7 +36,7 @@ def with_defaults(layout: Layout | None, options: Options | None) -> tuple[Layou
 
 
 class Planner:
-    """Finds the policy for one model, under one layout or several that need the same of a miniature."""
+    """A planner finds the policy for one model, under one layout or several that need the same of a miniature."""
 
     def __init__(self, model: PreTrainedModel | PeftModel, policy: Policy | None, layout: Layout) -> None:
         refuse_second_rewrite(model)

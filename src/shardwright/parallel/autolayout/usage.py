@@ -140,7 +140,7 @@ def _one_row(model: PreTrainedModel, length: int) -> dict[str, Tensor]:
 
 
 class _Recorder:
-    """Knows where in the model the run is, and adds to the usage there."""
+    """The recorder knows where in the model the run is, and adds to the usage there."""
 
     def __init__(self, done: Rewritten) -> None:
         model = done.model
@@ -252,7 +252,7 @@ class _Kernels(TorchFunctionMode):
 
 
 class _Fused(torch.autograd.Function):
-    """Keeps what a fused attention kernel keeps, and lays out its result as one does."""
+    """This function keeps what a fused attention kernel keeps, and lays out its result as one does."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -263,7 +263,7 @@ class _Fused(torch.autograd.Function):
 
 
 class _Operators(TorchDispatchMode):
-    """Counts work. Where the model asks for a value, the answer is that of one whole document with no padding."""
+    """This mode counts work. A value that the model asks for is that of one whole document with no padding."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()

@@ -66,7 +66,7 @@ class Sources:
 
 
 class Trace:
-    """Runs `model` on `batch`. `calls` has each module's, under all its paths."""
+    """One run of `model` on `batch`. `calls` has each module's calls, under all its paths."""
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         self.batch = batch

@@ -45,7 +45,7 @@ def _own(items: Sequence[object], rank: int, ranks: int) -> _Examples:
 
 
 class _OwnExamples(Dataset[object]):
-    """Fetches only this rank's examples of each batch."""
+    """A dataset that fetches only this rank's examples of each batch."""
 
     def __init__(self, dataset: Any, rank: int, ranks: int) -> None:
         self._dataset = dataset

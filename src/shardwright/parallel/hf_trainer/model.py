@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 
 class TrainerModel:
-    """Shards `module`, which stays the object that the trainer holds.
+    """This wrapper shards `module`, which stays the object that the trainer holds.
 
     Attributes:
         counted: Whether this batch's losses have the first of the two meanings.

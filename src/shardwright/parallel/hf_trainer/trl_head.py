@@ -30,7 +30,7 @@ _SLICE = {"cpu": 2**23, "cuda": 2**26}  # Logits at once. Autograd keeps a few a
 
 
 class TrlHead:
-    """Stands in for the `forward` that TRL has given a model."""
+    """A stand-in for the `forward` that TRL has given a model."""
 
     def __init__(self, forward: MethodType) -> None:
         found = inspect.getclosurevars(forward.__func__)

@@ -32,7 +32,7 @@ def setting(model: PreTrainedModel, name: str) -> Any:
 
 
 class RouterBalance:
-    """Watches one model's routers. The model's own form of this loss is switched off meanwhile."""
+    """The load-balancing loss of one model's routers. The model's own form of this loss is switched off meanwhile."""
 
     def __init__(self, model: PreTrainedModel, role: RouterLoss, state: RunState) -> None:
         self._model = model
@@ -145,7 +145,7 @@ class RouterBalance:
 
 
 class _AddGradient(torch.autograd.Function):
-    """Passes a router's results on. Whichever of them is used, the logits then get this loss's gradient."""
+    """A router's results pass through this. Whichever is used, the logits get the routers' loss's gradient."""
 
     @staticmethod
     def forward(ctx: Any, balance: RouterBalance, mask: Tensor, logits: Tensor, *results: Tensor) -> tuple[Tensor, ...]:

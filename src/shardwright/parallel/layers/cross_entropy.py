@@ -61,7 +61,7 @@ def _sum_over_tokens(d_logits: Tensor, table: Tensor) -> Tensor:
 
 
 class _SlicedCrossEntropy(torch.autograd.Function):
-    """Takes each slice's gradients while its logits exist, so there are three products and no recomputation."""
+    """Each slice's gradients are taken while its logits exist, so there are three products and no recomputation."""
 
     @staticmethod
     def forward(

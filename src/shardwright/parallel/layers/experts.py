@@ -15,7 +15,7 @@ from shardwright.parallel.layers.state import RunState
 
 
 class Dispatcher:
-    """Stands before a module that holds `owned[rank]` of the experts, for this rank along the axis `experts`.
+    """A dispatcher stands before a module that holds `owned[rank]` of the experts, along the axis `experts`.
 
     Tensor-parallel ranks have the same tokens, so each takes those for its own experts and they sum their results.
     Expert-parallel ranks have different tokens, which travel by all-to-all.

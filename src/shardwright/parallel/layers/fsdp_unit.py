@@ -13,7 +13,7 @@ from shardwright.parallel.trees import tensors_in
 
 
 class FsdpUnit(nn.Module):
-    """Stands outside the model and owns some of its modules.
+    """A unit stands outside the model and owns some of its modules.
 
     FSDP changes the class of what it wraps and hooks every call. Through a unit the model's modules stay as they
     are, and a layer that the running stage passes over is not gathered.

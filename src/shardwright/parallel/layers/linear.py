@@ -32,11 +32,11 @@ class DeferringLinear(nn.Linear):
 
 
 class ColumnLinear(DeferringLinear):
-    """Computes this rank's outputs from the whole input."""
+    """A linear that computes this rank's outputs from the whole input."""
 
 
 class RowLinear(DeferringLinear):
-    """Computes this rank's term of the sum that is the output. The first rank's term includes the bias."""
+    """A linear that computes this rank's term of the output. The first rank's term includes the bias."""
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.bias if self.state.mesh.tp.rank == 0 else None)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class FusedRmsNorm(nn.Module):
-    """Computes `x / sqrt(mean(x**2) + epsilon) * (offset + weight)`."""
+    """A norm that computes `x / sqrt(mean(x**2) + epsilon) * (offset + weight)`."""
 
     weight: Tensor
     epsilon: float

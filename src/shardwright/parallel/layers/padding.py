@@ -54,7 +54,7 @@ class Merge:
 
 
 class Merger:
-    """Wraps the layers of a stack with padding, and those that read it. Outside `merging` they run as they were."""
+    """Wrappers for a padded stack's layers and those that read it. Outside `merging` they change nothing."""
 
     def __init__(self, padding: Padding, state: RunState) -> None:
         self._padding = padding

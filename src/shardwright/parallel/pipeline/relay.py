@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Relay:
-    """Runs this rank's modules and receives the others' results."""
+    """A route that runs this rank's modules and receives the others' results."""
 
     def __init__(self, design: Design, state: RunState) -> None:
         self._design = design

@@ -30,7 +30,7 @@ class Route(Protocol):
 
 
 class Router:
-    """Sends the calls of one model's modules to the current route."""
+    """A router sends the calls of one model's modules to the current route."""
 
     def __init__(self, model: PreTrainedModel, design: Design, default: Route, editor: Editor) -> None:
         self._route = default

@@ -61,7 +61,7 @@ class _Stage(nn.Module):
 
 
 class _PipelineStage(pipelining.PipelineStage):
-    """Leaves out the greeting to a neighbour on its own rank, as at the tip of a V: torch 2.11's gloo fails on it."""
+    """A stage that greets no neighbour on its own rank, as at the tip of a V: torch 2.11's gloo fails on that."""
 
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]

@@ -23,7 +23,7 @@ Activations = dict[Key, Any]
 
 
 class _Finished(Exception):
-    """Leaves the model's `forward` once a stage has done its part."""
+    """This exception leaves the model's `forward` once a stage has done its part."""
 
 
 def crossing(design: Design, cut: int, every_layer: bool) -> list[Key]:
@@ -125,7 +125,7 @@ class StageRoute:
 
 
 class ShapeRoute:
-    """Runs nothing but stand-ins, and fills `activations` with blanks shaped like all that any stage could pass on."""
+    """A route that runs only stand-ins, and fills `activations` with blanks for all that a stage could pass on."""
 
     def __init__(self, design: Design, state: RunState, stubs: MetaStubs) -> None:
         self._design = design

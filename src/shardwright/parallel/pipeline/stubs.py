@@ -12,7 +12,7 @@ from shardwright.parallel.trees import map_tensors
 
 
 class MetaStubs:
-    """Finds the shapes by running `twin`, a copy of the model on the meta device with this rank's share of heads."""
+    """Stand-ins that get their shapes from `twin`, a copy on the meta device with this rank's share of heads."""
 
     def __init__(self, twin: nn.Module, structure: ModelStructure, device: torch.device) -> None:
         self._twin = twin.eval()

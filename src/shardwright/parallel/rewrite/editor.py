@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class Editor:
-    """Changes a model and remembers how to change it back. The log holds no tensors, so it keeps no memory alive."""
+    """An editor changes a model and can change it back. Its log holds no tensors, so it keeps no memory alive."""
 
     def __init__(self) -> None:
         self.changes: Counter[tuple[str, str]] = Counter()

@@ -15,7 +15,7 @@ from shardwright.parallel.step.optimizers import GradientWatch
 
 
 class Accumulation:
-    """Decides, alike on all ranks, whether a call's gradients may be kept."""
+    """This class decides, alike on all ranks, whether a call's gradients may be kept."""
 
     def __init__(self, world: Group) -> None:
         self._world = world

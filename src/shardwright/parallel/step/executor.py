@@ -35,7 +35,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Executor:
-    """Shards a rewritten model's parameters, and runs it. All methods are collective."""
+    """An executor shards a rewritten model's parameters, and runs it. All methods are collective."""
 
     def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
         self.rewritten = rewritten

@@ -96,7 +96,7 @@ def retire(parameter: nn.Parameter, name: str) -> None:
 
 
 class GradientWatch:
-    """Notes whether anything has read the gradient of some parameters."""
+    """A watch notes whether anything has read the gradient of some parameters."""
 
     def __init__(self) -> None:
         self._classes: list[tuple[Tensor, type]] = []

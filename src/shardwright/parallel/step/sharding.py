@@ -38,7 +38,7 @@ _IN_BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast
 
 
 class Sharding:
-    """Cuts a rewritten model's parameters down to this rank's. With `allocate`, those on the meta device get memory."""
+    """This rank's share of a rewritten model's parameters. With `allocate`, those on the meta device get memory."""
 
     def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
         self._allocate = allocate

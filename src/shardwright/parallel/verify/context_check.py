@@ -55,7 +55,7 @@ class _Threads(Group):
 
 
 class _OwnNumbering(TorchFunctionMode):
-    """Fails if positions are counted from 0. Their effect may begin at a length that no miniature reaches."""
+    """A mode that fails if positions are counted from 0. That may matter only at lengths beyond a miniature's."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
