@@ -20,7 +20,7 @@ import transformers
 
 from benchmarks.training_tools import verdict
 from shardwright.speech.audio import load_audio
-from shardwright.speech.text.error_rates import count_errors
+from shardwright.speech.text.error_rates import compare
 from shardwright.tuning.data.clips import read_manifest
 from shardwright.tuning.run.batches import RowOrder
 from shardwright.tuning.run.model import load_model
@@ -123,7 +123,7 @@ def wer(arguments: argparse.Namespace, scratch: Path) -> None:
         processor = transformers.WhisperProcessor.from_pretrained(scratch / label)
         features = processor([load_audio(clip.path) for clip in clips], sampling_rate=16000, return_tensors="pt")
         texts = processor.batch_decode(model.generate(features.input_features), skip_special_tokens=True)
-        errors.append([count_errors(clip.text or "", text, "en") for clip, text in zip(clips, texts, strict=True)])
+        errors.append([compare(clip.text or "", text, "en")[0] for clip, text in zip(clips, texts, strict=True)])
     exact, merged_errors = ([each.word_errors for each in run] for run in errors)
     change = paired_change(exact, merged_errors, [each.words for each in errors[0]])
     print(f"Held-out WER in plain transformers: exact {change.before:.2%}, merged {change.after:.2%}; {change}")

@@ -22,7 +22,7 @@ import torch
 
 import shardwright as sw
 from shardwright.speech.audio import load_audio
-from shardwright.speech.text.error_rates import count_errors, pooled
+from shardwright.speech.text.error_rates import Errors, compare
 from shardwright.speech.whisper.model.features import HOP, log_mel
 
 RENAMES = {
@@ -120,7 +120,7 @@ def main() -> None:
             equal, close, errors = 0, [], []
             for path, ours in zip(truth, engine.transcribe_many(truth, **COMMON, **options), strict=True):
                 other = theirs(path, search)
-                errors.append([count_errors(truth[path], text, "en") for text in (ours.text, other["text"])])
+                errors.append([compare(truth[path], text, "en")[0] for text in (ours.text, other["text"])])
                 if ours.text != other["text"].strip():
                     continue
                 equal += 1
@@ -131,7 +131,9 @@ def main() -> None:
                     for a, b in zip(our_words, their_words, strict=True)
                 ]
             words = f"{np.mean(close):.1%} of {len(close)}" if close else ""
-            rates = " | ".join(f"{100 * pooled(side).wer:.2f}" for side in zip(*errors, strict=True))
+            rates = " | ".join(
+                f"{100 * Errors(*map(sum, zip(*side, strict=True))).wer:.2f}" for side in zip(*errors, strict=True)
+            )
             print(f"| {folder.name} | {search} | {equal} of {len(truth)} | {words} | {rates} |", flush=True)
 
 

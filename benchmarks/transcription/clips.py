@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.speech.text.error_rates import count_errors
+from shardwright.speech.text.error_rates import compare
 
 
 class Clip(NamedTuple):
@@ -27,7 +27,7 @@ def read_clips(folder: Path, count: int | None = None) -> list[Clip]:
 
 def word_error_rate(clips: Sequence[Clip], texts: Sequence[str]) -> str:
     """The pooled rate in per cent, with a 95% bootstrap interval over clips if there are several."""
-    counts = np.array([count_errors(clip.text, text, "en")[:2] for clip, text in zip(clips, texts, strict=True)])
+    counts = np.array([compare(clip.text, text, "en")[0][:2] for clip, text in zip(clips, texts, strict=True)])
     rate = f"{100 * counts[:, 0].sum() / counts[:, 1].sum():.1f}"
     if len(clips) == 1:
         return rate

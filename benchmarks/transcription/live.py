@@ -22,7 +22,7 @@ from clips import print_header, print_row, read_clips
 
 import shardwright as sw
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
-from shardwright.speech.text.error_rates import count_errors
+from shardwright.speech.text import error_rates
 
 PIECE = SAMPLE_RATE // 4
 
@@ -55,7 +55,7 @@ def compare(engine: sw.WhisperEngine, folder: Path) -> None:
         words, seconds = stream(engine, samples)
         waits += delays(words, engine.transcribe(samples, "en", word_timestamps=True))
         texts = ["".join(word.word for word, _ in words), engine.transcribe(samples, "en").text]
-        counts.append([count_errors(clip.text, text, "en")[:2] for text in texts])
+        counts.append([error_rates.compare(clip.text, text, "en")[0][:2] for text in texts])
         work += seconds
         duration += len(samples) / SAMPLE_RATE
     rates = [f"{100 * errors / total:.1f}" for errors, total in np.sum(counts, 0)]

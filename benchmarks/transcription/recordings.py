@@ -18,7 +18,7 @@ from speed import OURS, Benchmark
 
 from shardwright.speech.audio import audio_seconds
 from shardwright.speech.kernels.native.library import library_path
-from shardwright.speech.text.error_rates import count_errors, pooled
+from shardwright.speech.text import error_rates
 
 ENTRIES = {
     (OURS, "sequential"): "Shardwright",
@@ -40,9 +40,11 @@ def compare(benchmark: Benchmark, nonspeech: Path) -> None:
     for entry, label in ENTRIES.items():
         spoken = answers[entry][: len(recordings)]
         unspoken = answers[entry][len(recordings) :]
-        errors = pooled(
-            count_errors(clip.text, answer.text, "en") for clip, answer in zip(recordings, spoken, strict=True)
-        )
+        each = [
+            error_rates.compare(clip.text, answer.text, "en")[0]
+            for clip, answer in zip(recordings, spoken, strict=True)
+        ]
+        errors = error_rates.Errors(*map(sum, zip(*each, strict=True)))
         invented = [answer.text.split() for answer in unspoken]
         print_row(
             label,

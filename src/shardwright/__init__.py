@@ -6,44 +6,49 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import (
-    AudioError,
-    DataError,
-    JobError,
-    ModelError,
-    OptionError,
-    PolicyError,
-    ShardwrightError,
-    StorageError,
+    AudioError as AudioError,
+    DataError as DataError,
+    JobError as JobError,
+    ModelError as ModelError,
+    OptionError as OptionError,
+    PolicyError as PolicyError,
+    ShardwrightError as ShardwrightError,
+    StorageError as StorageError,
 )
-from shardwright.parallel.families.registry import register_policy
-from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.families.registry import register_policy as register_policy
+from shardwright.parallel.layout import Layout as Layout, Options as Options
 from shardwright.parallel.policy import (
-    Attention,
-    Experts,
-    Loss,
-    Mlp,
-    Padding,
-    Policy,
-    ReplaceAttribute,
-    ReplaceMethod,
-    ReplaceModule,
-    ReplaceParameter,
-    RmsNorm,
-    RouterLoss,
-    Stack,
-    Term,
-    Vocabulary,
+    Attention as Attention,
+    Experts as Experts,
+    Loss as Loss,
+    Mlp as Mlp,
+    Padding as Padding,
+    Policy as Policy,
+    ReplaceAttribute as ReplaceAttribute,
+    ReplaceMethod as ReplaceMethod,
+    ReplaceModule as ReplaceModule,
+    ReplaceParameter as ReplaceParameter,
+    RmsNorm as RmsNorm,
+    RouterLoss as RouterLoss,
+    Stack as Stack,
+    Term as Term,
+    Vocabulary as Vocabulary,
 )
 
 if TYPE_CHECKING:
-    from shardwright.parallel.api.functions import accelerate, parallelize, plan, restore
-    from shardwright.parallel.api.model import ParallelModel
-    from shardwright.parallel.autolayout.search import choose_layout
-    from shardwright.parallel.hf_trainer.subclass import parallel_trainer
-    from shardwright.parallel.rewrite.plan import Plan
-    from shardwright.speech.engine.engine import SpeechEngine
-    from shardwright.speech.engine.whisper import WhisperEngine
-    from shardwright.speech.transcript.transcript import Segment, Transcript, Word
+    from shardwright.parallel.api.functions import (
+        accelerate as accelerate,
+        parallelize as parallelize,
+        plan as plan,
+        restore as restore,
+    )
+    from shardwright.parallel.api.model import ParallelModel as ParallelModel
+    from shardwright.parallel.autolayout.search import choose_layout as choose_layout
+    from shardwright.parallel.hf_trainer.subclass import parallel_trainer as parallel_trainer
+    from shardwright.parallel.rewrite.plan import Plan as Plan
+    from shardwright.speech.engine.engine import SpeechEngine as SpeechEngine
+    from shardwright.speech.engine.whisper import WhisperEngine as WhisperEngine
+    from shardwright.speech.transcript.transcript import Segment as Segment, Transcript as Transcript, Word as Word
 
 __version__ = "0.2.0"
 
@@ -59,47 +64,8 @@ _LAZY = {
     "parallel.api.model": ["ParallelModel"],
 }
 
-__all__ = [
-    "Attention",
-    "AudioError",
-    "DataError",
-    "Experts",
-    "JobError",
-    "Layout",
-    "Loss",
-    "Mlp",
-    "ModelError",
-    "OptionError",
-    "Options",
-    "Padding",
-    "ParallelModel",
-    "Plan",
-    "Policy",
-    "PolicyError",
-    "ReplaceAttribute",
-    "ReplaceMethod",
-    "ReplaceModule",
-    "ReplaceParameter",
-    "RmsNorm",
-    "RouterLoss",
-    "Segment",
-    "ShardwrightError",
-    "SpeechEngine",
-    "Stack",
-    "StorageError",
-    "Term",
-    "Transcript",
-    "Vocabulary",
-    "WhisperEngine",
-    "Word",
-    "accelerate",
-    "choose_layout",
-    "parallel_trainer",
-    "parallelize",
-    "plan",
-    "register_policy",
-    "restore",
-]
+_EAGER = [name for name, value in globals().items() if getattr(value, "__module__", "").startswith("shardwright.")]
+__all__ = sorted(_EAGER + [name for names in _LAZY.values() for name in names])
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ def test_by_default_a_cpu_serves_base_in_int8_on_loopback(command, calls, monkey
     addresses = []
     monkeypatch.setattr(process, "serve", lambda engine, name, listener, *_: addresses.append(listener.getsockname()))
     assert command("serve", "--port=0")[0] == 0
-    assert (calls["model"], calls["placement"]) == ("openai/whisper-base", {"quantize": "int8"})
+    assert (calls["model"], calls["placement"]) == ("openai/whisper-base", {"quantize": "auto"})
     assert addresses[0][0] == "127.0.0.1"
 
 

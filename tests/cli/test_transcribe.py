@@ -15,10 +15,8 @@ def test_standard_output_holds_the_text_and_nothing_else(run, clip):
 
 
 def test_the_defaults_are_pythons_but_for_int8(run, calls, clip):
-    status, _, messages = run(clip)
-    assert status == 0
-    assert messages.count("int8") == 1
-    placement = {"quantize": "int8"}
+    assert run(clip)[0] == 0
+    placement = {"quantize": "auto"}
     assert calls == {"model": "openai/whisper-large-v3-turbo", "placement": placement, "options": {"language": None}}
 
 
@@ -29,7 +27,7 @@ def test_openai_whispers_spellings_mean_the_same_as_ours(run, calls, clip, tmp_p
     ours += " --logprob-threshold none --temperature-increment-on-fallback 0.5"
     for flags in (theirs, ours):
         assert run(clip, *flags.split())[:2] == (0, "")
-        assert calls.pop("placement") == {"dtype": "fp32"}
+        assert calls.pop("placement")["dtype"] == "fp32"
         assert calls.pop("options") == {
             "language": "de",
             "beam_size": 2,

@@ -7,8 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from faster_whisper import vad as theirs
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from shardwright.errors import OptionError
 from shardwright.faster_whisper import vad as ours

@@ -25,8 +25,7 @@ import typer
 from typer.core import TyperCommand
 
 from shardwright.common.files import expand_home
-from shardwright.common.options import Option, declared
-from shardwright.common.options import flag as dashed
+from shardwright.common.options import Option, declared, flag as dashed
 from shardwright.errors import OptionError
 
 Command: TypeAlias = Callable[..., None]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shardwright.cli.flags import NAME, TEXT, TRUTH, WHOLE_OR_NONE, Flag, FlagGroup, Given, Kind, flags_of, or_none
@@ -15,14 +14,13 @@ if TYPE_CHECKING:
     from shardwright.speech.engine.whisper import WhisperEngine
 
 LIVE_CPU_MODEL = "openai/whisper-base"
-_WEIGHT_FORMAT = Kind("int8|int4|none", "int8, int4 or none", or_none(str.lower))
+_WEIGHT_FORMAT = Kind("auto|int8|int4|none", "auto, int8, int4 or none", or_none(str.lower))
 
 RUNTIME = flags_of(RuntimeOptions, takes_none=True, device=NAME, encoder_device=NAME, quantize=_WEIGHT_FORMAT)
 MODEL = FlagGroup(
     "Model and device",
     Flag("model", TEXT, f"A hub name, short name (small), folder or export. Default: {DEFAULT_MODEL}."),
     *RUNTIME.values(),
-    replace(RUNTIME["quantize"], help="Smaller, faster and lossy weights. Default: int8 on a CPU, without --dtype."),
     Flag("batch_size", WHOLE_OR_NONE, "Windows decoded together. Default: an export's, else 8 on a CPU, 16 on a GPU."),
     Flag("threads", WHOLE_OR_NONE, "CPU threads. Default: one a core."),
     Flag("fp16", TRUTH),
@@ -52,19 +50,14 @@ def load_engine(given: Given) -> WhisperEngine:
     keywords = {name: value for name, value in given.items() if name not in ("model", "threads", "fp16")}
     if given.get("fp16") is False:
         keywords.setdefault("dtype", "fp32")
-    int8 = _defaults_to_int8(given)
-    if int8:
-        keywords["quantize"] = "int8"
+    keywords.setdefault("quantize", None if "fp16" in given else "auto")
     engine = WhisperEngine.from_pretrained(model_name(given), **keywords)
-    if int8:
+    runtime = engine.model.runtime
+    if runtime.batch_size is None and keywords["quantize"] == "auto" and runtime.options.quantize:
         say("Using int8 weights, for speed on a CPU. --quantize none keeps the model's own.")
-    elif "quantize" in given and given["quantize"] is None and _is_export(given):
+    elif runtime.batch_size is not None and given.get("quantize", "auto") is None:  # Only an export has a batch size.
         say("Warning: --quantize none has no effect on an export, which keeps the weights that it was written with.")
     return engine
-
-
-def _defaults_to_int8(given: Given) -> bool:
-    return not given.keys() & {"dtype", "fp16", "quantize"} and _is_on_cpu(given) and not _is_export(given)
 
 
 def _is_on_cpu(given: Given) -> bool:
@@ -72,12 +65,6 @@ def _is_on_cpu(given: Given) -> bool:
 
     placed = settle(RuntimeOptions(**{name: given[name] for name in given.keys() & {"device", "encoder_device", "tp"}}))
     return str(placed.device) == str(placed.encoder_device) == "cpu"
-
-
-def _is_export(given: Given) -> bool:
-    from shardwright.speech.whisper.model.loading import is_export
-
-    return is_export(model_name(given), given.get("revision"), given.get("subfolder"))
 
 
 def engine_memory_advice() -> contextlib.AbstractContextManager[None]:

@@ -15,7 +15,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """How a model and its batches are spread over `tp * pp * dp * cp` processes.
+    """How a model and its batches are sharded over `tp * pp * dp * cp` processes.
 
     docs/layouts.md describes each field.
     """
@@ -40,7 +40,7 @@ class Layout:
         check_options(self)
         if self.dp % self.ep:
             raise OptionError(
-                f"ep={self.ep} spreads the experts over some of the dp ranks, so it must divide dp={self.dp}. "
+                f"ep={self.ep} shards the experts over some of the dp ranks, so it must divide dp={self.dp}. "
                 f"Use dp={self.ep}, or a multiple of it."
             )
         if self.dp % self.replicas:

@@ -13,8 +13,7 @@ from shardwright.common.validation import require_number
 from shardwright.errors import OptionError
 
 if TYPE_CHECKING:
-    from torch import device as Device
-    from torch import dtype as DType
+    from torch import device as Device, dtype as DType
 else:
     Device = DType = object  # The command's help reads the annotations, and must not wait for torch.
 
@@ -120,7 +119,11 @@ class RuntimeOptions:
     dtype: str | DType | None = option(
         None, "Default: fp16 on a GPU, bf16 on a processor that has it, else fp32.", choices=(*_DTYPE_NAMES.values(),)
     )
-    quantize: str | None = option(None, "Smaller, faster and lossy weights. Default: none.", choices=("int8", "int4"))
+    quantize: str | None = option(
+        None,
+        "Smaller, faster and lossy weights. auto is int8 on a CPU, without dtype.",
+        choices=("auto", "int8", "int4"),
+    )
     quantize_scope: str | None = option(
         None, "What is quantised. Default: all for int8, decoder for int4.", choices=("decoder", "all")
     )

@@ -59,22 +59,6 @@ def find_folder(
     return folder
 
 
-def has_manifest(source: str | Path, revision: str | None, subfolder: str | None) -> bool:
-    """Whether a model has an export's manifest. No other file is fetched."""
-    inner = _inner(subfolder)
-    if _is_local(source):
-        return (_local_folder(source, revision, inner) / model_folder.MANIFEST).exists()
-    if (folder := _cached(str(source), revision, inner)) is not None:
-        return (folder / model_folder.MANIFEST).exists()
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(str(source), str(inner / model_folder.MANIFEST), revision=revision)
-    except Exception:  # It is not there, or the hub fails, which the load that follows will explain.
-        return False
-    return True
-
-
 def find_tokenizer(name: str) -> Path:
     """A folder with the tokenizer of a hub model."""
     from huggingface_hub import try_to_load_from_cache
@@ -84,11 +68,10 @@ def find_tokenizer(name: str) -> Path:
 
 
 def _inner(subfolder: str | None) -> PurePosixPath:
-    if isinstance(subfolder, str | Path | None):
-        inner = PurePosixPath(subfolder or "")
-        if not inner.is_absolute() and ".." not in inner.parts:
-            return inner
-    raise OptionError(f"subfolder must name a folder within the model's, such as 'checkpoint-500', not {subfolder!r}.")
+    inner = PurePosixPath(subfolder or "")
+    if inner.is_absolute() or ".." in inner.parts:
+        raise OptionError(f"subfolder must name a folder within the model's, like 'checkpoint-500', not {subfolder!r}.")
+    return inner
 
 
 def _within(inner: PurePosixPath, patterns: Iterable[str]) -> list[str]:

@@ -1,8 +1,7 @@
 import itertools
 
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from shardwright.common.ranges import even_ranges
 from shardwright.parallel.rewrite.partition import balance, fill_counts

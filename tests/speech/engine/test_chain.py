@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from shardwright import OptionError, WhisperEngine
-from shardwright.speech.text.error_rates import count_errors
 from shardwright.speech.whisper.model.features import log_mel
 from tests.speech.audio.test_reading import write
+from tests.speech.scoring import count_errors
 
 
 def shardwright(*arguments):

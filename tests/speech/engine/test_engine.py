@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from shardwright import DataError, ModelError, OptionError, WhisperEngine
-from shardwright.speech.text.error_rates import count_errors
 from tests.marks import slow
+from tests.speech.scoring import count_errors
 from tests.speech.whisper.toy import toy_audio, toy_engine, toy_features, toy_model
 
 

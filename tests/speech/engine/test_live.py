@@ -11,9 +11,9 @@ import pytest
 from shardwright import AudioError, JobError, OptionError, WhisperEngine
 from shardwright.speech.audio import load_audio
 from shardwright.speech.engine import live
-from shardwright.speech.text.error_rates import count_errors
 from shardwright.speech.whisper.decoding.search import Search
 from tests.ranks import run_ranks
+from tests.speech.scoring import count_errors
 from tests.speech.whisper.toy import toy_audio, toy_engine
 
 SECOND = 16000

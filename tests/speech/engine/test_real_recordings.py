@@ -8,8 +8,8 @@ import pytest
 
 from shardwright import AudioError, WhisperEngine
 from shardwright.speech.audio import load_audio
-from shardwright.speech.text.error_rates import count_errors
 from shardwright.speech.vad.regions import find_stretches
+from tests.speech.scoring import count_errors
 from tests.speech.sounds import SECOND, hush, joined
 from tests.speech.whisper.test_acceptance import rows
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from shardwright import WhisperEngine
-from shardwright.speech.text.error_rates import count_errors
 from tests.marks import slow
 from tests.ranks import run_ranks
+from tests.speech.scoring import count_errors
 from tests.speech.sounds import SECOND, hiss, hush, joined, music, placed, ringing
 from tests.speech.whisper.toy import outline, toy_engine
 

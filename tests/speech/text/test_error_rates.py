@@ -1,8 +1,9 @@
 import pytest
 from transformers import WhisperTokenizer
 
-from shardwright.speech.text.error_rates import Errors, count_errors, pooled
+from shardwright.speech.text.error_rates import Errors
 from shardwright.speech.text.normalize import normalize
+from tests.speech.scoring import count_errors, pooled
 
 
 @pytest.mark.parametrize(

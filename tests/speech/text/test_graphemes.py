@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 import regex
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from shardwright.speech.text import graphemes
 

@@ -7,8 +7,7 @@ import re
 import unicodedata
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from shardwright import OptionError, Segment, Transcript, Word
 from shardwright.speech.transcript.cue_limits import CueLimits, SubtitleOptions

@@ -8,8 +8,8 @@ import torch
 
 from shardwright import WhisperEngine
 from shardwright.speech.audio import load_audio
-from shardwright.speech.text.error_rates import count_errors, pooled
 from shardwright.speech.whisper.model.features import log_mel
+from tests.speech.scoring import count_errors, pooled
 
 pytestmark = pytest.mark.slow
 
@@ -69,14 +69,15 @@ def test_every_format_transcribes(real_speech):
 
 
 def test_speech_turned_down_by_40_db_is_as_well_transcribed(tiny, real_speech):
-    clips = rows(real_speech / "librispeech")[::6]
+    """Rounding to 16 bits so far down adds noise. The loud copy has that noise too, so only the level differs."""
+    clips = rows(real_speech / "librispeech")
+    quiet = [(load_audio(row["path"]) * 0.01 * 32767).round().astype(np.int16) for row in clips]
     rates = []
-    for gain in (1, 0.01):
-        pcm = [(load_audio(row["path"]) * gain * 32767).round().astype(np.int16) for row in clips]
-        texts = [transcript.text for transcript in tiny.transcribe_many(pcm, language="en")]
+    for samples in (quiet, [each * np.float32(100 / 32768) for each in quiet]):
+        texts = [transcript.text for transcript in tiny.transcribe_many(samples, language="en")]
         assert all(texts)
         rates.append(pooled(count_errors(row["text"], text, "en") for row, text in zip(clips, texts, strict=True)).wer)
-    assert rates[1] < rates[0] + 0.1, rates
+    assert rates[0] < rates[1] + 0.01, rates
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "chunked"}, {"timestamps": False}], ids=str)

@@ -1,8 +1,7 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from shardwright.tuning.data.clips import Clip, Manifest, Timing
 from shardwright.tuning.data.packing import in_turn, in_windows

@@ -1,9 +1,8 @@
-"""Word and character error rates, pooled over a corpus."""
+"""Word and character error rates."""
 
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardwright.speech.text.languages import UNSPACED
@@ -44,13 +43,8 @@ class Edits(NamedTuple):
     raw_words: int = 0
 
 
-def count_errors(reference: str, hypothesis: str, language: str | None) -> Errors:
-    """Compare two texts after normalising them. In a language written without spaces, each letter is a word."""
-    return compare(reference, hypothesis, language)[0]
-
-
 def compare(reference: str, hypothesis: str, language: str | None) -> tuple[Errors, Edits]:
-    """Count the errors as `count_errors` does, and the edits of each kind."""
+    """Compare two texts after normalising them. In a language written without spaces, each letter is a word."""
     import jiwer
 
     texts = [normalize(text, language) for text in (reference, hypothesis)]
@@ -70,11 +64,6 @@ def _counts(result: jiwer.WordOutput | jiwer.CharacterOutput) -> tuple[int, int]
     """The errors, and the reference's length."""
     missed = result.substitutions + result.deletions
     return missed + result.insertions, missed + result.hits
-
-
-def pooled(errors: Iterable[Errors]) -> Errors:
-    """The totals over clips, so that a long clip counts for more than a short one."""
-    return Errors(*map(sum, zip(*errors, strict=True)))
 
 
 def _is_unspaced(reference: str, language: str | None) -> bool:

@@ -6,7 +6,6 @@ import torch
 
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.whisper.model import Runtime, RuntimeOptions
-from shardwright.speech.whisper.model.loading import is_export
 from tests.speech.whisper.model.mock_hub import MockHub
 from tests.speech.whisper.model.models import random_model, runtime_of, search_error
 from tests.speech.whisper.model.test_lora import EXPORT, change_config, trained
@@ -46,7 +45,6 @@ def test_revision_and_subfolder_choose_the_model_and_only_its_files_are_fetched(
         assert len([file for file in hub.fetched if file.endswith((".safetensors", ".pt"))]) == 1
     hub.calls = 0
     assert [load("me/tuned", **where).shape.decoder_layers for where in places] == [1, 2, 3, 4]
-    assert not any(is_export("me/tuned", **where) for where in places)
     assert hub.calls == 0
     with pytest.raises(ModelError, match="at revision 'v3'"):
         load("me/tuned", revision="v3")
@@ -62,7 +60,7 @@ def test_a_folder_has_subfolders_but_no_revisions(model, tmp_path):
     with pytest.raises(OptionError, match="revision='v2' is for a hub name"):
         load(tmp_path, subfolder="checkpoint-5", revision="v2")
     for outside in ("../other", str(tmp_path), 5):
-        with pytest.raises(OptionError, match="subfolder must name a folder within"):
+        with pytest.raises(OptionError, match=r"subfolder must (name a folder within|be text)"):
             load(tmp_path, subfolder=outside)
     with pytest.raises(OptionError, match="this one is loaded"):
         runtime_of(model, revision="v2")
@@ -87,17 +85,9 @@ def test_a_ctranslate2_model_is_refused_before_its_weights_are_fetched(hub):
     assert "model.bin" not in hub.fetched
 
 
-def test_an_export_is_told_by_its_manifest_alone_and_its_code_is_never_fetched(model, hub, tmp_path):
+def test_an_exports_code_is_never_fetched(model, hub):
     folder = shutil.copytree(EXPORT, hub.repository("me/both", "v2") / "int8")
     (folder / "kernels.so").write_text("")
     publish(model, folder.parent)
-    assert is_export("me/both", "v2", "int8")
-    assert not is_export("me/both", "v2")
-    assert not is_export("me/absent")
-    assert hub.fetched == ["int8/shardwright.json"]
     assert load("me/both", revision="v2", subfolder="int8").options.quantize == "int8"
     assert "int8/kernels.so" not in hub.fetched
-    assert is_export(folder)
-    assert is_export(str(folder.parent), subfolder="int8")
-    assert not is_export(folder.parent)
-    assert not is_export(tmp_path / "absent")

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from shardwright.common.merged_padding import Grouping, Groups, sound_positions
 from shardwright.speech.kernels.reference import Kernels

@@ -37,12 +37,16 @@ def settle(options: RuntimeOptions) -> RuntimeOptions:
     if on_cpu and options.compile and options.dtype == "fp16":
         raise OptionError("dtype='fp16' conflicts with compile on a CPU. Use dtype='bf16' or 'fp32', or no compile.")
     cpu_dtype = "bf16" if has_bf16() else "fp32"
-    scope = {None: None, "int8": "all", "int4": "decoder"}[options.quantize]
+    quantize = options.quantize
+    if quantize == "auto":
+        quantize = "int8" if device.type == encoder_device.type == "cpu" and options.dtype is None else None
+    scope = {None: None, "int8": "all", "int4": "decoder"}[quantize]
     return dataclasses.replace(
         options,
         device=device,
         encoder_device=encoder_device,
         dtype=options.dtype or (cpu_dtype if on_cpu else "fp16"),
+        quantize=quantize,
         quantize_scope=options.quantize_scope or scope,
         group_size=options.group_size or (32 if options.quantize == "int4" else None),
         tp=tp,

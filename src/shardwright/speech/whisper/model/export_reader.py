@@ -68,7 +68,7 @@ class Export:
     def settle(self, options: RuntimeOptions) -> RuntimeOptions:
         """`options` with the export's quantisation and, where the device is good at it, the export's type."""
         for name in QUANTIZATION:
-            if getattr(options, name) not in (None, getattr(self.stored, name)):
+            if getattr(options, name) not in (None, "auto", getattr(self.stored, name)):
                 raise OptionError(
                     f"{name}={getattr(options, name)!r} conflicts with the export {self.folder}, which has "
                     f"{name}={getattr(self.stored, name)!r}. Leave {name} out, or export the model again."

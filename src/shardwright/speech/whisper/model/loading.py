@@ -27,7 +27,6 @@ from shardwright.store.model_folder import (
     is_training_checkpoint,
     require_checkpoint,
 )
-from shardwright.store.names import full_model_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -55,14 +54,6 @@ class Source:
     def folder(self) -> Path | None:
         """The folder that was named or fetched. None for a live model."""
         return None if self.files is None else self.files.folder
-
-
-def is_export(source: str | Path, revision: str | None = None, subfolder: str | None = None) -> bool:
-    """Whether `from_pretrained` would find an export. It reads no weights, and leaves every refusal to the load."""
-    try:
-        return hub.has_manifest(full_model_name(source), revision, subfolder)
-    except (ModelError, OptionError):
-        return False
 
 
 def open_saved(source: str | Path, options: RuntimeOptions) -> Source:

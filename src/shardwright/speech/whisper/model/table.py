@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torch import Tensor
-
 T = TypeVar("T", bound="Table")
 
 
@@ -16,13 +14,9 @@ class Table:
 
     def __getitem__(self: T, slots: int | slice) -> T:
         """Views of some slots."""
-        return type(self)(**{name: column[slots] for name, column in self.columns().items()})
-
-    def columns(self) -> dict[str, Tensor]:
-        """The table's tensors, by name."""
-        return vars(self)
+        return type(self)(**{name: column[slots] for name, column in vars(self).items()})
 
     def copy_(self: T, source: T) -> None:
         """Take the values of `source`, which has as many slots."""
-        for name, column in self.columns().items():
-            column.copy_(source.columns()[name])
+        for name, column in vars(self).items():
+            column.copy_(getattr(source, name))
