@@ -34,6 +34,7 @@ from shardwright.parallel.policy import (
     Term as Term,
     Vocabulary as Vocabulary,
 )
+from shardwright.speech.notice import Notice as Notice
 
 if TYPE_CHECKING:
     from shardwright.parallel.api.functions import (

@@ -25,6 +25,7 @@ from shardwright.speech.engine.recording import Progress, Recording
 from shardwright.speech.engine.request import InStep, Request
 from shardwright.speech.engine.scheduler import Scheduler
 from shardwright.speech.model import DecodeContext, SpeechModel
+from shardwright.speech.notice import Notice
 from shardwright.speech.options import (
     DeviceKeywords,
     StreamKeywords,
@@ -163,6 +164,7 @@ class SpeechEngine:
         language: Languages = None,
         on_segment: Callable[[int, Segment], None] | None = None,
         on_progress: Callable[[int, float], None] | None = None,
+        on_notice: Callable[[int, Notice], None] | None = None,
         **options: Unpack[TranscribeKeywords],
     ) -> Iterator[Transcript]: ...
 
@@ -175,6 +177,7 @@ class SpeechEngine:
         language: Languages = None,
         on_segment: Callable[[int, Segment], None] | None = None,
         on_progress: Callable[[int, float], None] | None = None,
+        on_notice: Callable[[int, Notice], None] | None = None,
         **options: Unpack[TranscribeKeywords],
     ) -> Iterator[Transcript | None]: ...
 
@@ -186,6 +189,7 @@ class SpeechEngine:
         language: Languages = None,
         on_segment: Callable[[int, Segment], None] | None = None,
         on_progress: Callable[[int, float], None] | None = None,
+        on_notice: Callable[[int, Notice], None] | None = None,
         **options: Unpack[TranscribeKeywords],
     ) -> Iterator[Transcript | None]:
         """Transcribe recordings lazily and in order, with windows of different recordings in one batch.
@@ -198,6 +202,7 @@ class SpeechEngine:
             language: One for all, or one for each source, as in `transcribe`.
             on_segment: Called with a source's index and each of its segments, as soon as it is known.
             on_progress: Called with a source's index and the seconds of it that are done.
+            on_notice: Called with a source's index and each of its notices, before the progress that passes it.
             options: As for `transcribe`.
         """
         if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read") or _is_waveform(sources):
@@ -215,6 +220,9 @@ class SpeechEngine:
             if on_segment:
                 for segment in progress.segments:
                     on_segment(index, segment)
+            if on_notice:
+                for notice in progress.notices:
+                    on_notice(index, notice)
             if on_progress:
                 on_progress(index, progress.seconds)
 

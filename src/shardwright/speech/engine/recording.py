@@ -14,14 +14,16 @@ from shardwright.speech.engine.channel import Channel
 from shardwright.speech.engine.feed import Cut, Feed
 from shardwright.speech.engine.request import Client, Host, Request
 from shardwright.speech.model import DecodeContext, Probabilities
+from shardwright.speech.notice import Notice
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Segment, Transcript
 
 
 class Progress(NamedTuple):
-    """The segments that have come since the last look, the seconds that are done, and whether it has ended."""
+    """The segments and notices since the last look, the seconds that are done, and whether it has ended."""
 
     segments: list[Segment]
+    notices: list[Notice]
     seconds: float
     done: bool
 
@@ -51,17 +53,22 @@ class Recording(Request[Transcript]):
         self._language = language
         self._segments: list[Segment] = []
         self._seconds = 0.0
+        self._notices: list[Notice] = []
         self._taken = 0
+        self._notices_taken = 0
         self._channels: list[Channel] = []
         self._spoken = Counter[str]()
         self._feed: Feed | None = None
 
     def take(self) -> Progress:
         """What is new. It does not wait."""
-        done = self.done  # Read first: another thread may be taking a step.
-        segments = self._segments[self._taken :]
-        self._taken += len(segments)
-        return Progress(segments, self._seconds, done)
+        # Another thread may be taking a step. In this order, nothing is said to be done before its segments are taken.
+        done = self.done
+        seconds = self._seconds
+        progress = Progress(self._segments[self._taken :], self._notices[self._notices_taken :], seconds, done)
+        self._taken += len(progress.segments)
+        self._notices_taken += len(progress.notices)
+        return progress
 
     def follow(self) -> Generator[Progress, None, None]:
         """Yield each advance as it comes, and raise any error at the end. Closing the generator cancels the work."""
@@ -142,6 +149,7 @@ class Recording(Request[Transcript]):
             segments=tuple(self._segments),
             language=language,
             language_probability=None if self._context.multilingual else max(found, default=None),
+            notices=tuple(sorted(self._notices, key=lambda notice: notice.start)),
             duration=(self._channels[0].length or 0) / SAMPLE_RATE,
         )
 

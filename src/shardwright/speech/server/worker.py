@@ -67,7 +67,7 @@ class Worker:
             while not done:
                 await changed.wait()
                 changed.clear()
-                segments, seconds, done = recording.take()
+                segments, _, seconds, done = recording.take()
                 self._limits.check_audio(seconds)
                 for segment in segments:
                     yield segment

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from shardwright.common.files import expand_home, write_whole
 from shardwright.errors import OptionError
+from shardwright.speech.notice import Notice
 from shardwright.speech.transcript import writers
 from shardwright.speech.transcript.cue_limits import CueLimits, SubtitleOptions
 from shardwright.speech.transcript.segment import Segment, Word
@@ -26,6 +27,7 @@ class Transcript:
         language: The code of the spoken language, given or detected. None if there was no speech and none was given.
         duration: The length of the recording, up to the end of `clip_timestamps` if there are any.
         language_probability: If the language was detected, how likely the model found it.
+        notices: What was lost, dropped or doubted, by its start.
     """
 
     text: str
@@ -33,6 +35,7 @@ class Transcript:
     language: str | None
     duration: float
     language_probability: float | None = None
+    notices: tuple[Notice, ...] = ()
 
     def render(self, format: str, **options: Unpack[SubtitleOptions]) -> str:
         """The content of a file, as the command writes it.
