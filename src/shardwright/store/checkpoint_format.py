@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from shardwright.common.files import file_checksum as file_checksum
+from shardwright.common.files import file_checksum
 from shardwright.errors import StorageError
 
 FORMAT_VERSION = 1

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
+from shardwright.common.files import file_checksum
 from shardwright.errors import StorageError
 from shardwright.parallel.checkpoint.shards import Shards, local
 from shardwright.store.checkpoint_format import (
@@ -24,7 +25,6 @@ from shardwright.store.checkpoint_format import (
     PartSaver,
     SafeReader,
     check_files,
-    file_checksum,
     manifest_checksum,
     plain_errors,
     read_manifest,

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import shutil
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -14,12 +12,12 @@ import transformers
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardwright.errors import OptionError, StorageError
+from shardwright.errors import OptionError
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.api.planning import with_defaults
-from shardwright.parallel.checkpoint.loading import read_into
 from shardwright.parallel.hf_trainer.arguments import refuse_arguments, refuse_losses_over_rows, take_options
+from shardwright.parallel.hf_trainer.checkpoints import Checkpoints, unwrapped
 from shardwright.parallel.hf_trainer.loader import SHARE, without_fillers_labels
 from shardwright.parallel.hf_trainer.model import TrainerModel
 from shardwright.parallel.hf_trainer.own_loss import adapt_own_loss
@@ -35,7 +33,6 @@ if TYPE_CHECKING:
     from transformers import TrainingArguments
 
 _Trainer = TypeVar("_Trainer")
-_STATE = "shardwright"  # Within a trainer's checkpoint: ours, with the optimiser's state.
 
 
 def parallel_trainer(cls: type[_Trainer]) -> type[_Trainer]:
@@ -55,10 +52,7 @@ def _subclass(cls: Any) -> Any:
     return type(cls.__name__, (_ParallelTrainer, cls), {"__doc__": cls.__doc__})
 
 
-_Base: Any = object
-
-
-class _ParallelTrainer(_Base):
+class _ParallelTrainer(Checkpoints):
     def __init__(
         self,
         *args: object,
@@ -126,7 +120,7 @@ class _ParallelTrainer(_Base):
         finally:
             for parameter in absent:
                 parameter.requires_grad_(True)
-        require_elementwise(_unwrapped(self.optimizer))
+        require_elementwise(unwrapped(self.optimizer))
         return optimizer
 
     def _get_num_items_in_batch(self, batch_samples: list[object], device: torch.device) -> Tensor | int | None:
@@ -182,43 +176,6 @@ class _ParallelTrainer(_Base):
         with self._sharded().outside_batch():
             return super().evaluation_loop(*args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, *args: object, **kwargs: object) -> None:
-        self._sharded().parallel.save_pretrained(output_dir or self.args.output_dir)
-        editor = Editor()
-        editor.set(self.model, "save_pretrained", lambda *args, **kwargs: None)
-        try:
-            super().save_model(output_dir, *args, **kwargs)  # The tokenizer and the arguments, and any upload.
-        finally:
-            editor.undo()
-        self.accelerator.wait_for_everyone()
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self.args.should_save:  # As the trainer does, write over an earlier run's checkpoint of this step.
-            shutil.rmtree(Path(output_dir, _STATE), ignore_errors=True)
-        parallel = self._sharded().parallel
-        parallel.save_checkpoint(Path(output_dir, _STATE), _unwrapped(self.optimizer), self.lr_scheduler.state_dict())
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint and Path(checkpoint, _STATE).is_dir():
-            state = self._sharded().parallel.load_checkpoint(Path(checkpoint, _STATE), _unwrapped(self.optimizer))
-            self.lr_scheduler.load_state_dict(state)
-        elif checkpoint and Path(checkpoint, "scheduler.pt").exists():
-            raise StorageError(
-                f"resume_from_checkpoint: {checkpoint} has the optimiser of a trainer that was not parallel, which "
-                "cannot be read. Load it as the model, and start a new run."
-            )
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
-        read_into(self._sharded().parallel._executor.shards, self.model, resume_from_checkpoint)
-
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
-        self.accelerator.wait_for_everyone()  # The first rank goes on to remove checkpoints.
-
 
 def _without_share(inputs: Any) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name != SHARE}
-
-
-def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
-    return optimizer.optimizer if hasattr(optimizer, "_is_accelerate_prepared") else optimizer
