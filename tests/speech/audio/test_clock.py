@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardwright import AudioError
-from shardwright.speech.audio import audio_seconds, load_audio, stream_audio
+from shardwright.speech.audio import audio_seconds, load_audio, stream_audio, stream_channels
 
 from .media import RATE, Pipe, record, seconds, sources, spoil, time_of
 
@@ -232,3 +232,16 @@ def test_the_awkward_recordings_have_their_true_lengths(real_speech):
     for name, length in lengths.items():
         path = real_speech / "awkward" / name
         assert len(load_audio(path, allow_damage=True)) / RATE == pytest.approx(length, abs=0.1) == audio_seconds(path)
+
+
+def test_on_notice_is_told_of_each_loss_with_its_times_and_nothing_is_logged(tmp_path, speech, log):
+    path = spoil(spoil(record(tmp_path / "a.flac", speech), 0.2, 0.3), 0.7, 0.72)
+    for read in (load_audio, stream_audio, stream_channels):
+        notices = []
+        list(read(path, allow_damage=True, on_notice=notices.append))
+        assert [notice.kind for notice in notices] == ["lost", "lost"]
+    whole = load_audio(path, allow_damage=True, on_notice=lambda _: None)
+    for notice in notices:
+        assert not seconds(whole, notice.start + 0.001, notice.end - 0.001).any()
+    assert sum(notice.end - notice.start for notice in notices) > 1.2
+    assert not log.text

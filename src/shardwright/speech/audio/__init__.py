@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from numbers import Integral
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardwright.speech.audio.arrays import Resampler, checked_rate, read_array
 from shardwright.speech.audio.downmix import downmix
 from shardwright.speech.audio.file_reader import file_seconds, read_file
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock, AudioSource, ReadOptions, is_file, source_name
+from shardwright.speech.notice import Notice
 
 __all__ = [
     "SAMPLE_RATE",
@@ -40,6 +41,7 @@ def stream_audio(
     allow_damage: bool = False,
     block_seconds: float = 1.0,
     raw: bool = False,
+    on_notice: Callable[[Notice], None] | None = None,
 ) -> Generator[np.ndarray, None, None]:
     """Yield `source` from `offset` seconds on, as float32 mono at 16 kHz, in blocks of at most `block_seconds`.
 
@@ -50,6 +52,7 @@ def stream_audio(
         AudioError: It is missing, empty or damaged. Damage is found when the reading reaches it.
     """
     options = _stream_options(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
+    options = options._replace(on_notice=on_notice)
     with contextlib.closing(_blocks(source, options, sample_rate)) as blocks:
         yield from map(downmix, blocks)
 
@@ -63,6 +66,7 @@ def stream_channels(
     allow_damage: bool = False,
     block_seconds: float = 1.0,
     raw: bool = False,
+    on_notice: Callable[[Notice], None] | None = None,
 ) -> Generator[np.ndarray, None, None]:
     """Yield `source` as `stream_audio` does, but unmixed, in blocks of [channels, samples].
 
@@ -70,6 +74,7 @@ def stream_channels(
     channel, so that its words are neither lost nor heard twice.
     """
     options = _stream_options(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
+    options = options._replace(on_notice=on_notice)
     count = 0
     warned = False
     with contextlib.closing(_blocks(source, options, sample_rate)) as blocks:
@@ -96,6 +101,7 @@ def load_audio(
     track: int | None = None,
     sample_rate: int = SAMPLE_RATE,
     allow_damage: bool = False,
+    on_notice: Callable[[Notice], None] | None = None,
 ) -> np.ndarray:
     """Read a path, a binary file object or an array as float32 mono at 16 kHz.
 
@@ -105,7 +111,8 @@ def load_audio(
         duration: How long the slice is, in seconds.
         track: Which of a file's sound tracks, from 0. By default the one flagged as default, else the first.
         sample_rate: The rate of an array. A file has its own.
-        allow_damage: Go on past any damage, with a warning.
+        allow_damage: Go on past any damage, with a notice.
+        on_notice: Is told of each loss and doubt, in the thread that reads. By default they are logged.
 
     Raises:
         AudioError: The recording is missing, empty or damaged.
@@ -113,7 +120,9 @@ def load_audio(
     if not 0 <= offset < math.inf or not (duration is None or 0 < duration < math.inf):
         raise OptionError(f"offset must be 0 or more and duration above 0 seconds, not {offset} and {duration}.")
     wanted = None if duration is None else round(duration * SAMPLE_RATE)
-    options = ReadOptions(offset, _checked_track(track), allow_damage, end=offset + (duration or math.inf))
+    options = ReadOptions(
+        offset, _checked_track(track), allow_damage, end=offset + (duration or math.inf), on_notice=on_notice
+    )
     blocks = []
     count = 0
     with contextlib.closing(_blocks(source, options, sample_rate)) as stream:

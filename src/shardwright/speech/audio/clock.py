@@ -74,8 +74,11 @@ class Clock:
         """Log the gaps that were too long to keep."""
         if self._closed:
             self._damage.note(
+                "doubted",
                 f"has timestamps that jump by {sum(gap for _, gap in self._closed):,.0f} s, starting at "
-                f"{self._closed[0][0]:.1f} s. That is too long to keep as silence, so later times leave it out"
+                f"{self._closed[0][0]:.1f} s. That is too long to keep as silence, so later times leave it out",
+                self._closed[0][0],
+                self._closed[-1][0],
             )
 
     def _lead(self, item: DecodedFrame, ahead: deque[DecodedFrame], decoded: Iterator[DecodedFrame]) -> float:

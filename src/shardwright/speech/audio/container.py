@@ -135,7 +135,11 @@ def _open(
     ffmpeg_options = dict(_LIVE_OPTIONS) if live else {}
     if is_aac(first_frame):  # The parser would number the bytes anew, and so hide those that were skipped.
         ffmpeg_options["fflags"] = "+noparse"
-    pieces = all_samples(reader, header, damage.refuse) if header else reader.pieces()
+    pieces = (
+        all_samples(reader, header, lambda fault: damage.refuse(fault, header.seconds, header.seconds))
+        if header
+        else reader.pieces()
+    )
     if raw_rate:
         ffmpeg_options |= {"sample_rate": str(raw_rate), "ch_layout": "mono"}
         format_name = "s16le"

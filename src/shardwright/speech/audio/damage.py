@@ -1,11 +1,13 @@
-"""Audio that cannot be recovered is refused, or reported once when the reading ends."""
+"""Sound that was lost or is in doubt: it is refused, or its reader is told."""
 
 from __future__ import annotations
 
 import logging
+from typing import Literal
 
 from shardwright.errors import AudioError
 from shardwright.speech.audio.source import ReadOptions
+from shardwright.speech.notice import Notice
 
 logger = logging.getLogger(__name__)
 
@@ -14,10 +16,15 @@ TOLERATED_SECONDS = 1.0
 
 _DAMAGE = "is damaged: {:.2f} s of it cannot be decoded, starting at {:.1f} s"
 _GAPS = "has no sound for {:.2f} s, starting at {:.1f} s, where the recording paused or packets were lost"
+_AS_SILENCE = ". That time is kept as silence"
 
 
 class DamageLog:
-    """The faults of one reading. Those outside the slice that was asked for do not count."""
+    """The faults of one reading. Those outside the slice that was asked for do not count.
+
+    A `fault` is the words that follow the recording's name in a sentence. `on_notice` hears of each as it is found.
+    Without it they are logged by `report`, with the stretches of one kind added up.
+    """
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.dead_end: str | None = None  # FFmpeg's complaint, if it has found no packet since.
@@ -25,42 +32,46 @@ class DamageLog:
         self._options = options
         self._totals: dict[str, tuple[float, float]] = {}
         self._refusable = 0.0
-        self._notes: list[str] = []
 
     def undecodable(self, start: float, seconds: float, refusable: float) -> None:
         """Count a stretch that cannot be decoded, `refusable` seconds of it towards a refusal."""
-        self._refusable += min(self._add(_DAMAGE, start, seconds), refusable)
+        self._refusable += min(self._add("lost", _DAMAGE, start, seconds), refusable)
         if self._refusable > TOLERATED_SECONDS and not self._options.allow_damage:
-            self.refuse(_DAMAGE.format(*self._totals[_DAMAGE]))
+            self.refuse(_DAMAGE.format(*self._totals[_DAMAGE]), start, start + seconds)
 
     def gap(self, start: float, seconds: float) -> None:
         """Count a stretch that has no packets."""
-        self._add(_GAPS, start, seconds)
+        self._add("doubted", _GAPS, start, seconds)
 
-    def refuse(self, fault: str) -> None:
-        """Raise for `fault`, which follows the file's name in a sentence, unless damage is allowed."""
+    def refuse(self, fault: str, start: float, end: float) -> None:
+        """Raise for a loss, unless damage is allowed."""
         if not self._options.allow_damage:
             raise AudioError(
                 f"{self._name} {fault}. Copy it again, or use what is left with allow_damage (--allow-damage)."
             )
-        self.note(fault)
+        self.note("lost", fault, start, end)
 
-    def note(self, fault: str) -> None:
-        """Keep `fault` for the report."""
-        self._notes.append(fault)
+    def note(self, kind: Literal["lost", "doubted"], fault: str, start: float, end: float) -> None:
+        """Tell of a fault that does not stop the reading."""
+        if self._options.on_notice is None:
+            logger.warning("%s %s.", self._name, fault)
+            return
+        message = f"The recording {fault}."
+        self._options.on_notice(Notice(kind=kind, start=round(start, 3), end=round(end, 3), message=message))
 
     def report(self) -> None:
-        """Log a warning for each kind of fault."""
-        for kind, total in self._totals.items():
-            logger.warning("%s %s. That time is kept as silence.", self._name, kind.format(*total))
-        for fault in self._notes:
-            logger.warning("%s %s.", self._name, fault)
+        """Log the stretches that `on_notice` has not heard of."""
+        if self._options.on_notice is None:
+            for fault, total in self._totals.items():
+                logger.warning("%s %s%s.", self._name, fault.format(*total), _AS_SILENCE)
 
-    def _add(self, kind: str, start: float, seconds: float) -> float:
+    def _add(self, kind: Literal["lost", "doubted"], fault: str, start: float, seconds: float) -> float:
         end = min(start + seconds, self._options.end)
         start = max(start, self._options.offset)
         if end <= start:
             return 0.0
-        total, first = self._totals.get(kind, (0.0, start))
-        self._totals[kind] = (total + end - start, first)
+        total, first = self._totals.get(fault, (0.0, start))
+        self._totals[fault] = (total + end - start, first)
+        if self._options.on_notice is not None:
+            self.note(kind, fault.format(end - start, start) + _AS_SILENCE, float(start), float(end))
         return end - start

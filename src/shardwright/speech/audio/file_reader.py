@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import logging
 import os
 from collections.abc import Generator, Iterator
 
@@ -19,8 +18,6 @@ from shardwright.speech.audio.packets import DecodedFrame, NextLinkError, decode
 from shardwright.speech.audio.probe import probe, seconds_per_lost_byte
 from shardwright.speech.audio.resampling import resample
 from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioBlock, AudioFile, ReadOptions, source_name
-
-logger = logging.getLogger(__name__)
 
 # Other containers only estimate their length, from the bit rate or from their longest track.
 _EXACT_LENGTH_FORMATS = frozenset({"flac", "aiff", "mp4"})
@@ -36,7 +33,7 @@ def read_file(source: AudioFile, options: ReadOptions) -> Generator[AudioBlock, 
     damage = DamageLog(name, options)
     with contextlib.ExitStack() as stack:
         track = stack.enter_context(open_track(source, options, damage))
-        _mention_other_tracks(track, options, name)
+        _mention_other_tracks(track, options, damage)
         zero = _seekable_origin(source, track, options)
         started = None if zero is None else _start_near(track, damage, zero, options.offset)
         if zero is not None and started is None:  # Then the samples before the offset are decoded and dropped.
@@ -70,16 +67,14 @@ def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
         return clock.now
 
 
-def _mention_other_tracks(track: Track, options: ReadOptions, name: str) -> None:
+def _mention_other_tracks(track: Track, options: ReadOptions, damage: DamageLog) -> None:
     indices = [stream.index for stream in track.container.streams.audio]
     if options.track is None and len(indices) > 1:
-        logger.warning(
-            "%s has %d sound tracks: %s. Track %d is used; choose another with track (--track).",
-            name,
-            len(indices),
-            list_tracks(track.container),
-            indices.index(track.stream.index),
+        fault = (
+            f"has {len(indices)} sound tracks: {list_tracks(track.container)}. "
+            f"Track {indices.index(track.stream.index)} is used; choose another with track (--track)"
         )
+        damage.note("doubted", fault, 0.0, track.seconds or (track.container.duration or 0) / 1e6)
 
 
 def _seekable_origin(source: AudioFile, track: Track, options: ReadOptions) -> float | None:
@@ -157,7 +152,7 @@ def _checked(
         samples = block.samples
         if not np.isfinite(samples).all():
             if not options.allow_damage:
-                damage.refuse("has samples that are NaN or infinite")
+                damage.refuse("has samples that are NaN or infinite", now, now)
             bad = ~np.isfinite(samples).all(axis=1)
             damage.undecodable(now + bad.argmax() / SAMPLE_RATE, bad.sum() / SAMPLE_RATE, 0.0)
             samples = np.nan_to_num(samples, posinf=0.0, neginf=0.0)
@@ -178,8 +173,8 @@ def _check_length(track: Track, clock: Clock, damage: DamageLog) -> None:
     if clock.now and missing > (JITTER_SECONDS if exact else TOLERATED_SECONDS):
         fault = f"is cut short: it holds {clock.now:.1f} s of its {clock.now + missing:.1f} s"
         if exact and missing > TOLERATED_SECONDS:
-            damage.refuse(fault)
+            damage.refuse(fault, clock.now, clock.now + missing)
         else:
-            damage.note(fault)
+            damage.note("lost", fault, clock.now, clock.now + missing)
     elif damage.dead_end:
-        damage.refuse(f"is damaged: it cannot be read past {clock.now:.1f} s ({damage.dead_end})")
+        damage.refuse(f"is damaged: it cannot be read past {clock.now:.1f} s ({damage.dead_end})", clock.now, clock.now)

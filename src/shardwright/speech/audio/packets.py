@@ -56,8 +56,11 @@ def _noting_early_end(packets: Iterator[av.Packet], track: Track, damage: Damage
         left = (track.bytes_read() - first) / (last - first) * before_last - seconds
         if left > _TRAILING_SECONDS:
             damage.note(
+                "lost",
                 f"goes on for about {left:.0f} s after its sound track ends. "
-                "If another track begins there, cut the file and give that part by itself"
+                "If another track begins there, cut the file and give that part by itself",
+                seconds,
+                seconds + left,
             )
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
+
+from shardwright.speech.notice import Notice
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +30,7 @@ class ReadOptions(NamedTuple):
     block_samples: int = SAMPLE_RATE
     end: float = math.inf
     raw_rate: int | None = None  # The file is 16-bit mono samples at this rate, with no header.
+    on_notice: Callable[[Notice], None] | None = None  # Without it, notices are logged.
 
 
 class AudioBlock(NamedTuple):
