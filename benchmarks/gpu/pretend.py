@@ -26,7 +26,7 @@ GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal"}
 # For fake tensors. The list is a training step's: its loss is finite, and its gradient is not zero.
 _ANSWERS = {"__bool__": True, "equal": True, "tolist": [True, False], "item": 1, "__int__": 1, "__float__": 1.0}
-_TAKE_ANY_DEVICE = {"copy_", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "__set__", "backward"}
+_TAKE_ANY_DEVICE = {"_has_compatible_shallow_copy_type", "view_as", "expand_as", "__set__", "backward"}
 
 
 def on_gpu(tensor: Tensor) -> bool:
@@ -43,6 +43,10 @@ def _marked(result: Any) -> Any:
 
 def _is_gpu(value: Any) -> bool:
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+
+def _has_advanced_index(index: Any) -> bool:
+    return any(isinstance(each, Tensor | list) for each in (index if isinstance(index, tuple) else (index,)))
 
 
 class PretendGpu(TorchFunctionMode):
@@ -106,8 +110,10 @@ class PretendGpu(TorchFunctionMode):
     def _check(self, name: str, args: Any, on_host: list[Tensor]) -> None:
         indexing = name in ("__getitem__", "__setitem__")
         allowed = tensors_in(args[1]) if indexing and on_gpu(args[0]) else []
+        # A slice is assigned by a copy, which may cross devices. Tensors as indices need the values beside the target.
+        copies = name == "copy_" or (name == "__setitem__" and not _has_advanced_index(args[1]))
         strangers = [t for t in on_host if t.ndim and not t.is_meta and not any(t is each for each in allowed)]
-        if name == "numpy" or (strangers and name not in _TAKE_ANY_DEVICE):
+        if name == "numpy" or (strangers and not copies and name not in _TAKE_ANY_DEVICE):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
         masked = name == "__getitem__" and any(index.dtype == torch.bool for index in tensors_in(args[1]))
         if name in READS or masked or any(t.ndim for t in on_host if name == "copy_" or indexing):

@@ -114,25 +114,38 @@ def world_group() -> Group:
     return Group.of(dist.group.WORLD) if dist.is_initialized() else Group()
 
 
-def join_processes(on_gpu: bool = False) -> torch.device:
+def join_processes(wanted: torch.device | None = None) -> torch.device:
     """Start the process group if there should be one and is none. Returns this rank's device.
 
-    Under a gloo group that is the CPU, unless the caller says that its model is `on_gpu`.
+    Unless one is `wanted`, that is the rank's GPU, or the CPU if there is no GPU or the group has only gloo.
     """
-    device = torch.device("cpu")
-    if torch.cuda.is_available() and (on_gpu or not dist.is_initialized() or dist.get_backend() != "gloo"):
-        placed = (on_gpu and dist.is_initialized()) or "LOCAL_RANK" not in os.environ
-        device = torch.device("cuda", torch.cuda.current_device() if placed else int(os.environ["LOCAL_RANK"]))
-        if device.index >= torch.cuda.device_count():
-            raise OptionError(
-                f"Local rank {device.index} has no GPU: this host has {torch.cuda.device_count()}. Use fewer ranks "
-                "on each host, or run on the CPU: by --device cpu, or with CUDA_VISIBLE_DEVICES set to nothing."
-            )
+    if wanted is None:
+        only_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+        device = _own_gpu() if torch.cuda.is_available() and not only_gloo else torch.device("cpu")
+    elif wanted.type == "cuda":
+        if wanted.index is not None:
+            torch.cuda.set_device(wanted)  # Moving a model to a GPU does not make that the current one.
+        device = torch.device("cuda", torch.cuda.current_device()) if dist.is_initialized() else _own_gpu()
+    else:
+        device = wanted
+    if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif process_count() > 1 and dist.is_initialized() and "cpu" not in dist.get_backend_config():
+        raise OptionError("The process group cannot send the CPU's tensors. Start it with gloo, or use the GPUs.")
     if process_count() > 1 and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         disconnect_at_exit()
     return device
+
+
+def _own_gpu() -> torch.device:
+    index = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    if index >= torch.cuda.device_count():
+        raise OptionError(
+            f"Local rank {index} has no GPU: this host has {torch.cuda.device_count()}. Use fewer ranks "
+            "on each host, or run on the CPU: by --device cpu, or with CUDA_VISIBLE_DEVICES set to nothing."
+        )
+    return torch.device("cuda", index)
 
 
 def disconnect_at_exit(seconds: float = _EXIT_SECONDS) -> None:

@@ -7,13 +7,31 @@ import torch.distributed as dist
 
 import shardwright as sw
 from shardwright.parallel.comm import failures
+from shardwright.parallel.comm.mesh import connect
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow
 from tests.parity import label, share_of
-from tests.ranks import _context
+from tests.ranks import _context, run_ranks
 
 LLAMA = "LlamaForCausalLM"
+
+
+def _fail_while_the_peer_waits_on_its_host():
+    """The mesh says that it is on a GPU. NCCL's abort is left out, as it does nothing to gloo."""
+    mesh = connect(sw.Layout(dp=2), torch.device("cpu"))
+    mesh.device = torch.device("cuda", 0)
+    failures.PATIENCE = 0.5
+    aborts = []
+    dist.distributed_c10d._abort_process_group = lambda: aborts.append(mesh.rank)
+    dist.barrier = lambda: None  # The groups are broken at the end.
+    with pytest.raises((ZeroDivisionError, sw.ShardwrightError), match="the ferry sank"), failures.shared(mesh):
+        _fail() if mesh.rank else mesh.world.all_gather_object("a batch")
+    assert aborts
+
+
+def test_an_error_beside_a_gpu_ends_the_waits_of_the_hosts_too():
+    run_ranks(2, _fail_while_the_peer_waits_on_its_host, timeout=60)
 
 
 def _fail(*_):

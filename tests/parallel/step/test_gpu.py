@@ -20,7 +20,7 @@ def moved(batch, device):
 
 
 def _check_parity(name, layout, options=None):
-    device = join_processes(on_gpu=True)
+    device = join_processes(torch.device("cuda"))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # Convolutions would round to 10 bits.
         parity.check_rank(name, layout, options, prepare=lambda m: m.to(device), inputs=lambda b: moved(b, device))
 
@@ -37,7 +37,7 @@ def test_fp32_gives_the_stock_gradients(name, options):
 @pytest.mark.parametrize("name", [zoo.WHISPER, "LlamaForCausalLM"])
 @pytest.mark.parity
 def test_mixed_precision_follows_fp32(name, precision, compile):
-    device = join_processes(on_gpu=True)
+    device = join_processes(torch.device("cuda"))
     stock = zoo.build(name).to(device)
     batch = moved(zoo.batch_for(name), device)
     parallel = sw.parallelize(copy.deepcopy(stock), options=sw.Options(precision=precision, compile=compile))

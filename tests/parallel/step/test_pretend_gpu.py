@@ -38,6 +38,29 @@ def test_a_clipped_step_gives_the_stock_gradients_and_waits_once(name, microbatc
     parity.assert_close(parity.whole_gradients(parallel), parity.gradients(stock), name)
 
 
+@pytest.mark.parity
+def test_a_saved_model_is_read_onto_the_gpu(tmp_path):
+    stock = zoo.build(LLAMA)
+    stock.save_pretrained(tmp_path)
+    batch = zoo.batch_for(LLAMA)
+    (expected := parity.oracle_loss(stock, batch)).backward()
+    with pretend_gpu():
+        parallel = sw.ParallelModel.from_pretrained(tmp_path).train()
+        assert {parameter.device for parameter in parallel.module.parameters()} == {GPU}
+        loss = parallel.forward_backward(batch)
+    parity.assert_close({"loss": loss}, {"loss": expected.detach()}, LLAMA)
+    parity.assert_close(parity.whole_gradients(parallel), parity.gradients(stock), LLAMA)
+
+
+def test_the_pretend_gpu_takes_the_hosts_values_in_a_slice_but_not_at_indices():
+    with pretend_gpu() as gpu:
+        held = torch.zeros(4, device=GPU)
+        held[1:3] = torch.ones(2)
+        assert gpu.waits.total() == 1
+        with pytest.raises(RuntimeError, match="same device"):
+            held[torch.tensor([1, 2])] = torch.ones(2)
+
+
 def test_ragged_batches_leave_cudnn_few_shapes_to_plan():
     model = zoo.build(zoo.WHISPER)
     with pretend_gpu() as gpu:

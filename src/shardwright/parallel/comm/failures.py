@@ -74,15 +74,14 @@ def _waits_for(store: dist.Store, counter: str, count: int, unless: str | None =
 
 
 def _break_groups(mesh: Mesh) -> None:
-    """Gloo closes a group's connections when a wait in it times out, which fails the peers' collectives."""
-    if mesh.device.type == "cuda":
-        if dist.is_initialized():
-            dist.distributed_c10d._abort_process_group()
-        return
+    """Fail the peers' collectives. Ranks on GPUs wait in gloo too, for whatever their hosts send each other."""
     for group in mesh.process_groups():
         for peer in set(range(group.size())) - {group.rank()}:
+            # Gloo closes a group's connections when a wait in it times out. A group with no gloo refuses the tensor.
             with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(datetime.timedelta(milliseconds=1))
+    if mesh.device.type == "cuda" and dist.is_initialized():
+        dist.distributed_c10d._abort_process_group()
 
 
 @contextlib.contextmanager

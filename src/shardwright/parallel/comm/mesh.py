@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +14,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.common.processes import Group, join_processes
+from shardwright.errors import OptionError
 from shardwright.parallel.comm.axes import Axes, axes_of
 from shardwright.parallel.layout import Layout, world_size
+
+_asked_for: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 
 @dataclass
@@ -77,11 +82,25 @@ def offline_mesh(layout: Layout, rank: int = 0, device: str | torch.device = "me
     return Mesh(torch.device(device), axes_of(layout), rank)
 
 
+@contextlib.contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """Models that are parallelised inside go to `device`, such as a trainer's `args.device`, wherever they are now."""
+    token = _asked_for.set(device)
+    try:
+        yield
+    finally:
+        _asked_for.reset(token)
+
+
 def connect(layout: Layout, model_device: torch.device) -> Mesh:
     """Join the other processes and lay `layout` over them, for a model that is now on `model_device`."""
-    if on_gpu := model_device.type == "cuda":
-        torch.cuda.set_device(model_device)  # Moving a model to a GPU does not make that the current one.
-    device = join_processes(on_gpu)
+    wanted = _asked_for.get() or (None if model_device.type in ("cpu", "meta") else model_device)
+    if wanted and wanted.type not in ("cpu", "cuda"):
+        raise OptionError(
+            f"Shardwright trains on CUDA GPUs and on the CPU, not on {wanted.type}. To train on the CPU, call "
+            "model.cpu() first, and give a trainer use_cpu=True."
+        )
+    device = join_processes(wanted)
     connected = world_size(layout) > 1
     mesh = Mesh(device, axes_of(layout), dist.get_rank() if connected else 0, connected)
     mesh.name = mesh.world.broadcast_object(uuid.uuid4().hex)

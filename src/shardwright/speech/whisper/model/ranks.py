@@ -28,9 +28,7 @@ class Ranks(Group):
                 f"tp={size} needs {size} processes, but there are {process_count()}. "
                 f"Start it with torchrun --nproc-per-node {size}, or use tp={process_count()}."
             )
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        join_processes(on_gpu=device.type == "cuda")
+        join_processes(device)
         group = Group.of(torch.distributed.group.WORLD)
         return cls(group.rank, group.size, group.process_group)
 
