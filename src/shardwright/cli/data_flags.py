@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rich.progress import Progress, TaskID
 
-from shardwright.cli.flags import NAME, TEXT, Flag, FlagGroup, Kind, flags_of, list_of
+from shardwright.cli.flags import NAME, ON, TEXT, Flag, FlagGroup, Kind, flags_of, list_of
 from shardwright.tuning.settings import Settings
 
 
@@ -31,6 +31,7 @@ COLUMNS = FlagGroup(
     Flag(
         "ignore_column", replace(TEXT, repeatable=True), "A column that plays no role, whatever its name. Repeatable."
     ),
+    Flag("plain_text", ON, "Each line of a .txt file is a text, even if it looks like JSON or a table."),
 )
 
 

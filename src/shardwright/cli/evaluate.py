@@ -37,6 +37,7 @@ _REPORT = FlagGroup(
     Flag("baseline", TEXT, "Also score this model, and say whether the difference is more than chance."),
     SETTINGS["max_length"],
     SETTINGS["skip_bad_rows"],
+    SETTINGS["allow_missing_shards"],
 )
 
 
@@ -84,7 +85,8 @@ def _checks(own: Given, progress: Progress) -> Checks:
     from shardwright.tuning.evaluate.speech import Checks
 
     counters = (row_counter(progress, description) for description in ("Checking", "Scoring"))
-    return Checks(own.get("skip_bad_rows", False), own.get("worst", _WORST), *counters)
+    checks = Checks(own.get("skip_bad_rows", False), own.get("worst", _WORST), *counters)
+    return checks._replace(allow_missing_shards=own.get("allow_missing_shards", False))
 
 
 def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> dict[str, Any]:

@@ -21,6 +21,7 @@ def write(folder, name, text):
 def rows(folder, path=None, columns=None, fields=("text",)):
     manifest = read_manifest(path or folder, columns)
     assert not manifest.problems
+    assert not manifest.doubts
     return [(clip.path.removeprefix(f"{folder}/"), *(getattr(clip, f) for f in fields)) for clip in manifest.clips]
 
 
@@ -33,6 +34,8 @@ def rows(folder, path=None, columns=None, fields=("text",)):
         "file_name|text\na/1.wav|NA\n2.wav|007\n3.wav|Oh, é\n",
         '\ufeff File Name , TEXT\r\na\\1.wav, NA \r\n\r\n,\r\n2.wav,007\r\n3.wav, "Oh, é" \r\n',
         'sep=,\nText, audio and more\n\nfile_name,text,,\na/1.wav,NA,,\n2.wav,007\n3.wav,"Oh,\né",,\n',
+        "file_name\ttext\r\na/1.wav\tNA\r\n2.wav\t007\r\n3.wav\tOh, é\r\n".encode("utf-16"),
+        'file_name,text\na/1.wav,NA\n\ufeffFile name,Text\n2.wav,007\n3.wav,"Oh, é"\n',
         ',file_name,text\r0,a/1.wav,NA\r,file_name,text\r1,2.wav,007\r2,3.wav,"Oh, é"\r',
     ],
 )
@@ -117,7 +120,7 @@ def test_every_bad_row_is_listed_by_its_line(tmp_path):
         ('file_name,text\na.wav,"x\nb.wav,y\nc.wav,z"\n', "row 2 is not closed"),
         ('file_name,text\na.wav,"x\nb.wav,y\n', "row 2 is not closed"),
         ("file_name,text\na.wav,é\n".encode("cp1252"), "not UTF-8"),
-        ("file_name,text\na.wav,x\n".encode("utf-16"), "not UTF-8"),
+        ("file_name,text\na.wav,x\ntext,file_name\ny,b.wav\n", "row 3 is a header with the columns in another order"),
         pytest.param("x" * 2_000_000, "a line has over", id="endless line"),
     ],
 )
@@ -179,6 +182,7 @@ def test_a_slice_may_be_given_by_any_of_its_ends_and_its_length(tmp_path, header
         ("start_time,end_time", "1,3", (1, 2)),
         ("Start (s),End (s)", "1,3", (1, 2)),
         ("startTime,stopTime", "00:01:01.5,00:01:03", (61.5, 1.5)),
+        ("start,end", "1:02.5,1:04", (62.5, 1.5)),
         ("begin_ms,duration_ms", "1500,500", (1.5, 0.5)),
         ("segment_start,dur", "1,2", (1, 2)),
         ("offset,duration", ",2.6", (0, 2.6)),
@@ -192,14 +196,34 @@ def test_a_slice_is_used_under_its_other_names(tmp_path, header, cells, expected
 
 
 @pytest.mark.parametrize(
-    "name", ["start_sample", "endFrame", "from", "timestamp", "lang_id", "speaker_language", "task_id"]
+    ("name", "cell"),
+    [
+        *((name, "1") for name in ("start_sample", "endFrame", "from", "timestamp", "lang_id", "speaker_language")),
+        *((name, "1") for name in ("task_id", "channel", "translation", "corrected_text")),
+        ("english", "This is what it means."),
+        ("weight", "0"),
+    ],
 )
-def test_a_column_that_may_matter_is_named(tmp_path, name, caplog):
-    write(tmp_path, "metadata.csv", f"file_name,text,gender,{name}\na.wav,x,f,1\n")
-    rows(tmp_path, columns=Columns(ignore=(name,)))
-    assert not caplog.text
-    rows(tmp_path)
-    assert [f"{name!r} is not used" in message for message in caplog.messages] == [True]
+def test_a_column_that_may_matter_is_used_or_ignored_by_name(tmp_path, name, cell):
+    write(tmp_path, "metadata.csv", f"file_name,text,gender,{name}\na.wav,x,f,\nb.wav,y,m,{cell}\n")
+    assert len(rows(tmp_path, columns=Columns(ignore=(name,)))) == 2
+    (doubt,) = read_manifest(tmp_path).doubts
+    assert f"--ignore-column {name}." in doubt
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        "client_id sentence_id sentence_domain up_votes down_votes age gender accents variant segment",
+        "id num_samples raw_transcription gender lang_id lang_group_id",
+        "speaker_id chapter_id text_original text_normalized title url source category original_full_path",
+    ],
+    ids=["Common Voice", "FLEURS", "audiobooks"],
+)
+def test_the_metadata_of_public_corpora_needs_no_flag(tmp_path, others):
+    row = {name: 2 if name.endswith(("votes", "samples", "segment")) else "Some more words" for name in others.split()}
+    write(tmp_path, "metadata.jsonl", json.dumps(row | {"path": "a.wav", "sentence": "x", "locale": "eng"}))
+    assert rows(tmp_path, fields=("text", "language")) == [("a.wav", "x", "en")]
 
 
 def test_a_file_that_is_its_slice_already_is_read_whole(tmp_path, example_speech):
@@ -237,19 +261,25 @@ def test_a_speaker_is_not_taken_for_the_transcript(tmp_path, line, text):
         ({"source_lang": "de", "target_lang": "de"}, ("de", "transcribe")),
         ({"source_lang": "de", "target_lang": "en", "taskname": "ast"}, ("de", "translate")),
         ({"language_code": "fr", "task": "Translate"}, ("fr", "translate")),
-        ({"task": "reading"}, (None, None)),
+        ({"language": "ger"}, ("de", None)),
+        ({"language": "fra_Latn"}, ("fr", None)),
         ({"source_lang": "en", "target_lang": "de"}, "translates only into English"),
         ({"text": "<|0.00|> a <|1.00|> b"}, "not in rising order around all of its words"),
         ({"text": "<|2.00|> a <|1.00|>"}, "not in rising order"),
     ],
 )
-def test_a_row_has_its_own_language_and_task_or_is_bad(tmp_path, fields, expected, caplog):
+def test_a_row_has_its_own_language_and_task_or_is_bad(tmp_path, fields, expected):
     write(tmp_path, "metadata.jsonl", json.dumps({"audio": {"path": "a.wav", "bytes": None}, "text": "x"} | fields))
     if isinstance(expected, str):
         assert expected in read_manifest(tmp_path).problems[0].cause
     else:
         assert rows(tmp_path, fields=("language", "task")) == [("a.wav", *expected)]
-        assert ("'reading'" in caplog.text) == (fields.get("task") == "reading")
+
+
+def test_an_unknown_task_is_not_taken_for_transcribing(tmp_path):
+    write(tmp_path, "metadata.csv", "file_name,text,task\na.wav,x,summarize\n")
+    assert "'summarize' are neither" in read_manifest(tmp_path).doubts[0]
+    assert rows(tmp_path, columns=Columns(ignore=("task",))) == [("a.wav", "x")]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ SAVED = {
     "00:00:02.500 --> 00:00:04.000\nTom &amp; I said {so}: 1 &lt; 2.\nIt was 1984\n\n"
     "00:00:04.000 --> 00:00:06.000\nIt was 1984\n42\n",
 }
+SAVED["spaces between cues.vtt"] = SAVED["notes and names.vtt"].replace("\n\n", "\n \n")
+SAVED["double spaced.vtt"] = SAVED["notes and names.vtt"].replace("\n", "\r\r\n")
 SAVED["double spaced.srt"] = SAVED["bom and crlf.srt"].replace("\r\n", "\r\r\n")
 SAVED["no numbers.srt"] = re.sub(r"\d\r\n(?=00:)", "", SAVED["bom and crlf.srt"])
 SAVED["double spaced with no numbers.srt"] = SAVED["no numbers.srt"].replace("\r\n", "\r\r\n")
@@ -48,6 +50,9 @@ def test_subtitles_as_people_save_them_give_the_clean_cues(tmp_path, name):
         ("if a < b and c > d then < i >stop</ i>", "if a < b and c > d then stop"),
         ("cut&copy, Q&notes; &copy; &#233;", "cut&copy, Q&notes; © é"),
         ("one<BR>two", "one two"),
+        (r"one\Ntwo\hthree", "one two three"),
+        (r"Open C:\New or D:\home", r"Open C:\New or D:\home"),
+        (r"in Users\Nick\Desktop", r"in Users\Nick\Desktop"),
         ("今日は天気が\nいいですね。\nはい\nOK", "今日は天気がいいですね。はい OK"),
         ("10:30:00 - 11:00:00", "10:30:00 - 11:00:00"),
     ],
@@ -71,6 +76,43 @@ def test_words_that_are_really_said_again_stay(tmp_path, lines):
     assert cues(write_srt(tmp_path / "a.srt", said)) == said
 
 
+def in_a_row(texts):
+    return [(second, second + 1, text) for second, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["No.", "No.\nI said no."],
+        ["No.", "No. I said no.", "Yes.", "Yes. I said yes."],
+        ["No.", "No. No.", "No. No. No."],
+        ["Step 1: open it.", "Step 2: close it."],
+        ["He said: go.", "She said: no.", "He said: why?", "She said: because."],
+        ["Note: it is hot.", "So wait.", "It is 10:30 now."],
+    ],
+)
+def test_words_that_only_look_like_rolling_or_like_a_speaker_stay(tmp_path, texts):
+    assert cues(write_srt(tmp_path / "a.srt", in_a_row(texts))) == in_a_row(" ".join(t.split()) for t in texts)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["one", "one\ntwo", "two\nthree: four"],
+        ["one", "one two", "one two three: four"],
+        ["Ann Lee: one", "José (he/him): two", "Speaker 3: three: four"],
+        ["ann.lee: one", "iPhone 2: two", "ann.lee: three: four"],
+    ],
+)
+def test_rolled_lines_and_speakers_names_are_not_spoken(tmp_path, texts):
+    assert cues(write_srt(tmp_path / "a.srt", in_a_row(texts))) == in_a_row(["one", "two", "three: four"])
+
+
+def test_subtitles_in_utf_16_are_read(tmp_path):
+    (tmp_path / "a.srt").write_text(SAVED["markup.srt"], "utf-16")
+    assert cues(tmp_path / "a.srt") == CLEAN
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -88,7 +130,7 @@ def test_unreadable_subtitles_are_a_bad_row(tmp_path, content, cause):
     assert cause in read_manifest(tmp_path).problems[0].cause
 
 
-def test_subtitles_find_their_recordings_and_name_their_languages(tmp_path, caplog):
+def test_subtitles_find_their_recordings_and_name_their_languages(tmp_path):
     (tmp_path / "more").mkdir()
     for name in ("talk.mp3", "talk.info.json", "v1.2.MP4", "more/a.wav", "more/alone.wav", "more/._a.srt"):
         (tmp_path / name).touch()
@@ -97,8 +139,17 @@ def test_subtitles_find_their_recordings_and_name_their_languages(tmp_path, capl
     manifest = read_manifest(tmp_path)
     found = {clip.path.removeprefix(f"{tmp_path}/"): clip.language for clip in manifest.clips}
     assert (found, len(manifest.clips)) == ({"talk.mp3": "de", "v1.2.MP4": None, "more/a.wav": None}, 3)
-    assert "lost.srt, row 1: no recording" in str(*manifest.problems)
-    assert "alone.wav" in caplog.text
+    lost, alone = map(str, manifest.problems)
+    assert "lost.srt, row 1: no recording" in lost
+    assert "alone.wav, row 1: this recording has no subtitles" in alone
+
+
+def test_subtitles_in_another_language_than_the_run_needs_are_not_taken(tmp_path):
+    (tmp_path / "talk.mp3").touch()
+    write_srt(tmp_path / "talk.deu.srt", CLEAN)
+    assert "needs English text" in read_manifest(tmp_path, task="translate").problems[0].cause
+    assert "is named as 'de', and --language is 'fr'" in read_manifest(tmp_path, language="fr").doubts[0]
+    assert not read_manifest(tmp_path, language="de").doubts
 
 
 def test_a_translation_is_never_taken_for_a_transcript_by_guess(tmp_path):

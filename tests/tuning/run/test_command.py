@@ -1,5 +1,6 @@
 """The command in processes of its own: signals, kills and several hosts."""
 
+import contextlib
 import json
 import os
 import random
@@ -62,6 +63,30 @@ def test_ctrl_c_saves_and_stops_every_rank(flags, start):
     assert "Traceback" not in errors
     assert checkpoints(flags["output"]) == [f"step-{steps_done(flags):06d}"]
     wait_until(lambda: not live_members(job.pid), 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{}, {"dp": 2}], ids=["alone", "two ranks"])
+def test_a_closed_terminal_saves_the_run(flags, layout):
+    ours, theirs = os.openpty()
+    words = [sys.executable, *arguments(flags | {"steps": 100_000} | layout)]
+    job = subprocess.Popen(words, stdout=theirs, stderr=theirs, start_new_session=True)
+    os.close(theirs)
+    os.set_blocking(ours, False)
+
+    def has_begun():
+        with contextlib.suppress(OSError):
+            os.read(ours, 1 << 16)
+        return steps_done(flags) >= 2 or job.poll() is not None
+
+    try:
+        wait_until(has_begun)
+        os.close(ours)
+        os.killpg(job.pid, signal.SIGHUP)
+        assert job.wait(60) == 129
+    finally:
+        job.kill()
+    assert checkpoints(flags["output"]) == [f"step-{steps_done(flags):06d}"]
 
 
 @pytest.mark.slow
@@ -128,7 +153,7 @@ def test_two_hosts_match_one_process(flags, start, tmp_path):
     isolated = ["unshare", "--user", "--map-root-user", "--net"]
     if subprocess.run([*isolated, "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
         pytest.skip("needs network namespaces and veth")
-    flags |= {"eval_data": flags["data"], "save_every": 2}
+    flags |= {"eval_data": flags["data"], "allow_eval_overlap": True, "save_every": 2}
     finetune(flags | {"output": tmp_path / "alone"})
     command = [*isolated, "bash", "-c", _TWO_HOSTS, sys.executable, *arguments(flags | {"dp": 2})]
     succeed(start(*command, GLOO_SOCKET_IFNAME="wire"))
@@ -148,6 +173,7 @@ def every_kind(flags, tmp_path):
     sets = [flags["data"], tmp_path / "hub", tmp_path / "talks"]
     told = {"weights": [1, 1, 2], "borrow_language": {"ga": "de"}, "augment": ["speed", "noise", "telephone"]}
     told |= {"data": sets, "noise": tmp_path / "noise", "eval_data": sets[2:], "steps": 12, "save_every": 2}
+    told["allow_eval_overlap"] = True
     words = [
         "--weights",
         "1,1,2",
@@ -156,6 +182,7 @@ def every_kind(flags, tmp_path):
         "--augment",
         "speed,noise,telephone",
         "--merge-padding",
+        "--allow-eval-overlap",
     ]
     plain = {name: (flags | told)[name] for name in (*flags, "noise", "save_every")} | {"data": sets[0]}
     return flags | told, [*arguments(plain), *map(str, sets[1:]), "--eval-data", str(sets[2]), *words]

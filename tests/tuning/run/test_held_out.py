@@ -20,6 +20,7 @@ from tests.tuning.small import finetune, metrics, prepared
 @pytest.fixture
 def watched(flags, tmp_path):
     (tmp_path / "test.csv").write_text(f"file_name,text\n{flags['data']}/clip-5.flac,yes\n")
+    flags["allow_eval_overlap"] = True
     return flags | {"eval_data": tmp_path / "test.csv", "eval_every": 1, "steps": 9, "resume": True}
 
 
@@ -74,7 +75,7 @@ def test_a_signal_during_the_first_score_trains_nothing(watched, monkeypatch):
 def test_each_set_and_language_is_scored_and_the_run_leaves_a_card_and_a_plot(flags, tmp_path):
     (tmp_path / "<b>de.csv").write_text(f"file_name,text,language\n{flags['data']}/clip-5.flac,ja,de\n")
     sets = [flags["data"], tmp_path / "<b>de.csv"]
-    summary = finetune(flags | {"eval_data": sets, "steps": 2}).summary
+    summary = finetune(flags | {"eval_data": sets, "allow_eval_overlap": True, "steps": 2}).summary
     last = metrics(flags["output"])[-1]
     assert last["eval_words"] == 90
     assert last["eval_word_errors"] == sum(

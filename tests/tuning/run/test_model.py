@@ -40,7 +40,10 @@ def test_a_model_is_tuned_in_the_added_language_that_it_names(flags, model, exam
     tokenizer.add_tokens(["<|kab|>"], special_tokens=True)
     tokenizer.save_pretrained(model)
     change(model / "generation_config.json", language="<|kab|>", lang_to_id={"<|kab|>": len(tokenizer) - 1})
-    finetune(flags | {"model": str(model), "steps": 1, "language": None, "eval_data": flags["data"]})
+    finetune(
+        flags
+        | {"model": str(model), "steps": 1, "language": None, "eval_data": flags["data"], "allow_eval_overlap": True}
+    )
     tuned = WhisperEngine.from_pretrained(flags["output"], "cpu")
     assert tuned.transcribe(next(example_speech.glob("*.flac")), temperature=0).language == "kab"
 
@@ -62,7 +65,10 @@ def test_a_cut_file_is_refused(flags, model, name):
 def test_missing_files_are_written_whole(flags, model):
     for name in ("generation_config.json", "preprocessor_config.json"):
         (model / name).unlink()
-    finetune(flags | {"model": str(model), "steps": 1, "language": "de", "eval_data": flags["data"]})
+    finetune(
+        flags
+        | {"model": str(model), "steps": 1, "language": "de", "eval_data": flags["data"], "allow_eval_overlap": True}
+    )
     processor = transformers.WhisperProcessor.from_pretrained(flags["output"])
     tuned = transformers.WhisperForConditionalGeneration.from_pretrained(flags["output"])
     features = processor.feature_extractor([0.0] * 16000, sampling_rate=16000, return_tensors="pt").input_features

@@ -81,6 +81,7 @@ def test_held_out_rows_are_checked_too(flags, tones, tmp_path):
         ({"weights": [0]}, OptionError, "--weights must each be"),
         ({"augment": ["echo"]}, OptionError, "--augment must be one of speed"),
         ({"augment": ["noise"]}, OptionError, "needs --noise"),
+        ({"noise": "somewhere"}, DataError, "Add --augment noise"),
         ({"keep_best": True}, OptionError, "Add --eval-data"),
         ({"borrow_language": {"de": "en"}}, OptionError, "it has 'de'"),
         ({"borrow_language": {"ga": "de", "gd": "German"}}, OptionError, "to two languages"),
@@ -138,9 +139,11 @@ def test_a_resume_with_other_data_or_another_order_is_refused(flags, tmp_path):
 def test_a_resume_may_not_turn_from_transcripts_to_labels(flags, tones, tmp_path):
     (tmp_path / "both.csv").write_text(f"file_name,text,label\n{tones}/200.wav,x,low\n{tones}/3000.wav,y,high\n")
     flags |= {"data": tmp_path / "both.csv", "steps": 1}
+    with pytest.raises(DataError, match="Choose with --text-column or --label-column"):
+        prepared(flags)
     finetune(flags | {"text_column": "text"})
     assert not prepared(flags | {"resume": True}).record.classifier
-    finetune(flags | {"overwrite": True})
+    finetune(flags | {"overwrite": True, "label_column": "label"})
     with pytest.raises(OptionError, match="must resume without --text-column"):
         prepared(flags | {"resume": True, "text_column": "text"})
 

@@ -31,6 +31,7 @@ def edit_record(output, change):
 
 def test_a_resume_needs_only_the_folder(flags, tmp_path, caplog):
     flags |= {"dropout": 0.1, "decay": "cosine", "augment": ["speed"], "eval_data": flags["data"], "timestamps": True}
+    flags["allow_eval_overlap"] = True
     options = Options(precision="bf16")
     finetune(flags | {"output": tmp_path / "unbroken"}, options=options)
     _stopped_after(2, flags, options=options)
@@ -84,7 +85,7 @@ def test_a_changed_recording_is_named(flags, tones, tmp_path, seconds, hertz):
         prepared(bare(flags))
 
 
-@pytest.mark.parametrize("key", ["version", "data", "bad_rows", "settings", "audio", "settings.seed"])
+@pytest.mark.parametrize("key", ["version", "data", "bad_rows", "settings", "audio", "uncued", "settings.seed"])
 def test_a_missing_key_is_named(flags, key):
     finetune(flags | {"steps": 1})
     outer, _, inner = key.rpartition(".")
@@ -120,17 +121,18 @@ def test_a_released_run_goes_on_as_it_began(flags, version, caplog):
     for resumed, expected in zip(metrics(flags["output"]), unbroken, strict=True):
         assert resumed == pytest.approx(expected, rel=1e-4)
     assert ("did not record --dropout" in caplog.text, "misread" in caplog.text) == (version == "v1", False)
-    assert json.loads((flags["output"] / "run.json").read_text())["version"] == 2
+    assert json.loads((flags["output"] / "run.json").read_text())["version"] == 3
 
 
 def test_a_run_that_misread_its_rows_resumes_on_the_corrected_ones(flags, tmp_path, caplog):
     stored_run("v1", flags)
     clip = flags["data"] / "clip-1.flac"
     (tmp_path / "parts.csv").write_text(f"file_name,start_time,end_time,text\n{clip},0,1,The\n{clip},1,3,rest\n")
+    (flags["output"] / "metrics.jsonl").write_text('{"step": 1, "epoch": 1.0, "learning_rate": 0.1}\n')
     with pytest.raises(DataError, match="not those of the run"):
         prepared(bare(flags, data=tmp_path / "parts.csv"))
     as_misread = "".join(ascii(("clip-1.flac", text, None, None, 0.0, None)) for text in ("The", "rest"))
     edit_record(flags["output"], lambda record: record.update(data=hashlib.sha256(as_misread.encode()).hexdigest()))
     job = prepared(bare(flags, data=tmp_path / "parts.csv"))
     assert [(row.offset, row.duration) for row in job.training[0].rows] == [(0, 1), (1, 2)]
-    assert "0.1.0 misread 2 of the rows" in caplog.text
+    assert "misread some rows" in caplog.text

@@ -1,6 +1,7 @@
 """Fine-tuning and scoring text models: small random ones, with a token for each word."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -15,7 +16,8 @@ from tests import zoo
 from tests.cli.conftest import command  # noqa: F401
 from tests.parallel.hf_trainer import runs
 from tests.ranks import run_ranks
-from tests.tuning.small import finetune, metrics
+from tests.tuning.run.test_recipe import bare, edit_record
+from tests.tuning.small import finetune, metrics, prepared
 
 # w2 opens the user's turn, and w3 the assistant's.
 TEMPLATE = (
@@ -66,7 +68,7 @@ def flags_for(kind, folder, rows=None, **flags):
         part.save_pretrained(folder / "model")
     data = folder / "rows.jsonl"
     data.write_text("".join(json.dumps(each) + "\n" for each in rows or map(row, TEXTS)))
-    usual = {"steps": 4, "batch_size": 3, "learning_rate": 1e-2, "output": folder / "run"}
+    usual = {"steps": 4, "batch_size": 3, "learning_rate": 1e-2, "output": folder / "run", "allow_eval_overlap": True}
     return {"data": data, "eval_data": data, "model": str(folder / "model")} | usual | flags
 
 
@@ -155,6 +157,55 @@ def test_evaluate_gives_what_plain_transformers_chooses(lora, tmp_path, command)
     results = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert [each["hypothesis"] for each in results] == [each["label"] for each in classify(TEXTS)]
     assert [each["reference"] for each in results] == list("abcabca")
+
+
+@pytest.mark.parametrize("kind", ["labels", "chats"])
+def test_evaluate_scores_an_adapter_as_the_model_that_it_was_merged_into(kind, tmp_path, command):  # noqa: F811
+    flags = flags_for(kind, tmp_path, lora=2)
+    finetune(flags)
+    adapters = [shutil.copytree(flags["output"] / "adapter", tmp_path / "moved"), flags["output"] / "adapter"]
+    (adapters[1] / "classifier.json").unlink(missing_ok=True)  # 0.2.0 wrote none.
+    for adapter in adapters:
+        status, output, messages = command("evaluate", flags["data"], "--model", adapter, "--json")
+        assert status in (0, None), messages
+        assert json.loads(output)["loss"] == pytest.approx(figures(flags["output"], "eval_loss")[-1], rel=1e-5)
+    with pytest.raises(sw.ModelError, match="is an adapter"):
+        prepared(flags | {"model": str(adapters[0]), "output": tmp_path / "next"})
+
+
+def test_a_turn_of_weight_0_is_read_but_not_learned(tmp_path):
+    messages = chat("w5", "w20 w21", "w4", "w22")
+    messages[1]["weight"] = 0
+    messages[3]["weight"] = 1
+    job = prepared(flags_for("chats", tmp_path, [{"messages": messages}]))
+    example = job.task.example(job.training[0].rows[0], None)
+    assert example.ids == [2, 5, 1, 3, 20, 21, 1, 2, 4, 1, 3, 22, 1]
+    assert example.labels == [-100] * 11 + [22, 1]
+
+
+def test_scores_are_no_classes_unless_the_user_says_so(tmp_path):
+    flags = flags_for("labels", tmp_path, [{"text": "w5", "label": label} for label in (0.25, 0.5, 1)])
+    with pytest.raises(sw.DataError, match=r"look like scores.*--labels-as-written"):
+        prepared(flags)
+    assert list(prepared(flags | {"labels_as_written": True}).config.label2id) == ["0.25", "0.5", "1"]
+
+
+def test_a_stray_training_row_is_not_scored_and_more_are_refused(tmp_path):
+    flags = flags_for("plain", tmp_path, eval_data=tmp_path / "test.txt", allow_eval_overlap=False)
+    flags["eval_data"].write_text(f"w30\n {TEXTS[0]}\n")
+    with pytest.raises(sw.DataError, match=r"1 of the 2 held-out rows.*row 2 of .*--allow-eval-overlap"):
+        prepared(flags)
+    flags["eval_data"].write_text("w30\n" * 99 + TEXTS[0])
+    assert [row.text for row in prepared(flags).held_out[0].rows] == ["w30"] * 99
+
+
+def test_a_run_that_took_a_table_for_plain_text_goes_on_so(tmp_path):
+    (tmp_path / "rows.txt").write_text("text\tlabel\nw5\tw6\nw7\tw8\n")
+    flags = flags_for("plain", tmp_path, data=tmp_path / "rows.txt", eval_data=(), steps=1)
+    finetune(flags | {"plain_text": True})
+    edit_record(flags["output"], lambda record: (record.update(version=2), record["settings"].pop("plain_text")))
+    assert finetune(bare(flags, steps=2)).step == 2
+    assert finetune(bare(flags, steps=3)).step == 3
 
 
 @pytest.mark.parametrize(("kind", "figure"), [("chats", "token_accuracy"), ("answers", "rouge_l")])

@@ -38,6 +38,7 @@ def changed(flags):
 
 @pytest.mark.parity
 def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(flags):
+    flags["allow_eval_overlap"] = True
     finetune(flags | {"warmup_steps": 2, "weight_decay": 5.0, "max_grad_norm": 0.5, "eval_data": flags["data"]})
 
     processor = transformers.WhisperProcessor.from_pretrained(flags["model"])
@@ -82,6 +83,7 @@ def test_a_layout_changes_neither_the_curve_nor_the_scores(flags, tmp_path, layo
         "augment": ["speed", "telephone"],
         "timestamps": True,
         "eval_data": flags["data"],
+        "allow_eval_overlap": True,
         **extra,
     }
     finetune(flags)
@@ -94,6 +96,7 @@ def test_a_layout_changes_neither_the_curve_nor_the_scores(flags, tmp_path, layo
 def test_a_learned_clip_comes_back_from_the_pipeline_and_the_engine(flags, tmp_path):
     clip = flags["data"] / "clip-5.flac"
     (tmp_path / "one.csv").write_text(f"file_name,text,language\n{clip},Ja <|de|>,German\n")
+    flags["allow_eval_overlap"] = True
     data = {"data": tmp_path / "one.csv", "eval_data": tmp_path / "one.csv", "eval_every": 30, "language": None}
     finetune(flags | data | {"steps": 60, "learning_rate": 1e-2})
     lines = metrics(flags["output"])
@@ -129,6 +132,7 @@ def test_a_frozen_encoder_stays_and_tensorboard_has_the_curve(flags):
 
 @pytest.mark.parametrize("extra", [{}, slow({"lora": 2})], ids=["full", "lora"])
 def test_labels_train_a_classifier_that_the_pipeline_loads(flags, tones, extra):
+    flags["allow_eval_overlap"] = True
     finetune(flags | {"data": tones, "eval_data": tones, "window": 1, "steps": 40, "learning_rate": 1e-2, **extra})
     assert metrics(flags["output"])[-1]["eval_accuracy"] == 1
     pipeline = transformers.pipeline("audio-classification", model=str(flags["output"]), device="cpu")

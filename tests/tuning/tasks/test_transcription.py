@@ -141,6 +141,7 @@ def test_a_borrowed_token_a_rows_task_and_banned_signs_are_all_learned(flags, tm
     lines = [{"path": f"{n}.wav", "text": t, "source_lang": s, "target_lang": w} for n, t, s, w in rows]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, lines)))
     flags |= {"model": str(model), "data": tmp_path / "rows.jsonl", "eval_data": tmp_path / "rows.jsonl"}
+    flags["allow_eval_overlap"] = True
     with pytest.raises(DataError, match="A new language needs --borrow-language"):
         prepared(flags)
     finetune(flags | {"borrow_language": {"ga": "de"}, "steps": 120, "learning_rate": 1e-2})

@@ -1,8 +1,10 @@
-"""Ctrl-C and SIGTERM as a request to stop, which a job honours when it is safe to."""
+"""Ctrl-C, SIGTERM and a hang-up as a request to stop, which a job honours when it is safe to."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import select
 import signal
 import threading
 import time
@@ -23,7 +25,7 @@ class StopRequest:
 
 @contextlib.contextmanager
 def deferred_stop() -> Iterator[StopRequest]:
-    """Record SIGINT and SIGTERM instead of dying of them. A second Ctrl-C raises `KeyboardInterrupt` as usual."""
+    """Record SIGINT, SIGTERM and SIGHUP instead of dying of them. A second Ctrl-C raises `KeyboardInterrupt`."""
     request = StopRequest()
 
     def record(number: int, _frame: object) -> None:
@@ -33,8 +35,23 @@ def deferred_stop() -> Iterator[StopRequest]:
         elif number == signal.SIGINT and time.monotonic() - request.time > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
-    with handling(signal.SIGINT, record), handling(signal.SIGTERM, record):
+    def hang_up(number: int, frame: object) -> None:
+        record(number, frame)
+        _close_lost_outputs()
+
+    on_hangup = signal.SIG_IGN if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else hang_up  # As under nohup.
+    with handling(signal.SIGINT, record), handling(signal.SIGTERM, record), handling(signal.SIGHUP, on_hangup):
         yield request
+
+
+def _close_lost_outputs() -> None:
+    """Send to nowhere what would go to a terminal or a pipe that is gone. The failure would end the job unsaved."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLERR | select.POLLHUP)
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor, _ in outputs.poll(0):
+            os.dup2(nowhere.fileno(), descriptor)
 
 
 @contextlib.contextmanager

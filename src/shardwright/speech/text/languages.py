@@ -26,6 +26,18 @@ _ALIASES = """
     ca=valencian es=castilian he=iw ht=haitian jw=jv lb=letzeburgesch my=burmese nl=flemish no=nb pa=panjabi
     ps=pushto ro=moldavian ro=moldovan si=sinhalese tl=fil tl=filipino zh=cmn zh=mandarin
 """
+# The codes of ISO 639-2 and 639-3, with those of the standard forms of some wider languages.
+_THREE_LETTERS = """
+    af=afr am=amh ar=ara ar=arb as=asm az=aze az=azj ba=bak be=bel bg=bul bn=ben bo=bod bo=tib br=bre bs=bos ca=cat
+    cs=ces cs=cze cy=cym cy=wel da=dan de=deu de=ger el=ell el=gre en=eng es=spa et=est et=ekk eu=eus eu=baq fa=fas
+    fa=per fa=pes fi=fin fo=fao fr=fra fr=fre gl=glg gu=guj ha=hau he=heb hi=hin hr=hrv ht=hat hu=hun hy=hye hy=arm
+    id=ind is=isl is=ice it=ita ja=jpn jw=jav ka=kat ka=geo kk=kaz km=khm kn=kan ko=kor la=lat lb=ltz ln=lin lt=lit
+    lv=lav lv=lvs mg=mlg mg=plt mi=mri mi=mao mk=mkd mk=mac ml=mal mn=mon mn=khk mr=mar ms=msa ms=may ms=zsm mt=mlt
+    my=mya my=bur ne=nep ne=npi nl=nld nl=dut nn=nno no=nor no=nob oc=oci pa=pan pl=pol ps=pus pt=por ro=ron ro=rum
+    ru=rus sa=san sd=snd si=sin sk=slk sk=slo sl=slv sn=sna so=som sq=sqi sq=alb sr=srp su=sun sv=swe sw=swa sw=swh
+    ta=tam te=tel tg=tgk th=tha tk=tuk tl=tgl tr=tur tt=tat uk=ukr ur=urd uz=uzb uz=uzn vi=vie yi=yid yi=ydd yo=yor
+    zh=zho zh=chi
+"""
 
 
 def _pairs(table: str) -> list[list[str]]:
@@ -34,6 +46,7 @@ def _pairs(table: str) -> list[list[str]]:
 
 LANGUAGES = {code: name for code, name in _pairs(_NAMES)}
 _CODES = {code: code for code in LANGUAGES} | {name: code for code, name in _pairs(_NAMES + _ALIASES)}
+_LONG_CODES = {long: code for code, long in _pairs(_THREE_LETTERS)}
 
 # These languages are written without spaces between words.
 UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
@@ -57,7 +70,7 @@ def possible_language(text: str) -> str:
 
 
 def language_code(name_or_code: str, added: Iterable[str] = ()) -> str:
-    """Whisper's code for a language given as a name ("German"), a code ("de") or a locale ("de-DE", "zh_CN").
+    """Whisper's code for a language given as a name ("German"), a code ("de", "deu") or a locale ("de-DE", "zh_CN").
 
     Args:
         name_or_code: The language.
@@ -69,8 +82,8 @@ def language_code(name_or_code: str, added: Iterable[str] = ()) -> str:
     codes = _CODES | {code: code for code in added}
     spelled = bare_name(name_or_code)
     for candidate in (spelled, re.split("[-_]", spelled)[0]):
-        if candidate in codes:
-            return codes[candidate]
+        if code := codes.get(candidate) or _LONG_CODES.get(candidate):
+            return code
     close = difflib.get_close_matches(spelled, codes, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else "Use a code such as 'de', or a name such as 'German'."
     raise OptionError(f"Whisper has no language {name_or_code!r}. {hint}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import io
 import itertools
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 OnProgress = Callable[[int, int], None]
 
 _LISTED = 100
+_REPEATS = 3
 _CHUNK = 256
 # Durations in manifests are rounded, and lossy codecs pad.
 _SLICE_SLACK_SECONDS = 0.25
@@ -146,37 +148,62 @@ def _too_long(clip: Clip, window: float) -> str:
     )
 
 
-def refuse_or_skip(problems: Sequence[Problem], skip: bool) -> int:
+def refuse_doubts(doubts: Sequence[str]) -> None:
+    """Refuse data that may not be read as the user meant, with all the reasons together."""
+    if len(doubts) == 1:
+        raise DataError(doubts[0])
+    if doubts:
+        raise DataError("The data is unclear:" + "".join(f"\n  {doubt}" for doubt in doubts[:_LISTED]))
+
+
+def refuse_or_skip(listings: Sequence[Listing], problems: Sequence[Problem], skip: bool) -> int:
     """Report all `problems` together, as an error or, with `skip`, as a warning. Returns the number of bad rows."""
-    count = len({problem[:2] for problem in problems})
-    if not count:
+    bad = {problem[:2] for problem in problems}
+    if not bad:
         return 0
-    lines = [f"  {problem}" for problem in sorted(problems)[:_LISTED]]
-    if len(problems) > _LISTED:
-        lines.append(f"  and {len(problems) - _LISTED:,} more problems.")
-    rows = "1 row" if count == 1 else f"{count:,} rows"
-    listing = "\n".join(lines)
+    for listing in listings:
+        if all((row.listed_in, row.row) in bad for row in listing.rows):
+            files = {each.listed_in for each in (*listing.rows, *listing.problems)}
+            own = [problem for problem in problems if problem.listed_in in files]
+            raise DataError(f"No row of {listing.path} can be used:\n{_listed(own)}")
+    rows = "1 row" if len(bad) == 1 else f"{len(bad):,} rows"
     if not skip:
-        raise DataError(f"{rows} cannot be used:\n{listing}\nMend them, or leave them out with --skip-bad-rows.")
-    logger.warning("skipping %s that cannot be used:\n%s", rows, listing)
-    return count
+        raise DataError(
+            f"{rows} cannot be used:\n{_listed(problems)}\nMend them, or leave them out with --skip-bad-rows."
+        )
+    logger.warning("skipping %s that cannot be used:\n%s", rows, _listed(problems))
+    return len(bad)
+
+
+def _listed(problems: Sequence[Problem]) -> str:
+    """A line for each problem, but only one for a cause that many rows of a file share."""
+    alike = collections.defaultdict(list)
+    for problem in sorted(problems):
+        alike[problem.listed_in, problem.cause].append(problem)
+    entries = []
+    for first, *others in alike.values():
+        if len(others) < _REPEATS:
+            entries += [(problem, "") for problem in (first, *others)]
+        else:
+            rows = ", ".join(str(problem.row) for problem in others[:10])
+            entries.append((first, f" The same goes for {len(others):,} more rows, such as {rows}."))
+    lines = [f"  {problem}{more}" for problem, more in sorted(entries)[:_LISTED]]
+    if len(entries) > _LISTED:
+        lines.append(f"  and {len(entries) - _LISTED:,} more problems.")
+    return "\n".join(lines)
 
 
 def usable_rows(listing: Listing[Row], problems: Sequence[Problem]) -> list[Row]:
     """The rows of `listing` that have none of `problems`."""
     bad = {problem[:2] for problem in problems}
-    rows = [row for row in listing.rows if (row.listed_in, row.row) not in bad]
-    if not rows:
-        raise DataError(f"No row of {listing.path} can be used.")
-    return rows
+    return [row for row in listing.rows if (row.listed_in, row.row) not in bad]
 
 
-def require_rows(listings: Sequence[Listing], skip: bool) -> None:
+def require_rows(listings: Sequence[Listing]) -> None:
     """Refuse a data set none of whose rows could be read, and say what is wrong with them."""
     for listing in listings:
         if not listing.rows:
-            refuse_or_skip(listing.problems, skip)
-            raise DataError(f"No row of {listing.path} can be used.")
+            refuse_or_skip([listing], listing.problems, skip=False)
 
 
 def set_names(paths: Sequence[Path]) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 import os
 import re
@@ -19,8 +18,6 @@ from shardwright.tuning.data.parquet import Embedded
 from shardwright.tuning.data.rows import Listing, Problem
 from shardwright.tuning.data.sources import read_rows
 from shardwright.tuning.data.subtitles import Cue
-
-logger = logging.getLogger(__name__)
 
 _TASKS = dict.fromkeys(("transcribe", "transcription", "asr"), "transcribe")
 _TASKS |= dict.fromkeys(("translate", "translation", "ast", "s2t_translation"), "translate")
@@ -106,10 +103,13 @@ def read_manifest(
     for role in ("target", "messages"):
         if getattr(columns, role) is not None:
             raise OptionError(f"--{role}-column is for a text model, and this one takes recordings.")
+    if columns.plain_text:
+        raise OptionError("--plain-text is for a text model, and this one takes recordings.")
+    doubts: list[str] = []
     reader = _Reader(columns, task == "translate", frozenset(added))
     clips = []
     problems = []
-    for file, (row, fields) in read_rows(path, columns, "en" if task == "translate" else language):
+    for file, (row, fields) in read_rows(path, columns, doubts, "en" if task == "translate" else language):
         try:
             if isinstance(fields, str):
                 raise DataError(fields)
@@ -120,8 +120,17 @@ def read_manifest(
         raise DataError(f"{path} lists no recordings. Give it the header file_name,text and a row for each.")
     if reader.other_tasks:
         examples = ", ".join(map(repr, sorted(reader.other_tasks)[:3]))
-        logger.warning("%s: tasks such as %s are neither transcribe nor translate, and are not used.", path, examples)
-    return Manifest(path, clips, problems)
+        doubts.append(
+            f"{path}: tasks such as {examples} are neither transcribe nor translate. Write one of those, or add "
+            "--ignore-column with that column's name."
+        )
+    other = (clip for clip in clips if clip.whole and clip.language not in (None, language))
+    if language and _language(language, frozenset(added))[0] == language and (clip := next(other, None)):
+        doubts.append(
+            f"{clip.listed_in} is named as {clip.language!r}, and --language is {language!r}. If it is an English "
+            "translation, add --task translate. Else leave out --language, or add --language-column none."
+        )
+    return Manifest(path, clips, problems, doubts)
 
 
 class _Reader:
@@ -138,12 +147,15 @@ class _Reader:
             raise DataError("it names no recording.")
         path = os.path.join(os.path.dirname(index), audio) if audio else f"{index}#{row}"
         if "cues" in fields:
-            stated = None if self._translating or self._columns.language == "none" else fields["text_language"]
+            stated = None if self._columns.language == "none" else self._language(fields["text_language"])
+            if self._translating and stated not in (None, "en"):
+                raise DataError(f"its name says that it is in {stated!r}, and --task translate needs English text.")
+            spoken = None if self._translating else stated
             timing = Timing(tuple(fields["cues"]))
-            return Clip(path, "", None, self._language(stated), 0.0, None, index, row, timing=timing, whole=True)
+            return Clip(path, "", None, spoken, 0.0, None, index, row, timing=timing, whole=True)
         text = fields.get("text")
         label = fields.get("label")
-        offset, duration, maybe_cut = _slice(fields, self._columns.first_release)
+        offset, duration, maybe_cut = _slice(fields)
         language = self._language(fields.get("language"))
         clip = Clip(
             path,
@@ -158,7 +170,7 @@ class _Reader:
             embedded=embedded,
             maybe_cut=maybe_cut,
         )
-        marked = clip.text and "<|" in clip.text and _TIME_MARK.search(clip.text) and not self._columns.first_release
+        marked = clip.text and "<|" in clip.text and _TIME_MARK.search(clip.text)
         return _with_marks(clip) if marked else clip
 
     def _language(self, name: str | None) -> str | None:
@@ -198,7 +210,7 @@ def _with_marks(clip: Clip) -> Clip:
     return clip._replace(text=" ".join(cue.text for cue in cues), timing=Timing(tuple(cues)))
 
 
-def _slice(fields: dict[str, Any], first_release: bool) -> tuple[float, float | None, bool]:
+def _slice(fields: dict[str, Any]) -> tuple[float, float | None, bool]:
     """Where a row's audio starts, how long it lasts if not to the end, and whether that may be where it came from."""
     if (offset := _seconds(fields, "offset")) is not None and (duration := _seconds(fields, "duration")):
         return offset, duration, False
@@ -206,7 +218,7 @@ def _slice(fields: dict[str, Any], first_release: bool) -> tuple[float, float | 
     maybe_cut = start is None
     start = _in_any_unit(fields, "start") if start is None else start
     end = _in_any_unit(fields, "end")
-    if start is None and not first_release and fields.keys() & {"offset", "start", "start_s", "start_ms"}:
+    if start is None and fields.keys() & {"offset", "start", "start_s", "start_ms"}:
         start = 0.0  # The cell is empty.
     maybe_cut = maybe_cut and bool(start)
     if end is None:
@@ -239,8 +251,8 @@ def _seconds(fields: dict[str, Any], role: str) -> float | None:
     if not written:
         return None
     try:
-        if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d(?:[.,]\d+)?)", written):
-            return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+        if clock := re.fullmatch(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)", written):
+            return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
         # A comma before exactly three digits may be a decimal mark or a thousands mark, so it is left to fail.
         seconds = float(written if re.fullmatch(r"[1-9]\d{0,2},\d{3}", written) else written.replace(",", "."))
     except ValueError:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from shardwright.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 _NAMEABLE = ("audio", "text", "label", "language", "target", "messages")
 
@@ -24,7 +21,7 @@ def _times(words: str, units: str) -> tuple[str, ...]:
 
 
 # In order of preference, but for the text: two transcripts side by side are the user's to choose from.
-_FIRST_RELEASE = {
+_PLAIN = {
     "audio": ("file_name", "audio_filepath", "path", "filename", "file_path", "file", "audio"),
     "text": ("text", "transcription", "sentence", "transcript"),
     "label": ("label",),
@@ -37,23 +34,15 @@ _FIRST_RELEASE = {
 # Columns with these names may instead say where a clip was cut from, so they have roles of their own.
 _TIMES = {"start": "start begin onset offset", "end": "end stop", "duration": "duration dur"}
 _USUAL = {
-    **_FIRST_RELEASE,
+    **_PLAIN,
     "language": (
-        *_FIRST_RELEASE["language"],
+        *_PLAIN["language"],
         *("source_lang", "source_language", "src_lang", "language_code", "lang_code", "spoken_language"),
     ),
     "target_language": ("target_lang", "target_language", "tgt_lang"),
     "task": ("task", "taskname", "task_name"),
     **{f"{role}_s": _times(words, "") + _times(words, "s sec secs seconds") for role, words in _TIMES.items()},
     **{f"{role}_ms": _times(words, "ms msec millis milliseconds") for role, words in _TIMES.items()},
-}
-_LOOKALIKES = {
-    "where a slice starts or ends": (
-        re.compile(r"(^|_)(start|begin|onset|offset|end|stop|from|to|timestamps?|t0|t1)(_|$)"),
-        {"offset", "start", "end", "start_s", "end_s", "start_ms", "end_ms"},
-    ),
-    "a language": (re.compile(r"(^|_)(lang|locale)"), {"language"}),
-    "a task": (re.compile(r"(^|_)task"), {"task"}),
 }
 
 
@@ -68,7 +57,7 @@ class Columns:
 
     Attributes:
         ignore: Columns that play no role, whatever their names.
-        first_release: Read as 0.1.0 did, faults included. Only that shows whether the rows are those of its run.
+        plain_text: Each line of a .txt file is a text, even if it looks like JSON or like a row of cells.
     """
 
     nested: ClassVar[tuple[str, ...]] = ()  # The roles whose values are lists.
@@ -80,17 +69,18 @@ class Columns:
     target: str | None = None
     messages: str | None = None
     ignore: tuple[str, ...] = ()
-    first_release: bool = False
+    plain_text: bool = False
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any]) -> Columns:
         """The columns that `audio_column` and the like name among `flags`."""
         names: dict[str, Any] = {role: flags.get(f"{role}_column") for role in _NAMEABLE}
-        return cls(**names, ignore=tuple(flags.get("ignore_column", ())))
+        return cls(**names, ignore=tuple(flags.get("ignore_column", ())), plain_text=flags.get("plain_text", False))
 
     def flags(self) -> dict[str, Any]:
         """The flags from which `from_flags` would make these columns."""
-        return {f"{role}_column": getattr(self, role) for role in _NAMEABLE} | {"ignore_column": self.ignore}
+        names = {f"{role}_column": getattr(self, role) for role in _NAMEABLE}
+        return names | {"ignore_column": self.ignore, "plain_text": self.plain_text}
 
     @property
     def named(self) -> list[str]:
@@ -100,7 +90,7 @@ class Columns:
 
     @property
     def _usual(self) -> dict[str, tuple[str, ...]]:
-        return _FIRST_RELEASE if self.first_release else _USUAL
+        return _USUAL
 
     def names(self, role: str) -> Sequence[str]:
         """The keys that a column may have to play `role`."""
@@ -126,7 +116,7 @@ class Columns:
         found: dict[str, int] = {}
         for role in self._usual:
             matches = [name for name in self.names(role) if name in keys]
-            if role not in _FIRST_RELEASE:
+            if role not in _PLAIN:
                 matches = [name for name in matches if keys.index(name) not in found.values()]
             if matches and keys.count(matches[0]) > 1:
                 raise DataError(f"two columns are named {matches[0]!r}. Rename one.")
@@ -144,23 +134,6 @@ class Columns:
         if "text" not in found and "label" not in found:
             raise self._missing("text", header)
         return found
-
-    def warn_of_lookalikes(self, source: object, header: Sequence[str], found: dict[str, int]) -> None:
-        """Name the unused columns that may hold something that no other column gives."""
-        unused = [name for at, name in enumerate(header) if at not in found.values()]
-        for meaning, (pattern, roles) in _LOOKALIKES.items():
-            if self.first_release or roles & found.keys() or (self.language == "none" and "language" in roles):
-                continue
-            for name in unused:
-                spaced = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
-                if pattern.search(spaced) and column_key(name) not in self.named:
-                    logger.warning(
-                        "%s: the column %r is not used. If it gives %s, rename it: start and end (in seconds), "
-                        "language, or task. Else --ignore-column ends this warning.",
-                        source,
-                        name,
-                        meaning,
-                    )
 
     def _missing(self, role: str, header: Sequence[str]) -> DataError:
         have = ", ".join(repr(name[:40]) for name in header[:20])
@@ -234,18 +207,6 @@ class TextColumns(Columns):
                 f"add --ignore-column {second_texts[0]}."
             )
         return {role: keys.index(found[role][0]) for role in roles if found[role]}
-
-    def warn_of_lookalikes(self, source: object, header: Sequence[str], found: dict[str, int]) -> None:
-        unused = [
-            name for at, name in enumerate(header) if at not in found.values() and column_key(name) not in self.named
-        ]
-        if found.keys() == {"text"} and any(map(str.strip, unused)):
-            logger.warning(
-                "%s is read as plain text, without %s. For a label or a target, give --label-column or "
-                "--target-column. Else --ignore-column ends this warning.",
-                source,
-                ", ".join(map(repr, unused[:6])),
-            )
 
     def _missing(self, role: str, header: Sequence[str]) -> DataError:
         return DataError(str(super()._missing(role, header)).replace(" or --label-column", " or --messages-column"))

@@ -15,19 +15,16 @@ _BLOCK_BYTES = 4096
 _BLOCKS = 4
 
 
-def reading(clip: Clip) -> tuple[object, ...]:
-    """The fields that identify a row in every version of run.json. Stored digests depend on them."""
-    return os.path.basename(clip.path), clip.text, clip.label, clip.language, clip.offset, clip.duration
-
-
-def rows_digest(sets: Sequence[Sequence[Clip]]) -> str:
-    """A digest of the rows and their order."""
+def rows_digest(sets: Sequence[Sequence[Clip]], version: int) -> str:
+    """A digest of the rows and their order, as a run.json of that `version` has it."""
     digest = hashlib.sha256()
     for clips in sets:
         for clip in clips:
             cues = clip.timing and [cue[:3] for cue in clip.timing.cues]
-            digest.update(ascii((*reading(clip), clip.task, cues)).encode())
-        digest.update(b"\n")
+            fields = (os.path.basename(clip.path), clip.text, clip.label, clip.language, clip.offset, clip.duration)
+            digest.update(ascii(fields if version == 1 else (*fields, clip.task, cues)).encode())
+        if version > 1:
+            digest.update(b"\n")
     return digest.hexdigest()
 
 
@@ -44,7 +41,7 @@ def audio_marks(clips: Sequence[Clip]) -> str:
     """Four bytes for each of the `recordings`, from its size and a few blocks. Reading all would hold up a resume."""
     with ThreadPoolExecutor(8) as pool:
         paths = list(recordings(clips))
-        chunks = pool.map(lambda start: b"".join(map(_mark, paths[start : start + 256])), range(0, len(paths), 256))
+        chunks = pool.map(lambda start: b"".join(map(file_mark, paths[start : start + 256])), range(0, len(paths), 256))
         return base64.b64encode(b"".join(chunks)).decode()
 
 
@@ -56,7 +53,8 @@ def changed_recordings(clips: Sequence[Clip], then: str, now: str) -> list[Clip]
     return [clip for at, clip in rows if old[4 * at : 4 * at + 4] != new[4 * at : 4 * at + 4]]
 
 
-def _mark(path: str) -> bytes:
+def file_mark(path: str) -> bytes:
+    """Four bytes that follow from a file's size and a few of its blocks."""
     try:
         size = os.path.getsize(path)
         mark = size

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 import itertools
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,15 +13,17 @@ from typing import TextIO
 from shardwright.errors import DataError
 from shardwright.tuning.data.columns import Columns, TextColumns, column_key
 from shardwright.tuning.data.rows import RawRow
-
-logger = logging.getLogger(__name__)
+from shardwright.tuning.data.tables import RECORDING_SUFFIX, find_header, looks_like_table, read_cells
+from shardwright.tuning.data.text_files import open_text
+from shardwright.tuning.data.unused import UnusedColumns
 
 _TITLE_LINES = 50
-_DELIMITERS = ",;\t|"
 _LONGEST_LINE = 1 << 20
-_RECORDING = r"\.(?:wav|flac|mp3|ogg|opus|m4a|mp4|aac|aiff?|webm|wma)"
-_SWALLOWED_ROW = re.compile(rf"\n[^\n]*{_RECORDING}\s*(?:[,;\t|\n]|$)", re.IGNORECASE)
-_NAMES_RECORDING = re.compile(rf"{_RECORDING}$", re.IGNORECASE)
+_LARGEST_LIST = 1_000_000_000
+_NAMES_RECORDING = re.compile(rf"{RECORDING_SUFFIX}$", re.IGNORECASE)
+_STARTS_LIST = re.compile(r'\s*\[\s*\{\s*"')
+_STARTS_OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
 
 class _Number(str):
@@ -36,38 +36,55 @@ _decode_json = json.JSONDecoder(
 ).decode
 
 
-def read_rows(index: Path, columns: Columns) -> Iterator[RawRow]:
-    """The rows of one index file, whose layout is told from its name and its first lines."""
-    try:
-        with open(index, encoding="utf-8-sig") as file:
-            lines = _lines(file)
-            head = list(itertools.islice(lines, _TITLE_LINES))
-            lines = itertools.chain(head, lines)
-            start = "".join(head).lstrip()
-            if isinstance(columns, TextColumns) and index.suffix.lower() == ".txt":
-                yield from ((n, {"text": line.rstrip("\n")}) for n, line in enumerate(lines, 1) if line.strip())
-            elif index.name.endswith(".trans.txt"):
-                yield from _librispeech(lines)
-            elif re.match(r"\[\s*\{", start):
-                yield from _json_rows(index, enumerate(_decode_json("".join(lines)), 1), columns)
-            elif start.startswith("{") or index.suffix.lower() in (".json", ".jsonl"):
-                yield from _json_rows(index, _json_lines(lines), columns)
+def read_rows(index: Path, columns: Columns, doubts: list[str]) -> Iterator[RawRow]:
+    """The rows of one index file, whose layout is told from its name and its first lines. It adds to `doubts`."""
+    with open_text(index) as file:
+        try:
+            yield from _rows(index, file, columns, doubts)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise DataError(f"{index} is not valid JSON: {error}.") from None
+        except DataError as error:
+            raise DataError(f"{index}: {error}") from None
+
+
+def _rows(index: Path, file: TextIO, columns: Columns, doubts: list[str]) -> Iterator[RawRow]:
+    is_txt = isinstance(columns, TextColumns) and index.suffix.lower() == ".txt"
+    lines = iter(functools.partial(file.readline, _LONGEST_LINE + 1), "")
+    head = list(itertools.islice(lines, _TITLE_LINES))
+    start = "".join(head).lstrip()
+    lines = _short(itertools.chain(head, lines))
+    if is_txt and (columns.plain_text or not _has_columns(index, head, columns)):
+        yield from ((n, {"text": line.rstrip("\n")}) for n, line in enumerate(lines, 1) if line.strip())
+    elif index.name.endswith(".trans.txt"):
+        yield from _librispeech(lines)
+    elif re.match(r"\[\s*\{", start):
+        if index.stat().st_size > _LARGEST_LIST:
+            raise DataError(f"a list in JSON may have up to {_LARGEST_LIST // 10**9} GB. Write it as JSON lines.")
+        yield from _json_rows(enumerate(_decode_json("".join(head) + file.read()), 1), columns, doubts)
+    else:
+        is_json = start.startswith("{") or index.suffix.lower() in (".json", ".jsonl")
+        try:
+            if is_json:
+                yield from _json_rows(_json_lines(lines), columns, doubts)
             elif start:
-                yield from _table(index, head, lines, columns)
-    except UnicodeDecodeError:
-        raise DataError(
-            f"{index} is not UTF-8 text. Save it as UTF-8; in a spreadsheet program, choose the type 'CSV UTF-8'."
-        ) from None
-    except OSError as error:
-        raise DataError(f"Cannot read {index}: {error.strerror}.") from None
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise DataError(f"{index} is not valid JSON: {error}.") from None
-    except DataError as error:
-        raise DataError(f"{index}: {error}") from None
+                yield from _table(index, list(_short(head)), lines, columns, doubts)
+        except DataError as error:
+            if not is_txt:
+                raise
+            layout = "JSON" if is_json else "a table, whose first line must name its columns"
+            raise DataError(f"{error} It looks like {layout}. To learn each line as it is, add --plain-text.") from None
 
 
-def _lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(_LONGEST_LINE + 1):
+def _has_columns(index: Path, head: list[str], columns: Columns) -> bool:
+    """Whether a .txt file is JSON or a table, as editors and spreadsheet programs save them."""
+    start = "".join(head)
+    if Path(index.stem).suffix.lower() in _TABLE_SUFFIXES or _STARTS_LIST.match(start) or _STARTS_OBJECT.match(start):
+        return True
+    return bool(columns.label or columns.target or columns.messages) or looks_like_table(head, columns)
+
+
+def _short(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
         if len(line) > _LONGEST_LINE:
             raise DataError(f"a line has over {_LONGEST_LINE:,} characters. Give each row a line of its own.")
         yield line
@@ -93,20 +110,20 @@ def _ljspeech(lines: Iterable[str], third_is_text: bool) -> Iterator[RawRow]:
         yield number, {"audio": folder + audio, "text": normalised or texts[0]}
 
 
-def _third_is_text(index: Path, head: list[str]) -> bool:
+def _third_is_text(head: list[str]) -> bool:
     """Whether the third cells are the text, as in LJSpeech. Speech synthesis also has path|text|speaker."""
     rows = [[cell.strip() for cell in line.split("|")[1:]] for line in head]
     pairs = [row[:2] for row in rows if len(row) > 1 and row[1] and not any(row[2:])]
     if 2 * sum(itertools.starmap(_is_spelled_out, pairs)) >= len(pairs):
         return True
-    second, third = (_wordiness(cells) for cells in zip(*pairs, strict=True))
-    if second == third:
+    columns = list(zip(*pairs, strict=True))
+    second, third = map(_wordiness, columns)
+    speakers, texts = sorted(columns, key=_wordiness)
+    if second == third or (_wordiness(speakers) and len(set(texts)) < len(set(speakers))):  # Speakers repeat.
         raise DataError(
             f"either {pairs[0][0]!r} or {pairs[0][1]!r} could be the transcript. "
             "Add a first line that names the columns, such as file_name|text|speaker."
         )
-    if second > third:
-        logger.warning("%s: the third cells, such as %r, are no transcripts. Using the second.", index, pairs[0][1])
     return third > second
 
 
@@ -130,31 +147,40 @@ def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, object]]:
                 yield number, error
 
 
-def _json_rows(index: Path, rows: Iterable[tuple[int, object]], columns: Columns) -> Iterator[RawRow]:
+def _json_rows(rows: Iterable[tuple[int, object]], columns: Columns, doubts: list[str]) -> Iterator[RawRow]:
     @functools.lru_cache(maxsize=256)
-    def roles(keys: tuple[str, ...]) -> dict[str, str] | str:
+    def schema(keys: tuple[str, ...]) -> tuple[dict[str, str], UnusedColumns] | str:
         try:
             positions = columns.positions(keys)
         except DataError as error:
             return str(error)
-        columns.warn_of_lookalikes(index, keys, positions)
-        return {role: keys[position] for role, position in positions.items()}
+        return {role: keys[at] for role, at in positions.items()}, UnusedColumns(columns, keys, positions, doubts)
 
+    wrong_schema = None
+    any_right = False
     for number, row in rows:
         if not isinstance(row, dict):
             cause = f" ({row.msg.lower()}, at column {row.colno})" if isinstance(row, json.JSONDecodeError) else ""
             yield number, f"it is not one JSON object{cause}."
             continue
-        keys = roles(tuple(row))
-        if isinstance(keys, str):
-            yield number, keys
+        names = tuple(row)
+        if isinstance(found := schema(names), str):
+            wrong_schema = wrong_schema or found
+            yield number, found
             continue
-        if isinstance(audio := row.get(keys.get("audio")), dict) and audio.get("path") and not columns.first_release:
+        any_right = True
+        keys, unused = found
+        if isinstance(audio := row.get(keys.get("audio")), dict) and audio.get("path"):
             row[keys["audio"]] = audio["path"]  # As `datasets` writes it.
         if nested := [k for role, k in keys.items() if isinstance(row[k], list | dict) and role not in columns.nested]:
             yield number, f"its {nested[0]!r} is a list or an object, not one value."
-        else:
-            yield number, {role: _json_text(row[key]) for role, key in keys.items()}
+            continue
+        fields = {role: _json_text(row[key]) for role, key in keys.items()}
+        if unused.watched:
+            unused.see({at: _json_text(row[names[at]]) for at in unused.watched}, fields)
+        yield number, fields
+    if wrong_schema and not any_right:
+        raise DataError(wrong_schema)
 
 
 def _json_text(value: object) -> str:
@@ -170,32 +196,31 @@ def _with_numbers(value: object) -> object:
     return json.loads(value) if isinstance(value, _Number) else value
 
 
-def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns) -> Iterator[RawRow]:
-    candidates = [
-        (number, delimiter, next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []))
-        for number, line in enumerate(head, 1)
-        for delimiter in _DELIMITERS
-    ]
-    first, delimiter, header = max(candidates, key=lambda row: (columns.recognised(row[2]), len(row[2]) > 1))
+def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns, doubts: list[str]) -> Iterator[RawRow]:
+    found = find_header(head, columns)
+    first, delimiter, header = found
     barred = sum("|" in line for line in head) * 2 >= sum(bool(line.strip()) for line in head)
     spoken = not isinstance(columns, TextColumns)
     if spoken and barred and not columns.named and columns.recognised(header) < (1 if delimiter == "|" else 2):
-        yield from _ljspeech(lines, columns.first_release or _third_is_text(index, head))
+        yield from _ljspeech(lines, _third_is_text(head))
         return
     positions = columns.positions(header)
-    columns.warn_of_lookalikes(index, header, positions)
+    width = max(position for position, name in enumerate(header) if name.strip()) + 1
+    unused = UnusedColumns(columns, header, positions, doubts)
+    names = _names(header)
     audio_key = column_key(header[positions["audio"]]) if spoken else None
     common_voice = audio_key == "path" and "sentence" in map(column_key, header)
     folder = "clips/" if audio_key == "path" and (index.parent / "clips").is_dir() else ""
     literal = common_voice and delimiter == "\t" and '"' not in head[first - 1]
-    width = max(position for position, name in enumerate(header) if name.strip()) + 1
     needed = max(positions[role] for role in ("audio", "text", "label", "target", "messages") if role in positions) + 1
-    body = itertools.islice(lines, first, None)
-    for number, cells in _cells(body, first, delimiter, literal, spoken):
+    for number, cells in read_cells(lines, found, literal, spoken):
         if isinstance(cells, str):
             yield number, cells
         elif cells == header or not any(map(str.strip, cells)):  # Joined files repeat their header.
             continue
+        elif width > 1 and _is_name(cells[0], names) and sorted(_names(cells)) == sorted(names):
+            if _names(cells) != names:
+                raise DataError(f"row {number} is a header with the columns in another order. Give one order to all.")
         elif len(cells) < needed or any(map(str.strip, cells[width:])):
             hint = f" Put double quotes around text that has a {delimiter!r} in it." if len(cells) > width else ""
             yield number, f"it has {len(cells)} cells, and the header has {width}.{hint}"
@@ -204,35 +229,15 @@ def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns)
             name = fields.get("audio", "").strip()
             if folder and name and not name.startswith(("/", "./", "clips/", "clips\\")):
                 fields["audio"] = folder + name
+            if unused.watched:
+                unused.see({at: cells[at] for at in unused.watched if at < len(cells)}, fields)
             yield number, fields
 
 
-def _holds_rows(cells: list[str], delimiter: str, spoken: bool) -> bool:
-    """Whether the lines of a row that has several look like rows themselves. Prose has commas, but seldom tabs."""
-    if spoken:
-        return any(map(_SWALLOWED_ROW.search, cells))
-    return delimiter == "\t" and {line.count("\t") for line in "\t".join(cells).split("\n")} == {len(cells) - 1} != {0}
+def _names(cells: Iterable[str]) -> list[str]:
+    return [column_key(cell.strip('\ufeff"')) for cell in cells if cell.strip()]
 
 
-def _cells(
-    lines: Iterable[str], before: int, delimiter: str, literal: bool, spoken: bool
-) -> Iterator[tuple[int, list[str] | str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
-    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    # Blanks after a closing quote would offend the strict reader, which we need: the lax one joins rows silently.
-    trimmed = (line.rstrip(" \n") + "\n" for line in lines)
-    reader = csv.reader(trimmed, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
-    advice = "Put double quotes around the whole cell, and double each one inside it."
-    while True:
-        number = before + reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            cells = None
-        last = before + reader.line_num
-        if last > number and (cells is None or _holds_rows(cells, delimiter, spoken)):
-            # Not a row's problem: skipping this one would drop the others uncounted.
-            raise DataError(f"a double quote in row {number} is not closed, and swallows the rows to {last}. {advice}")
-        yield number, f"its double quotes do not pair up. {advice}" if cells is None else cells
+def _is_name(cell: str, names: list[str]) -> bool:
+    """A quick test, before a whole row is held against the header."""
+    return cell.strip('\ufeff" ').lower()[:2] in [name[:2] for name in names]

@@ -1,13 +1,21 @@
-"""Subtitled recordings as windows that the model can hear at once. No cue is ever cut."""
+"""Subtitled recordings as windows that the model can hear at once. No cue is ever cut.
+
+A window holds no speech that its text lacks: neither speech between cues, nor a part of an overlapping cue.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from shardwright.tuning.data.clips import Clip, Manifest, Timing
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.data.subtitles import Cue
+from shardwright.tuning.data.uncued import Uncued, find_uncued
+
+logger = logging.getLogger(__name__)
 
 # Whether the decoder has room for these cues of a recording.
 Fits = Callable[[Clip, Sequence[Cue]], bool]
@@ -17,20 +25,34 @@ _SHORTEST_PAUSE = 2.0
 _ROUNDING = 1e-6
 
 
-def in_windows(manifest: Manifest, seconds: float, fits: Fits = lambda *_: True) -> Manifest:
-    """Cut each subtitled recording into windows of up to `seconds`. A window's row is its first cue's."""
+def in_windows(
+    manifest: Manifest, seconds: float, fits: Fits = lambda *_: True, uncued: Iterator[Uncued] | None = None
+) -> Manifest:
+    """Cut each subtitled recording into windows of up to `seconds`. A window's row is its first cue's.
+
+    `uncued` gives each such recording's speech without cues in turn, if that has been found already.
+    """
     if not any(clip.whole for clip in manifest.clips):
         return manifest
+    uncued = uncued or iter(find_uncued([clip for clip in manifest.clips if clip.whole]))
     clips: list[Clip] = []
     problems = list(manifest.problems)
+    crosstalk: list[Problem] = []
     for clip in manifest.clips:
         if clip.whole:
-            packer = _Packer(clip, seconds, fits)
+            packer = _Packer(clip, seconds, fits, next(uncued))
             clips += packer.windows()
             problems += packer.problems
+            # Meetings have some such talk, and nothing can mend it. If it is most of a file, its times may be wrong.
+            if clip.timing and 2 * len(packer.crosstalk) > len(clip.timing.cues):
+                problems += packer.crosstalk
+            else:
+                crosstalk += packer.crosstalk
         else:
             clips.append(clip)
-    return Manifest(manifest.path, clips, problems)
+    if crosstalk:
+        logger.warning("leaving out %d cues in which people talk at once, such as %s", len(crosstalk), crosstalk[0])
+    return dataclasses.replace(manifest, rows=clips, problems=problems)
 
 
 def in_turn(cues: Sequence[Cue]) -> list[Cue]:
@@ -49,40 +71,63 @@ def in_turn(cues: Sequence[Cue]) -> list[Cue]:
 
 
 class _Packer:
-    def __init__(self, recording: Clip, seconds: float, fits: Fits) -> None:
+    def __init__(self, recording: Clip, seconds: float, fits: Fits, uncued: Uncued) -> None:
         assert recording.timing is not None
         self._recording = recording
         self._cues = recording.timing.cues
         self._seconds = seconds + _ROUNDING
         self._fits = fits
         self._reached = list(itertools.accumulate((cue.end for cue in self._cues), max))
+        self._uncued = dict(uncued)
+        # A window can end only before a cue that no earlier one overlaps.
+        ends = (at for at, cue in enumerate(self._cues) if not at or cue.start >= self._reached[at - 1])
+        self._turn_after = dict(itertools.pairwise([*ends, len(self._cues)]))
         self.problems: list[Problem] = []
+        self.crosstalk: list[Problem] = []
 
     def windows(self) -> Iterator[Clip]:
         """Each window starts where the one before ended, as in sequential decoding, if its first cues allow."""
         cues = self._cues
         first = 0
         before: tuple[Cue, ...] = ()
+        earliest: float | None = 0.0
         while first < len(cues):
-            if cause := self._objection(cues[first]):
-                self.problems.append(Problem(self._recording.listed_in, cues[first].number, cause))
-                first = first + 1
+            turn = cues[first : self._turn_after[first]]
+            if problems := self._objections(first):
+                (self.problems if any(map(self._objection, turn)) else self.crosstalk).extend(problems)
+                first += len(turn)
                 before = ()
+                earliest = None
                 continue
-            start = cues[first].start
-            if not first or not self._objection(cues[first - 1]):
-                start = min(start, self._reached[first - 1] if first else 0.0)
+            start = turn[0].start if earliest is None else min(earliest, turn[0].start)
+            if first in self._uncued:
+                start = min(max(start, self._uncued[first]), turn[0].start)
+                before = ()
+            end = max(cue.end for cue in turn)
+            if end - start > self._seconds:
+                start = min(max(start, turn[0].start - _EDGE, end - self._seconds + _ROUNDING), turn[0].start)
             stop = self._stop(first, start)
-            if stop == first or self._overlap(stop):
-                late = max(start, cues[first].start - _EDGE, cues[first].end - self._seconds + _ROUNDING)
-                if stop == first or not self._overlap(self._stop(first, late)):
-                    start = late
-                    stop = self._stop(first, late)
             window = self._window(first, stop, start, before)
             yield window
             assert window.timing is not None
             first = stop
             before = window.timing.cues
+            earliest = self._reached[stop - 1]
+
+    def _objections(self, first: int) -> list[Problem]:
+        """Why the cue at `first`, and those that overlap it one after another, can be in no window."""
+        turn = self._cues[first : self._turn_after[first]]
+        causes = [self._objection(cue) for cue in turn]
+        start = turn[0].start
+        end = max(cue.end for cue in turn)
+        if not any(causes) and end - start <= self._seconds:
+            return []
+        if any(causes):
+            shared = f"it overlaps a cue between {start:g} s and {end:g} s that cannot be used."
+        else:
+            shared = f"the cues from {start:g} s to {end:g} s overlap with no break, so no window holds them all."
+        listed_in = self._recording.listed_in
+        return [Problem(listed_in, cue.number, cause or shared) for cue, cause in zip(turn, causes, strict=True)]
 
     def _objection(self, cue: Cue) -> str | None:
         if cue.end <= cue.start:
@@ -93,24 +138,20 @@ class _Packer:
         return None
 
     def _stop(self, first: int, start: float) -> int:
-        """The cue after the fullest window from `start`. It is one that none before it overlaps, if there is one."""
-        stop = first
-        for cue in itertools.islice(self._cues, first, None):
-            if cue.end - start > self._seconds or self._objection(cue):
+        """The cue after the fullest window from `start`."""
+        stops = [self._turn_after[first]]
+        while (stop := stops[-1]) < len(self._cues) and stop not in self._uncued and not self._objections(stop):
+            if self._reached[self._turn_after[stop] - 1] - start > self._seconds:
                 break
-            stop += 1
-        while stop > first + 1 and not self._fits(self._recording, self._cues[first:stop]):
-            stop -= 1
-        return min(range(stop, first, -1), key=self._overlap, default=first)
-
-    def _overlap(self, index: int) -> float:
-        """The seconds for which a cue is spoken over those before it."""
-        return max(self._reached[index - 1] - self._cues[index].start, 0) if 0 < index < len(self._cues) else 0
+            stops.append(self._turn_after[stop])
+        while len(stops) > 1 and not self._fits(self._recording, self._cues[first : stops[-1]]):
+            stops.pop()
+        return stops[-1]
 
     def _window(self, first: int, stop: int, start: float, before: tuple[Cue, ...]) -> Clip:
         cues = self._cues[first:stop]
         end = max(cue.end for cue in cues)
-        after = self._cues[stop] if stop < len(self._cues) else None
+        after = self._cues[stop] if stop < len(self._cues) and stop not in self._uncued else None
         cut = after is not None and end <= after.start < start + self._seconds - _EDGE < after.end - _EDGE
         timing = Timing(
             tuple(Cue(round(cue.start - start, 6), round(cue.end - start, 6), cue.text) for cue in cues),

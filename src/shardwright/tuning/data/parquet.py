@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardwright.errors import DataError
 from shardwright.tuning.data.columns import Columns, TextColumns, column_key
 from shardwright.tuning.data.rows import RawRow
+from shardwright.tuning.data.unused import OPAQUE, UnusedColumns
 
 if TYPE_CHECKING:
     import pyarrow.parquet
@@ -113,26 +114,23 @@ def _natural(path: Path) -> list[int | str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
-def warn_of_missing_shards(shards: Sequence[Path]) -> None:
-    """Warn if the shards' names count more of them than there are."""
-    stated = re.search(r"-\d+-of-(\d+)", shards[0].stem)
-    if stated and int(stated[1]) != len(shards):
-        logger.warning("%s is one of %d shards, and %d are there.", shards[0], int(stated[1]), len(shards))
-
-
-def read_rows(file: Path, columns: Columns, quiet: bool = False) -> Iterator[RawRow]:
-    """The rows of one shard. With `quiet`, what the first shard's warnings said is not said again."""
+def read_rows(file: Path, columns: Columns, doubts: list[str], quiet: bool = False) -> Iterator[RawRow]:
+    """The rows of one shard. It adds to `doubts`. With `quiet`, the first shard's warning is not given again."""
     with _errors(file):
         table = _open(file)
         schema = table.schema_arrow
         try:
-            roles = _roles(file, schema, columns, quiet)
+            positions = _positions(schema, columns)
         except DataError as error:
             raise DataError(f"{file}: {error}") from None
+        roles = {role: schema.names[position] for role, position in positions.items()}
+        unused = UnusedColumns(columns, schema.names, positions, doubts)
+        unused.see({at: OPAQUE for at in unused.watched if _is_opaque(schema.field(at))}, {})
+        watched = {at: schema.names[at] for at in unused.watched if not _is_opaque(schema.field(at))}
         classes = _class_names(schema)
         audio = schema.field(roles.pop("audio")) if "audio" in roles else None
         bytes_in, path_in = _audio_columns(audio) if audio else ("", "")
-        wanted = [*dict.fromkeys(roles.values()), *filter(None, [path_in])]
+        wanted = [*dict.fromkeys([*roles.values(), *watched.values()]), *filter(None, [path_in])]
         groups = [table.metadata.row_group(group) for group in range(table.num_row_groups)]
         if bytes_in and not quiet and (size := max((g.total_byte_size for g in groups), default=0)) > _LARGE_GROUP:
             logger.warning(
@@ -146,6 +144,7 @@ def read_rows(file: Path, columns: Columns, quiet: bool = False) -> Iterator[Raw
             for place, row in enumerate(table.read_row_group(group, wanted, use_threads=False).to_pylist()):
                 number += 1
                 fields: dict[str, Any] = {role: _text(row[name], classes.get(name)) for role, name in roles.items()}
+                unused.see({at: _text(row[name], classes.get(name)) for at, name in watched.items()}, fields)
                 if audio:
                     cell = row[audio.name] if path_in else None
                     name = (cell["path"] if isinstance(cell, dict) else cell) or ""
@@ -153,7 +152,13 @@ def read_rows(file: Path, columns: Columns, quiet: bool = False) -> Iterator[Raw
                 yield number, fields
 
 
-def _roles(file: Path, schema: pyarrow.Schema, columns: Columns, quiet: bool) -> dict[str, str]:
+def _is_opaque(field: pyarrow.Field) -> bool:
+    import pyarrow
+
+    return pyarrow.types.is_nested(field.type) or "binary" in str(field.type)
+
+
+def _positions(schema: pyarrow.Schema, columns: Columns) -> dict[str, int]:
     """The column of each role. One that holds sound wins over `path` and `file`, which name files long gone."""
     import pyarrow
 
@@ -162,8 +167,6 @@ def _roles(file: Path, schema: pyarrow.Schema, columns: Columns, quiet: bool) ->
     if not isinstance(columns, TextColumns) and columns.audio is None and (len(sound) == 1 or "audio" in sound):
         columns = dataclasses.replace(columns, audio="audio" if "audio" in sound else sound[0])
     positions = columns.positions(schema.names)
-    if not quiet:
-        columns.warn_of_lookalikes(file, schema.names, positions)
     for role, position in positions.items():
         field = schema.field(position)
         if role == "audio" and not any(_audio_columns(field)):
@@ -173,7 +176,7 @@ def _roles(file: Path, schema: pyarrow.Schema, columns: Columns, quiet: bool) ->
             )
         if role not in ("audio", *columns.nested) and pyarrow.types.is_nested(field.type):
             raise DataError(f"its column {field.name!r} is a {field.type}, not one value. Add --ignore-column.")
-    return {role: schema.names[position] for role, position in positions.items()}
+    return positions
 
 
 def _audio_columns(field: pyarrow.Field) -> tuple[str, str]:

@@ -27,11 +27,16 @@ Row = TypeVar("Row", bound=Listed)
 
 @dataclass(frozen=True)
 class Listing(Generic[Row]):
-    """The rows of a data set that could be read, in order, and the problems of those that could not."""
+    """The rows of a data set that could be read, in order, and the problems of those that could not.
+
+    Attributes:
+        doubts: Why these rows may not be what the user meant. Each names the flag that settles it.
+    """
 
     path: Path
     rows: Sequence[Row]
     problems: Sequence[Problem]
+    doubts: Sequence[str] = ()
 
 
 class Problem(NamedTuple):

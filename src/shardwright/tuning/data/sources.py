@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import glob
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shardwright.errors import DataError
@@ -13,10 +16,16 @@ from shardwright.tuning.data.rows import RawRow
 
 _FOLDER_INDEXES = ("metadata.csv", "metadata.jsonl", "metadata.tsv")
 _INDEX_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+_SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+))(?:-[0-9a-f]{16})?(.*)")
+_NUMBERED = re.compile(r"(\D*)(\d+)()()(\.parquet)")
 
 
-def read_rows(path: Path, columns: Columns, language: str | None = None) -> Iterator[tuple[Path, RawRow]]:
+def read_rows(
+    path: Path, columns: Columns, doubts: list[str], language: str | None = None
+) -> Iterator[tuple[Path, RawRow]]:
     """Each row of a data set, with the file that lists it. `language` chooses among a recording's subtitles.
+
+    It adds to `doubts` what may make the rows other than the user meant.
 
     Raises:
         DataError: It lists no rows, several things could be meant, or its columns cannot be told.
@@ -25,11 +34,40 @@ def read_rows(path: Path, columns: Columns, language: str | None = None) -> Iter
     if files[0].suffix.lower() in subtitles.SUFFIXES:
         yield from subtitles.read_rows(files)
         return
+    own: list[str] = []
     for file in files:
         if file.suffix.lower() == parquet.SUFFIX:
-            yield from ((file, row) for row in parquet.read_rows(file, columns, quiet=file != files[0]))
+            yield from ((file, row) for row in parquet.read_rows(file, columns, own, quiet=file != files[0]))
         else:
-            yield from ((file, row) for row in indexes.read_rows(file, columns))
+            yield from ((file, row) for row in indexes.read_rows(file, columns, own))
+    doubts += [f"{path}: {doubt}" for doubt in own]
+
+
+def shard_doubts(paths: Sequence[Path]) -> list[str]:
+    """A doubt for each series of shards that the data sets at `paths` hold only a part of."""
+    series: dict[tuple[str, ...], dict[int, Path]] = collections.defaultdict(dict)
+    for path in paths:
+        for file in _shards(path):
+            # A file that is named for itself, such as 2024.parquet, is one of a series only if it says so.
+            if named := _SHARD.fullmatch(file.name) or (file != path and _NUMBERED.fullmatch(file.name)):
+                series[os.path.abspath(file.parent), named[1], named[4], named[5]][int(named[2])] = file
+    doubts = []
+    for (_, _, stated, _), shards in series.items():
+        count = int(stated) if stated else max(shards) - min(shards) + 1
+        if len(shards) < count:
+            doubts.append(
+                f"{shards[min(shards)]} is one of {count:,} shards, and the data has only {len(shards):,} of them. "
+                "Give them all, or add --allow-missing-shards."
+            )
+    return doubts
+
+
+def _shards(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return _files(path, None)
+    if any((path / name).is_file() for name in _FOLDER_INDEXES):
+        return []
+    return [shard for shards in parquet.splits(path).values() for shard in shards]
 
 
 def _files(path: Path, language: str | None) -> list[Path]:
@@ -78,5 +116,4 @@ def _only_split(path: Path, splits: dict[Path, list[Path]]) -> list[Path]:
         names = [str(shards[0] if shards[0].stem == split.name else split) for split, shards in splits.items()]
         raise DataError(f"{path} has several splits. Name the one that you mean: {', '.join(names[:12])}.")
     (shards,) = splits.values()
-    parquet.warn_of_missing_shards(shards)
     return shards

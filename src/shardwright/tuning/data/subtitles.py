@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import html
 import html.entities
 import itertools
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,8 +17,7 @@ from shardwright.errors import DataError, OptionError
 from shardwright.speech.audio.suffixes import MEDIA_SUFFIXES
 from shardwright.speech.text.languages import UNSPACED_LETTER, language_code, possible_language
 from shardwright.tuning.data.rows import RawRow
-
-logger = logging.getLogger(__name__)
+from shardwright.tuning.data.text_files import open_text
 
 SUFFIXES = (".srt", ".vtt")
 _LARGEST = 64_000_000
@@ -30,7 +29,11 @@ _MARKUP = re.compile(
     "|[\ufeff\u2060\u200e\u200f\u202a-\u202e]",
     re.IGNORECASE,
 )
-_BREAK = re.compile(r"\\N|(?i:<br\s*/?>)")
+_BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
+# Converters leave SubStation's \N and \h in. They are no such codes in a cue with a drive, or another backslash.
+_PATH = re.compile(r"\b[A-Za-z]:\\(?!N[A-Z][a-z]|N\W)|\\[^Nnh]|(\b[A-Z]{3,}|%|\.\.|~)\\[Nh][a-z]")
+_NOT_A_CUE = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
+_SPEAKER = re.compile(r"^(?:- ?)?([^\s:][^:\n!?]{0,59}):\s+(?=\S)", re.MULTILINE)
 _ENTITY = re.compile(r"&#?\w+;")  # HTML also takes some without their semicolon, as in "cut&copy".
 _WRAPPED = regex.compile(rf"(?<={UNSPACED_LETTER})\n(?={UNSPACED_LETTER})")
 _TIME = r"(?:\d+:)?\d+:\d+[.,]\d+"
@@ -38,6 +41,7 @@ _TIMING = re.compile(rf"\s*({_TIME})\s*-+>\s*({_TIME})")
 _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,2}):(\d{1,2})[.,](\d{1,3})")
 _MEANT_AS_TIMING = re.compile(r"\W*(\d.*-->|\d+: ?\d+: ?\d+[.,:]\d+\W+\d+: ?\d+: ?\d+[.,:]\d+\W*$)")
 _TOUCHING = 0.25  # Seconds between two cues of which the second may repeat the first one's lines.
+_REPEATED_LINES = 20  # Letters. People seldom repeat so many as whole lines, or twice as many within lines.
 _SLOPPY = 0.5  # An overlap of up to this is loose timing. A longer one may be two people who talk at once.
 
 
@@ -52,6 +56,8 @@ class Cue(NamedTuple):
 
 def find_subtitles(folder: Path, language: str | None) -> list[Path]:
     """The subtitles below `folder`, one for each recording. Among several, those in `language` count.
+
+    If there are any, the recordings that have none follow them.
 
     Raises:
         DataError: A recording has several that differ, and nothing chooses.
@@ -69,9 +75,7 @@ def find_subtitles(folder: Path, language: str | None) -> list[Path]:
         chosen += [_choose(among, recordings, language) for among in by_recording.values()]
         subtitled = {recording.stem for recording in by_recording}
         bare += [file for name, file in recordings.items() if name == file.name and file.stem not in subtitled]
-    if chosen and bare:
-        logger.warning("leaving out %d recording(s) with no subtitles, such as %s.", len(bare), bare[0])
-    return chosen
+    return chosen + bare if chosen else []
 
 
 def _is_visible(file: Path, folder: Path) -> bool:
@@ -127,6 +131,8 @@ def read_rows(files: Sequence[Path]) -> Iterator[tuple[Path, RawRow]]:
         for file in group:
             recording, language = _recording_of(file, recordings)
             try:
+                if file.suffix.lower() not in SUFFIXES:
+                    raise DataError(f"this recording has no subtitles, such as {file.stem}.srt.")
                 cues = read_cues(file)
                 if recording is None:
                     raise DataError(f"no recording beside it has its name, as {file.stem.split('.')[0]}.mp3 would.")
@@ -137,14 +143,10 @@ def read_rows(files: Sequence[Path]) -> Iterator[tuple[Path, RawRow]]:
 
 def read_cues(file: Path) -> list[Cue]:
     """The cues of `file` in order of time, as plain text, each said once."""
-    try:
+    with open_text(file) as opened:
         if file.stat().st_size > _LARGEST:
             raise DataError(f"{file} has over {_LARGEST // 1_000_000} MB, which no subtitles have.")
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}.") from None
+        text = opened.read()
     cues = []
     for number, (start, end, lines) in enumerate(_blocks(file, text), 1):
         if plain := _plain(lines):
@@ -152,6 +154,7 @@ def read_cues(file: Path) -> list[Cue]:
     if not cues:
         raise DataError(f"{file} has no cue with text.")
     cues = _unrolled(_without_doubles(sorted(cues, key=lambda cue: cue.start)))
+    cues = _without_speakers(cues)
     return [cue._replace(text=" ".join(_WRAPPED.sub("", cue.text).split())) for cue in _trimmed(cues)]
 
 
@@ -159,6 +162,7 @@ def _blocks(file: Path, text: str) -> Iterator[tuple[float, float, list[str]]]:
     """Each cue's start, end and lines."""
     lines = text.split("\n")
     vtt = text.lstrip().startswith("WEBVTT") or file.suffix.lower() == ".vtt"
+    double_spaced = not any(lines[1::2])
     starts = [index for index, line in enumerate(lines) if _TIMING.match(line) or _MEANT_AS_TIMING.match(line)]
     for start, stop in itertools.pairwise([*starts, len(lines)]):
         timing = _TIMING.match(lines[start])
@@ -166,8 +170,8 @@ def _blocks(file: Path, text: str) -> Iterator[tuple[float, float, list[str]]]:
         if len(clocks) < 2:
             raise DataError(f"{file} has times that cannot be read in line {start + 1}. Write them as 00:01:02,500.")
         body = lines[start + 1 : stop]
-        if vtt and "" in body:
-            body = body[: body.index("")]
+        if vtt:
+            body = _without_notes(body[1::2] if double_spaced else body, stop < len(lines))
         elif stop < len(lines):
             body = _without_next_number(body)
         yield _seconds(clocks[0]), _seconds(clocks[1]), body
@@ -177,6 +181,16 @@ def _seconds(clock: re.Match[str]) -> float:
     """The time is summed in whole milliseconds, since stored digests depend on the exact float."""
     hours, minutes, seconds, fraction = clock.groups("0")
     return (1000 * (3600 * int(hours) + 60 * int(minutes) + int(seconds)) + int(fraction.ljust(3, "0"))) / 1000
+
+
+def _without_notes(body: list[str], followed: bool) -> list[str]:
+    """The lines from a WebVTT timing to the next, less notes and the next cue's name. A blank line may hold spaces."""
+    blocks = [list(lines) for filled, lines in itertools.groupby(body, lambda line: bool(line.strip())) if filled]
+    if followed and blocks and body[-1].strip():
+        named = len(blocks[-1]) == 1 and (len(blocks) > 1 or body[0] == "")
+        blocks[-1] = [] if named else _without_next_number(blocks[-1])
+    own = blocks[:1] if body and body[0] else []
+    return [line for block in blocks if block in own or not (block and _NOT_A_CUE.match(block[0])) for line in block]
 
 
 def _without_next_number(body: list[str]) -> list[str]:
@@ -191,7 +205,9 @@ def _without_next_number(body: list[str]) -> list[str]:
 
 def _plain(lines: Sequence[str]) -> str:
     """The text of `lines` without markup. Line breaks stay."""
-    text = _MARKUP.sub("", _BREAK.sub("\n", "\n".join(lines))).replace("\\h", " ")
+    text = _MARKUP.sub("", _BREAK.sub("\n", "\n".join(lines)))
+    if not _PATH.search(text):
+        text = text.replace("\\N", "\n").replace("\\h", " ")
     text = _ENTITY.sub(_unescaped, text)
     return "\n".join(" ".join(line.split()) for line in _MARKUP.sub(_invisible, text).split("\n") if line.strip())
 
@@ -219,9 +235,18 @@ def _without_doubles(cues: list[Cue]) -> list[Cue]:
 def _unrolled(cues: list[Cue]) -> list[Cue]:
     """Rolling captions with each line once. People repeat themselves too, so it is the file that must roll."""
     added = [cues[0].text, *(_added(before, cue) for before, cue in itertools.pairwise(cues))]
-    rolls = [new != cue.text for cue, new in zip(cues[1:], added[1:], strict=True) if new]
-    by_line = any(cue.text.endswith(f"\n{new}") for cue, new in zip(cues, added, strict=True))
-    if sum(rolls) < (1 if by_line else 2) or 3 * sum(rolls) < len(rolls):
+    steps = [
+        (cue.text.removesuffix(new), new)
+        for before, cue, new in zip(cues, cues[1:], added[1:], strict=False)
+        if new and cue.start - before.end <= _TOUCHING
+    ]
+    repeated = [shown for shown, _ in steps if shown]
+    letters = sum(len(shown.strip()) + 2 * len(regex.findall(UNSPACED_LETTER, shown)) for shown in repeated)
+    by_line = any(shown.endswith("\n") for shown in repeated)
+    long = letters >= _REPEATED_LINES if by_line else len(repeated) > 1 and letters >= 2 * _REPEATED_LINES
+    rolls = [bool(shown) and new not in shown for shown, new in steps]
+    rolls_on = any(map(all, itertools.pairwise(rolls)))
+    if not (long or rolls_on) or 3 * len(repeated) < len(steps):
         return cues
     return [cue._replace(text=new) for cue, new in zip(cues, added, strict=True) if new]
 
@@ -234,6 +259,31 @@ def _added(before: Cue, cue: Cue) -> str:
         if cue.text.startswith(shown) and not cue.text[len(shown) :][:1].strip():
             return cue.text[len(shown) :].strip()
     return cue.text
+
+
+def _without_speakers(cues: list[Cue]) -> list[Cue]:
+    """The cues without the "Name: " that meeting programs put before them. Speech has colons too, but seldom so."""
+    counts = collections.Counter(name for cue in cues for name in _SPEAKER.findall(cue.text))
+    leading = [found[1] for cue in cues if (found := _SPEAKER.match(cue.text))]
+    proper = set(filter(_is_proper, counts))
+    recurring = {name for name, count in counts.items() if count > 1}
+    # Users call themselves what they like, so in a longer file any words that recur will do.
+    named = proper >= set(leading) or any(len(cues) > 4 or name in proper or name.islower() for name in recurring)
+    if len(leading) >= 0.8 * len(cues) and named:
+        names = set(leading) if len(cues) > 1 else {name for name in proper if " " in name}
+    elif len(recurring & proper) > 1:  # Only a change of speaker is marked.
+        names = proper
+    else:
+        return cues
+    return [
+        cue._replace(text=_SPEAKER.sub(lambda found: "" if found[1] in names else found[0], cue.text)) for cue in cues
+    ]
+
+
+def _is_proper(name: str) -> bool:
+    """Whether it is written as a name is, unlike "He said" and "Step 2"."""
+    words = re.sub(r"(?<=.)\(.*\)|(?i:(?<=speaker) \d+)", "", name).split()
+    return len(words) <= 4 and all(word[0].isalpha() and not word.islower() for word in (words[0], words[-1]))
 
 
 def _trimmed(cues: list[Cue]) -> Iterator[Cue]:

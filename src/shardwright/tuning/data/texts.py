@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,9 @@ from shardwright.tuning.data.rows import Listing, Problem
 from shardwright.tuning.data.sources import read_rows
 
 Kind = Literal["chats", "plain text", "labels", "targets"]
+
+_SWITCHES = ("weight", "train", "training", "trainable")
+_LIKE_A_SWITCH = re.compile("weight|train|loss|mask|learn")
 
 
 class Text(NamedTuple):
@@ -48,7 +52,8 @@ def read_texts(path: Path, columns: Columns) -> Listing[Text]:
         raise DataError(f"{path} is empty. Name a file of texts.")
     rows = []
     problems = []
-    for file, (number, fields) in read_rows(path, TextColumns(**vars(columns))):
+    doubts: list[str] = []
+    for file, (number, fields) in read_rows(path, TextColumns(**vars(columns)), doubts):
         try:
             if isinstance(fields, str):
                 raise DataError(fields)
@@ -57,7 +62,16 @@ def read_texts(path: Path, columns: Columns) -> Listing[Text]:
             problems.append(Problem(str(file), number, str(error)))
     if not rows and not problems:
         raise DataError(f"{path} has no rows.")
-    return Listing(path, rows, problems)
+    return Listing(path, rows, problems, doubts)
+
+
+def is_learned(message: dict[str, Any]) -> bool:
+    """Whether a message is the assistant's, and is not marked, as by a weight of 0, to be only read."""
+    return message["role"] == "assistant" and all(_switch(message.get(key, 1)) for key in _SWITCHES)
+
+
+def _switch(value: object) -> bool | None:
+    return {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}.get(str(value).lower())
 
 
 def _text(fields: dict[str, Any], file: str, number: int) -> Text:
@@ -100,7 +114,13 @@ def _messages(turns: list[Any]) -> list[dict[str, Any]]:
         if not isinstance(content, str) and not (content is None and turn.get("tool_calls")):
             raise DataError(f"the content of its message {place} is not text.")
         given = {key: value for key, value in turn.items() if value is not None}
+        for key in filter(_LIKE_A_SWITCH.search, given):
+            if key not in _SWITCHES or _switch(given[key]) is None:
+                raise DataError(
+                    f"its message {place} has the {key} {json.dumps(given[key])[:40]}. A turn is learned or not: "
+                    'give it a "weight" of 1 or 0.'
+                )
         messages.append(given | {"role": turn["role"].strip().lower(), "content": content or ""})
-    if not any(m["role"] == "assistant" and (m["content"].strip() or m.get("tool_calls")) for m in messages):
-        raise DataError("it has no message with the role 'assistant' to learn from.")
+    if not any(is_learned(m) and (m["content"].strip() or m.get("tool_calls")) for m in messages):
+        raise DataError("it has no message to learn from: one with the role 'assistant', whose weight is not 0.")
     return messages

@@ -26,12 +26,15 @@ from shardwright.tuning.data.checks import (
     class_of,
     find_problems,
     load_clip,
+    refuse_doubts,
     refuse_or_skip,
     source_of,
     usable_rows,
 )
 from shardwright.tuning.data.clips import Clip, Manifest
 from shardwright.tuning.data.packing import in_windows
+from shardwright.tuning.data.rows import Listing
+from shardwright.tuning.data.sources import shard_doubts
 from shardwright.tuning.tasks.pretrained import load_part, window_frames, window_seconds
 from shardwright.tuning.tasks.scores import (
     RowResult,
@@ -59,6 +62,12 @@ class Checks(NamedTuple):
     worst: int
     on_check: OnProgress
     on_progress: OnProgress
+    allow_missing_shards: bool = False
+
+    def refuse_unclear(self, listings: Sequence[Listing]) -> None:
+        """Refuse data sets that may not be read as the user meant."""
+        shards = [] if self.allow_missing_shards else shard_doubts([listing.path for listing in listings])
+        refuse_doubts([*(doubt for listing in listings for doubt in listing.doubts), *shards])
 
 
 def is_classifier(model: str) -> bool:
@@ -288,9 +297,10 @@ def _checked(
     sets: Sets, check: Callable[[Clip], object], window: float | None, checks: Checks
 ) -> tuple[list[tuple[str, Clip]], int]:
     """The usable rows, each with its set's name, and the number of the others."""
+    checks.refuse_unclear(list(sets.values()))
     problems = [problem for manifest in sets.values() for problem in manifest.problems]
     problems += find_problems([clip for each in sets.values() for clip in each.clips], check, window, checks.on_check)
-    skipped = refuse_or_skip(problems, checks.skip_bad_rows)
+    skipped = refuse_or_skip(list(sets.values()), problems, checks.skip_bad_rows)
     return [(name, clip) for name, manifest in sets.items() for clip in usable_rows(manifest, problems)], skipped
 
 

@@ -13,6 +13,7 @@ from shardwright.common.cpu import use_threads
 from shardwright.common.processes import Group
 from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError
+from shardwright.parallel.api.functions import parallelize
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.comm.devices import use_device
 from shardwright.parallel.layout import Options
@@ -21,6 +22,7 @@ from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.evaluate.speech import Checks
 from shardwright.tuning.run.held_out import evaluate_sets
 from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.adapters import base_of, load_merged
 from shardwright.tuning.tasks.scores import RowResult, by_group, paired_change
 from shardwright.tuning.tasks.task import RunStart, Subset
 from shardwright.tuning.tasks.texts import TextDataset, open_texts
@@ -44,10 +46,11 @@ def score_texts(
     ]
     datasets = [open_texts(settings, None, learns=False) for settings in each_settings]
     listings = datasets[0].training
+    checks.refuse_unclear(listings)
     problems = [problem for listing in listings for problem in listing.problems]
     for dataset in datasets:
         problems += dataset.problems([row for listing in listings for row in listing.rows], checks.on_check, Group())
-    skipped = refuse_or_skip(list(dict.fromkeys(problems)), checks.skip_bad_rows)
+    skipped = refuse_or_skip(listings, list(dict.fromkeys(problems)), checks.skip_bad_rows)
     sets = [Subset(name, usable_rows(each, problems)) for name, each in zip(set_names(data), listings, strict=True)]
     started = time.perf_counter()
     task = datasets[0].task
@@ -84,7 +87,10 @@ def _evaluated(
     rows = [row for each in sets for row in each.rows]
     kind = getattr(transformers, task.model_class)
     options = Options(precision=precision)
-    parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=dataset.config)
+    if base := base_of(settings.model):
+        parallel = parallelize(load_merged(settings.model, base, kind, dataset.config), None, options).eval()
+    else:
+        parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=dataset.config)
     task.begin(RunStart(parallel, Group(), (), sets, {}))
     found = evaluate_sets(
         task, sets, parallel, Group(), settings.batch_size, 1, lambda done: checks.on_progress(done, len(rows))

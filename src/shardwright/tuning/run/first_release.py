@@ -1,29 +1,18 @@
-"""Resuming a run that 0.1.0 began. It recorded few settings, and misread some kinds of rows."""
+"""Resuming a run that 0.1.0 began. It recorded few settings."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import hashlib
 import itertools
 import json
-import logging
 import math
 import pickle
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardwright.errors import DataError
 from shardwright.store.model_folder import TRAINING_CHECKPOINT
-from shardwright.tuning.data.clips import Manifest, read_manifest
-from shardwright.tuning.data.digests import reading
-from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.run.folder import RunFolder
-from shardwright.tuning.run.record import RunRecord
 from shardwright.tuning.settings import Settings
-
-logger = logging.getLogger(__name__)
 
 UNRECORDED = (
     "0.1.0 began this run. Its length, learning rate and weight decay are taken from its metrics and its checkpoint. "
@@ -61,31 +50,3 @@ def _schedule(rates: dict[int, float], total: int) -> dict[str, Any]:
         schedule = {"learning_rate": peak, "warmup_steps": warmup, "decay": decay}
         candidates.append((len(list(itertools.takewhile(bool, agree))), schedule))
     return max(candidates, key=lambda candidate: candidate[0])[1]
-
-
-def skipped_rows(record: RunRecord, settings: Settings, now: Sequence[Manifest]) -> list[Problem] | None:
-    """The rows that the run left out, or None if the data is not its own. It warns if 0.1.0 misread them."""
-    try:
-        then = read_manifest(settings.data[0], dataclasses.replace(settings.columns, first_release=True))
-    except DataError:
-        return None
-    digest = hashlib.sha256()
-    for clip in then.clips:
-        digest.update(ascii(reading(clip)).encode())
-    if len(now) > 1 or digest.hexdigest() != record.data:
-        return None
-    was = {(clip.listed_in, clip.row): reading(clip) for clip in then.clips}
-    corrected = {
-        (clip.listed_in, clip.row)
-        for clip in now[0].clips
-        if was.pop((clip.listed_in, clip.row), None) != reading(clip) or clip.task not in (None, settings.task)
-    }
-    if misread := sorted(corrected | was.keys()):
-        logger.warning(
-            "0.1.0 misread %d of the rows, such as row %d of %s, and the steps so far learned from that. The run "
-            "resumes on the corrected rows; --overwrite starts it again.",
-            len(misread),
-            *misread[0][::-1],
-        )
-    problems = (Problem(then.clips[at].listed_in, then.clips[at].row, cause) for at, cause in record.bad_rows)
-    return [problem for problem in problems if problem[:2] not in corrected]

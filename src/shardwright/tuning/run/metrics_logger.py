@@ -66,8 +66,8 @@ class MetricsLogger:
                 writer = SummaryWriter(self._folder.tensorboard, purge_step=step + 1, filename_suffix=EVENTS_SUFFIX)
             self._board = board.enter_context(writer)
 
-    def add(self, metrics: dict[str, Any], durable: bool) -> None:
-        """Log one step's metrics."""
+    def add(self, metrics: dict[str, Any], durable: bool, shown: bool = True) -> None:
+        """Log one step's metrics. After a hang-up they are not `shown`, as the display's reader may be gone."""
         self._folder.log(metrics, durable)
         if self._board is not None:
             with writing(self._folder.tensorboard):
@@ -77,5 +77,5 @@ class MetricsLogger:
                         self._board.add_scalar(name.removeprefix("initial_"), float(value), step)
         if self._divergence.watch(metrics):
             logger.warning("%s", self._divergence.warning)
-        if self._on_step is not None:
+        if shown and self._on_step is not None:
             self._on_step(metrics, self._total)

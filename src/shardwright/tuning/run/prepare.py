@@ -7,7 +7,7 @@ import importlib.util
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import transformers
 
@@ -18,14 +18,14 @@ from shardwright.parallel.comm.launch import joins_group
 from shardwright.parallel.layout import world_size
 from shardwright.store.names import full_model_name
 from shardwright.tuning.data import digests
-from shardwright.tuning.data.checks import OnProgress, refuse_or_skip, set_names, usable_rows
-from shardwright.tuning.data.clips import Clip, Manifest
+from shardwright.tuning.data.checks import OnProgress, refuse_doubts, refuse_or_skip, set_names, usable_rows
 from shardwright.tuning.data.rows import Listing, Problem, Row
-from shardwright.tuning.run import first_release
+from shardwright.tuning.data.sources import shard_doubts
+from shardwright.tuning.run import same_data
 from shardwright.tuning.run.choice import with_chosen_layout
 from shardwright.tuning.run.folder import RunFolder
-from shardwright.tuning.run.recipe import Recipe, compare, start_anew
-from shardwright.tuning.run.record import RunRecord, damaged
+from shardwright.tuning.run.recipe import Recipe, compare
+from shardwright.tuning.run.record import VERSION, RunRecord
 from shardwright.tuning.settings import Settings, flag
 from shardwright.tuning.tasks.speech import open_speech
 from shardwright.tuning.tasks.task import Dataset, Subset, Task, Trainable
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 logger = logging.getLogger(__name__)
+
+_STRAY = 0.01  # Public test sets repeat a few training rows. More than this share is a mistake.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +68,18 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     folder = RunFolder(settings.output)
     if (earlier := folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora))) and not recipe.open:
         compare(earlier, recipe, folder)
+    if in_group:
+        join_processes()
+    world = world_group() if in_group else Group()
     was_labelled = earlier.classifier if earlier else None
-    open_dataset = open_texts if takes_text(settings.model) else open_speech
-    dataset: Dataset = open_dataset(settings, was_labelled)
+    dataset: Dataset
+    if takes_text(settings.model):
+        dataset = open_texts(settings, was_labelled)
+    else:
+        dataset = open_speech(settings, was_labelled, earlier.uncued if earlier else (), world)
+    # A run's doubts were settled when it began, and its digest holds it to the same rows.
+    new_held_out = not earlier or not same_data.has_same_names(earlier, "eval_data", settings)
+    refuse_doubts(_doubts(dataset, settings, not earlier, new_held_out))
     config = dataset.config
     task = dataset.task
     config.architectures = [task.model_class]
@@ -78,38 +89,44 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
             compare(earlier, recipe, folder)
     plan(config, recipe.layout, recipe.options, model_class=getattr(transformers, task.model_class))
 
-    if in_group:
-        join_processes()
-    world = world_group() if in_group else Group()
     listed = _rows(dataset.training)
-    digest = dataset.digest([each.rows for each in dataset.training])
-    problems = _left_out(earlier, digest, dataset, settings) if earlier else []
-    if not earlier or earlier.version == 1:
+    known = same_data.skipped_rows(earlier, dataset, settings) if earlier else None
+    problems = known or []
+    if known is None or (earlier and earlier.version == 1):
         out = {problem[:2] for problem in problems}
         problems += dataset.problems([row for row in listed if (row.listed_in, row.row) not in out], on_check, world)
-    unread = [problem for listing in (*dataset.training, *dataset.held_out) for problem in listing.problems]
+    listings = [*dataset.training, *dataset.held_out]
+    unread = [problem for listing in listings for problem in listing.problems]
     held_out_problems = dataset.problems(_rows(dataset.held_out), on_check, world) if dataset.held_out else []
-    skipped = refuse_or_skip([*unread, *problems, *held_out_problems], settings.skip_bad_rows)
+    all_problems = [*unread, *problems, *held_out_problems]
+    skips = settings.skip_bad_rows or (earlier is not None and _may_skip(earlier, all_problems, known is None))
+    skipped = refuse_or_skip(listings, all_problems, skips)
     training = _subsets(names, dataset.training, problems)
     held_out = _subsets(held_out_names, dataset.held_out, held_out_problems)
+    if (
+        held_out
+        and not settings.allow_eval_overlap
+        and not (earlier and earlier.held_out == _digest(dataset, held_out))
+    ):
+        held_out = _unseen(
+            dataset, training, held_out, refuses=new_held_out or not earlier or earlier.version == VERSION
+        )
 
     rows = _rows(training)
     causes = {problem[:2]: problem.cause for problem in problems}
     record = RunRecord(
         **recipe.stored(),
-        data=digest,
+        data=_digest(dataset, dataset.training),
         classifier=dataset.labelled,
         bad_rows=[(index, causes[at]) for index, r in enumerate(listed) if (at := (r.listed_in, r.row)) in causes],
         skipped_rows=skipped,
         audio=digests.audio_marks(dataset.recordings(rows)),
-        held_out=dataset.digest([data.rows for data in held_out]) if held_out else "",
+        uncued=list(dataset.uncued),
+        held_out=_digest(dataset, held_out) if held_out else "",
     )
-    if earlier and earlier.version > 1:
-        _require_same_sound(earlier, record, dataset.recordings(rows), folder)
-        _require_comparable_scores(earlier, record, folder)
+    if earlier:
+        same_data.require_same(earlier, record, dataset, training, settings)
     dataset.advise(rows, recipe.options)
-    if not set(map(dataset.identity, _rows(held_out))).isdisjoint(map(dataset.identity, rows)):
-        logger.warning("some held-out %s are trained on too, so their scores say little about new ones.", dataset.unit)
     return Job(recipe, config, task, training, held_out, record, dataset.trainable, dataset.unit)
 
 
@@ -135,38 +152,47 @@ def _subsets(names: Sequence[str], listings: Sequence[Listing[Row]], problems: S
     return [Subset(name, usable_rows(listing, problems)) for name, listing in zip(names, listings, strict=True)]
 
 
-def _left_out(earlier: RunRecord, digest: str, dataset: Dataset, settings: Settings) -> list[Problem]:
-    """The rows that the run skipped. Checking again would hold up every resume, and could change which are in."""
-    folder = RunFolder(settings.output)
-    rows = _rows(dataset.training)
-    try:
-        if earlier.version == 1:
-            problems = first_release.skipped_rows(earlier, settings, cast(Sequence[Manifest], dataset.training))
-        elif earlier.data == digest:
-            problems = [Problem(rows[at].listed_in, rows[at].row, cause) for at, cause in earlier.bad_rows]
-        else:
-            problems = None
-    except (IndexError, TypeError, ValueError):
-        raise damaged(folder.record, "its bad_rows are not rows of the data") from None
-    if problems is None:
-        data = ", ".join(map(str, settings.data))
-        raise DataError(f"The rows of {data} are not those of the run in {folder.path}. {start_anew(folder)}")
-    return problems
+def _digest(dataset: Dataset, sets: Sequence[Listing | Subset]) -> str:
+    return dataset.digest([each.rows for each in sets], VERSION)
 
 
-def _require_same_sound(earlier: RunRecord, record: RunRecord, rows: Sequence[Clip], folder: RunFolder) -> None:
-    if earlier.audio != record.audio:
-        changed = digests.changed_recordings(rows, earlier.audio, record.audio)
-        listing = "".join(f"\n  {Problem(clip.listed_in, clip.row, clip.path)}" for clip in changed[:10])
-        raise DataError(
-            f"{len(changed):,} of the recordings have changed or gone since the run in {folder.path} began:{listing}\n"
-            f"Restore them. {start_anew(folder)}"
-        )
+def _doubts(dataset: Dataset, settings: Settings, training: bool, held_out: bool) -> list[str]:
+    """Why the `training` rows, or the `held_out` ones, may not be what the user meant."""
+    doubts = []
+    if training:
+        doubts += [doubt for listing in dataset.training for doubt in listing.doubts]
+        doubts += dataset.doubts(settings)
+    if held_out:
+        doubts += [doubt for listing in dataset.held_out for doubt in listing.doubts]
+    if not settings.allow_missing_shards:
+        settled = [] if training else shard_doubts(settings.data)
+        found = shard_doubts([*settings.data, *settings.eval_data]) if held_out else []
+        doubts += [doubt for doubt in found if doubt not in settled]
+    return list(dict.fromkeys(doubts))
 
 
-def _require_comparable_scores(earlier: RunRecord, record: RunRecord, folder: RunFolder) -> None:
-    if earlier.held_out != record.held_out and all(each.settings.get("keep_best") for each in (earlier, record)):
-        raise DataError(
-            f"The held-out rows are not those by which the run in {folder.path} chose its best step. "
-            "Give those, or add --no-keep-best."
-        )
+def _may_skip(earlier: RunRecord, problems: Sequence[Problem], reread: bool) -> bool:
+    """A run goes on without rows that its release did not know to be bad, and then never misses them."""
+    if earlier.version < VERSION:
+        return earlier.version > 1 or reread
+    return len({problem[:2] for problem in problems}) <= earlier.skipped_rows
+
+
+def _unseen(dataset: Dataset, training: Sequence[Subset], held_out: Sequence[Subset], refuses: bool) -> list[Subset]:
+    """The held-out sets, less their few rows that are trained on too."""
+    sets = []
+    for each in held_out:
+        shared = dataset.shared(each.rows, _rows(training))
+        seen = [row for row, is_shared in zip(each.rows, shared, strict=True) if is_shared]
+        if seen:
+            found = f"{len(seen):,} of the {len(each.rows):,} held-out {dataset.unit} of {each.name} are trained on too"
+            found += f", such as row {seen[0].row} of {seen[0].listed_in}"
+            if len(seen) <= _STRAY * len(each.rows):
+                logger.warning("%s. They are not scored.", found)
+                each = Subset(each.name, [row for row, out in zip(each.rows, shared, strict=True) if not out])
+            elif refuses:
+                raise DataError(f"{found}. Hold out others, or add --allow-eval-overlap to score them all the same.")
+            else:
+                logger.warning("%s, as they have been since the run began.", found)
+        sets.append(each)
+    return sets

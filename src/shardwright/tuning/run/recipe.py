@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
     def stored(self) -> dict[str, Any]:
         """Each part as JSON has it, under its flags' names, and with paths that hold from any working folder."""
         settings = dataclasses.asdict(self.settings) | self.settings.columns.flags()
-        for name in ("columns", "output", "resume", "overwrite"):
+        for name in ("columns", "output", "resume", "same_data", "overwrite"):
             del settings[name]
         parts = {"settings": settings, "layout": vars(self.layout), "options": vars(self.options)}
         return json.loads(json.dumps(parts, default=os.path.abspath))
@@ -89,14 +89,20 @@ def _for_processes(
 
 def known_settings(record: RunRecord, folder: RunFolder) -> dict[str, Any]:
     """The settings that a run has followed, as far as they can be told."""
-    return record.settings | (first_release.unrecorded_settings(folder) if record.version == 1 else {})
+    if record.version == 1:
+        return record.settings | first_release.unrecorded_settings(folder)
+    # Version 2 took every .txt for plain text, and a run cannot turn to another task.
+    texts = [str(path).lower().endswith(".txt") for path in record.settings.get("data", ())]
+    if record.version == 2 and any(texts) and not record.audio:
+        return record.settings | {"plain_text": True}
+    return record.settings
 
 
 def _settings(flags: Mapping[str, Any]) -> Settings:
     for name, what in (("data", "DATA"), ("model", "--model")):
         if flags.get(name) is None:
             raise OptionError(f"finetune needs {what}. Only --resume can take it from the run, if that recorded it.")
-    rest = {name: value for name, value in flags.items() if not name.endswith("_column")}
+    rest = {name: value for name, value in flags.items() if name not in Columns().flags()}
     if rest.get("noise") is not None:
         rest["noise"] = Path(rest["noise"])
     return Settings(**rest, columns=Columns.from_flags(flags))

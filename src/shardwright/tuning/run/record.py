@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwright.errors import StorageError
 
-VERSION = 2
+VERSION = 3
 # With another value of one of these, a checkpoint's weights or its place in the data would mean something else.
 FIRST_FIXED = ("model", "batch_size", "seed", "lora", "freeze_encoder", "window", "task", "language")
 FIXED = (*FIRST_FIXED, "weights", "borrow_language")
@@ -23,6 +23,7 @@ class RunRecord:
         data: A digest of the training rows and their order.
         bad_rows: The index and the fault of each training row that was skipped.
         audio: Four bytes for each training recording, in base64.
+        uncued: For each subtitled training recording, its speech without cues. Version 2 lacks it.
         held_out: A digest of the held-out rows.
         files: The finished model's files in the folder. Until a run has finished, they may be an earlier run's.
         model_step: The step whose weights those are, if they are this run's.
@@ -38,6 +39,7 @@ class RunRecord:
     layout: dict[str, Any] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     audio: str = ""
+    uncued: list[Any] = dataclasses.field(default_factory=list)
     held_out: str = ""
     files: list[str] = dataclasses.field(default_factory=list)
     model_step: int | None = None
@@ -65,10 +67,17 @@ def parse(fields: dict[str, Any], path: Path) -> RunRecord:
     kinds = {"version": int, "settings": dict, "data": str, "classifier": bool, "bad_rows": list, "skipped_rows": int}
     if version != 1:
         kinds |= {"layout": dict, "options": dict, "audio": str, "held_out": str, "files": list}
+    if version not in (1, 2):
+        kinds |= {"uncued": list}
     lacks = [name for name, kind in kinds.items() if not isinstance(fields.get(name), kind)]
     lacks = lacks or [name for name in (FIRST_FIXED if version == 1 else FIXED) if name not in fields["settings"]]
     if lacks:
         raise damaged(path, f"it lacks {', '.join(lacks)}")
+    try:
+        uncued = [[(int(place), float(end)) for place, end in each] for each in fields.get("uncued", [])]
+    except (TypeError, ValueError):
+        raise damaged(path, "its uncued are not places and times") from None
+    fields = fields | {"uncued": uncued}
     return RunRecord(
         **{field.name: fields[field.name] for field in dataclasses.fields(RunRecord) if field.name in fields}
     )

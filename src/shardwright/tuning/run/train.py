@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from signal import SIGHUP
 from typing import Any
 
 import torch
@@ -85,17 +86,18 @@ class _Run:
             # Asked again under the lock: another run may have finished here while the rows were checked.
             if self.folder.earlier_run(settings.resume, settings.overwrite, bool(settings.lora)):
                 checkpoints = self.folder.checkpoints()
-            else:
-                self.folder.begin(job.record)
         extra = self._load_newest(self.world.broadcast_object(checkpoints))
         if self.step > self.total:
             raise OptionError(f"The run is already at step {self.step}, past {self.total}. Ask for more --steps.")
         self.history = held_out.History.restored(extra.get("history"), job.record.held_out, settings.keep_best)
+        # It may still refuse the rows, so the folder is not changed before.
+        self.task_state = job.task.begin(RunStart(self.parallel, self.world, job.training, job.held_out, extra))
         if self.metrics_logger:
+            if not checkpoints:
+                self.folder.begin(job.record)
             self.model_step = self.folder.go_on(job.record).model_step
             self.folder.rewind(self.step)
             self.metrics_logger.start(self.step, self.stack if settings.tensorboard else None)
-        self.task_state = job.task.begin(RunStart(self.parallel, self.world, job.training, job.held_out, extra))
 
     def _load_newest(self, checkpoints: list[Path]) -> dict[str, Any]:
         decays = [group["weight_decay"] for group in self.optimizer.param_groups]
@@ -146,7 +148,7 @@ class _Run:
             due = settings.keep_best and (self.history.keep_if_best(self.step) or self._is_over())
             due |= bool(settings.save_every) and (self._is_over() or self.step % settings.save_every == 0)
             if self.metrics_logger:
-                self.metrics_logger.add(metrics, durable=due or bool(signal))
+                self.metrics_logger.add(metrics, durable=due or bool(signal), shown=signal != SIGHUP)
             self._require_progress()
             if due or signal:
                 self._save_checkpoint()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import DataError
+from shardwright.tuning.data.texts import is_learned
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,7 +21,7 @@ _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 def written_chat(
     tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], tools: object
 ) -> tuple[str, list[tuple[int, int]]]:
-    """The text, and the span of each turn of the assistant: without its header, and with its end."""
+    """The text, and the span of each turn to learn: without its header, and with its end."""
     for number, message in enumerate(messages, 1):
         if found := [token for token in tokenizer.all_special_tokens if token in message["content"]]:
             raise DataError(f"its message {number} holds {found[0]!r}, which the model would not read as text.")
@@ -38,7 +39,7 @@ def written_chat(
                 f"the model's chat template leaves out its message {place + 1}, of a {message['role']!r}, "
                 "or a part of it."
             )
-    return chat.whole, list(spans.values())
+    return chat.whole, [span for place, span in spans.items() if is_learned(messages[place])]
 
 
 class _Chat:

@@ -69,8 +69,6 @@ class Classification(Task[Clip, tuple[Tensor, int]]):
 def classification(clips: Sequence[Clip], frontend: AudioFrontend, settings: Settings) -> Classification:
     """The task for the labels of `clips`. It gives the model's config those labels, and its window."""
     _check_settings(settings)
-    if clips[0].text is not None:
-        logger.warning("the data has labels and transcripts: training a classifier. --text-column picks the text.")
     config = frontend.config
     name_classes(config, {clip.label for clip in clips if clip.label}, Classification.model_class, settings)
     if settings.window is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -24,8 +23,11 @@ from shardwright.tuning.data import digests
 from shardwright.tuning.data.augment import Augmentation, find_noises
 from shardwright.tuning.data.checks import OnProgress, find_problems, require_rows
 from shardwright.tuning.data.clips import Clip, Manifest, read_manifest
+from shardwright.tuning.data.labels import label_doubts
+from shardwright.tuning.data.overlap import shared_sound
 from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Problem
+from shardwright.tuning.data.uncued import Uncued, find_uncued
 from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.classification import classification
 from shardwright.tuning.tasks.frontend import AudioFrontend
@@ -51,11 +53,24 @@ class SpeechDataset(Dataset[Clip]):
     def problems(self, rows: Sequence[Clip], on_progress: OnProgress | None, world: Group) -> list[Problem]:
         return find_problems(rows, self.task.check, self.frontend.window, on_progress, world)
 
-    def digest(self, sets: Sequence[Sequence[Clip]]) -> str:
-        return digests.rows_digest(sets)
+    def digest(self, sets: Sequence[Sequence[Clip]], version: int) -> str:
+        return digests.rows_digest(sets, version)
 
-    def identity(self, row: Clip) -> object:
-        return row.embedded or (os.path.abspath(row.path), row.offset)
+    def shared(self, held_out: Sequence[Clip], training: Sequence[Clip]) -> list[bool]:
+        return shared_sound(held_out, training)
+
+    def doubts(self, settings: Settings) -> list[str]:
+        clips = [clip for listing in self.training for clip in listing.rows]
+        doubts = []
+        if settings.noise and "noise" not in settings.augment:
+            doubts.append(f"--noise {settings.noise} would not be used. Add --augment noise, or leave it out.")
+        if settings.columns.text and settings.columns.label:
+            doubts.append("A run learns transcripts or labels. Give either --text-column or --label-column.")
+        elif self.labelled and not settings.columns.label and any(clip.text for clip in clips):
+            doubts.append("The data has labels and transcripts. Choose with --text-column or --label-column.")
+        elif self.labelled and not settings.labels_as_written:
+            doubts += label_doubts([clip.label for clip in clips if clip.label])
+        return doubts
 
     def recordings(self, rows: Sequence[Clip]) -> Sequence[Clip]:
         return rows
@@ -65,20 +80,21 @@ class SpeechDataset(Dataset[Clip]):
             _suggest_merging(self.frontend, rows)
 
 
-def open_speech(settings: Settings, was_labelled: bool | None) -> SpeechDataset:
-    """Read the rows and the model's description. `was_labelled` is what a resumed run has learned so far."""
+def open_speech(settings: Settings, was_labelled: bool | None, known: Sequence[Uncued], world: Group) -> SpeechDataset:
+    """Read the rows and the model's description. Collective.
+
+    A resumed run tells whether it `was_labelled`, and the speech without cues that is `known` in its recordings.
+    """
     if settings.max_length is not None:
         raise OptionError("--max-length is for a text model. Whisper's window sets the length of a clip.")
     added = {*settings.borrow_language, *filter(None, [settings.language])} - LANGUAGES.keys()
     manifests = _read(settings, added)  # Before the weights are fetched.
     noises = find_noises(settings.noise) if settings.noise and "noise" in settings.augment else []
-    if settings.noise and not noises:
-        logger.warning("--noise has no effect without --augment noise.")
     folder = _model_folder(settings.model)
     listed = model_folder.ModelFiles(folder).generation().get("lang_to_id") or ()
     if own := set(map(bare_name, listed)) - LANGUAGES.keys() - added:
         manifests = _read(settings, added | own)
-    require_rows(manifests[: len(settings.data)], settings.skip_bad_rows)
+    require_rows(manifests[: len(settings.data)])
     clips = [clip for manifest in manifests[: len(settings.data)] for clip in manifest.clips]
     labelled = settings.columns.text is None and any(clip.label is not None for clip in clips)
     if was_labelled not in (None, labelled):
@@ -87,13 +103,17 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> SpeechDataset:
 
     config = read_config(settings.model)
     frontend = AudioFrontend(config, folder, Augmentation(settings.augment, noises), settings.spec_augment)
+    subtitled = [clip for clip in clips if clip.whole]
+    uncued = known if len(known) == len(subtitled) else find_uncued(subtitled, world)
+    held_out = [clip for manifest in manifests[len(settings.data) :] for clip in manifest.clips if clip.whole]
+    in_turn = iter([*uncued, *find_uncued(held_out, world)])
     task: Task
     if labelled:
         task = classification(clips, frontend, settings)
-        manifests = [in_windows(manifest, frontend.window) for manifest in manifests]
+        manifests = [in_windows(manifest, frontend.window, uncued=in_turn) for manifest in manifests]
     else:
         task = transcription(frontend, settings)
-        manifests = [in_windows(manifest, frontend.window, task.fits) for manifest in manifests]
+        manifests = [in_windows(manifest, frontend.window, task.fits, in_turn) for manifest in manifests]
     _set_dropout(config, settings)
     stacks = "decoder" if settings.freeze_encoder else "(encoder|decoder)"
     trainable = Trainable(
@@ -102,7 +122,7 @@ def open_speech(settings: Settings, was_labelled: bool | None) -> SpeechDataset:
         adapted=rf".*{stacks}\.layers\.\d+\.(\w+_attn\.(q|k|v|out)_proj|fc1|fc2)",
     )
     sets = manifests[: len(settings.data)], manifests[len(settings.data) :]
-    return SpeechDataset(config, task, labelled, *sets, trainable, "clips", frontend)
+    return SpeechDataset(config, task, labelled, *sets, trainable, "clips", frontend, uncued=uncued)
 
 
 def _set_dropout(config: PreTrainedConfig, settings: Settings) -> None:

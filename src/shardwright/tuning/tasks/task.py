@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from shardwright.parallel.step.batches import Batch
     from shardwright.tuning.data.checks import OnProgress
     from shardwright.tuning.data.clips import Clip
+    from shardwright.tuning.data.uncued import Uncued
+    from shardwright.tuning.settings import Settings
 
 
 Example = TypeVar("Example")
@@ -122,6 +124,7 @@ class Dataset(abc.ABC, Generic[Row]):
 
     Attributes:
         unit: What a row is called, in the plural.
+        uncued: For each subtitled training recording, its speech without cues.
     """
 
     config: PreTrainedConfig
@@ -131,18 +134,23 @@ class Dataset(abc.ABC, Generic[Row]):
     held_out: Sequence[Listing[Row]]
     trainable: Trainable
     unit: str
+    uncued: Sequence[Uncued] = field(default=(), kw_only=True)
 
     @abc.abstractmethod
     def problems(self, rows: Sequence[Row], on_progress: OnProgress | None, world: Group) -> list[Problem]:
         """What is wrong with each row. Collective."""
 
     @abc.abstractmethod
-    def digest(self, sets: Sequence[Sequence[Row]]) -> str:
-        """A digest of the rows and their order."""
+    def digest(self, sets: Sequence[Sequence[Row]], version: int) -> str:
+        """A digest of the rows and their order, as a run.json of that `version` has it."""
 
     @abc.abstractmethod
-    def identity(self, row: Row) -> object:
-        """A key that is equal for two rows that the model cannot tell apart."""
+    def shared(self, held_out: Sequence[Row], training: Sequence[Row]) -> list[bool]:
+        """Whether each of the `held_out` rows is among the `training` rows."""
+
+    @abc.abstractmethod
+    def doubts(self, settings: Settings) -> list[str]:
+        """Why the training rows, taken together, may not teach what the user meant."""
 
     def recordings(self, rows: Sequence[Row]) -> Sequence[Clip]:
         """The rows whose content lies in files of its own."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shardwright.errors import DataError
 from shardwright.tuning.data.checks import class_of
 from shardwright.tuning.data.texts import Text
+from shardwright.tuning.tasks.adapters import save_labels
 from shardwright.tuning.tasks.scores import Figures, RowResult, label_figures
 from shardwright.tuning.tasks.task import IGNORED, Measure, RunStart, SampleSeed, Task
 from shardwright.tuning.tasks.tokens import TextExample, Tokens
@@ -101,6 +102,10 @@ class Labels(_TextTask):
 
     def figures(self, results: Sequence[RowResult]) -> Figures:
         return label_figures(results)
+
+    def describe(self, folder: Path, trained: bool) -> None:
+        super().describe(folder, trained)
+        save_labels(folder, self.model_class, self.classes)
 
 
 @dataclass

@@ -19,13 +19,15 @@ from shardwright.common.processes import Group
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.parallel.derive.regions import is_expert
 from shardwright.parallel.miniature.shrink import configs_in
-from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
+from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.parallel.rewrite.structure import without_numbers
 from shardwright.store import model_folder
 from shardwright.tuning.data.checks import OnProgress, require_rows
+from shardwright.tuning.data.labels import label_doubts
 from shardwright.tuning.data.rows import Listing, Problem
 from shardwright.tuning.data.texts import Kind, Text, read_texts
 from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.adapters import adapted_config, base_of
 from shardwright.tuning.tasks.classification import name_classes
 from shardwright.tuning.tasks.pretrained import load_part
 from shardwright.tuning.tasks.task import Dataset, Task, Trainable
@@ -61,7 +63,7 @@ class TextDataset(Dataset[Text]):
                 on_progress(min(done * world.size, len(rows)), len(rows))
         return [problem for found in world.all_gather_object(problems) for problem in found]
 
-    def digest(self, sets: Sequence[Sequence[Text]]) -> str:
+    def digest(self, sets: Sequence[Sequence[Text]], version: int) -> str:
         digest = hashlib.sha256()
         for rows in sets:
             for row in rows:
@@ -69,22 +71,36 @@ class TextDataset(Dataset[Text]):
             digest.update(b"\n")
         return digest.hexdigest()
 
-    def identity(self, row: Text) -> object:
-        return row.content
+    def shared(self, held_out: Sequence[Text], training: Sequence[Text]) -> list[bool]:
+        keys = list(map(_identity, held_out))
+        found = set(keys).intersection(map(_identity, training))
+        return [key in found for key in keys]
+
+    def doubts(self, settings: Settings) -> list[str]:
+        labels = [row.label for listing in self.training for row in listing.rows if row.label]
+        return [] if settings.labels_as_written else label_doubts(labels)
+
+
+def _identity(row: Text) -> tuple[str, ...]:
+    """What a row says, without the white space that differs from one export to another."""
+    turns = [f"{turn['role']} {turn['content']} {turn.get('tool_calls', '')}" for turn in row.messages or ()]
+    return tuple(" ".join(part.split()) for part in (row.text or "", row.label or "", row.target or "", *turns))
 
 
 def takes_text(model: str) -> bool:
     """Whether `model` is anything but Whisper. Why one cannot be read is for Whisper's loader to say."""
     try:
-        return read_config(model).model_type != "whisper"
+        return adapted_config(model).model_type != "whisper"
     except Exception:
         return False
 
 
 def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = True) -> TextDataset:
     """Read the rows and the model's description. Unless it `learns`, a classifier keeps the labels that it has."""
-    config = read_config(settings.model)
     name = settings.model
+    config = adapted_config(name)
+    if learns and base_of(name):
+        raise ModelError(f"{name} is an adapter. Give the model with the adapter merged into it.")
     if model_folder.is_training_checkpoint(Path(name)):
         raise ModelError(f"{name} is a checkpoint. Give the run's finished model, or go on from it with --resume.")
     for setting in (*_OF_SPEECH.split(), "task"):
@@ -99,7 +115,7 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
     sets = [read_texts(path, settings.columns) for path in (*settings.data, *settings.eval_data)]
     training = sets[: len(settings.data)]
     held_out = sets[len(settings.data) :]
-    require_rows(training, settings.skip_bad_rows)
+    require_rows(training)
     kind = training[0].rows[0].kind
     if was_labelled not in (None, kind == "labels"):
         raise OptionError(f"The run in {settings.output} does not learn {kind}. Resume it with the same columns.")
@@ -125,7 +141,9 @@ def _class_for(config: PreTrainedConfig, task: str) -> str | None:
 
 
 def _tokens(config: PreTrainedConfig, settings: Settings) -> Tokens:
-    tokenizer = load_part(transformers.AutoTokenizer, settings.model, trust_remote_code=False)
+    has_own = Path(settings.model, "tokenizer_config.json").exists()
+    source = settings.model if has_own else base_of(settings.model) or settings.model
+    tokenizer = load_part(transformers.AutoTokenizer, source, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise ModelError(f"{settings.model} has no tokenizer. Save the model's tokenizer into its folder.")
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -164,8 +182,6 @@ def _task(
             tokens.tokenizer.pad_token = tokens.tokenizer.eos_token
         # A causal model classifies by its last token before these.
         config.pad_token_id = config.get_text_config().pad_token_id = tokens.padding
-        if learns and all(re.fullmatch(r"-?[\d.]+", str(label)) for label in config.id2label.values()):
-            _warn_of_scores([str(label) for label in config.id2label.values()])
         model = build_skeleton(config, getattr(transformers, model_class))
         head = [n for n, child in model.named_children() if child is not model.base_model and list(child.parameters())]
         return Labels(tokens, model_class, head, {str(label): number for number, label in config.id2label.items()})
@@ -185,13 +201,6 @@ def _task(
     if kind == "targets":
         return TextToText(tokens, model_class, (), has_encoder=False)
     return NextTokens(tokens, model_class, ())
-
-
-def _warn_of_scores(numbers: Sequence[str]) -> None:
-    if fraction := next((number for number in numbers if "." in number), None):
-        logger.warning(
-            "Labels such as %s are read as %d classes, and not as a score to predict.", fraction, len(numbers)
-        )
 
 
 def _trainable(config: PreTrainedConfig, task: Task, settings: Settings) -> Trainable:

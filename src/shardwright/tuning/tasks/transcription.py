@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
-import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,16 +30,15 @@ from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.frontend import AudioFrontend
 from shardwright.tuning.tasks.generation import allow_late_start, lift_bans, read_tokens, steer
 from shardwright.tuning.tasks.scores import Figures, RowResult, transcript_figures, transcript_result
+from shardwright.tuning.tasks.spoken_language import detect_language, script_of
 from shardwright.tuning.tasks.targets import Target, Targets
-from shardwright.tuning.tasks.task import IGNORED, Measure, RunStart, SampleSeed, Task
+from shardwright.tuning.tasks.task import IGNORED, Measure, RunStart, SampleSeed, Subset, Task
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from shardwright.parallel.api.model import ParallelModel
     from shardwright.parallel.step.batches import Batch
-
-logger = logging.getLogger(__name__)
 
 # For a row that trains with timestamps: the chances that a sample has them, has the text before it, or has no speech.
 _TIMED = 0.7
@@ -50,7 +48,6 @@ _NO_SPEECH = 0.04
 _LONG_LEAD = 1.0
 _SHORT_LEAD = 0.5
 _HISS_DECIBELS = (-80, -30)
-_LANGUAGE_SAMPLE = 4
 
 SpeechExample = tuple[Tensor, Target]
 
@@ -115,9 +112,7 @@ class Transcription(Task[Clip, SpeechExample]):
             key = str(number) if number < len(training) else f"held out: {data.name}"
             if number == len(training) and len(set(found.values())) == 1:
                 (common,) = set(found.values())
-            if unnamed := [row for row in data.rows if not row.language]:
-                found[key] = found.get(key) or common or self._detect_language(start, data.name, unnamed)
-                data.rows[:] = [row if row.language else row._replace(language=found[key]) for row in data.rows]
+            found |= self._name_languages(start, data, key, found, found.get(key) or common)
         rows = [row for data in training for row in data.rows]
         self._any_timed = any(map(self._is_timed, rows))
         lift_bans(self.generation, self.frontend.config, targets.vocabulary, self._taught(rows))
@@ -137,22 +132,32 @@ class Transcription(Task[Clip, SpeechExample]):
     def _forms(self, row: Clip) -> list[Target]:
         return [self.targets.plain(row), *([self._timed(row, self.frontend.window)] if self._is_timed(row) else [])]
 
-    def _detect_language(self, start: RunStart[Clip], name: str, rows: Sequence[Clip]) -> str:
-        """The likeliest language of a sample of `rows` taken together. Collective."""
-        sample = rows[:: math.ceil(len(rows) / _LANGUAGE_SAMPLE)]
-        features = self.frontend.stack([self.frontend.features(self.frontend.load(row)) for row in sample])
-        codes, chances = self._language_chances(start.parallel.eval(), features)
-        code = codes[int(chances.sum(0).argmax())]
-        heard = sorted({LANGUAGES.get(codes[index], codes[index]).title() for index in chances.argmax(-1).tolist()})
-        logger.log(
-            logging.WARNING if len(heard) > 1 else logging.INFO,
-            "Taking %s as %s: no language was given, and a sample of the clips sounds like %s. "
-            "Give --language or a language column to choose.",
-            name,
-            LANGUAGES.get(code, code).title(),
-            ", ".join(heard),
-        )
-        return start.world.broadcast_object(code)
+    def _name_languages(
+        self, start: RunStart[Clip], data: Subset[Clip], key: str, saved: dict[str, str], given: str | None
+    ) -> dict[str, str]:
+        """Give the rows without a language the `given` one, or else that of the rows in their script. Collective."""
+
+        def listen(rows: Sequence[Clip]) -> tuple[Sequence[str], Tensor]:
+            features = self.frontend.stack([self.frontend.features(self.frontend.load(row)) for row in rows])
+            codes, chances = self._language_chances(start.parallel.eval(), features)
+            return codes, start.world.broadcast_object(chances.detach().cpu())
+
+        groups = collections.defaultdict(list)
+        for place, row in enumerate(data.rows):
+            if not row.language:
+                groups["" if given else script_of(row)].append(place)
+        if "" in groups and len(groups) > 1:  # Numbers and silence go with the most rows.
+            letterless = groups.pop("")
+            max(groups.values(), key=len).extend(letterless)
+        found = {}
+        for script, places in groups.items():
+            own = f"{key}, {script}" if len(groups) > 1 else key
+            name = f"the {script.title()} text of {data.name}" if len(groups) > 1 else data.name
+            rows = [data.rows[place] for place in places]
+            found[own] = given or saved.get(own) or detect_language(name, rows, listen)
+            for place, row in zip(places, rows, strict=True):
+                data.rows[place] = row._replace(language=found[own])
+        return found
 
     def _language_chances(self, parallel: ParallelModel, features: Tensor) -> tuple[Sequence[str], Tensor]:
         vocabulary = self.targets.vocabulary
