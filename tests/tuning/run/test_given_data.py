@@ -25,6 +25,8 @@ from tests.tuning.small import finetune, prepared
         (["train-00000-of-00002.parquet", "train-00001-of-00002.parquet"], ["train-00000-of-00002.parquet"], False),
         (["a-1-of-2.jsonl", "a-2-of-2.jsonl"], ["a-1-of-2.jsonl", "a-2-of-2.jsonl"], True),
         (["a-1-of-3.jsonl", "a-2-of-3.jsonl"], ["a-1-of-3.jsonl", "a-2-of-3.jsonl"], False),
+        (["a-0-of-1.parquet", "a-0-of-2.parquet", "a-1-of-2.parquet"], ["."], False),
+        (["2020.parquet", "2024.parquet"], ["."], True),
         (["0000.parquet", "0002.parquet"], ["."], False),
         (["2020.parquet", "2024.parquet"], ["2020.parquet", "2024.parquet"], True),
     ],

@@ -236,6 +236,11 @@ def test_a_long_row_is_a_bad_row_and_is_never_cut(tmp_path):
     [
         ("labels", {"rows": [{"messages": chat("w5", "w6")}]}, "can learn only labels"),
         ("chats", {"rows": [{"messages": chat("w5 <end>", "w6")}]}, "would not read as text"),
+        (
+            "chats",
+            {"rows": [{"messages": [{"role": "asistant", "content": "w5"}, *chat("w5", "w6")]}]},
+            "the role 'asistant'",
+        ),
         ("chats", {"language": "en"}, "--language is for recordings"),
     ],
 )

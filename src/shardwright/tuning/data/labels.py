@@ -18,7 +18,8 @@ def label_doubts(labels: Sequence[str]) -> list[str]:
     spellings: dict[object, str] = {}
     for name in names:
         if (other := spellings.setdefault(_meaning(name), name)) != name:
-            return [f"The labels {other!r} and {name!r} differ only in spelling. Spell them alike, or {_FLAG}"]
+            show = ascii if unicodedata.normalize("NFC", other) == unicodedata.normalize("NFC", name) else repr
+            return [f"The labels {show(other)} and {show(name)} differ only in spelling. Spell them alike, or {_FLAG}"]
     shown = ", ".join(repr(name[:40]) for name in names[:3])
     if _are_scores([number for number in spellings if isinstance(number, float)], len(names)):
         return [f"Labels such as {shown} look like scores, which this command cannot predict. Group them, or {_FLAG}"]
@@ -39,7 +40,7 @@ def _meaning(label: str) -> float | str:
     with contextlib.suppress(ValueError):
         if "_" not in label and math.isfinite(number := float(label.replace(",", ".").rstrip("%"))):
             return number
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", label).casefold())
+    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)|(?<=\w)\.$", "", unicodedata.normalize("NFKC", label).casefold())
 
 
 def _are_scores(numbers: Sequence[float], labels: int) -> bool:

@@ -16,8 +16,8 @@ from shardwright.tuning.data.rows import RawRow
 
 _FOLDER_INDEXES = ("metadata.csv", "metadata.jsonl", "metadata.tsv")
 _INDEX_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
-_SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+))(?:-[0-9a-f]{16})?(.*)")
-_NUMBERED = re.compile(r"(\D*)(\d+)()()(\.parquet)")
+_SHARD = re.compile(r"(.*?)(\d+)([-_]of[-_](\d+))(?:-[0-9a-f]{16})?(.*\.(?:parquet|jsonl?|[ct]sv|txt))")
+_NUMBERED = re.compile(r"(\D*)(0*\d{1,3})()()(\.parquet)")
 
 
 def read_rows(
@@ -52,11 +52,15 @@ def shard_doubts(paths: Sequence[Path]) -> list[str]:
             if named := _SHARD.fullmatch(file.name) or (file != path and _NUMBERED.fullmatch(file.name)):
                 series[os.path.abspath(file.parent), named[1], named[4], named[5]][int(named[2])] = file
     doubts = []
-    for (_, _, stated, _), shards in series.items():
+    firsts: dict[tuple[str, ...], Path] = {}
+    for (folder, name, stated, suffix), shards in series.items():
+        first = shards[min(shards)]
+        if (other := firsts.setdefault((folder, name, suffix), first)) != first:
+            doubts.append(f"{other} and {first.name} are of two series, which may hold the same rows. Move one away.")
         count = int(stated) if stated else max(shards) - min(shards) + 1
         if len(shards) < count:
             doubts.append(
-                f"{shards[min(shards)]} is one of {count:,} shards, and the data has only {len(shards):,} of them. "
+                f"{first} is one of {count:,} shards, and the data has only {len(shards):,} of them. "
                 "Give them all, or add --allow-missing-shards."
             )
     return doubts

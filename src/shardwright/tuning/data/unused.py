@@ -29,13 +29,13 @@ def _ending(words: str) -> re.Pattern[str]:
 
 # These say where a row is from, or how large it is.
 _PROVENANCE = _ending(
-    r"id idx index key uid uuid guid hash url uri link path file filename source origin dataset subset split dump "
+    r"id idx index key uid uuid guid hash url uri link path file file_?name filepath source origin dataset subset split dump "
     r"licen[cs]e author date timestamp created updated at year version meta metadata count length size unnamed:_\d+"
 )
 # These describe a row. Beside a lone text they may be its label.
 _DESCRIPTIVE = _ending(
     "category subcategory topic domain genre type tag model generator annotator speaker user username name lang "
-    "language locale country difficulty level note"
+    "language locale country difficulty level note remark"
 )
 _OF_PLAIN_TEXT = re.compile(r"(title|lang|language|language_score|language_script)$")
 _OF_LABEL = re.compile(r"(label|category|class|intent)_(text|name|str|string)$")
@@ -76,7 +76,8 @@ class UnusedColumns:
         unused = [
             at
             for at, name in enumerate(header)
-            if at not in roles.values() and name.strip() and column_key(name) not in columns.named
+            if at not in roles.values() and column_key(name) not in columns.named
+            if at or name.strip()  # Data frames write their index first, with no name.
         ]
         self._meanings = {at: self._meaning(self._keys[at]) for at in unused}
         self.watched = [at for at in unused if self._meanings[at] or not self._is_metadata(self._keys[at])]

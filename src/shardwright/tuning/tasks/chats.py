@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Message = dict[str, Any]
 _MARK = "\ue000"  # A private character, to see where a template puts something.
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -25,6 +26,12 @@ def written_chat(
     for number, message in enumerate(messages, 1):
         if found := [token for token in tokenizer.all_special_tokens if token in message["content"]]:
             raise DataError(f"its message {number} holds {found[0]!r}, which the model would not read as text.")
+        # Many templates write any role as it comes, so a misspelled assistant would only be read.
+        role = message["role"]
+        if role not in _ROLES and not re.search(
+            rf"(==|in [\[(].*)\s*['\"]{re.escape(role)}['\"]", str(tokenizer.chat_template)
+        ):
+            raise DataError(f"its message {number} has the role {role!r}. Write user, assistant, system or tool.")
     chat = _Chat(tokenizer, list(messages), tools)
     spans = {place: chat.span(place) for place, message in enumerate(messages) if message["role"] == "assistant"}
     for place, message in enumerate(messages):
