@@ -84,9 +84,13 @@ def _takes_text(model: Given) -> bool:
 def _checks(own: Given, progress: Progress) -> Checks:
     from shardwright.tuning.evaluate.speech import Checks
 
-    counters = (row_counter(progress, description) for description in ("Checking", "Scoring"))
-    checks = Checks(own.get("skip_bad_rows", False), own.get("worst", _WORST), *counters)
-    return checks._replace(allow_missing_shards=own.get("allow_missing_shards", False))
+    return Checks(
+        own.get("skip_bad_rows", False),
+        own.get("worst", _WORST),
+        row_counter(progress, "Checking"),
+        row_counter(progress, "Scoring"),
+        own.get("allow_missing_shards", False),
+    )
 
 
 def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> dict[str, Any]:

@@ -5,7 +5,6 @@ A window holds no speech that its text lacks: neither speech between cues, nor a
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -52,7 +51,7 @@ def in_windows(
             clips.append(clip)
     if crosstalk:
         logger.warning("leaving out %d cues in which people talk at once, such as %s", len(crosstalk), crosstalk[0])
-    return dataclasses.replace(manifest, rows=clips, problems=problems)
+    return Manifest(manifest.path, clips, problems, manifest.doubts)
 
 
 def in_turn(cues: Sequence[Cue]) -> list[Cue]:

@@ -29,8 +29,9 @@ def _ending(words: str) -> re.Pattern[str]:
 
 # These say where a row is from, or how large it is.
 _PROVENANCE = _ending(
-    r"id idx index key uid uuid guid hash url uri link path file file_?name filepath source origin dataset subset split dump "
-    r"licen[cs]e author date timestamp created updated at year version meta metadata count length size unnamed:_\d+"
+    r"id idx index key uid uuid guid hash url uri link path file file_?name filepath source origin dataset subset "
+    r"split dump licen[cs]e author date timestamp created updated at year version meta metadata count length size "
+    r"unnamed:_\d+"
 )
 # These describe a row. Beside a lone text they may be its label.
 _DESCRIPTIVE = _ending(

@@ -71,12 +71,7 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     if in_group:
         join_processes()
     world = world_group() if in_group else Group()
-    was_labelled = earlier.classifier if earlier else None
-    dataset: Dataset
-    if takes_text(settings.model):
-        dataset = open_texts(settings, was_labelled)
-    else:
-        dataset = open_speech(settings, was_labelled, earlier.uncued if earlier else (), world)
+    dataset = _open_dataset(settings, earlier, world)
     # A run's doubts were settled when it began, and its digest holds it to the same rows.
     new_held_out = not earlier or not same_data.has_same_names(earlier, "eval_data", settings)
     refuse_doubts(_doubts(dataset, settings, not earlier, new_held_out))
@@ -128,6 +123,13 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
         same_data.require_same(earlier, record, dataset, training, settings)
     dataset.advise(rows, recipe.options)
     return Job(recipe, config, task, training, held_out, record, dataset.trainable, dataset.unit)
+
+
+def _open_dataset(settings: Settings, earlier: RunRecord | None, world: Group) -> Dataset:
+    was_labelled = earlier.classifier if earlier else None
+    if takes_text(settings.model):
+        return open_texts(settings, was_labelled)
+    return open_speech(settings, was_labelled, earlier.uncued if earlier else (), world)
 
 
 def _with_full_model_name(settings: Settings) -> Settings:
