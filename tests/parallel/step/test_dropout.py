@@ -1,5 +1,9 @@
+import random
+
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import shardwright as sw
 from shardwright import Layout, Options
@@ -130,3 +134,54 @@ def test_layerdrop_spares_a_stack_in_evaluation_mode():
     parallel = sw.parallelize(zoo.build(WHISPER, encoder_layerdrop=1.0))
     parallel.module.model.encoder.eval()
     assert_close({"loss": parallel.forward_backward(batch)}, {"loss": oracle_loss(stock, batch).detach()}, "LayerDrop")
+
+
+def _draw():
+    return torch.rand(()).item(), np.random.rand(), random.random()
+
+
+def _draws_of_a_users_forward(layout, folder):
+    """What the model's own code draws before and after its embedding, and in its layers, and what the loop draws."""
+    model = zoo.build("BertForMaskedLM", hidden_dropout_prob=0.2)
+    transformers.set_seed(3)
+    parallel = sw.parallelize(model, layout)
+    optimizer = torch.optim.SGD(parallel.parameter_groups(), lr=0.0)
+    found = {}
+
+    def watch(name, module):
+        def forward(*args, **kwargs):
+            found[name] = _draw()
+            return inner(*args, **kwargs)
+
+        inner = module.forward
+        module.forward = forward
+
+    def step():
+        found.clear()
+        parallel.forward_backward(share_of(zoo.batch_for("BertForMaskedLM"), parallel))
+        return dict(found)
+
+    watch("before", model.bert.embeddings)
+    watch("after", model.bert.encoder.layer[0])
+    for index, layer in enumerate(model.bert.encoder.layer):
+        watch(index, layer.output.dropout)
+    transformers.set_seed(4)
+    first = step()
+    in_the_loop = _draw()
+    transformers.set_seed(4)
+    assert in_the_loop == _draw()
+    parallel.save_checkpoint(folder, optimizer)
+    second = step()
+    assert not {*first["before"]} & {*second["before"]}
+    parallel.load_checkpoint(folder, optimizer)
+    assert step() == second
+    return first
+
+
+@pytest.mark.parametrize("axis", ["dp", "tp", "pp", "cp"])
+def test_torch_numpy_and_python_draw_alike_on_the_ranks_that_share_a_batch(axis, tmp_path):
+    first, second = run_ranks(2, _draws_of_a_users_forward, Layout(**{axis: 2}), tmp_path / "saved")
+    for name in ("before", "after"):
+        assert [ours == theirs for ours, theirs in zip(first[name], second[name], strict=True)] == [axis != "dp"] * 3
+    in_layers = [each for found in (first, second) for name in found if isinstance(name, int) for each in found[name]]
+    assert len(set(in_layers)) == len(in_layers) // (2 if axis == "tp" else 1)

@@ -202,6 +202,46 @@ def test_skipped_holds_to_the_end_of_a_step_and_a_loop_may_continue_past_it():
         assert parallel.skipped != finite
 
 
+def _set_to_none(optimizer, module):
+    for parameter in module.parameters():
+        parameter.grad = None
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda optimizer, _: optimizer.zero_grad(),
+        lambda optimizer, _: optimizer.zero_grad(set_to_none=False),
+        lambda optimizer, _: optimizer.step(),
+        lambda _, module: module.zero_grad(),
+        _set_to_none,
+    ],
+)
+def test_a_step_that_is_left_at_a_bad_call_costs_no_other(end):
+    _, parallel = pair()
+    optimizer = torch.optim.SGD(parallel.parameter_groups(), lr=0.1)
+    _call(parallel, False, num_items_in_batch=20)
+    end(optimizer, parallel.module)
+    _call(parallel, True, num_items_in_batch=20)
+    assert not parallel.skipped
+
+
+@pytest.mark.parametrize("items", [20, 3], ids=["a count", "a mere divisor"])
+def test_a_skipped_step_is_not_ended_by_a_logger_or_another_optimiser(items):
+    _, parallel = pair()
+    other = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+    for _ in range(2):  # This step is given up, and must not count towards the next.
+        _call(parallel, True, num_items_in_batch=items)
+    parallel.module.zero_grad(set_to_none=False)
+    for finite in (False, True, True, True):
+        _call(parallel, finite, num_items_in_batch=items)
+        other.step()
+        other.zero_grad()
+        if items == 20:
+            assert all(parameter.grad is None for parameter in parallel.module.parameters())
+    assert parallel.skipped
+
+
 def test_an_optimiser_that_was_made_first_trains_if_its_parameters_stay():
     model = zoo.build(LLAMA)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

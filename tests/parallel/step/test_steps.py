@@ -141,7 +141,7 @@ def _traffic(layout):
     total = sum(math.prod(e.shapes()[0]) * sizes[e.dtypes()[0]] for e in sent)
     return (
         total,
-        {e.shapes()[0][-1] for e in sent if e.shapes()[0]},
+        {e.shapes()[0][-1] for e in sent if e.shapes()[0] and e.dtypes()[0] != "double"},  # Not the list of norms.
         _cosine(whole_gradients(parallel), gradients(stock)),
     )
 

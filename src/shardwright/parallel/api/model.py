@@ -154,9 +154,10 @@ class ParallelModel:
     def parameter_groups(self, weight_decay: float | None = None) -> list[dict[str, Any]]:
         """This rank's trainable parameters, for an optimiser that treats each number alone, such as AdamW or SGD.
 
-        With `weight_decay`, matrices get it, and biases and norms go in a second group that does not.
+        With `weight_decay`, matrices get it, and biases and norms go in a second group that does not. Those of other
+        pipeline stages are in the groups, empty, so that a norm over a group is the whole model's.
         """
-        parameters = [parameter for parameter in self._executor.shards.parameters() if parameter.requires_grad]
+        parameters = [parameter for parameter in self._executor.parameters() if parameter.requires_grad]
         if weight_decay is None:
             return [{"params": parameters}]
         return [
@@ -298,5 +299,6 @@ def _refuse_own_saving(*args: object, **kwargs: object) -> None:
 
 def take_apart(parallel: ParallelModel) -> None:
     """Give every rank the whole parameters, and end the use of `parallel`."""
+    parallel._executor.gradients.whole.forget()
     parallel._executor.shards.make_whole()
     parallel._running = None

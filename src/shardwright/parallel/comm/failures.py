@@ -20,6 +20,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.parallel.comm.mesh import Mesh
 
 PATIENCE = 10.0  # Seconds that a rank waits for the others to fail too, and then for them to have read why.
+ARRIVAL = 60.0  # Seconds that it waits for them at a collective that they may not be making.
 _CAUSE = "shardwright/cause"
 _READ = "shardwright/read"
 _UNUSED_TAG = 2**20
@@ -32,7 +33,7 @@ def shared(mesh: Mesh, by_dp_rank: bool = False) -> Iterator[None]:
     if not mesh.connected or ranks == 1:
         yield
         return
-    store = dist.PrefixStore(mesh.name, dist.distributed_c10d._get_default_store())
+    store = _store_of(mesh)
     try:
         with _watched(mesh, store) if mesh.device.type == "cuda" else contextlib.nullcontext():
             yield
@@ -45,6 +46,22 @@ def shared(mesh: Mesh, by_dp_rank: bool = False) -> Iterator[None]:
         if cause:
             raise ShardwrightError(cause) from None
         raise
+
+
+def all_arrive(mesh: Mesh, place: str, ranks: int) -> bool:
+    """Wait for so many `ranks` to reach `place`. If they do not, a collective there would have hung."""
+    if ranks == 1:
+        return True
+    store = _store_of(mesh)
+    counter = f"shardwright/arrived/{place}"
+    rounds = -(-store.add(counter, 1) // ranks)
+    if not (arrived := _waits_for(store, counter, rounds * ranks, seconds=ARRIVAL)):
+        store.add(counter, -1)
+    return arrived
+
+
+def _store_of(mesh: Mesh) -> dist.Store:
+    return dist.PrefixStore(mesh.name, dist.distributed_c10d._get_default_store())
 
 
 def _report(mesh: Mesh, store: dist.Store, scope: str, ranks: int, error: Exception) -> str | None:
@@ -64,12 +81,13 @@ def _report(mesh: Mesh, store: dist.Store, scope: str, ranks: int, error: Except
     return None if cause == text else cause
 
 
-def _waits_for(store: dist.Store, counter: str, count: int, unless: str | None = None) -> bool:
-    deadline = time.monotonic() + PATIENCE
+def _waits_for(store: dist.Store, counter: str, count: int, unless: str | None = None, seconds: float = 0) -> bool:
+    start = time.monotonic()
     while store.add(counter, 0) < count:
-        if time.monotonic() > deadline or (unless and store.check([unless])):
+        waited = time.monotonic() - start
+        if waited > (seconds or PATIENCE) or (unless and store.check([unless])):
             return False
-        time.sleep(0.02)
+        time.sleep(min(waited / 4, 0.02))
     return True
 
 

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,19 +32,66 @@ def reseed(seed: int, device: torch.device) -> None:
         generator.manual_seed(seed)
 
 
-@contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Draw from `seed` inside, and leave the caller's streams as they were. SpecAugment draws from NumPy."""
-    states = [(g, g.get_state()) for g in _generators(device)]
-    numpy_state = np.random.get_state()
+def _reseed_all(seed: int, device: torch.device) -> None:
     reseed(seed, device)
     np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def _host_states() -> tuple[Any, Any]:
+    return np.random.get_state(), random.getstate()
+
+
+def _set_host_states(states: tuple[Any, Any]) -> None:
+    np.random.set_state(states[0])
+    random.setstate(states[1])
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """torch, NumPy and Python draw from `seed` inside, and the caller's streams are left as they were."""
+    states = [(g, g.get_state()) for g in _generators(device)]
+    host_states = _host_states()
+    _reseed_all(seed, device)
     try:
         yield
     finally:
-        np.random.set_state(numpy_state)
+        _set_host_states(host_states)
         for generator, state in states:
             generator.set_state(state)
+
+
+class Streams:
+    """The streams of one pass, which ranks keep in step though each draws in some modules alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._seed: int | None = None
+
+    @contextlib.contextmanager
+    def from_seed(self, seed: int) -> Iterator[None]:
+        """Enclose a pass. A `loss_fn` may run another inside it."""
+        outer = self._seed
+        self._seed = seed
+        try:
+            with seeded(seed, self._device):
+                yield
+        finally:
+            self._seed = outer
+
+    @contextlib.contextmanager
+    def branch(self, *name: int | str) -> Iterator[None]:
+        """Enclose a module. What is drawn after it depends neither on its `name` nor on what it has drawn."""
+        if (outer := self._seed) is None:
+            yield
+            return
+        self._move_to(mix(outer, *name))
+        yield
+        self._move_to(mix(outer))
+
+    def _move_to(self, seed: int) -> None:
+        self._seed = seed
+        _reseed_all(seed, self._device)
 
 
 def share_streams(mesh: Mesh) -> None:

@@ -1,7 +1,8 @@
 """Gradients that are accumulated over several calls. If one call is not finite, the whole step must be skipped.
 
-Nothing tells us where a step ends. With `num_items_in_batch` it ends when the calls have had that many items. Without
-it, it ends when the caller reads `skipped`, or when anything, such as an optimiser, looks at the gradients.
+An optimiser's `step`, any `zero_grad` and our clipping end a step. A loop that is told of a skip may use none of them.
+With `num_items_in_batch` its step ends when the calls have had that many items. Without it, the step ends when the
+caller reads `skipped`, or when anything looks at the gradients.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ class Accumulation:
         self._watch = GradientWatch()
         self._spoiled = False
         self._noticed = False
+        self._ended = False
         self._items: float | None = None
         self._counts = (0.0, 0.0)
 
@@ -30,32 +32,40 @@ class Accumulation:
         self._noticed = True
 
     def end_step(self) -> None:
-        """All ranks are at the end of a step."""
+        """This rank is at the end of a step. The others hear of it at the next call, if they need to."""
         self._watch.stop()
-        self._spoiled = False
-        self._items = None
+        self._ended = True
 
     def begin_call(self) -> None:
-        """Call this before the gradients are touched."""
-        self._noticed |= self._watch.stop()
-        if self._spoiled and self._items is None and any(self._world.all_gather_object(self._noticed)):
-            self.end_step()
+        """Call this before the gradients are touched. Collective."""
+        self._watch.stop()
+        if self._spoiled:
+            self._noticed |= self._watch.was_read
+            is_over = self._ended or self._watch.was_cleared or self._has_run_out()
+            self._ended = any(self._world.all_gather_object(is_over))
+        if self._ended:
+            self._spoiled = False
+            self._counts = (0.0, 0.0)
+        self._ended = False
 
-    def admits(self, finite: bool, had_earlier: bool, items: float | None, counts: tuple[float, float]) -> bool:
+    def admits(self, finite: bool, continues: bool, items: float | None, counts: tuple[float, float]) -> bool:
         """Record a call. Trainers count a causal model's labels with or without each row's first: `counts` has both."""
-        if items != self._items or not (had_earlier or self._spoiled) or self._is_complete():
+        if items != self._items or not (self._spoiled or (continues and items not in self._counts)):
             self._spoiled = False
             self._counts = (0.0, 0.0)
         self._items = items
         self._counts = (self._counts[0] + counts[0], self._counts[1] + counts[1])
         self._spoiled |= not finite
         self._noticed = False
-        return finite and not self._spoiled
+        return not self._spoiled
 
     def end_call(self, parameters: Sequence[nn.Parameter]) -> None:
         """Call this after the gradients are final."""
-        if self._spoiled and self._items is None:
+        if self._spoiled:
             self._watch.start(parameters)
 
-    def _is_complete(self) -> bool:
-        return self._items is not None and (self._counts[0] >= self._items or self._counts[1] == self._items)
+    def _has_run_out(self) -> bool:
+        """A count that the calls pass without meeting it is a mere divisor, and says nothing of the step's end."""
+        if self._items is None or self._counts[0] > self._items:
+            return self._noticed
+        return self._items in self._counts

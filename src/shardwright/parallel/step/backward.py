@@ -35,7 +35,10 @@ class Backward:
         try:
             yield
         except BaseException:
-            self._keep(new=False, earlier=True)
+            self._gradients.drop()
+            self._gradients.add(self._earlier)
+            self._gradients.whole.show_again()
+            self._caller.keep(new=False, earlier=True)
             raise
 
     def finish(
@@ -43,27 +46,29 @@ class Backward:
     ) -> bool:
         """Add the gradients, times `factor`. Returns whether they were kept; if not, none is left. Collective.
 
-        `admits(finite, had_earlier)` may refuse even finite ones.
+        `admits(finite, continues)` may refuse even finite ones. A call continues a step if it has found the last
+        call's gradients as they were left.
         """
         with self.undone_on_error():
             self._gradients.finish(factor / self._loss_scale)
-            size = self._gradients.norm() + self._caller.finish(factor / self.weight, callers_loss)
-            had_earlier = self._gradients.on_any_rank(self._earlier)
-            finite, nothing = torch.stack([(size + loss).isfinite(), size == 0]).tolist()  # The one wait for a GPU.
-            if nothing and self._gradients.are_all_missing():
-                raise ModelError(
-                    "The loss depends on no parameter that trains, so there is no gradient. With reentrant gradient "
-                    "checkpointing and frozen embeddings, pass use_reentrant=False, or use Options(recompute=1.0)."
-                )
-        kept = admits(finite, had_earlier) if admits else finite
-        self._keep(new=kept, earlier=kept)
+            size = self._caller.finish(factor / self.weight, callers_loss)
+            continues = self._gradients.are_as_left(self._earlier)
+        self._gradients.add(self._earlier)
+        norms = self._gradients.norms()
+        size = size + norms.sum()
+        finite, nothing = torch.stack([(size + loss).isfinite(), size == 0]).tolist()  # The one wait for a GPU.
+        if nothing and self._gradients.are_all_missing():
+            self._caller.keep(new=False, earlier=True)
+            raise ModelError(
+                "The loss depends on no parameter that trains, so there is no gradient. With reentrant gradient "
+                "checkpointing and frozen embeddings, pass use_reentrant=False, or use Options(recompute=1.0)."
+            )
+        kept = admits(finite, continues) if admits else finite
+        self._caller.keep(new=kept, earlier=kept)
+        if kept:
+            self._gradients.show(norms)
+        else:
+            self._gradients.clear()
         if self._scale:
             self._scale.update(finite)
         return kept
-
-    def _keep(self, new: bool, earlier: bool) -> None:
-        if not new:
-            self._gradients.clear()
-        if earlier:
-            self._gradients.add(self._earlier)
-        self._caller.keep(new, earlier)

@@ -9,17 +9,18 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.checkpoint.shards import Shards
 from shardwright.parallel.comm import failures, random
 from shardwright.parallel.families.registry import is_shipped
 from shardwright.parallel.layers.calls import Forward, argument_names, cache_in, no_cache
+from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.pipeline.relay import has_plain_cache
 from shardwright.parallel.pipeline.runner import Work
 from shardwright.parallel.rewrite.design import refuse_coupled_rows
-from shardwright.parallel.step import batches
+from shardwright.parallel.step import batches, optimizers
 from shardwright.parallel.step.accumulation import Accumulation
 from shardwright.parallel.step.backward import Backward
 from shardwright.parallel.step.caller import reads_parameters
@@ -31,6 +32,7 @@ from shardwright.parallel.step.scaling import LossScale
 from shardwright.parallel.step.sharding import Sharding, always_used
 
 T = TypeVar("T")
+_DRY_PASS = -1  # As a microbatch: a pipeline's pass on shapes, which must not use up the caller's random numbers.
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -49,6 +51,34 @@ class Executor:
         self.scale = LossScale() if design.options.precision == "fp16" else None
         self.seed: int = self.mesh.world.broadcast_object(torch.initial_seed())
         self.draws = 0  # Passes so far in training mode, which number the random streams.
+        self._streams = random.Streams(self.mesh.device)
+        self._seed_modules()
+        optimizers.listen(self)
+
+    def _seed_modules(self) -> None:
+        """Under pp and cp, ranks run the model's own code alike, around modules in which they draw differently."""
+        model = self.rewritten.model
+        design = self.rewritten.design
+        if design.layout.pp * design.layout.cp == 1:
+            return
+        layers = {model.get_submodule(path) for path in design.structure.layers}
+        paths = [*design.stages.units, *design.structure.layers, *(stack.home for stack in design.structure.stacks)]
+        for module, path in {model.get_submodule(path): path for path in paths}.items():
+            self.rewritten.editor.wrap(
+                module, _in_own_stream, self._streams, self.rewritten.state, path, module in layers
+            )
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.rewritten.model.parameters())
+
+    def before_step(self) -> None:
+        """An optimiser is to step, and must see plain tensors."""
+        self.accumulation.end_step()
+        self.gradients.whole.hide()
+        self.gradients.whole.require_changed_alike()
+
+    def after_step(self) -> None:
+        self.gradients.whole.show_again()
 
     def train(self, batch: object, loss_fn: LossFunction | None) -> tuple[Tensor, bool]:
         """Add the batch's gradients. Returns its loss, and whether they were kept; if not, no gradient is left."""
@@ -87,7 +117,8 @@ class Executor:
             objective.start_again()
         with self.sharding.step(backward=True):
             if pipeline:
-                pipeline.train(work)
+                with self._seeded(_DRY_PASS):
+                    pipeline.train(work)
                 return
             for index in range(len(work.shapes)):
                 loss = self.around(index, 0, partial(_differentiable, work.loss, index))
@@ -102,7 +133,8 @@ class Executor:
     def _forward(self, work: Work) -> None:
         with self.sharding.step(backward=False):
             if self.rewritten.pipeline:
-                self.rewritten.pipeline.evaluate(work)
+                with self._seeded(_DRY_PASS):
+                    self.rewritten.pipeline.evaluate(work)
             else:
                 for index in range(len(work.shapes)):
                     self.around(index, 0, partial(work.loss, index))
@@ -153,7 +185,7 @@ class Executor:
         elif (balance := self.rewritten.balance) and self.rewritten.pipeline and balance.is_on(kwargs):
             function = partial(balance.call_across_stages, function)
         run = self.sharding.run_gathered if search else self.sharding.run
-        with self.running(kwargs, step=False), self.sharding.step(backward=False), self._seeded(0, 0), self._autocast():
+        with self.running(kwargs, step=False), self.sharding.step(backward=False), self._seeded(0), self._autocast():
             return run(partial(function, *moved["args"], **moved["kwargs"]))
 
     @cached_property
@@ -172,15 +204,13 @@ class Executor:
 
     def around(self, microbatch: int, stage: int, function: Callable[[], T]) -> T:
         """Call `function`, which runs the model, with its parameters, precision and seeds set."""
-        with self._seeded(microbatch, stage), self._autocast():
+        with self._seeded(microbatch), self._autocast():
             return self.sharding.run(function)
 
-    def _seeded(self, microbatch: int, stage: int) -> contextlib.AbstractContextManager[None]:
-        place = (self.seed, self.draws, self.mesh["loss" if self.rewritten.state.by_context else "dp"].rank, microbatch)
-        self.rewritten.state.replica_seeds = random.mix(*place), Counter()
-        if not self.rewritten.model.training:
-            return contextlib.nullcontext()
-        return random.seeded(random.mix(*place, stage), self.mesh.device)
+    def _seeded(self, microbatch: int) -> contextlib.AbstractContextManager[None]:
+        seed = random.mix(self.seed, self.draws, self.mesh.dp.rank, microbatch)
+        self.rewritten.state.replica_seeds = seed, Counter()
+        return self._streams.from_seed(seed) if self.rewritten.model.training else contextlib.nullcontext()
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
         dtype = _DTYPES.get(self.rewritten.design.options.precision)
@@ -229,6 +259,20 @@ class Executor:
             raise
         finally:
             vars(state).update(before)
+
+
+def _in_own_stream(
+    streams: random.Streams,
+    state: RunState,
+    path: str,
+    is_layer: bool,
+    forward: Forward,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    with streams.branch(path, state.mesh.cp.rank if is_layer and state.by_context else 0):
+        return forward(*args, **kwargs)
 
 
 def _differentiable(loss: Callable[[int], Tensor], index: int) -> Tensor:

@@ -14,6 +14,8 @@ from shardwright.common.processes import Group
 from shardwright.parallel.checkpoint.shards import Shards, local
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.parallel.step import overlap
+from shardwright.parallel.step.reductions import counted_parts
+from shardwright.parallel.step.whole_gradients import WholeGradients
 
 
 class _Sum(NamedTuple):
@@ -31,6 +33,8 @@ class Gradients:
 
     def __init__(self, shards: Shards, always_used: Callable[[Placement], bool]) -> None:
         self._shards = shards
+        self.whole = WholeGradients(shards)
+        self._versions: list[int | None] = []  # Those of the gradients that the last call left.
         mesh = shards.mesh
         replicated = shards.held if mesh["shard"].size == 1 else ()
         self._overlapped = [p.name for p in replicated if "loss" in p.summed and always_used(p)]
@@ -55,8 +59,9 @@ class Gradients:
 
     def set_aside(self) -> list[Tensor | None]:
         """Remove and return the gradients that are there."""
+        self.whole.hide()
         earlier = [parameter.grad for parameter in self._shards.parameters()]
-        self.clear()
+        self.drop()
         return earlier
 
     def add(self, earlier: Sequence[Tensor | None]) -> None:
@@ -72,7 +77,18 @@ class Gradients:
         if sums:
             torch._foreach_add_(sums, terms)
 
+    def show(self, norms: Tensor) -> None:
+        """Hand the gradients, which have these `norms`, to the caller. Collective."""
+        self._versions = [None if each.grad is None else each.grad._version for each in self._shards.parameters()]
+        self.whole.show(norms)
+
     def clear(self) -> None:
+        """Remove the gradients that the caller has been shown."""
+        self.whole.forget()
+        self.drop()
+
+    def drop(self) -> None:
+        """Remove the gradients of a call that is not over."""
         self._summed = set()
         for parameter in self._shards.parameters():
             parameter.grad = None
@@ -103,15 +119,19 @@ class Gradients:
                 totals = group.all_reduce(flat)[slot].split([gradient.numel() for gradient in bucket])
                 torch._foreach_copy_(bucket, [total.view_as(each) for each, total in zip(bucket, totals, strict=True)])
 
-    def on_any_rank(self, gradients: Sequence[Tensor | None]) -> bool:
-        """Whether any rank has one of `gradients`. Collective."""
+    def are_as_left(self, earlier: Sequence[Tensor | None]) -> bool:
+        """Whether any rank has a gradient that nothing has zeroed or changed since the last call. Collective."""
+        pairs = zip(earlier, self._versions, strict=False)
+        return self._on_any_rank(any(each is not None and each._version == version for each, version in pairs))
+
+    def _on_any_rank(self, holds: bool) -> bool:
         mesh = self._shards.mesh
-        return mesh.world.sum_counts([any(gradient is not None for gradient in gradients)], mesh.device) != [0]
+        return mesh.world.sum_counts([holds], mesh.device) != [0]
 
     def are_all_missing(self) -> bool:
         """Whether the model has parameters that train, and none has a gradient. Collective."""
         trains = any(parameter.requires_grad for parameter in self._shards.model.parameters())
-        return trains and not self.on_any_rank([parameter.grad for parameter in self._shards.parameters()])
+        return trains and not self._on_any_rank(any(each.grad is not None for each in self._shards.parameters()))
 
     @property
     def mean_over(self) -> int:
@@ -131,28 +151,33 @@ class Gradients:
 
     def clip(self, max_norm: float) -> Tensor:
         """Scale the gradients down to a norm of `max_norm`. Returns their norm before. Collective."""
-        norm = self.norm()
-        factor = (max_norm / (norm.double() + 1e-6)).clamp(max=1.0)
+        self.whole.hide()
+        self.whole.require_changed_alike()
+        norms = self.norms()
+        norm = torch.linalg.vector_norm(norms)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         _scale(self._shards.parameters(), float(factor) if factor.is_cpu else factor.float())
-        return norm
+        self.whole.show(norms * factor)
+        return norm.float()
 
     @torch.no_grad()
-    def norm(self) -> Tensor:
-        """The L2 norm of the whole model's gradient, which counts each shard, replica and tied weight once."""
+    def norms(self) -> Tensor:
+        """The L2 norm of each parameter's whole gradient, in fp64. Each shard, replica and tied weight counts once."""
         shards = self._shards
+        nothing = torch.zeros(1, device=shards.mesh.device)
         counted = []
-        for placement, parameter in zip(shards.held, shards.parameters(), strict=True):
-            if parameter.grad is not None and shards.is_owner(placement):
-                own = local(parameter.grad)
-                overlaps = placement.split is not None and placement.split.overlaps
-                counted += [own[box.local] for box in shards.owned_boxes(placement)] if overlaps else [own]
-        counted = [each for each in counted if each.numel()] or [torch.zeros(1, device=shards.mesh.device)]
+        for placement in shards.placements:
+            gradient = shards.model.get_parameter(placement.name).grad
+            parts = [] if gradient is None else counted_parts(shards, placement, gradient)
+            if len(parts) > 1:
+                parts = [torch.cat([torch.linalg.vector_norm(part, dim=-1).flatten() for part in parts])]
+            counted.append(parts[0] if parts else nothing)
         if shards.mesh.device.type == "cuda":
-            norms = torch.stack(torch._foreach_norm(counted))
+            norms = torch._foreach_norm(counted)
         else:  # Row by row: on a CPU, one fp32 sum over millions of squares is off in the fourth digit.
-            norms = torch.cat([torch.linalg.vector_norm(each, dim=-1).flatten() for each in counted])
-        squares = norms.double().square().sum()
-        return shards.mesh.world.all_reduce(squares).sqrt().float()
+            rows = [torch.linalg.vector_norm(each, dim=-1) for each in counted]
+            norms = tuple(torch.linalg.vector_norm(each, dtype=torch.float64) for each in rows)
+        return shards.mesh.world.all_reduce(torch.stack(norms).double().square()).sqrt()
 
 
 def _scale(parameters: Sequence[nn.Parameter], factor: float | Tensor) -> None:

@@ -1,17 +1,18 @@
-"""Guards against optimisers whose steps would be wrong in silence."""
+"""Seeing what optimisers do, and refusing those whose steps would be wrong in silence."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import re
+import sys
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwright.errors import OptionError
 
@@ -20,17 +21,78 @@ _MARK = "shardwright_part"  # On a parameter: "rows" if it is part of a matrix, 
 _BY_MATRIX = re.compile("Muon|Adafactor|Shampoo|SOAP|Galore|Apollo|Lamb|Lars|StableAdam", re.IGNORECASE)
 _BY_MODEL = re.compile("LBFGS|Prodigy|DAdapt", re.IGNORECASE)
 _passed: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_whole_groups = weakref.WeakKeyDictionary[torch.optim.Optimizer, list[tuple[dict[str, Any], list[Tensor]]]]()
+
+
+class StepListener(Protocol):
+    """What is told of the steps of optimisers that hold any of its parameters."""
+
+    def parameters(self) -> Iterable[Tensor]: ...
+
+    def before_step(self) -> None: ...
+
+    def after_step(self) -> None: ...
+
+
+_listeners: weakref.WeakSet[StepListener] = weakref.WeakSet()
+
+
+def listen(listener: StepListener) -> None:
+    """Tell `listener` of optimisers' steps for as long as it lives."""
+    _install_hooks()
+    _listeners.add(listener)
 
 
 def guard(parameter: nn.Parameter, is_cut: bool) -> None:
     """Make the step of an optimiser fail if it needs more than this rank has of `parameter`, or of the model."""
-    _install_hook()
+    _install_hooks()
     setattr(parameter, _MARK, "rows" if is_cut else "model")
 
 
 @functools.cache
-def _install_hook() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, *_: require_elementwise(optimizer))
+def _install_hooks() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _listeners_of(optimizer: torch.optim.Optimizer) -> list[StepListener]:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return [listener for listener in _listeners if not held.isdisjoint(map(id, listener.parameters()))]
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    require_elementwise(optimizer)
+    listeners = _listeners_of(optimizer)
+
+    def tell(loss: object = None) -> object:
+        for listener in listeners:
+            listener.before_step()
+        _leave_out_other_stages(optimizer)
+        return loss
+
+    # A closure computes the gradients inside the step. The first argument is the optimiser.
+    if listeners and callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": lambda: tell(closure())}
+    if listeners and len(args) > 1 and callable(args[1]):
+        return (args[0], lambda: tell(args[1]()), *args[2:]), kwargs
+    tell()
+    return args, kwargs
+
+
+def _leave_out_other_stages(optimizer: torch.optim.Optimizer) -> None:
+    """Their empty parameters are in the groups for clipping, and not every optimiser could step one."""
+    for group in optimizer.param_groups:
+        held = [parameter for parameter in group["params"] if parameter.numel() or not hasattr(parameter, _MARK)]
+        if len(held) < len(group["params"]):
+            _whole_groups.setdefault(optimizer, []).append((group, group["params"]))
+            group["params"] = held
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for group, parameters in _whole_groups.pop(optimizer, []):
+        group["params"] = parameters
+    for listener in _listeners_of(optimizer):
+        listener.after_step()
 
 
 def require_elementwise(optimizer: torch.optim.Optimizer) -> None:
@@ -71,16 +133,21 @@ def _mixes(optimizer: torch.optim.Optimizer) -> bool:
     return not torch.allclose(whole.sort().values, quarters.sort().values, rtol=1e-3, atol=1e-6)
 
 
-def _with_grad_hook(parameter: Tensor, on_read: Callable[[], None]) -> None:
+def _with_grad_hook(parameter: Tensor, on_read: Callable[[], None], on_write: Callable[[], None] | None = None) -> None:
     """Give this one tensor a class whose `grad` calls `on_read` first. Autograd itself never reads it from Python."""
 
     def read(tensor: Tensor) -> Tensor:
         on_read()
         return stock.__get__(tensor)
 
+    def write(tensor: Tensor, gradient: Tensor | None) -> None:
+        if on_write:
+            on_write()
+        stock.__set__(tensor, gradient)
+
     kind: Any = type(parameter)
     stock = inspect.getattr_static(kind, "grad")
-    parameter.__class__ = type(kind)(kind.__name__, (kind,), {"grad": property(read, stock.__set__), "__slots__": ()})
+    parameter.__class__ = type(kind)(kind.__name__, (kind,), {"grad": property(read, write), "__slots__": ()})
 
 
 def retire(parameter: nn.Parameter, name: str) -> None:
@@ -96,27 +163,34 @@ def retire(parameter: nn.Parameter, name: str) -> None:
 
 
 class GradientWatch:
-    """A watch notes whether anything has read the gradient of some parameters."""
+    """A watch notes whether anything has read, or has cleared, the gradients of some parameters that have none."""
 
     def __init__(self) -> None:
         self._classes: list[tuple[Tensor, type]] = []
-        self._seen = False
+        self.was_read = False
+        self.was_cleared = False
 
     def start(self, parameters: Iterable[Tensor]) -> None:
         self._classes = [(parameter, type(parameter)) for parameter in parameters]
-        self._seen = False
+        self.was_read = False
+        self.was_cleared = False
         for parameter, _ in self._classes:
-            _with_grad_hook(parameter, self._see)
+            _with_grad_hook(parameter, self._read, self._cleared)
 
-    def stop(self) -> bool:
-        """Stop watching, and return whether anything has read a gradient."""
+    def stop(self) -> None:
         while self._classes:
             parameter, kind = self._classes.pop()
             parameter.__class__ = kind
-        seen = self._seen
-        self._seen = False
-        return seen
 
-    def _see(self) -> None:
+    def _read(self) -> None:
+        """Where there is no gradient, `zero_grad` only looks, as a logger does. Its name alone tells them apart."""
+        self.was_read = True
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_name != "zero_grad":
+            frame = frame.f_back
+        if frame:
+            self._cleared()
+
+    def _cleared(self) -> None:
         self.stop()
-        self._seen = True
+        self.was_cleared = True

@@ -72,7 +72,8 @@ class Sharding:
             # Other stages' parameters stay, empty: they still tell the model its device and us whether they train.
             device = whole.device if whole.is_meta and not self._allocate else mesh.device
             dtype = placement.dtype
-            own = torch.empty(placement.local_shape(part) if held else 0, device=device, dtype=dtype)
+            shape = placement.local_shape(part) if held else (0,) * max(whole.ndim, 1)
+            own = torch.empty(shape, device=device, dtype=dtype)
             if not whole.is_meta:
                 values = mesh.world.broadcast(whole.detach().to(mesh.device, dtype).contiguous())
                 own = placement.take(values, part) if held else own
