@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from shardwright.common.files import file_identity, require_writable, write_whole
 from shardwright.errors import OptionError
-from shardwright.speech.transcript.writers import spreadsheet_text
+from shardwright.speech.transcript.writers import json_line, spreadsheet_text
 
 Results = Sequence[Mapping[str, object]]
 
@@ -31,7 +30,7 @@ def write_results(path: Path, results: Results) -> None:
     if delimiter := _DELIMITERS.get(path.suffix.lower()):
         write_whole(path, _table(results, delimiter))
     else:
-        write_whole(path, "".join(json.dumps(result, ensure_ascii=False) + "\n" for result in results))
+        write_whole(path, "".join(map(json_line, results)))
 
 
 def _table(results: Results, delimiter: str) -> str:

@@ -27,6 +27,7 @@ from typer.core import TyperCommand
 from shardwright.common.files import expand_home
 from shardwright.common.options import Option, declared, flag as dashed
 from shardwright.errors import OptionError
+from shardwright.speech.transcript.writers import escape_controls
 
 Command: TypeAlias = Callable[..., None]
 # Values by flag name, each of the type that its kind parses to.
@@ -170,6 +171,15 @@ class GroupedHelp(TyperCommand):
     """A command whose plain help has a section for each group. Typer's own does that only in boxes."""
 
     # The arguments' classes are click's or typer's private copies, depending on the release.
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse as typer does. Its errors quote arguments, such as a file's name that it took for a flag."""
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if hasattr(error, "message"):
+                error.message = escape_controls(error.message)
+            raise
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Write the arguments, the common flags, and then each group."""
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], COMMON: []}

@@ -11,7 +11,7 @@ import typer
 import shardwright
 from shardwright.cli import evaluate, export, finetune, plan, serve, transcribe, verify
 from shardwright.cli.flags import GroupedHelp
-from shardwright.cli.terminal import abandon_stdout, console, emit, show_log
+from shardwright.cli.terminal import abandon_stdout, complain, emit, memory_advice, show_log
 from shardwright.errors import ShardwrightError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -46,13 +46,14 @@ def _start(
 def main() -> None:
     """Run the command. A user's mistake gives one message and exit status 1."""
     try:
-        app(prog_name="shardwright")
+        with memory_advice("Use a smaller model, or give it more."):
+            app(prog_name="shardwright")
     except ShardwrightError as error:
-        console.print(f"Error: {error}")
+        complain(f"Error: {error}")
         sys.exit(1)
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
         abandon_stdout()  # Typer prints the help itself, and not through `emit`.
-        console.print(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}.")
+        complain(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}.")
         sys.exit(1)

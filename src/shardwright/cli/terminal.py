@@ -5,14 +5,25 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import sys
+import time
 from collections.abc import Iterator
+from typing import Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from shardwright.errors import JobError, StorageError
+from shardwright.speech.transcript.writers import escape_controls
+
+_SECONDS_BETWEEN_LINES = 10
+# How torch, C++, the C library, the dynamic loader and Python's threads say that they got no memory.
+_NO_MEMORY = re.compile(
+    "can't allocate memory|Cannot allocate memory|not enough memory|bad_alloc|failed to map segment"
+    "|can't start new thread"
+)
 
 # Messages quote users' file names and text, so nothing in them may be read as markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -26,7 +37,18 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Tell the user something, once however many ranks there are."""
     if is_first_rank():
-        console.print(message)
+        complain(message)
+
+
+def complain(message: str) -> None:
+    """Tell the user something from any rank. No escape code in a name or a text that it quotes reaches the terminal."""
+    console.print(escape_controls(message))
+
+
+def clock(seconds: float) -> str:
+    """A time as hours, minutes and seconds."""
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def require_stdout() -> None:
@@ -36,9 +58,9 @@ def require_stdout() -> None:
 
 
 def emit(text: str) -> None:
-    """Put a result on standard output, as UTF-8 and at once."""
+    """Put a result on standard output, as UTF-8 and at once. Control characters are spelled out."""
     require_stdout()
-    content = text.encode(errors="backslashreplace")
+    content = escape_controls(text).encode(errors="backslashreplace")
     try:
         if sys.stdout.isatty() and console.is_terminal:
             console.print(content.decode(), end="")  # Above the progress bar, which would otherwise overwrite it.
@@ -55,15 +77,38 @@ def abandon_stdout() -> None:
         sys.stdout.close()
 
 
+class _LoggedProgress(Progress):
+    """Progress for a log file, where a bar would show only at the end. It is a plain line now and then."""
+
+    _last_line = 0.0
+
+    def start(self) -> None:
+        self._last_line = time.monotonic()
+
+    def stop(self) -> None:
+        pass
+
+    def update(self, task_id: TaskID, **changes: Any) -> None:
+        super().update(task_id, **changes)
+        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            task = next(task for task in self.tasks if task.id == task_id)
+            total = f"/{task.total:.0f}" if task.total else ""
+            left = f", {clock(task.time_remaining)} left" if task.time_remaining else ""
+            say(f"{task.description}: {task.completed:.0f}{total} {task.fields['detail']}{left}")
+
+
 def progress_bar() -> Progress:
-    """A bar for tasks added with `add_task(description, total=..., detail="")`."""
-    return Progress(
+    """A bar, or lines in a log, for tasks added with `add_task(description, total=..., detail="")`."""
+    kind = Progress if console.is_terminal and not console.is_dumb_terminal else _LoggedProgress
+    return kind(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TextColumn("{task.fields[detail]}", markup=False),
         TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
+        speed_estimate_period=600,  # A large model may take a minute for one batch.
         redirect_stdout=False,
         disable=not is_first_rank(),
     )
@@ -71,24 +116,32 @@ def progress_bar() -> Progress:
 
 @contextlib.contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
-    """Turn a GPU's running out of memory into one message that ends with `advice`, where {half} is its 16-bit type."""
+    """Turn any lack of memory into one message that ends with `advice`, where {half} is the device's 16-bit type."""
     try:
         yield
-    except RuntimeError as error:
-        import torch
+    except Exception as error:
+        torch = sys.modules.get("torch")  # There may be no room to import it.
+        if torch and isinstance(error, getattr(torch, "OutOfMemoryError", ())):
+            from shardwright.common.cuda import half_precision
 
-        from shardwright.common.cuda import half_precision
+            half = half_precision(torch.device("cuda")) if torch.cuda.is_available() else "bf16"
+            raise JobError(f"The GPU ran out of memory. {advice.format(half=half)}") from None
+        if _lacks_memory(error):
+            raise JobError(f"The process ran out of memory. {advice.format(half='bf16')}") from None
+        raise
 
-        if not isinstance(error, torch.OutOfMemoryError):
-            raise
-        half = half_precision(torch.device("cuda")) if torch.cuda.is_available() else "bf16"
-        raise JobError(f"The GPU ran out of memory. {advice.format(half=half)}") from None
+
+def _lacks_memory(error: BaseException | None) -> bool:
+    """Whether an error, or one that it was raised from, is a failure to get memory."""
+    if error is None:
+        return False
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error))) or _lacks_memory(error.__cause__)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        console.print(prefix + record.getMessage())
+        complain(prefix + record.getMessage())
 
 
 def show_log() -> None:

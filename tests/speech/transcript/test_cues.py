@@ -96,6 +96,27 @@ def test_unspaced_lines_keep_their_width_and_their_clusters(text, words, broadca
         assert not any(line[-1] in "เแโใไເແໂໃໄ\u17d2\u1039" for line in lines)
 
 
+IN_PARTS = [
+    " Dans| l|'avant| des| États|-Unis| aujourd|’hui| a|-t|-il| 10|\u00a0000| 3|,5|%",
+    " la| col|·|lecció| de| Vie|\u0323\u0302t| Nam| und|/oder| E|-Mail",
+    " кто|-нибудь| м|'яч| из|-за| צה|\"ל| می|\u200cروم| 학교|에서| भारत|-चीन",
+    "spaces |after |the |words |l|'un |de l|'autre",
+]
+
+
+@pytest.mark.parametrize("marked", IN_PARTS)
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_word_that_was_timed_in_parts_stays_whole_under_every_option(marked, timed):
+    transcript = transcript_of([(part, at, at + 1) for at, part in enumerate(marked.split("|"))], timed=timed)
+    words = transcript.text.split(" ")
+    shapes = [{"max_line_width": width, "max_line_count": 2} for width in range(1, 20)]
+    for shape, broadcast in itertools.product([*shapes, {"max_words_per_line": 1}], [False, True]):
+        lines = [line for *_, lines in cues_of(transcript, **shape, broadcast=broadcast) for line in lines]
+        assert " ".join(lines).split(" ") == words
+    assert len(cues_of(transcript, max_words_per_line=2)) == (len(words) + 1) // 2
+    assert re.findall("<u>(.*)</u>", transcript.render("srt", highlight_words=True)) == words
+
+
 WORDS = st.tuples(
     st.text("abC", min_size=1, max_size=14),
     st.sampled_from(["", "", "", ",", "."]),

@@ -6,8 +6,9 @@ import json
 import re
 import unicodedata
 
+import av
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from shardwright import OptionError, Segment, Transcript, Word
 from shardwright.speech.transcript.cue_limits import CueLimits, SubtitleOptions
@@ -107,7 +108,7 @@ def test_json_has_openai_whispers_fields_and_words_only_when_asked_for():
     segment = {"id": 0, "seek": 0, "start": 0, "end": 1, "text": " Grüß", "tokens": [1, 2], **MEASURES}
     plain, timed = (render(transcript_of([(" Grüß", 0, 1)], timed=timed), "json") for timed in (False, True))
     assert "Grüß" in plain
-    whole = {"text": "Grüß", "language": "en", "language_probability": None, "duration": 3.0}
+    whole = {"text": "Grüß", "language": "en", "language_probability": None, "duration": 3.0, "notices": []}
     assert json.loads(plain) == {**whole, "segments": [segment]}
     assert json.loads(timed)["segments"][0]["words"] == [{"word": " Grüß", "start": 0, "end": 1, "probability": 0.5}]
 
@@ -122,8 +123,46 @@ def test_no_text_breaks_a_cue_and_none_is_lost(transcript, limits, format):
     assert not any(re.search(r"<[/a-z]|\{\\" if format == "srt" else "<", line) for line in lines)
     if format == "vtt":
         assert visible("".join(map(html.unescape, lines))) == visible(transcript.text)
-    else:  # It has no escapes: an arrow loses a dash, and a tag gains an invisible character.
-        assert re.sub("[-\u2060]", "", visible("".join(lines))) == visible(transcript.text).replace("-", "")
+    else:  # It has no escapes, so markup gains an invisible character.
+        assert visible("".join(lines)).replace("\u2060", "") == visible(transcript.text)
+
+
+MARKUP = ["<", ">", "<3", " y ", "< b >", "</", "<br>", "<font color=red>", "{", "}", "{y:i}", "{C:$0}", "{\\an8}"]
+MARKUP += ["\\", "N", "n", "h", "&", "lt;", "&#60;", "--", "-->", "7", " ", "NOTE", "00:00:01,000 --> 00:00:02,000"]
+
+
+def read_by_ffmpeg(content, format):
+    """The text that each cue shows. FFmpeg gives SubStation events, whose own codes are undone here."""
+    with av.open(io.BytesIO(content.encode()), format={"vtt": "webvtt"}.get(format, format)) as file:
+        events = [event.ass.decode() for packet in file.demux() if packet.size for event in packet.decode()]
+    texts = (event.split(",", 8)[8].replace("\\{{}", "{\u2060") for event in events)
+    return [re.sub(r"\{\\[^}]*\}|\\[Nnh]", " ", text).replace("\u2060", "") for text in texts]
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.lists(st.sampled_from(MARKUP), min_size=1, max_size=7), min_size=1, max_size=3),
+    st.sampled_from([{}, {"max_line_width": 3}, {"highlight_words": True}]),
+    st.sampled_from(["srt", "vtt"]),
+)
+@example([["I ", "<3", " y ", ">", " x"], ["{y:i}", "so"], ["C:", "\\", "New"], ["7"]], {}, "srt")
+def test_ffmpeg_reads_back_the_text_that_was_written(rows, options, format):
+    transcript = transcript_of(
+        *([(text, at, at + 1) for at, text in enumerate(row, 9 * n)] for n, row in enumerate(rows))
+    )
+    if expected := [visible(segment.text) for segment in transcript.segments if segment.text.strip()]:
+        shown = list(map(visible, read_by_ffmpeg(transcript.render(format, **options), format)))
+        if "highlight_words" in options:  # A cue comes again for each of its words.
+            assert set(shown) == set(expected)
+        else:
+            assert shown == expected
+
+
+def test_no_format_holds_a_control_character():
+    transcript = transcript_of([(" a\x1b[2J\x9b2J\x7f\x07", 0, 1)])
+    for format in ("txt", "srt", "vtt", "tsv", "json"):
+        assert not re.search("[\x1b\x9b\x7f\x07]", transcript.render(format))
+    assert json.loads(transcript.render("json"))["text"] == transcript.text
 
 
 @given(transcripts(), st.sampled_from(["srt", "vtt"]))

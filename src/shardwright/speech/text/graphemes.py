@@ -24,11 +24,13 @@ _JOINED = regex.compile(
 )
 _CLOSING = r"[\p{lb=CL}\p{lb=CP}\p{lb=EX}\p{lb=IS}\p{lb=NS}\p{lb=CJ}\p{Pf}\p{Terminal_Punctuation}…%]"
 _OPENING = r"[\p{lb=OP}\p{Pi}]"
+# Chinese shares a few signs with Latin words, such as the dot of Catalan's "l·l" and the one below Vietnamese vowels.
+_UNSPACED = rf"(?:(?!\p{{Script_Extensions=Latin}}(?<![\uff01-\uff60])){UNSPACED_LETTER})"
 _LINE_BREAK = regex.compile(
-    rf"(?<=\S)(?=[ \u3000])|(?<={UNSPACED_LETTER}|\u200b)(?!{_CLOSING})(?<!{_OPENING})(?=\S)"
-    rf"|(?<=\S)(?<!{_OPENING})(?!{_CLOSING})(?={UNSPACED_LETTER})"
+    rf"(?<=\S)(?=[ \u3000])|(?<={_UNSPACED}|\u200b)(?!{_CLOSING})(?<!{_OPENING})(?=\S)"
+    rf"|(?<=\S)(?<!{_OPENING})(?!{_CLOSING})(?={_UNSPACED})"
 )
-_ANY_UNSPACED = regex.compile(UNSPACED_LETTER)
+_ANY_UNSPACED = regex.compile(_UNSPACED)
 
 
 def boundaries(text: str) -> set[int]:

@@ -42,8 +42,9 @@ def one_line(text: str) -> str:
 def word_pieces(segment: Segment, width: float) -> list[Piece]:
     """The segment's words. One that is wider than `width` is cut wherever its script lets a line end."""
     words = _Words(segment)
-    cuts = words.starts & graphemes.boundaries(words.text)
-    breaks = graphemes.line_breaks(words.text) if len(words.text) > width else set()
+    breaks = graphemes.line_breaks(words.text)
+    # A model may time the parts of a word, such as "l" and "'avant", so not every start is a place to cut.
+    cuts = {cut for cut in breaks if cut in words.starts or words.text[cut] == " "}
     for start, end in itertools.pairwise([0, *sorted(cuts), len(words.text)]):
         if len(words.text[start:end].strip(" ")) > width:
             cuts |= breaks.intersection(range(start, end))
@@ -102,8 +103,9 @@ def _spans(segment: Segment) -> list[_Span]:
     for word in segment.words or ():
         text = _flatten(blank + word.word)
         blank = "" if text.strip() else text
-        if not blank and text:
-            spans.append(_Span(text, word.start, word.end))
+        if not blank:
+            spans.append(_Span(text.rstrip(" "), word.start, word.end))
+            blank = " " if text.endswith(" ") else ""
     text = _flatten(segment.text).rstrip(" ")
     if "".join(span.text for span in spans).split() == text.split():
         return spans

@@ -18,8 +18,17 @@ from shardwright.speech.transcript.segment import Segment
 
 FORMATS = ("txt", "srt", "vtt", "tsv", "json")
 
-# Players render these in SRT, which has no way to escape them.
-_SRT_MARKUP = re.compile(r"<(?=[/A-Za-z])|\{(?=\\)")
+# What players take for markup in SRT, which has no way to escape it. Each match ends inside such a code.
+_SRT_MARKUP = re.compile(
+    r"""
+      < (?= [/A-Za-z] | [^<]* [>\x02\x03] )  # A tag. FFmpeg drops unknown ones, and allows spaces in known ones.
+    | \{ (?= \\ | [A-Za-z]: )                # An override of SubStation's or MicroDVD's.
+    | \\ (?= [Nnh{}\x02\x03] )               # SubStation's line breaks, hard space and escaped braces.
+    | & (?= \#? \w+ ; )                      # An entity.
+    | -- (?= > )                             # The arrow between a cue's times.
+    """,
+    re.VERBOSE,
+)
 
 
 class _Transcript(Protocol):
@@ -57,6 +66,16 @@ def spreadsheet_text(text: str) -> str:
     return re.sub("^(?=[-+=@])", "\u2060", one_line(text))
 
 
+def json_line(content: object) -> str:
+    """`content` as one line of JSON, which holds no character that a terminal would obey."""
+    return escape_controls(json.dumps(content, ensure_ascii=False)) + "\n"
+
+
+def escape_controls(text: str) -> str:
+    """`text` with each control character but line feeds and tabs spelled out, as in JSON, where it means the same."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: f"\\u{ord(control.group()):04x}", text)
+
+
 def _label(channel: int | None) -> str:
     return "" if channel is None else f"[ch{channel}] "
 
@@ -85,7 +104,7 @@ def _json(transcript: _Transcript, file: str | None) -> str:
         for name, value in vars(segment).items():
             if value is None:  # A segment has only what is known of it.
                 del written[name]
-    return json.dumps(content if file is None else {"file": file} | content, ensure_ascii=False) + "\n"
+    return json_line(content if file is None else {"file": file} | content)
 
 
 def _subtitles(segments: Sequence[Segment], format: str, limits: CueLimits, duration: float) -> str:
@@ -115,14 +134,14 @@ def _highlights(cue: ShownCue) -> Iterator[tuple[int, int, Piece | None]]:
 
 
 def _show(cue: ShownCue, marked: Piece | None, format: str) -> str:
-    # Lines are escaped whole, since an arrow or a tag can form across words. Control characters mark the word.
+    # A cue is escaped whole, since a tag can form across words and lines. Control characters mark the word.
     texts = (
         "".join(
             re.sub("[^ ](.*[^ ])?", "\x02\\g<0>\x03", piece.text) if piece is marked else piece.text for piece in line
         )
         for line in cue.lines
     )
-    escaped = "\n".join(_escape(re.sub(" +", " ", text).strip(" "), format) for text in texts)
+    escaped = _escape("\n".join(re.sub(" +", " ", text).strip(" ") for text in texts), format)
     label = f"<v ch{cue.channel}>" if format == "vtt" and cue.channel is not None else _label(cue.channel)
     return label + escaped.replace("\x02", "<u>").replace("\x03", "</u>")
 
@@ -138,4 +157,4 @@ def _escape(text: str, format: str) -> str:
     if format == "vtt":
         return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     # A word joiner is invisible, and stops a tag from being one.
-    return re.sub("-{2,}>", "->", _SRT_MARKUP.sub("\\g<0>\u2060", text))
+    return _SRT_MARKUP.sub("\\g<0>\u2060", text)
