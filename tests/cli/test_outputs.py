@@ -24,15 +24,6 @@ def test_an_input_is_never_written_over(run, calls, clip, tmp_path, link):
     assert (tmp_path / "clip-5.txt").exists()
 
 
-def test_a_replaced_output_is_reported_as_replaced(run, calls, clip, tmp_path):
-    for name in ("a.flac", "b.flac"):
-        shutil.copy(clip, name)
-    (tmp_path / "a.srt").write_text("edited")
-    messages = run("a.flac", "b.flac", "-f", "srt")[2]
-    assert "Replaced a.srt for a.flac" in messages
-    assert "Wrote b.srt for b.flac" in messages
-
-
 def test_numbered_outputs_name_their_inputs(run, calls, clip, tmp_path):
     for folder in "AB":
         (tmp_path / folder).mkdir()

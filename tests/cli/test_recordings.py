@@ -19,7 +19,11 @@ def tree(tmp_path, clip):
 
 
 def files_in(folder):
-    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder))
+        for path in folder.rglob("*")
+        if path.is_file() and ".shardwright" not in path.parts
+    }
 
 
 def test_a_folders_tree_is_mirrored_and_what_is_not_media_is_passed_over(run, calls, tree, tmp_path):

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,7 +48,7 @@ def test_inputs_with_one_stem_do_not_overwrite_each_other(run, calls, clip, tmp_
     assert run(*names, "--output-dir", "out", "--temperature-increment-on-fallback", "none")[0] == 0
     stems = ["talk.flac", "Talk.flac-3", "talk.wav", "talk.flac-2", "other.v2"]
     expected = {f"{stem}.{format}" for stem in stems for format in ("txt", "srt", "vtt", "tsv", "json")}
-    assert {path.name for path in (tmp_path / "out").iterdir()} == expected
+    assert {path.name for path in (tmp_path / "out").iterdir()} == expected | {".shardwright"}
 
 
 def test_bad_files_are_named_the_others_are_done_and_the_status_is_not_zero(run, calls, example_speech, clip, tmp_path):
@@ -95,3 +96,26 @@ def test_running_out_of_gpu_memory_says_which_flags_help(run, clip, monkeypatch)
     assert status == 1
     assert "--batch-size" in messages
     assert len(messages.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    "allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: np.empty(2**60, np.uint8), lambda: b"a" * 2**60]
+)
+@pytest.mark.parametrize("name", ["transcribe", "export"])
+def test_any_lack_of_memory_is_one_line(command, clip, monkeypatch, allocate, name):
+    monkeypatch.setattr(WhisperEngine, "from_pretrained", lambda *_, **__: allocate())
+    status, _, messages = command(name, *([clip] if name == "transcribe" else ["tiny", "out"]))
+    assert status == 1
+    assert messages.startswith("Error: The process ran out of memory.")
+    assert len(messages.splitlines()) == 1
+
+
+@pytest.mark.parametrize("flags", ["-f txt", "-f json", "-o out", "--\x1b[2J.flac"])
+def test_no_escape_code_in_a_name_reaches_the_terminal(run, calls, clip, flags):
+    name = "a\x1b]0;title\x07\x9b2J\r\nb.flac"
+    shutil.copy(clip, name)
+    _, output, messages = run(name, f"gone-{name}", *flags.split())
+    assert "\\u001b" in messages
+    assert not re.search("[\x1b\x07\x9b\r]|^b.flac", output + messages, re.MULTILINE)
+    if flags == "-f json":
+        assert json.loads(output)["file"] == name

@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwright.cli.clip_results import check_results_path, write_results
+from shardwright.cli.clip_results import ResultsFile
 from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SETTINGS, quiet_transformers, row_counter
 from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
 from shardwright.cli.flags import COMMON, ON, PATH, TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine, model_name
-from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout, say
+from shardwright.cli.origin import settings_of
+from shardwright.cli.record import OVERWRITE
+from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_stdout
 from shardwright.common.validation import require_count
 from shardwright.errors import ModelError, OptionError
 from shardwright.tuning.data.columns import Columns
@@ -33,6 +34,7 @@ _REPORT = FlagGroup(
     COMMON,
     Flag("json", ON, "Print one JSON object, with rates as fractions."),
     Flag("output", PATH, "Write each clip's reference, hypothesis and errors: a .jsonl, .csv or .tsv.", short="-o"),
+    OVERWRITE,
     Flag("worst", WHOLE, f"List this many of the worst clips. Default: {_WORST}."),
     Flag("baseline", TEXT, "Also score this model, and say whether the difference is more than chance."),
     SETTINGS["max_length"],
@@ -54,6 +56,9 @@ def evaluate(
     """Score a model on recordings or texts: error rates, accuracy or ROUGE."""
     require_count("--worst", own.get("worst", _WORST), 0)
     require_stdout()
+    if "output" in own:
+        settings = settings_of(model, recording | search)
+        own["output"] = ResultsFile(own["output"], data, settings, own.get("overwrite", False))
     if _takes_text(model):
         report = _score_texts(data, own, columns, model | recording | search)
     else:
@@ -62,9 +67,7 @@ def evaluate(
     if is_first_rank():
         emit((json.dumps(report, ensure_ascii=False) if own.get("json") else _summary(report)) + "\n")
         if output := own.get("output"):
-            verb = "Replaced" if os.path.isfile(output) else "Wrote"
-            write_results(output, results)
-            say(f"{verb} {output} for {', '.join(map(str, data))}")
+            output.write(results)
 
 
 def _takes_text(model: Given) -> bool:
@@ -97,7 +100,7 @@ def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> 
     from shardwright.tuning.evaluate.text import score_texts
 
     if output := own.get("output"):
-        check_results_path(output, data)
+        output.check(data)
     quiet_transformers()
     models = [flags.pop("model"), *filter(None, [own.get("baseline")])]
     if "max_length" in own:
@@ -122,7 +125,7 @@ def _score_recordings(data: list[Path], own: Given, columns: Given, model: Given
     sets = read(frozenset())
     if output := own.get("output"):
         indexes = {row.listed_in for each in sets.values() for rows in (each.clips, each.problems) for row in rows}
-        check_results_path(output, indexes | {clip.path for each in sets.values() for clip in each.clips})
+        output.check(indexes | {clip.path for each in sets.values() for clip in each.clips})
 
     from shardwright.tuning.evaluate.speech import is_classifier, score_labels, score_transcripts
 

@@ -33,6 +33,11 @@ class InputFile:
     name: str
     stem: str
 
+    @property
+    def shown(self) -> str:
+        """Its name, for a message of one line."""
+        return self.name.replace("\n", "\\n")
+
 
 def is_folder(argument: str) -> bool:
     """Whether an argument of the command names a folder."""

@@ -13,12 +13,21 @@ from typing import Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 from shardwright.errors import JobError, StorageError
 from shardwright.speech.transcript.writers import escape_controls
 
-_SECONDS_BETWEEN_LINES = 10
+_FIRST_LINE_SECONDS = 1
+_MOST_SECONDS_BETWEEN_LINES = 30
 # How torch, C++, the C library, the dynamic loader and Python's threads say that they got no memory.
 _NO_MEMORY = re.compile(
     "can't allocate memory|Cannot allocate memory|not enough memory|bad_alloc|failed to map segment"
@@ -80,22 +89,27 @@ def abandon_stdout() -> None:
 class _LoggedProgress(Progress):
     """Progress for a log file, where a bar would show only at the end. It is a plain line now and then."""
 
-    _last_line = 0.0
+    def __init__(self, *columns: ProgressColumn, **keywords: Any) -> None:
+        super().__init__(*columns, **keywords)
+        self._wait = _FIRST_LINE_SECONDS
+        self._last_line = time.monotonic()
 
     def start(self) -> None:
-        self._last_line = time.monotonic()
+        pass
 
     def stop(self) -> None:
         pass
 
     def update(self, task_id: TaskID, **changes: Any) -> None:
         super().update(task_id, **changes)
-        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            task = next(task for task in self.tasks if task.id == task_id)
-            total = f"/{task.total:.0f}" if task.total else ""
-            left = f", {clock(task.time_remaining)} left" if task.time_remaining else ""
-            say(f"{task.description}: {task.completed:.0f}{total} {task.fields['detail']}{left}")
+        if time.monotonic() - self._last_line < self._wait:
+            return
+        self._last_line = time.monotonic()
+        self._wait = min(2 * self._wait, _MOST_SECONDS_BETWEEN_LINES)
+        task = next(task for task in self.tasks if task.id == task_id)
+        total = f"/{task.total:.0f}" if task.total else ""
+        left = f", {clock(task.time_remaining)} left" if task.time_remaining else ""
+        say(f"{task.description}: {task.completed:.0f}{total} {task.fields['detail']}{left}")
 
 
 def progress_bar() -> Progress:

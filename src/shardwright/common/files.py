@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import os
 import secrets
 import shutil
@@ -42,6 +43,15 @@ def file_checksum(path: Path) -> int:
     return checksum
 
 
+def file_digest(path: str | os.PathLike[str]) -> str:
+    """The SHA-256 of a file."""
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(_CHECKSUM_BLOCK):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def make_writable_folder(folder: Path) -> None:
     """Make `folder`, or raise the `OSError` that a new file in it would meet."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,9 +66,14 @@ def require_writable(path: Path) -> None:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
+def encoded(text: str) -> bytes:
+    """The bytes that `write_whole` writes for `text`."""
+    return text.encode(errors="backslashreplace")  # A file name that is not UTF-8 stays valid in JSON.
+
+
 def write_whole(path: Path, text: str) -> None:
     """Write `text` as UTF-8, making the folders above it. If that fails, an earlier file is left as it was."""
-    content = text.encode(errors="backslashreplace")  # A file name that is not UTF-8 stays valid in JSON.
+    content = encoded(text)
     try:
         target = _target(path)
         if target.exists() and not target.is_file():

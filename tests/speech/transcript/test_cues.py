@@ -100,7 +100,7 @@ IN_PARTS = [
     " Dans| l|'avant| des| États|-Unis| aujourd|’hui| a|-t|-il| 10|\u00a0000| 3|,5|%",
     " la| col|·|lecció| de| Vie|\u0323\u0302t| Nam| und|/oder| E|-Mail",
     " кто|-нибудь| м|'яч| из|-за| צה|\"ל| می|\u200cروم| 학교|에서| भारत|-चीन",
-    "spaces |after |the |words |l|'un |de l|'autre",
+    "spaces |after |the |words |l|'un |de |l|'autre",
 ]
 
 

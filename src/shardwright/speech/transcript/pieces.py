@@ -44,7 +44,7 @@ def word_pieces(segment: Segment, width: float) -> list[Piece]:
     words = _Words(segment)
     breaks = graphemes.line_breaks(words.text)
     # A model may time the parts of a word, such as "l" and "'avant", so not every start is a place to cut.
-    cuts = {cut for cut in breaks if cut in words.starts or words.text[cut] == " "}
+    cuts = words.starts & breaks
     for start, end in itertools.pairwise([0, *sorted(cuts), len(words.text)]):
         if len(words.text[start:end].strip(" ")) > width:
             cuts |= breaks.intersection(range(start, end))
@@ -103,7 +103,7 @@ def _spans(segment: Segment) -> list[_Span]:
     for word in segment.words or ():
         text = _flatten(blank + word.word)
         blank = "" if text.strip() else text
-        if not blank:
+        if text.strip():
             spans.append(_Span(text.rstrip(" "), word.start, word.end))
             blank = " " if text.endswith(" ") else ""
     text = _flatten(segment.text).rstrip(" ")

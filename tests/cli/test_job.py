@@ -1,0 +1,149 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardwright.cli import job, terminal
+from shardwright.cli.unfinished import Unfinished
+from shardwright.speech.notice import Notice
+from tests.cli.conftest import write_wav
+from tests.speech.engine.beeps import PITCHES, BeepModel, beeps
+
+FLAGS = ("-f", "json", "--no-timestamps", "--mode", "sequential")  # Windows end between beeps.
+
+
+def tune(seed, seconds=40, lead=0):
+    names = random.Random(seed).choices(list(PITCHES), k=seconds)
+    return np.concatenate([np.zeros(lead), beeps(*names)])[: seconds * 16000]
+
+
+def words(content):
+    segments = json.loads(content)["segments"]
+    return sorted((s.get("channel"), word["start"], word["word"]) for s in segments for word in s["words"])
+
+
+@pytest.fixture
+def heard(monkeypatch, loads):
+    """The start of each window that the model hears, in seconds."""
+    starts = []
+    recognise = BeepModel.recognise
+    monkeypatch.setattr(
+        BeepModel, "recognise", lambda self, window: starts.append(window.start / 16000) or recognise(self, window)
+    )
+    return starts
+
+
+@pytest.fixture
+def stopped(run, monkeypatch, heard):
+    """Run a command up to Ctrl-C, which comes once every recording has passed some seconds."""
+
+    def run_until(seconds, *arguments):
+        advance = job.Job._advance
+
+        def advance_or_stop(self, item, reached):
+            advance(self, item, reached)
+            if all(each.known.seconds > seconds for each in self._items):
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr(job.Job, "_advance", advance_or_stop)
+            status, _, messages = run(*arguments)
+        assert status == 130
+        heard.clear()
+        return messages
+
+    return run_until
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--mode chunked", "--channels split", "--channels split --mode chunked", "--clip-timestamps 2,9,14,58"],
+)
+@pytest.mark.parametrize("stops", [[33], [3, 17, 36]])
+def test_a_stopped_recording_goes_on_with_nothing_lost_or_doubled(run, stopped, heard, flags, stops):
+    write_wav("a.wav", tune(1, 60), *([tune(2, 60, lead=40000)] if "split" in flags else []))
+    arguments = ["a.wav", *FLAGS, *flags.split()]
+    unbroken = run(*arguments)[1]
+    for seconds in stops:
+        assert "Stopped at" in stopped(seconds, *arguments, "-o", "out")
+    status, _, messages = run(*arguments, "-o", "out")
+    assert status == 0
+    assert "Going on from" in messages
+    assert min(heard) > 10
+    content = Path("out/a.json").read_text()
+    assert words(content) == words(unbroken)
+    whole = json.loads(content)
+    assert (whole["language"], whole["duration"]) == ("en", json.loads(unbroken)["duration"])
+    assert [segment["id"] for segment in whole["segments"]] == list(range(len(whole["segments"])))
+    assert whole["segments"] == sorted(whole["segments"], key=lambda segment: segment["start"])
+    assert whole["text"] == "".join(segment["text"] for segment in whole["segments"]).strip()
+    assert not list(Path("out").rglob("*.progress"))
+
+
+def test_printed_text_is_printed_whole_again_and_leaves_nothing_behind(run, stopped):
+    write_wav("a.wav", tune(1))
+    unbroken = run("a.wav")[1]
+    stopped(20, "a.wav")
+    (folder,) = Path("state/shardwright").iterdir()
+    assert folder.stat().st_mode & 0o077 == 0
+    _, output, messages = run("a.wav")
+    assert output == unbroken
+    assert "Going on from 0:00:24" in messages
+    assert not folder.exists()
+
+
+def test_several_recordings_go_on_in_their_order(run, stopped):
+    for seed, name in enumerate("abcd"):
+        write_wav(f"{name}.wav", tune(seed))
+    arguments = ["a.wav", "b.wav", "c.wav", "d.wav", *FLAGS]
+    unbroken = run(*arguments)[1]
+    stopped(10, "a.wav", "b.wav", *FLAGS)
+    stopped(20, "d.wav", *FLAGS)
+    _, output, messages = run(*arguments)
+    assert messages.count("Going on") == 3
+    assert list(map(words, output.splitlines())) == list(map(words, unbroken.splitlines()))
+
+
+@pytest.mark.parametrize("change", ["sound", "option", "model", "damage"])
+def test_progress_counts_only_for_the_same_sound_and_settings(run, stopped, heard, change):
+    write_wav("a.wav", tune(1))
+    stopped(30, "a.wav", "-o", "out")
+    if change == "sound":
+        write_wav("a.wav", tune(2))
+    if change == "damage":
+        (file,) = Path("out").glob(".shardwright/*.progress/*")
+        file.write_text(file.read_text()[:-9])
+    flags = {"option": ["--seed", "1"], "model": ["--model", "tiny"]}.get(change, [])
+    status, _, messages = run("a.wav", "-o", "out", *flags)
+    assert (status, min(heard)) == (0, 0)
+    assert "Going on" not in messages
+    assert not list(Path("out").rglob("*.progress"))
+
+
+def test_progress_is_on_disk_before_any_signal_comes(run, loads, monkeypatch):
+    write_wav("a.wav", tune(1))
+    saved = []
+    monkeypatch.setattr(job, "_SAVING_SHARE", 1)
+    monkeypatch.setattr(Unfinished, "save", lambda self: saved.append(self.seconds))
+    run("a.wav")
+    assert saved[:3] == [4, 8, 12]
+
+
+def test_a_log_gets_plain_lines_of_progress(run, loads, monkeypatch):
+    write_wav("a.wav", tune(1))
+    monkeypatch.setattr(terminal, "_FIRST_LINE_SECONDS", 0)
+    lines = run("a.wav")[2].splitlines()
+    assert "Transcribing: 4/40 seconds" in lines[0]
+    assert all(re.fullmatch(r"Transcribing: \d+/40 seconds(, [\d:]+ left)?", line) for line in lines)
+
+
+def test_many_notices_are_a_few_lines_that_start_with_the_losses(capfd):
+    notices = [Notice(kind="dropped", start=at, end=at + 9, message="No words.") for at in range(0, 4000, 10)]
+    job._show_notices("a.wav", [*notices, Notice(kind="lost", start=3700, end=3700.5, message="Gone.", channel=1)])
+    lines = capfd.readouterr().err.splitlines()
+    assert len(lines) == 6
+    assert lines[4] == "Warning: a.wav, 1:01:40 to 1:01:41, ch1: Gone."
+    assert "396 more" in lines[5]
