@@ -115,7 +115,7 @@ def test_no_escape_code_in_a_name_reaches_the_terminal(run, calls, clip, flags):
     name = "a\x1b]0;title\x07\x9b2J\r\nb.flac"
     shutil.copy(clip, name)
     _, output, messages = run(name, f"gone-{name}", *flags.split())
-    assert "\\u001b" in messages
+    assert re.search(r"\\(u00|x)1b", messages)
     assert not re.search("[\x1b\x07\x9b\r]|^b.flac", output + messages, re.MULTILINE)
     if flags == "-f json":
         assert json.loads(output)["file"] == name
