@@ -35,7 +35,7 @@ def segments(output):
 def test_a_calls_channels_are_merged_by_time_with_their_labels(tiny, spoken, tmp_path):
     sides = np.stack([placed(14, {5: spoken[2][0]}), placed(14, {0: spoken[4][0], 10: spoken[1][0]})])
     tiny(record(tmp_path / "call.flac", sides, layout="stereo"), "--channels", "split", "-o", "out")
-    written = {path.suffix: path.read_text() for path in (tmp_path / "out").iterdir()}
+    written = {path.suffix: path.read_text() for path in (tmp_path / "out").glob("[!.]*")}
     assert [line.lower().split()[:2] for line in written[".txt"].splitlines()] == [
         ["[ch1]", "can"],
         ["[ch0]", "my"],

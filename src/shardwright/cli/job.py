@@ -79,6 +79,8 @@ class Job:
                 self._outputs.prepare(recording)
                 if one_host and item.length > _LONG_SECONDS:
                     item.known.load()
+                if item.known.start:
+                    self._begun[item] = None
                 self._items.append(item)
             except (AudioError, OutputError) as error:
                 self._fail(error)

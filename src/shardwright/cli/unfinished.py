@@ -182,7 +182,7 @@ def _follows(segment: Segment, seconds: float) -> bool:
 
 def _segment(fields: Given) -> Segment:
     words = fields["words"] and tuple(Word(**word) for word in fields["words"])
-    return Segment(**fields | {"tokens": tuple(fields["tokens"]), "words": words})
+    return dataclasses.replace(Segment(**fields), tokens=tuple(fields["tokens"]), words=words)
 
 
 def _spaced(last: Segment, segment: Segment) -> Segment:
