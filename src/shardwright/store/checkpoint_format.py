@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from shardwright.common.files import file_checksum
 from shardwright.errors import StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 is the same, but has no optimiser state that is kept by block.
 MANIFEST = "checkpoint.json"
 
 _PICKLED = {

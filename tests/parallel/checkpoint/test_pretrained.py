@@ -1,5 +1,7 @@
+import copy
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -14,7 +16,7 @@ from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow
-from tests.parity import assert_close, label, weights
+from tests.parity import assert_close, gradients, label, share_of, weights, whole_gradients
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
 
@@ -226,3 +228,82 @@ def test_weights_that_would_lose_their_scales_or_tokens_are_refused(change, mess
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(sw.ModelError, match=message):
         sw.ParallelModel.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "lost"),
+    [
+        ("LlamaForCausalLM", "LlamaForCausalLM", "model.layers.3."),
+        ("LlamaForCausalLM", "LlamaForCausalLM", "lm_head.weight"),
+        ("LlamaForCausalLM", "LlamaForSequenceClassification", "model.norm.weight"),
+        ("LlamaForCausalLM", "LlamaModel", "norm.weight"),
+        (WHISPER, "WhisperForAudioClassification", "encoder.conv1.bias"),
+        ("T5EncoderModel", "T5ForConditionalGeneration", "decoder."),
+    ],
+)
+def test_only_a_new_head_may_be_missing(saved, loaded, lost, tmp_path):
+    zoo.build(saved).save_pretrained(tmp_path)
+    _rewrite_file(tmp_path, lambda tensors: {key: each for key, each in tensors.items() if lost not in key})
+    with pytest.raises(sw.ModelError, match=f"lacks .*{lost}"):
+        sw.ParallelModel.from_pretrained(tmp_path, model_class=getattr(transformers, loaded))
+
+
+def test_a_new_pooler_and_head_are_saved_with_an_adapter(tmp_path):
+    zoo.build("BertForMaskedLM").save_pretrained(tmp_path)
+    kind = transformers.BertForSequenceClassification
+    lora = peft.LoraConfig(target_modules=["query"], task_type="SEQ_CLS")
+    parallel = sw.ParallelModel.from_pretrained(tmp_path, model_class=kind, lora=lora)
+    parallel.save_pretrained(tmp_path / "adapter")
+    ids = torch.arange(8)[None]
+    reloaded = peft.PeftModel.from_pretrained(kind.from_pretrained(tmp_path), tmp_path / "adapter")
+    torch.testing.assert_close(reloaded(input_ids=ids).logits, parallel(input_ids=ids).logits)
+
+
+def test_a_class_that_transformers_lacks_must_be_given(tmp_path):
+    zoo.build("LlamaForCausalLM").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["LLaMAForCausalLM"]}))
+    with pytest.raises(sw.ModelError, match=r"saved by LLaMAForCausalLM.* Give model_class"):
+        sw.ParallelModel.from_pretrained(tmp_path)
+    parallel = sw.ParallelModel.from_pretrained(tmp_path, model_class=transformers.AutoModelForCausalLM)
+    assert type(parallel.module) is transformers.LlamaForCausalLM
+
+
+def test_a_weight_that_only_the_user_has_tied_is_saved_under_both_names(tmp_path):
+    model = zoo.build("LlamaForCausalLM", tie_word_embeddings=False)
+    model.lm_head.weight = model.model.embed_tokens.weight
+    sw.parallelize(model).save_pretrained(tmp_path)
+    assert torch.equal(type(model).from_pretrained(tmp_path).lm_head.weight, model.lm_head.weight)
+
+
+def test_a_bf16_model_keeps_its_type_where_it_is_frozen_and_when_it_is_saved(tmp_path):
+    stock = zoo.build("LlamaForCausalLM").bfloat16()
+    stock.save_pretrained(tmp_path)
+    parallel = sw.ParallelModel.from_pretrained(tmp_path, lora=peft.LoraConfig(target_modules=["q_proj"]))
+    core = parallel.module.get_base_model()
+    assert {p.dtype for p in core.parameters() if p.ndim > 1 and not p.requires_grad} == {torch.bfloat16}
+    assert {p.dtype for p in core.parameters() if p.requires_grad} == {torch.float32}
+    parallel.save_pretrained(tmp_path / "out", merge_lora=True)
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (tmp_path, tmp_path / "out")))
+    thawed = core.model.layers[0].mlp.up_proj.weight.requires_grad_(True)
+    parallel.forward_backward(zoo.batch_for("LlamaForCausalLM"))
+    assert thawed.grad.dtype == torch.float32
+
+
+def _frozen_in_bf16(name, layout, targets):
+    model = peft.get_peft_model(
+        zoo.build(name).bfloat16(), peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
+    stock = copy.deepcopy(model).float()
+    parallel = sw.parallelize(model, layout)
+    assert model.get_input_embeddings().weight.dtype == torch.bfloat16
+    batch = zoo.batch_for(name)
+    parallel.forward_backward(share_of(batch, parallel))
+    stock(**batch).loss.backward()
+    assert_close(whole_gradients(parallel), gradients(stock.get_base_model()), "the gradients")
+
+
+@pytest.mark.parametrize("layout", [Layout(tp=2), slow(Layout(pp=2)), slow(Layout(dp=2))], ids=label)
+@pytest.mark.parity
+def test_a_model_that_casts_to_its_frozen_weights_type_still_computes_in_fp32(layout):
+    run_ranks(2, _frozen_in_bf16, "T5ForConditionalGeneration", layout, ["q", "wo"])

@@ -312,17 +312,16 @@ class Runs:
         return print, ("code ran",)
 
 
-def test_a_pickled_model_is_read_safely_with_its_spare_and_missing_weights_named(tmp_path, caplog, monkeypatch, capsys):
+def test_a_pickled_model_is_read_safely_with_its_spare_weights_named(tmp_path, caplog, monkeypatch, capsys):
     monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
     stock = zoo.build(LLAMA)
     stock.config.architectures = [LLAMA]
     stock.config.save_pretrained(tmp_path)
     saved = weights(stock)
-    norm = saved.pop("model.norm.weight")
+    norm = saved["model.norm.weight"]
     torch.save(saved | {"value_head.weight": norm}, tmp_path / "pytorch_model.bin")
     found = weights(sw.ParallelModel.from_pretrained(tmp_path).module)
     assert_close({name: found[name] for name in saved}, saved, "the weights", 0)
-    assert "start at random: model.norm.weight" in caplog.text
     assert "does not use: value_head.weight" in caplog.text
     torch.save({"model.norm.weight": Runs()}, tmp_path / "pytorch_model.bin")
     with pytest.raises(sw.ModelError, match="more than tensors"):

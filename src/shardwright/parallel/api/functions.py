@@ -13,6 +13,7 @@ from shardwright.parallel.api.model import ParallelModel, take_apart
 from shardwright.parallel.api.planning import Planner, plan_and_rewrite, with_defaults
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.frozen import keeping_frozen_type
 from shardwright.parallel.rewrite.plan import Plan
 from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of, read_config
 from shardwright.parallel.step.passes import MARK
@@ -44,7 +45,8 @@ def plan(
         processes: The number of processes that the layout has to fit.
     """
     layout, options = with_defaults(layout, options)
-    return Planner(model_to_plan(model, model_class), policy, layout).plan(layout, options, processes)
+    model = model_to_plan(model, model_class)
+    return Planner(model, policy, layout).plan(layout, keeping_frozen_type(model, options), processes)
 
 
 def model_to_plan(model: PreTrainedModel | PeftModel, model_class: type | None) -> PreTrainedModel:
@@ -80,12 +82,15 @@ def accelerate(model: _Model, options: Options | None = None, *, policy: Policy 
 def parallelize(
     model: nn.Module, layout: Layout | None = None, options: Options | None = None, *, policy: Policy | None = None
 ) -> ParallelModel:
-    """Rewrite `model` in place, keeping only this rank's share of rank 0's weights, in fp32. Every rank calls it.
+    """Rewrite `model` in place, keeping only this rank's share of rank 0's weights. Every rank calls it.
+
+    Weights are held in fp32, but for frozen matrices that are in bf16.
 
     It joins the process group that exists, or starts one from torchrun's environment. A model on the meta device
     stays there: its shards can be inspected, but it does not run.
     """
     layout, options = with_defaults(layout, options)
+    options = keeping_frozen_type(core_of(model), options)
     return ParallelModel(model, plan_and_rewrite(core_of(model), policy, layout, options, alone=False))
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,15 @@ from transformers import PreTrainedModel
 from shardwright.common.cuda import advise_on_precision
 from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.api.planning import plan_and_rewrite, with_defaults
-from shardwright.parallel.checkpoint import resume, saving
+from shardwright.parallel.checkpoint import resume
 from shardwright.parallel.checkpoint.loading import Pretrained
+from shardwright.parallel.checkpoint.saving import Saver
+from shardwright.parallel.checkpoint.shards import NOT_WHOLE
 from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.frozen import keeping_frozen_type
 from shardwright.parallel.rewrite.skeleton import core_of
 from shardwright.parallel.step.executor import Executor
 from shardwright.parallel.step.objective import LossFunction
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Batches = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_RESTORED = "This ParallelModel has been restored. Use the model that restore returned."
 _SAVED_TYPES: dict[object, torch.dtype] = {
     name: dtype
     for short, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}.items()
@@ -55,14 +59,19 @@ class ParallelModel:
         dp_size: The number of those shares.
     """
 
-    def __init__(self, module: nn.Module, rewritten: Rewritten, allocate: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, rewritten: Rewritten, allocate: bool = False, new: Sequence[str] = ()
+    ) -> None:
         mesh = rewritten.state.mesh
         self.module: Any = module
         self.device = mesh.device
         self.dp_rank = mesh.dp.rank
         self.dp_size = mesh.dp.size
         self._skipped = False
+        types = {name: parameter.dtype for name, parameter in rewritten.model.named_parameters()}
         self._running: Executor | None = Executor(rewritten, allocate)
+        self._saving: Saver | None = Saver(module, self._running.shards, types, new)
+        self._running.shards.guard_state_dicts(rewritten.editor)
         rewritten.owner = self
         for each in {rewritten.model, rewritten.model.base_model}:
             rewritten.editor.set(each, "resize_token_embeddings", _refuse_resizing)
@@ -89,7 +98,7 @@ class ParallelModel:
             name: A folder or a hub name, with weights in safetensors or in `pytorch_model.bin`.
             layout: Where the parts go.
             options: How they compute.
-            model_class: The class to build, if not the one that was saved. Weights that the files lack are
+            model_class: The class to build, if not the one that was saved. A head that the files lack is
                 initialised from torch's seed on rank 0.
             policy: A policy to use in place of the registered one.
             config: A config to use in place of the saved one.
@@ -97,16 +106,23 @@ class ParallelModel:
         """
         layout, options = with_defaults(layout, options)
         source = Pretrained(os.path.expanduser(name), config, model_class, lora)
+        options = keeping_frozen_type(source.model, options)
         rewritten = plan_and_rewrite(core_of(source.model), policy, layout, options, alone=False)
-        parallel = cls(source.model, rewritten, allocate=True)
+        parallel = cls(source.model, rewritten, allocate=True, new=source.new)
         source.fill(parallel._executor.shards, rewritten.parameter_rules)
         return parallel
 
     @property
     def _executor(self) -> Executor:
         if self._running is None:
-            raise ModelError("This ParallelModel has been restored. Use the model that restore returned.")
+            raise ModelError(_RESTORED)
         return self._running
+
+    @property
+    def _saver(self) -> Saver:
+        if self._saving is None:
+            raise ModelError(_RESTORED)
+        return self._saving
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not (name == "config" or hasattr(PreTrainedModel, name)):
@@ -230,12 +246,17 @@ class ParallelModel:
     ) -> None:
         """Write an ordinary model from rank 0, a tensor at a time. A PEFT model gives its adapter, unless merged.
 
-        `dtype` is "fp32", "bf16" or "fp16", by that name or torch's. It is fp32 by default.
+        `dtype` is "fp32", "bf16" or "fp16", by that name or torch's. By default each weight has the type that it came
+        in. All ranks call it, or rank 0 alone.
         """
         if dtype is not None and dtype not in _SAVED_TYPES:
             raise OptionError(f"dtype must be one of fp32, bf16 and fp16, by that name or torch's, not {dtype!r}.")
-        kind = _SAVED_TYPES[dtype or "fp32"]
-        saving.save_pretrained(self.module, self._executor.shards, Path(folder).expanduser(), merge_lora, kind)
+        with self._saver.saving(Path(folder).expanduser(), merge_lora, _SAVED_TYPES.get(dtype)):
+            pass
+
+    def state_dict(self, *args: object, **kwargs: object) -> NoReturn:
+        """Refuse, and say how to save."""
+        raise ModelError(f"A ParallelModel has no state_dict. {NOT_WHOLE}")
 
     def save_checkpoint(
         self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer, extra: object = None
@@ -291,10 +312,7 @@ def _refuse_own_training(state: RunState, forward: Forward, /, *args: object, **
 
 
 def _refuse_own_saving(*args: object, **kwargs: object) -> None:
-    raise ModelError(
-        "This model holds only one rank's share of the weights. Call save_pretrained on the ParallelModel, on every "
-        "rank, or restore the model first."
-    )
+    raise ModelError(NOT_WHOLE)
 
 
 def take_apart(parallel: ParallelModel) -> None:
@@ -302,3 +320,4 @@ def take_apart(parallel: ParallelModel) -> None:
     parallel._executor.gradients.whole.forget()
     parallel._executor.shards.make_whole()
     parallel._running = None
+    parallel._saving = None

@@ -32,6 +32,11 @@ class StoredTensor:
     keys: list[str]
     shape: tuple[int, ...]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that it was saved in."""
+        return self.files.dtype(self.keys[0])
+
     def read(self, box: Box, into: Tensor) -> None:
         """Copy a block of the tensor to its place in `into`."""
         self.files.read(self.keys[0], box, into)
@@ -88,7 +93,7 @@ class _Converted(StoredTensor):
 def sources_of(model: PreTrainedModel, files: PretrainedWeights) -> dict[str, StoredTensor]:
     """What the files hold, by the names that this release of transformers has for it."""
     changes = get_model_conversion_mapping(model)
-    own = model.state_dict().keys()
+    own = model.state_dict(keep_vars=True).keys()
     sources: dict[str, StoredTensor] = {}
     conversions: dict[str, _Conversion] = {}
     for key in sorted(files.shapes, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key)):

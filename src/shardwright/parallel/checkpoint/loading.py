@@ -6,7 +6,10 @@ import contextlib
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,6 +18,7 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from shardwright.errors import ModelError, OptionError
+from shardwright.parallel.checkpoint.adapters import Adapters, has_adapters, stock_name
 from shardwright.parallel.checkpoint.conversions import StoredTensor, sources_of
 from shardwright.parallel.checkpoint.shards import Shards, local
 from shardwright.parallel.checkpoint.weights import PretrainedWeights
@@ -23,7 +27,7 @@ from shardwright.parallel.policy import ReplaceParameter
 from shardwright.parallel.rewrite.editor import parameter_paths, set_by_path
 from shardwright.parallel.rewrite.rules import converted_parameter
 from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
-from shardwright.store.model_folder import ADAPTER_SAFETENSORS, CONFIG, GENERATION
+from shardwright.store.model_folder import CONFIG, GENERATION, read_json
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -33,17 +37,15 @@ logger = logging.getLogger(__name__)
 spare_weights = logger.getChild("spare")  # For a caller that swaps the head on purpose to silence.
 
 _SPARE = "_keys_to_ignore_on_load_unexpected"
+_OPTIONAL = "_keys_to_ignore_on_load_missing"
 _INDEX = re.compile(r"\.(\d+)(?=\.)")
-_ADAPTER_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
-
-
-def stock_name(path: str) -> str:
-    """The path that a parameter has without the adapters around its module."""
-    return _ADAPTER_PARTS.sub("", path)
 
 
 class Pretrained:
-    """A saved model. `model` has its buffers, and its parameters on the meta device until `fill`."""
+    """A saved model. `model` has its buffers, and its parameters on the meta device until `fill`.
+
+    Those have the types that they were saved in. `new` has the paths of the ones that the files lack.
+    """
 
     def __init__(
         self,
@@ -56,6 +58,12 @@ class Pretrained:
         self._config = read_config(name) if config is None else config
         self._model_class = model_class
         self._lora = lora
+        saved = (self._config.architectures or ["AutoModel"])[0]
+        if model_class is None and not hasattr(transformers, saved):
+            raise ModelError(
+                f"{self._name!r} was saved by {saved}, which transformers does not have. Give model_class: the class "
+                "itself, or one such as transformers.AutoModelForCausalLM."
+            )
         model = build_skeleton(self._config, model_class)
         model.name_or_path = model.config.name_or_path = self._name
         self._sources = self._match(model)
@@ -66,6 +74,21 @@ class Pretrained:
         if model.can_generate():
             model.generation_config = self._generation_config() or model.generation_config
         self.model = self._adapt(model).eval()
+        self.new = [path for path, _ in model.named_parameters() if stock_name(path) not in self._sources]
+        self._give_types(model)
+
+    def _give_types(self, model: PreTrainedModel) -> None:
+        """A new head gets the type of most saved weights. LoRA's factors stay in fp32, as in PEFT."""
+        paths = parameter_paths(model)
+        sources = {p: self._sources[name] for p, own in paths.items() if (name := stock_name(own[0])) in self._sources}
+        types = {parameter: source.dtype for parameter, source in sources.items()}
+        sizes = Counter[torch.dtype]()
+        for parameter, dtype in types.items():
+            sizes[dtype] += parameter.numel()
+        for parameter, own in paths.items():
+            dtype = types.get(parameter, torch.float32 if ".lora_" in own[0] else sizes.most_common(1)[0][0])
+            if dtype in (torch.bfloat16, torch.float16):
+                parameter.data = parameter.data.to(dtype)
 
     def _generation_config(self) -> transformers.GenerationConfig | None:
         """The saved settings, or None. Older models keep them in config.json, which a model's config passes over."""
@@ -112,9 +135,33 @@ class Pretrained:
         missing = [path for path, _ in model.named_parameters() if path not in found]
         if 2 * len(missing) > len(list(model.parameters())):
             raise ModelError(f"{self._name!r} is no {type(model).__name__}: it lacks most weights, {missing[0]} first.")
+        if lost := [path for path in missing if not self._may_be_new(model, path)]:
+            more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+            raise ModelError(
+                f"{self._name!r} lacks weights of {type(model).__name__}: {lost[0]}{more}. Copy or download it again. "
+                "To start them at random, load the model with transformers, and use parallelize."
+            )
         if missing:
             logger.warning("%s lacks these weights, which start at random: %s", self._name, ", ".join(missing))
         return found
+
+    @cached_property
+    def _saved_classes(self) -> list[str]:
+        """The classes that the files' own config names. One that the caller gave may name the new class."""
+        file = cached_file(self._name, CONFIG, _raise_exceptions_for_missing_entries=False)
+        return (read_json(Path(file)).get("architectures") if file else None) or []
+
+    def _may_be_new(self, model: PreTrainedModel, path: str) -> bool:
+        """Whether a parameter is one that its class does not save, or is in a head that was not the saved one."""
+        if any(re.search(pattern, path) for pattern in getattr(model, _OPTIONAL, None) or ()):
+            return True
+        if type(model).__name__ in self._saved_classes:
+            return False
+        bodies = {name for name, child in model.named_children() if isinstance(child, transformers.PreTrainedModel)}
+        if model.base_model is not model:
+            bodies.add(model.base_model_prefix)
+        # A base model's pooler is a head too: the classes that do not use it save none.
+        return "pooler" in path.split(".") or (bool(bodies) and path.partition(".")[0] not in bodies)
 
     def _warn_of_unused(self, model: PreTrainedModel, unused: Mapping[str, Sequence[str]]) -> None:
         """Name the saved layers past the end of a stack, and then any other weights that are left over."""
@@ -213,26 +260,23 @@ class Pretrained:
 def read_into(shards: Shards, module: PreTrainedModel | PeftModel, folder: str) -> None:
     """Replace the values of a sharded model by those that `save_pretrained` wrote, or a PEFT model's adapter's."""
     model = shards.model
-    adapted = module is not shards.model
     with shards.together(f"read the model in {folder}"):
-        if adapted:
-            files = PretrainedWeights(folder, ADAPTER_SAFETENSORS)
-            adapter = module.active_adapter
-            prefix = next(path for path, child in module.named_modules() if child is model)
-            sources = {key.removeprefix(f"{prefix}."): StoredTensor(files, [key], s) for key, s in files.shapes.items()}
-            own_name = re.compile(rf"\.modules_to_save\.{re.escape(adapter)}(?=\.)|\.{re.escape(adapter)}(?=\.|$)")
+        if has_adapters(module):
+            sources = Adapters(module, shards).sources(Path(folder))
         else:
             sources = sources_of(model, PretrainedWeights(folder))
+        reads = []
         for placement in shards.held:
             parameter = model.get_parameter(placement.name)
-            names = [own_name.sub("", path) if adapted else path for path in placement.paths]
+            names = placement.paths
             source = next((sources[name] for name in names if name in sources), None)
             if source is None and not parameter.requires_grad:
                 continue
             if source is None or source.shape != placement.shape:
                 raise ModelError(f"{folder} is of another model: it has no {names[0]} of {list(placement.shape)}.")
-            for box in shards.boxes(placement):
-                source.read(box, local(parameter))
+            reads += [(source, box, local(parameter)) for box in shards.boxes(placement)]
+        for source, box, into in reads:
+            source.read(box, into)
         for name, buffer in shards.buffers().items():
             if name in sources:
                 buffer.copy_(sources[name].whole(buffer.shape, buffer.dtype))

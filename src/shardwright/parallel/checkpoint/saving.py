@@ -2,137 +2,186 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import json
-import logging
+import math
 import os
-import re
-import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from transformers.utils import cached_file
 
+from shardwright.common.processes import Group
 from shardwright.errors import OptionError, StorageError
+from shardwright.parallel.checkpoint import adapters, processor
 from shardwright.parallel.checkpoint.conversions import as_saved
-from shardwright.parallel.checkpoint.loading import stock_name
-from shardwright.parallel.checkpoint.shards import Shards
+from shardwright.parallel.checkpoint.lending import Lender
+from shardwright.parallel.checkpoint.shards import Shards, together
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store import model_folder
 from shardwright.store.tensors import INDEX_SUFFIX
 
 if TYPE_CHECKING:
-    from peft import PeftModel
     from transformers import GenerationConfig, PreTrainedModel
-
-logger = logging.getLogger(__name__)
 
 # An earlier model's files, which transformers could pick in place of the new ones.
 _STALE_FILES = [model_folder.SAFETENSORS + INDEX_SUFFIX, "model-*-of-*.safetensors"]
 _ADAPTER_FILES = [model_folder.ADAPTER_CONFIG, "adapter_model.*"]
-# Within an adapted module: the module's own parameters, and LoRA's two factors.
-_MERGEABLE = re.compile(r"\.(base_layer\.\w+|lora_[AB]\.[^.]+\.weight|lora_embedding_[AB]\.[^.]+)$")
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float64: "F64"}
 _TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
+_HALVES = (torch.bfloat16, torch.float16)
 
 
-def save_pretrained(
-    module: PreTrainedModel | PeftModel, shards: Shards, folder: Path, merge_lora: bool, dtype: torch.dtype
-) -> None:
-    """Write `module` from rank 0. Files that are there stay as they are until all the new ones are whole."""
-    shards.require_unchanged()
-    adapted = module is not shards.model
-    if merge_lora and not adapted:
-        raise OptionError("merge_lora needs a PEFT model, and this one has no adapter.")
-    if adapted and not merge_lora:
-        kept = [p for p in shards.placements if _is_adapter(p) or shards.model.get_parameter(p.name).requires_grad]
-        tensors = (shards.gather(placement) for placement in kept)
-    else:
-        kept = _stock_placements(shards)
-        tensors = (_merged(shards, placement) for placement in kept)
-    with shards.together(f"write the model to {folder}"):
+class Saver:
+    """A saver writes `module`, which is the sharded model or the PEFT model around it.
+
+    Args:
+        types: The type that each parameter came in, which it is saved in.
+        new: The paths of the parameters that the model's source lacks.
+    """
+
+    def __init__(
+        self, module: nn.Module, shards: Shards, types: Mapping[str, torch.dtype], new: Collection[str] = ()
+    ) -> None:
+        self._module = module
+        self._shards = shards
+        self._types = {name: dtype if dtype in _HALVES else torch.float32 for name, dtype in types.items()}
+        self._changed = {*new, *self._training()}
+        self.lender = Lender(shards) if shards.mesh.connected else None
+
+    def _training(self) -> set[str]:
+        model = self._shards.model
+        return {path for path, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad}
+
+    @contextlib.contextmanager
+    def saving(self, folder: Path, merge_lora: bool = False, dtype: torch.dtype | None = None) -> Iterator[None]:
+        """Write the model from rank 0, and then run the enclosed block, which may write a tokenizer beside it.
+
+        All ranks call it, or rank 0 alone. Files that are there stay as they are until all the new ones are whole.
+        """
+        self._shards.require_unchanged()
+        if merge_lora and not adapters.has_adapters(self._module):
+            raise OptionError("merge_lora needs a PEFT model, and this one has no adapter.")
+        action = f"write the model to {folder}"
+        is_first = self._shards.mesh.world.rank == 0
+        what = "merged" if merge_lora else "as it is"
+        with self.lender.turn(what) if self.lender else contextlib.nullcontext((True, None)) as (all_came, fetch):
+            group = self._shards.mesh.world if all_came else Group()
+            if all_came or is_first:
+                with together(group, action):
+                    self._write(folder, merge_lora, dtype, partial(self._shards.gather, fetch=fetch), all_came)
+        yield
+        with together(group, action):
+            if is_first:
+                processor.copy_processor(self._shards.model, folder)
+
+    def rehearse(self, folder: Path) -> int:
+        """Write the model's settings, which can fail as its tensors cannot. Returns the bytes that those will take."""
+        shards = self._shards
+        shards.require_unchanged()
+        kept = list(shards.placements)
+        if adapters.has_adapters(self._module):
+            kept = adapters.Adapters(self._module, shards).needed(self._changed)
+            for config in self._module.peft_config.values():  # type: ignore[operator]
+                config.save_pretrained(str(folder))
+        else:
+            _write_configs(shards.model, folder, torch.float32)
+        return sum(math.prod(placement.shape) * self._types[placement.name].itemsize for placement in kept)
+
+    def _write(
+        self, folder: Path, merge_lora: bool, dtype: torch.dtype | None, gather: Callable[..., Any], all_came: bool
+    ) -> None:
+        shards = self._shards
+        types = {name: dtype or own for name, own in self._types.items()}
+        if adapters.has_adapters(self._module) and not merge_lora:
+            found = adapters.Adapters(self._module, shards)
+            self._changed |= self._training()
+            kept = found.needed({*self._changed, *_token_tables(shards)})
+            tensors: Iterator[Any] = map(gather, kept)
+            write = partial(self._write_adapters, found)
+        else:
+            kept = adapters.stock_placements(shards)
+            tensors = (adapters.merged(shards, placement, gather) for placement in kept)
+            write = partial(_write_model, shards, types)
         try:
             if shards.mesh.world.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-                    write = _write_adapter if adapted and not merge_lora else _write_model
-                    write(module, shards, kept, map(partial(_rounded, dtype), kept, tensors), Path(staging), dtype)
-                    _copy_processor(shards.model.name_or_path, Path(staging))
+                    write(kept, map(partial(_rounded, types), kept, tensors), Path(staging))
                     _move_in(Path(staging), folder)
         finally:
-            for _ in tensors:  # The other ranks send here, and rank 0 must take what they send even after an error.
-                pass
+            if all_came:  # The other ranks send here, and rank 0 must take what they send even after an error.
+                for _ in tensors:
+                    pass
+
+    def _write_adapters(
+        self, found: adapters.Adapters, kept: list[Placement], tensors: Iterator[Tensor], folder: Path
+    ) -> None:
+        """An adapter's file also holds whatever differs from the base model that it will be loaded onto."""
+        model = self._shards.model
+        state = {name: buffer.cpu() for name, buffer in self._shards.buffers().items()}
+        changed = {name for name in state if name.endswith((".running_mean", ".running_var"))} | self._changed
+        if processor.is_resized(model) is not False:
+            changed |= _token_tables(self._shards)
+        for placement, tensor in zip(kept, tensors, strict=True):
+            state |= dict.fromkeys(placement.paths, tensor.cpu())
+        found.write(folder, state, changed)
 
 
-def _rounded(dtype: torch.dtype, placement: Placement, tensor: Any) -> Tensor:
+def _token_tables(shards: Shards) -> set[str]:
+    """The paths of the parameters that have a row for each token."""
+    size = getattr(shards.model.config.get_text_config(), "vocab_size", None)
+    modules = set()
+    for getter in (shards.model.get_input_embeddings, shards.model.get_output_embeddings):
+        with contextlib.suppress(NotImplementedError):
+            modules.add(getter())
+    homes = tuple(
+        f"{path}." for path, module in shards.model.named_modules(remove_duplicate=False) if module in modules
+    )
+    tables = (p for p in shards.placements if p.shape[:1] == (size,) and any(at.startswith(homes) for at in p.paths))
+    return {path for placement in tables for path in placement.paths}
+
+
+def _rounded(types: Mapping[str, torch.dtype], placement: Placement, tensor: Any) -> Tensor:
+    dtype = types[placement.name]
     rounded = tensor.to(dtype)
     if rounded is not tensor and (rounded.isinf() & tensor.isfinite()).any():
         raise StorageError(f"{placement.name} has values beyond the range of {dtype}. Save in bf16 or fp32.")
     return rounded
 
 
-def _is_adapter(placement: Placement) -> bool:
-    return ".lora_" in placement.name or ".modules_to_save." in placement.name
-
-
-def _stock_placements(shards: Shards) -> list[Placement]:
-    """The parameters that the stock model has. A module's trained copy takes the place of its original."""
-    adapters = [p.name for p in shards.placements if ".lora_" in p.name]
-    for placement in shards.placements:
-        around = tuple(path.partition(".base_layer.")[0] + ".lora_" for path in placement.paths)
-        copied = any(".original_module." in path for path in placement.paths)
-        if len(placement.paths) > 1 and (copied or any(name.startswith(around) for name in adapters)):
-            raise OptionError(
-                f"The adapter of {placement.name} cannot be merged, as that weight is tied. Save it apart."
-            )
-    wrapped = tuple(
-        path.removesuffix("base_layer") for path, _ in shards.model.named_modules() if path.endswith(".base_layer")
-    )
-    if other := [p.name for p in shards.placements if p.name.startswith(wrapped) and not _MERGEABLE.search(p.name)]:
-        raise OptionError(
-            f"{other[0]} is not plain LoRA, so it cannot be merged here. Save the adapter and merge it in PEFT."
-        )
-    return [p for p in shards.placements if ".lora_" not in p.name and ".original_module." not in p.name]
-
-
-def _merged(shards: Shards, placement: Placement) -> Tensor | None:
-    """A whole parameter on rank 0, with its LoRA added."""
-    whole = shards.gather(placement)
-    path, found, _ = placement.name.partition(".base_layer.weight")
-    if not found:
-        return whole
-    layer = shards.model.get_submodule(path)
-    for adapter in (name for name in layer.active_adapters if name not in layer.merged_adapters):
-        factors = [p for p in shards.placements if p.name.startswith(f"{path}.lora_") and adapter in p.name.split(".")]
-        down, up = [shards.gather(p) for p in sorted(factors, key=lambda p: p.name)] or (None, None)
-        if whole is not None and down is not None and up is not None:
-            delta = up.flatten(1) @ down.flatten(1) * layer.scaling[adapter]
-            transposed = getattr(layer, "fan_in_fan_out", False) or "lora_embedding" in factors[0].name
-            whole = whole + (delta.T if transposed else delta).reshape(whole.shape)
-    return whole
-
-
 def _write_model(
-    module: PreTrainedModel | PeftModel,
-    shards: Shards,
-    kept: list[Placement],
-    tensors: Iterator[Any],
-    folder: Path,
-    dtype: torch.dtype,
+    shards: Shards, types: Mapping[str, torch.dtype], kept: list[Placement], tensors: Iterator[Tensor], folder: Path
 ) -> None:
     model = shards.model
-    buffers = shards.buffers()
-    blanks = {stock_name(p.name): torch.empty(p.shape, dtype=dtype, device="meta") for p in kept}
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    # A weight that only the user has tied is saved under each of its names, as loading would not tie it again.
+    names = [[p.name, *(at for at in p.paths[1:] if at not in ties and at not in ties.values())] for p in kept]
+    blanks = {
+        adapters.stock_name(name): torch.empty(placement.shape, dtype=types[placement.name], device="meta")
+        for placement, own in zip(kept, names, strict=True)
+        for name in own
+    }
+    sizes = Counter[torch.dtype]()
+    for blank in blanks.values():
+        sizes[blank.dtype] += blank.numel()
+    buffers = {adapters.stock_name(at): each for at, each in shards.buffers().items() if adapters.is_in_use(model, at)}
     blanks |= {name: torch.empty_like(buffer, device="meta") for name, buffer in buffers.items()}
-    values = itertools.chain(tensors, buffers.values())
+    weights = (tensor for own, tensor in zip(names, tensors, strict=True) for _ in own)
+    values = itertools.chain(weights, buffers.values())
     _stream_safetensors(folder / model_folder.SAFETENSORS, *as_saved(model, blanks, values))
+    _write_configs(model, folder, sizes.most_common(1)[0][0])
+
+
+def _write_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for each in (config, *(value for value in vars(config).values() if isinstance(value, PreTrainedConfig))):
@@ -149,23 +198,6 @@ def _write_generation_config(config: GenerationConfig, folder: Path) -> None:
         # transformers loads settings that have no effect, such as a temperature without sampling, but saves none.
         config.validate()
         config.to_json_file(folder / model_folder.GENERATION)
-
-
-def _write_adapter(
-    module: PreTrainedModel | PeftModel,
-    shards: Shards,
-    kept: list[Placement],
-    tensors: Iterator[Any],
-    folder: Path,
-    _: torch.dtype,
-) -> None:
-    prefix = next(path for path, child in module.named_modules() if child is shards.model)
-    state = {f"{prefix}.{p.name}": tensor.cpu() for p, tensor in zip(kept, tensors, strict=True)}
-    # The instance's own method refuses, as it would save one rank's share.
-    type(module).save_pretrained(module, str(folder), state_dict=state, save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)
-    for weights in folder.rglob("*.safetensors"):  # That library makes a file that only its owner may read.
-        shutil.copymode(weights.with_name(model_folder.ADAPTER_CONFIG), weights)
 
 
 def _stream_safetensors(path: Path, blanks: Mapping[str, Tensor], tensors: Iterator[Tensor]) -> None:
@@ -186,26 +218,12 @@ def _stream_safetensors(path: Path, blanks: Mapping[str, Tensor], tensors: Itera
         os.fsync(file.fileno())
 
 
-def _copy_processor(source: str, folder: Path) -> None:
-    if not source:
-        return
-    try:  # By name, as transformers fetched the rest: not every mirror of the hub lists a model's files.
-        found = [
-            cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-            for name in model_folder.ALL_PROCESSOR_FILES
-        ]
-    except (OSError, ValueError) as error:
-        logger.warning("The model is saved without a tokenizer: %s cannot be read (%s).", source, error)
-        return
-    for file in map(Path, filter(None, found)):
-        shutil.copyfile(file, folder / file.name)
-
-
 def _move_in(staging: Path, folder: Path) -> None:
-    written = {file.name for file in staging.iterdir()}
+    written = [file.relative_to(staging) for file in staging.rglob("*") if file.is_file()]
     for name in written:
+        (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
-    if model_folder.SAFETENSORS in written:
+    if Path(model_folder.SAFETENSORS) in written:
         for file in (file for pattern in _STALE_FILES for file in folder.glob(pattern)):
             file.unlink()
         # transformers would put an adapter that lies beside a model on top of it.

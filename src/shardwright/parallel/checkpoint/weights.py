@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from transformers.utils import cached_file
 
@@ -33,6 +34,10 @@ class PretrainedWeights:
             return [whole]
         index = cached_file(self.name, file + INDEX_SUFFIX, _raise_exceptions_for_missing_entries=False)
         return [cached_file(self.name, part) for part in shard_names(index)] if index else []
+
+    def dtype(self, key: str) -> torch.dtype:
+        """The type that a tensor was saved in. None of its rows is read."""
+        return (self._tensors.part(key, (slice(0, 0),)) if self.shapes[key] else self._tensors[key]).dtype
 
     def get(self, key: str, index: tuple[slice, ...] | None = None) -> Tensor:
         """A tensor, or a block of it, in the type that it was saved in."""
