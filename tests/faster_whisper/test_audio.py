@@ -1,3 +1,4 @@
+import io
 import wave
 
 import faster_whisper as theirs
@@ -31,3 +32,10 @@ def test_another_rate_and_a_split_of_surround_sound_are_refused(tmp_path):
         decode_audio(path, 8000)
     with pytest.raises(AudioError, match=r"split_stereo .* has 6"):
         decode_audio(path, split_stereo=True)
+
+
+def test_a_recording_that_lost_most_of_its_sound_is_refused(example_speech):
+    content = (example_speech / "clip-1.flac").read_bytes()
+    half = content[: len(content) // 2]
+    with pytest.raises(AudioError, match="cut short"):
+        decode_audio(io.BytesIO(half))

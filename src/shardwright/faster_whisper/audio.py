@@ -1,4 +1,4 @@
-"""Whole recordings as arrays. As in faster-whisper, damage does not stop the reading."""
+"""Whole recordings as arrays. Unlike faster-whisper, it refuses one that has lost over a second."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ def decode_audio(
     if not split_stereo:
         if isinstance(input_file, np.ndarray) and not input_file.size:  # Programs that listen pass empty buffers.
             return np.zeros(0, np.float32)
-        return load_audio(input_file, allow_damage=True)
-    planes = np.concatenate(list(stream_channels(input_file, allow_damage=True)), axis=1)
+        return load_audio(input_file)
+    planes = np.concatenate(list(stream_channels(input_file)), axis=1)
     if len(planes) > 2:
         raise AudioError(
             f"split_stereo needs one or two channels, and {source_name(input_file)} has {len(planes)}. "

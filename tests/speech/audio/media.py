@@ -11,15 +11,22 @@ CODECS = {
     "aac": "aac",
     "ac3": "ac3",
     "aiff": "pcm_s16be",
+    "au": "pcm_s16be",
+    "avi": "libmp3lame",
+    "caf": "pcm_s16le",
     "flac": "flac",
+    "flv": "aac",
     "m4a": "aac",
     "mkv": "aac",
     "mp3": "libmp3lame",
     "mp4": "aac",
     "ogg": "libopus",
     "ts": "mp2",
+    "w64": "pcm_s16le",
     "wav": "pcm_s16le",
     "webm": "libopus",
+    "wma": "wmav2",
+    "wv": "wavpack",
 }
 
 
@@ -45,6 +52,8 @@ def record(path, samples, delay=lambda time: 0, *, picture=None, codec=None, lay
     with av.open(str(path), "w", options=options or {}) as container:
         codec = codec or CODECS[path.suffix[1:]]
         stream = container.add_stream(codec, rate=48000 if codec == "ac3" else RATE, layout=layout, options=coding)
+        if codec == "wmav2":
+            stream.bit_rate = 32000
         packets = []
         if picture is not None:
             video = container.add_stream("libvpx" if path.suffix == ".webm" else "mpeg2video", rate=25)

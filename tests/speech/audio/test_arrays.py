@@ -89,5 +89,11 @@ def test_narrow_samples_in_an_int32_array_are_not_read_as_silence(speech, log):
     full = (pcm << 16) + 1
     assert np.array_equal(resampled([np.ones(5, np.int32), full], RATE)[5:], load_audio(full))
     assert not log.text
-    load_audio(pcm * 255)
-    assert "24-bit" in log.text
+
+
+@pytest.mark.parametrize("rate", [RATE, 44100])
+def test_24_bit_samples_in_an_int32_array_have_their_true_level(speech, rate):
+    pcm = (speech * 0.999 * 2**23).astype(np.int32)
+    expected = load_audio(speech * 0.999, sample_rate=rate)
+    assert np.abs(load_audio(pcm, sample_rate=rate) - expected).max() <= 1e-6
+    assert np.abs(resampled(np.split(pcm, 100), rate) - expected).max() <= 1e-6

@@ -8,7 +8,7 @@ import pytest
 from shardwright import AudioError
 from shardwright.speech.audio import audio_seconds, load_audio, stream_audio, stream_channels
 
-from .media import RATE, Pipe, record, seconds, sources, spoil, time_of
+from .media import RATE, record, seconds, sources, spoil, time_of
 
 FASTSTART = {"movflags": "faststart"}
 
@@ -142,6 +142,9 @@ def test_damage_keeps_its_length_and_the_warning_gives_it(tmp_path, speech, log,
     clean = load_audio(path)
     spoil(path, 0.4, 0.6, fill)
     for source in sources(path):
+        with pytest.raises(AudioError, match=r"is damaged.*allow_damage"):
+            load_audio(source)
+    for source in sources(path):
         log.clear()
         whole = load_audio(source, allow_damage=True)
         # Bare AAC has a variable bit rate and no count of its frames, so its loss is an estimate.
@@ -174,7 +177,7 @@ def test_a_file_that_lost_under_a_second_of_its_end_is_read_with_a_warning(tmp_p
 def test_the_loss_in_a_variable_rate_mp3_comes_from_its_count_of_frames(tmp_path, speech):
     quiet_then_loud = np.concatenate([np.zeros(6 * RATE, np.float32), speech])
     path = record(tmp_path / "a.mp3", quiet_then_loud, coding={"flags": "+qscale", "global_quality": "236"})
-    whole = load_audio(spoil(path, 0.3, 0.6))
+    whole = load_audio(spoil(path, 0.3, 0.6), allow_damage=True)
     assert time_of(seconds(speech, 10, 12), whole) == pytest.approx(16, abs=0.002)
 
 
@@ -214,10 +217,9 @@ def test_a_file_that_lost_its_end_is_not_taken_for_whole(tmp_path, speech, log, 
         length = len(load_audio(source, allow_damage=True)) / RATE
         assert re.search(message, log.text)
         assert length == pytest.approx(audio_seconds(path), abs=0.3)
-    if name in ("a.flac", "a.aiff", "a.m4a"):
-        for source in (path, Pipe(path.read_bytes())):
-            with pytest.raises(AudioError, match=message + ".*allow_damage"):
-                load_audio(source)
+    for source in sources(path):
+        with pytest.raises(AudioError, match=message + ".*allow_damage"):
+            load_audio(source)
 
 
 def test_the_awkward_recordings_have_their_true_lengths(real_speech):

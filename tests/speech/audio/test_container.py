@@ -91,9 +91,8 @@ def test_an_avi_file_that_is_cut_short_says_so(tmp_path, speech, log, codec):
     load_audio(path)
     assert not log.text
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    load_audio(path)
-    assert "is cut short" in log.text
-    assert "of its 12." in log.text
+    with pytest.raises(AudioError, match=r"is cut short.*of its 12\."):
+        load_audio(path)
 
 
 def test_a_broadcasts_track_is_followed_when_its_number_changes(tmp_path, speech):
@@ -113,16 +112,19 @@ def test_a_track_that_begins_midway_leaves_the_first_one_whole(tmp_path, speech)
 
 
 @pytest.mark.parametrize("picture", [None, 0])
-def test_a_broadcast_that_goes_on_in_another_channel_is_read_to_there_with_a_warning(tmp_path, speech, log, picture):
+def test_a_broadcast_that_goes_on_in_another_channel_is_refused(tmp_path, speech, log, picture):
     first = record(tmp_path / "a.ts", np.tile(speech, 4), picture=picture)
     channel = {"mpegts_service_id": "2", "mpegts_pmt_start_pid": "4200", "mpegts_start_pid": "300"}
     other = record(tmp_path / "b.ts", speech[: 4 * RATE], picture=picture, options=channel)
     (tmp_path / "joined.ts").write_bytes(first.read_bytes() + other.read_bytes())
     whole = load_audio(first)
     for source in sources(tmp_path / "joined.ts"):
+        with pytest.raises(AudioError, match=r"past 48\.\d s.*change of channel"):
+            load_audio(source)
+    for source in sources(tmp_path / "joined.ts"):
         log.clear()
-        assert np.array_equal(load_audio(source), whole)
-        assert log.text.count("after its sound track ends") == 1
+        assert np.array_equal(load_audio(source, allow_damage=True), whole)
+        assert log.text.count("change of channel") == 1
 
 
 @pytest.mark.parametrize("picture", [None, 0])
@@ -132,3 +134,32 @@ def test_a_whole_broadcast_gets_no_such_warning(tmp_path, speech, log, picture, 
     for source in sources(path):
         assert len(load_audio(source)) / RATE == pytest.approx(24, abs=0.5)
     assert not log.text
+
+
+@pytest.mark.parametrize("level", [0, 1e-4])
+def test_a_silent_default_track_gives_way_to_one_with_sound(tmp_path, speech, level):
+    path = dubbed(tmp_path / "a.mkv", [level * speech[: 4 * RATE], speech], None)
+    *files, pipe = sources(path)
+    for source in files:
+        notices = []
+        assert np.array_equal(load_audio(source, on_notice=notices.append), speech)
+        assert "Track 1 is used" in notices[0].message
+    assert audio_seconds(path) == pytest.approx(12, abs=0.01)
+    assert np.array_equal(load_audio(path, offset=5), speech[5 * RATE :])
+    assert np.array_equal(next(stream_channels(path))[0], speech[:RATE])
+    assert len(load_audio(path, track=0)) == 4 * RATE
+    with pytest.raises(AudioError, match=r"track 0 .* is silent.*--track"):
+        load_audio(pipe)
+
+
+def test_a_default_track_that_only_starts_in_silence_is_kept(tmp_path, speech):
+    late = np.concatenate([np.zeros(20 * RATE, np.float32), speech[: 2 * RATE]])
+    for source in sources(dubbed(tmp_path / "a.mkv", [late, speech], None)):
+        assert np.array_equal(load_audio(source), late)
+
+
+def test_a_file_object_that_stands_at_its_end_is_not_called_empty(tmp_path, speech):
+    file = io.BytesIO()
+    file.write(record(tmp_path / "a.wav", speech).read_bytes())
+    with pytest.raises(AudioError, match=r"at its end.*seek\(0\)"):
+        load_audio(file)

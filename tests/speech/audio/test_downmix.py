@@ -7,7 +7,7 @@ import pytest
 
 from shardwright.speech.audio import load_audio, stream_channels
 
-from .media import RATE, record, seconds, sources, time_of
+from .media import RATE, Pipe, record, seconds, sources, time_of
 
 
 @pytest.mark.parametrize(("name", "layout"), [("a.flac", "5.1(side)"), ("a.wav", "7.1"), ("a.wav", "3.0")])
@@ -56,10 +56,21 @@ def test_split_channels_keep_the_clock(tmp_path, speech):
     assert time_of(seconds(speech, 9, 11), planes[1]) == pytest.approx(8, abs=0.07)
 
 
-def test_a_stretch_with_other_channels_goes_to_the_first(tmp_path, speech, log):
-    stereo = record(tmp_path / "a.aac", speech[: 4 * RATE].reshape(2, -1), layout="stereo").read_bytes()
+def test_channels_keep_their_places_when_their_number_changes(tmp_path, speech):
     mono = record(tmp_path / "a.aac", seconds(speech, 4, 7)).read_bytes()
-    planes = np.concatenate(list(stream_channels(io.BytesIO(stereo + mono))), axis=1)
-    assert time_of(seconds(speech, 5, 7), planes[0]) == pytest.approx(3, abs=0.25)
+    stereo = record(tmp_path / "a.aac", speech[: 4 * RATE].reshape(2, -1), layout="stereo").read_bytes()
+    notices = []
+    planes = np.concatenate(list(stream_channels(io.BytesIO(mono + stereo + mono), on_notice=notices.append)), axis=1)
+    assert time_of(seconds(speech, 0, 2), planes[0]) == pytest.approx(3, abs=0.25)
+    assert time_of(seconds(speech, 2, 4), planes[1]) == pytest.approx(3, abs=0.25)
+    assert not planes[1, : 2 * RATE].any()
     assert not planes[1, -2 * RATE :].any()
-    assert log.text.count("changes from 2 to 1 channels") == 1
+    assert [time for notice in notices for time in (notice.start, notice.end)] == pytest.approx([0, 3, 5, 8], abs=0.4)
+
+
+def test_a_pipe_that_gains_a_channel_loses_no_sound(tmp_path, speech, log):
+    mono = record(tmp_path / "a.aac", seconds(speech, 4, 7)).read_bytes()
+    stereo = record(tmp_path / "a.aac", speech[: 4 * RATE].reshape(2, -1), layout="stereo").read_bytes()
+    (plane,) = np.concatenate(list(stream_channels(Pipe(mono + stereo))), axis=1)
+    assert time_of(seconds(speech, 2, 4), plane) == pytest.approx(3, abs=0.25)
+    assert "has 2 and not 1 channels" in log.text

@@ -67,10 +67,10 @@ def test_an_unknown_chunk_after_an_odd_number_of_bytes_is_not_taken_for_sound(tm
 
 def test_joined_files_of_different_encodings_are_not_cut_in_silence(tmp_path, speech, log):
     parts = [record(tmp_path / "a.wav", speech, codec=codec).read_bytes() for codec in ("pcm_s16le", "pcm_u8")]
-    with pytest.raises(AudioError, match=r"joined together.*allow_damage"):
+    with pytest.raises(AudioError, match=r"joined byte by byte.*allow_damage"):
         load_audio(io.BytesIO(b"".join(parts)))
     assert np.array_equal(load_audio(io.BytesIO(b"".join(parts)), allow_damage=True), speech)
-    assert f"its last {len(parts[1]):,} bytes" in log.text
+    assert "what follows 12.0 s cannot be read" in log.text
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_f32le"), ("a.wav", "pcm_f64le"), ("a.caf", "pcm_f32be")])

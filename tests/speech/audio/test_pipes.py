@@ -111,3 +111,23 @@ def test_python_exits_cleanly_while_a_thread_waits_for_standard_input(tmp_path, 
         reader.stdin.write(record(tmp_path / "a.wav", speech).read_bytes()[:30000])
         reader.stdin.flush()
         assert reader.wait(120) == 130
+
+
+@pytest.mark.parametrize("flows", [True, False], ids=["in a read", "waiting"])
+def test_python_ends_our_reader_of_standard_input_before_it_exits(tmp_path, speech, flows):
+    code = """if True:
+        import atexit, sys, threading
+        atexit.register(lambda: print(threading.active_count()))  # It runs after ours.
+        from shardwright.speech.audio import stream_audio
+        from shardwright.speech.audio.read_ahead import ReadAhead
+        reader = ReadAhead(stream_audio(sys.stdin.buffer, block_seconds=0.1), 10**6, lambda: None)
+        while reader.take() is None:
+            pass
+        sys.exit(130)
+    """
+    record(tmp_path / "a.flac", speech)
+    feed = 'while cat "$0"; do :; done' if flows else 'head -c 50000 "$0"; read _'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", feed, tmp_path / "a.flac"], **pipes) as writer:
+        done = subprocess.run([sys.executable, "-c", code], stdin=writer.stdout, capture_output=True, timeout=120)
+    assert (done.returncode, done.stdout) == (130, b"1\n")

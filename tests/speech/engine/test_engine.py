@@ -1,6 +1,5 @@
 """whisper-tiny on speech, through the public methods."""
 
-import logging
 import subprocess
 import sys
 
@@ -110,10 +109,11 @@ def test_one_recording_is_not_taken_for_many(one):
         toy_engine().transcribe_many(one)
 
 
-def test_an_array_of_two_rows_is_two_recordings_with_a_warning(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
-    assert len(list(toy_engine().transcribe_many(np.stack([toy_audio(1)] * 2), temperature=0))) == 2
-    assert "For stereo, use transcribe" in caplog.text
+def test_an_array_of_two_rows_is_refused_and_a_list_of_them_is_two_recordings():
+    rows = np.stack([toy_audio(1)] * 2)
+    with pytest.raises(OptionError, match=r"stereo.*list\(array\)"):
+        toy_engine().transcribe_many(rows)
+    assert len(list(toy_engine().transcribe_many(list(rows), temperature=0))) == 2
 
 
 def test_an_english_only_model_gets_no_language_tokens_and_refuses_others():

@@ -132,10 +132,10 @@ def test_the_default_track_is_transcribed_and_the_other_can_be(awkward):
 
 
 def test_what_follows_damage_has_its_true_times(awkward):
-    with pytest.raises(AudioError, match=r"2\.2\d s of it cannot be decoded"):
-        awkward("damaged.m4a")
-    for transcript in (awkward("damaged.mp3"), awkward("damaged.m4a", allow_damage=True)):
-        assert transcript.segments[-1].end == pytest.approx(67, abs=1)
+    for name in ("damaged.mp3", "damaged.m4a"):
+        with pytest.raises(AudioError, match=r"2\.2\d s of it cannot be decoded"):
+            awkward(name)
+        assert awkward(name, allow_damage=True).segments[-1].end == pytest.approx(67, abs=1)
 
 
 def test_a_stale_header_costs_no_word(awkward):

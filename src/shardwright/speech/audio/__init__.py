@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import itertools
 import math
 import os
 from collections.abc import Callable, Generator
@@ -13,8 +13,9 @@ import numpy as np
 
 from shardwright.errors import AudioError, OptionError
 from shardwright.speech.audio.arrays import Resampler, checked_rate, read_array
+from shardwright.speech.audio.damage import DamageLog
 from shardwright.speech.audio.downmix import downmix
-from shardwright.speech.audio.file_reader import file_seconds, read_file
+from shardwright.speech.audio.file_reader import file_channels, file_seconds, read_file
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioBlock, AudioSource, ReadOptions, is_file, source_name
 from shardwright.speech.notice import Notice
 
@@ -28,8 +29,6 @@ __all__ = [
     "stream_audio",
     "stream_channels",
 ]
-
-logger = logging.getLogger(__name__)
 
 
 def stream_audio(
@@ -70,27 +69,30 @@ def stream_channels(
 ) -> Generator[np.ndarray, None, None]:
     """Yield `source` as `stream_audio` does, but unmixed, in blocks of [channels, samples].
 
-    Every block has the channels that the first has. A stretch with another number of them is mixed into the first
-    channel, so that its words are neither lost nor heard twice.
+    Every block has the most channels that the recording has anywhere, and those that a stretch lacks are silent. A pipe
+    keeps as many as it starts with, and any more are added to the last.
     """
     options = _stream_options(offset, track, allow_damage, block_seconds, checked_rate(sample_rate) if raw else None)
     options = options._replace(on_notice=on_notice)
-    count = 0
-    warned = False
+    damage = DamageLog(source_name(source), options)
+    count = file_channels(source, options) if is_file(source) else 0
+    now = offset
     with contextlib.closing(_blocks(source, options, sample_rate)) as blocks:
-        for block in blocks:
-            length, channels = block.samples.shape
+        for channels, stretch in itertools.groupby(blocks, lambda block: block.samples.shape[1]):
             count = count or channels
-            if channels == count:
-                yield np.ascontiguousarray(block.samples.T)
-                continue
-            if not warned:
-                message = "%s changes from %d to %d channels midway. Such stretches are mixed into the first channel."
-                logger.warning(message, source_name(source), count, channels)
-                warned = True
-            planes = np.zeros((count, length), np.float32)
-            planes[0] = downmix(block)
-            yield planes
+            start = now
+            for block in stretch:
+                planes = np.zeros((count, len(block.samples)), np.float32)
+                planes[:channels] = block.samples.T[:count]
+                planes[-1] += block.samples[:, count:].sum(axis=1)
+                now += len(block.samples) / SAMPLE_RATE
+                yield planes
+            if channels != count:
+                fault = (
+                    f"has {channels} and not {count} channels from {start:.1f} s to {now:.1f} s, "
+                    "so speakers may share a channel there"
+                )
+                damage.note("doubted", fault, start, now)
 
 
 def load_audio(

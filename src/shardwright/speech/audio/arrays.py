@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Generator, Iterator
 from numbers import Real
@@ -16,8 +15,6 @@ from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioBlock, R
 if TYPE_CHECKING:
     import av
     import torch
-
-logger = logging.getLogger(__name__)
 
 _MAX_CHANNELS = 64
 _MIN_RATE = 4_000
@@ -53,7 +50,7 @@ class Resampler:
             self._width.check()
         # Added plane by plane: numpy's own sum picks its order, and so its rounding, by the array's shape.
         total = sum(_as_floats(planes[1:]), _as_floats(planes[0]))
-        return self._converter.convert(total / np.float32(len(planes)))
+        return self._converter.convert(total * self._width.gain / np.float32(len(planes)))
 
     def finish(self) -> np.ndarray:
         """The last few milliseconds, which the filter held back."""
@@ -97,11 +94,11 @@ def read_array(source: object, options: ReadOptions, sample_rate: int) -> Genera
     skip = round(options.offset * SAMPLE_RATE)
     if rate == SAMPLE_RATE:
         for start in range(skip, len(samples), options.block_samples):
-            yield AudioBlock(_as_floats(samples[start : start + options.block_samples]))
+            yield AudioBlock(_as_floats(samples[start : start + options.block_samples]) * width.gain)
         return
     for converted in _convert_channels(samples, rate):
         for start in range(max(skip, 0), len(converted), options.block_samples):
-            yield AudioBlock(converted[start : start + options.block_samples])
+            yield AudioBlock(converted[start : start + options.block_samples] * width.gain)
         skip -= len(converted)
 
 
@@ -146,7 +143,6 @@ class _Int32Width:
         self.sounding = 0
         self._peak = 0
         self._bits = 0
-        self._warned = False
 
     def add(self, array: np.ndarray) -> None:
         if array.dtype == np.int32:
@@ -162,12 +158,11 @@ class _Int32Width:
                 f"The array is int32, but its values reach only {self._peak}, as 16-bit samples do, so it would be "
                 "read as silence. Convert it to int16."
             )
-        if self._peak <= 2**23 and not self._warned:
-            self._warned = True
-            logger.warning(
-                "The array is int32, but its values reach only %d. If they are 24-bit samples, multiply them by 256.",
-                self._peak,
-            )
+
+    @property
+    def gain(self) -> np.float32:
+        """What lifts 24-bit samples to full scale. True 32-bit sound that is as faint is only made louder."""
+        return np.float32(256 if self._bits & 0xFF and self._peak <= 2**23 else 1)
 
 
 def checked_rate(rate: object) -> int:

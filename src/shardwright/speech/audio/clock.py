@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 
 from shardwright.speech.audio.container import Track
 from shardwright.speech.audio.damage import DamageLog
+from shardwright.speech.audio.ledger import JITTER_SECONDS
 from shardwright.speech.audio.packets import DecodedFrame
 
 if TYPE_CHECKING:
     import av
 
-# Encoder delay, rounded timestamps and a busy recorder stay under this. Smaller gaps are filled once they add up to it.
-JITTER_SECONDS = 0.2
 MAX_GAP_SECONDS = 1800.0
 
 _SILENCE_PER_SOUND = 10  # Or a few packets, each half an hour after the last, would make days of silence.
@@ -46,7 +45,6 @@ class Clock:
         self._origin = zero
         self._damage = damage
         self._lossless = "flac" in track.formats  # Its timestamps count samples, so any gap is damage.
-        self._elementary = track.is_elementary
         self._silence = 0.0
         self._closed: list[tuple[float, float]] = []
 
@@ -101,19 +99,20 @@ class Clock:
             if abs(item.timestamp - self.first_origin - self.now) <= jitter:  # Timestamps that had strayed are back.
                 self._origin = self.first_origin
                 lead = item.timestamp - self.timestamp
-            elif lead < -_RESTART_SECONDS:  # Another file was joined on.
-                self._origin += lead
+            elif lead < -_RESTART_SECONDS:  # Another file was joined on. What was lost before it comes first.
+                lost = item.lost if item.lost > JITTER_SECONDS else 0.0
+                self._origin += lead - lost
+                lead = lost
         if lead <= (_ROUNDING_SECONDS if item.lost else jitter):
             return 0.0
         allowance = MAX_GAP_SECONDS + _SILENCE_PER_SOUND * (self.now - self._silence) - self._silence
         if lead > min(MAX_GAP_SECONDS, allowance):
             self._closed.append((self.now, lead))
             self._origin += lead
+            self._damage.lose(f"is damaged: about {item.lost:.1f} s cannot be read", self.now, item.lost)
             return 0.0
         if item.lost or (self._lossless and self.now):
-            # Players step over the junk in an MP3, whose length is often an estimate, so it is never refused.
-            refusable = 0.0 if self._elementary else item.lost
-            self._damage.undecodable(self.now, lead, lead if self._lossless else refusable)
+            self._damage.undecodable(self.now, lead)
         elif self.now:
             self._damage.gap(self.now, lead)
         self._silence += lead

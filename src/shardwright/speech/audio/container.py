@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 from shardwright.errors import AudioError
-from shardwright.speech.audio.damage import DamageLog
 from shardwright.speech.audio.elementary import counted_mp3_seconds, is_aac, peek_first_frame
-from shardwright.speech.audio.headers import all_samples, counts_all, peek_header
+from shardwright.speech.audio.headers import all_samples, counts_all, peek_header, peek_w64_bytes
+from shardwright.speech.audio.ledger import Ledger
 from shardwright.speech.audio.pipes import InterruptError, Pipe, Reader, Remainder
 from shardwright.speech.audio.source import SAMPLE_RATE, AudioFile, ReadOptions, source_name
 
@@ -42,7 +42,11 @@ class Track(NamedTuple):
     file: BinaryIO | None  # None if it can only be read forwards.
     counted_seconds: float  # What a WAV or MP3 header promises, or 0. FFmpeg may give an estimate instead.
     bytes_from: Callable[[int], Iterator[bytes]]  # The rest of the file, from a position that was read lately.
-    bytes_read: Callable[[], int]
+    size: Callable[[], int]  # Of the file. A pipe is read to its end for it.
+    ledger: Ledger
+    links: list[Track]  # The last that was read of the Ogg streams that are chained on, if any.
+    counted_bytes: int = 0  # The size that a W64 header promises.
+    tag_bytes: int = 0  # The size of the tags that it starts with.
 
     @property
     def is_elementary(self) -> bool:
@@ -53,6 +57,11 @@ class Track(NamedTuple):
     def codec(self) -> str:
         """FFmpeg's name for the track's decoder."""
         return self.stream.codec_context.name
+
+    @property
+    def number(self) -> int:
+        """Its place among the file's sound tracks."""
+        return [stream.index for stream in self.container.streams.audio].index(self.stream.index)
 
     @property
     def tick(self) -> float:
@@ -71,9 +80,11 @@ class Track(NamedTuple):
 
     @property
     def tagged_end(self) -> float:
-        """Where an AVI or Matroska file says that the track ends, or 0. Its own length is that of its longest track."""
+        """Where an AVI, CAF or Matroska file says that this track ends, or 0."""
         if "avi" in self.formats:  # FFmpeg scales `seconds` down to the bytes that are there.
             return self.start + self.stream.frames * self.tick if self.stream.frames < _UNKNOWN_AVI_FRAMES else 0.0
+        if "caf" in self.formats and self.codec.startswith("pcm_"):
+            return self.stream.frames * self.tick
         if "matroska" not in self.formats:
             return 0.0
         whole = (self.container.duration or 0) / 1e6
@@ -83,7 +94,7 @@ class Track(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_track(source: AudioFile, options: ReadOptions, damage: DamageLog) -> Iterator[Track]:
+def open_track(source: AudioFile, options: ReadOptions) -> Iterator[Track]:
     """Open the track that `options` asks for. Errors of FFmpeg and of the system, later ones too, become ours."""
     import av
 
@@ -97,9 +108,11 @@ def open_track(source: AudioFile, options: ReadOptions, damage: DamageLog) -> It
                 hint = " Most MP4 and M4A files cannot be read from a pipe: give the file's path."
             elif file.tell():
                 file = cast(BinaryIO, Remainder(file))
-            yield _open(file, seekable, options, damage, stack)
+            yield _open(file, seekable, options, stack)
     except InterruptError as error:
         raise error.__cause__ or error from None
+    except MemoryError:  # FFmpeg has one too, which is no fault of the file.
+        raise
     except av.FFmpegError as error:
         raise AudioError(f"{name} is damaged, or is not a recording: {error.strerror}.{hint}") from None
     except (OSError, ValueError) as error:
@@ -117,16 +130,19 @@ def _binary_file(source: AudioFile, stack: contextlib.ExitStack) -> BinaryIO:
     return stack.enter_context(open(source, "rb"))
 
 
-def _open(
-    file: BinaryIO, seekable: bool, options: ReadOptions, damage: DamageLog, stack: contextlib.ExitStack
-) -> Track:
+def _open(file: BinaryIO, seekable: bool, options: ReadOptions, stack: contextlib.ExitStack) -> Track:
     name = source_name(file)
     reader = Reader(file)
     if not reader.peek(1):
+        if isinstance(file, Remainder):
+            raise AudioError(
+                f"Nothing is left to read in {name}: its position is at its end. Call seek(0) on it first."
+            )
         raise AudioError(f"{name} is empty.")
     header = peek_header(reader)
     raw_rate = None if header else options.raw_rate  # Recorders such as arecord write a header unless told not to.
-    first_frame = b"" if header or raw_rate else peek_first_frame(reader)
+    counted_bytes = 0 if raw_rate else peek_w64_bytes(reader)
+    tag_bytes, first_frame = (0, b"") if header or raw_rate else peek_first_frame(reader)
     as_it_is = seekable and not raw_rate and (header is None or counts_all(file, header))
     if seekable:
         file.seek(0)
@@ -135,11 +151,7 @@ def _open(
     ffmpeg_options = dict(_LIVE_OPTIONS) if live else {}
     if is_aac(first_frame):  # The parser would number the bytes anew, and so hide those that were skipped.
         ffmpeg_options["fflags"] = "+noparse"
-    pieces = (
-        all_samples(reader, header, lambda fault: damage.refuse(fault, header.seconds, header.seconds))
-        if header
-        else reader.pieces()
-    )
+    pieces = all_samples(reader, header) if header else reader.pieces()
     if raw_rate:
         ffmpeg_options |= {"sample_rate": str(raw_rate), "ch_layout": "mono"}
         format_name = "s16le"
@@ -151,7 +163,11 @@ def _open(
         format_name = None
     track = _track(file if as_it_is else Pipe(pieces, name), options.track, format_name, ffmpeg_options)
     stack.callback(track.container.close)
-    return track._replace(counted_seconds=header.seconds if header else counted_mp3_seconds(first_frame))
+    if header and not as_it_is:  # FFmpeg is given only the samples, so what follows them is still in `reader`.
+        rest = Pipe(reader.pieces(), name)
+        track = track._replace(bytes_from=lambda _: rest.bytes_from(0), size=lambda: track.ledger.end + rest.size())
+    counted_seconds = header.seconds if header else counted_mp3_seconds(first_frame)
+    return track._replace(counted_seconds=counted_seconds, counted_bytes=counted_bytes, tag_bytes=tag_bytes)
 
 
 def open_next_link(track: Track, position: int) -> Track | None:
@@ -178,13 +194,45 @@ def _track(file: BinaryIO | Pipe, number: int | None, format_name: str | None, f
         raise
     formats = frozenset(container.format.name.split(","))
     if isinstance(file, Pipe):
-        return Track(container, stream, formats, None, 0.0, file.bytes_from, lambda: file.position)
-    return Track(container, stream, formats, file, 0.0, functools.partial(_bytes_from, file), file.tell)
+        return Track(container, stream, formats, None, 0.0, file.bytes_from, file.size, Ledger(stream), [])
+    return Track(
+        container,
+        stream,
+        formats,
+        file,
+        0.0,
+        functools.partial(_bytes_from, file),
+        functools.partial(_size, file),
+        Ledger(stream),
+        [],
+    )
 
 
 def _bytes_from(file: BinaryIO, position: int) -> Iterator[bytes]:
     file.seek(position)
     return Reader(file).pieces()
+
+
+def _size(file: BinaryIO) -> int:
+    file.seek(0, os.SEEK_END)
+    return file.tell()
+
+
+def streamed_seconds(track: Track) -> float:
+    """The length of the longest stream by the header alone, or 0. It moves the file's position.
+
+    Where FFmpeg knows a file's size, it may scale the length down to it. So it is shown the file as a pipe.
+    """
+    import av
+
+    if track.file is None:
+        return (track.container.duration or 0) / 1e6
+    try:
+        again = _track(Pipe(track.bytes_from(0), ""), None, track.container.format.name.split(",")[0], _LIVE_OPTIONS)
+    except (av.FFmpegError, AudioError):
+        return 0.0
+    with again.container:
+        return (again.container.duration or 0) / 1e6
 
 
 def _choose(container: av.container.InputContainer, track: int | None, name: str) -> av.AudioStream:

@@ -6,6 +6,7 @@ import logging
 from typing import Literal
 
 from shardwright.errors import AudioError
+from shardwright.speech.audio.ledger import JITTER_SECONDS
 from shardwright.speech.audio.source import ReadOptions
 from shardwright.speech.notice import Notice
 
@@ -27,28 +28,36 @@ class DamageLog:
     """
 
     def __init__(self, name: str, options: ReadOptions) -> None:
-        self.dead_end: str | None = None  # FFmpeg's complaint, if it has found no packet since.
         self._name = name
         self._options = options
         self._totals: dict[str, tuple[float, float]] = {}
-        self._refusable = 0.0
+        self._lost = 0.0
 
-    def undecodable(self, start: float, seconds: float, refusable: float) -> None:
-        """Count a stretch that cannot be decoded, `refusable` seconds of it towards a refusal."""
-        self._refusable += min(self._add("lost", _DAMAGE, start, seconds), refusable)
-        if self._refusable > TOLERATED_SECONDS and not self._options.allow_damage:
+    def undecodable(self, start: float, seconds: float) -> None:
+        """Count a stretch that cannot be decoded, and is kept as silence."""
+        self._lost += self._add("lost", _DAMAGE, start, seconds)
+        if self._lost > TOLERATED_SECONDS and not self._options.allow_damage:
             self.refuse(_DAMAGE.format(*self._totals[_DAMAGE]), start, start + seconds)
+
+    def lose(self, fault: str, start: float, seconds: float) -> bool:
+        """Count a loss that no silence stands for, and say whether it is long enough to be more than rounding."""
+        if seconds <= JITTER_SECONDS or start >= self._options.end:
+            return False
+        self._lost += seconds
+        if self._lost > TOLERATED_SECONDS:
+            self.refuse(fault, start, start + seconds)
+        else:
+            self.note("lost", fault, start, start + seconds)
+        return True
 
     def gap(self, start: float, seconds: float) -> None:
         """Count a stretch that has no packets."""
         self._add("doubted", _GAPS, start, seconds)
 
-    def refuse(self, fault: str, start: float, end: float) -> None:
+    def refuse(self, fault: str, start: float, end: float, advice: str = "Copy it again") -> None:
         """Raise for a loss, unless damage is allowed."""
         if not self._options.allow_damage:
-            raise AudioError(
-                f"{self._name} {fault}. Copy it again, or use what is left with allow_damage (--allow-damage)."
-            )
+            raise AudioError(f"{self._name} {fault}. {advice}, or use what is left with allow_damage (--allow-damage).")
         self.note("lost", fault, start, end)
 
     def note(self, kind: Literal["lost", "doubted"], fault: str, start: float, end: float) -> None:

@@ -9,12 +9,12 @@ import re
 from typing import TYPE_CHECKING
 
 from shardwright.speech.audio.headers import MAX_HEADER_BYTES
+from shardwright.speech.audio.ledger import tag_size
 from shardwright.speech.audio.pipes import Reader
 
 if TYPE_CHECKING:
     import av
 
-_ID3 = re.compile(rb"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)
 _AAC_SYNC = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]")
 _MP3_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _FRAME_COUNT = re.compile(rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f]|VBRI.{10})(.{4})", re.DOTALL)
@@ -23,11 +23,12 @@ _FIRST_FRAME_BYTES = 64
 _SMALL_TAG_BYTES = 256
 
 
-def peek_first_frame(reader: Reader) -> bytes:
-    """The first bytes after any ID3 tag."""
-    tag = _ID3.match(reader.peek(10))
-    start = min(_tag_end(tag), MAX_HEADER_BYTES) if tag else 0
-    return reader.peek(start + _FIRST_FRAME_BYTES)[start:]
+def peek_first_frame(reader: Reader) -> tuple[int, bytes]:
+    """The size of any tags that `reader` is at, and the first bytes after them."""
+    start = 0
+    while start < MAX_HEADER_BYTES and (size := tag_size(reader.peek(start + _FIRST_FRAME_BYTES)[start:])):
+        start += size
+    return start, reader.peek(min(start, MAX_HEADER_BYTES) + _FIRST_FRAME_BYTES)[start:]
 
 
 def is_aac(first_frame: bytes) -> bool:
@@ -48,10 +49,6 @@ def counted_mp3_seconds(first_frame: bytes) -> float:
 def starts_with_frame(packet: av.Packet) -> bool:
     """Whether `packet` has no junk or tag before its frame."""
     return memoryview(packet)[0] in _FRAME_STARTS
-
-
-def _tag_end(tag: re.Match[bytes]) -> int:
-    return tag.end() + sum(byte << shift for byte, shift in zip(tag[1], (21, 14, 7, 0), strict=True))
 
 
 class Junk:
@@ -81,8 +78,9 @@ class Junk:
             self._last_size = self.frame_bytes
             return skipped + size - self.frame_bytes
         content = bytes(packet)
-        if tag := _ID3.search(content, 0, _SMALL_TAG_BYTES):
-            self._tag_end = position + _tag_end(tag) + 1  # The packet that ends the tag holds the next header too.
+        at = content.find(b"ID3", 0, _SMALL_TAG_BYTES)
+        if at >= 0 and (tag := tag_size(content[at:])):
+            self._tag_end = position + at + tag + 1  # The packet that ends the tag holds the next header too.
         if position < self._tag_end or content.startswith((b"TAG", b"APETAGEX")):
             return 0
         self.frame_bytes = len(content.lstrip(b"\0")) if decoded else 0  # The MP3 decoder steps over zeros.

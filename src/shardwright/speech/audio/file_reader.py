@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 from collections.abc import Generator, Iterator
@@ -11,16 +10,18 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from shardwright.errors import AudioError
-from shardwright.speech.audio.clock import JITTER_SECONDS, Clock, origin
-from shardwright.speech.audio.container import Track, list_tracks, open_next_link, open_track
-from shardwright.speech.audio.damage import TOLERATED_SECONDS, DamageLog
-from shardwright.speech.audio.packets import DecodedFrame, NextLinkError, decode, decode_elementary, demux
-from shardwright.speech.audio.probe import probe, seconds_per_lost_byte
+from shardwright.speech.audio.accounting import check_whole
+from shardwright.speech.audio.clock import Clock, origin
+from shardwright.speech.audio.container import Track, list_tracks, open_track
+from shardwright.speech.audio.damage import DamageLog
+from shardwright.speech.audio.frames import decode_track
+from shardwright.speech.audio.ledger import JITTER_SECONDS
+from shardwright.speech.audio.packets import DecodedFrame
+from shardwright.speech.audio.probe import probe
 from shardwright.speech.audio.resampling import resample
 from shardwright.speech.audio.source import SAMPLE_RATE, UNSCALED, AudioBlock, AudioFile, ReadOptions, source_name
+from shardwright.speech.audio.survey import SILENCE, can_survey, most_channels, rewinding, sounding_track
 
-# Other containers only estimate their length, from the bit rate or from their longest track.
-_EXACT_LENGTH_FORMATS = frozenset({"flac", "aiff", "mp4"})
 _COUNTED_FORMATS = frozenset({"wav", "aiff"})  # A sample's place in the file is its time.
 # A decoder needs some packets before a seek target to produce the right samples at it.
 _SEEK_MARGIN_SECONDS = 2.0
@@ -28,20 +29,25 @@ _MAX_MEASURED_BYTES = 256 << 20  # A film is not read through just to check its 
 
 
 def read_file(source: AudioFile, options: ReadOptions) -> Generator[AudioBlock, None, None]:
-    """The blocks of a path or a file object. What was lost is logged when the reading ends or is closed."""
+    """The blocks of a path or a file object. Stretches that were lost are logged when the reading ends or is closed."""
     name = source_name(source)
     damage = DamageLog(name, options)
     with contextlib.ExitStack() as stack:
-        track = stack.enter_context(open_track(source, options, damage))
-        _mention_other_tracks(track, options, damage)
+        is_guess = options.track is None
+        track, options = _open_sounding(source, options, stack)
+        if is_guess:
+            _mention_other_tracks(track, damage)
         zero = _seekable_origin(source, track, options)
         started = None if zero is None else _start_near(track, damage, zero, options.offset)
         if zero is not None and started is None:  # Then the samples before the offset are decoded and dropped.
-            track = stack.enter_context(open_track(source, options, damage))
+            track = stack.enter_context(open_track(source, options))
         clock, decoded = started or _start(track, damage)
         with contextlib.suppress(GeneratorExit):
-            yield from _checked(_from_offset(clock, decoded, options), track, options, damage, name)
-            _check_length(track, clock, damage)
+            blocks = _checked(_from_offset(clock, decoded, options), track, options, damage, name)
+            if is_guess and not can_survey(source) and len(track.container.streams.audio) > 1:
+                blocks = _refusing_silence(blocks, track, name)
+            yield from blocks
+            check_whole(track, clock, damage, from_start=not options.offset)
         clock.note_closed_gaps()
         damage.report()
 
@@ -50,7 +56,8 @@ def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
     """The length of a track, by the cheapest way that agrees with the reading."""
     options = ReadOptions(track=number, allow_damage=True)
     damage = DamageLog(source_name(path), options)
-    with open_track(path, options, damage) as track:
+    with contextlib.ExitStack() as stack:
+        track, options = _open_sounding(path, options, stack)
         if track.file is not None:
             stated = track.start + track.seconds - origin(track) if track.seconds else 0.0
             if stated and "wav" in track.formats and not track.is_elementary:
@@ -58,7 +65,7 @@ def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
             whole = stated or track.tagged_end or (track.container.duration or 0) / 1e6
             if whole > 0 and os.path.getsize(path) > _MAX_MEASURED_BYTES:
                 return whole
-            found = probe(path, number)
+            found = probe(path, options.track)
             if found.steady:
                 return stated if stated and abs(stated - found.end) < JITTER_SECONDS else found.end
         clock, decoded = _start(track, damage)
@@ -67,12 +74,49 @@ def file_seconds(path: str | os.PathLike[str], number: int | None) -> float:
         return clock.now
 
 
-def _mention_other_tracks(track: Track, options: ReadOptions, damage: DamageLog) -> None:
-    indices = [stream.index for stream in track.container.streams.audio]
-    if options.track is None and len(indices) > 1:
+def file_channels(source: AudioFile, options: ReadOptions) -> int:
+    """The most channels that the track has anywhere, or 0 if its first block has as many or it cannot be known."""
+    if options.raw_rate or not can_survey(source):
+        return 0
+    with rewinding(source), contextlib.ExitStack() as stack:
+        track, _ = _open_sounding(source, options, stack)
+        return most_channels(track)
+
+
+def _open_sounding(source: AudioFile, options: ReadOptions, stack: contextlib.ExitStack) -> tuple[Track, ReadOptions]:
+    """Open the track that was asked for, else the default one, unless that is silent and another is not."""
+    if options.track is not None or not can_survey(source):
+        return stack.enter_context(open_track(source, options)), options
+    start = 0 if isinstance(source, str | os.PathLike) else source.tell()
+    track = stack.enter_context(open_track(source, options))
+    count = len(track.container.streams.audio)
+    if count == 1:
+        return track, options
+    if not isinstance(source, str | os.PathLike):
+        source.seek(start)
+    options = options._replace(track=sounding_track(source, track.number, count))
+    return stack.enter_context(open_track(source, options)), options
+
+
+def _refusing_silence(blocks: Iterator[AudioBlock], track: Track, name: str) -> Iterator[AudioBlock]:
+    """A pipe cannot be read again for another of its tracks."""
+    heard = False
+    for block in blocks:
+        heard = heard or np.abs(block.samples).max(initial=0) > SILENCE
+        yield block
+    if not heard:
+        raise AudioError(
+            f"Sound track {track.number} of {name} is silent. It has: {list_tracks(track.container)}. "
+            "Choose one with track (--track), or give the file's path."
+        )
+
+
+def _mention_other_tracks(track: Track, damage: DamageLog) -> None:
+    count = len(track.container.streams.audio)
+    if count > 1:
         fault = (
-            f"has {len(indices)} sound tracks: {list_tracks(track.container)}. "
-            f"Track {indices.index(track.stream.index)} is used; choose another with track (--track)"
+            f"has {count} sound tracks: {list_tracks(track.container)}. "
+            f"Track {track.number} is used; choose another with track (--track)"
         )
         damage.note("doubted", fault, 0.0, track.seconds or (track.container.duration or 0) / 1e6)
 
@@ -91,7 +135,7 @@ def _seekable_origin(source: AudioFile, track: Track, options: ReadOptions) -> f
 
 
 def _start(track: Track, damage: DamageLog) -> tuple[Clock, Iterator[DecodedFrame]]:
-    decoded = _decode(track, damage)
+    decoded = decode_track(track)
     first = next(decoded, None)
     return Clock(track, damage, origin(track, first)), itertools.chain([first] if first else [], decoded)
 
@@ -104,34 +148,13 @@ def _start_near(
 
     try:
         track.container.seek(int((zero + offset - _SEEK_MARGIN_SECONDS) / track.tick), stream=track.stream)
-        decoded = _decode(track, damage)
+        decoded = decode_track(track)
         first = next(decoded, None)
     except (av.FFmpegError, OverflowError):
         return None
     if first is None or first.timestamp is None or first.timestamp - zero > offset - JITTER_SECONDS:
         return None
     return Clock(track, damage, zero, first.timestamp - zero), itertools.chain([first], decoded)
-
-
-def _decode(track: Track, damage: DamageLog) -> Iterator[DecodedFrame]:
-    if track.is_elementary:
-        return decode_elementary(track, demux(track, damage), functools.cache(lambda: seconds_per_lost_byte(track)))
-    return _decode_links(track, damage) if "ogg" in track.formats else decode(track, demux(track, damage))
-
-
-def _decode_links(track: Track, damage: DamageLog) -> Iterator[DecodedFrame]:
-    link: Track | None = track
-    while link:
-        current = link
-        link = None
-        try:
-            yield from decode(current, demux(current, damage))
-        except NextLinkError as error:
-            link = open_next_link(current, error.position)
-            damage.dead_end = None if link else "its streams change midway"
-        finally:
-            if current is not track:
-                current.container.close()
 
 
 def _from_offset(clock: Clock, decoded: Iterator[DecodedFrame], options: ReadOptions) -> Iterator[AudioBlock]:
@@ -154,7 +177,7 @@ def _checked(
             if not options.allow_damage:
                 damage.refuse("has samples that are NaN or infinite", now, now)
             bad = ~np.isfinite(samples).all(axis=1)
-            damage.undecodable(now + bad.argmax() / SAMPLE_RATE, bad.sum() / SAMPLE_RATE, 0.0)
+            damage.undecodable(now + bad.argmax() / SAMPLE_RATE, bad.sum() / SAMPLE_RATE)
             samples = np.nan_to_num(samples, posinf=0.0, neginf=0.0)
         if stores_floats and (np.abs(samples) > UNSCALED).mean() > 0.01:  # More than a click.
             raise AudioError(
@@ -163,18 +186,3 @@ def _checked(
             )
         now += len(samples) / SAMPLE_RATE
         yield AudioBlock(samples, block.layout)
-
-
-def _check_length(track: Track, clock: Clock, damage: DamageLog) -> None:
-    """Compare where the sound ended with where the header said that it would."""
-    exact = bool(track.formats & _EXACT_LENGTH_FORMATS)
-    start = clock.first_origin if "flac" in track.formats else track.start  # FLAC counts frames that were lost, too.
-    missing = clock.seconds_to(start + track.seconds if exact else track.counted_seconds or track.tagged_end)
-    if clock.now and missing > (JITTER_SECONDS if exact else TOLERATED_SECONDS):
-        fault = f"is cut short: it holds {clock.now:.1f} s of its {clock.now + missing:.1f} s"
-        if exact and missing > TOLERATED_SECONDS:
-            damage.refuse(fault, clock.now, clock.now + missing)
-        else:
-            damage.note("lost", fault, clock.now, clock.now + missing)
-    elif damage.dead_end:
-        damage.refuse(f"is damaged: it cannot be read past {clock.now:.1f} s ({damage.dead_end})", clock.now, clock.now)

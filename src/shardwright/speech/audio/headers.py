@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
+from shardwright.speech.audio.ledger import RECORDING_START
 from shardwright.speech.audio.pipes import PIECE_BYTES, Reader
 
 _SIGNATURE = re.compile(rb"(RIFF|RF64|BW64)....WAVE|FORM....AIF[FC]", re.DOTALL)
@@ -23,7 +24,7 @@ _INTEGER_PCM = 1
 _ADPCM = (0x02, 0x11)
 _EXTENSIBLE = 0xFFFE
 MAX_HEADER_BYTES = 1 << 24
-_PLACEHOLDER_BYTES = 0x7F000000  # Writers to a stream put about 2 or 4 GB for "unknown".
+_W64 = b"riff.\x91\xcf\x11"
 
 
 class Header(NamedTuple):
@@ -44,7 +45,7 @@ class Header(NamedTuple):
         if self._field(0, 2) in _ADPCM and (samples_per_block := self._field(18, 20)):
             # Encoders state whatever rate they were asked for.
             byte_rate = self._field(4, 8) * self._field(12, 14) / samples_per_block
-        return self.sample_bytes / byte_rate if byte_rate and self.sample_bytes < _PLACEHOLDER_BYTES else 0.0
+        return self.sample_bytes / byte_rate if byte_rate and not is_placeholder(self.sample_bytes) else 0.0
 
     def as_raw_pcm(self) -> tuple[str, dict[str, str]] | None:
         """FFmpeg's format and options for reading a plain mono or stereo WAV's samples without their header."""
@@ -58,6 +59,18 @@ class Header(NamedTuple):
 
     def _field(self, start: int, end: int) -> int:
         return int.from_bytes(self.encoding[start:end], self.order)
+
+
+def is_placeholder(size: float) -> bool:
+    """Whether a count of bytes is what writers to a stream put for "unknown": about 1, 2 or 4 GiB, or all ones."""
+    return size > 1 << 46 or any(abs(size / (1 << bits) - 1) < 0.01 for bits in (30, 31, 32))
+
+
+def peek_w64_bytes(reader: Reader) -> int:
+    """The size that a W64 file states, or 0. FFmpeg takes its length from the bytes that are there."""
+    start = reader.peek(24)
+    size = int.from_bytes(start[16:], "little")
+    return size if start.startswith(_W64) and not is_placeholder(size) else 0
 
 
 def peek_header(reader: Reader) -> Header | None:
@@ -94,7 +107,7 @@ def _aiff(head: bytes, chunks: dict[bytes, slice]) -> Header | None:
         return None
     sound = chunks[b"SSND"]
     common = head[chunks[b"COMM"]]
-    unbounded = head[: sound.start - 4] + b"\xff\xff\xff\xfe" + head[sound.start :]
+    unbounded = b"FORM\x7f\xff\xff\xfe" + head[8 : sound.start - 4] + b"\xff\xff\xff\xfe" + head[sound.start :]
     encoding = common[:2] + common[6:]  # Without the count of frames.
     whole = int.from_bytes(head[4:8], "big")
     return Header(unbounded, "big", encoding, max(sound.stop - sound.start - 8, 0), whole + 8)
@@ -110,23 +123,19 @@ def counts_all(file: BinaryIO, header: Header) -> bool:
     reader = Reader(file)
     reader.position = end
     _skip_chunks(reader, header, 0)
-    return next(_uncounted(reader), None) is None
+    return peek_header(reader) is None and next(_uncounted(reader), None) is None
 
 
-def all_samples(reader: Reader, header: Header, refuse: Callable[[str], None]) -> Iterator[bytes]:
-    """The samples under `header`, those past its count, and those of files joined on. `refuse` hears of the rest."""
+def all_samples(reader: Reader, header: Header) -> Iterator[bytes]:
+    """The samples under `header`, those past its count, and those of like files joined on. `reader` keeps the rest."""
     while True:
         start = reader.position
         reader.skip(len(header.unbounded))
         yield from reader.pieces(header.sample_bytes)
         _skip_chunks(reader, header, start)
         joined = peek_header(reader)
-        if joined is None:
+        if joined is None or joined.encoding != header.encoding:
             yield from _uncounted(reader)
-            return
-        if joined.encoding != header.encoding:
-            rest = sum(map(len, reader.pieces()))
-            refuse(f"is files of different rates or sample types joined together: its last {rest:,} bytes are unread")
             return
         header = joined
 
@@ -150,9 +159,9 @@ def _skip_chunks(reader: Reader, header: Header, start: int) -> None:
 
 
 def _uncounted(reader: Reader) -> Iterator[bytes]:
-    """The rest of the file, unless it is a tag, a few stray bytes or zeros."""
+    """The rest of the file, unless it is a tag, another recording, a few stray bytes or zeros."""
     ahead = reader.peek(_STRAY_BYTES)
-    if len(ahead) < _STRAY_BYTES or _BARE_TAG.match(ahead.removeprefix(b"\0")):
+    if len(ahead) < _STRAY_BYTES or _BARE_TAG.match(ahead.removeprefix(b"\0")) or RECORDING_START.search(ahead):
         return
     zeros = 0
     for piece in reader.pieces():

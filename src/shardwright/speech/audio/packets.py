@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardwright.speech.audio.container import Track
-from shardwright.speech.audio.damage import DamageLog
-from shardwright.speech.audio.elementary import Junk
+from shardwright.speech.audio.elementary import Junk, starts_with_frame
+from shardwright.speech.audio.ledger import JITTER_SECONDS
 
 if TYPE_CHECKING:
     import av
 
 _MAX_RETRIES = 1000
-_TRAILING_SECONDS = 2.0  # A broadcast's picture may lie a second from its sound.
+_FRAMING_BYTES = 1024  # A container's own bytes between two packets.
+_HEADERLESS_FORMATS = frozenset({"mpegts", "mpeg"})
 
 
 class DecodedFrame(NamedTuple):
@@ -32,50 +33,20 @@ class NextLinkError(Exception):
         self.position = position  # Where the last packet before the change is.
 
 
-def demux(track: Track, damage: DamageLog) -> Iterator[av.Packet]:
+def demux(track: Track) -> Iterator[av.Packet]:
     """The track's packets. Where the container is broken, FFmpeg is asked again, and often finds the next one."""
-    packets = _demux(track, damage)
-    return _noting_early_end(packets, track, damage) if "mpegts" in track.formats else packets
-
-
-def _noting_early_end(packets: Iterator[av.Packet], track: Track, damage: DamageLog) -> Iterator[av.Packet]:
-    """A broadcast may go on in a new track, which PyAV hides. Only the bytes that are left show it."""
-    first = None
-    last = None
-    seconds = 0.0
-    before_last = 0.0
-    for packet in packets:
-        if packet.size and packet.pos is not None:  # Those that follow it in the same unit have none.
-            if first is None:
-                first = packet.pos
-            last = packet.pos
-            before_last = seconds
-        seconds += (packet.duration or 0) * track.tick
-        yield packet
-    if first is not None and last is not None and last > first:
-        left = (track.bytes_read() - first) / (last - first) * before_last - seconds
-        if left > _TRAILING_SECONDS:
-            damage.note(
-                "lost",
-                f"goes on for about {left:.0f} s after its sound track ends. "
-                "If another track begins there, cut the file and give that part by itself",
-                seconds,
-                seconds + left,
-            )
-
-
-def _demux(track: Track, damage: DamageLog) -> Iterator[av.Packet]:
     import av
 
     failures = 0
     position = None
     while failures < _MAX_RETRIES:
         try:
-            for packet in track.container.demux(track.stream):
+            for packet in track.container.demux():
+                if not track.ledger.add(packet):
+                    continue
                 if packet.size:
                     position = packet.pos or position or 0
                     failures = 0
-                    damage.dead_end = None
                 yield packet
             return
         except IndexError:  # PyAV's last step may trip over a stream that it did not see when it opened the file.
@@ -86,7 +57,6 @@ def _demux(track: Track, damage: DamageLog) -> Iterator[av.Packet]:
             if "ogg" in track.formats and isinstance(error, av.error.PatchWelcomeError):
                 raise NextLinkError(position) from None
             failures += 1
-            damage.dead_end = error.strerror
 
 
 def decode(track: Track, packets: Iterable[av.Packet]) -> Iterator[DecodedFrame]:
@@ -96,6 +66,8 @@ def decode(track: Track, packets: Iterable[av.Packet]) -> Iterator[DecodedFrame]
     tick = track.tick
     lost = 0.0
     for packet in packets:
+        if packet.size and abs(track.ledger.jump) > JITTER_SECONDS:
+            lost += _skipped_seconds(track)
         try:
             frames = packet.decode()
         except av.FFmpegError:
@@ -110,12 +82,24 @@ def decode(track: Track, packets: Iterable[av.Packet]) -> Iterator[DecodedFrame]
         yield DecodedFrame(None, 0.0, None, lost)
 
 
+def _skipped_seconds(track: Track) -> float:
+    """The sound in the bytes that FFmpeg stepped over where the timestamps jump. A pause has no such bytes."""
+    ledger = track.ledger
+    # An MP4 is read by its index, in any order. Where a file is joined on, its header lies between the packets.
+    if "mp4" in track.formats or (ledger.jump < 0 and not track.formats & _HEADERLESS_FORMATS):
+        return 0.0
+    hole = ledger.hole
+    ledger.hole = 0
+    seconds = ledger.seconds_in(hole, less=hole)
+    return seconds if hole > 2 * ledger.largest + _FRAMING_BYTES and seconds > JITTER_SECONDS else 0.0
+
+
 def decode_elementary(
     track: Track, packets: Iterable[av.Packet], seconds_per_lost_byte: Callable[[], float | None]
 ) -> Iterator[DecodedFrame]:
     """The frames of an elementary stream. Only the first has a timestamp, and losses are measured in bytes.
 
-    Bytes before the first frame and after the last are tags or padding as often as not, and do not count.
+    Bytes before the first frame and after the last are left over in the track's ledger.
     """
     import av
 
@@ -124,6 +108,8 @@ def decode_elementary(
     good_bytes = 0.0
     good_seconds = 0.0
     lost_bytes = 0
+    first = None
+    end = 0
     for packet in packets:
         try:
             frames = packet.decode()
@@ -131,6 +117,10 @@ def decode_elementary(
             lost_bytes += junk.measure(packet, decoded=False)
             continue
         lost_bytes += junk.measure(packet, decoded=True)
+        if frames and packet.pos is not None:
+            start = packet.pos + (0 if starts_with_frame(packet) else packet.size - junk.frame_bytes)
+            first = start if first is None else first
+            end = start + junk.frame_bytes
         for frame in frames:
             assert isinstance(frame, av.AudioFrame)
             lost = 0.0
@@ -145,3 +135,5 @@ def decode_elementary(
                 good_bytes += junk.frame_bytes / len(frames)
             stamped = True
             lost_bytes = 0
+    if first is not None:
+        track.ledger.narrow(first, end)

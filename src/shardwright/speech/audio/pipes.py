@@ -6,17 +6,25 @@ import functools
 import io
 import itertools
 import select
+import threading
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from shardwright.speech.audio.source import source_name
 
 PIECE_BYTES = 1 << 16
+_POLL_MILLISECONDS = 50
 _RECENT_BYTES = 1 << 18  # Over two Ogg pages and FFmpeg's read-ahead.
 
 
 class InterruptError(Exception):
     """Carries its cause, such as a KeyboardInterrupt, through PyAV, which would take that for the end of the file."""
+
+
+class StoppableThread(threading.Thread):
+    """A thread that gives up its wait for a pipe once `stopped` is set."""
+
+    stopped = False
 
 
 class Reader:
@@ -75,7 +83,13 @@ class Pipe:
     def bytes_from(self, position: int) -> Iterator[bytes]:
         """The rest of the bytes, from a position that was read lately."""
         recent = self._recent[max(len(self._recent) - (self.position - position), 0) :]
-        return itertools.chain(filter(None, [bytes(recent) + self._rest]), self._pieces)
+        return itertools.chain(filter(None, [bytes(recent)]), iter(lambda: self.read(PIECE_BYTES), b""))
+
+    def size(self) -> int:
+        """The number of bytes in all, for which the rest is read."""
+        while self.read(PIECE_BYTES):
+            pass
+        return self.position
 
 
 def _read_when_ready(file: BinaryIO, read: Callable[[int], bytes], size: int) -> bytes:
@@ -85,7 +99,9 @@ def _read_when_ready(file: BinaryIO, read: Callable[[int], bytes], size: int) ->
     """
     poll = select.poll()
     poll.register(file, select.POLLIN)
-    poll.poll()
+    while not poll.poll(_POLL_MILLISECONDS):
+        if getattr(threading.current_thread(), "stopped", False):
+            raise SystemExit
     return read(size)
 
 

@@ -6,12 +6,12 @@ import functools
 import os
 from typing import NamedTuple
 
-from shardwright.speech.audio.clock import JITTER_SECONDS, MAX_GAP_SECONDS, origin
+from shardwright.speech.audio.clock import MAX_GAP_SECONDS, origin
 from shardwright.speech.audio.container import Track, open_track
-from shardwright.speech.audio.damage import DamageLog
 from shardwright.speech.audio.elementary import Junk, starts_with_frame
+from shardwright.speech.audio.ledger import JITTER_SECONDS
 from shardwright.speech.audio.packets import DecodedFrame, NextLinkError, decode, demux
-from shardwright.speech.audio.source import ReadOptions, source_name
+from shardwright.speech.audio.source import ReadOptions
 
 _STEADY_SECONDS = 0.01
 _QUIET = ReadOptions(allow_damage=True)
@@ -27,21 +27,25 @@ class Probe(NamedTuple):
 
 def probe(path: str | os.PathLike[str], track: int | None) -> Probe:
     """Probe a track. The result is kept while the file is unchanged, since fine-tuning reads many slices of each."""
+    return _probe(os.fspath(path), track, file_version(path))
+
+
+def file_version(path: str | os.PathLike[str]) -> tuple[int, ...]:
+    """A value that changes when the file does."""
     status = os.stat(path)
-    return _probe(os.fspath(path), track, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns))
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _probe(path: str, number: int | None, _version: tuple[int, ...]) -> Probe:
-    damage = DamageLog(path, _QUIET)
-    with open_track(path, _QUIET._replace(track=number), damage) as track:
+    with open_track(path, _QUIET._replace(track=number)) as track:
         try:
-            return _probe_elementary(track, damage) if track.is_elementary else _probe_timestamps(track, damage)
+            return _probe_elementary(track) if track.is_elementary else _probe_timestamps(track)
         except NextLinkError:
             return Probe(False)
 
 
-def _probe_timestamps(track: Track, damage: DamageLog) -> Probe:
+def _probe_timestamps(track: Track) -> Probe:
     tick = track.tick
     first: DecodedFrame | None = None
     codec = track.stream.codec_context
@@ -52,7 +56,7 @@ def _probe_timestamps(track: Track, damage: DamageLog) -> Probe:
     tolerance = JITTER_SECONDS if wanders else _STEADY_SECONDS
     due = None
     silence = max(track.start - origin(track), 0.0)
-    for packet in demux(track, damage):
+    for packet in demux(track):
         if not packet.size:
             continue
         if packet.pts is None:
@@ -72,13 +76,13 @@ def _probe_timestamps(track: Track, damage: DamageLog) -> Probe:
     return Probe(True, zero, 0.0 if due is None else due - zero)
 
 
-def _probe_elementary(track: Track, damage: DamageLog) -> Probe:
+def _probe_elementary(track: Track) -> Probe:
     junk = Junk()
     rate_bits = {"aac": 0x3C, "mp3": 0x0C}.get(track.codec[:3], 0)  # In a frame's third byte.
     rates = set()
     ticks = 0
     broken = False
-    for packet in demux(track, damage):
+    for packet in demux(track):
         if packet.size < 4:
             continue
         whole = starts_with_frame(packet)
@@ -101,13 +105,12 @@ def seconds_per_lost_byte(track: Track) -> float | None:
         return None
     position = track.file.tell()
     track.file.seek(0)
-    damage = DamageLog(source_name(track.file), _QUIET)
     junk = Junk()
     found = 0.0
     good_bytes = 0
     lost_bytes = 0
-    with open_track(track.file, _QUIET, damage) as again:
-        for packet in filter(lambda packet: packet.size, demux(again, damage)):
+    with open_track(track.file, _QUIET) as again:
+        for packet in filter(lambda packet: packet.size, demux(again)):
             content = bytes(packet).lstrip(b"\0")
             whole = content[:2] >= b"\xff\xe0"
             lost_bytes += junk.measure(packet, decoded=whole)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import queue
-import threading
+import time
 from collections.abc import Callable, Generator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from shardwright.speech.audio.pipes import StoppableThread
 
 T = TypeVar("T")
+
+_EXIT_SECONDS = 5.0  # A caller's own file object may never return.
+_running: set[ReadAhead[Any]] = set()
 
 
 class ReadAhead(Generic[T]):
@@ -27,7 +33,9 @@ class ReadAhead(Generic[T]):
             self._room.put(None)
         self._on_item = on_item
         self._closed = False
-        threading.Thread(target=self._fill, args=(items,), name="shardwright-audio", daemon=True).start()
+        self._thread = StoppableThread(target=self._fill, args=(items,), name="shardwright-audio", daemon=True)
+        _running.add(self)
+        self._thread.start()
 
     def _fill(self, items: Generator[T, None, None]) -> None:
         try:
@@ -39,6 +47,8 @@ class ReadAhead(Generic[T]):
             self._put(StopIteration())
         except BaseException as error:  # Raised in the taker's thread, in its turn.
             self._put(error)
+        finally:
+            _running.discard(self)
 
     def _put(self, item: T | BaseException) -> None:
         if not self._closed:
@@ -64,7 +74,24 @@ class ReadAhead(Generic[T]):
     def close(self) -> None:
         """Stop reading, and let go of what was read. It does not wait for the thread, which a pipe may hold up."""
         self._closed = True
+        self._thread.stopped = True
         self._room.put(None)
         with contextlib.suppress(queue.Empty):
             while True:
                 self._ready.get_nowait()
+
+    def join(self, seconds: float) -> None:
+        """Wait for the thread to end, for at most `seconds`."""
+        if self._thread.is_alive():
+            self._thread.join(seconds)
+
+
+@atexit.register
+def _end_threads() -> None:
+    """Python ends a daemon thread wherever it is, and aborts if that is in the midst of reading standard input."""
+    readers = list(_running)
+    for reader in readers:
+        reader.close()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for reader in readers:
+        reader.join(max(deadline - time.monotonic(), 0))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import os
 import pkgutil
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
@@ -34,8 +33,6 @@ from shardwright.speech.options import (
 )
 from shardwright.speech.transcript.transcript import Segment, Transcript
 from shardwright.store.names import full_model_name
-
-logger = logging.getLogger(__name__)
 
 # A family's class is imported when one of its models is loaded.
 _WHISPER = "shardwright.speech.engine.whisper:WhisperEngine"
@@ -208,7 +205,10 @@ class SpeechEngine:
         if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read") or _is_waveform(sources):
             raise OptionError("transcribe_many takes a list of recordings. For one, use transcribe.")
         if getattr(sources, "ndim", None) == 2 and isinstance(sources, Sized) and len(sources) == 2:
-            logger.warning("transcribe_many takes this array's rows for two recordings. For stereo, use transcribe.")
+            raise OptionError(
+                "An array of two rows may be one stereo recording or two in mono. "
+                "For stereo, use transcribe. For two recordings, pass list(array)."
+            )
         if on_error is not None and not callable(on_error):
             raise OptionError(f"on_error must be a function of the source and its error, or None, not {on_error!r}.")
         inputs = self._with_languages(sources, language)
