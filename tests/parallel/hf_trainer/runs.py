@@ -1,5 +1,8 @@
 """The same small run in a stock trainer with the global batch, and in a parallel one."""
 
+import importlib
+import os
+
 import datasets
 import filelock
 import peft
@@ -16,15 +19,22 @@ GLOBAL_BATCH = 4
 # With two batches a step, an epoch ends on a step of one batch, which has one row.
 TRAIN_ROWS = 9
 HELD_OUT_ROWS = 5
+MODELS = {
+    "Trainer": "BertForSequenceClassification",
+    "Seq2SeqTrainer": "T5ForConditionalGeneration",
+    "RewardTrainer": "LlamaForSequenceClassification",
+}
 
 
 def tokenizer():
     vocabulary = {"<pad>": 0, "<end>": 1, **{f"w{number}": number for number in range(2, zoo.VOCABULARY)}}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<pad>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
+    made = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", eos_token="<end>", model_input_names=["input_ids", "attention_mask"]
     )
+    made.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    return made
 
 
 def rows_for(kind, count, seed):
@@ -38,12 +48,17 @@ def rows_for(kind, count, seed):
     def text():
         return "".join(f"w{number} " for number in ids())
 
+    def pair():
+        return {"prompt": text(), "chosen": text(), "rejected": text()}
+
     row = {
+        "tokens": lambda: {"input_ids": ids()},
         "Trainer": lambda: {"input_ids": ids(), "label": ids()[0] % 3},
         "Seq2SeqTrainer": lambda: {"input_ids": ids(), "labels": ids()},
         "SFTTrainer": lambda: {"prompt": text(), "completion": text()},
-        "DPOTrainer": lambda: {"prompt": text(), "chosen": text(), "rejected": text()},
-    }[kind]
+        "KTOTrainer": lambda: {"prompt": text(), "completion": text(), "label": ids()[0] % 2 == 0},
+        "GKDTrainer": lambda: {"messages": [{"role": role, "content": text()} for role in ("user", "assistant")]},
+    }.get(kind, pair)
     return datasets.Dataset.from_list([row() for _ in range(count)])
 
 
@@ -71,13 +86,18 @@ def make(
     loss_function=None,
     saved=None,
     streams=False,
+    data=None,
+    keywords=None,
+    parallel=None,
+    edit=None,
     **settings,
 ):
-    name = name or {"Trainer": "BertForSequenceClassification", "Seq2SeqTrainer": "T5ForConditionalGeneration"}.get(
-        kind, "LlamaForCausalLM"
-    )
-    library = trl if kind in ("SFTTrainer", "DPOTrainer") else transformers
-    config = getattr(library, kind.replace("Trainer", "Config" if library is trl else "TrainingArguments"))
+    """`keywords` go to any trainer, `parallel` only to a parallel one, and `edit` changes the model first."""
+    name = name or MODELS.get(kind, "LlamaForCausalLM")
+    library = transformers if kind in ("Trainer", "Seq2SeqTrainer") else trl
+    if kind in ("ORPOTrainer", "CPOTrainer", "GKDTrainer"):
+        library = importlib.import_module(f"trl.experimental.{kind.removesuffix('Trainer').lower()}")
+    config = getattr(library, kind.replace("Trainer", "TrainingArguments" if library is transformers else "Config"))
     per_device = GLOBAL_BATCH // (layout.dp if layout else 1)
     defaults = dict(
         use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, optim="sgd", learning_rate=0.3, max_steps=4,
@@ -87,7 +107,9 @@ def make(
     )  # fmt: skip
     if kind == "Seq2SeqTrainer":
         defaults |= dict(predict_with_generate=True, generation_max_length=5)
-    model = zoo.build(name)
+    model = zoo.build(name, **{"num_labels": 1} if kind == "RewardTrainer" else {})
+    model = edit(model) if edit else model
+    given = keywords or {}
     keywords = {"compute_loss_func": loss_function} if loss_function else {}
     # At PEFT's default alpha, a change in the weights' last bit moves the stock T5's fourth gradient norm by 5e-4.
     adapter = peft.LoraConfig(
@@ -102,20 +124,22 @@ def make(
     elif lora:
         adapter.task_type = "CAUSAL_LM"
         keywords["peft_config"] = adapter
-    elif kind == "DPOTrainer":
+    elif kind in ("DPOTrainer", "KTOTrainer"):
         keywords["ref_model"] = zoo.build(name, initializer_range=0.15)
+    elif kind == "GKDTrainer":
+        keywords["teacher_model"] = zoo.build(name, initializer_range=0.15)
     cls = cls or getattr(library, kind)
     if layout:
         cls = sw.parallel_trainer(cls)
-        keywords = keywords | {"layout": layout, "options": options}
-    held_out = on_disk(rows_for(kind, HELD_OUT_ROWS, 1), folder / "held-out")
+        keywords = keywords | {"layout": layout, "options": options} | (parallel or {})
+    held_out = on_disk(rows_for(data or kind, HELD_OUT_ROWS, 1), folder / "held-out")
     return cls(
         model=model,
         args=config(output_dir=str(folder), **defaults | settings),
-        train_dataset=on_disk(rows_for(kind, TRAIN_ROWS, 0), folder / "train"),
+        train_dataset=on_disk(rows_for(data or kind, TRAIN_ROWS, 0), folder / "train"),
         eval_dataset=held_out.to_iterable_dataset() if streams else held_out,
         processing_class=tokenizer(),
-        **keywords,
+        **keywords | given,
     )
 
 
@@ -131,3 +155,11 @@ def train(kind, folder, layout=None, resume=None, **settings):
         if not name.endswith(("runtime", "second", "flos", "_time"))
     }
     return logged, load_file(next(folder.glob("final/*.safetensors")))
+
+
+def leave_process_group():
+    """Become the one process that a stock trainer runs in."""
+    torch.distributed.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    torch.distributed.barrier = lambda: None

@@ -1,5 +1,4 @@
 import functools
-import os
 
 import pytest
 import torch
@@ -37,10 +36,7 @@ def stock(tmp_path_factory):
 
 
 def _train_alone(kind, folder, **settings):
-    torch.distributed.destroy_process_group()
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        del os.environ[name]
-    torch.distributed.barrier = lambda: None
+    runs.leave_process_group()
     return runs.train(kind, folder, **settings)
 
 
@@ -143,8 +139,6 @@ def _two_trainers(folder):
     second = type(first)(model=first.model, args=first.args, layout=Layout(tp=2), **keywords)
     assert second._sharded().parallel._executor.rewritten.design.options.recompute == 1
     assert second.evaluate()["eval_loss"] == pytest.approx(before, rel=1e-4)
-    with pytest.raises(sw.OptionError, match="loss_type 'sft' under dp"):
-        runs.make("DPOTrainer", folder, Layout(dp=2), loss_type=["sigmoid", "sft"])
 
 
 def test_a_second_trainer_takes_over_the_first_ones_model_and_arguments(tmp_path):

@@ -1,16 +1,20 @@
-"""A trainer's arguments: those that become options, and those that cannot be honoured."""
+"""A trainer's class and arguments: what becomes an option, what cannot be honoured, and what is known of the loss."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import re
+import sys
 from typing import TYPE_CHECKING
 
 from shardwright.common.processes import process_count
 from shardwright.errors import OptionError
-from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.layout import Options
+from shardwright.parallel.rewrite.skeleton import core_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, TrainingArguments
+    from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 _REFUSED = {
     "fsdp": "The layout's dp shards the model",
@@ -24,7 +28,11 @@ _REFUSED = {
     "enable_jit_checkpoint": "All ranks must save at the same step",
     "model_init": "Pass the model itself",
     "split_batches": "Batch sizes count each data-parallel rank's examples",
+    "batch_rebalance": "Its batches depend on the number of processes",
 }
+_OLDEST_TRL = (1, 15)
+_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "ORPOTrainer", "CPOTrainer", "GKDTrainer")
+_CHANGES_LOSS = re.compile("_?compute_loss|(training|prediction)_step|_prepare_inputs?|get_batch_samples")
 _ASKED = "_shardwright_recomputes"  # For another trainer that is given the same arguments.
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
@@ -32,6 +40,7 @@ _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 def refuse_arguments(args: TrainingArguments, model_init: object) -> None:
     """Name the first argument that a sharded model cannot honour."""
     given = vars(args) | {"model_init": model_init, "split_batches": args.accelerator_config.split_batches}
+    given["batch_rebalance"] = given.get("train_sampling_strategy") == "batch_rebalance"
     for name, reason in _REFUSED.items():
         if given.get(name):
             raise OptionError(f"parallel_trainer cannot honour {name}. {reason}, so leave it out.")
@@ -65,11 +74,44 @@ def take_options(args: TrainingArguments, model: PreTrainedModel, options: Optio
     )
 
 
-def refuse_losses_over_rows(args: TrainingArguments, layout: Layout) -> None:
-    """Some of DPO's losses sort a batch's rows, or pool their tokens."""
-    kinds = vars(args).get("loss_type") or ()
-    kinds = [kinds] if isinstance(kinds, str) else kinds
-    if layout.dp > 1 and (found := {"sft", "aot", "aot_pair", "aot_unpaired"} & set(kinds)):
+def refuse_trainer(cls: type) -> None:
+    """Refuse an old release of TRL, and those of its trainers whose numbers would not be one process's."""
+    found = [each.__name__ for each in cls.__mro__ if _library(each) == "trl"]
+    if not found:
+        return
+    release = sys.modules["trl"].__version__
+    if tuple(map(int, release.split(".")[:2])) < _OLDEST_TRL:
+        oldest = ".".join(map(str, _OLDEST_TRL))
+        raise OptionError(f"parallel_trainer needs TRL {oldest} or later, not {release}: pip install 'trl>={oldest}'.")
+    if unknown := [name for name in found if name not in _TRL_TRAINERS and not name.endswith(("BaseTrainer", "Mixin"))]:
         raise OptionError(
-            f"parallel_trainer cannot honour loss_type {min(found)!r} under dp: it needs all rows. Use tp."
+            f"parallel_trainer does not support TRL's {unknown[0]}. It supports {', '.join(_TRL_TRAINERS)}."
         )
+
+
+def has_stock_loss(trainer: Trainer, *owners: str) -> bool:
+    """Whether `compute_loss` is that of one of the library classes `owners`, and nothing of the user's changes it."""
+    if getattr(trainer, "compute_loss_func", None) or getattr(trainer, "label_smoother", None):
+        return False
+    classes = [each for each in type(trainer).__mro__ if _library(each) != "shardwright"]
+    users = [trainer, *(each for each in classes if _library(each) not in ("transformers", "trl"))]
+    if any(_CHANGES_LOSS.fullmatch(name) for each in users for name in vars(each)):
+        return False
+    return next(each for each in classes if "compute_loss" in vars(each)).__name__ in owners
+
+
+def loads_by_rank(trainer: Trainer) -> bool:
+    """Whether each rank had best load its own examples: they are large, and the loss is exact that way too."""
+    names = inspect.signature(core_of(trainer.model).forward).parameters
+    return any(name.startswith(("pixel_values", "input_features")) for name in names) and _is_sum_over_examples(trainer)
+
+
+def _is_sum_over_examples(trainer: Trainer) -> bool:
+    """Whether the trainer's loss is known to be a sum over a known count. Some of DPO's sort rows, or pool tokens."""
+    kinds = vars(trainer.args).get("loss_type") or ()
+    couples_rows = {"sft", "aot", "aot_unpaired"} & set([kinds] if isinstance(kinds, str) else kinds)
+    return not couples_rows and has_stock_loss(trainer, "Trainer", "SFTTrainer", "DPOTrainer")
+
+
+def _library(cls: type) -> str:
+    return cls.__module__.partition(".")[0]

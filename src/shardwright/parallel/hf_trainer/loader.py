@@ -1,36 +1,131 @@
-"""Data loaders that make one process's batches, of which each data-parallel rank takes its rows."""
+"""Data loaders that make one process's batches: whole, or only this data-parallel rank's examples of each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+import contextlib
+import random as python_random
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from shardwright.common.ranges import even_ranges
 from shardwright.errors import OptionError
-from shardwright.parallel.layers.criterion import IGNORED
+from shardwright.parallel.comm import random
+from shardwright.parallel.comm.mesh import Mesh
+from shardwright.parallel.hf_trainer.sharing import SHARE, Share
 
-SHARE = "shardwright_share"  # The key of a batch that holds its `Share`.
-
-
-@dataclass(frozen=True)
-class Share:
-    """This rank's examples among the global batch's. A rank with none is given one, to keep in step."""
-
-    own: int
-    total: int
+Collate = Callable[[list[object]], object]
+_SETTINGS = ("pin_memory", "drop_last", "timeout", "worker_init_fn", "generator")
+_WORKER_SETTINGS = ("num_workers", "multiprocessing_context", "prefetch_factor", "persistent_workers")
 
 
-def without_fillers_labels(batch: Any, share: Share | None = None) -> Any:
-    """`batch` with no label to count, if it only keeps its rank in step."""
-    share = share or batch.get(SHARE)
-    is_filler = share and not share.own
-    blanks = [name for name in ("labels", "shift_labels") if is_filler and torch.is_tensor(batch.get(name))]
-    return {**batch, **{name: torch.full_like(batch[name], IGNORED) for name in blanks}}
+def seed_workers(loader: DataLoader[object], dp_rank: int) -> None:
+    """Make the workers of ranks that share a model draw alike."""
+    seed_worker = loader.worker_init_fn
+    if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:
+        loader.worker_init_fn = partial(seed_worker, rank=dp_rank)
+
+
+def global_batches(loader: DataLoader[object], ranks: int, unread: bool) -> DataLoader[object]:
+    """`loader` with `ranks` times the batch size. An `unread` batch is loaded only if something looks into it."""
+    if not unread or isinstance(loader.dataset, IterableDataset):
+        return _rebuilt(loader, ranks, loader.dataset, partial(_collate, loader.collate_fn))
+    dataset = _Fetched(loader.dataset, list)
+    return _rebuilt(loader, ranks, dataset, partial(_read_later, loader.dataset, loader.collate_fn), idle=True)
+
+
+def from_first_rank(batch: Mapping[str, object], mesh: Mesh, device: torch.device | None) -> dict[str, object]:
+    """The first data-parallel rank's batch, on `device`. All take its random streams too, as a loss may draw."""
+    generators = [torch.default_generator]
+    if mesh.device.type == "cuda":
+        generators.append(torch.cuda.default_generators[mesh.device.index])
+    sent = None
+    if mesh.dp.rank == 0:
+        streams = (python_random.getstate(), np.random.get_state(), [each.get_state() for each in generators])
+        sent = (send_to_device(dict(batch), "cpu"), streams)
+    first, (python_state, numpy_state, states) = mesh.dp.broadcast_object(sent)
+    python_random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
+    return first if device is None else send_to_device(first, device)
+
+
+def own_examples(loader: DataLoader[object], rank: int, ranks: int) -> DataLoader[object]:
+    """`loader` with `ranks` times the batch size, of which `rank` loads its share."""
+    dataset = loader.dataset
+    if not isinstance(dataset, IterableDataset):
+        dataset = _Fetched(dataset, partial(_fetch_own, dataset, rank, ranks))
+    return _rebuilt(loader, ranks, dataset, partial(_collate_own, loader.collate_fn, rank, ranks))
+
+
+def _rebuilt(
+    loader: DataLoader[object], ranks: int, dataset: Dataset[object], collate: Collate, idle: bool = False
+) -> DataLoader[object]:
+    if loader.batch_size is None:
+        raise OptionError("With dp, the data loader needs a batch_size. A batch_sampler of its own is not supported.")
+    if isinstance(loader.sampler, DistributedSampler) and loader.sampler.num_replicas > 1:
+        raise OptionError("parallel_trainer shares out each batch itself, so a DistributedSampler would lose examples.")
+    names = [*_SETTINGS, *_WORKER_SETTINGS]
+    if not isinstance(dataset, IterableDataset):
+        names.append("sampler")
+    if idle:
+        names = ["drop_last", "generator", "sampler"]
+    settings = {name: getattr(loader, name) for name in names}
+    return DataLoader(dataset, batch_size=loader.batch_size * ranks, collate_fn=collate, **settings)
+
+
+class _Fetched(Dataset[object]):
+    """A dataset whose batches of examples are what `fetch` makes of their indices."""
+
+    def __init__(self, dataset: Any, fetch: Callable[[list[int]], Sequence[object]]) -> None:
+        self._dataset = dataset
+        self.__getitems__ = fetch
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> object:
+        return self._dataset[index]
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
+
+
+def _fetch(dataset: Any, indices: list[Any]) -> list[object]:
+    fetch = getattr(dataset, "__getitems__", None)
+    return fetch(indices) if fetch else [dataset[index] for index in indices]
+
+
+def _collate(collate: Collate, examples: list[object]) -> MutableMapping[str, object]:
+    batch = collate(examples)
+    if not isinstance(batch, MutableMapping):
+        raise OptionError(f"data_collator must return a dict, not a {type(batch).__name__}.")
+    return batch
+
+
+class _UnreadBatch(UserDict[str, object]):
+    """A batch that `read` loads at its first use. In training, the first rank's replaces it before that."""
+
+    read: Callable[[], Mapping[str, object]]
+
+    @cached_property
+    def data(self) -> dict[str, object]:  # type: ignore[override]
+        return dict(self.read())
+
+
+def _read_later(dataset: Any, collate: Collate, indices: list[object]) -> _UnreadBatch:
+    batch = _UnreadBatch()
+    del batch.data
+    batch.read = lambda: _collate(collate, _fetch(dataset, indices))
+    return batch
 
 
 class _Examples(list[object]):
@@ -44,50 +139,27 @@ def _own(items: Sequence[object], rank: int, ranks: int) -> _Examples:
     return own
 
 
-class _OwnExamples(Dataset[object]):
-    """A dataset that fetches only this rank's examples of each batch."""
-
-    def __init__(self, dataset: Any, rank: int, ranks: int) -> None:
-        self._dataset = dataset
-        self._rank = rank
-        self._ranks = ranks
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> object:
-        return self._dataset[index]
-
-    def __getitems__(self, indices: list[int]) -> _Examples:
-        own = _own(indices, self._rank, self._ranks)
-        fetch = getattr(self._dataset, "__getitems__", None)
-        own[:] = fetch(list(own)) if fetch else [self._dataset[index] for index in own]
-        return own
+def _fetch_own(dataset: Any, rank: int, ranks: int, indices: list[int]) -> _Examples:
+    own = _own(indices, rank, ranks)
+    with _own_draws(rank):
+        own[:] = _fetch(dataset, list(own))
+    return own
 
 
-def _collate(collate: Callable[[list[object]], object], rank: int, ranks: int, examples: list[object]) -> object:
+def _collate_own(collate: Collate, rank: int, ranks: int, examples: list[object]) -> object:
     own = examples if isinstance(examples, _Examples) else _own(examples, rank, ranks)
-    batch = collate(list(own))
-    if not isinstance(batch, MutableMapping):
-        raise OptionError(f"data_collator must return a dict, not a {type(batch).__name__}.")
-    return {**batch, SHARE: own.share}
+    with _own_draws(rank):
+        return {**_collate(collate, list(own)), SHARE: own.share}
 
 
-def shared_out(loader: DataLoader[object], rank: int, ranks: int) -> DataLoader[object]:
-    """`loader` for data-parallel rank `rank`. Its batch size counts one rank's examples."""
-    seed_worker = loader.worker_init_fn
-    if isinstance(seed_worker, partial) and "rank" in seed_worker.keywords:  # Ranks that share a model draw alike.
-        loader.worker_init_fn = partial(seed_worker, rank=rank)
-    if ranks == 1:
-        return loader
-    if loader.batch_size is None:
-        raise OptionError("With dp, the data loader needs a batch_size. A batch_sampler of its own is not supported.")
-    streams = isinstance(loader.dataset, IterableDataset)
-    kept = ["num_workers", "pin_memory", "drop_last", "timeout", "worker_init_fn", "multiprocessing_context"]
-    kept += ["generator", "prefetch_factor", "persistent_workers", *([] if streams else ["sampler"])]
-    return DataLoader(
-        loader.dataset if streams else _OwnExamples(loader.dataset, rank, ranks),
-        batch_size=loader.batch_size * ranks,
-        collate_fn=partial(_collate, loader.collate_fn, rank, ranks),
-        **{name: getattr(loader, name) for name in kept},
-    )
+@contextlib.contextmanager
+def _own_draws(rank: int) -> Iterator[None]:
+    """All ranks have one seed, but their examples must not all get the same augmentation and masks."""
+    seed = random.mix(int(torch.randint(2**62, (), device="cpu")), rank)
+    state = python_random.getstate()
+    python_random.seed(seed)
+    try:
+        with random.seeded(seed, torch.device("cpu")):
+            yield
+    finally:
+        python_random.setstate(state)

@@ -4,14 +4,15 @@ With the trainer's own `compute_loss`, a training call is a whole `forward_backw
 sliced loss. The gradients then wait until `backward` shows what the trainer has multiplied the loss by. Any other
 `compute_loss` runs in an `OpenStep`.
 
-Trainers give data-parallel ranks' losses one of two meanings. With `num_items_in_batch`, each is a term of the whole,
-times the number of ranks. Without it, each is a mean over that rank's examples.
+Where ranks have their own examples, trainers give their losses one of two meanings. With `num_items_in_batch`, each is
+a term of the whole, times the number of processes. Without it, each is a mean over that rank's examples.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +20,15 @@ import torch
 from torch import Tensor
 
 from shardwright.common.cuda import advise_on_precision
-from shardwright.errors import ModelError
+from shardwright.errors import ModelError, PolicyError
 from shardwright.parallel.api.functions import parallelize
+from shardwright.parallel.comm import random
 from shardwright.parallel.derive.losses import takes_a_count
-from shardwright.parallel.hf_trainer.loader import SHARE, Share, without_fillers_labels
+from shardwright.parallel.hf_trainer.sharing import SHARE, Sharing
+from shardwright.parallel.hf_trainer.split_call import Cut, Splitter
 from shardwright.parallel.hf_trainer.trl_head import FLAG, TrlHead
 from shardwright.parallel.layers.calls import Forward, argument_names, no_cache
-from shardwright.parallel.layers.criterion import has_own_loss
+from shardwright.parallel.layers.criterion import IGNORED, has_own_loss
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.miniature.dummy_inputs import with_labels
 from shardwright.parallel.miniature.miniature import make_miniature, needs_of, undisturbed
@@ -53,7 +56,13 @@ class TrainerModel:
     """
 
     def __init__(
-        self, module: PreTrainedModel | PeftModel, layout: Layout, options: Options, policy: Policy | None, trains: bool
+        self,
+        module: PreTrainedModel | PeftModel,
+        layout: Layout,
+        options: Options,
+        policy: Policy | None,
+        sharing: Sharing,
+        trains: bool,
     ) -> None:
         core = core_of(module)
         self._head = TrlHead.take_from(core)
@@ -64,36 +73,40 @@ class TrainerModel:
         self.mesh = self._executor.mesh
         if trains and self.mesh.rank == 0:
             advise_on_precision(self.mesh.device, options.precision)
-        self._share: Share | None = None
+        self._sharing = sharing
+        self._splitter = Splitter(core, self.mesh)
         self._open: OpenStep | None = None
         self._finish: Any = None
         self._stack: contextlib.ExitStack | None = None
         self._inside = False
-        self._balanced = False
+        self._awaits_backward = False
+        self._searches = 0
         self.counted = False
         self._training = False
         self._plain = False
         self._spoiled = False
         self.overflowed = False
-        self._rewritten.editor.wrap(core, self._forward, argument_names(core))
+        for each in {core, core.base_model}:  # A loss on the hidden states may leave out the head.
+            self._rewritten.editor.wrap(each, self._forward, argument_names(each))
         if core.can_generate():
             self._rewritten.editor.set(core, "generate", partial(self._generate, core.generate))
 
     @property
-    def is_filler(self) -> bool:
-        """Whether this rank's batch only keeps it in step with the others."""
-        return self._share is not None and self._share.own == 0
+    def has_known_loss(self) -> bool:
+        """Whether the policy describes the loss that the model computes."""
+        return self._rewritten.criterion is not None and not has_own_loss(self._rewritten.model)
 
     @contextlib.contextmanager
-    def batch(self, share: Share | None, training: bool = False, plain: bool = False) -> Iterator[None]:
+    def batch(self, training: bool = False, plain: bool = False) -> Iterator[None]:
         """Enclose a trainer's step. It is `plain` if the loss is the model's own, and nothing else is read."""
-        self._share = share
         self._training = training
         self._plain = plain
-        self._balanced = False
+        self._awaits_backward = False
         try:
-            with contextlib.ExitStack() as self._stack:
+            with contextlib.ExitStack() as self._stack, self._sharing.changed(in_step=True):
                 yield
+                if self._awaits_backward:
+                    raise ModelError("training_step must pass its loss to self.accelerator.backward, and did not.")
         finally:
             self._stack = None
             self._open = None
@@ -101,36 +114,30 @@ class TrainerModel:
             self._training = False
             self._plain = False
 
-    @contextlib.contextmanager
-    def outside_batch(self) -> Iterator[None]:
-        """A batch's share holds until this ends, as a trainer gathers its predictions after the step."""
-        share = self._share
-        self._share = None
-        try:
-            yield
-        finally:
-            self._share = share
-
     def term(self, loss: Tensor) -> Tensor:
         """This rank's term of the global batch's loss."""
-        if self.is_filler and not (self.counted and self._balanced):  # Then it has its share of the routers' loss.
+        sharing = self._sharing
+        if not sharing.by_rank:
+            return loss / sharing.ranks
+        if sharing.is_filler:
             return loss.nan_to_num() * 0
-        return loss * (1 / self.mesh.dp.size if self.counted else self.fraction)
-
-    @property
-    def fraction(self) -> float:
-        """This rank's share of the global batch's rows."""
-        return self._share.own / self._share.total if self._share else 1 / self.mesh.dp.size
+        return loss * (1 / sharing.processes if self.counted else sharing.fraction)
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradients of what the trainer has made of this batch's calls."""
+        """Add the gradients of what the trainer has made of the model's calls since the last `backward`."""
         if self._finish is not None:
             self.loss = loss.detach()
             kept = self._finish(loss)
-        elif self._open is not None:
+        elif self._open is not None and self._stack is not None:
             self.loss, kept = self._open.backward(self.term(loss))
+            self._stack.close()
+            self._open = None
         else:
-            raise ModelError("The loss was computed without a call of the trainer's model.")
+            raise ModelError(
+                "The loss was computed without a call of the trainer's model. Call the model or its base_model, not a "
+                "part of them, and add up all that is computed from one call before the backward pass."
+            )
+        self._awaits_backward = False
         self._spoiled |= not kept
         if self._spoiled:
             self._executor.gradients.clear()
@@ -140,13 +147,20 @@ class TrainerModel:
         self.overflowed = self._spoiled and self._executor.scale is not None
         self._spoiled = False
 
-    def _generate(self, generate: Forward, /, *args: object, **inputs: object) -> object:
+    def _generate(self, generate: Forward, /, *args: object, **kwargs: object) -> object:
         if self._inside:
-            return generate(*args, **inputs)
+            return generate(*args, **kwargs)
         if self._open is not None:
             raise ModelError("A sharded model cannot generate between a step's calls. Generate first.")
+        given = dict(zip(inspect.signature(generate).parameters, args, strict=False)) | kwargs
+        inputs = {name: value for name, value in given.items() if name not in (SHARE, "synced_gpus")}
         with self._entered():
-            return self.parallel.generate(*args, **{k: v for k, v in inputs.items() if k not in (SHARE, "synced_gpus")})
+            if not self._sharing.splits_calls:
+                return self.parallel.generate(**inputs)
+            self._searches += 1  # Each rank samples for its rows, and the streams that all share must stay alike.
+            seed = random.mix(self._executor.seed, self._executor.draws, self._searches, self.mesh.dp.rank)
+            with random.seeded(seed, self.mesh.device):
+                return self._splitter.generate(lambda part: self.parallel.generate(**part), inputs)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
@@ -162,15 +176,16 @@ class TrainerModel:
         given = dict(zip(names, args, strict=False)) | kwargs
         inputs = {name: value for name, value in given.items() if name != SHARE and value is not None}
         with self._entered():
-            if self._plain and self._rewritten.criterion and not has_own_loss(self._rewritten.model):
+            if self._plain and self.has_known_loss:
                 return self._forward_backward(inputs)
             if self._stack is None:
                 with OpenStep(self._executor, training=False, filler=False).running() as step:
-                    return self._call(step, forward, inputs, in_batch=False)
+                    return self._call(step, forward, inputs)
             if self._open is None:
-                step = OpenStep(self._executor, self._training, self.is_filler)
+                step = OpenStep(self._executor, self._training, self._sharing.is_filler)
                 self._open = self._stack.enter_context(step.running())
-            return self._call(self._open, forward, inputs, in_batch=True)
+            self._awaits_backward |= self._training and torch.is_grad_enabled()
+            return self._call(self._open, forward, inputs)
 
     def _honours(self, inputs: Batch) -> bool:
         criterion = self._rewritten.criterion
@@ -178,54 +193,87 @@ class TrainerModel:
         return ITEMS in inputs and (bool(criterion and criterion.loss.loss_kwargs) if known is None else known)
 
     def _forward_backward(self, inputs: Batch) -> dict[str, Tensor]:
-        ranks = self.mesh.dp.size if ITEMS in inputs else 1
+        processes = self._sharing.processes if ITEMS in inputs else 1
         if not self._honours(inputs):
             inputs.pop(ITEMS, None)
-        if self.is_filler:
+        is_filler = self._sharing.is_filler
+        if self._sharing.splits_calls:
+            cut = self._splitter.cut(inputs)
+            inputs = cut.take(inputs)
+            is_filler = cut.is_filler
+        if is_filler:
             inputs = batches.take_rows(inputs, batches.count_rows(inputs), range(0))
         objective, backward = self._executor.differentiate(inputs, None)
         loss, factor = objective.finish()
         leaf = loss.clone().requires_grad_()
         self._finish = lambda final: backward.finish(loss, factor * float(torch.autograd.grad(final, leaf)[0]), False)
-        return {"loss": leaf / ranks}
+        return {"loss": leaf / processes}
 
-    def _call(self, step: OpenStep, forward: Forward, inputs: Batch, in_batch: bool) -> object:
-        balance = self._rewritten.balance
-        fused = inputs.pop(FLAG, False)
+    def _call(self, step: OpenStep, forward: Forward, inputs: Batch) -> object:
+        sharing = self._sharing
+        fused = bool(inputs.pop(FLAG, False))
         weight = inputs.pop("router_aux_loss_coef", None) if fused else None
         function = partial(self._head.forward, self._rewritten) if fused and self._head else forward
-        inputs = (no_cache(self._rewritten.model) if in_batch or batches.is_packed(inputs) else {}) | inputs
-        if fused and self.counted and balance and balance.is_on(inputs):
-            inputs = without_fillers_labels(inputs, self._share)
-            self._balanced = True
-        outputs, router_loss = step.call(function, inputs)
-        if self._rewritten.design.options.precision != "fp32":  # As accelerate does.
-            outputs = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, outputs)
+        inputs = (no_cache(self._rewritten.model) if sharing.in_step or batches.is_packed(inputs) else {}) | inputs
+        router_loss = None
+
+        def run(part: Batch) -> Any:
+            nonlocal router_loss
+            outputs, router_loss = step.call(function, part)
+            if self._rewritten.design.options.precision == "fp32":
+                return outputs
+            return map_tensors(lambda t: t.float() if t.is_floating_point() else t, outputs)  # As accelerate does.
+
+        def run_part(part: Batch, cut: Cut) -> tuple[Any, Callable[[Tensor], Tensor] | None]:
+            self._rewritten.state.filler = cut.is_filler
+            return run(part), None if cut.dim is None else self._term_of_loss(part, fused, cut.is_filler)
+
+        outputs = self._splitter.call(run_part, inputs) if sharing.splits_calls else run(inputs)
         if not isinstance(outputs, dict):
             return outputs
         changes: dict[str, Any] = {}
-        if outputs.get("loss") is not None and in_batch and not fused:
-            changes["loss"] = self._over_global_batch(outputs["loss"], inputs)
-        if router_loss is not None and balance is not None:
+        if outputs.get("loss") is not None and self._stack and sharing.by_rank and not fused:
+            term = self._term_of_loss(inputs, fused, sharing.is_filler)
+            unknown = 1 if self._honours(inputs) else sharing.fraction
+            loss = term(outputs["loss"]) if term else outputs["loss"] * unknown
+            changes["loss"] = loss / (1 if ITEMS in inputs else sharing.fraction or 1)
+        if router_loss is not None and (balance := self._rewritten.balance) is not None:
             changes["aux_loss"] = router_loss
             if outputs.get("loss") is not None:
-                share = (balance.weight if weight is None else weight) / (self.mesh.dp.size if ITEMS in inputs else 1)
+                share = (balance.weight if weight is None else weight) / (sharing.processes if ITEMS in inputs else 1)
                 changes["loss"] = {**outputs, **changes}["loss"] + share * router_loss
         return type(outputs)(**{**outputs, **changes}) if changes else outputs
 
-    def _over_global_batch(self, loss: Tensor, inputs: Batch) -> Tensor:
-        """The model's mean over this rank's labels, weighted so that the ranks' add up to the mean over all."""
+    def _term_of_loss(self, part: Batch, fused: bool, is_filler: bool) -> Callable[[Tensor], Tensor] | None:
+        """What makes the model's loss on `part` a term of its loss on all ranks' parts, if that is known."""
+        own = self._count_labels(part, fused)
+        everyones = self.mesh.dp.all_gather_object(own and [0 if is_filler else count for count in own])
+        if not all(everyones):
+            return None
+        totals = [sum(counts) for counts in zip(*everyones, strict=True)]
+        # A loss of several means can be weighted only if the ranks have the same share of each.
+        for counts in everyones:
+            if [count * totals[0] for count in counts] != [counts[0] * total for total in totals]:
+                return None
+        count = everyones[self.mesh.dp.rank][0]
+        if is_filler or (totals[0] and not count):
+            return lambda loss: loss.nan_to_num() * 0
+        if not totals[0] or (ITEMS in part if fused else self._honours(part)):
+            return lambda loss: loss
+        return lambda loss: loss * (count / totals[0])
+
+    def _count_labels(self, inputs: Batch, fused: bool) -> list[int]:
+        """What each mean in the model's loss divides by. There are none if that is not known."""
+        if fused:
+            labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs["labels"][:, 1:]
+            return [int((labels != IGNORED).sum())]
         criterion = self._rewritten.criterion
-        group = self.mesh.dp
-        if group.size == 1 or criterion is None or self._honours(inputs):
-            return loss
-        (term, target), *others = criterion.targets(inputs).items()
-        own = 0 if self.is_filler else criterion.count(term, target)
-        total = sum(group.all_gather_object(own))
-        share = self.fraction if others else own / total if total else 1.0
-        if total and not own:
-            loss = loss.nan_to_num()
-        return loss * share / (1 if ITEMS in inputs else self.fraction or 1)
+        if not (criterion and self.has_known_loss and any(term.labels in inputs for term in criterion.loss.terms)):
+            return []
+        try:
+            return [criterion.count(term, target) for term, target in criterion.targets(inputs).items()]
+        except PolicyError:
+            return []
 
 
 def _divides_by_items(model: PreTrainedModel, layout: Layout) -> bool | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -16,11 +17,19 @@ from shardwright.errors import OptionError
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.api.planning import with_defaults
-from shardwright.parallel.hf_trainer.arguments import refuse_arguments, refuse_losses_over_rows, take_options
+from shardwright.parallel.hf_trainer.arguments import (
+    has_stock_loss,
+    loads_by_rank,
+    refuse_arguments,
+    refuse_trainer,
+    take_options,
+)
 from shardwright.parallel.hf_trainer.checkpoints import Checkpoints, unwrapped
-from shardwright.parallel.hf_trainer.loader import SHARE, without_fillers_labels
+from shardwright.parallel.hf_trainer.meta import make_room_for_weights
 from shardwright.parallel.hf_trainer.model import TrainerModel
-from shardwright.parallel.hf_trainer.own_loss import adapt_own_loss
+from shardwright.parallel.hf_trainer.sharing import SHARE, Sharing
+from shardwright.parallel.hf_trainer.teacher import Teacher
+from shardwright.parallel.layers.criterion import IGNORED
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.editor import Editor
@@ -39,10 +48,12 @@ def parallel_trainer(cls: type[_Trainer]) -> type[_Trainer]:
     """A subclass of `cls`, a transformers `Trainer` or one of its subclasses, that shards its model.
 
     It also takes `layout`, `options` and `policy`. Start it on each rank, as torchrun does. Batch sizes count each
-    data-parallel rank's examples, and training goes as it would in one process with the global batch.
+    data-parallel rank's examples, and training goes as it would in one process with the global batch. With
+    `average_over_ranks=True`, each such rank computes the loss on its own examples instead, as under DDP.
     """
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise OptionError(f"parallel_trainer takes a class of trainer, such as transformers.Trainer, not {cls!r}.")
+    refuse_trainer(cls)
     kind: Any = cls
     return kind if issubclass(kind, _ParallelTrainer) else _subclass(kind)
 
@@ -59,17 +70,26 @@ class _ParallelTrainer(Checkpoints):
         layout: Layout | None = None,
         options: Options | None = None,
         policy: Policy | None = None,
+        average_over_ranks: bool = False,
         **kwargs: object,
     ) -> None:
         self._layout, self._options = with_defaults(layout, options)
         self._policy = policy
+        if not isinstance(average_over_ranks, bool):
+            raise OptionError(f"average_over_ranks must be True or False, not {average_over_ranks!r}.")
+        self._averages = average_over_ranks
+        self._sharing = Sharing(self._layout.dp, by_rank=average_over_ranks and self._layout.dp > 1)
         self._sharded_model: TrainerModel | None = None
+        self._teachers: list[torch.nn.Module] = []
+        self._has_prepared_data = False
+        self._in_evaluation = False
+        self._has_prepared_evaluation = False
+        self._stays_on_host = False
         for given in (*args, *kwargs.values()):
             if isinstance(given, ParallelModel):
                 raise OptionError("parallel_trainer shards the model itself. Pass the plain model, and layout=.")
             if isinstance(given, transformers.TrainingArguments):
                 refuse_arguments(given, kwargs.get("model_init"))
-                refuse_losses_over_rows(given, self._layout)
             if isinstance(given, torch.nn.Module) and MARK in vars(core_of(given)):  # An earlier trainer's.
                 restore(given)
         super().__init__(*args, **kwargs)
@@ -79,24 +99,40 @@ class _ParallelTrainer(Checkpoints):
         """The model is sharded as late as possible: a trainer may first add adapters or tokens to it, and copy it."""
         if self._sharded_model is None:
             refuse_arguments(self.args, self.model_init)
-            names = {parameter: name for name, parameter in self.model.named_parameters()}
-            options = take_options(self.args, self.model, self._options)
-            self._sharded_model = TrainerModel(self.model, self._layout, options, self._policy, trains=True)
+            self._choose_sharing()
+            self._parameter_count = self.model.num_parameters(exclude_embeddings=True)
+            names = {parameter: name for name, parameter in self.model.named_parameters() if self.optimizer}
+            self._sharded_model = self._shard(self.model, trains=True)
             if isinstance(reference := getattr(self, "ref_model", None), torch.nn.Module):
-                options = take_options(self.args, reference, options)
-                TrainerModel(reference.requires_grad_(False), self._layout, options, self._policy, trains=False)
-            if self._layout.dp > 1:
-                adapt_own_loss(self, self._sharded_model)
+                self._shard(reference.requires_grad_(False), trains=False)
+            while self._teachers:
+                self._add_teacher(self._teachers.pop())
             if self.optimizer:
                 for group in self.optimizer.param_groups:
                     group["params"] = [self.model.get_parameter(names[p]) if p in names else p for p in group["params"]]
         return self._sharded_model
 
+    def _shard(self, model: Any, trains: bool) -> TrainerModel:
+        options = take_options(self.args, model, self._options)
+        make_room_for_weights(model)
+        return TrainerModel(model, self._layout, options, self._policy, self._sharing, trains)
+
+    def _add_teacher(self, model: torch.nn.Module) -> None:
+        """The trainer has given its accelerator a model that it will only call."""
+        if self._sharded_model is None:
+            self._teachers.append(model)
+        elif not any(MARK in vars(each) for each in model.modules()):
+            rewritten = self._sharded_model.parallel._executor.rewritten
+            Teacher(model, rewritten.state.mesh, self._sharing, rewritten.design.options.precision, rewritten.editor)
+
+    def _choose_sharing(self) -> None:
+        self._sharing.by_rank = self._layout.dp > 1 and (self._averages or loads_by_rank(self))
+
     def create_accelerator_and_postprocess(self) -> None:
         from shardwright.parallel.hf_trainer.accelerator import LayoutAccelerator  # It needs the accelerate package.
 
         super().create_accelerator_and_postprocess()
-        LayoutAccelerator.adopt(self.accelerator, self._layout.dp, self._sharded)
+        LayoutAccelerator.adopt(self.accelerator, self._sharing, self._sharded, self._add_teacher)
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -123,38 +159,127 @@ class _ParallelTrainer(Checkpoints):
         require_elementwise(unwrapped(self.optimizer))
         return optimizer
 
+    @contextlib.contextmanager
+    def _global_sizes(self, *given: object) -> Iterator[None]:
+        """Enclose code that arranges examples by the batch sizes in `given`, as KTO pairs and samplers group them."""
+        editor = Editor()
+        for args in (each for each in given if isinstance(each, transformers.TrainingArguments)):
+            for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+                editor.set(args, name, getattr(args, name) * self._layout.dp)
+        try:
+            yield
+        finally:
+            editor.undo()
+
+    def _get_train_sampler(self, *args: object, **kwargs: object) -> object:
+        with self._global_sizes(self.args):
+            return super()._get_train_sampler(*args, **kwargs)
+
+    def _get_eval_sampler(self, *args: object, **kwargs: object) -> object:
+        with self._global_sizes(self.args):
+            return super()._get_eval_sampler(*args, **kwargs)
+
+    def _prepare_dataset(self, *args: object, **kwargs: object) -> object:
+        """TRL's trainers call this, also for a dataset that `evaluate` is given."""
+        with self._global_sizes(*args, *kwargs.values()):
+            return super()._prepare_dataset(*args, **kwargs)
+
+    def _precompute_ref_logps(self, *args: object, **kwargs: object) -> object:
+        """TRL's trainers call this to run the reference on a whole dataset."""
+        with self._sharing.changed(in_step=True):
+            return super()._precompute_ref_logps(*args, **kwargs)
+
+    def get_train_dataloader(self) -> object:
+        self._choose_sharing()
+        self.accelerator.training_loaders = prepared = []
+        try:
+            loader = super().get_train_dataloader()
+        finally:
+            self.accelerator.training_loaders = None
+        self._has_prepared_data = bool(prepared)
+        if self._is_plain():
+            for each in prepared:
+                each.device = None
+        return loader
+
+    def get_eval_dataloader(self, *args: object, **kwargs: object) -> object:
+        self._choose_sharing()
+        return super().get_eval_dataloader(*args, **kwargs)
+
+    def _is_plain(self) -> bool:
+        """Whether only the model reads a training batch. It then stays on the host, where the padding is found."""
+        return has_stock_loss(self, "Trainer")
+
+    def _prepare_inputs(self, inputs: Any) -> object:
+        return inputs if self._stays_on_host and inputs else super()._prepare_inputs(inputs)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: object, **kwargs: object) -> object:
+        if self._has_prepared_data:
+            same_batch = functools.partial(self.accelerator.same_batch, on_host=self._is_plain())
+            epoch_iterator = map(same_batch, epoch_iterator)
+        with self._sharing.changed(in_step=True):  # A trainer may generate its examples here.
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
     def _get_num_items_in_batch(self, batch_samples: list[object], device: torch.device) -> Tensor | int | None:
-        with self._sharded().outside_batch():
-            return super()._get_num_items_in_batch(list(map(without_fillers_labels, batch_samples)), device)
+        with self._sharing.changed(share=None):
+            return super()._get_num_items_in_batch(list(map(_without_fillers_labels, batch_samples)), device)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, *args: object, **kwargs: object) -> Tensor:
         sharded = self._sharded()
-        stock = type(self).compute_loss is transformers.Trainer.compute_loss
-        plain = stock and self.compute_loss_func is None and self.label_smoother is None
-        with sharded.outside_batch(), sharded.batch(inputs.get(SHARE), training=True, plain=plain):
-            sharded.counted = (args[0] if args else kwargs.get(ITEMS)) is not None
-            super().training_step(model, _without_share(inputs), *args, **kwargs)
+        plain = self._is_plain()
+        self._stays_on_host = plain
+        try:
+            with self._sharing.changed(share=inputs.get(SHARE)), sharded.batch(training=True, plain=plain):
+                sharded.counted = (args[0] if args else kwargs.get(ITEMS)) is not None
+                loss = super().training_step(model, _without_share(inputs), *args, **kwargs)
+        finally:
+            self._stays_on_host = False
         if self.accelerator.sync_gradients:
             sharded.end_accumulation()
-        return sharded.loss.to(self.args.device)
+        if self._sharing.by_rank:
+            loss = sharded.loss
+            self._leave_to_count(inputs)
+        return loss.to(self.args.device)
+
+    def _leave_to_count(self, inputs: Any) -> None:
+        """The loop goes on to count this rank's tokens. A filler has none, and one process pads all rows alike."""
+        name = getattr(self.model, "main_input_name", "input_ids")
+        if SHARE not in inputs or name not in inputs:
+            return
+        if self.args.include_num_input_tokens_seen == "all" and "attention_mask" in inputs:
+            inputs[name] = self.accelerator.pad_across_processes(inputs[name].to(self.args.device), dim=1)
+        if not inputs[SHARE].own:
+            inputs.update({each: inputs[each][:0] for each in (name, "attention_mask") if each in inputs})
+
+    def store_flos(self) -> None:
+        """The trainer adds up all ranks' operations, which each has counted from the parameters that it holds."""
+        held = self.model.num_parameters(exclude_embeddings=True)
+        copies = self._sharded().mesh.world.size / (self._layout.dp if self._sharing.by_rank else 1)
+        self.current_flos *= self._parameter_count / max(held, 1) / copies
+        super().store_flos()
 
     def prediction_step(self, model: torch.nn.Module, inputs: Any, *args: object, **kwargs: object) -> object:
         sharded = self._sharded()
+        group = sharded.mesh.dp
         editor = Editor()
         sharded.counted = False
+        if self._has_prepared_evaluation:
+            inputs.update(self.accelerator.same_batch(inputs))
         self._note_last_batch(inputs)
-        if ITEMS in inspect.signature(self.compute_loss).parameters and sharded.mesh.dp.size > 1:
+        self._sharing.share = inputs.get(SHARE)  # It holds while the loop gathers this step's results.
+        if self._sharing.by_rank and ITEMS in inspect.signature(self.compute_loss).parameters:
             editor.set(self, "compute_loss", functools.partial(self._counted_loss, self.compute_loss, inputs))
             editor.set(self, "current_gradient_accumulation_steps", 1)
         try:
-            with sharded.batch(inputs.get(SHARE)):
+            with sharded.batch():
                 loss, *rest = super().prediction_step(model, _without_share(inputs), *args, **kwargs)
         finally:
             editor.undo()
-        if loss is not None:  # The loop repeats it for each example that a rank may have, and gathers those.
-            group = sharded.mesh.dp
-            loss = group.all_reduce(sharded.term(loss.detach()))
-            loss = loss if group.size == 1 else loss.repeat(0 if group.rank else group.size)
+        # The loop repeats the loss for each example that one rank may have, and gathers those.
+        if loss is not None and self._sharing.by_rank:
+            loss = group.all_reduce(sharded.term(loss.detach())).repeat(0 if group.rank else group.size)
+        elif loss is not None and group.size > 1 and self._in_evaluation:
+            loss = loss.repeat(group.size)
         return loss, *rest
 
     def _note_last_batch(self, inputs: Any) -> None:
@@ -172,9 +297,23 @@ class _ParallelTrainer(Checkpoints):
         self._sharded().counted = items is not None
         return compute_loss(*args, **{**kwargs, ITEMS: items})
 
-    def evaluation_loop(self, *args: object, **kwargs: object) -> object:
-        with self._sharded().outside_batch():
-            return super().evaluation_loop(*args, **kwargs)
+    def evaluation_loop(self, dataloader: Any, *args: object, **kwargs: object) -> object:
+        editor = Editor()
+        editor.set(self, "_in_evaluation", True)
+        editor.set(self, "_has_prepared_evaluation", getattr(dataloader, "_is_accelerate_prepared", False))
+        try:
+            with self._sharing.changed(share=None):
+                return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            editor.undo()
+
+
+def _without_fillers_labels(batch: Any) -> Any:
+    """`batch` with no label to count, if it only keeps its rank in step."""
+    if SHARE not in batch or batch[SHARE].own:
+        return batch
+    blanks = [name for name in ("labels", "shift_labels") if torch.is_tensor(batch.get(name))]
+    return {**batch, **{name: torch.full_like(batch[name], IGNORED) for name in blanks}}
 
 
 def _without_share(inputs: Any) -> dict[str, Any]:

@@ -1,0 +1,59 @@
+"""Any loss under dp gives one process's run. Each launch tries several, with short last batches and fillers."""
+
+import pytest
+
+from shardwright import Layout
+from shardwright.parallel.hf_trainer import gathered
+from shardwright.parallel.layout import world_size
+from tests import zoo
+from tests.marks import slow
+from tests.parallel.hf_trainer import losses, runs
+from tests.parity import assert_close, label
+from tests.ranks import run_ranks
+
+COMMON = ["mean over tokens", "contrastive", "packed", "KTO", "averaged sum", "meta"]
+OF_LOGITS = ["mean over tokens", "mean over rows", "smoothed", "two calls", "packed logits", "ORPO", "GKD"]
+SHORT = dict(max_steps=3, eval_steps=3, save_strategy="no", load_best_model_at_end=False)
+
+
+def _train_each(names, folder, layout, has_room=True):
+    if layout is None:
+        runs.leave_process_group()
+    if not has_room:  # Logits can then never be gathered, and anything else is.
+        gathered.AT_ONCE = 4 * 16 * zoo.VOCABULARY
+        gathered.ROOM = 0
+    folders = {name: folder / str(list(losses.CASES).index(name)) for name in names}
+    return {name: runs.train(folder=folders[name], layout=layout, **SHORT | losses.CASES[name]) for name in names}
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    known = {}
+
+    def run(names):
+        if missing := [name for name in names if name not in known]:
+            known.update(run_ranks(1, _train_each, missing, tmp_path_factory.mktemp("stock"), None)[0])
+        return known
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("names", "layout", "has_room"),
+    [
+        (COMMON, Layout(dp=2), True),
+        (OF_LOGITS[:1], Layout(dp=2), False),
+        slow([name for name in losses.CASES if name not in COMMON], Layout(dp=2), True),
+        slow(OF_LOGITS[1:], Layout(dp=2, zero=0), False),
+        slow(["mean over tokens", "chained calls", "packed"], Layout(dp=2, pp=2), True),
+        slow(["two calls", "reward", "meta"], Layout(dp=2, tp=2), True),
+    ],
+    ids=label,
+)
+@pytest.mark.parity
+def test_any_loss_is_one_processs(names, layout, has_room, stock, tmp_path):
+    expected = stock(names)
+    for found in run_ranks(world_size(layout), _train_each, names, tmp_path, layout, has_room):
+        for name, (logged, weights) in found.items():
+            assert logged == pytest.approx(expected[name][0], rel=2e-4, abs=2e-5), name
+            assert_close(weights, expected[name][1], f"the weights after {name}")
