@@ -1,9 +1,11 @@
 """Any loss under dp gives one process's run. Each launch tries several, with short last batches and fillers."""
 
+import logging.handlers
+
 import pytest
 
 from shardwright import Layout
-from shardwright.parallel.hf_trainer import gathered
+from shardwright.parallel.hf_trainer import gathered, split_call
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow
@@ -13,6 +15,7 @@ from tests.ranks import run_ranks
 
 COMMON = ["mean over tokens", "contrastive", "packed", "KTO", "averaged sum", "meta"]
 OF_LOGITS = ["mean over tokens", "mean over rows", "smoothed", "two calls", "packed logits", "ORPO", "GKD"]
+UNSPLIT = ["model's loss_function"]
 SHORT = dict(max_steps=3, eval_steps=3, save_strategy="no", load_best_model_at_end=False)
 
 
@@ -22,8 +25,15 @@ def _train_each(names, folder, layout, has_room=True):
     if not has_room:  # Logits can then never be gathered, and anything else is.
         gathered.AT_ONCE = 4 * 16 * zoo.VOCABULARY
         gathered.ROOM = 0
-    folders = {name: folder / str(list(losses.CASES).index(name)) for name in names}
-    return {name: runs.train(folder=folders[name], layout=layout, **SHORT | losses.CASES[name]) for name in names}
+    warnings = logging.handlers.BufferingHandler(100)
+    split_call.logger.addHandler(warnings)
+    found = {}
+    for name in names:
+        own_folder = folder / str(list(losses.CASES).index(name))
+        found[name] = runs.train(folder=own_folder, layout=layout, **SHORT | losses.CASES[name])
+        assert not warnings.buffer or name in UNSPLIT, f"with {name}, each rank ran all rows"
+        warnings.flush()
+    return found
 
 
 @pytest.fixture(scope="module")

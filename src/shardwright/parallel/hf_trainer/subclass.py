@@ -17,6 +17,7 @@ from shardwright.errors import OptionError
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.api.planning import with_defaults
+from shardwright.parallel.comm.mesh import training_on
 from shardwright.parallel.hf_trainer.arguments import (
     has_stock_loss,
     loads_by_rank,
@@ -115,7 +116,8 @@ class _ParallelTrainer(Checkpoints):
     def _shard(self, model: Any, trains: bool) -> TrainerModel:
         options = take_options(self.args, model, self._options)
         make_room_for_weights(model)
-        return TrainerModel(model, self._layout, options, self._policy, self._sharing, trains)
+        with training_on(self.args.device):
+            return TrainerModel(model, self._layout, options, self._policy, self._sharing, trains)
 
     def _add_teacher(self, model: torch.nn.Module) -> None:
         """The trainer has given its accelerator a model that it will only call."""
