@@ -1,6 +1,7 @@
 """Any loss under dp gives one process's run. Each launch tries several, with short last batches and fillers."""
 
 import logging.handlers
+import multiprocessing
 
 import pytest
 
@@ -25,6 +26,7 @@ def _train_each(names, folder, layout, has_room=True):
     if not has_room:  # Logits can then never be gathered, and anything else is.
         gathered.AT_ONCE = 4 * 16 * zoo.VOCABULARY
         gathered.ROOM = 0
+    multiprocessing.set_start_method("fork", force=True)  # Or a loader's worker would import everything again.
     warnings = logging.handlers.BufferingHandler(100)
     split_call.logger.addHandler(warnings)
     found = {}
