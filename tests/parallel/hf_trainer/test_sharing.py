@@ -26,7 +26,7 @@ class Augmented(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         self.draws.append(float(torch.rand(())))
-        ids = torch.arange(2, 8).roll(int(6 * self.draws[-1]))
+        ids = (index + torch.arange(2, 8)).roll(int(6 * self.draws[-1]))
         mask = (torch.arange(6) < 4).long()
         return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask == 1, -100)}
 
