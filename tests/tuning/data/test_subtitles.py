@@ -101,6 +101,7 @@ def test_words_that_only_look_like_rolling_or_like_a_speaker_stay(tmp_path, text
         ["one", "one\ntwo", "two\nthree: four"],
         ["one", "one two", "one two three: four"],
         ["Ann Lee: one", "José (he/him): two", "Speaker 3: three: four"],
+        ["Ann Lee: one", "two", "Ann Lee: three: four"],
         ["ann.lee: one", "iPhone 2: two", "ann.lee: three: four"],
     ],
 )

@@ -63,6 +63,8 @@ def test_the_columns_say_what_is_learned(tmp_path):
         ("text,label\n", "no rows"),
         ("message,type\n" + "Hello,greeting\n" * 29 + "Why,question\nBye,greeting\n", "are 'message', 'type'"),
         ("message,type\nWhy,question\nBye,greeting\n", "are 'message', 'type'"),
+        ("message,type\nHi,greeting\n\nWhy,question\nBye,greeting\n", "are 'message', 'type'"),
+        ("message,type\nHi,greeting\nsentence,label\nBye,greeting\n", "are 'message', 'type'"),
         ("Hello\nGood day\nquestion\nBye\n", "the columns are 'Hello'"),
     ],
 )
@@ -137,7 +139,13 @@ def test_a_txt_with_cells_is_plain_text_only_if_the_user_says_so(tmp_path, conte
 
 
 @pytest.mark.parametrize(
-    "content", ["Yes, I do.\nNo, not I.\nWell, 1,000.\n", "\tIndented.\n\tToo.\n", "{Sic} it is.\n"]
+    "content",
+    [
+        "Yes, I do.\nNo, not I.\nWell, 1,000.\n",
+        "\tIndented.\n\tToo.\n",
+        "{Sic} it is.\n",
+        "One\nQuestion, answer\nThe end.\n",
+    ],
 )
 def test_prose_is_no_table(tmp_path, content):
     assert [row.text for row in read(tmp_path, "a.txt", content).rows] == content.splitlines()
@@ -149,6 +157,7 @@ def test_prose_is_no_table(tmp_path, content):
         ([{"text": "a", "translation": "b"}], ["translation"]),
         ([{"text": "a", "stars": 5, "topic": "b"}], ["stars", "topic"]),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], ["chosen", "rejected"]),
+        ([{"messages": CHAT, "label": True}, {"messages": CHAT, "label": False}], ["label"]),
         ([{"messages": CHAT, "rejected": CHAT}], ["rejected"]),
         ([{"text": "a", "label": "b", "aspect": ""}, {"text": "a", "label": "b", "aspect": "c"}], ["aspect"]),
         ([{"question": "a", "answer": "b", "choices": ["b", "c"]}], ["choices"]),

@@ -52,10 +52,8 @@ def rows_of(path, longest):
 )
 def test_the_held_out_loss_and_score_improve(files, longest, held_out, score, flags, real_speech, tmp_path):
     training, testing = (rows_of(real_speech.parent / "text" / name, longest) for name in files)
-    for name, rows in (
-        ("train", training[held_out:] if training == testing else training),
-        ("test", testing[:held_out]),
-    ):
+    testing = testing[:held_out]
+    for name, rows in (("train", [row for row in training if row not in testing]), ("test", testing)):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = ["finetune", "train.jsonl", "--eval-data=test.jsonl", "--output=run", "--device=cpu", "--save-every=0"]
     subprocess.run([sys.executable, "-m", "shardwright", *words, *flags.split()], cwd=tmp_path, check=True)

@@ -269,7 +269,7 @@ def _without_speakers(cues: list[Cue]) -> list[Cue]:
     recurring = {name for name, count in counts.items() if count > 1}
     # Users call themselves what they like, so in a longer file any words that recur will do.
     named = proper >= set(leading) or any(len(cues) > 4 or name in proper or name.islower() for name in recurring)
-    if len(leading) >= 0.8 * len(cues) and named:
+    if 2 * len(leading) > len(cues) and named:
         names = set(leading) if len(cues) > 1 else {name for name in proper if " " in name}
     elif len(recurring & proper) > 1:  # Only a change of speaker is marked.
         names = proper

@@ -16,7 +16,6 @@ RECORDING_SUFFIX = r"\.(?:wav|flac|mp3|ogg|opus|m4a|mp4|aac|aiff?|webm|wma)"
 
 _DELIMITERS = ",;\t|"
 _SWALLOWED_ROW = re.compile(rf"\n[^\n]*{RECORDING_SUFFIX}\s*(?:[,;\t|\n]|$)", re.IGNORECASE)
-_WIDE_TITLES = 2
 _FEWEST_ROWS = 3
 _MOST = 0.8
 
@@ -58,7 +57,7 @@ def _follows_title(header: Header, above: Sequence[list[str]], columns: Columns)
     if not apart and any(map(columns.recognised, wide)):
         return False
     sure = columns.recognised(header.cells) > 1
-    return (sure and apart) or ((sure or apart) and len(wide) <= _WIDE_TITLES)
+    return (sure and apart) or ((sure or apart) and len(wide) == 1)
 
 
 def looks_like_table(head: Sequence[str], columns: Columns) -> bool:
@@ -67,7 +66,8 @@ def looks_like_table(head: Sequence[str], columns: Columns) -> bool:
     if not lines:
         return False
     header = find_header(head, columns)
-    if columns.recognised(header.cells) > 1:
+    below = [len(_split(line, header.delimiter)) for line in head[header.line :] if line.strip()]
+    if columns.recognised(header.cells) > 1 and 2 * below.count(len(header.cells)) >= len(below):
         return True
     for delimiter in _DELIMITERS:
         divides = re.compile(re.escape(delimiter) + (r"(?! |\d{3}\b)" if delimiter in ",;" else ""))

@@ -142,6 +142,8 @@ class UnusedColumns:
             return "If it is the text, name it with --text-column" if _SENTENCE.search(cell) else None
         if self._roles == {"text"}:
             return "The rows would be learned as plain text: name it with --label-column or --target-column"
+        if key == "label" and "label" not in self._roles and cell.lower() in ("false", "0", "-1"):
+            return "It may mark answers as bad: remove those that are not to be learned"
         if _NUMBER_OR_TRUTH.fullmatch(cell) or _is_in_chat(cell, fields.get("messages", "")):
             return None
         return "If the model is to read it, join it to the text"

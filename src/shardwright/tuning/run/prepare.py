@@ -87,7 +87,8 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     listed = _rows(dataset.training)
     known = same_data.skipped_rows(earlier, dataset, settings) if earlier else None
     problems = known or []
-    if known is None or (earlier and earlier.version == 1):
+    # An earlier release checked less, but recordings that it marked need not be decoded again.
+    if known is None or (earlier and earlier.version < VERSION and not earlier.audio):
         out = {problem[:2] for problem in problems}
         problems += dataset.problems([row for row in listed if (row.listed_in, row.row) not in out], on_check, world)
     listings = [*dataset.training, *dataset.held_out]

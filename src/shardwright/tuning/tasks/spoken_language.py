@@ -25,7 +25,7 @@ _AT_ONCE = 4
 _SURE = 0.9
 _LIKELY = 0.5
 _LETTERS = 40
-_EAST_ASIAN = ("HIRAGANA", "KATAKANA", "HALFWIDTH", "IDEOGRAPHIC")
+_EAST_ASIAN = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH", "IDEOGRAPHIC")
 
 
 def script_of(row: Clip) -> str:
@@ -34,7 +34,7 @@ def script_of(row: Clip) -> str:
     if text.isascii():
         return "LATIN" if any(map(str.isalpha, text)) else ""
     words = (unicodedata.name(letter, "?").split()[0] for letter in text if letter.isalpha())
-    counts = collections.Counter("CJK" if word.startswith(_EAST_ASIAN) else word for word in words)
+    counts = collections.Counter("EAST ASIAN" if word.startswith(_EAST_ASIAN) else word for word in words)
     return max(counts, key=counts.__getitem__, default="")
 
 
