@@ -41,6 +41,7 @@ from shardwright.parallel.miniature.comparison import TOLERANCE
 from shardwright.parallel.miniature.miniature import Miniature
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.parallel.rewrite.structure import find_structure
+from shardwright.parallel.verify.edited import GivenModel
 from shardwright.parallel.verify.self_check import SelfCheck
 
 TASKS = ["CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CTC", "AUDIO_CLASSIFICATION"]
@@ -48,7 +49,7 @@ TASKS += ["IMAGE_CLASSIFICATION"]
 # Not counted in the shares, as they belong to none of those tasks.
 OTHERS = {"sam": "SamModel", "blip-2": "Blip2ForConditionalGeneration", "llava": "LlavaForConditionalGeneration"}
 LAYOUTS = {"dp": sw.Layout(dp=2), "pp": sw.Layout(pp=2), "tp": sw.Layout(tp=2), "ep": sw.Layout(dp=2, ep=2)}
-ACCEPTED = ("exact", "not compared")
+ACCEPTED = ("exact", "not compared")  # The second is for --plan-only.
 SECONDS = 600
 
 
@@ -108,7 +109,7 @@ def compare_on_rank(rank: int, store: str, miniature: Miniature, policy: sw.Poli
         check = SelfCheck(miniature, policy, layout, sw.Options(), connect(layout, torch.device("cpu")))
         cell = Cell("exact", f"{check.training(TOLERANCE, seeds=range(4, 8)):.0e}")  # The derivation never saw these.
     except sw.ModelError as error:
-        return Cell("not compared", str(error))
+        return Cell("refused", str(error))
     except sw.PolicyError as error:
         return Cell("DIFFERS", str(error))
     except Exception:
@@ -126,7 +127,7 @@ def compare(planner: Planner, layout: sw.Layout) -> Cell:
     miniature = planner.miniature
     policy = planner.policy(layout)
     if not isinstance(miniature, Miniature):
-        return Cell("not compared", str(miniature))
+        return Cell("FAILS", f"It is accepted unchecked. {miniature}")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [lambda r=rank: compare_on_rank(r, f"{folder}/store", miniature, policy, layout) for rank in range(2)]
         cell = next(in_processes(ranks, 2, SECONDS / 4))[1]  # After an error, the other rank may wait for ever.
@@ -139,6 +140,8 @@ def examine(name: str, kind: str, compared: bool) -> dict[str, Cell]:
         model = build_skeleton(transformers.AutoConfig.for_model(name), getattr(transformers, kind))
     except Exception:
         return {}
+    if edits := GivenModel(model).edits:
+        return {"dp": Cell("FAILS", f"It is taken for an edited model: {edits[0].what}.")}
     planner = Planner(model, None, sw.Layout())
     cells = {}
     for axis, layout in LAYOUTS.items():

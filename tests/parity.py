@@ -117,6 +117,21 @@ def check_one_step(config, layout, batch):
     assert_close(whole_gradients(parallel), gradients(stock), "the gradients")
 
 
+def check_loaded(name, folder, layouts):
+    """For a model as users have it: from transformers' `from_pretrained`, in bf16, and in training mode."""
+    kind = getattr(transformers, name)
+    stock = kind.from_pretrained(folder, dtype=torch.bfloat16).float().train()
+    batch = zoo.batch_for(name)
+    expected = oracle_loss(stock, batch)
+    expected.backward()
+    for layout in layouts:
+        parallel = sw.parallelize(kind.from_pretrained(folder, dtype=torch.bfloat16).train(), layout)
+        parallel.eval().loss(share_of(batch, parallel))  # transformers acts on each change of mode.
+        loss = parallel.train().forward_backward(share_of(batch, parallel))
+        assert_close({"loss": loss}, {"loss": expected.detach()}, f"{name}, {label(layout)}")
+        assert_close(whole_gradients(parallel), gradients(stock), f"{name}, {label(layout)}")
+
+
 def _check(name, layout, options, keywords):
     assert dist.get_world_size() == world_size(layout)
     check_rank(name, layout, options, **keywords)
@@ -135,3 +150,9 @@ def label(value):
             or "default"
         )
     return None
+
+
+def spy(hook):
+    """A hook that passes for one of the package's own, and so may look at this rank's shares."""
+    hook.__module__ = "shardwright.spy"
+    return hook

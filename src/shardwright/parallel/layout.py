@@ -76,7 +76,7 @@ class Options:
     recompute: float = option(0.0, "The fraction of layers that recompute their activations, from 0 to 1.", high=1)
     vocab_multiple: int = option(64, "Pad each rank's vocabulary to a multiple of this in products.", low=1)
     merge_padding: bool = option(False, "Train on short clips about twice as fast, by merging their padding. Lossy.")
-    self_check: bool = option(True, "First compare a shrunken copy with the stock model, unless the policy is tested.")
+    self_check: bool = option(True, "First prove an edited model, or an untested policy, on a small copy.")
     frozen_dtype: Literal["bf16"] | None = option(None, "Keep frozen weights, as under LoRA, in half the bytes.")
 
     def __post_init__(self) -> None:

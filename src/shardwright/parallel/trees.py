@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 from torch import Tensor
@@ -29,3 +29,18 @@ def with_tensors(tree: object, tensors: Iterable[Tensor]) -> Any:
     """`tree` with its tensors replaced, in order."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), tree)
+
+
+def leaves_behind(results: object, known: Set[object]) -> list[Tensor]:
+    """The leaves of the graph behind `results`, in an order that follows from it, short of `known` nodes and leaves."""
+    tensors = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+    leaves = [tensor for tensor in tensors if tensor.is_leaf]
+    seen: set[Any] = {None}
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (node := pending.pop()) not in seen and node not in known:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return [leaf for leaf in dict.fromkeys(leaves) if leaf not in known]

@@ -1,5 +1,4 @@
 import copy
-import logging
 
 import pytest
 import torch
@@ -198,16 +197,28 @@ class OwnArguments(transformers.MistralForCausalLM):
         super().__init__(config)
 
 
-def test_a_model_with_no_shrunken_copy_is_split_by_its_configs_plan_with_a_warning(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
+class OwnInputs(transformers.MistralForCausalLM):
+    def forward(self, graph):
+        return super().forward(inputs_embeds=graph.nodes)
+
+
+def test_a_class_that_only_takes_other_arguments_is_checked_as_the_one_above_it():
     with torch.device("meta"):
         model = OwnArguments(transformers.MistralConfig(num_hidden_layers=2), 2)
-    plan = sw.plan(model, Layout(tp=2, pp=2))
+    assert (
+        sw.plan(model, Layout(tp=2)).notes
+        == sw.plan(model.config, Layout(tp=2), model_class=OwnArguments.__base__).notes
+    )
+
+
+def test_a_model_with_no_shrunken_copy_is_refused_or_split_unchecked_by_its_configs_plan():
+    with torch.device("meta"):
+        model = OwnInputs(transformers.MistralConfig(num_hidden_layers=2))
+    plan = sw.plan(model, Layout(tp=2, pp=2), UNCHECKED)
     assert replaced(plan)["RowLinear"] == 4
     assert "not proved" in plan.notes[-1]
-    sw.parallelize(model)
-    assert "No shrunken copy of OwnArguments" in caplog.text
-    assert "shardwright verify" in caplog.text
+    with pytest.raises(sw.PolicyError, match=r"No shrunken copy of OwnInputs.*self_check=False"):
+        sw.parallelize(model)
 
 
 def test_a_label_that_the_derived_loss_does_not_know_is_refused():

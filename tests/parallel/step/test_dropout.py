@@ -11,7 +11,7 @@ from shardwright.parallel.checkpoint.shards import local
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow
-from tests.parity import assert_close, label, oracle_loss, share_of, whole_gradients
+from tests.parity import assert_close, label, oracle_loss, share_of, spy, whole_gradients
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
 
@@ -87,8 +87,8 @@ def _masks(layout):
     block = parallel.module.encoder.block[1].layer[-1]
     masks = {}
     for name, dropout in (("hidden units", block.DenseReluDense.dropout), ("residual", block.dropout)):
-        dropout.register_forward_pre_hook(lambda _, args: torch.ones_like(args[0]))
-        dropout.register_forward_hook(lambda _, __, out, name=name: masks.update({name: out.detach() == 0}))
+        dropout.register_forward_pre_hook(spy(lambda _, args: torch.ones_like(args[0])))
+        dropout.register_forward_hook(spy(lambda _, __, out, name=name: masks.update({name: out.detach() == 0})))
     parallel.forward_backward(zoo.batch_for("T5EncoderModel", length=8), zoo.hidden_loss)
     return masks
 

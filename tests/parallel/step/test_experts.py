@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow, slow_if
-from tests.parity import assert_close, check_parity, label, oracle_loss, share_of, weights
+from tests.parity import assert_close, check_parity, gradients, label, oracle_loss, share_of, weights, whole_gradients
 from tests.ranks import run_ranks
 
 MIXTRAL, QWEN, DEEPSEEK, OLMOE, GPT_OSS = zoo.MIXTURES
@@ -48,6 +49,26 @@ def test_a_mixture_and_its_routers_loss_match_the_stock_model(name, layout):
 def test_any_implementation_of_the_experts_serves_and_may_be_recomputed(implementation):
     config = dict(experts_implementation=implementation)
     check_parity(MIXTRAL, Layout(dp=2, ep=2, microbatches=2), Options(recompute=1.0, self_check=False), config=config)
+
+
+def _products_of_experts(layout, options):
+    stock = zoo.build(MIXTRAL, hidden_size=32, intermediate_size=16, num_experts_per_tok=5)  # No choice can flip.
+    parallel = sw.parallelize(copy.deepcopy(stock), layout, options)
+    batch = zoo.batch_for(MIXTRAL)
+    oracle_loss(stock, batch).backward()
+    with mock.patch.object(torch.nn.functional, "grouped_mm", wraps=torch.nn.functional.grouped_mm) as product:
+        parallel.forward_backward(share_of(batch, parallel))
+    assert {tensor.dtype for call in product.call_args_list for tensor in call.args[:2]} == {torch.bfloat16}
+    found = whole_gradients(parallel)
+    assert all(gradient.dtype == torch.float32 for gradient in found.values())
+    assert_close(found, gradients(stock), "the gradients", 0.15)
+
+
+@pytest.mark.parametrize("layout", [Layout(), slow(EP), slow(Layout(tp=2))], ids=label)
+@pytest.mark.parity
+def test_experts_compute_in_bf16_when_the_rest_does(layout):
+    options = Options(precision="bf16", recompute=0.5, self_check=False)
+    run_ranks(world_size(layout), _products_of_experts, layout, options)
 
 
 def _starve_the_last_rank(model):

@@ -11,7 +11,7 @@ import shardwright as sw
 from shardwright import Layout, Options
 from tests import zoo
 from tests.marks import slow, slow_but
-from tests.parity import assert_close, check_parity, label, share_of
+from tests.parity import assert_close, check_parity, label, share_of, spy
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
 
@@ -84,7 +84,7 @@ def _adapter_masks():
     masks = {}
     for name in ("fc1", "fc2"):
         dropout = layer.get_submodule(name).lora_dropout["default"]
-        dropout.register_forward_hook(lambda _, __, out, name=name: masks.update({name: out == 0}))
+        dropout.register_forward_hook(spy(lambda _, __, out, name=name: masks.update({name: out == 0})))
     parallel.forward_backward(zoo.batch_for(WHISPER))
     return masks
 

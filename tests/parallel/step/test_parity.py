@@ -1,11 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
+import shardwright as sw
 from shardwright import Layout, Options
-from tests import zoo
+from shardwright.parallel.pipeline.runner import Pipeline
+from tests import parity, zoo
 from tests.marks import slow, slow_but, slow_if
-from tests.parity import check_parity, label
+from tests.parity import check_loaded, check_parity, label
+from tests.ranks import run_ranks
 from tests.zoo import WHISPER
 
 WHISPERS = [name for name in zoo.CLASSES if name.startswith("Whisper")]
@@ -109,6 +114,48 @@ def test_whisper_matches_under_every_combination(layout):
 @pytest.mark.parity
 def test_options_change_no_number(name, layout, options):
     check_parity(name, layout, options)
+
+
+AXES = [Layout(pp=2), Layout(tp=2), Layout(dp=2)]
+LARGE = dict(vocab_size=48_000)  # Over 3M parameters, where a miniature is built anew and not copied.
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "layouts"),
+    [
+        ("LlamaForCausalLM", LARGE, AXES[:2]),
+        slow("Qwen3ForCausalLM", {}, AXES[:1]),
+        slow("Olmo2ForCausalLM", LARGE, AXES),
+        slow("MixtralForCausalLM", {}, [Layout(dp=2, ep=2)]),
+        slow(WHISPER, dict(vocab_size=130_000), AXES),
+    ],
+)
+@pytest.mark.parity
+def test_a_loaded_model_in_bf16_and_training_mode_matches(name, config, layouts, tmp_path):
+    model = zoo.build(name, **config)
+    assert (model.num_parameters() > 3e6) == bool(config)
+    model.bfloat16().save_pretrained(tmp_path)
+    run_ranks(2, check_loaded, name, tmp_path, layouts)
+
+
+def _steps_of_one_shape(layout):
+    stock = zoo.build("LlamaForCausalLM")
+    parallel = sw.parallelize(zoo.build("LlamaForCausalLM"), layout)
+    with mock.patch.object(Pipeline, "_schedule", autospec=True, side_effect=Pipeline._schedule) as built:
+        for seed, length in enumerate([7, 7, 7, 9]):
+            batch = zoo.batch_for("LlamaForCausalLM", seed, length=length)
+            parity.oracle_loss(stock, batch).backward()
+            with mock.patch.object(torch.distributed, "recv", wraps=torch.distributed.recv) as votes:
+                parallel.forward_backward(batch)
+            assert seed == 0 or not votes.called
+    assert built.call_count == 2
+    parity.assert_close(parity.whole_gradients(parallel), parity.gradients(stock), "the gradients")
+
+
+@pytest.mark.parametrize("schedule", slow_but(["1f1b", "gpipe", "interleaved", "zbv"], "1f1b"))
+@pytest.mark.parity
+def test_a_pipeline_keeps_its_schedule_while_the_shapes_stay_and_votes_once(schedule):
+    run_ranks(2, _steps_of_one_shape, Layout(pp=2, schedule=schedule))
 
 
 def _untie(model):

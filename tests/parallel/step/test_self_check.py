@@ -7,6 +7,7 @@ import transformers
 
 import shardwright as sw
 from shardwright import Layout, Options
+from shardwright.parallel.verify.comparing import exact_products
 from tests import zoo
 from tests.ranks import run_ranks
 
@@ -75,3 +76,28 @@ def test_the_callers_random_state_is_left_as_it_was():
     with torch.no_grad():
         sw.parallelize(model)
     assert state() == before
+
+
+def _exact_products_after(setting):
+    backends = torch.backends
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv]
+    if setting == "newer":
+        backends.cuda.matmul.fp32_precision = "tf32"
+    elif setting == "older":
+        backends.cuda.matmul.allow_tf32 = True
+    else:
+        torch.set_float32_matmul_precision(setting)
+    before = [switch.fp32_precision for switch in switches]
+    with exact_products():
+        assert {switch.fp32_precision for switch in switches} <= {"ieee", "none"}
+        assert not backends.cuda.matmul.allow_tf32
+        assert not backends.cudnn.allow_tf32
+    assert [switch.fp32_precision for switch in switches] == before
+    assert backends.cudnn.allow_tf32
+    if setting not in ("newer", "older"):
+        assert torch.get_float32_matmul_precision() == setting
+
+
+@pytest.mark.parametrize("setting", ["medium", "high", "highest", "older", "newer"])
+def test_the_check_turns_tf32_off_and_leaves_both_of_torchs_switches_as_they_were(setting):
+    run_ranks(1, _exact_products_after, setting)

@@ -12,7 +12,7 @@ from shardwright.parallel.layers import linear
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow
-from tests.parity import assert_close, check_parity, gradients, label, share_of, whole_gradients
+from tests.parity import assert_close, check_parity, gradients, label, share_of, spy, whole_gradients
 from tests.ranks import run_ranks
 from tests.zoo import WHISPER
 
@@ -95,7 +95,7 @@ def _mixed(name, layout, precision):
     products = set()
     for module in parallel.module.modules():
         if isinstance(module, linear.ColumnLinear):
-            module.register_forward_hook(lambda _, __, out: products.add(out.dtype))
+            module.register_forward_hook(spy(lambda _, __, out: products.add(out.dtype)))
     if precision == "fp16":
         parallel._executor.scale.value = 2.0**26
     skips = 0

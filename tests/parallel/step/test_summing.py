@@ -32,7 +32,8 @@ def _replicas_sum_beside_the_last_pass():
     expected, parallel, batch = _pair(sw.Layout(dp=2, zero=0, microbatches=2))
     events = []
     start = Group.start_all_reduce
-    parallel.module.model.layers[0].input_layernorm.weight.register_hook(lambda _: events.append("first layer"))
+    weight = parallel.module.model.layers[0].input_layernorm.weight
+    weight.register_hook(parity.spy(lambda _: events.append("first layer")))
     with mock.patch.object(Group, "start_all_reduce", lambda *args: (events.append("sum"), start(*args))[1]):
         parallel.forward_backward(batch)
     assert events[0] == "first layer", events

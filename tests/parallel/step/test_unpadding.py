@@ -23,7 +23,7 @@ def test_mlps_skip_the_padding_unless_it_has_a_label(name, side, labelled, compu
     rows = set()
     for path, module in parallel.module.named_modules():
         if path.endswith(("mlp.up_proj", "mlp.c_fc")):
-            module.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1].numel()))
+            module.register_forward_pre_hook(parity.spy(lambda _, inputs: rows.add(inputs[0].shape[:-1].numel())))
     (expected := stock(**batch).loss).backward()
     parity.assert_close({"loss": parallel.forward_backward(batch)}, {"loss": expected.detach()}, name)
     parity.assert_close(parity.whole_gradients(parallel), parity.gradients(stock), name)

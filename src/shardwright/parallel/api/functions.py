@@ -102,5 +102,6 @@ def restore(model: Any) -> Any:
         raise PolicyError(f"{type(module).__name__} is not a model that was rewritten, so there is nothing to restore.")
     if rewritten.owner is not None:
         take_apart(rewritten.owner)
+        rewritten.hooks.gradients.hand_over()
     rewritten.editor.undo()
     return module

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from shardwright.common.processes import process_count, process_rank
 from shardwright.errors import ModelError, OptionError, PolicyError
-from shardwright.parallel.comm.mesh import connect, offline_mesh
+from shardwright.parallel.comm.mesh import Mesh, connect, offline_mesh
 from shardwright.parallel.derive.policy import Derivation
 from shardwright.parallel.families.registry import flatten, is_shipped, registered
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.miniature.miniature import Miniature, make_miniature, needs_of
 from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.design import make_design
+from shardwright.parallel.rewrite.hook_sites import refuse_misplaced_hooks
 from shardwright.parallel.rewrite.plan import Plan, make_plan, replacement_table
 from shardwright.parallel.rewrite.skeleton import skeleton_of
+from shardwright.parallel.rewrite.structure import find_structure
 from shardwright.parallel.step.passes import Rewritten, refuse_second_rewrite, rewrite
+from shardwright.parallel.verify.comparing import with_rules
 from shardwright.parallel.verify.context_check import find_mixing
+from shardwright.parallel.verify.edited import GivenModel
 from shardwright.parallel.verify.self_check import SelfCheck
 
 if TYPE_CHECKING:
@@ -49,27 +56,37 @@ class Planner:
                 f"{model.config.model_type!r}. To use its roles, pass "
                 f"Policy(model_type={model.config.model_type!r}, extends=...)."
             )
-
-    @property
-    def is_tested(self) -> bool:
-        """Whether the policy is one that the test suite compares with the stock model."""
-        return self._given is not None and is_shipped(self._given)
+        self._live = GivenModel(model)
+        if self._given and is_shipped(self._given) and self._live.is_proved_whole:
+            try:
+                find_structure(model, self._given)
+            except PolicyError:  # It is no longer of that family.
+                self._given = None
 
     @cached_property
     def miniature(self) -> Miniature | ModelError:
-        """A shrunken copy of the model, or why there is none."""
+        """A shrunken copy of the model, or why there is none. A large model's has none of its edits."""
+        live = self._live
+        if live.is_proved_whole and isinstance(live.whole_copy, Miniature):
+            return live.whole_copy
         try:
-            return make_miniature(self._model, self._needs)
+            return make_miniature(self._unedited, self._needs, live.stock)
         except ModelError as error:
             return error.with_traceback(None)
 
+    @property
+    def _unedited(self) -> PreTrainedModel:
+        return self._live.stock if self._live.edits and self._live.stock is not None else self._model
+
     @cached_property
     def _derivation(self) -> Derivation:
-        return Derivation(self._model, self.miniature if isinstance(self.miniature, Miniature) else None)
+        miniature = self.miniature if isinstance(self.miniature, Miniature) else None
+        has_edits = self._live.is_proved_whole and miniature is self._live.whole_copy
+        return Derivation(self._model if has_edits else self._unedited, miniature)
 
     def policy(self, layout: Layout) -> Policy:
         """The user's policy, or the registered one, or a derived one."""
-        return self._given or self._derivation.policy(layout)
+        return self._live.without_fusion_of_edits(self._given or self._derivation.policy(layout))
 
     def require_separate_positions(self) -> None:
         """Refuse `cp` for a model that mixes positions outside attention."""
@@ -84,14 +101,66 @@ class Planner:
 
     def plan(self, layout: Layout, options: Options, processes: int | None, alone: bool = False) -> Plan:
         """The plan, from rewriting a skeleton of the model."""
-        policy = self.policy(layout)
-        mesh = offline_mesh(layout)
-        done = rewrite(skeleton_of(self._model), policy, layout, options, mesh, processes, alone)
-        if layout.cp > 1:
-            self.require_separate_positions()
-        if self._given is None and isinstance(self.miniature, ModelError):
+        with self._naming_edits():
+            policy = self.policy(layout)
+            done = rewrite(skeleton_of(self._model), policy, layout, options, offline_mesh(layout), processes, alone)
+            if layout.cp > 1:
+                self.require_separate_positions()
+        if not alone:
+            refuse_misplaced_hooks(self._model, done.design)
+        if self._live.matters_to(layout):
+            done.notes.append(f"{self._live.describe_edits()} Its own layers are tried under the layout at the start.")
+        elif not self._is_tested and isinstance(self.miniature, ModelError):
+            if options.self_check:
+                raise self._unchecked(self.miniature)
             done.notes.append(f"{self.miniature} So its policy is not proved: check it with `shardwright verify`.")
         return make_plan(done.model, done.design, done.editor, done.notes)
+
+    @property
+    def _is_tested(self) -> bool:
+        """Whether the test suite compares this policy, on these classes, with the stock model."""
+        return self._given is not None and is_shipped(self._given) and not self._live.has_users_classes
+
+    def check(self, layout: Layout, options: Options, mesh: Mesh) -> SelfCheck | None:
+        """Refuse the layout unless the tests, or a step of a copy, show that it gives the stock numbers. Collective."""
+        is_edited = self._live.matters_to(layout)
+        if self._is_tested and not is_edited:
+            return None
+        policy = self.policy(layout)
+        failure = None
+        with self._naming_edits():
+            try:
+                if is_edited:
+                    design = make_design(with_rules(skeleton_of(self._model), policy), policy, layout, options, None)
+                    check = SelfCheck(*self._live.real_layers(policy, design), options, mesh)
+                elif isinstance(self.miniature, ModelError):
+                    raise self.miniature
+                else:
+                    check = SelfCheck(self.miniature, policy, layout, options, mesh)
+            except ModelError as error:
+                failure = error
+            if failure := next(filter(None, mesh.world.all_gather_object(failure)), None):  # Hosts differ in memory.
+                raise self._unchecked(failure)
+            check.training()
+        if is_edited and not self._live.is_proved_whole:  # Those layers are large, and have no cache of their own.
+            unedited = None if self._is_tested else self.miniature
+            return SelfCheck(unedited, policy, layout, options, mesh) if isinstance(unedited, Miniature) else None
+        return check
+
+    def _unchecked(self, reason: ModelError) -> PolicyError:
+        return PolicyError(
+            f"{reason} So it is not known that {type(self._model).__name__} would get its own gradients. To train it "
+            "unchecked, pass Options(self_check=False), and compare a step with one process's."
+        )
+
+    @contextlib.contextmanager
+    def _naming_edits(self) -> Iterator[None]:
+        try:
+            yield
+        except PolicyError as error:
+            if self._live.edits:
+                raise PolicyError(f"{self._live.describe_edits()} {error}") from error.__cause__
+            raise
 
 
 def plan_and_rewrite(
@@ -99,21 +168,10 @@ def plan_and_rewrite(
 ) -> Rewritten:
     """Check the rewrite, join the other ranks, and make it."""
     planner = Planner(model, policy, layout)
-    check = None
     plan = planner.plan(layout, options, None if alone else process_count(), alone)
-    policy = planner.policy(layout)
     mesh = offline_mesh(layout, device="cpu") if alone else connect(layout, model.device)
-    if options.self_check and not planner.is_tested:
-        try:
-            if isinstance(planner.miniature, ModelError):
-                raise planner.miniature
-            check = SelfCheck(planner.miniature, policy, layout, options, mesh)
-        except ModelError as error:
-            if process_rank() == 0:
-                logger.warning("%s So this layout is not checked. Run `shardwright verify` on the model.", error)
-        else:
-            check.training()
-    rewritten = rewrite(model, policy, layout, options, mesh, None, alone)
+    check = planner.check(layout, options, mesh) if options.self_check else None
+    rewritten = rewrite(model, planner.policy(layout), layout, options, mesh, None, alone)
     rewritten.before_generating = check.generation if check and mesh.world.size > mesh.dp.size else None
     if process_rank() == 0:
         logger.info("Rewrote %s:\n%s", plan.model, replacement_table(plan))

@@ -14,6 +14,7 @@ from shardwright.common.cuda import upload
 from shardwright.errors import DataError, PolicyError
 from shardwright.parallel.layers.balance import setting
 from shardwright.parallel.layers.calls import Forward
+from shardwright.parallel.layers.user_code import has_users_hooks
 from shardwright.parallel.layers.vocabulary import VocabularyHead
 from shardwright.parallel.policy import Loss, Term
 from shardwright.parallel.trees import Batch
@@ -121,9 +122,9 @@ class Criterion:
         return outputs if (self.model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
 
     def _plain_head(self) -> VocabularyHead | None:
-        """The head, unless an adapter has been put around it or it has been replaced."""
+        """The head, unless it has been replaced, or an adapter or a hook needs its logits."""
         head = self.model.get_submodule(self.head) if self.head else None
-        return head if isinstance(head, VocabularyHead) else None
+        return head if isinstance(head, VocabularyHead) and not has_users_hooks(head) else None
 
     def _vocabulary(self) -> int:
         head = self.model.get_submodule(self.head)

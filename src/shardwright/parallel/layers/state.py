@@ -28,6 +28,7 @@ class RunState:
         lengths: The positions of the running microbatch that each list of layers, and the `cp` ranks, share out.
         chain: If plain calls through a pipeline are to be differentiated, what ties their broadcasts in order.
         filler: The running microbatch only keeps this rank in step with the others, and must not count.
+        hooked: A user's hooks are on the modules.
         unpadded: The running microbatch's positions that its MLPs compute, if not all.
     """
 
@@ -44,4 +45,5 @@ class RunState:
     lengths: dict[object, int] = field(default_factory=dict)
     chain: Tensor | None = None
     filler: bool = False
+    hooked: bool = False
     unpadded: Tensor | None = None

@@ -27,8 +27,8 @@ def unpadded_positions(mask: object, targets: Sequence[Tensor], device: torch.de
 
 
 def skip_padding(state: RunState, forward: Forward, hidden: Tensor, /) -> Tensor:
-    """Wrap an MLP. It gives zeros for the padding."""
-    if (kept := state.unpadded) is None:
+    """Wrap an MLP. It gives zeros for the padding, unless a hook might see them."""
+    if (kept := state.unpadded) is None or state.hooked:
         return forward(hidden)
     flat = hidden.flatten(0, 1)
     found = forward(flat.index_select(0, kept)[None])[0]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,12 +50,31 @@ def with_wide_parameters(module: nn.Module, forward: Forward, /, *args: object, 
 
     def run() -> object:
         narrow = {name: p for name, p in module.named_parameters(recurse=False) if p.dtype == torch.bfloat16}
-        vars(module).update({name: parameter.float() for name, parameter in narrow.items()})  # These are found first.
-        try:
+        with _in_place_of_parameters(module, {name: parameter.float() for name, parameter in narrow.items()}):
             return forward(*args, **kwargs)
-        finally:
-            for name in narrow:
-                del vars(module)[name]
 
     narrowed = any(parameter.dtype == torch.bfloat16 for parameter in module.parameters())
     return checkpoint(run, use_reentrant=False) if narrowed and torch.is_grad_enabled() else run()
+
+
+def with_autocast_weights(module: nn.Module, forward: Forward, /, *args: object, **kwargs: object) -> object:
+    """Wrap experts: under autocast, their matrices are in bf16. The grouped product needs rows of 16 bytes."""
+    matrices = {name: p for name, p in module.named_parameters(recurse=False) if p.ndim == 3}
+    aligned = all(size % 8 == 0 for matrix in matrices.values() for size in matrix.shape[1:])
+    if not (aligned and all(not p.is_meta and torch.is_autocast_enabled(p.device.type) for p in matrices.values())):
+        return forward(*args, **kwargs)
+    with _in_place_of_parameters(module, {name: matrix.bfloat16() for name, matrix in matrices.items()}):
+        return forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _in_place_of_parameters(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
+    """A module finds its plain attributes before its parameters."""
+    before = {name: vars(module)[name] for name in tensors if name in vars(module)}
+    vars(module).update(tensors)
+    try:
+        yield
+    finally:
+        for name in tensors:
+            del vars(module)[name]
+        vars(module).update(before)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -51,7 +52,7 @@ def dummy_inputs(model: PreTrainedModel, rows: int) -> list[Batch]:
         return []
 
     texts = [_text(model, accepted, rows, length) for length in _LENGTHS]
-    found = first_that_runs(iter(texts)) if "input_ids" in accepted else []
+    found = first_that_runs(itertools.chain(texts, _with_codebooks(model, texts[0]))) if "input_ids" in accepted else []
     for name in (name for name in _MEDIA if name in accepted):
         forms = _images(model, accepted, rows) if name == "pixel_values" else _sounds(model, accepted, name, rows)
         found += first_that_runs(batch for form in forms for batch in _beside_text(model, form, name, texts[0]))
@@ -89,13 +90,20 @@ def with_labels(model: PreTrainedModel, inputs: Batch, loss: Loss | None = None)
     bare = {name: value for name, value in inputs.items() if name != "decoder_input_ids"}
     if loss and all(term.kind != "own" for term in loss.terms):
         labels = {term.labels: _labels(model, outputs[term.logits], term.kind == "problem_type") for term in loss.terms}
-        return {**(bare if loss.decoder_inputs else inputs), **labels}
+        return {**(bare if loss.decoder_inputs else inputs), **_by_row(labels, inputs)}
     for labels in _label_forms(model, accepted, inputs, outputs):
-        for batch in ({**bare, **labels}, {**inputs, **labels}):
+        for batch in (bare | _by_row(labels, inputs), inputs | _by_row(labels, inputs)):
             with contextlib.suppress(Exception):
                 if run(model, batch)["loss"].isfinite().item():
                     return batch
     return None
+
+
+def _by_row(labels: Batch, inputs: Batch) -> Batch:
+    """Logits may have a row for each of a row's codebooks."""
+    rows = len(tensors_in(inputs)[0])
+    several = {name: each for name, each in labels.items() if len(each) > rows and len(each) % rows == 0}
+    return labels | {name: each.unflatten(0, (rows, -1)) for name, each in several.items()}
 
 
 def _label_forms(
@@ -159,6 +167,14 @@ def _text(model: PreTrainedModel, accepted: Collection[str], rows: int, length: 
     return {name: value for name, value in batch.items() if name in accepted or "kwargs" in accepted}
 
 
+def _with_codebooks(model: PreTrainedModel, text: Batch) -> Iterator[Batch]:
+    """A model of coded audio takes a token of each codebook at every position, perhaps beside one of text."""
+    name = "decoder_input_ids" if "decoder_input_ids" in text else "input_ids"
+    if count := _setting(model, "num_codebooks", "num_channels"):
+        for each in (count, count + 1):
+            yield text | {name: _tokens(model, *text[name].shape, each)}
+
+
 def _images(model: PreTrainedModel, accepted: Collection[str], rows: int) -> Iterator[Batch]:
     size = _setting(model, "image_size") or 64
     channels = _setting(model, "num_channels") or 3
@@ -173,6 +189,8 @@ def _sounds(model: PreTrainedModel, accepted: Collection[str], name: str, rows: 
     bins = _setting(model, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim")
     frames = 2 * (_setting(model, "max_source_positions") or 48)
     shapes: list[tuple[int, ...]] = [(bins, frames), (min(frames, 96), bins)] if bins else []
+    if bins:  # Frames may go with the text's positions, or be stacked.
+        shapes += [(bins, _LENGTHS[0] * (_setting(model, "audio_length_per_tok") or 1)), (48, 4 * bins)]
     if name == "input_values":
         samples = min(6400, 20 * math.prod(_setting(model, "conv_stride") or [320]))  # About 20 frames.
         shapes = [(samples,), (1, samples), *([(_setting(model, "max_length") or frames, bins)] if bins else [])]

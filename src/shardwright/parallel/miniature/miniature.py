@@ -8,8 +8,9 @@ import itertools
 import random as python_random
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,11 +22,12 @@ from shardwright.parallel.comm import random
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS
 from shardwright.parallel.layout import Layout, stage_count
 from shardwright.parallel.miniature.dummy_inputs import DoesNotRun, dummy_inputs, first_output, run, take
+from shardwright.parallel.miniature.edits import is_users_attention
 from shardwright.parallel.miniature.shrink import Needs, configs_in, shrunken_configs
 from shardwright.parallel.rewrite.editor import parameter_paths, set_by_path
-from shardwright.parallel.rewrite.skeleton import skeleton_of
-from shardwright.parallel.rewrite.structure import ancestors, without_numbers
-from shardwright.parallel.trees import Batch, tensors_in
+from shardwright.parallel.rewrite.skeleton import copy_of, skeleton_of
+from shardwright.parallel.rewrite.structure import ancestors, moved, without_numbers
+from shardwright.parallel.trees import Batch, leaves_behind, tensors_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -34,7 +36,7 @@ ROWS = 5
 _SMALL = 3_000_000  # A model with no more parameters is copied as it is.
 _LARGEST = 80_000_000  # The most parameters in a copy.
 _MOST_ACTIVATIONS = 100_000_000
-_CHANCE = re.compile(r"drop|jitter|noise")
+_CHANCE = re.compile(r"drop|jitter|noise|vae_std")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Miniature:
 
     def copy(self, seed: int = 0) -> PreTrainedModel:
         """The model again, for a use that changes it. Each `seed` gives other weights."""
-        model = copy.deepcopy(self.model)
+        model = copy_of(self.model)
         return _randomise(model, seed) if seed else model
 
 
@@ -88,19 +90,38 @@ def without_adapters(model: PreTrainedModel) -> PreTrainedModel:
     return skeleton
 
 
-def make_miniature(model: PreTrainedModel, needs: Needs) -> Miniature:
-    """The first candidate that is built like `model` and trains. Raises `ModelError` if there is none."""
+def make_miniature(model: PreTrainedModel, needs: Needs, stock: PreTrainedModel | None = None) -> Miniature:
+    """The first candidate that is built like `model` and trains. Raises `ModelError` if there is none.
+
+    A model that is not small is built anew, like `stock` if that is given, and so without its user's edits.
+    """
     skeleton = without_adapters(model)
+    stock = skeleton if stock is None else stock
     reasons = []
     with undisturbed():
         small = sum(parameter.numel() for parameter in skeleton.parameters()) <= _SMALL
-        for config in itertools.chain([None] if small else [], shrunken_configs(skeleton, needs)):
+        for config in itertools.chain([None] if small else [], shrunken_configs(stock, needs)):
             try:
-                return _tried(_copied(model, skeleton) if config is None else _built(skeleton, config))
+                if config is None and not any(buffer.is_meta for buffer in model.buffers()):
+                    return _tried(_copied(model, skeleton, {}), model)
+                return _tried(_built(stock, config or copy.deepcopy(stock.config)), model)
             except Exception as error:
-                reasons.append(f"{error}" if isinstance(error, DoesNotRun) else f"{type(error).__name__}: {error}")
-    reason = reasons[0].strip().partition("\n")[0].rstrip(".")
-    raise ModelError(f"No shrunken copy of {type(model).__name__} could be built and run ({reason}).")
+                reasons.append(_reason(error))
+    raise ModelError(f"No shrunken copy of {type(model).__name__} could be built and run ({reasons[0]}).")
+
+
+def filled_in(model: PreTrainedModel, skeleton: PreTrainedModel, former: Mapping[str, str]) -> Miniature:
+    """`skeleton`, which is cut from `model`'s, with values. `former` has the paths that its layers had there."""
+    with undisturbed():
+        try:
+            return _tried(_copied(model, skeleton, former), model)
+        except Exception as error:
+            raise ModelError(f"A copy of its own modules could not be run ({_reason(error)}).") from None
+
+
+def _reason(error: Exception) -> str:
+    text = f"{error}" if isinstance(error, DoesNotRun) else f"{type(error).__name__}: {error}"
+    return text.strip().partition("\n")[0].rstrip(".")
 
 
 def remove_randomness(model: PreTrainedModel) -> PreTrainedModel:
@@ -127,25 +148,37 @@ def _zero_chances(fields: dict[str, Any]) -> None:
     fields.update({name: 0.0 for name, value in fields.items() if type(value) is float and _CHANCE.search(name)})
 
 
-def _copied(model: PreTrainedModel, skeleton: PreTrainedModel) -> PreTrainedModel:
-    """A model that is small already is its own miniature, with whatever its user has changed in it."""
+def _copied(model: PreTrainedModel, skeleton: PreTrainedModel, former: Mapping[str, str]) -> PreTrainedModel:
+    """A copy with whatever its user has changed in the model. Its parameters have no values yet."""
     buffers = {name.replace(".base_layer", ""): each for name, each in model.named_buffers(remove_duplicate=False)}
-    if any(buffer.is_meta for buffer in buffers.values()):
-        return _built(skeleton, copy.deepcopy(skeleton.config))
-    small = copy.deepcopy(skeleton)
+    small = copy_of(skeleton)
     for parameter, paths in parameter_paths(small).items():
         real = nn.Parameter(torch.empty(parameter.shape))
         for path in paths:
             set_by_path(small, path, real)
-    for path, _ in list(small.named_buffers(remove_duplicate=False)):
-        set_by_path(small, path, buffers[path].detach().to("cpu", copy=True))
+    unknown = set()
+    for path, blank in list(small.named_buffers(remove_duplicate=False)):
+        buffer = buffers.get(moved(path, former), blank)
+        if buffer.is_meta or buffer.shape != blank.shape:
+            buffer = torch.ones_like(blank, device="cpu")
+            unknown.add(ancestors(path)[0])
+        set_by_path(small, path, buffer.detach().to("cpu", copy=True))
+    for path in unknown:
+        above = (small.get_submodule(each) for each in (path, *ancestors(path)))
+        home = next(each for each in above if isinstance(each, transformers.PreTrainedModel))
+        with torch.no_grad():
+            home._init_weights(small.get_submodule(path))
+    for module in small.modules():
+        kept = vars(module).items()
+        vars(module).update({name: each.cpu() for name, each in kept if torch.is_tensor(each) and not each.is_meta})
     for config in configs_in(small.config):
         _use_plain_attention(config)
     return small.float()
 
 
 def _use_plain_attention(config: PreTrainedConfig) -> None:
-    if config._attn_implementation not in (None, "eager", "sdpa"):  # The others need a GPU, or half precision.
+    name = config._attn_implementation
+    if name not in (None, "eager", "sdpa") and not is_users_attention(name):  # The others need a GPU, or 16 bits.
         config._attn_implementation = "eager"
 
 
@@ -213,7 +246,12 @@ def _limit_activations(model: nn.Module) -> None:
         module.register_forward_hook(count)
 
 
-def _tried(model: PreTrainedModel) -> Miniature:
+def _refuse_the_original(originals: set[nn.Module], module: nn.Module, args: object) -> None:
+    if module in originals:
+        raise DoesNotRun(f"a function on it holds a {type(module).__name__} in a way that cannot be copied")
+
+
+def _tried(model: PreTrainedModel, original: nn.Module) -> Miniature:
     model = remove_randomness(_randomise(model, 0)).train()
     for module in model.modules():
         if vars(module).get("gradient_checkpointing"):
@@ -230,9 +268,12 @@ def _tried(model: PreTrainedModel) -> Miniature:
             if vars(config).get(name, 0) is None:
                 vars(config)[name] = 3
         vars(config).update(return_dict=True)
-    used = copy.deepcopy(model)  # Running leaves traces in some models.
+    used = copy_of(model)  # Running leaves traces in some models.
     _limit_activations(used)
-    inputs = dummy_inputs(used, ROWS)
-    once, again = (first_output(run(used, take(inputs[-1], 0, 2))) for _ in range(2))
+    with nn.modules.module.register_module_forward_pre_hook(partial(_refuse_the_original, set(original.modules()))):
+        inputs = dummy_inputs(used, ROWS)
+        once, again = (first_output(run(used, take(inputs[-1], 0, 2))) for _ in range(2))
+    if leaves_behind(once, set(used.parameters())):
+        raise DoesNotRun("it holds a tensor that trains, and does not read it from the model")
     once.sum().backward()
     return Miniature(model.train(torch.equal(once, again)), inputs)

@@ -23,8 +23,13 @@ if TYPE_CHECKING:
 _VOCABULARY = 397
 _EXPERTS = 16
 _INNER = 48
-_DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(\w+_)?(encoder|decoder)_layers|depth")
-_WIDTH = re.compile(r"(^|_)(dims?|width|channels|rank|feats|embd|sizes?)($|_)|^d_|_d_|^dff$|^n_inner$|^mrope_section$")
+_DEPTH = re.compile(
+    r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(\w+_)?(encoder|decoder)_layers|depth|"
+    r"num_self_attends_per_block"
+)
+_WIDTH = re.compile(
+    r"(^|_)(dims?|headdim|width|channels|rank|feats|embd|sizes?)($|_)|^d_|_d_|^dff$|^n_inner$|^mrope_section$"
+)
 _INNER_WIDTH = re.compile(r"intermediate|ffn_(dim|hidden)|^(d_ff|dff|dim_ff|n_inner|d_inner|mlp_dim)$")
 _HEAD_WIDTH = re.compile(r"head|^d_kv$|^kv_channels$|^rotary_dim$")
 _NO_WIDTH = re.compile(
@@ -35,7 +40,8 @@ _NO_WIDTH = re.compile(
 _TOKEN = re.compile(r"token_(ids?|index)$|^(pad|bos|eos|unk|mask|blank)_(index|idx|id)$|_(start|end)_id$")
 _EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _CHOSEN = re.compile(r"num_experts_per_tok(en)?|moe_(topk|k)|top_k_experts")
-_SHORT = {"sliding_window": 6, "max_source_positions": 24}
+_IN_LAYERS = re.compile(r"state|chunk|window|block_size|radius|global_tokens|expert|moe")
+_SHORT = {"sliding_window": 6, "max_source_positions": 24, "num_latents": 8, "num_filters": 4}
 _SHORT |= dict.fromkeys(("chunk_size", "mamba_chunk_size", "state_size", "mamba_d_state"), 8)
 _SHORT |= dict.fromkeys(("attention_window", "block_size", "local_radius", "num_global_tokens"), 8)
 
@@ -69,6 +75,14 @@ def shrunken_configs(model: PreTrainedModel, needs: Needs) -> Iterator[PreTraine
     yield copy.deepcopy(model.config)
 
 
+def shorten(config: PreTrainedConfig) -> None:
+    """Give `config` few tokens and short inputs, and leave the layers' widths and their number."""
+    kept = [(each, {n: v for n, v in vars(each).items() if _IN_LAYERS.search(n)}) for each in configs_in(config)]
+    _shrink(config, _Reduction(1, {}, Needs(), narrow_inner=False, small_inputs=True))
+    for each, fields in kept:
+        vars(each).update(fields)
+
+
 def configs_in(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     """`config`, and those of the models that it is composed of."""
     yield config
@@ -85,7 +99,11 @@ def _depths(model: PreTrainedModel, least: int) -> dict[int, int]:
         # A list with many values, such as each layer's rate of something, does not tell kinds apart.
         traits = [each for each in lists if len(each) == len(layers) and len(set(map(repr, each))) <= 4]
         kinds = [(build_of(layer), [each[index] for each in traits]) for index, layer in enumerate(layers)]
-        needed = max(max(map(kinds.index, kinds)) + 2, least, depths.get(len(layers), 0))
+        firsts = [kinds.index(kind) for kind in kinds]
+        if sum(len(list(layer.parameters())) for layer in layers) > len(list(layers.parameters())):
+            # Layers that share weights need a second of their kind to share them with.
+            firsts += [index for index, first in enumerate(firsts) if firsts[:index].count(first) == 1]
+        needed = max(max(firsts) + 2, least, depths.get(len(layers), 0))
         depths[len(layers)] = min(needed, len(layers))
     return depths
 
@@ -155,6 +173,8 @@ def _shrunk(name: str, value: Any, cut: _Reduction, depths: dict[int, int], toke
         return min(value, _SHORT[name]) if cut.small_inputs else value
     if _INNER_WIDTH.search(name) and "indices" not in name and cut.narrow_inner:
         return min(value, cut.needs.units)
+    if name == "upsample_groups":  # One for each channel.
+        return value // cut.divisor
     if (_is_width(name) or _INNER_WIDTH.search(name)) and value % cut.divisor == 0:
         return value // cut.divisor if value >= 4 * cut.divisor or name == "mrope_section" else value
     return value

@@ -61,7 +61,21 @@ class _Stage(nn.Module):
 
 
 class _PipelineStage(pipelining.PipelineStage):
-    """A stage that greets no neighbour on its own rank, as at the tip of a V: torch 2.11's gloo fails on that."""
+    """A stage that greets no neighbour on its own rank, as at the tip of a V: torch 2.11's gloo fails on that.
+
+    Newer releases have the stages vote on whether their shapes are known, and wait for the device to read the
+    result. Ours always are, so after one vote, which also connects the ranks, they take that `verdict` on the host.
+    """
+
+    verdict: Tensor | None = None
+
+    def _warmup_forward_vote(self, *args: Any, **kwargs: Any) -> Tensor:
+        return super()._warmup_forward_vote(*args, **kwargs) if self.verdict is None else self.verdict
+
+    def _warmup_backward_result(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.verdict is None:
+            self.verdict = super()._warmup_backward_result(*args, **kwargs).cpu()
+        return self.verdict
 
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
@@ -78,6 +92,8 @@ class Pipeline:
         self._stubs = stubs
         self._own = [stage for stage, rank in enumerate(design.stages.ranks) if rank == state.mesh.pp.rank]
         self._last = len(design.stages.layers) - 1
+        self._schedules: dict[tuple[int, ...], tuple[Any, list[_PipelineStage]]] = {}
+        self._verdict: Tensor | None = None
         # The layer by which each parameter has come into play, or None for one that only the task head uses.
         starts = {path: index for index, path in enumerate(design.structure.layers)}
         for stack in design.structure.stacks:
@@ -95,12 +111,30 @@ class Pipeline:
         }
 
     def train(self, work: Work) -> None:
-        """Run forward and backward. The schedule is built anew, as shapes may change at every step."""
+        """Run forward and backward. The last step's schedule serves again if as much crosses each cut."""
         cuts = self._cuts(work)
+        count = len(work.shapes)
+        self._state.deferred = [] if self._design.layout.schedule == "zbv" else None
+        sizes = (count, *(cut.length for cut in cuts.values()))
+        kept = self._schedules.pop(sizes, None)  # One that fails is left in the midst of a step.
+        self._schedules.clear()
+        runner, stages = kept or self._schedule(count, cuts)
+        indices = torch.arange(count)
+        first = [torch.zeros(count, device=self._state.mesh.device)] if 0 in self._own else []
+        self._step = work, cuts
+        try:
+            with _own_errors():
+                runner.step(*first, microbatch=indices, target=indices, return_outputs=False)
+        finally:
+            del self._step
+        for stage in stages:
+            stage.clear_runtime_states()
+        self._verdict = stages[0].verdict
+        self._schedules[sizes] = runner, stages
+
+    def _schedule(self, count: int, cuts: dict[int, _Cut]) -> tuple[Any, list[_PipelineStage]]:
         mesh = self._state.mesh
         schedule = self._design.layout.schedule
-        count = len(work.shapes)
-        self._state.deferred = [] if schedule == "zbv" else None
 
         def like(stage: int, loss: bool = False) -> Tensor:
             shape = () if loss else (cuts[stage].length if stage else 1,)
@@ -108,7 +142,7 @@ class Pipeline:
 
         stages = [
             _PipelineStage(
-                _Stage(partial(self._run_stage, work, cuts, stage)),
+                _Stage(partial(self._run_in_step, stage)),
                 stage,
                 self._last + 1,
                 mesh.device,
@@ -119,6 +153,8 @@ class Pipeline:
             )
             for stage in self._own
         ]
+        for each in stages:
+            each.verdict = self._verdict
         kind: Any = {
             # With fewer microbatches than stages there is no steady state, and torch's 1F1B refuses to run.
             "1f1b": pipelining.Schedule1F1B if count > self._last else pipelining.ScheduleGPipe,
@@ -127,10 +163,10 @@ class Pipeline:
             "zbv": pipelining.ScheduleZBVZeroBubble,
         }[schedule]
         runner = kind(stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss, scale_grads=False)
-        indices = torch.arange(count)
-        unused = torch.zeros(count, device=mesh.device)
-        with _own_errors():
-            runner.step(*([unused] if 0 in self._own else []), microbatch=indices, target=indices, return_outputs=False)
+        return runner, stages
+
+    def _run_in_step(self, stage: int, microbatch: int, carrier: Tensor) -> Tensor:
+        return self._run_stage(*self._step, stage, microbatch, carrier)
 
     def evaluate(self, work: Work) -> None:
         """Run forward only. torch's zero-bubble schedule cannot, so each microbatch is handed along in turn."""

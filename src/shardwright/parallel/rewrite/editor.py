@@ -29,6 +29,10 @@ class Editor:
             self._undo.append(partial(_forget, owner, name))
         setattr(owner, name, value)
 
+    def unset(self, owner: object, name: str) -> None:
+        """Remove a plain attribute of one instance."""
+        self._undo.append(partial(setattr, owner, name, vars(owner).pop(name)))
+
     def wrap(self, module: nn.Module, function: Callable[..., object], *leading: object) -> None:
         """Make `module` run `function(*leading, forward, ...)`, where `forward` is what it ran until now.
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 import copy
 import logging
 import os
-from typing import TYPE_CHECKING
+from collections import OrderedDict
+from functools import partial
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from torch import nn
 
 from shardwright.errors import ModelError
+from shardwright.parallel.layers.user_code import BACKWARD_HOOKS, FORWARD_HOOKS, is_users, is_users_hook, rebound
+from shardwright.parallel.rewrite.editor import Editor
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -21,13 +26,41 @@ logger = logging.getLogger(__name__)
 
 
 def skeleton_of(model: nn.Module) -> PreTrainedModel:
-    """A copy of `model` on the meta device, with its ties and its own config."""
+    """A copy of `model` on the meta device, with its ties and its own config, and without the user's hooks."""
     memo: dict[int, object] = {id(buffer): torch.empty_like(buffer, device="meta") for buffer in model.buffers()}
     for parameter in model.parameters():
         memo[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
     kept = (value for module in model.modules() for value in vars(module).values())  # Such as a recurrent state.
     memo |= {id(each): torch.empty_like(each, device="meta") for each in kept if torch.is_tensor(each) and each.grad_fn}
-    return copy.deepcopy(model, memo)
+    for module in model.modules():
+        for hooks in filter(None, (vars(module)[kind] for kind in FORWARD_HOOKS + BACKWARD_HOOKS)):
+            known = OrderedDict((key, hook) for key, hook in hooks.items() if not is_users_hook(hook))
+            memo[id(hooks)] = copy.deepcopy(known)
+    skeleton = copy_of(model, memo)
+    without_hub_kernels(skeleton, Editor())
+    return skeleton
+
+
+def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> PreTrainedModel:
+    """A deep copy, in which the functions that a user has put on modules act on the copy."""
+    memo = {} if memo is None else memo
+    new = copy.deepcopy(model, memo)
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, FunctionType | MethodType | partial) and is_users(value):
+                vars(memo[id(module)])[name] = rebound(value, memo)
+    return new
+
+
+def without_hub_kernels(model: nn.Module, editor: Editor) -> None:
+    """Keep transformers from choosing kernels at each change of mode: that replaces `forward`, with our wrappers."""
+    for module in model.modules():
+        if vars(module).get("_use_kernels"):
+            editor.set(module, "_use_kernels", False)
+        for each in (module, *vars(module).get("_kernel_funcs", {}).values()):
+            if "_kernel_repo" in vars(each):  # One that was chosen for inference has no backward pass.
+                for name in {"forward", "_kernel_repo"} & vars(each).keys():
+                    editor.unset(each, name)
 
 
 def build_skeleton(config: PreTrainedConfig, model_class: type[PreTrainedModel] | None = None) -> PreTrainedModel:

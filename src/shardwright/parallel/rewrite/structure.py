@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from operator import attrgetter
@@ -115,6 +115,12 @@ def ancestors(path: str) -> list[str]:
 def is_within(path: str, above: str) -> bool:
     """Whether `path` is `above`, or something in it."""
     return not above or f"{path}.".startswith(f"{above}.")
+
+
+def moved(path: str, moves: Mapping[str, str]) -> str:
+    """`path`, after some modules have gone to other paths."""
+    module = next((above for above in (path, *ancestors(path)) if above in moves), None)
+    return path if module is None else moves[module] + path.removeprefix(module)
 
 
 def without_numbers(path: str) -> str:

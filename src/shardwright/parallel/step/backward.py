@@ -28,6 +28,7 @@ class Backward:
         self._loss_scale = scale.value if scale else 1.0
         self.weight = self._loss_scale * gradients.mean_over
         self._earlier = gradients.set_aside()
+        caller.hooks.begin(caller.note_loss)
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -51,9 +52,11 @@ class Backward:
         """
         with self.undone_on_error():
             self._gradients.finish(factor / self._loss_scale)
+            callers_loss |= self._caller.hooks.finish(scaled=factor != self.weight, callers_loss=callers_loss)
             size = self._caller.finish(factor / self.weight, callers_loss)
             continues = self._gradients.are_as_left(self._earlier)
         self._gradients.add(self._earlier)
+        self._caller.hooks.gradients.run_after_adding()
         norms = self._gradients.norms()
         size = size + norms.sum()
         finite, nothing = torch.stack([(size + loss).isfinite(), size == 0]).tolist()  # The one wait for a GPU.

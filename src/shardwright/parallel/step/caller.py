@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.errors import DataError
 from shardwright.parallel.step.passes import Rewritten
-from shardwright.parallel.trees import map_tensors, tensors_in
+from shardwright.parallel.trees import leaves_behind, map_tensors, tensors_in
 
 
 class CallerParameters:
@@ -24,6 +24,7 @@ class CallerParameters:
     def __init__(self, rewritten: Rewritten) -> None:
         self._rewritten = rewritten
         self._mesh = rewritten.state.mesh
+        self.hooks = rewritten.hooks
         self._earlier: dict[Tensor, Tensor | None] = {}
         self._last_call: tuple[object, object] | None = None
         self._data: list[Tensor] = []  # Inputs that ask for a gradient of their own, which differs between ranks.
@@ -84,7 +85,8 @@ class CallerParameters:
         return result
 
     def _note(self, results: object, known: object) -> list[Tensor]:
-        found = [leaf for leaf in _leaves(results, known) if leaf not in self._earlier]
+        made = {tensor.grad_fn for tensor in tensors_in(known)}
+        found = [leaf for leaf in leaves_behind(results, made) if leaf not in self._earlier]
         found = [leaf for leaf in found if leaf not in self._stand_ins]
         own = {p: name for name, p in self._rewritten.model.named_parameters()} if found else {}
         for leaf in found:
@@ -136,18 +138,3 @@ def reads_parameters(name: str) -> DataError:
         f"The loss reads {name} itself, and ranks may hold only parts of it. Compute the loss from the model's "
         "outputs, and leave weight decay to the optimiser."
     )
-
-
-def _leaves(results: object, known: object) -> list[Tensor]:
-    """The leaves of the graph behind `results`, in an order that follows from it, going no further than `known`."""
-    tensors = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
-    leaves = [tensor for tensor in tensors if tensor.is_leaf]
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in tensors_in(known))}
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return list(dict.fromkeys(leaves))

@@ -252,7 +252,8 @@ class Executor:
             chances = [(i, p) for i, p in self.rewritten.layerdrop.items() if self.rewritten.layer(i).training]
             state.dropped = frozenset(i for i, p in chances if random.mix(self.seed, self.draws, "drop", i) < p * 2**63)
         try:
-            yield
+            with self.rewritten.hooks.guarding(self.shards, self.rewritten.owner):
+                yield
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" in str(error):
                 raise reads_parameters("a parameter") from error

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from shardwright.errors import ModelError, PolicyError
+from shardwright.parallel.comm.axes import uses_fsdp
 from shardwright.parallel.comm.mesh import Mesh, offline_mesh
 from shardwright.parallel.families.registry import is_shipped
-from shardwright.parallel.layers import wrappers
+from shardwright.parallel.layers import widening, wrappers
 from shardwright.parallel.layers.balance import RouterBalance
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS, synchronised
 from shardwright.parallel.layers.calls import argument_names
@@ -35,8 +36,9 @@ from shardwright.parallel.rewrite.design import Design, make_design
 from shardwright.parallel.rewrite.editor import Editor, set_by_path
 from shardwright.parallel.rewrite.param_groups import ParamGroup, layer_groups
 from shardwright.parallel.rewrite.rules import apply_rules, converted_parameter
-from shardwright.parallel.rewrite.skeleton import skeleton_of
+from shardwright.parallel.rewrite.skeleton import skeleton_of, without_hub_kernels
 from shardwright.parallel.rewrite.structure import Layers, ModelStructure
+from shardwright.parallel.step.hooks import Hooks, run_within
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -66,6 +68,7 @@ class Rewritten:
     editor: Editor
     criterion: Criterion | None
     parameter_rules: dict[str, list[ReplaceParameter]]
+    hooks: Hooks
     notes: list[str] = field(default_factory=list)
     fsdp_units: dict[FsdpUnit, ParamGroup] = field(default_factory=dict)
     layerdrop: dict[int, float] = field(default_factory=dict)
@@ -107,11 +110,14 @@ def rewrite(
         )
     editor = Editor()
     try:
+        without_hub_kernels(model, editor)
         pending = apply_rules(model, policy.rules, editor)
         design = make_design(model, policy, layout, options, processes)
         loss = design.structure.loss
         criterion = Criterion(model, loss, design.structure.head) if loss else None
-        rewritten = Rewritten(model, policy, alone, design, RunState(mesh), editor, criterion, pending)
+        state = RunState(mesh)
+        hooks = Hooks(model, design, state)
+        rewritten = Rewritten(model, policy, alone, design, state, editor, criterion, pending, hooks)
         _apply_passes(rewritten)
         converted = {name: converted_parameter(model.get_parameter(name), name, pending[name]) for name in pending}
     except BaseException:
@@ -123,6 +129,8 @@ def rewrite(
                 set_by_path(model, path, converted[placement.name])
     for module in {model, *(model.get_submodule(stack.home) for stack in design.structure.stacks), model.base_model}:
         editor.set(module, MARK, rewritten)
+    if not alone:
+        hooks.note_model()
     return rewritten
 
 
@@ -151,6 +159,8 @@ def _apply_passes(r: Rewritten) -> None:
         fusion.fuse_norms(r.model, structure, r.editor)
         if r.alone and r.criterion:
             fusion.slice_loss(r.model, r.criterion, r.editor)
+    if options.precision == "bf16":
+        apply_experts_precision(r)
     if options.frozen_dtype:
         frozen.widen_modules(r.model, design, r.state, r.editor)
     if options.compile:
@@ -162,6 +172,8 @@ def _apply_passes(r: Rewritten) -> None:
     apply_activation_checkpointing(r)
     if options.merge_padding:
         r.merger = merging.weigh_keys(r.model, structure, r.state, r.editor)
+    if stubs or uses_fsdp(layout):
+        apply_hook_routes(r)
     r.fsdp_units = apply_fsdp(r)
     if stubs:
         r.layerdrop = apply_layerdrop(r, chances, stubs)
@@ -202,6 +214,13 @@ def apply_sync_batch_norm(r: Rewritten) -> None:
             r.editor.wrap(module, synchronised, r.state, module)
 
 
+def apply_experts_precision(r: Rewritten) -> None:
+    """transformers' grouped products of experts pass autocast by, so their weights are cast for them."""
+    for mixture in r.design.structure.mixtures:
+        module = r.model.get_submodule(mixture.base)
+        r.editor.wrap(module, widening.with_autocast_weights, module)
+
+
 def apply_attention_plans(r: Rewritten) -> None:
     """On a GPU, only a shape that is likely to repeat goes to cuDNN. Compiled layers choose when they are compiled."""
     if r.state.mesh.device.type == "cuda":
@@ -237,6 +256,13 @@ def apply_activation_checkpointing(r: Rewritten) -> None:
         layer = r.layer(index)
         r.editor.note(type(layer).__name__, "recomputed")
         r.editor.wrap(layer, wrappers.recompute, r.state, layer)
+
+
+def apply_hook_routes(r: Rewritten) -> None:
+    """Hooks go inside the wrappers that gather a module's parameters, or that decide whether it runs."""
+    for module in dict.fromkeys(map(r.model.get_submodule, (*r.design.structure.layers, *r.design.stages.units))):
+        r.hooks.routed.add(module)
+        r.editor.wrap(module, run_within, module)
 
 
 def apply_fsdp(r: Rewritten) -> dict[FsdpUnit, ParamGroup]:

@@ -101,15 +101,20 @@ def with_rules(stock: PreTrainedModel, policy: Policy) -> PreTrainedModel:
 @contextlib.contextmanager
 def exact_products() -> Iterator[None]:
     """TF32 is good to three digits only, and convolutions on a GPU use it by default."""
-    # By the older switches: once the newer ones differ from them, reading them fails, as transformers' CTC loss does.
     backends: Any = torch.backends
-    cuda = backends.cuda.matmul
-    cudnn = backends.cudnn
-    on = [backend for backend, kind in ((cuda, cuda), (cudnn, cudnn.conv)) if kind.fp32_precision == "tf32"]
-    for backend in on:
-        backend.allow_tf32 = False
-    try:
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    before = [switch.fp32_precision for switch in switches]
+    # torch has older switches too. Reading one fails while it differs from the newer ones, and setting it sets both.
+    with contextlib.ExitStack() as stack:
+        for switch, precision in zip(switches, before, strict=True):
+            stack.callback(setattr, switch, "fp32_precision", precision)
+        with contextlib.suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for switch in switches:
+            if switch.fp32_precision not in ("ieee", "none"):
+                switch.fp32_precision = "ieee"
         yield
-    finally:
-        for backend in on:
-            backend.allow_tf32 = True

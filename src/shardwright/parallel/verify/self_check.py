@@ -1,4 +1,4 @@
-"""Before a policy that we have not tested trains, a miniature proves it under the real layout, on the real ranks."""
+"""Before a policy or an edit that we have not tested trains, a copy proves it under the layout, on the real ranks."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class SelfCheck:
         layout = self._layout
         return PolicyError(
             f"A shrunken copy of {self._name} does not give the stock model's numbers under this policy, at "
-            f"{axis_sizes(layout)}. {reason}. Correct the policy, or choose another layout."
+            f"{axis_sizes(layout)}. {reason}. Correct the policy, or choose a layout that does not cut there."
         )
 
     def _copy(self, seed: int) -> PreTrainedModel:
