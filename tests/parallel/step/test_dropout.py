@@ -175,13 +175,15 @@ def _draws_of_a_users_forward(layout, folder):
     assert not {*first["before"]} & {*second["before"]}
     parallel.load_checkpoint(folder, optimizer)
     assert step() == second
-    return first
+    transformers.set_seed(parallel.dp_rank + 10 * torch.distributed.get_rank())
+    parallel.eval()
+    return first | {"in evaluation mode": step()["before"]}
 
 
 @pytest.mark.parametrize("axis", ["dp", "tp", "pp", "cp"])
 def test_torch_numpy_and_python_draw_alike_on_the_ranks_that_share_a_batch(axis, tmp_path):
     first, second = run_ranks(2, _draws_of_a_users_forward, Layout(**{axis: 2}), tmp_path / "saved")
-    for name in ("before", "after"):
+    for name in ("before", "after", "in evaluation mode"):
         assert [ours == theirs for ours, theirs in zip(first[name], second[name], strict=True)] == [axis != "dp"] * 3
     in_layers = [each for found in (first, second) for name in found if isinstance(name, int) for each in found[name]]
     assert len(set(in_layers)) == len(in_layers) // (2 if axis == "tp" else 1)

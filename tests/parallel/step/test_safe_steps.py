@@ -124,6 +124,12 @@ class Normalised(torch.optim.Optimizer):
             parameter -= self.defaults["lr"] * parameter.grad / parameter.grad.norm()
 
 
+class Clipping(torch.optim.Adam):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        super().step()
+
+
 def _optimisers(layout):
     model = zoo.build(LLAMA)
     early = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -138,6 +144,8 @@ def _optimisers(layout):
             continue
         with pytest.raises(sw.OptionError, match=f"{kind.__name__} needs whole matrices"):
             kind(matrices).step()
+    with pytest.raises(sw.OptionError, match="clip outside it"):
+        Clipping(matrices).step()
     for kind in (torch.optim.AdamW, torch.optim.RMSprop, torch.optim.Adagrad):
         kind(matrices).step()
 

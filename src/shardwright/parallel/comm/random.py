@@ -95,7 +95,13 @@ class Streams:
 
 
 def share_streams(mesh: Mesh) -> None:
-    """Give the ranks that share a model the streams of the first of them, so that they sample the same tokens."""
-    for generator in _generators(mesh.device):
-        state = generator.get_state().to(mesh.device)
-        generator.set_state(mesh.pp.broadcast(mesh.cp.broadcast(mesh.tp.broadcast(state))).cpu())
+    """Give the ranks that share a model the streams of the first of them, so that they draw alike."""
+    if mesh.world.size == mesh.dp.size:
+        return
+    generators = _generators(mesh.device)
+    states = ([generator.get_state().numpy() for generator in generators], _host_states())
+    for group in (mesh.tp, mesh.cp, mesh.pp):
+        states = group.broadcast_object(states)
+    for generator, state in zip(generators, states[0], strict=True):
+        generator.set_state(torch.from_numpy(state))
+    _set_host_states(states[1])

@@ -180,9 +180,7 @@ class Executor:
             kwargs |= {name: placed[name] for name in placed.keys() - named.keys()}
         moved = batches.fresh(batches.on_device({"args": args, "kwargs": kwargs}, self.mesh.device))
         refuse_coupled_rows(self.rewritten.model, self.rewritten.design.layout, 1)
-        if search:
-            random.share_streams(self.mesh)
-        elif (balance := self.rewritten.balance) and self.rewritten.pipeline and balance.is_on(kwargs):
+        if not search and (balance := self.rewritten.balance) and self.rewritten.pipeline and balance.is_on(kwargs):
             function = partial(balance.call_across_stages, function)
         run = self.sharding.run_gathered if search else self.sharding.run
         with self.running(kwargs, step=False), self.sharding.step(backward=False), self._seeded(0), self._autocast():
@@ -251,6 +249,8 @@ class Executor:
             # As in the stock model, one draw decides for the whole batch.
             chances = [(i, p) for i, p in self.rewritten.layerdrop.items() if self.rewritten.layer(i).training]
             state.dropped = frozenset(i for i, p in chances if random.mix(self.seed, self.draws, "drop", i) < p * 2**63)
+        else:
+            random.share_streams(self.mesh)
         try:
             with self.rewritten.hooks.guarding(self.shards, self.rewritten.owner):
                 yield

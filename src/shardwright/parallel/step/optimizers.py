@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwright.errors import OptionError
+from shardwright.parallel.comm import random
 
 _MARK = "shardwright_part"  # On a parameter: "rows" if it is part of a matrix, and "model" if others are elsewhere.
 # These behave otherwise on a small matrix, or cannot be tried on one.
@@ -101,36 +102,57 @@ def require_elementwise(optimizer: torch.optim.Optimizer) -> None:
         return
     marks = {getattr(p, _MARK, None) for group in optimizer.param_groups for p in group["params"]} - {None}
     name = type(optimizer).__name__
-    if (marks and _BY_MODEL.search(name)) or ("rows" in marks and (_BY_MATRIX.search(name) or _mixes(optimizer))):
+    needs_model = marks and (_BY_MODEL.search(name) or _couples(optimizer))
+    if needs_model or ("rows" in marks and (_BY_MATRIX.search(name) or _mixes(optimizer))):
         raise OptionError(
             f"{name} needs whole matrices, or the whole model, and this rank holds only parts, so its steps would be "
-            "wrong. Use one that treats each number alone, such as AdamW or SGD, or a layout that cuts no matrix."
+            "wrong. Use one that treats each number alone, such as AdamW or SGD, and clip outside it. "
+            "Or use dp with zero=0, which cuts nothing."
         )
     _passed.add(optimizer)
 
 
 def _mixes(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a new one of its class steps a small matrix otherwise than its four quarters."""
+    whole = _trial(optimizer, lambda matrix: [matrix])
+    quarters = _trial(optimizer, _quarters)
+    if whole is None or quarters is None:
+        return False
+    return not torch.allclose(whole.sort().values, quarters.sort().values, rtol=1e-3, atol=1e-6)
+
+
+def _couples(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a parameter's step depends on another's gradient, as it does if the optimiser clips by their norm."""
+    calm = _trial(optimizer, _quarters)
+    spiked = _trial(optimizer, _quarters, spike=1000.0)
+    if calm is None or spiked is None:
+        return False
+    return not torch.allclose(calm[16:], spiked[16:], rtol=1e-3, atol=1e-7, equal_nan=True)
+
+
+def _quarters(matrix: Tensor) -> list[Tensor]:
+    return [each for half in matrix.chunk(2) for each in half.chunk(2, 1)]
+
+
+def _trial(
+    optimizer: torch.optim.Optimizer, cut: Callable[[Tensor], list[Tensor]], spike: float = 1.0
+) -> Tensor | None:
+    """How a new one of its class moves the parts of a matrix. The first quarter's last gradient is times `spike`."""
     accepted = inspect.signature(type(optimizer)).parameters.keys() - {"fused", "foreach", "capturable"}
     settings = {name: value for name, value in optimizer.defaults.items() if name in accepted}
     start, *gradients = torch.linspace(1, 900, 3 * 64, device="cpu").sin().view(3, 8, 8)
-
-    def moved(cut: Callable[[Tensor], list[Tensor]]) -> Tensor:
-        parts = [nn.Parameter(part.clone()) for part in cut(start)]
-        trial = type(optimizer)(parts, **settings)
-        for gradient in gradients:
-            for part, own in zip(parts, cut(gradient * torch.arange(1, 9)), strict=True):
-                part.grad = own.clone()
-            trial.step()
-        return torch.cat([(part.detach() - was).flatten() for part, was in zip(parts, cut(start), strict=True)])
-
+    gradients[-1][:4, :4] *= spike
+    parts = [nn.Parameter(part.clone()) for part in cut(start)]
     try:
-        with torch.random.fork_rng(devices=[]):
-            whole = moved(lambda matrix: [matrix])
-            quarters = moved(lambda matrix: [each for half in matrix.chunk(2) for each in half.chunk(2, 1)])
+        with random.seeded(0, torch.device("cpu")):
+            trial = type(optimizer)(parts, **settings)
+            for gradient in gradients:
+                for part, own in zip(parts, cut(gradient * torch.arange(1, 9)), strict=True):
+                    part.grad = own.clone()
+                trial.step()
     except Exception:  # It is not made as torch's are, so nothing can be said of it.
-        return False
-    return not torch.allclose(whole.sort().values, quarters.sort().values, rtol=1e-3, atol=1e-6)
+        return None
+    return torch.cat([(part.detach() - was).flatten() for part, was in zip(parts, cut(start), strict=True)])
 
 
 def _with_grad_hook(parameter: Tensor, on_read: Callable[[], None], on_write: Callable[[], None] | None = None) -> None:
