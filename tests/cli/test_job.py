@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import random
 import re
@@ -6,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from shardwright import Segment, Transcript
 from shardwright.cli import job, terminal
+from shardwright.cli.origin import FileSource
 from shardwright.cli.unfinished import Unfinished
 from shardwright.speech.notice import Notice
 from tests.cli.conftest import write_wav
@@ -147,3 +150,32 @@ def test_many_notices_are_a_few_lines_that_start_with_the_losses(capfd):
     assert len(lines) == 6
     assert lines[4] == "Warning: a.wav, 1:01:40 to 1:01:41, ch1: Gone."
     assert "396 more" in lines[5]
+
+
+@pytest.mark.parametrize(("length", "language"), [(60, "en"), (100, "de")])
+def test_the_language_is_that_spoken_longest_in_all_runs_and_no_notice_comes_twice(tmp_path, length, language):
+    def said(start, end, language=None):
+        return Segment(start=start, end=end, text="a", seek=start, language=language)
+
+    def transcript(language):
+        return Transcript(text="", segments=(), language=language, duration=length)
+
+    (tmp_path / "a.wav").write_text("sound")
+    first, second = (Unfinished(tmp_path / "progress", FileSource(tmp_path / "a.wav"), {}) for _ in range(2))
+    lost, dropped, late = (
+        Notice(kind=kind, start=at, end=at + 1, message="") for kind, at in (("lost", 5), ("dropped", 46), ("lost", 55))
+    )
+    first.segments = [said(0, 20), said(20, 35), said(35, 40), said(40, 50, "de")]
+    first.notices = [lost, dropped, late]
+    first.seconds = 50
+    first.save()
+    second.load()
+    assert second.clips(second.start) == [40, 50, 50]
+    for notice in (lost, dataclasses.replace(dropped, start=45.9), late):
+        second.note(notice)
+    for segment in (said(40, 50), said(50, length)):
+        second.add(segment, None)
+    whole = second.whole(transcript("de"), lambda clips: transcript("en" if clips == [0, 20] else "de"))
+    assert (whole.text, whole.language) == ("a a a a a", language)
+    assert [segment.language for segment in whole.segments] == [None, None, None, "de", "de"]
+    assert whole.notices == (lost, dropped, late)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -151,7 +152,7 @@ class Job:
                 say(f"Going on from {clock(item.known.start)} of {item.recording.shown}, where an earlier run stopped.")
                 for segment in item.known.segments:
                     self._outputs.stream(segment)
-                options = self._options(item, item.known.start)
+                options = self._decoding | {"clip_timestamps": item.known.clips(item.known.start)}
                 language = model.language(options.pop("language"))
                 source = item.recording.name
                 request = Recording(source, model.context(options), language, client, lambda: changed.append(None))
@@ -176,19 +177,16 @@ class Job:
                 else:
                     yield request.result()
 
-    def _options(self, item: _Item, *span: float) -> Given:
-        return self._decoding | {"clip_timestamps": item.known.clips(self._decoding.get("clip_timestamps", ()), *span)}
+    def _hear(self, item: _Item, clips: Sequence[float]) -> Transcript | None:
+        """Transcribe a part again. The main run gives the notices of this sound, and reports any damage to it."""
+        options = self._decoding | {"clip_timestamps": clips}
+        (heard,) = self._engine.transcribe_many(
+            [item.recording.name], on_error=lambda *_: None, on_notice=lambda *_: None, **options
+        )
+        return heard
 
     def _add(self, item: _Item, segment: Segment) -> None:
-        def hear(start: float, end: float) -> Sequence[Segment]:
-            options = self._options(item, start, end)
-            # The main run gives the notices of this sound, and reports any damage to it.
-            (heard,) = self._engine.transcribe_many(
-                [item.recording.name], on_error=lambda *_: None, on_notice=lambda *_: None, **options
-            )
-            return heard.segments if heard else [segment]
-
-        for new in item.known.add(segment, hear):
+        for new in item.known.add(segment, functools.partial(self._hear, item)):
             self._outputs.stream(new)
 
     def _advance(self, item: _Item, seconds: float) -> None:
@@ -218,10 +216,12 @@ class Job:
         place = f" ({done:,} of {self.total:,} recordings)" if self.total > 1 else ""
         self._reached += max(item.length - item.known.seconds, 0)
         self._bar.update(self._task, completed=round(self._reached), detail=f"seconds{place}")
+        if transcript is not None:
+            transcript = item.known.whole(transcript, functools.partial(self._hear, item))
         if is_first_rank():
             try:
                 if transcript is not None:
-                    self._put(item.recording, item.known.whole(transcript), place)
+                    self._put(item.recording, transcript, place)
                 item.known.discard()
             except OutputError as error:
                 self._fail(error)

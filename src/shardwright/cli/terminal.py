@@ -23,7 +23,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from shardwright.errors import JobError, StorageError
+from shardwright.errors import JobError, ShardwrightError, StorageError
 from shardwright.speech.transcript.writers import escape_controls
 
 _FIRST_LINE_SECONDS = 1
@@ -149,7 +149,8 @@ def _lacks_memory(error: BaseException | None) -> bool:
     """Whether an error, or one that it was raised from, is a failure to get memory."""
     if error is None:
         return False
-    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error))) or _lacks_memory(error.__cause__)
+    says_so = not isinstance(error, ShardwrightError) and _NO_MEMORY.search(str(error))  # Ours quote users' text.
+    return isinstance(error, MemoryError) or bool(says_so) or _lacks_memory(error.__cause__)
 
 
 class _Handler(logging.Handler):

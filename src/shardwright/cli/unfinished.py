@@ -27,6 +27,9 @@ _LEAD_IN_SECONDS = 20
 _ROUNDING_SECONDS = 0.02
 _SHORTEST_WORD_SECONDS = 0.3
 
+Hear = Callable[[Sequence[float]], Transcript | None]
+"""Transcribes some clips of the recording once more, or gives None if it cannot be read."""
+
 
 class Unfinished:
     """The segments and notices of one recording as they come, after those that an earlier run saved.
@@ -37,7 +40,7 @@ class Unfinished:
     Args:
         folder: Where the progress of this recording is saved, in a file for each set of settings.
         source: The recording.
-        settings: The model and the options.
+        settings: The model and the options, with the `clip_timestamps` that were asked for.
 
     Attributes:
         seconds: All segments that start before this are known.
@@ -51,10 +54,11 @@ class Unfinished:
         self.start = 0.0
         self._file = folder / digest(settings)[:32]
         self._source = source
+        self._asked = settings.get("clip_timestamps", [0])
         self._saved_seconds = 0.0
         self._earlier: list[Segment] = []
         self._earlier_notices: list[Notice] = []
-        self._ends: dict[int | None, float] = {}
+        self._last: dict[int | None, Segment] = {}  # Of the earlier segments, by channel.
 
     def load(self) -> None:
         """Take over what was saved, if that is whole, and is of the same sound and settings."""
@@ -68,8 +72,8 @@ class Unfinished:
         except (OSError, ValueError, TypeError, KeyError):
             return
         self._earlier = sorted(segments, key=lambda segment: segment.start)
-        self._ends = {segment.channel: segment.end for segment in self._earlier}
-        self.start = round(max(seconds, self._ends.get(None, 0)), 3)
+        self._last = {segment.channel: segment for segment in self._earlier}
+        self.start = round(max(seconds, self._known_to(None)), 3)
         self._earlier_notices = [notice for notice in notices if notice.start < self._known_to(notice.channel)]
         self.segments = list(self._earlier)
         self.notices = list(self._earlier_notices)
@@ -100,31 +104,42 @@ class Unfinished:
         """Delete the recording's saved progress, under any settings."""
         _delete(self._file.parent, math.inf)
 
-    def clips(self, asked: Sequence[float], start: float, end: float = math.inf) -> list[float]:
-        """The `clip_timestamps` for a lead-in, and then for what was `asked` for between `start` and `end`."""
+    def clips(self, start: float, end: float = math.inf) -> list[float]:
+        """The `clip_timestamps` for a lead-in, and then for what was asked for between `start` and `end`."""
         spans = [(start, end)]
         if before := [segment for segment in self._earlier if segment.start < start]:
-            last = min(before[-1].end, start)
-            first = next((segment for segment in before if segment.start > last - _LEAD_IN_SECONDS), before[-1])
-            spans.insert(0, (first.start, last))
-        parts = list(itertools.zip_longest(asked[::2] or [0], asked[1::2], fillvalue=math.inf))
+            last = before[-1]
+            stop = min(last.end, start)
+            recent = (
+                each for each in before if each.start > stop - _LEAD_IN_SECONDS and each.language == last.language
+            )
+            spans.insert(0, (next(recent, last).start, stop))
+        parts = list(itertools.zip_longest(self._asked[::2], self._asked[1::2], fillvalue=math.inf))
         shared = [(max(span[0], part[0]), min(span[1], part[1])) for span in spans for part in parts]
         edges = [edge for low, high in shared if low < high for edge in (low, high) if edge < math.inf]
         return edges or [start, start]
 
-    def add(self, segment: Segment, hear: Callable[[float, float], Sequence[Segment]]) -> list[Segment]:
+    def add(self, segment: Segment, hear: Hear) -> list[Segment]:
         """Take a segment of this run, and return what is new in it.
 
-        Split channels seldom pause together, so one of them may be known to a time after `start`. The rest of a
-        segment that lies across that time comes from `hear`, which transcribes the sound between two times.
+        Split channels seldom pause together, so one of them may be known to a time after `start`. If a segment lies
+        across that time, its rest is heard again.
         """
-        known = self._known_to(segment.channel)
-        heard = [segment]
-        if self.start and not _follows(segment, known) and segment.end > known + _SHORTEST_WORD_SECONDS:
-            heard = [each for each in hear(known, segment.end) if each.channel == segment.channel]
-        new = [each for each in heard if not self.start or _follows(each, known)]
+        new = [segment]
+        if self.start:
+            known = self._known_to(segment.channel)
+            if not _follows(segment, known) and segment.end > known + _SHORTEST_WORD_SECONDS:
+                rest = hear(self.clips(known, segment.end))
+                new = [each for each in rest.segments if each.channel == segment.channel] if rest else new
+            new = [self._with_language(each) for each in new if _follows(each, known)]
         self.segments += new
         return new
+
+    def _with_language(self, segment: Segment) -> Segment:
+        """Segments name no language until their run hears a second, and this run began in that of the lead-in."""
+        if segment.language or not self._earlier:
+            return segment
+        return dataclasses.replace(segment, language=self._last.get(segment.channel, self._earlier[-1]).language)
 
     def note(self, notice: Notice) -> None:
         """Take a notice of this run, unless it is of sound that the earlier run has accounted for."""
@@ -133,16 +148,22 @@ class Unfinished:
         if notice not in self._earlier_notices:  # The file is read from its start again, and shows the same losses.
             self.notices.append(notice)
 
-    def whole(self, transcript: Transcript) -> Transcript:
+    def whole(self, transcript: Transcript, hear: Hear) -> Transcript:
         """The transcript of all of the recording, given that of this run."""
         if not self.start:
             return transcript
         ordered = sorted(self.segments, key=lambda segment: segment.start)
         segments = [dataclasses.replace(segment, id=number) for number, segment in enumerate(ordered)]
         segments[1:] = [_spaced(*pair) for pair in itertools.pairwise(segments)]
+        unnamed = transcript.language
+        opening = list(itertools.takewhile(lambda segment: not segment.language, segments))
+        if 0 < len(opening) < len(segments):  # The opening's language need not be one that this run has heard.
+            start = opening[0].start
+            heard = hear(self.clips(start, min(start + _LEAD_IN_SECONDS, opening[-1].end)))
+            unnamed = (heard and heard.language) or unnamed
         spoken = Counter[str | None]()
         for segment in segments:
-            spoken[segment.language or transcript.language] += round(1000 * (segment.end - segment.start))
+            spoken[segment.language or unnamed] += round(1000 * (segment.end - segment.start))
         language = max(spoken, key=spoken.__getitem__, default=transcript.language)
         return Transcript(
             text="".join(segment.text for segment in segments).strip(),
@@ -154,7 +175,7 @@ class Unfinished:
         )
 
     def _known_to(self, channel: int | None) -> float:
-        return max(self.start, self._ends.get(channel, 0))
+        return max(self.start, self._last[channel].end) if channel in self._last else self.start
 
 
 def state_folder() -> Path:
