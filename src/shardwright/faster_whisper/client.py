@@ -14,7 +14,7 @@ from shardwright.faster_whisper.splice import Splice
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.engine.recording import Recording
-from shardwright.speech.engine.request import Task
+from shardwright.speech.engine.request import Client, Task
 from shardwright.speech.model import DecodeContext, Probabilities, likeliest
 
 
@@ -42,13 +42,13 @@ def transcribe(
     def run() -> Generator[Segment | Probabilities | None, None, None]:
         if not len(splice.samples):
             return
-        with engine.submit(Recording(splice.samples, context, language)) as recording:
+        total = len(splice.samples) / SAMPLE_RATE
+        with engine.submit(Recording(splice.samples, context, language, Client(total))) as recording:
             if language is None:
                 recording.wait(lambda: recording.probabilities is not None)
                 if recording.error is not None:
                     raise recording.error
                 yield recording.probabilities
-            total = len(splice.samples) / SAMPLE_RATE
             with tqdm(total=total, unit="s", unit_scale=True, disable=not log_progress) as bar:
                 for progress in recording.follow():
                     bar.update((total if progress.done else min(progress.seconds, total)) - bar.n)

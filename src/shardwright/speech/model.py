@@ -112,7 +112,7 @@ class SpeechModel(Protocol):
         """Begin a run of windows. It calls `on_language` when it has detected a language that may speak for more."""
 
     def admit(self, jobs: Sequence[Any]) -> None:
-        """Give each job a slot."""
+        """Give each job a slot. One that was released or forgotten before its end may come again, and starts anew."""
 
     def step(self) -> Iterable[tuple[Job, Any]]:
         """Advance every job that has a slot. Gives those that have ended, each with its outcome."""
@@ -123,6 +123,13 @@ class SpeechModel(Protocol):
     def reset(self) -> None:
         """Forget all jobs and caches, after a step has failed."""
         return None
+
+    def spare(self) -> SpeechModel:
+        """The same weights with slots of their own, where urgent jobs take steps while long ones wait.
+
+        A model that gives itself gets a few jobs more than its batch, and only the starts of long ones wait.
+        """
+        return self
 
     def needs_reserve(self, context: Any, jobs: int) -> bool:
         """Whether `reserve` has anything to do. Any thread may ask."""

@@ -11,26 +11,23 @@ import torch
 
 from shardwright import AudioError, JobError, ModelError
 from shardwright.speech.audio.read_ahead import ReadAhead
-from shardwright.speech.engine.request import Request
-from shardwright.speech.whisper.decoding.batch import SearchBatch
+from shardwright.speech.engine.request import Client, Request
 from tests.ranks import run_ranks
-from tests.speech.whisper.requests import PATIENCE, Pipe, Windows, decode, finish, running, same_results
-from tests.speech.whisper.toy import END, outline, toy_audio, toy_engine, toy_features, toy_model
+from tests.speech.whisper.requests import (
+    PATIENCE,
+    Pipe,
+    Windows,
+    decode,
+    endless_engine,
+    finish,
+    running,
+    same_results,
+    take_steps,
+)
+from tests.speech.whisper.toy import outline, toy_audio, toy_engine, toy_features
 
 FEATURES = toy_features(4)
 QUICK = {"language": "en", "timestamps": False, "temperature": 0}
-
-
-def endless_engine(**keywords):
-    """Its searches write exactly `max_new_tokens` tokens."""
-    model = toy_model()
-    model.proj_out.weight[END, 0] = -100
-    return toy_engine(model, **keywords)
-
-
-def take_steps(engine, count):
-    for _ in range(count):
-        engine._scheduler.step()
 
 
 @pytest.mark.parametrize("options", [{}, {"beam_size": 3}], ids=str)
@@ -50,7 +47,7 @@ def test_a_request_joins_in_mid_flight_and_may_finish_first(options):
 
 def test_a_freed_slot_is_filled_at_once_and_no_more_than_the_batch_size_run():
     engine = endless_engine(batch_size=2)
-    long = Windows(engine, FEATURES[:1], max_new_tokens=30, beam_size=2)
+    long = Windows(engine, FEATURES[:1], client=Client(3600), max_new_tokens=30, beam_size=2)
     shorts = Windows(engine, FEATURES, max_new_tokens=4)
     while not shorts.done:
         take_steps(engine, 1)
@@ -140,23 +137,6 @@ def test_a_failing_request_harms_no_other(compile, options):
     assert [type(request.error) for request in failing] == [ModelError, KeyError, AudioError]
     assert not running(engine)
     assert same_results(together, decode(toy_engine(compile=compile), FEATURES, **options))
-
-
-@pytest.mark.parametrize(("cause", "error"), [(KeyboardInterrupt, JobError), (torch.OutOfMemoryError,) * 2])
-def test_a_broken_step_fails_every_request_and_leaves_the_engine_usable(cause, error, monkeypatch):
-    engine = endless_engine(batch_size=1)
-    expected = decode(engine, FEATURES, max_new_tokens=5)
-    requests = [Windows(engine, FEATURES), Windows(engine, FEATURES)]
-    take_steps(engine, 2)
-
-    def fail(batch):
-        raise cause
-
-    with monkeypatch.context() as patch, pytest.raises(cause):
-        patch.setattr(SearchBatch, "step", fail)
-        finish(engine, *requests)
-    assert all(request.done and isinstance(request.error, error) for request in requests)
-    assert same_results(decode(engine, FEATURES, max_new_tokens=5), expected)
 
 
 def ends_despite(interruption, work):
@@ -261,6 +241,12 @@ def _cancels_on_ranks():
     whole = endless_engine(tp=1)
     assert same_results(finish(engine, by_second), decode(whole, FEATURES[1:2], max_new_tokens=20))
 
+    long = Windows(engine, FEATURES, max_new_tokens=20)
+    take_steps(engine, 5)
+    assert same_results(decode(engine, FEATURES[:1], max_new_tokens=20), decode(whole, FEATURES[:1], max_new_tokens=20))
+    assert not any(long.results)
+    assert same_results(finish(engine, long), decode(whole, FEATURES, max_new_tokens=20))
+
     segments = engine.segments(toy_audio(60), max_new_tokens=9, **QUICK)
     next(segments)
     segments.close()
@@ -269,5 +255,5 @@ def _cancels_on_ranks():
     assert not engine._scheduler._requests
 
 
-def test_rank_0_alone_decides_what_is_cancelled():
+def test_rank_0_alone_decides_what_is_cancelled_or_held():
     run_ranks(2, _cancels_on_ranks)

@@ -10,6 +10,7 @@ import torch
 from shardwright.speech.engine.request import Request
 from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.state import SearchState
+from tests.speech.whisper.toy import END, toy_engine, toy_model
 
 PATIENCE = 120  # Seconds after which a wait for another thread counts as a hang.
 # Greedy and sampled searches of one row share a batch. So do the beam searches, and the searches of three samples.
@@ -60,6 +61,18 @@ class Windows(Request):
             self.finish()
 
 
+def endless_engine(**keywords):
+    """Its searches write exactly `max_new_tokens` tokens."""
+    model = toy_model()
+    model.proj_out.weight[END, 0] = -100
+    return toy_engine(model, **keywords)
+
+
+def take_steps(engine, count):
+    for _ in range(count):
+        engine._scheduler.step()
+
+
 def mixture(engine, features):
     """Yield a new request for each of `MIXTURE`, with one window and one of `PROMPTS`."""
     for options, window, prompt in zip(MIXTURE, itertools.cycle(features), itertools.cycle(PROMPTS)):
@@ -104,7 +117,8 @@ def same_results(ours, theirs):
 
 def running(engine):
     """The searches that hold a slot."""
-    return [search for batch in engine.model.batches.values() for search in batch.searches]
+    models = (engine.model, engine._scheduler.lanes.spare)
+    return [search for model in models for batch in model.batches.values() for search in batch.searches]
 
 
 def readers_end():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 import pkgutil
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeVar, cast, overload
@@ -17,11 +19,11 @@ from typing_extensions import Self, Unpack
 
 from shardwright.common.validation import from_keywords, require_count
 from shardwright.errors import AudioError, OptionError
-from shardwright.speech.audio import AudioSource
+from shardwright.speech.audio import AudioSource, source_name
 from shardwright.speech.engine.live import Stream
-from shardwright.speech.engine.many import transcribe_all
+from shardwright.speech.engine.many import array_seconds, transcribe_all
 from shardwright.speech.engine.recording import Progress, Recording
-from shardwright.speech.engine.request import InStep, Request
+from shardwright.speech.engine.request import Client, InStep, Request
 from shardwright.speech.engine.scheduler import Scheduler
 from shardwright.speech.model import DecodeContext, SpeechModel
 from shardwright.speech.notice import Notice
@@ -33,6 +35,8 @@ from shardwright.speech.options import (
 )
 from shardwright.speech.transcript.transcript import Segment, Transcript
 from shardwright.store.names import full_model_name
+
+logger = logging.getLogger(__name__)
 
 # A family's class is imported when one of its models is loaded.
 _WHISPER = "shardwright.speech.engine.whisper:WhisperEngine"
@@ -57,6 +61,7 @@ class SpeechEngine:
         check_batch_size(batch_size)
         self.model = model
         self._scheduler = Scheduler(model, batch_size or model.batch_size)
+        self._streams: set[weakref.ref[Stream]] = set()
 
     @classmethod
     def from_pretrained(
@@ -95,12 +100,12 @@ class SpeechEngine:
     @property
     def batch_size(self) -> int:
         """The most windows that are decoded together."""
-        return self._scheduler.batch_size
+        return self._scheduler.lanes.batch_size
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
         check_batch_size(size)
-        self._scheduler.batch_size = size
+        self._scheduler.lanes.batch_size = size
 
     def submit(self, request: R) -> R:
         """Begin `request`, and give it back as the handle on the work. All of the engine's work comes this way."""
@@ -112,9 +117,14 @@ class SpeechEngine:
         self._scheduler.wait(ready)
 
     def reserve(self, context: DecodeContext) -> None:
-        """Do now any set-up, such as capturing CUDA graphs, that would hold up a later request under `context`."""
-        if self.model.needs_reserve(context, self.batch_size):
-            self.submit(InStep(lambda: self.model.reserve(context, self.batch_size))).result()
+        """Do now any set-up, such as capturing CUDA graphs, that would hold up later requests under `context`."""
+        lanes = self._scheduler.lanes
+        self._reserve(self.model, context, self.batch_size)
+        self._reserve(lanes.spare, context, lanes.spare_size)
+
+    def _reserve(self, model: SpeechModel, context: DecodeContext, jobs: int) -> None:
+        if model.needs_reserve(context, jobs):
+            self.submit(InStep(lambda: model.reserve(context, jobs))).result()
 
     def transcribe(
         self,
@@ -143,11 +153,13 @@ class SpeechEngine:
         self, audio: AudioSource, language: str | None = None, **options: Unpack[TranscribeKeywords]
     ) -> Generator[Segment, None, None]:
         """Transcribe lazily: each segment comes as soon as it is known, and closing the generator stops the work."""
-        recording = Recording(audio, self.model.context(options), self.model.language(language))
+        context = self.model.context(options)
+        recording = Recording(audio, context, self.model.language(language), Client(array_seconds(audio, context)))
 
         def spoken() -> Generator[Segment, None, None]:
             with self.submit(recording):
                 for progress in recording.follow():
+                    _log_losses(source_name(audio), progress.notices)
                     yield from progress.segments
 
         return spoken()
@@ -200,6 +212,7 @@ class SpeechEngine:
             on_segment: Called with a source's index and each of its segments, as soon as it is known.
             on_progress: Called with a source's index and the seconds of it that are done.
             on_notice: Called with a source's index and each of its notices, before the progress that passes it.
+                Without it, lost sound is logged as a warning.
             options: As for `transcribe`.
         """
         if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read") or _is_waveform(sources):
@@ -216,13 +229,15 @@ class SpeechEngine:
             inputs = ((_own_copy(source), spoken) for source, spoken in inputs)
         most_open = 1 if is_lazy and self.batch_size == 1 else _OPEN_BATCHES * self.batch_size
 
-        def report(index: int, progress: Progress) -> None:
+        def report(index: int, name: str, progress: Progress) -> None:
             if on_segment:
                 for segment in progress.segments:
                     on_segment(index, segment)
             if on_notice:
                 for notice in progress.notices:
                     on_notice(index, notice)
+            else:
+                _log_losses(name, progress.notices)
             if on_progress:
                 on_progress(index, progress.seconds)
 
@@ -252,7 +267,9 @@ class SpeechEngine:
             {**options, "timestamps": False, "logprob_threshold": None, "no_speech_threshold": None}
         )
         stream = Stream(self.submit, self.model, context, self.model.language(language))
-        self.reserve(context)
+        self._streams.add(weakref.ref(stream, self._streams.discard))
+        streams = sum(1 for reference in self._streams.copy() if (each := reference()) and not each.closed)
+        self._reserve(self.model, context, min(streams, self.batch_size))
         return stream
 
     def _with_languages(self, items: Iterable[T], language: Languages) -> Iterator[tuple[T, str | None]]:
@@ -264,6 +281,12 @@ class SpeechEngine:
         if isinstance(items, Sized) and len(items) != len(language):
             raise OptionError(f"There are {len(language)} languages for {len(items)} inputs. Give one, or one each.")
         return zip(items, [self.model.language(name) for name in language], strict=True)
+
+
+def _log_losses(name: str, notices: Iterable[Notice]) -> None:
+    for notice in notices:
+        if notice.kind == "lost":
+            logger.warning("%s: %s", name, notice.message)
 
 
 def _own_copy(source: AudioSource) -> AudioSource:

@@ -43,7 +43,7 @@ class Stream:
         language: str | None,
     ) -> None:
         self._submit = submit
-        self._client = Client()
+        self._client = Client(live=True)
         self._resampler = Resampler(context.options.sample_rate)
         self._listener = model.listener(context, language)
         self._alone = model.ranks.size == 1  # Ranks must make the same passes, whatever their clocks say.
@@ -97,7 +97,14 @@ class Stream:
     def __enter__(self) -> Stream:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        """Close it. If that would lose words, and no other error is on its way, raise one that quotes them."""
+        if kind is None and not self._closed and (words := self.finish().words):
+            text = "".join(word.word for word in words).strip()
+            raise JobError(
+                f"The stream was left before its last words were taken: {text!r}. "
+                "Call stream.finish() to get them, or stream.close() to drop them."
+            )
         self.close()
 
     def _hold(self, samples: np.ndarray) -> None:

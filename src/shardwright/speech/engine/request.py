@@ -13,12 +13,37 @@ from shardwright.speech.model import Job, SpeechModel, Steps
 
 T = TypeVar("T")
 
+SHORT_SECONDS = 60
+"""A recording of up to this length is urgent."""
+
+_FIRST_WINDOWS = 2
+_SHORT_WINDOWS = 8  # Pauses and second tries make more windows of a minute than two.
+
 
 @dataclass(eq=False)
 class Client:
-    """One caller. Callers share the slots evenly, and one caller's requests are served in their order."""
+    """One caller. Callers share the slots evenly, and one caller's requests are served in their order.
 
-    last_turn: int = -1
+    Attributes:
+        seconds: The length of all its audio, if that is known. If not, it counts as short for its first windows.
+        live: Its audio is being spoken now.
+        windows: Its coroutines that have needed the model so far.
+        last_turn: When it came, or last got a slot.
+    """
+
+    seconds: float | None = None
+    live: bool = False
+    windows: int = 0
+    last_turn: int | None = None
+
+    @property
+    def urgent(self) -> bool:
+        """Whether its work is live or short, and so goes before long work."""
+        if self.live:
+            return True
+        if self.seconds is None:
+            return self.windows <= _FIRST_WINDOWS
+        return self.seconds <= SHORT_SECONDS and self.windows <= _SHORT_WINDOWS
 
 
 class Host(Protocol):
@@ -28,7 +53,7 @@ class Host(Protocol):
 
     def wake(self) -> None: ...
 
-    def wait(self, ready: Callable[[], bool]) -> None: ...
+    def wait(self, ready: Callable[[], bool], client: Client | None) -> None: ...
 
     def cancel(self, request: Request[Any]) -> None: ...
 
@@ -56,6 +81,7 @@ class Request(Generic[T]):
         waiting: Its jobs that are ready for a slot, in order.
         done: It has finished, failed or been cancelled.
         error: Why it failed.
+        submitted: When, by `time.monotonic`.
     """
 
     def __init__(self, client: Client | None = None, on_change: Callable[[], None] = lambda: None) -> None:
@@ -63,13 +89,17 @@ class Request(Generic[T]):
         self.waiting: deque[Job] = deque()
         self.done = False
         self.error: Exception | None = None
+        self.submitted = 0.0
         self._value: T | None = None
         self._on_change = on_change
         self._suspended: dict[Job, _Suspended] = {}
 
     def wait(self, ready: Callable[[], bool] = lambda: False) -> None:
-        """Return once it is done, or `ready()`. Meanwhile this thread may take the engine's steps."""
-        self._host.wait(lambda: self.done or ready())
+        """Return once it is done, or `ready()`. Meanwhile this thread may take the engine's steps.
+
+        A caller's work is paused while no thread waits for any of it, nor lends itself to all callers.
+        """
+        self._host.wait(lambda: self.done or ready(), self.client)
 
     def result(self) -> T:
         """Wait for the end, and give what came of it or raise its error."""
@@ -103,7 +133,9 @@ class Request(Generic[T]):
 
     def run(self, steps: Steps[None]) -> None:
         """Start a coroutine. Its first jobs queue behind the request's others."""
-        self.waiting += self._resume(steps, None)
+        if jobs := self._resume(steps, None):
+            self.client.windows += 1
+            self.waiting += jobs
 
     def deliver(self, job: Job, outcome: Any) -> None:
         """Take a job's outcome. The jobs that follow from it go before those of coroutines that have not begun."""

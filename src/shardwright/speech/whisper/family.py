@@ -88,6 +88,9 @@ class Whisper(SpeechModel):
             batch.release()
         self.batches.clear()
 
+    def spare(self) -> Whisper:
+        return Whisper(self.runtime, self.assets)
+
     def needs_reserve(self, context: WhisperContext, jobs: int) -> bool:
         return self.runtime.graphed and any(jobs > self._reserved.get(kind, 0) for kind in context.batch_kinds)
 
