@@ -2,6 +2,7 @@
 
     python benchmarks/transcription/server.py CLIPS --peer FOLDER/models/whisper-base-ct2
     python benchmarks/transcription/server.py CLIPS --parts memory --size tiny
+    python benchmarks/transcription/server.py CLIPS --parts mixed --released CHECKOUT_OF_A_RELEASE
 
 CLIPS is an audiofolder of English clips, and peers.sh makes FOLDER. Each client sends its next clip when the last is
 answered. The clients run on the same cores as the server. faster-whisper's clients are threads that call it directly,
@@ -13,26 +14,37 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import itertools
+import json
 import multiprocessing
+import os
 import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
+import wave
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import openai
 from clips import Clip, print_header, print_row, read_clips, word_error_rate
+from websockets.sync.client import connect
 from worker import without_torch
 
 import shardwright as sw
-from shardwright.speech.audio import audio_seconds
+from shardwright.speech.audio import SAMPLE_RATE, audio_seconds, load_audio
 
 TARGET = 0.9
+UPLOADS = 16
+SHORT_TARGET = 4  # Beside the uploads, a short clip takes at most so many times as long as alone.
+LIVE_TARGET = 1  # And a live word is at most so many seconds later.
+PIECE = SAMPLE_RATE // 4
 
 Transcribe = Callable[[str], str]
 
@@ -45,9 +57,19 @@ class Round(NamedTuple):
     latencies: Sequence[float]
 
 
+class Server(NamedTuple):
+    client: openai.OpenAI
+    pid: int
+
+    def transcribe(self, file: str | bytes) -> str:
+        sent = Path(file) if isinstance(file, str) else file
+        return self.client.audio.transcriptions.create(model="whisper-1", file=sent, language="en").text
+
+
 @contextlib.contextmanager
-def served(size: str, threads: int) -> Iterator[tuple[Transcribe, int]]:
-    """OpenAI's client on a new server, and that server's process id."""
+def served(size: str, threads: int, checkout: Path | None = None) -> Iterator[Server]:
+    """A new server: ours, or that of another `checkout`."""
+    environment = os.environ | ({"PYTHONPATH": str(checkout.resolve() / "src")} if checkout else {})
     flags = [
         f"--model={size}",
         "--device=cpu",
@@ -57,7 +79,7 @@ def served(size: str, threads: int) -> Iterator[tuple[Transcribe, int]]:
         "--port=0",
     ]
     command = [sys.executable, "-m", "shardwright", "serve", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as child:
         try:
             for line in child.stderr:
                 if line.startswith("Listening on "):
@@ -65,9 +87,7 @@ def served(size: str, threads: int) -> Iterator[tuple[Transcribe, int]]:
                 print(line, end="", file=sys.stderr)
             else:
                 sys.exit("The server did not start.")
-            client = openai.OpenAI(base_url=line.split()[-1], api_key="unused", max_retries=0)
-            create = client.audio.transcriptions.create
-            yield lambda path: create(model="whisper-1", file=Path(path), language="en").text, child.pid
+            yield Server(openai.OpenAI(base_url=line.split()[-1], api_key="unused", max_retries=0), child.pid)
         finally:
             child.terminate()
 
@@ -110,7 +130,8 @@ def speed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
     engine = sw.WhisperEngine.from_pretrained(arguments.size, "cpu", quantize="int8")
     library: list[Round] = []
     server: list[Round] = []
-    with served(arguments.size, arguments.threads) as (transcribe, _):
+    with served(arguments.size, arguments.threads) as ours:
+        transcribe = ours.transcribe
         in_one_call(engine, paths[:clients])
         with_clients(transcribe, paths[:clients], clients)
         for _ in range(arguments.rounds):
@@ -141,12 +162,115 @@ def memory(arguments: argparse.Namespace, clips: list[Clip]) -> None:
     paths = itertools.cycle(clip.path for clip in clips)
     step = max(arguments.requests // 5, 1)
     print_header("Requests", "Resident MB", "Threads", "Open files")
-    with served(arguments.size, arguments.threads) as (transcribe, pid):
+    with served(arguments.size, arguments.threads) as ours:
+        pid = ours.pid
         for done in range(step, arguments.requests + 1, step):
-            with_clients(transcribe, list(itertools.islice(paths, step)), arguments.clients)
+            with_clients(ours.transcribe, list(itertools.islice(paths, step)), arguments.clients)
             status = dict(re.findall(r"(\w+):\s*(\d+)", Path(f"/proc/{pid}/status").read_text()))
             files = len(list(Path(f"/proc/{pid}/fd").iterdir()))
             print_row(done, f"{int(status['VmRSS']) * 1024 / 1e6:.0f}", status["Threads"], files)
+
+
+def wav(samples: np.ndarray) -> bytes:
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+        file.writeframes(samples.tobytes())
+    return buffer.getvalue()
+
+
+def short_latency(server: Server, clip: bytes) -> float:
+    sent = time.perf_counter()
+    server.transcribe(clip)
+    return time.perf_counter() - sent
+
+
+def live_delays(server: Server, samples: np.ndarray) -> list[float]:
+    """For each word of audio that is sent as it is spoken, the seconds from its end until it arrives."""
+    url = str(server.client.base_url).replace("http", "ws", 1) + "audio/live?language=en"
+    with connect(url, proxy=None, ping_interval=None) as socket, ThreadPoolExecutor(1) as pool:
+        began = time.perf_counter()
+
+        def speak() -> None:
+            for start in range(0, len(samples), PIECE):
+                time.sleep(max(began + (start + PIECE) / SAMPLE_RATE - time.perf_counter(), 0))
+                socket.send(samples[start : start + PIECE].tobytes())
+            socket.send("end")
+
+        pool.submit(speak)
+        return [time.perf_counter() - began - word["end"] for text in socket for word in json.loads(text)["words"]]
+
+
+def beside_uploads(server: Server, long: bytes, work: Callable[[threading.Event], list[float]]) -> Round:
+    """Send the long uploads, and do `work` from a second later on. It is told when they have been answered."""
+    answered = threading.Event()
+    with ThreadPoolExecutor(UPLOADS + 1) as pool:
+        began = time.perf_counter()
+        answers = pool.map(server.transcribe, [long] * UPLOADS)
+        time.sleep(1)
+        latencies = pool.submit(work, answered)
+        try:
+            texts = list(answers)
+            seconds = time.perf_counter() - began
+        finally:
+            answered.set()
+        return Round(seconds, texts, latencies.result())
+
+
+def mixed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
+    """Sixteen long uploads, with a short clip a second after each answer to one; and again with a live stream."""
+    spoken = [(load_audio(clip.path) * 32767).astype("<i2") for clip in clips]
+    speech = np.concatenate(spoken)
+    long = wav(np.resize(speech, arguments.long_seconds * SAMPLE_RATE))
+    short = min(spoken, key=lambda samples: abs(len(samples) - 5 * SAMPLE_RATE))
+    live = np.resize(speech, arguments.live_seconds * SAMPLE_RATE)
+
+    def verdict(met: bool, target: str) -> str:
+        return f"({target}: {'met' if met else 'missed'})"
+
+    def under_load(server: Server) -> tuple[Round, Round, list[float]]:
+        def send_clips(answered: threading.Event) -> list[float]:
+            latencies = [short_latency(server, wav(short))]
+            while not answered.wait(1):
+                latencies.append(short_latency(server, wav(short)))
+            return latencies
+
+        with_clips = beside_uploads(server, long, send_clips)
+        with_live = beside_uploads(server, long, lambda _: live_delays(server, live))
+        uploaded = UPLOADS * arguments.long_seconds
+        speeds = [
+            (uploaded + len(with_clips.latencies) * len(short) / SAMPLE_RATE) / with_clips.seconds,
+            (uploaded + arguments.live_seconds) / with_live.seconds,
+        ]
+        return with_clips, with_live, speeds
+
+    with served(arguments.size, arguments.threads) as ours:
+        clip_alone = statistics.median(short_latency(ours, wav(short)) for _ in range(9))
+        word_alone = statistics.median(live_delays(ours, live))
+        with_clips, with_live, speeds = under_load(ours)
+    print_header(f"Beside {UPLOADS} uploads of {arguments.long_seconds} s", "Alone", "Median", "Worst", "Change")
+    clip = statistics.median(with_clips.latencies)
+    print_row(
+        f"A clip of {len(short) / SAMPLE_RATE:.1f} s, s",
+        *(f"{seconds:.2f}" for seconds in (clip_alone, clip, max(with_clips.latencies))),
+        f"{clip / clip_alone:.1f} times {verdict(clip <= SHORT_TARGET * clip_alone, str(SHORT_TARGET))}",
+    )
+    word = statistics.median(with_live.latencies)
+    print_row(
+        "A live word, s",
+        *(f"{seconds:.2f}" for seconds in (word_alone, word, max(with_live.latencies))),
+        f"{word - word_alone:+.2f} s {verdict(word - word_alone <= LIVE_TARGET, f'{LIVE_TARGET} s')}",
+    )
+    earlier: list[float | None] = [None, None]
+    if arguments.released:
+        with served(arguments.size, arguments.threads, arguments.released) as released:
+            short_latency(released, wav(short))
+            earlier = list(under_load(released)[2])
+    print_header("Times real time, in all", "Ours", "The earlier release", "Share")
+    for name, now, before in zip(("With short clips", "With a live stream"), speeds, earlier, strict=True):
+        peer = ["", ""]
+        if before is not None:
+            peer = [f"{before:.1f}", f"{now / before:.0%} {verdict(now >= TARGET * before, f'{TARGET:.0%}')}"]
+        print_row(name, f"{now:.1f}", *peer)
 
 
 def main() -> None:
@@ -163,14 +287,19 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=1000, help="for the part memory")
+    parser.add_argument("--released", type=Path, help="for the part mixed: a checkout of an earlier release")
+    parser.add_argument("--long-seconds", type=int, default=120, help="for the part mixed: each upload's length")
+    parser.add_argument("--live-seconds", type=int, default=15, help="for the part mixed")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--parts", nargs="+", choices=["speed", "memory"], default=["speed"])
+    parser.add_argument("--parts", nargs="+", choices=["speed", "memory", "mixed"], default=["speed"])
     arguments = parser.parse_args()
     library_path()  # Missing or stale kernels must not be timed as ours.
     torch.set_num_threads(arguments.threads)
     print(f"whisper-{arguments.size} on {arguments.threads} threads of {processor_name()} ({instruction_set()}).")
     for part in arguments.parts:
-        {"speed": speed, "memory": memory}[part](arguments, read_clips(arguments.speech, arguments.clips))
+        {"speed": speed, "memory": memory, "mixed": mixed}[part](
+            arguments, read_clips(arguments.speech, arguments.clips)
+        )
 
 
 if __name__ == "__main__":

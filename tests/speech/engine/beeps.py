@@ -55,5 +55,8 @@ class BeepModel(SpeechModel):
     def step(self):
         return [(job, job()) for job in self.running]
 
+    def reset(self):
+        self.running.clear()
+
     def release(self, job):
         self.running.remove(job)

@@ -1,5 +1,6 @@
 """The engine, the server and the writers work with a model that is not a Whisper."""
 
+import dataclasses
 import json
 import threading
 
@@ -7,6 +8,8 @@ import pytest
 from starlette.testclient import TestClient
 
 from shardwright import OptionError, SpeechEngine, WhisperEngine
+from shardwright.speech.engine.recording import Recording
+from shardwright.speech.notice import Notice
 from shardwright.speech.server.access import Access
 from shardwright.speech.server.app import make_app
 from shardwright.speech.server.limits import Limits
@@ -35,7 +38,7 @@ def engine():
 
 
 @pytest.fixture
-def post(engine):
+def client(engine):
     limits = Limits()
     worker = Worker(engine, limits)
     client = TestClient(
@@ -43,9 +46,14 @@ def post(engine):
     )
     thread = threading.Thread(target=worker.run)
     thread.start()
-    yield lambda file, **fields: client.post(TRANSCRIPTIONS, files={"file": file}, data=fields)
+    yield client
     worker.stop()
     thread.join()
+
+
+@pytest.fixture
+def post(client):
+    return lambda file, **fields: client.post(TRANSCRIPTIONS, files={"file": file}, data=fields)
 
 
 def test_files_of_several_windows_come_whole_in_order_and_on_time(engine, tmp_path):
@@ -77,6 +85,44 @@ def test_the_server_answers_in_every_form(post):
     segments = post(file_of("low", "high"), response_format="verbose_json").json()["segments"]
     assert segments == [{"id": 0, "start": 0, "end": 1.5, "text": " low high", "tokens": []}]
     assert post(file_of("low"), language="de").status_code == 400
+
+
+def test_notices_are_in_every_form_of_answer(post, monkeypatch):
+    doubt = Notice(kind="doubted", start=0.0, end=1.0, message="It may be « haut ».\r\nX: y")
+    loss = Notice(kind="lost", start=1.0, end=1.5, message="A piece is missing.")
+    assert "shardwright-notices" not in post(file_of("low")).headers
+    result = Recording.result
+    notices = (*[doubt] * 99, loss)
+    monkeypatch.setattr(Recording, "result", lambda self: dataclasses.replace(result(self), notices=notices))
+    for format in ("text", "srt", "vtt", "json", "verbose_json"):
+        answer = post(file_of("low"), response_format=format)
+        assert answer.headers["shardwright-notice-count"] == "100"
+        assert len(answer.headers["shardwright-notices"]) < 3100
+        assert [Notice(**each) for each in json.loads(answer.headers["shardwright-notices"])[:2]] == [loss, doubt]
+        if "json" in format:
+            assert tuple(Notice(**each) for each in answer.json()["notices"]) == notices
+    done = json.loads(post(file_of("low"), stream="true").text.split("data: ")[-1])
+    assert tuple(Notice(**each) for each in done["notices"]) == notices
+
+
+def test_health_fails_for_as_long_as_the_model_does(client, post, monkeypatch):
+    def fail(model):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BeepModel, "step", fail)
+        assert post(file_of("low")).status_code == 500
+        assert client.get("/health").status_code == 503
+        assert client.get("/health").json()["status"] == "failing"
+    assert client.get("/health").json()["status"] == "ok"
+
+
+def test_a_requests_text_is_not_tokenised_on_the_models_thread(post, monkeypatch):
+    threads = []
+    context = BeepModel.context
+    monkeypatch.setattr(BeepModel, "context", lambda *a: threads.append(threading.current_thread().name) or context(*a))
+    assert post(file_of("low"), prompt="Beeps. " * 40_000).status_code == 200
+    assert {name.partition("_")[0] for name in threads} == {"shardwright-client"}
 
 
 def test_what_a_family_leaves_out_is_refused(engine):

@@ -13,6 +13,7 @@ import wave
 from dataclasses import dataclass
 from pathlib import Path
 
+import av
 import openai
 from websockets.sync.client import connect
 
@@ -124,6 +125,15 @@ def wav(samples):
     with wave.open(buffer := io.BytesIO(), "wb") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
         file.writeframes(samples)
+    return buffer.getvalue()
+
+
+def encoded(samples, format, codec, **options):
+    with av.open(buffer := io.BytesIO(), "w", format, options=options) as container:
+        stream = container.add_stream(codec, 16000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
+        frame.sample_rate = 16000
+        container.mux(stream.encode(frame) + stream.encode(None))
     return buffer.getvalue()
 
 

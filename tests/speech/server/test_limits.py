@@ -1,5 +1,7 @@
 import io
 import json
+import select
+import socket as sockets
 
 import av
 import numpy as np
@@ -94,3 +96,79 @@ def test_idle_clients_are_let_go_and_a_stream_still_gets_its_words(strict):
         assert code(upload) == (408, "idle")
     assert messages[-1]["error"]["code"] == "idle"
     assert "office" in spoken(messages)
+
+
+def test_a_trickle_buys_no_time_and_a_slow_steady_upload_is_answered(strict):
+    def closed(connection):
+        try:
+            return not connection.recv(9999)
+        except ConnectionResetError:
+            return True
+
+    body = form(CLIP.read_bytes())
+    silent, half, answered = (sockets.create_connection(("127.0.0.1", strict.port), 120) for _ in range(3))
+    with silent, half, answered, strict.begin_upload(CLIP.read_bytes(), sent=999) as trickle:
+        with strict.begin(FORM | {"Content-Length": len(body)}) as steady:
+            answered.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            reply = b""
+            while not reply.endswith(b"}"):
+                reply += answered.recv(9999)
+            for connection in (half, answered):
+                connection.sendall(b"POST /v1/audio/transcriptions HTTP/1.1\r\nX-")
+            sent = 0
+            dripping = [half, answered, trickle.sock]
+            while dripping:
+                assert sent < len(body)
+                steady.send(body[sent : sent + 2000])
+                sent += 2000
+                ended = select.select(dripping, [], [], 0.5)[0]
+                dripping = [connection for connection in dripping if connection not in ended]
+                for connection in dripping:
+                    connection.send(b"x")
+            steady.send(body[sent:])
+            assert answer(steady)[0] == 200
+        assert code(trickle) == (408, "idle")
+        assert [closed(connection) for connection in (silent, half, answered)] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("keywords[]", ["word " * 49_000] * 2),
+        ("keywords[]", ["word " * 200] * 30),
+        ("keywords", [""] * 400),
+        ("prompt", ["word " * 40_000] * 2),
+        ("model", ["m" * 5000]),
+        ("timestamp_granularities[]", ["word"] * 100),
+        ("unheard_of", ["x"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else len(value),
+)
+def test_too_much_text_is_refused_by_its_name_before_the_rest_is_sent(strict, name, values):
+    part = '--edge\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'
+    body = "".join(part.format(name, value) for value in values).encode()
+    with strict.begin(FORM | {"Content-Length": 1_900_000}, body) as connection:
+        status, refusal = answer(connection)
+    assert status == 400
+    assert name in refusal["error"]["message"]
+    assert refusal["error"]["param"] == name.removesuffix("[]")
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("application/x-www-form-urlencoded", b"prompt=" + b"a" * 99_999),
+        (FORM["Content-Type"], b"--edge\r\nX-Long: " + b"a" * 99_999),
+        ("multipart/form-data", b"--edge\r\n"),
+    ],
+    ids=["urlencoded", "header", "no boundary"],
+)
+def test_a_body_that_is_no_proper_form_is_refused_before_the_rest_is_sent(strict, kind, body):
+    with strict.begin({"Content-Type": kind, "Content-Length": 1_900_000}, body) as connection:
+        assert answer(connection)[0] == 400
+
+
+def test_keywords_that_the_model_has_no_room_for_are_refused_under_that_name(strict):
+    with pytest.raises(openai.BadRequestError, match=r"keywords has \d+ tokens") as raised:
+        strict.transcribe(extra_body={"keywords": ["a rather long phrase"] * 100})
+    assert raised.value.param == "keywords"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
-from tests.speech.server.running import pcm, spoken
+from tests.speech.server.running import encoded, pcm, spoken
 
 
 def converse(server, samples, size, query="language=en"):
@@ -61,4 +61,17 @@ def test_other_text_is_an_error(server):
         assert json.loads(socket.recv())["type"] == "done"
         assert "binary messages" in json.loads(socket.recv())["error"]["message"]
         with pytest.raises(ConnectionClosedError, match="1008"):
+            socket.recv()
+
+
+@pytest.mark.parametrize(("cause", "seconds"), [("Float32", 3), ("Float32", 0.1), ("WebM", 3)])
+def test_another_format_is_an_error_that_names_it(server, cause, seconds):
+    samples = np.frombuffer(pcm(1), "<i2")[8000 : 8000 + int(16000 * seconds)]
+    data = (samples / 32768).astype("<f4").tobytes() if cause == "Float32" else encoded(samples, "webm", "libopus")
+    with server.live() as socket:
+        socket.send(data)
+        if seconds < 1:
+            socket.send("end")
+        assert cause in json.loads(socket.recv())["error"]["message"]
+        with pytest.raises(ConnectionClosedError, match=f"1008.*{cause}"):
             socket.recv()

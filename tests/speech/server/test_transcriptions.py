@@ -117,7 +117,9 @@ def test_every_model_name_stands_for_the_one_that_is_loaded(server, expected):
         ({"stream": True, "response_format": "srt"}, "response_format", "stream"),
         ({"languages": ["de", "fr"]}, "language", "one language"),
         ({"language": "klingon"}, None, "klingon"),
-        ({"keywords": ["word " * 300]}, None, "tokens"),
+        ({"extra_body": {"track": "first"}}, "track", "whole number"),
+        ({"extra_body": {"track": 1}}, "file", "no sound track 1"),
+        ({"keywords": ["word " * 300]}, "keywords", "tokens"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(server, fields, param, words):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from shardwright.errors import AudioError, OptionError
+from shardwright.speech.notice import Notice
 from shardwright.speech.server.fields import HttpRequest
 from shardwright.speech.server.limits import Refusal
 from shardwright.speech.text.languages import LANGUAGES
@@ -29,22 +31,46 @@ _SEGMENT_FIELDS = (
     "compression_ratio",
     "no_speech_prob",
 )
+_NOTICE_HEADER_BYTES = 3000  # Proxies commonly refuse an answer with more than 4 kB of headers.
 _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 def transcript_response(transcript: Transcript, request: HttpRequest) -> Response:
     """The answer in the format that was asked for."""
+    headers = _notice_headers(transcript.notices)
     if request.format == "text":
-        return PlainTextResponse(transcript.text + "\n")
+        return PlainTextResponse(transcript.text + "\n", headers=headers)
     if request.format in ("srt", "vtt"):
-        return PlainTextResponse(transcript.render(request.format))
+        return PlainTextResponse(transcript.render(request.format), headers=headers)
     body: dict[str, object] = {"text": transcript.text}
     if request.format == "verbose_json":
         body |= _details(transcript, request)
     if request.task == "transcribe":
         body["usage"] = {"type": "duration", "seconds": transcript.duration}
-    return JSONResponse(body)
+    return JSONResponse(body | _notice_field(transcript.notices), headers=headers)
+
+
+def _notice_field(notices: Sequence[Notice]) -> dict[str, object]:
+    return {"notices": [_notice(notice) for notice in notices]} if notices else {}
+
+
+def _notice_headers(notices: Sequence[Notice]) -> dict[str, str]:
+    """Their number, and as many of them as a header holds, with the losses first."""
+    if not notices:
+        return {}
+    items: list[str] = []
+    size = 0
+    for notice in sorted(notices, key=lambda notice: notice.kind != "lost"):
+        item = json.dumps(_notice(notice)).replace("\x7f", "\\u007f")
+        if size + len(item) <= _NOTICE_HEADER_BYTES:
+            items.append(item)
+            size += len(item) + 1
+    return {"Shardwright-Notice-Count": str(len(notices)), "Shardwright-Notices": f"[{','.join(items)}]"}
+
+
+def _notice(notice: Notice) -> dict[str, object]:
+    return {name: value for name, value in dataclasses.asdict(notice).items() if value is not None}
 
 
 def _details(transcript: Transcript, request: HttpRequest) -> dict[str, object]:
@@ -75,7 +101,7 @@ async def server_sent_events(
             delta = result.text.lstrip() if result is first else result.text
             yield _event({"type": "transcript.text.delta", "delta": delta})
             result = await anext(rest)
-        yield _event({"type": "transcript.text.done", "text": result.text})
+        yield _event({"type": "transcript.text.done", "text": result.text, **_notice_field(result.notices)})
     except Exception as error:
         yield _event(error_body(as_refusal(error)))
 

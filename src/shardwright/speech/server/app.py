@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -31,8 +31,10 @@ def make_app(worker: Worker, live: LiveStreams, model: str, access: Access, limi
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "shardwright"}
 
     @app.get("/health")
-    async def health() -> dict[str, Any]:
-        return {"status": "ok", "requests": places.taken, "streams": live.places.taken}
+    async def health() -> Response:
+        works = await worker.works()
+        body = {"status": "ok" if works else "failing", "requests": places.taken, "streams": live.places.taken}
+        return JSONResponse(body, 200 if works else 503)
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:

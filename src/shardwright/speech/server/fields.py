@@ -14,7 +14,7 @@ from shardwright.speech.server.limits import Refusal
 from shardwright.speech.server.worker import Decoding
 
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
-_KNOWN = (
+FIELDS = (
     "file",
     "model",
     "language",
@@ -27,7 +27,11 @@ _KNOWN = (
     "stream",
     "chunking_strategy",
     "allow_damage",  # Not OpenAI's. The error for a damaged recording offers it.
+    "track",  # Nor is this, which the notice of several sound tracks offers.
 )
+# The bytes of all of a field's values together. Programs pass all their earlier text as the prompt.
+_MAX_BYTES = {"prompt": 300_000, "keywords": 20_000}
+_MAX_OTHER_BYTES = 4_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +47,9 @@ class HttpRequest:
 
 
 def read_request(form: FormData, task: WhisperTask) -> HttpRequest:
-    """Check a form. Its `model` may be anything, and is not read."""
-    refuse_unknown(form, _KNOWN)
+    """Check the values of a form. Its `model` may be anything, and is not read."""
     if not isinstance(file := form.get("file"), UploadFile):
-        raise Refusal(400, "Send the recording as the file 'file' of a multipart/form-data request.", param="file")
+        raise no_file()
     format = _choice(form, "response_format", _FORMATS)
     stream = _switch(form, "stream")
     granularities = _choices(form, "timestamp_granularities", ("segment", "word"))
@@ -60,12 +63,26 @@ def read_request(form: FormData, task: WhisperTask) -> HttpRequest:
         "word_timestamps": "word" in granularities,
         "hotwords": ", ".join(_texts(form, "keywords")) or None,
         "allow_damage": _switch(form, "allow_damage"),
+        "track": _track(form),
         **_temperature(form),
     }
     decoding = Decoding(_single(form, "language", "languages"), _single(form, "prompt") or "", options)
     return HttpRequest(
         file=file.file, task=task, decoding=decoding, format=format, granularities=granularities, stream=stream
     )
+
+
+def no_file() -> Refusal:
+    """The refusal of a request that has no recording, or several."""
+    return Refusal(400, "Send one recording, as the file 'file' of a multipart/form-data request.", param="file")
+
+
+def check_size(sent: str, size: int) -> None:
+    """Refuse the field that was `sent` under this name, if its values so far have too many bytes."""
+    name = sent.removesuffix("[]")
+    if size > (most := _MAX_BYTES.get(name, _MAX_OTHER_BYTES)):
+        message = f"{sent} is over this server's limit of {most} bytes for all its values together. Shorten it."
+        raise Refusal(400, message, code="field_too_large", param=name)
 
 
 def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
@@ -78,8 +95,6 @@ def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
 def _texts(form: FormData, *names: str) -> list[str]:
     """The values that are not empty. OpenAI's client sends a list's items under its name and brackets."""
     values = [value for name in names for value in form.getlist(name) + form.getlist(f"{name}[]")]
-    if any(isinstance(value, UploadFile) for value in values):
-        raise Refusal(400, f"{names[0]} must be text, not a file.", param=names[0])
     return [str(value) for value in values if value]
 
 
@@ -105,6 +120,14 @@ def _choice(form: FormData, name: str, allowed: tuple[str, ...]) -> str:
 
 def _switch(form: FormData, name: str) -> bool:
     return _choice(form, name, ("false", "true")) == "true"
+
+
+def _track(form: FormData) -> int | None:
+    if (text := _single(form, "track")) is None:
+        return None
+    if not text.isdecimal() or len(text) > 9:
+        raise Refusal(400, f"track must be a whole number, counted from 0, not {text!r}.", param="track")
+    return int(text)
 
 
 def _temperature(form: FormData) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from shardwright.common.options import check_options, option
 from shardwright.errors import ShardwrightError
 
+SLOWEST_UPLOAD = 2000
+"""Bytes a second. An upload that falls `idle_seconds` behind this pace has stalled."""
+
 
 class Refusal(ShardwrightError):
     """A request that gets an HTTP status in place of a result. `code` and `param` are as in OpenAI's errors."""
@@ -28,7 +31,7 @@ class Limits:
     max_audio_seconds: int = option(4 * 3600, "The longest uploaded recording.", low=1)
     max_requests: int = option(64, "Requests that are uploading, waiting or running.", low=1)
     max_streams: int = option(8, "Live streams at a time.", low=1)
-    idle_seconds: int = option(60, "How long an upload or a live stream may send nothing.", low=1)
+    idle_seconds: int = option(60, "How long a connection, an upload or a live stream may stall.", low=1)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -48,6 +51,11 @@ class Limits:
     def idle(self) -> Refusal:
         """Return the refusal for a client that has stalled."""
         return Refusal(408, f"The client was idle for {self.idle_seconds} seconds.", code="idle")
+
+    def slow(self) -> Refusal:
+        """Return the refusal for an upload that has stalled, or trickles."""
+        message = f"The upload fell {self.idle_seconds} seconds behind a pace of {SLOWEST_UPLOAD} bytes a second."
+        return Refusal(408, message, code="idle")
 
 
 class Places:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import torch
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from shardwright.speech.audio import SAMPLE_RATE
@@ -17,6 +14,7 @@ from shardwright.speech.engine.live import Stream, Update
 from shardwright.speech.server.answers import as_refusal, error_body
 from shardwright.speech.server.fields import refuse_unknown
 from shardwright.speech.server.limits import Limits, Places, Refusal
+from shardwright.speech.server.samples import SampleCheck
 from shardwright.speech.server.waiting import first_of, unless_idle
 from shardwright.speech.server.worker import Decoding, Worker
 
@@ -25,6 +23,7 @@ _BACKLOG_BYTES = 1 << 20  # Half a minute at 16 kHz. Past it nothing is read, so
 _SAMPLE_BYTES = 2
 _CLOSE_CODES = {500: 1011, 503: 1012}  # An internal error, and a restart. Any other is the client's fault:
 _POLICY_VIOLATION = 1008
+_REASON_BYTES = 123
 
 
 class LiveStreams:
@@ -34,8 +33,6 @@ class LiveStreams:
         self.places = Places("live streams", limits.max_streams)
         self._worker = worker
         self._limits = limits
-        # `feed` sleeps during a pass. It also detects voice, and at one torch thread that starts no OpenMP pool.
-        self._threads = ThreadPoolExecutor(limits.max_streams, "shardwright-live", torch.set_num_threads, (1,))
         self._stopping = asyncio.Event()
 
     async def serve(self, socket: WebSocket) -> None:
@@ -47,11 +44,12 @@ class LiveStreams:
         decoding = Decoding(query.get("language") or None, query.get("prompt", ""), options)
         with (
             self.places.take(),
-            await self._worker.stream(decoding) as stream,
+            contextlib.closing(await self._worker.stream(decoding)) as stream,
             contextlib.suppress(WebSocketDisconnect),
         ):
             await socket.accept()
-            await _Session(socket, stream, self._limits, self._threads).run(self._stopping)
+            check = SampleCheck(options["sample_rate"])
+            await _Session(socket, stream, check, self._limits, self._worker).run(self._stopping)
 
     async def finish(self) -> None:
         """Read no more, and return when every stream has been sent the words of what was read."""
@@ -63,11 +61,12 @@ class LiveStreams:
 class _Session:
     """Reads on while the model works, so that a stream that falls behind catches up in one larger step."""
 
-    def __init__(self, socket: WebSocket, stream: Stream, limits: Limits, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, socket: WebSocket, stream: Stream, check: SampleCheck, limits: Limits, worker: Worker) -> None:
         self._socket = socket
         self._stream = stream
         self._limits = limits
-        self._threads = threads
+        self._worker = worker
+        self._check: SampleCheck | None = check  # Until there are words, which show that it is audio.
         self._backlog = bytearray()
         self._arrived = asyncio.Event()
         self._taken = asyncio.Event()
@@ -85,7 +84,9 @@ class _Session:
             return await self._socket.close()
         with contextlib.suppress(Refusal):  # It does not read either.
             await self._send(error_body(self._refusal))
-            await self._socket.close(_CLOSE_CODES.get(self._refusal.status, _POLICY_VIOLATION))
+            # A client that is still sending sees only this.
+            reason = str(self._refusal).encode()[:_REASON_BYTES].decode(errors="ignore")
+            await self._socket.close(_CLOSE_CODES.get(self._refusal.status, _POLICY_VIOLATION), reason)
 
     async def _listen(self, stopping: asyncio.Event) -> None:
         """It ends only if the client leaves. However the audio ends, what came of it is transcribed."""
@@ -121,22 +122,33 @@ class _Session:
                 self._arrived.clear()
                 await self._arrived.wait()
                 continue
-            update = await self._in_thread(self._stream.feed, self._take())
+            update = await self._worker.in_thread(self._feed, self._take())
             if update.words or update.pending != pending:
                 pending = update.pending
                 await self._tell("update", update)
-        await self._tell("done", await self._in_thread(self._stream.finish))
+        await self._tell("done", await self._worker.in_thread(self._finish))
 
-    def _take(self) -> np.ndarray:
+    def _feed(self, data: bytes) -> Update:
+        if self._check is not None:
+            self._check.feed(data)
+        update = self._stream.feed(np.frombuffer(bytearray(data), "<i2"))
+        if update.words:
+            self._check = None
+        return update
+
+    def _finish(self) -> Update:
+        update = self._stream.finish()
+        if self._check is not None and not update.words:
+            self._check.feed(b"", last=True)
+        return update
+
+    def _take(self) -> bytes:
         """The whole samples that have come. A message may end in the middle of one."""
         size = min(len(self._backlog), _BACKLOG_BYTES) // _SAMPLE_BYTES * _SAMPLE_BYTES
-        samples = np.frombuffer(self._backlog[:size], "<i2")
+        samples = bytes(self._backlog[:size])
         del self._backlog[:size]
         self._taken.set()
         return samples
-
-    async def _in_thread(self, function: Callable[..., Update], *samples: np.ndarray) -> Update:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *samples)
 
     async def _tell(self, kind: str, update: Update) -> None:
         await self._send(

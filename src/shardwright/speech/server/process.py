@@ -14,6 +14,7 @@ from shardwright.errors import OptionError
 from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.server.access import Access
 from shardwright.speech.server.app import make_app
+from shardwright.speech.server.connections import timed_protocol
 from shardwright.speech.server.limits import Limits
 from shardwright.speech.server.live import MAX_MESSAGE_BYTES, LiveStreams
 from shardwright.speech.server.worker import Worker
@@ -50,6 +51,7 @@ def serve(
     live = LiveStreams(worker, limits)
     config = uvicorn.Config(
         make_app(worker, live, model, access, limits),
+        http=timed_protocol(limits.idle_seconds),
         lifespan="off",
         log_level="warning",
         ws_max_size=MAX_MESSAGE_BYTES,

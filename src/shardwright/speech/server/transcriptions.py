@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from dataclasses import dataclass
 from typing import BinaryIO, cast
 
@@ -14,14 +15,12 @@ from starlette.types import Message, Receive, Scope, Send
 from shardwright.speech.options import WhisperTask
 from shardwright.speech.server.answers import server_sent_events, transcript_response
 from shardwright.speech.server.fields import HttpRequest, read_request
-from shardwright.speech.server.limits import Limits, Places
+from shardwright.speech.server.form import read_form
+from shardwright.speech.server.limits import SLOWEST_UPLOAD, Limits, Places
 from shardwright.speech.server.upload import Upload, check_length
 from shardwright.speech.server.waiting import first_of, unless_idle
 from shardwright.speech.server.worker import Worker
 from shardwright.speech.transcript.transcript import Transcript
-
-_MAX_FIELDS = 256
-_MAX_FIELD_BYTES = 1 << 18
 
 
 @dataclass
@@ -37,28 +36,35 @@ class Transcriptions:
         request = Request(scope, self._within_limits(receive))
         self.limits.check_upload(int(request.headers.get("content-length", 0)))
         with self.places.take(), contextlib.suppress(ClientDisconnect):
-            async with request.form(max_files=1, max_fields=_MAX_FIELDS, max_part_size=_MAX_FIELD_BYTES) as form:
+            async with read_form(request) as form:
                 asked = read_request(form, self.task)
                 with Upload(asked.file) as upload:
                     answer = self._answer(asked, cast(BinaryIO, upload), scope, receive, send)
                     await first_of(answer, _departure(receive))
 
     def _within_limits(self, receive: Receive) -> Receive:
-        """A chunked upload states no length, so the bytes are counted as they come."""
+        """A chunked upload states no length, so the bytes are counted as they come. Each buys it a little time."""
         size = 0
+        allowed = float(self.limits.idle_seconds)
 
         async def counted() -> Message:
-            nonlocal size
-            message = await unless_idle(receive(), self.limits)
-            size += len(message.get("body", b""))
+            nonlocal size, allowed
+            began = time.monotonic()
+            try:
+                message = await asyncio.wait_for(receive(), allowed)
+            except asyncio.TimeoutError:
+                raise self.limits.slow() from None
+            count = len(message.get("body", b""))
+            allowed = min(allowed - (time.monotonic() - began) + count / SLOWEST_UPLOAD, self.limits.idle_seconds)
+            size += count
             self.limits.check_upload(size)
             return message
 
         return counted
 
     async def _answer(self, asked: HttpRequest, audio: BinaryIO, scope: Scope, receive: Receive, send: Send) -> None:
-        await asyncio.to_thread(check_length, audio, self.limits)
-        async with contextlib.aclosing(self.worker.transcribe(audio, asked.decoding)) as results:
+        seconds = await self.worker.in_thread(check_length, audio, asked.decoding.options["track"], self.limits)
+        async with contextlib.aclosing(self.worker.transcribe(audio, asked.decoding, seconds)) as results:
             result = await anext(results)  # Until there is one, an error can still have its status.
             response: Response
             if asked.stream:

@@ -8,7 +8,6 @@ import threading
 from typing import BinaryIO
 
 from shardwright.speech.audio.container import open_track
-from shardwright.speech.audio.damage import DamageLog
 from shardwright.speech.audio.packets import NextLinkError, demux
 from shardwright.speech.audio.source import ReadOptions
 from shardwright.speech.server.limits import Limits
@@ -48,14 +47,16 @@ class Upload(io.RawIOBase):
             self._file.close()
 
 
-def check_length(upload: BinaryIO, limits: Limits) -> None:
-    """Refuse a recording whose packets last too long, with none decoded. A header may be missing, a guess or false."""
-    request = ReadOptions(allow_damage=True)
-    damage = DamageLog(Upload.name, request)
-    with open_track(upload, request, damage) as track, contextlib.suppress(NextLinkError):
-        tick = track.tick
-        ticks = 0
-        for packet in demux(track, damage):
-            ticks += packet.duration or 0
-            limits.check_audio(ticks * tick - _PADDING_SECONDS)
+def check_length(upload: BinaryIO, track_number: int | None, limits: Limits) -> float:
+    """The seconds that its packets last, with none decoded, unless that is too long. A header may be false."""
+    seconds = 0.0
+    with (
+        open_track(upload, ReadOptions(track=track_number, allow_damage=True)) as track,
+        contextlib.suppress(NextLinkError),
+    ):
+        tick = float(track.tick)
+        for packet in demux(track):
+            seconds += (packet.duration or 0) * tick
+            limits.check_audio(seconds - _PADDING_SECONDS)
     upload.seek(0)
+    return seconds

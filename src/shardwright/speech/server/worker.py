@@ -1,7 +1,7 @@
 """Between the event loop and the one thread that runs the model.
 
 Each thread that runs torch gets a pool of OpenMP threads of its own, and the pools slow each other. So the thread that
-loaded the model takes every step, and whatever else needs torch is sent to it.
+loaded the model takes every step, and does nothing else. The other threads run torch on one core, which needs no pool.
 """
 
 from __future__ import annotations
@@ -10,19 +10,28 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncGenerator, Callable
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
+import numpy as np
+import torch
+
+from shardwright.errors import AudioError, OptionError
+from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.engine.live import Stream
 from shardwright.speech.engine.recording import Recording
-from shardwright.speech.engine.request import InStep
-from shardwright.speech.server.limits import Limits
+from shardwright.speech.engine.request import Client, InStep
+from shardwright.speech.server.limits import Limits, Refusal
 from shardwright.speech.transcript.transcript import Segment, Transcript
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_PROMPT_CHARACTERS = 8000  # Far more than a model reads, and quick to tokenise.
+_FIELDS = {"hotwords": "keywords", "initial_prompt": "prompt"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +50,12 @@ class Worker:
         self._engine = engine
         self._limits = limits
         engine.reserve(engine.model.context({}))
+        # A thread for each client, so that none waits behind another's long file or pass.
+        clients = limits.max_requests + limits.max_streams
+        self._threads = ThreadPoolExecutor(clients + 1, "shardwright-client", torch.set_num_threads, (1,))
         self._stopping = False
+        self._in_doubt = False
+        self._trial: asyncio.Future[bool] | None = None
 
     def run(self) -> None:
         """Take steps until `stop`."""
@@ -56,39 +70,86 @@ class Worker:
         self._stopping = True
         self._engine.submit(InStep(lambda: None))  # An idle engine sleeps until it has work.
 
-    async def transcribe(self, audio: BinaryIO, decoding: Decoding) -> AsyncGenerator[Segment | Transcript, None]:
-        """Each segment as soon as it is known, and then the transcript. Closing it frees its slot."""
+    async def in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        """What `function` gives, when it is called away from both the event loop and the model's thread."""
+        with self._watching():
+            return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    async def transcribe(
+        self, audio: AudioSource, decoding: Decoding, seconds: float | None = None
+    ) -> AsyncGenerator[Segment | Transcript, None]:
+        """Each segment of a recording of about `seconds`, and then the transcript. Closing it frees its slot."""
         model = self._engine.model
-        language = model.language(decoding.language)
-        context = await self._in_step(lambda: model.context(self._options(decoding)))
+        with _as_sent():
+            language = model.language(decoding.language)
+            context = await self.in_thread(lambda: model.context(self._options(decoding)))
         changed = _Signal()
-        with self._engine.submit(Recording(audio, context, language, on_change=changed.set_from_thread)) as recording:
+        recording = Recording(audio, context, language, Client(seconds), changed.set_from_thread)
+        with self._watching(), self._engine.submit(recording):
             done = False
             while not done:
                 await changed.wait()
                 changed.clear()
-                segments, _, seconds, done = recording.take()
-                self._limits.check_audio(seconds)
-                for segment in segments:
+                progress = recording.take()
+                done = progress.done
+                self._limits.check_audio(progress.seconds)
+                for segment in progress.segments:
                     yield segment
-        yield recording.result()
+            transcript = recording.result()
+        yield transcript
 
     async def stream(self, decoding: Decoding) -> Stream:
         """A new live stream."""
-        return await self._in_step(lambda: self._engine.stream(decoding.language, **self._options(decoding)))
+        with _as_sent():
+            return await self.in_thread(lambda: self._engine.stream(decoding.language, **self._options(decoding)))
+
+    async def works(self) -> bool:
+        """Whether the model can transcribe. After a failure it is tried, as some errors stay with a GPU for good."""
+        if not self._in_doubt:
+            return True
+        if self._trial is None or self._trial.done():
+            self._trial = asyncio.ensure_future(self._try_model())
+        return await asyncio.shield(self._trial)
+
+    async def _try_model(self) -> bool:
+        tone = np.sin(np.arange(SAMPLE_RATE, dtype=np.float32) / 10) / 10
+        options = {"vad_filter": False, "energy_gate": False, "temperature": 0.0, "max_new_tokens": 2}
+        try:
+            async for _ in self.transcribe(tone, Decoding(None, "", options), 1.0):
+                pass
+        except Exception as error:
+            logger.warning("The model fails on a test tone, so the server needs a restart: %r", error)
+            return False
+        self._in_doubt = False
+        return True
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except (AudioError, OptionError, Refusal):  # The client's own.
+            raise
+        except Exception:
+            self._in_doubt = True
+            raise
 
     def _options(self, decoding: Decoding) -> dict[str, Any]:
         """Programs pass all their earlier text as the prompt, since OpenAI's server reads only its end."""
-        if not (prompt := decoding.prompt.strip()):
+        if not (prompt := decoding.prompt.strip()[-_PROMPT_CHARACTERS:].lstrip()):
             return decoding.options
         return decoding.options | {"initial_prompt": self._engine.model.context(decoding.options).prompt_tail(prompt)}
 
-    async def _in_step(self, function: Callable[[], T]) -> T:
-        """What `function` gives, when the model's thread calls it."""
-        done = _Signal()
-        call = self._engine.submit(InStep(function, done.set_from_thread))
-        await done.wait()
-        return call.result()
+
+@contextlib.contextmanager
+def _as_sent() -> Iterator[None]:
+    """Refuse an option under the name of the field that it came from."""
+    try:
+        yield
+    except OptionError as error:
+        option, _, rest = str(error).partition(" ")
+        if option not in _FIELDS:
+            raise
+        raise Refusal(400, f"{_FIELDS[option]} {rest}", param=_FIELDS[option]) from None
 
 
 class _Signal(asyncio.Event):
