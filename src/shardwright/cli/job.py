@@ -179,7 +179,7 @@ class Job:
 
     def _hear(self, item: _Item, clips: Sequence[float]) -> Transcript | None:
         """Transcribe a part again. The main run gives the notices of this sound, and reports any damage to it."""
-        options = self._decoding | {"clip_timestamps": clips}
+        options: Given = self._decoding | {"clip_timestamps": clips}
         (heard,) = self._engine.transcribe_many(
             [item.recording.name], on_error=lambda *_: None, on_notice=lambda *_: None, **options
         )
