@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -143,28 +144,30 @@ def _draw():
 def _draws_of_a_users_forward(layout, folder):
     """What the model's own code draws before and after its embedding, and in its layers, and what the loop draws."""
     model = zoo.build("BertForMaskedLM", hidden_dropout_prob=0.2)
+    layers = {layer.output.dropout: index for index, layer in enumerate(model.bert.encoder.layer)}
+    names = {model.bert: "before", model.bert.encoder: "after", **layers}
+    found = {}
+
+    def drawing(inner):
+        @functools.wraps(inner)
+        def forward(self, *args, **kwargs):
+            if self in names:
+                found[names[self]] = _draw()
+            return inner(self, *args, **kwargs)
+
+        return forward
+
+    for kind in set(map(type, names)):  # As if they were the user's classes. This process ends with the test.
+        kind.forward = drawing(kind.forward)
     transformers.set_seed(3)
     parallel = sw.parallelize(model, layout)
     optimizer = torch.optim.SGD(parallel.parameter_groups(), lr=0.0)
-    found = {}
-
-    def watch(name, module):
-        def forward(*args, **kwargs):
-            found[name] = _draw()
-            return inner(*args, **kwargs)
-
-        inner = module.forward
-        module.forward = forward
 
     def step():
         found.clear()
         parallel.forward_backward(share_of(zoo.batch_for("BertForMaskedLM"), parallel))
         return dict(found)
 
-    watch("before", model.bert.embeddings)
-    watch("after", model.bert.encoder.layer[0])
-    for index, layer in enumerate(model.bert.encoder.layer):
-        watch(index, layer.output.dropout)
     transformers.set_seed(4)
     first = step()
     in_the_loop = _draw()
