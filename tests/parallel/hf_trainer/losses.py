@@ -52,8 +52,9 @@ def own_and_more(trainer, model, inputs, items):
 def contrastive(trainer, model, inputs, items):
     """Each row is compared with all the others, at a random temperature."""
     outputs = _call(model, inputs)
-    scores = outputs.logits @ outputs.logits.T
-    return F.cross_entropy(scores * random.uniform(0.5, 1), torch.arange(len(scores))) + outputs.logits.mean(), outputs
+    scores = outputs.logits @ trainer.accelerator.gather(outputs.logits).T
+    places = torch.arange(len(scores)) + trainer.accelerator.process_index * len(scores)
+    return F.cross_entropy(scores * random.uniform(0.5, 1), places) + outputs.logits.mean(), outputs
 
 
 def chained(trainer, model, inputs, items):
@@ -105,7 +106,8 @@ class TwoPasses(transformers.Trainer):
         first = super().training_step(model, inputs, num_items_in_batch)
         loss = _call(model, self._prepare_inputs(inputs)).logits.std()
         self.accelerator.backward(loss)
-        return first + loss.detach()
+        with torch.no_grad():
+            return first + loss + _call(model, inputs).logits.mean()
 
 
 class PerToken(trl.SFTTrainer):
@@ -139,6 +141,43 @@ def _on_text(name="LlamaForCausalLM", loss=None, side="right", mlm=False, **sett
     return dict(kind="Trainer", name=name, data="tokens", keywords=keywords, **settings)
 
 
+def _with_images(rows):
+    """Each row has up to two images, so the images do not go by row."""
+    counts = [row["input_ids"][0] % 3 for row in rows]
+    image = zoo.VOCABULARY - 1
+    ids = [[image] * 4 * n + [min(i, image - 1) for i in row["input_ids"]] for n, row in zip(counts, rows, strict=True)]
+    batch = runs.tokenizer().pad({"input_ids": ids}, return_tensors="pt")
+    batch["labels"] = batch["input_ids"].where((batch["input_ids"] % image) > 0, -100)
+    shades = [token for n, row in zip(counts, rows, strict=True) for token in row["input_ids"][:n]]
+    if shades:
+        batch["pixel_values"] = (torch.tensor(shades)[:, None] * torch.arange(192)).sin().view(-1, 3, 8, 8)
+    return batch
+
+
+def _on_images(**settings):
+    def edit(model):
+        model.model.vision_tower.requires_grad_(False)
+        return model
+
+    keywords = dict(data_collator=_with_images, compute_metrics=None)
+    name = "LlavaForConditionalGeneration"
+    return dict(kind="Trainer", name=name, data="tokens", edit=edit, keywords=keywords, **settings)
+
+
+def _clip(_):
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2)
+    text = dict(sizes, vocab_size=zoo.VOCABULARY, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    vision = dict(sizes, image_size=8, patch_size=4)
+    return transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=4))
+
+
+def _pairs(rows):
+    batch = runs.tokenizer().pad(rows, return_tensors="pt")
+    pixels = (batch["input_ids"][:, :1] * torch.arange(192)).sin().view(-1, 3, 8, 8)
+    return {**batch, "pixel_values": pixels, "return_loss": True}
+
+
 _AVERAGED = dict(parallel=dict(average_over_ranks=True))
 CASES = {
     "mean over tokens": _on_text(loss=over_tokens, include_num_input_tokens_seen="all"),
@@ -154,6 +193,15 @@ CASES = {
     "no head": dict(kind="Trainer", cls=Projected, prediction_loss_only=True),
     "workers": _on_text("BertForMaskedLM", mlm=True, dataloader_num_workers=1),
     "experts": dict(kind="DPOTrainer", name="MixtralForCausalLM", router_aux_loss_coef=0.1),
+    "images": _on_images(),
+    "smoothed images": _on_images(label_smoothing_factor=0.1),
+    "CLIP": dict(
+        kind="Trainer",
+        data="tokens",
+        edit=_clip,
+        learning_rate=0.01,
+        keywords=dict(data_collator=_pairs, compute_metrics=None),
+    ),
     "class weights": dict(kind="Trainer", loss_function=class_weights, train_sampling_strategy="group_by_length"),
     "two backward passes": dict(kind="Trainer", cls=TwoPasses),
     "packed": dict(kind="SFTTrainer", padding_free=True, max_length=None),

@@ -16,7 +16,7 @@ from tests.ranks import run_ranks
 
 COMMON = ["mean over tokens", "contrastive", "packed", "KTO", "averaged sum", "meta"]
 OF_LOGITS = ["mean over tokens", "mean over rows", "smoothed", "two calls", "packed logits", "ORPO", "GKD"]
-UNSPLIT = ["model's loss_function"]
+UNSPLIT = ["model's loss_function", "smoothed images", "CLIP"]
 SHORT = dict(max_steps=3, eval_steps=3, save_strategy="no", load_best_model_at_end=False)
 
 

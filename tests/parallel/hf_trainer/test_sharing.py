@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.nn
 import transformers
 import trl
 from torch.utils.data import DataLoader, DistributedSampler
@@ -72,7 +73,15 @@ class OwnBackward(transformers.Trainer):
         return loss.detach()
 
 
+class OwnGather(transformers.Trainer):
+    def compute_loss(self, model, inputs, num_items_in_batch=None):
+        logits = model(inputs["input_ids"]).logits[:, 0]
+        return torch.cat(torch.distributed.nn.all_gather(logits)).logsumexp(0).mean()
+
+
 def _refusals(folder):
+    with pytest.raises(sw.OptionError, match=r"gathers rows with torch\.distributed"):
+        _trainer(folder, Layout(dp=2), OwnGather).train()
     trainer = _trainer(folder, Layout(dp=2), OwnLoader)
     trainer.prepares = True
     with pytest.raises(sw.OptionError, match="DistributedSampler would lose examples"):

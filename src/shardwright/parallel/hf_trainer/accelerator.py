@@ -50,6 +50,13 @@ class LayoutAccelerator(Accelerator):
         return self._sharing.processes
 
     @property
+    def process_index(self) -> int:
+        """Within a step this goes with `num_processes` and `gather`. Outside, it may choose who prints or saves."""
+        if not self._sharing.in_step:
+            return self.state.process_index
+        return self._model().mesh.dp.rank if self._sharing.by_rank else 0
+
+    @property
     def optimizer_step_was_skipped(self) -> bool:
         return self._model().overflowed
 

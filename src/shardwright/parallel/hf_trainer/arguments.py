@@ -32,6 +32,7 @@ _REFUSED = {
 }
 _OLDEST_TRL = (1, 15)
 _TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "ORPOTrainer", "CPOTrainer", "GKDTrainer")
+_DPO_OVER_ROWS = {"sft", "aot", "aot_unpaired"}  # These losses sort the rows, or pool their tokens.
 _CHANGES_LOSS = re.compile("_?compute_loss|(training|prediction)_step|_prepare_inputs?|get_batch_samples")
 _ASKED = "_shardwright_recomputes"  # For another trainer that is given the same arguments.
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
@@ -100,17 +101,18 @@ def has_stock_loss(trainer: Trainer, *owners: str) -> bool:
     return next(each for each in classes if "compute_loss" in vars(each)).__name__ in owners
 
 
-def loads_by_rank(trainer: Trainer) -> bool:
-    """Whether each rank had best load its own examples: they are large, and the loss is exact that way too."""
+def loads_by_rank(trainer: Trainer, has_one_mean: bool) -> bool:
+    """Whether each rank had best load its own examples: they are large, and the loss is exact that way too.
+
+    `has_one_mean` tells whether the model's own loss is known to be one mean over its labels or rows.
+    """
     names = inspect.signature(core_of(trainer.model).forward).parameters
-    return any(name.startswith(("pixel_values", "input_features")) for name in names) and _is_sum_over_examples(trainer)
-
-
-def _is_sum_over_examples(trainer: Trainer) -> bool:
-    """Whether the trainer's loss is known to be a sum over a known count. Some of DPO's sort rows, or pool tokens."""
+    if not any(name.startswith(("pixel_values", "input_features")) for name in names):
+        return False
     kinds = vars(trainer.args).get("loss_type") or ()
-    couples_rows = {"sft", "aot", "aot_unpaired"} & set([kinds] if isinstance(kinds, str) else kinds)
-    return not couples_rows and has_stock_loss(trainer, "Trainer", "SFTTrainer", "DPOTrainer")
+    if _DPO_OVER_ROWS.intersection([kinds] if isinstance(kinds, str) else kinds):
+        return False
+    return has_stock_loss(trainer, "SFTTrainer", "DPOTrainer") or (has_one_mean and has_stock_loss(trainer, "Trainer"))
 
 
 def _library(cls: type) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random as python_random
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -152,14 +152,6 @@ def _collate_own(collate: Collate, rank: int, ranks: int, examples: list[object]
         return {**_collate(collate, list(own)), SHARE: own.share}
 
 
-@contextlib.contextmanager
-def _own_draws(rank: int) -> Iterator[None]:
+def _own_draws(rank: int) -> contextlib.AbstractContextManager[None]:
     """All ranks have one seed, but their examples must not all get the same augmentation and masks."""
-    seed = random.mix(int(torch.randint(2**62, (), device="cpu")), rank)
-    state = python_random.getstate()
-    python_random.seed(seed)
-    try:
-        with random.seeded(seed, torch.device("cpu")):
-            yield
-    finally:
-        python_random.setstate(state)
+    return random.seeded(random.mix(int(torch.randint(2**62, (), device="cpu")), rank), torch.device("cpu"))

@@ -79,7 +79,7 @@ class TrainerModel:
         self._finish: Any = None
         self._stack: contextlib.ExitStack | None = None
         self._inside = False
-        self._awaits_backward = False
+        self._has_gradients = False
         self._searches = 0
         self.counted = False
         self._training = False
@@ -96,17 +96,26 @@ class TrainerModel:
         """Whether the policy describes the loss that the model computes."""
         return self._rewritten.criterion is not None and not has_own_loss(self._rewritten.model)
 
+    @property
+    def has_one_mean(self) -> bool:
+        """Whether that loss has one term."""
+        criterion = self._rewritten.criterion
+        return self.has_known_loss and criterion is not None and len(criterion.loss.terms) == 1
+
     @contextlib.contextmanager
     def batch(self, training: bool = False, plain: bool = False) -> Iterator[None]:
         """Enclose a trainer's step. It is `plain` if the loss is the model's own, and nothing else is read."""
         self._training = training
         self._plain = plain
-        self._awaits_backward = False
+        self._has_gradients = False
         try:
             with contextlib.ExitStack() as self._stack, self._sharing.changed(in_step=True):
                 yield
-                if self._awaits_backward:
-                    raise ModelError("training_step must pass its loss to self.accelerator.backward, and did not.")
+                if training and self._open is not None:
+                    raise ModelError(
+                        "training_step called the model, and no self.accelerator.backward(loss) followed. Use that in "
+                        "place of loss.backward(), and make any later calls under torch.no_grad()."
+                    )
         finally:
             self._stack = None
             self._open = None
@@ -137,7 +146,7 @@ class TrainerModel:
                 "The loss was computed without a call of the trainer's model. Call the model or its base_model, not a "
                 "part of them, and add up all that is computed from one call before the backward pass."
             )
-        self._awaits_backward = False
+        self._has_gradients = True
         self._spoiled |= not kept
         if self._spoiled:
             self._executor.gradients.clear()
@@ -178,13 +187,13 @@ class TrainerModel:
         with self._entered():
             if self._plain and self.has_known_loss:
                 return self._forward_backward(inputs)
-            if self._stack is None:
+            only_looks = self._has_gradients and self._open is None and not torch.is_grad_enabled()
+            if self._stack is None or only_looks:
                 with OpenStep(self._executor, training=False, filler=False).running() as step:
                     return self._call(step, forward, inputs)
             if self._open is None:
                 step = OpenStep(self._executor, self._training, self._sharing.is_filler)
                 self._open = self._stack.enter_context(step.running())
-            self._awaits_backward |= self._training and torch.is_grad_enabled()
             return self._call(self._open, forward, inputs)
 
     def _honours(self, inputs: Batch) -> bool:

@@ -162,6 +162,8 @@ class Splitter:
     def generate(self, run: Callable[[Batch], Any], inputs: Batch) -> Any:
         """The tokens that `run` generates for all of `inputs`, padded as `generate` pads the rows that end early."""
         cut = self.cut(inputs)
+        if cut.dim == 0 and any(_may_name_rows(value, cut.runs[-1].stop) for value in inputs.values()):
+            cut = self._not_cut()
         if cut.dim == 0:
             found = run(cut.take(inputs))
             is_tokens = isinstance(found, Tensor) and found.ndim == 2
@@ -182,6 +184,12 @@ class Splitter:
                 if token is not None:
                     return int(torch.as_tensor(token).flatten()[0])
         return 0
+
+
+def _may_name_rows(setting: object, rows: int) -> bool:
+    """Whether a setting of `generate` may, or may not, be one for each row. A function is told each row's number."""
+    is_list = isinstance(setting, list | tuple) or (isinstance(setting, Tensor) and setting.ndim == 1)
+    return callable(setting) or (is_list and len(setting) == rows)  # type: ignore[arg-type]
 
 
 def _without_cache(result: object) -> object:

@@ -28,6 +28,7 @@ from shardwright.parallel.hf_trainer.arguments import (
 from shardwright.parallel.hf_trainer.checkpoints import Checkpoints, unwrapped
 from shardwright.parallel.hf_trainer.meta import make_room_for_weights
 from shardwright.parallel.hf_trainer.model import TrainerModel
+from shardwright.parallel.hf_trainer.own_gathers import RefusedGathers
 from shardwright.parallel.hf_trainer.sharing import SHARE, Sharing
 from shardwright.parallel.hf_trainer.teacher import Teacher
 from shardwright.parallel.layers.criterion import IGNORED
@@ -83,7 +84,7 @@ class _ParallelTrainer(Checkpoints):
         self._sharded_model: TrainerModel | None = None
         self._teachers: list[torch.nn.Module] = []
         self._has_prepared_data = False
-        self._in_evaluation = False
+        self._has_trained = False
         self._has_prepared_evaluation = False
         self._stays_on_host = False
         for given in (*args, *kwargs.values()):
@@ -100,10 +101,10 @@ class _ParallelTrainer(Checkpoints):
         """The model is sharded as late as possible: a trainer may first add adapters or tokens to it, and copy it."""
         if self._sharded_model is None:
             refuse_arguments(self.args, self.model_init)
-            self._choose_sharing()
             self._parameter_count = self.model.num_parameters(exclude_embeddings=True)
             names = {parameter: name for name, parameter in self.model.named_parameters() if self.optimizer}
             self._sharded_model = self._shard(self.model, trains=True)
+            self._choose_sharing()
             if isinstance(reference := getattr(self, "ref_model", None), torch.nn.Module):
                 self._shard(reference.requires_grad_(False), trains=False)
             while self._teachers:
@@ -128,7 +129,8 @@ class _ParallelTrainer(Checkpoints):
             Teacher(model, rewritten.state.mesh, self._sharing, rewritten.design.options.precision, rewritten.editor)
 
     def _choose_sharing(self) -> None:
-        self._sharing.by_rank = self._layout.dp > 1 and (self._averages or loads_by_rank(self))
+        if self._layout.dp > 1 and not self._averages:
+            self._sharing.by_rank = loads_by_rank(self, self._sharded().has_one_mean)
 
     def create_accelerator_and_postprocess(self) -> None:
         from shardwright.parallel.hf_trainer.accelerator import LayoutAccelerator  # It needs the accelerate package.
@@ -163,7 +165,7 @@ class _ParallelTrainer(Checkpoints):
 
     @contextlib.contextmanager
     def _global_sizes(self, *given: object) -> Iterator[None]:
-        """Enclose code that arranges examples by the batch sizes in `given`, as KTO pairs and samplers group them."""
+        """Enclose code that goes by the batch sizes in `given`, to pair, group or weigh the examples."""
         editor = Editor()
         for args in (each for each in given if isinstance(each, transformers.TrainingArguments)):
             for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
@@ -233,7 +235,8 @@ class _ParallelTrainer(Checkpoints):
         try:
             with self._sharing.changed(share=inputs.get(SHARE)), sharded.batch(training=True, plain=plain):
                 sharded.counted = (args[0] if args else kwargs.get(ITEMS)) is not None
-                loss = super().training_step(model, _without_share(inputs), *args, **kwargs)
+                with self._watching_first_step(plain):
+                    loss = super().training_step(model, _without_share(inputs), *args, **kwargs)
         finally:
             self._stays_on_host = False
         if self.accelerator.sync_gradients:
@@ -242,6 +245,11 @@ class _ParallelTrainer(Checkpoints):
             loss = sharded.loss
             self._leave_to_count(inputs)
         return loss.to(self.args.device)
+
+    def _watching_first_step(self, plain: bool) -> contextlib.AbstractContextManager[object]:
+        is_watched = self._sharing.splits_calls and not (plain or self._has_trained)
+        self._has_trained = True
+        return RefusedGathers() if is_watched else contextlib.nullcontext()
 
     def _leave_to_count(self, inputs: Any) -> None:
         """The loop goes on to count this rank's tokens. A filler has none, and one process pads all rows alike."""
@@ -277,11 +285,8 @@ class _ParallelTrainer(Checkpoints):
                 loss, *rest = super().prediction_step(model, _without_share(inputs), *args, **kwargs)
         finally:
             editor.undo()
-        # The loop repeats the loss for each example that one rank may have, and gathers those.
-        if loss is not None and self._sharing.by_rank:
-            loss = group.all_reduce(sharded.term(loss.detach())).repeat(0 if group.rank else group.size)
-        elif loss is not None and group.size > 1 and self._in_evaluation:
-            loss = loss.repeat(group.size)
+        if loss is not None and self._sharing.by_rank:  # The loop repeats it for each example, and gathers those.
+            loss = group.all_reduce(sharded.term(loss.detach())).repeat(0 if group.rank else 1)
         return loss, *rest
 
     def _note_last_batch(self, inputs: Any) -> None:
@@ -301,10 +306,9 @@ class _ParallelTrainer(Checkpoints):
 
     def evaluation_loop(self, dataloader: Any, *args: object, **kwargs: object) -> object:
         editor = Editor()
-        editor.set(self, "_in_evaluation", True)
         editor.set(self, "_has_prepared_evaluation", getattr(dataloader, "_is_accelerate_prepared", False))
         try:
-            with self._sharing.changed(share=None):
+            with self._sharing.changed(share=None), self._global_sizes(self.args):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             editor.undo()
