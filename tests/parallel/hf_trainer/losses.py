@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 import trl
 
+from shardwright import Options
 from tests import zoo
 from tests.parallel.hf_trainer import runs
 
@@ -98,7 +99,10 @@ def with_loss_function(model):
 
 
 def on_meta_but_for_rank_0(model):
-    return model.to("meta") if torch.distributed.is_initialized() and torch.distributed.get_rank() else model
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        return model
+    with torch.device("meta"):
+        return type(model)(model.config)
 
 
 class TwoPasses(transformers.Trainer):
@@ -189,6 +193,7 @@ CASES = {
     "random masks": _on_text("BertForMaskedLM", mlm=True),
     "model's loss_function": _on_text(edit=with_loss_function),
     "meta": _on_text(edit=on_meta_but_for_rank_0),
+    "meta, tied": dict(kind="SFTTrainer", name="GemmaForCausalLM", edit=on_meta_but_for_rank_0),
     "contrastive": dict(kind="Trainer", cls=Written, keywords=dict(loss=contrastive)),
     "no head": dict(kind="Trainer", cls=Projected, prediction_loss_only=True),
     "workers": _on_text("BertForMaskedLM", mlm=True, dataloader_num_workers=1),
@@ -199,6 +204,7 @@ CASES = {
         kind="Trainer",
         data="tokens",
         edit=_clip,
+        options=Options(self_check=False),  # It would refuse dp, as CLIP's rows depend on each other.
         learning_rate=0.01,
         keywords=dict(data_collator=_pairs, compute_metrics=None),
     ),

@@ -247,7 +247,8 @@ class _ParallelTrainer(Checkpoints):
         return loss.to(self.args.device)
 
     def _watching_first_step(self, plain: bool) -> contextlib.AbstractContextManager[object]:
-        is_watched = self._sharing.splits_calls and not (plain or self._has_trained)
+        compiles = self._options.compile or self.args.torch_compile  # The mode would be traced, and all compiled twice.
+        is_watched = self._sharing.splits_calls and not (plain or compiles or self._has_trained)
         self._has_trained = True
         return RefusedGathers() if is_watched else contextlib.nullcontext()
 
