@@ -54,14 +54,18 @@ class Checkpoints(SharedControl):
     def _shards(self) -> Shards:
         return self._sharded().parallel._executor.shards
 
-    def train(self, resume_from_checkpoint: Any = None, *args: object, **kwargs: object) -> object:
-        if resume_from_checkpoint:
+    def train(self, *args: object, **kwargs: object) -> object:
+        if given := args[0] if args else kwargs.get("resume_from_checkpoint"):
             with self._shards.together("find the checkpoint"):
-                resume_from_checkpoint = _resumable(resume_from_checkpoint, Path(self.args.output_dir))
+                found = _resumable(given, Path(self.args.output_dir))
+            if args:
+                args = (found, *args[1:])
+            else:
+                kwargs["resume_from_checkpoint"] = found
         lender = self._sharded().parallel._saver.lender
         if lender:
             lender.expect_a_save(False)
-        result = super().train(resume_from_checkpoint, *args, **kwargs)
+        result = super().train(*args, **kwargs)
         if lender:
             lender.expect_a_save(True)
         return result

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 def keeping_frozen_type(model: nn.Module, options: Options) -> Options:
     """`options` with `frozen_dtype` if the model's frozen matrices are all in bf16, so that they stay as they are."""
-    types = {parameter.dtype for parameter in model.parameters() if parameter.ndim > 1 and not parameter.requires_grad}
+    frozen = (each for name, each in model.named_parameters() if not each.requires_grad and ".lora_" not in name)
+    types = {parameter.dtype for parameter in frozen if parameter.ndim > 1}
     return dataclasses.replace(options, frozen_dtype="bf16") if types == {torch.bfloat16} else options
 
 
