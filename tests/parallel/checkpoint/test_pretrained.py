@@ -301,6 +301,10 @@ def _frozen_in_bf16(name, layout, targets):
     parallel.forward_backward(share_of(batch, parallel))
     stock(**batch).loss.backward()
     assert_close(whole_gradients(parallel), gradients(stock.get_base_model()), "the gradients")
+    if layout.dp > 1:
+        model.requires_grad_(True)
+        with pytest.raises(sw.ModelError, match="was frozen when FSDP sharded it in bf16"):
+            parallel.forward_backward(share_of(batch, parallel))
 
 
 @pytest.mark.parametrize("layout", [Layout(tp=2), slow(Layout(pp=2)), slow(Layout(dp=2))], ids=label)

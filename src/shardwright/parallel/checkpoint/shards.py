@@ -74,11 +74,18 @@ class Shards:
             self._guarded = guarded
 
     def require_unchanged(self) -> None:
-        """Refuse a model that has been given other parameters, of which the placements know nothing."""
-        shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        """Refuse a model that has been given other parameters, or has unfrozen one that FSDP holds in bf16."""
+        parameters = dict(self.model.named_parameters())
+        shapes = {name: parameter.shape for name, parameter in parameters.items()}
         if shapes != self._shapes:
             name = min(shapes.items() ^ self._shapes.items())[0]
             raise ModelError(f"{name} has been added, removed or resized since parallelize. Change the model first.")
+        for placement in self.placements:
+            if placement.shard and placement.dtype == torch.bfloat16 and parameters[placement.name].requires_grad:
+                raise ModelError(
+                    f"{placement.name} was frozen when FSDP sharded it in bf16, so it cannot train now. To unfreeze "
+                    "weights later, give the model in fp32, without frozen_dtype."
+                )
 
     def parameters(self) -> list[nn.Parameter]:
         """The parameters that this rank holds some of."""

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwright.errors import ModelError
 from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.linear import DeferringLinear
 from shardwright.parallel.layers.state import RunState
@@ -50,7 +49,8 @@ def widen_modules(model: PreTrainedModel, design: Design, state: RunState, edito
         if named := [above for above in ancestors(path) if above.rpartition(".")[2] in heeded]:
             parent = model.get_submodule(named[0].rpartition(".")[0])
             editor.wrap(parent, with_wide_parameters, model.get_submodule(ancestors(path)[0]))
-    editor.wrap(model.base_model, _widen_thawed, model, [each for each in design.placements if each.may_be_narrow])
+    unsharded = [placement for placement in design.placements if placement.may_be_narrow and not placement.shard]
+    editor.wrap(model.base_model, _widen_thawed, model, unsharded)
 
 
 def _widen_thawed(
@@ -61,11 +61,5 @@ def _widen_thawed(
         for placement in placements:
             parameter = model.get_parameter(placement.name)
             if parameter.requires_grad and parameter.dtype == torch.bfloat16:
-                if not placement.shard:
-                    parameter.data = parameter.data.float()
-                elif placement.dtype == torch.bfloat16:
-                    raise ModelError(
-                        f"{placement.name} was frozen when FSDP sharded it in bf16, so it cannot train now. To "
-                        "unfreeze weights later, give the model in fp32, without frozen_dtype."
-                    )
+                parameter.data = parameter.data.float()
     return forward(*args, **kwargs)
