@@ -137,7 +137,7 @@ def _assert_rounded_to_bf16(case, folder):
         exact = load_file(folder / file.relative_to(folder / "own"))
         for name, tensor in load_file(file).items():
             assert tensor.dtype == torch.bfloat16 or "lora_" in name or "tokens_delta" in name, name
-            assert torch.equal(tensor, exact[name].to(tensor.dtype)), name
+            assert ((tensor - exact[name]).abs() <= exact[name].abs() * torch.finfo(tensor.dtype).eps).all(), name
     if case.adapter == "none":
         assert transformers.AutoModelForCausalLM.from_pretrained(folder / "own").dtype == torch.bfloat16
 
@@ -158,3 +158,22 @@ def test_the_saved_model_reloads_to_the_trained_loss(drawn, tmp_path):
     for tied, dtype in {(case.tied, case.dtype) for case in drawn}:
         write_base(tmp_path / f"{tied}-{dtype}", tied, dtype)
     run_ranks(world_size(drawn[0].layout), _check_all, drawn, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_steps_that_are_smaller_than_a_half_types_gaps_are_not_rounded_away(dtype, tmp_path):
+    model = zoo.build(LLAMA, hidden_size=144, intermediate_size=256).to(dtype)
+    parallel = sw.parallelize(model)
+    batch = zoo.batch_for(LLAMA)
+    before = float(parallel.forward_backward(batch))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= parameter.grad.sign() * parameter.abs() * torch.finfo(dtype).eps / 5
+    trained = float(parallel.loss(batch))
+    for name in ("first", "second"):
+        parallel.save_pretrained(tmp_path / name)
+    first, second = (load_file(tmp_path / name / "model.safetensors") for name in ("first", "second"))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert {tensor.dtype for tensor in first.values()} == {dtype}
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "first", dtype=torch.float32)
+    assert float(reloaded(**batch).loss.detach()) - before == pytest.approx(trained - before, rel=0.1)

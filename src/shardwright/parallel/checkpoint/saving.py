@@ -24,6 +24,7 @@ from shardwright.errors import OptionError, StorageError
 from shardwright.parallel.checkpoint import adapters, processor
 from shardwright.parallel.checkpoint.conversions import as_saved
 from shardwright.parallel.checkpoint.lending import Lender
+from shardwright.parallel.checkpoint.rounding import DROPPED_BITS, round_stochastically
 from shardwright.parallel.checkpoint.shards import Shards, together
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store import model_folder
@@ -37,7 +38,6 @@ _STALE_FILES = [model_folder.SAFETENSORS + INDEX_SUFFIX, "model-*-of-*.safetenso
 _ADAPTER_FILES = [model_folder.ADAPTER_CONFIG, "adapter_model.*"]
 _TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float64: "F64"}
 _TYPES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
-_HALVES = (torch.bfloat16, torch.float16)
 
 
 class Saver:
@@ -53,7 +53,7 @@ class Saver:
     ) -> None:
         self._module = module
         self._shards = shards
-        self._types = {name: dtype if dtype in _HALVES else torch.float32 for name, dtype in types.items()}
+        self._types = {name: dtype if dtype in DROPPED_BITS else torch.float32 for name, dtype in types.items()}
         self._changed = {*new, *self._training()}
         self.lender = Lender(shards) if shards.mesh.connected else None
 
@@ -115,12 +115,23 @@ class Saver:
             if shards.mesh.world.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-                    write(kept, map(partial(_rounded, types), kept, tensors), Path(staging))
+                    write(kept, map(partial(self._rounded, dtype), kept, tensors), Path(staging))
                     _move_in(Path(staging), folder)
         finally:
             if all_came:  # The other ranks send here, and rank 0 must take what they send even after an error.
                 for _ in tensors:
                     pass
+
+    def _rounded(self, asked: torch.dtype | None, placement: Placement, tensor: Tensor) -> Tensor:
+        own = self._types[placement.name]
+        dtype = asked or own
+        if tensor.dtype == dtype:
+            return tensor
+        goes_back = dtype == own and own in DROPPED_BITS
+        rounded = round_stochastically(tensor, dtype, placement.name) if goes_back else tensor.to(dtype)
+        if (rounded.isinf() & tensor.isfinite()).any():
+            raise StorageError(f"{placement.name} has values beyond the range of {dtype}. Save in bf16 or fp32.")
+        return rounded
 
     def _write_adapters(
         self, found: adapters.Adapters, kept: list[Placement], tensors: Iterator[Tensor], folder: Path
@@ -148,14 +159,6 @@ def _token_tables(shards: Shards) -> set[str]:
     )
     tables = (p for p in shards.placements if p.shape[:1] == (size,) and any(at.startswith(homes) for at in p.paths))
     return {path for placement in tables for path in placement.paths}
-
-
-def _rounded(types: Mapping[str, torch.dtype], placement: Placement, tensor: Any) -> Tensor:
-    dtype = types[placement.name]
-    rounded = tensor.to(dtype)
-    if rounded is not tensor and (rounded.isinf() & tensor.isfinite()).any():
-        raise StorageError(f"{placement.name} has values beyond the range of {dtype}. Save in bf16 or fp32.")
-    return rounded
 
 
 def _write_model(
