@@ -98,6 +98,36 @@ def test_printed_text_is_printed_whole_again_and_leaves_nothing_behind(run, stop
     assert not folder.exists()
 
 
+def test_a_channel_that_is_known_past_the_cut_is_heard_from_there_to_its_next_window(tmp_path):
+    def said(start, end, channel, seek=0):
+        return Segment(start=start, end=end, text=f" {start}", channel=channel, seek=seek * 100)
+
+    def hear(clips):
+        heard.append(clips[-2:])
+        return Transcript(text="", segments=(said(50, 70, 0), said(50, 70, 1)), language="en", duration=70)
+
+    (tmp_path / "a.wav").write_text("sound")
+    first, second = (Unfinished(tmp_path / "progress", FileSource(tmp_path / "a.wav"), {}) for _ in range(2))
+    first.segments = [said(40, 44, 1), said(43, 50, 0)]
+    first.seconds = 44
+    first.save()
+    second.load()
+    heard = []
+    for segment in (said(44, 50.2, 0, seek=44), said(50.2, 60, 0, seek=44), said(55, 60, 1, seek=44)):
+        second.add(segment, hear)
+    second.seconds = 65
+    assert (second.whole_seconds, second.take()) == (50, [])
+    second.add(said(71, 75, 0, seek=70), hear)
+    assert heard == [[50, 70]]
+    assert [(segment.start, segment.channel) for segment in second.take()] == [
+        (40, 1),
+        (43, 0),
+        (50, 0),
+        (55, 1),
+        (71, 0),
+    ]
+
+
 def test_several_recordings_go_on_in_their_order(run, stopped):
     for seed, name in enumerate("abcd"):
         write_wav(f"{name}.wav", tune(seed))

@@ -23,6 +23,7 @@ from shardwright.errors import AudioError, ShardwrightError, StorageError
 
 if TYPE_CHECKING:
     from shardwright.speech.engine.engine import SpeechEngine
+    from shardwright.speech.engine.recording import Recording
     from shardwright.speech.notice import Notice
     from shardwright.speech.transcript.transcript import Segment, Transcript
 
@@ -112,15 +113,16 @@ class Job:
         except BaseException:
             self._save()
             if saved := [item for item in self._begun if item.known.is_saved]:
+                first = saved[0]
                 more = f" and {len(saved) - 1} more" if len(saved) > 1 else ""
                 say(
-                    f"Stopped at {clock(saved[0].known.seconds)} of {saved[0].recording.shown}{more}. To go on from "
+                    f"Stopped at {clock(first.known.whole_seconds)} of {first.recording.shown}{more}. To go on from "
                     f"there, run the command again{self._outputs.advice_to_go_on}."
                 )
             raise
 
     def _transcripts(self) -> Generator[Transcript | None, None, None]:
-        """This run's transcript of each item, in order, or None for one that failed."""
+        """The whole transcript of each item, in order, or None for one that failed."""
         for resumed, group in itertools.groupby(self._items, lambda item: item.known.start > 0):
             if not resumed:
                 yield from self._begin(list(group))
@@ -150,44 +152,56 @@ class Job:
             requests = {}
             for item in items:
                 say(f"Going on from {clock(item.known.start)} of {item.recording.shown}, where an earlier run stopped.")
-                for segment in item.known.segments:
-                    self._outputs.stream(segment)
-                options = self._decoding | {"clip_timestamps": item.known.clips(item.known.start)}
+                self._stream(item)
+                options: Given = self._decoding | {"clip_timestamps": item.known.clips(item.known.start)}
                 language = model.language(options.pop("language"))
                 source = item.recording.name
                 request = Recording(source, model.context(options), language, client, lambda: changed.append(None))
                 requests[item] = stack.enter_context(self._engine.submit(request))
-            unfinished = dict(requests)
+            outcomes: dict[_Item, Transcript | AudioError | None] = {}
             for item, request in requests.items():
-                while item in unfinished:
+                while not outcomes.get(item):
                     request.wait(lambda: bool(changed))
                     changed.clear()
-                    for each in list(unfinished):
-                        progress = unfinished[each].take()
-                        for segment in progress.segments:
-                            self._add(each, segment)
-                        for notice in progress.notices:
-                            each.known.note(notice)
-                        self._advance(each, progress.seconds)
-                        if progress.done:
-                            del unfinished[each]
-                if isinstance(request.error, AudioError):
-                    self._fail(request.error)
+                    for each in items:
+                        outcomes[each] = outcomes.get(each) or self._follow(each, requests[each])
+                if isinstance(outcome := outcomes[item], AudioError):
+                    self._fail(outcome)
                     yield None
                 else:
-                    yield request.result()
+                    yield outcome
 
-    def _hear(self, item: _Item, clips: Sequence[float]) -> Transcript | None:
-        """Transcribe a part again. The main run gives the notices of this sound, and reports any damage to it."""
+    def _follow(self, item: _Item, request: Recording) -> Transcript | AudioError | None:
+        """Take what is new of a recording that goes on. Once it has ended, return what came of it."""
+        hear = functools.partial(self._hear, item)
+        progress = request.take()
+        try:
+            for segment in progress.segments:
+                item.known.add(segment, hear)
+            for notice in progress.notices:
+                item.known.note(notice)
+            self._advance(item, progress.seconds)
+            rest = request.result() if progress.done else None
+            item.known.fill_gaps(hear, progress.done)
+            self._stream(item)
+            return None if rest is None else item.known.whole(rest, hear)
+        except AudioError as error:
+            request.cancel()
+            return error
+
+    def _hear(self, item: _Item, clips: Sequence[float]) -> Transcript:
+        """Transcribe a part again. The main run gives the notices of this sound."""
         options: Given = self._decoding | {"clip_timestamps": clips}
-        (heard,) = self._engine.transcribe_many(
-            [item.recording.name], on_error=lambda *_: None, on_notice=lambda *_: None, **options
-        )
+        (heard,) = self._engine.transcribe_many([item.recording.name], on_notice=lambda *_: None, **options)
         return heard
 
     def _add(self, item: _Item, segment: Segment) -> None:
-        for new in item.known.add(segment, functools.partial(self._hear, item)):
-            self._outputs.stream(new)
+        item.known.segments.append(segment)
+        self._stream(item)
+
+    def _stream(self, item: _Item) -> None:
+        for segment in item.known.take():
+            self._outputs.stream(segment)
 
     def _advance(self, item: _Item, seconds: float) -> None:
         if seconds <= item.known.seconds:
@@ -216,8 +230,6 @@ class Job:
         place = f" ({done:,} of {self.total:,} recordings)" if self.total > 1 else ""
         self._reached += max(item.length - item.known.seconds, 0)
         self._bar.update(self._task, completed=round(self._reached), detail=f"seconds{place}")
-        if transcript is not None:
-            transcript = item.known.whole(transcript, functools.partial(self._hear, item))
         if is_first_rank():
             try:
                 if transcript is not None:

@@ -25,10 +25,11 @@ _VERSION = 1
 _KEPT_DAYS = 30
 _LEAD_IN_SECONDS = 20
 _ROUNDING_SECONDS = 0.02
-_SHORTEST_WORD_SECONDS = 0.3
+_SHORTEST_WORD_SECONDS = 0.15
+_WINDOW_SECONDS = 30
 
-Hear = Callable[[Sequence[float]], Transcript | None]
-"""Transcribes some clips of the recording once more, or gives None if it cannot be read."""
+Hear = Callable[[Sequence[float]], Transcript]
+"""Transcribes some clips of the recording once more."""
 
 
 class Unfinished:
@@ -37,13 +38,17 @@ class Unfinished:
     The new run hears the last of the saved speech again, and so goes on in its language and after its words. That is
     a clip of its own, and no window spans two clips, so the text before the cut is told exactly from that after it.
 
+    Split channels seldom pause together, so one may be known to a time after the cut. Its windows that start before
+    that time are left out, and the gap up to its next window is heard on its own. Times within a window are too rough
+    to cut the text by.
+
     Args:
         folder: Where the progress of this recording is saved, in a file for each set of settings.
         source: The recording.
         settings: The model and the options, with the `clip_timestamps` that were asked for.
 
     Attributes:
-        seconds: All segments that start before this are known.
+        seconds: How far the work has got.
         start: Where this run takes over. It is 0 unless `load` found some progress.
     """
 
@@ -59,6 +64,8 @@ class Unfinished:
         self._earlier: list[Segment] = []
         self._earlier_notices: list[Notice] = []
         self._last: dict[int | None, Segment] = {}  # Of the earlier segments, by channel.
+        self._gaps: dict[int | None, float] = {}  # Where each starts, by channel.
+        self._taken = 0
 
     def load(self) -> None:
         """Take over what was saved, if that is whole, and is of the same sound and settings."""
@@ -74,26 +81,34 @@ class Unfinished:
         self._earlier = sorted(segments, key=lambda segment: segment.start)
         self._last = {segment.channel: segment for segment in self._earlier}
         self.start = round(max(seconds, self._known_to(None)), 3)
+        self._gaps = {
+            channel: last.end for channel, last in self._last.items() if last.end > self.start + _ROUNDING_SECONDS
+        }
         self._earlier_notices = [notice for notice in notices if notice.start < self._known_to(notice.channel)]
         self.segments = list(self._earlier)
         self.notices = list(self._earlier_notices)
         self.seconds = self._saved_seconds = self.start
 
     @property
+    def whole_seconds(self) -> float:
+        """All segments that start before this are known."""
+        return min([self.seconds, *self._gaps.values()])
+
+    @property
     def unsaved(self) -> bool:
         """Whether there is progress to save. It reads the recording once, for the digest that `save` needs."""
-        return self.seconds > self._saved_seconds and self._source.content is not None
+        return self.whole_seconds > self._saved_seconds and self._source.content is not None
 
     def save(self) -> None:
         """Save what is known, whole or not at all, and for this user's eyes alone."""
-        known = {"seconds": self.seconds, "segments": self.segments, "notices": self.notices}
+        known = {"seconds": self.whole_seconds, "segments": self.segments, "notices": self.notices}
         saved = {"version": _VERSION, "content": self._source.content, **known}
         try:
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise StorageError(f"Cannot write in {self._file.parent}: {error.strerror}.") from None
         write_whole(self._file, json.dumps(saved, default=vars))
-        self._saved_seconds = self.seconds
+        self._saved_seconds = self.whole_seconds
 
     @property
     def is_saved(self) -> bool:
@@ -119,21 +134,39 @@ class Unfinished:
         edges = [edge for low, high in shared if low < high for edge in (low, high) if edge < math.inf]
         return edges or [start, start]
 
-    def add(self, segment: Segment, hear: Hear) -> list[Segment]:
-        """Take a segment of this run, and return what is new in it.
+    def add(self, segment: Segment, hear: Hear) -> None:
+        """Take a segment of this run, unless its sound is accounted for."""
+        if segment.channel in self._gaps:
+            window_start = segment.start if segment.seek is None else segment.seek / 100
+            if window_start < self._gaps[segment.channel] - _ROUNDING_SECONDS:
+                return
+            self._fill(segment.channel, window_start, hear)
+        self._keep(segment)
 
-        Split channels seldom pause together, so one of them may be known to a time after `start`. If a segment lies
-        across that time, its rest is heard again.
-        """
-        new = [segment]
-        if self.start:
-            known = self._known_to(segment.channel)
-            if not _follows(segment, known) and segment.end > known + _SHORTEST_WORD_SECONDS:
-                rest = hear(self.clips(known, segment.end))
-                new = [each for each in rest.segments if each.channel == segment.channel] if rest else new
-            new = [self._with_language(each) for each in new if _follows(each, known)]
-        self.segments += new
-        return new
+    def fill_gaps(self, hear: Hear, done: bool) -> None:
+        """Fill the gaps that no window can follow closely any more."""
+        for channel, start in list(self._gaps.items()):
+            if done or self.seconds >= start + _WINDOW_SECONDS:
+                self._fill(channel, self.seconds, hear)
+
+    def take(self) -> list[Segment]:
+        """The segments since the last call, in order. They wait while a gap may yet give earlier ones."""
+        new = [] if self._gaps else self.segments[self._taken :]
+        self._taken += len(new)
+        return sorted(new, key=lambda segment: segment.start) if self.start else new
+
+    def _fill(self, channel: int | None, end: float, hear: Hear) -> None:
+        start = self._gaps[channel]
+        if end - start >= _SHORTEST_WORD_SECONDS:
+            for segment in hear(self.clips(start, min(end, start + _WINDOW_SECONDS))).segments:
+                if segment.channel == channel:
+                    self._keep(segment)
+        del self._gaps[channel]
+
+    def _keep(self, segment: Segment) -> None:
+        known = self._known_to(segment.channel)
+        if not self.start or (segment.start >= known - _ROUNDING_SECONDS and segment.end > known):
+            self.segments.append(self._with_language(segment))
 
     def _with_language(self, segment: Segment) -> Segment:
         """Segments name no language until their run hears a second, and this run began in that of the lead-in."""
@@ -150,8 +183,6 @@ class Unfinished:
 
     def whole(self, transcript: Transcript, hear: Hear) -> Transcript:
         """The transcript of all of the recording, given that of this run."""
-        if not self.start:
-            return transcript
         ordered = sorted(self.segments, key=lambda segment: segment.start)
         segments = [dataclasses.replace(segment, id=number) for number, segment in enumerate(ordered)]
         segments[1:] = [_spaced(*pair) for pair in itertools.pairwise(segments)]
@@ -159,8 +190,7 @@ class Unfinished:
         opening = list(itertools.takewhile(lambda segment: not segment.language, segments))
         if 0 < len(opening) < len(segments):  # The opening's language need not be one that this run has heard.
             start = opening[0].start
-            heard = hear(self.clips(start, min(start + _LEAD_IN_SECONDS, opening[-1].end)))
-            unnamed = (heard and heard.language) or unnamed
+            unnamed = hear(self.clips(start, min(start + _LEAD_IN_SECONDS, opening[-1].end))).language or unnamed
         spoken = Counter[str | None]()
         for segment in segments:
             spoken[segment.language or unnamed] += round(1000 * (segment.end - segment.start))
@@ -195,10 +225,6 @@ def _delete(folder: Path, before: float) -> None:
             if file.stat().st_mtime < before:
                 file.unlink()
         folder.rmdir()
-
-
-def _follows(segment: Segment, seconds: float) -> bool:
-    return segment.start >= seconds - _ROUNDING_SECONDS and segment.end > seconds
 
 
 def _segment(fields: Given) -> Segment:
