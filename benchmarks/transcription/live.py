@@ -78,6 +78,7 @@ def endure(engine: sw.WhisperEngine, folder: Path, minutes: float) -> None:
             share = (time.perf_counter() - began) / (minutes * 6)
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
             print_row(f"{fed / 60:.0f}", f"{np.median(waits):.2f}", f"{share:.1%}", f"{resident / 1e6:.0f}")
+        live.close()
 
 
 def main() -> None:

@@ -266,7 +266,8 @@ def mixed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
             short_latency(released, wav(short))
             earlier = list(under_load(released)[2])
     print_header("Times real time, in all", "Ours", "The earlier release", "Share")
-    for name, now, before in zip(("With short clips", "With a live stream"), speeds, earlier, strict=True):
+    names = ("With short clips", f"With a live stream of {arguments.live_seconds} s")
+    for name, now, before in zip(names, speeds, earlier, strict=True):
         peer = ["", ""]
         if before is not None:
             peer = [f"{before:.1f}", f"{now / before:.0%} {verdict(now >= TARGET * before, f'{TARGET:.0%}')}"]

@@ -147,7 +147,7 @@ def test_after_a_fork_the_child_gets_its_text_or_an_error_that_names_the_fork(mo
         torch.set_num_threads(threads)
 
 
-def test_leaving_a_stream_with_words_in_it_raises_them_unless_they_are_dropped_on_purpose():
+def test_leaving_a_stream_with_words_in_it_raises_them_unless_they_are_dropped_on_purpose(caplog):
     engine = toy_engine()
     with engine.stream("en", temperature=0) as stream:
         stream.feed(toy_audio(0.4))
@@ -157,8 +157,9 @@ def test_leaving_a_stream_with_words_in_it_raises_them_unless_they_are_dropped_o
         stream.feed(toy_audio(0.4))
     assert repr(last) in str(raised.value)
     with pytest.raises(ZeroDivisionError), engine.stream("en") as stream:
-        stream.feed(toy_audio(0.4))
+        pending = stream.feed(toy_audio(0.6)).pending.strip()
         raise ZeroDivisionError
+    assert repr(pending) in caplog.text
     with engine.stream("en") as stream:
         stream.feed(toy_audio(0.4))
         stream.close()

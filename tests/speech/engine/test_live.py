@@ -93,6 +93,7 @@ def test_the_guess_comes_before_the_words_are_final(engine, spoken):
         assert update.words == ()
         assert "morning train" in update.pending
         assert stream.feed(np.zeros(0, np.float32)) == update
+        stream.close()
 
 
 def test_one_piece_of_several_windows_loses_nothing(engine, spoken):
@@ -128,6 +129,7 @@ def test_a_long_stream_of_nonsense_holds_little_audio_and_text(passes):
         for piece in np.split(toy_audio(30), 60):
             stream.feed(piece)
             assert len(stream._listener._audio.samples) < 3 * SECOND
+        stream.close()
     assert len(passes) >= 60
     assert all(search.max_tokens > 0 for search in passes)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from shardwright.speech.whisper.family import Whisper
 from shardwright.speech.whisper.model.slots import Slots
 from tests.speech.whisper.toy import outline, toy_audio, toy_engine
 
@@ -47,3 +48,15 @@ def test_a_full_device_gets_its_caches_back_while_the_error_is_held(monkeypatch)
     gc.collect()
     assert held.value
     assert caches[0]() is None
+
+
+def test_streams_reserve_a_slot_each_and_a_server_its_batch_and_the_spare_slots(monkeypatch):
+    reserved = []
+    monkeypatch.setattr(Whisper, "needs_reserve", lambda *_: True)
+    monkeypatch.setattr(Whisper, "reserve", lambda model, context, jobs: reserved.append(jobs))
+    engine = toy_engine(batch_size=16)
+    with engine.stream("en"), engine.stream("en"):
+        pass
+    engine.stream("en").close()
+    engine.reserve(engine.model.context({}))
+    assert reserved == [1, 2, 1, 16, 4]

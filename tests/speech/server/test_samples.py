@@ -33,6 +33,13 @@ WRONG = {
     "bare mp3": ("MP3", lambda: encoded(SPEECH, "mp3", "libmp3lame", id3v2_version="0", write_xing="0")),
     "adts": ("AAC", lambda: encoded(SPEECH, "adts", "aac")),
     "mpegts": ("MPEG-TS", lambda: encoded(SPEECH, "mpegts", "aac")),
+    "avi": ("AVI", lambda: encoded(SPEECH, "avi", "pcm_s16le")),
+    "w64": ("Wave64", lambda: encoded(SPEECH, "w64", "pcm_s16le")),
+    "asf": ("WMA", lambda: encoded(SPEECH, "asf", "pcm_s16le")),
+    "flv": ("FLV", lambda: encoded(SPEECH, "flv", "aac")),
+    "au": ("AU", lambda: encoded(SPEECH, "au", "pcm_s16be")),
+    "caf": ("CAF", lambda: encoded(SPEECH, "caf", "pcm_s16le")),
+    "aiff": ("AIFF", lambda: encoded(SPEECH, "aiff", "pcm_s16be")),
     "float wav": ("WAV", lambda: encoded(SPEECH, "wav", "pcm_f32le")),
 }
 RIGHT = {

@@ -42,4 +42,5 @@ def test_the_models_thread_survives_a_failed_step(worker, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(SearchBatch, "step", fail)
         asyncio.run(first_segment(worker, pcm(1)))
+    assert asyncio.run(worker.works())
     assert "late again" in asyncio.run(first_segment(worker, pcm(1))).text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from shardwright.speech.audio import SAMPLE_RATE, Resampler
 from shardwright.speech.engine.request import Client, Task
 from shardwright.speech.model import DecodeContext, SpeechModel
 from shardwright.speech.transcript.transcript import Word
+
+logger = logging.getLogger(__name__)
 
 _STEP_SECONDS = 0.5
 _TOLERATED_LAG = 1.5  # Seconds. A first pass or a busy moment costs less, and changes nothing.
@@ -98,7 +101,9 @@ class Stream:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        """Close it. If that would lose words, and no other error is on its way, raise one that quotes them."""
+        """Close it. Words that this would lose are quoted in an error, or logged if another is on its way."""
+        if kind is not None and not self._closed and (pending := self._listener.pending.strip()):
+            logger.warning("A stream was interrupted before these words were final: %r", pending)
         if kind is None and not self._closed and (words := self.finish().words):
             text = "".join(word.word for word in words).strip()
             raise JobError(

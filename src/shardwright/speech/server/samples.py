@@ -20,13 +20,18 @@ _LOUD = 4096
 
 _CONTAINERS = {
     "WebM or Matroska, as a browser's MediaRecorder gives": rb"\x1a\x45\xdf\xa3",
-    "Ogg": rb"OggS",
+    "Ogg": rb"OggS\x00",
     "FLAC": rb"fLaC",
     "MP3": rb"ID3[\x02-\x04]\x00",
     "MP4": rb"....(ftyp|moof|styp)",
     "WAV of another sample format, channel count or rate": rb"(RIFF|RF64)....WAVE",
     "AIFF": rb"FORM....AIF",
-    "CAF": rb"caff",
+    "AVI": rb"RIFF....AVI ",
+    "Wave64": rb"riff\x2e\x91\xcf\x11",
+    "WMA": rb"\x30\x26\xb2\x75\x8e\x66",
+    "FLV": rb"FLV\x01",
+    "AU": rb"\.snd\x00\x00",
+    "CAF": rb"caff\x00\x01",
     "AMR": rb"#!AMR",
 }
 # These have no header but that of each frame, which a sample may equal.
@@ -137,4 +142,4 @@ def _is_bytewise(samples: np.ndarray) -> bool:
     counts = [np.bincount(column, minlength=256)[edge:-edge] for column in pairs.T]
     if any(np.count_nonzero(each) < 32 or not each.std() for each in counts):
         return False
-    return bool(np.corrcoef(counts)[0, 1] > 0.5)
+    return bool(np.asarray(np.corrcoef(counts))[0, 1] > 0.5)
