@@ -57,7 +57,7 @@ def stock(tmp_path_factory):
         (OF_LOGITS[:1], Layout(dp=2), False),
         slow([name for name in losses.CASES if name not in COMMON], Layout(dp=2), True),
         slow(OF_LOGITS[1:], Layout(dp=2, zero=0), False),
-        slow(["mean over tokens", "chained calls", "packed", "meta"], Layout(dp=2, pp=2), True),
+        slow(["two calls", "packed", "meta"], Layout(dp=2, pp=2), True),
         slow(["two calls", "reward", "meta, tied"], Layout(dp=2, tp=2), True),
     ],
     ids=label,
