@@ -167,7 +167,7 @@ class Splitter:
         if cut.dim == 0:
             found = run(cut.take(inputs))
             is_tokens = isinstance(found, Tensor) and found.ndim == 2
-            shapes = self._group.all_gather_object(found.shape if is_tokens else None)
+            shapes: list[Any] = self._group.all_gather_object(found.shape if is_tokens else None)
             if None not in shapes:
                 counts = [shape[0] if rows else 0 for shape, rows in zip(shapes, cut.runs, strict=True)]
                 missing = max(shape[1] for shape in shapes) - found.shape[1]

@@ -195,7 +195,8 @@ class _ParallelTrainer(Checkpoints):
 
     def get_train_dataloader(self) -> object:
         self._choose_sharing()
-        self.accelerator.training_loaders = prepared = []
+        prepared: list[Any] = []
+        self.accelerator.training_loaders = prepared
         try:
             loader = super().get_train_dataloader()
         finally:
