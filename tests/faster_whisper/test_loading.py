@@ -5,6 +5,7 @@ from faster_whisper.utils import _MODELS as THEIR_MODELS
 from shardwright.errors import ModelError, OptionError
 from shardwright.faster_whisper import WhisperModel, download_model
 from shardwright.faster_whisper.devices import runtime_options
+from shardwright.speech.whisper.model.devices import settle
 from tests.speech.whisper.model.mock_hub import MockHub
 
 
@@ -99,3 +100,10 @@ def test_cpu_threads_and_workers_are_set(monkeypatch):
     model = WhisperModel("tiny", cpu_threads=3, num_workers=12, flash_attention=True)
     assert asked == [3]
     assert model._engine.batch_size == 12
+
+
+@pytest.mark.parametrize("compute_type", ["int8", "int8_float16"])
+def test_int8_on_a_gpu_is_fp16(monkeypatch, compute_type):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    options = settle(runtime_options("cuda", 0, compute_type))
+    assert (options.dtype, options.quantize) == ("fp16", None)

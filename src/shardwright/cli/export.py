@@ -41,5 +41,6 @@ def export(
     folder = expand_home(folder)
     require_free(folder)
     sizes = {name: value for name, value in sizes.items() if value is not None}
+    weights.setdefault("quantize", None)
     WhisperEngine.from_pretrained(model, **weights).export(folder, **sizes)
     emit(f"{folder}\n")

@@ -22,7 +22,7 @@ MODEL = FlagGroup(
     Flag("model", TEXT, f"A hub name, short name (small), folder or export. Default: {DEFAULT_MODEL}."),
     *RUNTIME.values(),
     Flag("batch_size", WHOLE_OR_NONE, "Windows decoded together. Default: an export's, else 8 on a CPU, 16 on a GPU."),
-    Flag("threads", WHOLE_OR_NONE, "CPU threads. Default: one a core."),
+    Flag("threads", WHOLE_OR_NONE, "CPU threads. Default: one for each core that the process may use."),
     Flag("fp16", TRUTH),
     common=["model"],
 )
@@ -42,18 +42,17 @@ def live_model_name(given: Given) -> str:
 
 
 def load_engine(given: Given) -> WhisperEngine:
-    """The engine that the flags of `MODEL` ask for. Unlike Python's, its weights are int8 on a CPU by default."""
+    """The engine that the flags of `MODEL` ask for."""
     from shardwright.common.cpu import use_threads
     from shardwright.speech.engine.whisper import WhisperEngine
 
     use_threads(given.get("threads"))
     keywords = {name: value for name, value in given.items() if name not in ("model", "threads", "fp16")}
-    if given.get("fp16") is False:
-        keywords.setdefault("dtype", "fp32")
-    keywords.setdefault("quantize", None if "fp16" in given else "auto")
+    if "fp16" in given:  # openai-whisper's flag asks for the model's own weights.
+        keywords = {"quantize": None, "dtype": None if given["fp16"] else "fp32"} | keywords
     engine = WhisperEngine.from_pretrained(model_name(given), **keywords)
     runtime = engine.model.runtime
-    if runtime.batch_size is None and keywords["quantize"] == "auto" and runtime.options.quantize:
+    if runtime.unquantized is not None:
         say("Using int8 weights, for speed on a CPU. --quantize none keeps the model's own.")
     elif runtime.batch_size is not None and given.get("quantize", "auto") is None:  # Only an export has a batch size.
         say("Warning: --quantize none has no effect on an export, which keeps the weights that it was written with.")

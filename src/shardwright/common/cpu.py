@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 
 import torch
 
+from shardwright.common.limits import usable_cores, visible_cores
 from shardwright.common.validation import require_count
 
 _X86 = ("avx2", "avx512", "avx512_vnni", "avx512_bf16")  # Each includes those before it.
@@ -41,8 +43,22 @@ def processor_name() -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name", "unknown"))
 
 
-def use_threads(threads: int | None) -> None:
-    """Set the threads that torch and our kernels use. None or 0 keeps torch's choice."""
+def use_threads(threads: int | None = None) -> None:
+    """Set the threads that torch and our kernels use. None or 0 keeps the user's choice, or else fits the container."""
+    _fit_threads()
     if threads:
         require_count("threads", threads)
         torch.set_num_threads(threads)
+
+
+@functools.cache  # Once in a process, so that it undoes no later choice.
+def _fit_threads() -> None:
+    """Under a quota, torch's thread for each of the host's cores would spend the quota waiting for the others."""
+    threads = torch.get_num_threads()
+    cores = usable_cores()
+    if threads <= cores or os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
+        return
+    # torch does not say whether a program has set the number. Its own is a count of cores, with or without their twins.
+    physical = torch.cpu.get_capabilities().get("num_physical_cores")
+    if threads in (physical, os.cpu_count(), visible_cores(), visible_cores() // 2):
+        torch.set_num_threads(cores)

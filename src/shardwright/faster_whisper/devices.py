@@ -35,6 +35,8 @@ def runtime_options(device: str, device_index: int | Sequence[int], compute_type
         raise OptionError(f"device_index={device_index!r} is not supported. Make one WhisperModel for each GPU.")
     fastest = "int8" if on_cpu else "default"
     dtype, quantize = _COMPUTE_TYPES[fastest if compute_type == "auto" else compute_type]
+    if not on_cpu:  # There int8 weights are unpacked again for each token, which is slower than fp16.
+        quantize = None
     if on_cpu and dtype == "fp16":  # Programs catch faster-whisper's ValueError here, to fall back on int8.
         raise OptionError(f"compute_type={compute_type!r} needs a GPU. On a CPU, use 'int8' or 'float32'.")
     options = RuntimeOptions(device="cpu" if on_cpu else f"cuda:{indices[0]}", dtype=dtype, quantize=quantize, tp=1)

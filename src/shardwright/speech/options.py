@@ -128,7 +128,9 @@ class RuntimeOptions:
         None, "What is quantised. Default: all for int8, decoder for int4.", choices=("decoder", "all")
     )
     group_size: int | None = option(None, "The int4 weights that share a scale. Default: 32.", choices=GROUP_SIZES)
-    merge_padding: bool | None = option(None, "Merge a short window's padding. Lossy. Default: on if quantised.")
+    merge_padding: bool | None = option(
+        None, "Merge a short window's padding. Lossy. Default: on if quantised, up to small."
+    )
     compile: bool | None = option(None, "Use our own kernels. Default: on for a CPU that they support, off on a GPU.")
     cuda_graphs: bool = option(True, "On a GPU, replay each step as a CUDA graph.")
     tp: int | None = option(None, "Under torchrun, ranks that split each layer. Default: all of them.", low=1)

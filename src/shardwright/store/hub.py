@@ -10,7 +10,7 @@ from typing import TypedDict
 from shardwright.common.files import expand_home
 from shardwright.errors import ModelError, OptionError
 from shardwright.store import model_folder
-from shardwright.store.tensors import INDEX_SUFFIX
+from shardwright.store.tensors import INDEX_SUFFIX, shard_names
 
 _PROCESSOR = [*model_folder.TOKENIZER_FILES, model_folder.NORMALIZER, *model_folder.PROCESSOR_FILES]
 _MODEL = [
@@ -26,7 +26,7 @@ _MODEL = [
     model_folder.WEIGHTS,
 ]
 _PICKLED = [model_folder.PICKLED, model_folder.PICKLED + INDEX_SUFFIX, "pytorch_model-*.bin"]
-_WHOLE = [[model_folder.SAFETENSORS], [model_folder.TOKENIZER], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
+_WHOLE = [[model_folder.TOKENIZER, "merges.txt"], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
 
 
 class HubKeywords(TypedDict, total=False):
@@ -43,7 +43,7 @@ def find_folder(
 ) -> Path:
     """The local folder of a model, downloaded if `source` is a hub name."""
     inner = _inner(subfolder)
-    if _is_local(source):
+    if is_local(source):
         return _local_folder(source, revision, inner)
     name = str(source)
     access = access or {}
@@ -51,9 +51,11 @@ def find_folder(
         return folder
     # A Trainer leaves the tokenizer in the folder above its checkpoints.
     folder = _download(name, revision, [*_within(inner, _MODEL), *_within(inner.parent, _PROCESSOR)], access) / inner
+    older = [model_folder.ADAPTER_PICKLED] if _lacks_adapter(folder) else []
     if not model_folder.first_with([folder], [*model_folder.CHECKPOINT_FILES[:2], model_folder.WEIGHTS]):
-        adapter = [] if (folder / model_folder.ADAPTER_SAFETENSORS).exists() else [model_folder.ADAPTER_PICKLED]
-        _download(name, revision, _within(inner, [*_PICKLED, *adapter]), access)
+        older += _PICKLED
+    if older:
+        _download(name, revision, _within(inner, older), access)
     if inner.parts and not folder.is_dir():
         raise ModelError(f"{source} has no model in a subfolder {subfolder!r}.")
     return folder
@@ -78,7 +80,8 @@ def _within(inner: PurePosixPath, patterns: Iterable[str]) -> list[str]:
     return [str(PurePosixPath(glob.escape(str(inner)), pattern)) for pattern in patterns]
 
 
-def _is_local(source: str | Path) -> bool:
+def is_local(source: str | Path) -> bool:
+    """Whether `source` names a folder, and not a model on the hub."""
     return isinstance(source, Path) or source.startswith((".", "/", "~")) or Path(source).exists()
 
 
@@ -104,9 +107,25 @@ def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: st
         config = try_to_load_from_cache(name, str(inner / model_folder.CONFIG), cache_dir=cache_dir, revision=revision)
     except (OSError, ValueError, TypeError) as error:
         raise _not_fetched(name, revision, error) from error
-    if isinstance(config, str) and all(model_folder.first_with([Path(config).parent], names) for names in _WHOLE):
-        return Path(config).parent
-    return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    described = all(model_folder.first_with([folder], names) for names in _WHOLE)
+    return folder if described and _has_weights(folder) and not _lacks_adapter(folder) else None
+
+
+def _has_weights(folder: Path) -> bool:
+    """Whether the weights that would be read are all there. A download that was stopped leaves only some shards."""
+    for name in model_folder.CHECKPOINT_FILES:
+        if (folder / name).exists():
+            shards = shard_names(folder / name) if name.endswith(INDEX_SUFFIX) else []
+            return all((folder / shard).exists() for shard in shards)
+    return (folder / model_folder.MANIFEST).exists() and (folder / model_folder.WEIGHTS).exists()
+
+
+def _lacks_adapter(folder: Path) -> bool:
+    weights = [model_folder.ADAPTER_SAFETENSORS, model_folder.ADAPTER_PICKLED]
+    return (folder / model_folder.ADAPTER_CONFIG).exists() and not model_folder.first_with([folder], weights)
 
 
 def _download(name: str, revision: str | None, patterns: list[str], access: HubKeywords) -> Path:
@@ -119,6 +138,14 @@ def _download(name: str, revision: str | None, patterns: list[str], access: HubK
 
 
 def _not_fetched(name: str, revision: str | None, error: Exception) -> ModelError:
+    from huggingface_hub.errors import GatedRepoError
+
+    gated = next((each for each in (error, error.__cause__) if isinstance(each, GatedRepoError)), None)
+    if gated is not None:
+        advice = str(gated.server_message or str(gated).strip().splitlines()[-1]).strip().rstrip(".")
+        return ModelError(
+            f"{name} is a gated model. {advice}. With access, log in with `hf auth login`, or set HF_TOKEN."
+        )
     reason = str(error).strip().partition("\n")[0]
     at = "" if revision is None else f" at revision {revision!r}"
     return ModelError(

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -16,6 +19,16 @@ from torch import Tensor
 from shardwright.errors import ModelError
 
 INDEX_SUFFIX = ".index.json"
+_DTYPES = {
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
 
 
 def shard_names(index: str | os.PathLike[str]) -> list[str]:
@@ -31,7 +44,7 @@ class WeightFiles(Mapping[str, Tensor]):
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, _Place] = {}
         self._pickled: dict[str, Tensor] = {}
         for path in map(Path, paths):
             if path.suffix == ".bin":
@@ -39,10 +52,9 @@ class WeightFiles(Mapping[str, Tensor]):
                 self._pickled |= found
                 self.shapes |= {name: tuple(tensor.shape) for name, tensor in found.items()}
                 continue
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 (it is not a mapping)
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                    self._paths[name] = path
+            for name, place in _places(path).items():
+                self.shapes[name] = place.shape
+                self._places[name] = place
 
     def __len__(self) -> int:
         return len(self.shapes)
@@ -56,23 +68,62 @@ class WeightFiles(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if name in self._pickled:
             return self._pickled[name]
-        with _opened(self._paths[name]) as file:
-            return file.get_tensor(name)
+        return self._places[name].read()
 
     def part(self, name: str, index: tuple[slice, ...]) -> Tensor:
         """A block of a tensor, without reading the rest."""
         if name in self._pickled:
             return self._pickled[name][index]
-        with _opened(self._paths[name]) as file:
-            return file.get_slice(name)[index]
+        rows = range(self.shapes[name][0])[index[0]] if index else None
+        if rows is None or rows.step != 1:
+            return self[name][index]
+        return self._places[name].read(rows)[(slice(None), *index[1:])]
+
+
+class _Place(NamedTuple):
+    """Where a tensor lies in a safetensors file.
+
+    That library maps the whole file for each tensor, and each map counts in full against a limit on memory. One map
+    for all would keep every page that was read. So a tensor is read into memory of its own.
+    """
+
+    path: Path
+    start: int
+    size: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, rows: range | None = None) -> Tensor:
+        if self.dtype not in _DTYPES:
+            raise ModelError(f"{self.path} has weights of the type {self.dtype}, which cannot be read.")
+        shape = self.shape if rows is None else (len(rows), *self.shape[1:])
+        dtype = _DTYPES[self.dtype]
+        content = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        if not content.size:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        with _reading(self.path), self.path.open("rb") as file:
+            file.seek(self.start + (rows.start * self.size // self.shape[0] if rows else 0))
+            if file.readinto(content.data) != content.size:
+                raise OSError("it is cut short")
+        return torch.from_numpy(content).view(dtype).view(shape)
+
+
+def _places(path: Path) -> dict[str, _Place]:
+    with _reading(path), safe_open(path, "np"), path.open("rb") as file:  # The library checks the header.
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    places = {}
+    for name, entry in sorted(header.items()):
+        start, end = entry["data_offsets"]
+        places[name] = _Place(path, 8 + size + start, end - start, entry["dtype"], tuple(entry["shape"]))
+    return places
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[safe_open]:
-    """Each read maps the file anew, so that its pages leave our memory with the tensor."""
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        yield
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot read the weights in {path}: {error}. Copy or download it again.") from error
 

@@ -69,7 +69,7 @@ class SpeechEngine:
         name_or_folder: str | os.PathLike[str],
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        quantize: str | None = None,
+        quantize: str | None = "auto",
         compile: bool | None = None,
         batch_size: int | None = None,
         **options: Unpack[DeviceKeywords],
@@ -82,7 +82,8 @@ class SpeechEngine:
             name_or_folder: Such as "openai/whisper-base", "base" or "./tuned".
             device: None is the GPU if there is one, else the CPU.
             dtype: "fp32", "bf16" or "fp16". None is fp16 on a GPU, bf16 on a processor that has it, else fp32.
-            quantize: "int8" or "int4" weights. Lossy.
+            quantize: "int8" or "int4" weights, which are lossy, or None for the model's own. "auto" is int8 on a CPU
+                unless `dtype` is given, so `dtype="fp32"` gives the tokens of `transformers`.
             compile: Run on our own kernels. None is wherever they can be used on a CPU, and not on a GPU.
             batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
             options: `revision` and `subfolder`, which docs/models.md describes; `merge_padding`, `encoder_device`,

@@ -37,7 +37,8 @@ class WhisperEngine(SpeechEngine):
         model: A `WhisperForConditionalGeneration`. Its weights are copied, and it is left as it is.
         processor: Its `WhisperProcessor`.
         batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
-        options: `device`, `dtype`, `quantize`, `compile` and the other keywords of `from_pretrained`.
+        options: `device`, `dtype`, `quantize`, `compile` and the other keywords of `from_pretrained`. Here the
+            weights are quantised only if `quantize` asks for it.
     """
 
     model: Whisper

@@ -195,3 +195,13 @@ def test_an_export_that_fails_its_check_leaves_nothing(model, tmp_path, monkeypa
     with pytest.raises(StorageError, match="failed its check"):
         write_export(runtime_of(model, quantize="int8"), tmp_path / "new")
     assert not list(tmp_path.iterdir())
+
+
+def test_int8_is_the_default_but_an_export_is_lossy_only_if_that_was_asked_for(model, tmp_path, monkeypatch):
+    model.save_pretrained(tmp_path / "model")
+    monkeypatch.setattr("shardwright.speech.whisper.family.Assets.from_files", lambda _: None)
+    assert WhisperEngine.from_pretrained(tmp_path / "model", "cpu", "fp32").model.runtime.options.quantize is None
+    runtime = WhisperEngine.from_pretrained(tmp_path / "model", "cpu").model.runtime
+    assert runtime.options.quantize == "int8"
+    write_export(runtime, tmp_path / "export")
+    assert WhisperEngine.from_pretrained(tmp_path / "export", "cpu").model.runtime.options.quantize is None

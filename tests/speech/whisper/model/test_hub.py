@@ -1,8 +1,11 @@
+import copy
 import dataclasses
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+from huggingface_hub.errors import GatedRepoError
 
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.whisper.model import Runtime, RuntimeOptions
@@ -91,3 +94,36 @@ def test_an_exports_code_is_never_fetched(model, hub):
     publish(model, folder.parent)
     assert load("me/both", revision="v2", subfolder="int8").options.quantize == "int8"
     assert "int8/kernels.so" not in hub.fetched
+
+
+def test_a_cached_model_in_shards_makes_no_request_unless_one_is_missing(hub, tmp_path):
+    folder = hub.repository("me/tuned")
+    random_model().save_pretrained(folder, max_shard_size="100KB")
+    for name in ("tokenizer.json", "preprocessor_config.json"):
+        (folder / name).write_text("{}")
+    cached = load("me/tuned").folder
+    hub.calls = 0
+    load("me/tuned")
+    assert hub.calls == 0
+    next(cached.glob("model-*.safetensors")).unlink()
+    load("me/tuned")
+    assert hub.calls == 1
+
+
+def test_on_the_hub_an_adapter_is_not_applied_again_to_its_merged_model(model, hub):
+    publish(model, hub.repository("me/base"))
+    adapted = trained(hub.repository("me/base"), hub.repository("me/both"), safe=False)
+    change_config(hub.repository("me/both"), base_model_name_or_path="me/base")
+    publish(copy.deepcopy(adapted).merge_and_unload(), hub.repository("me/both"))
+    assert search_error(load("me/both"), adapted, steps=1) < 1e-5
+
+
+def test_a_gated_model_gets_the_hubs_own_advice(hub, monkeypatch):
+    advice = "Access to model me/gated is restricted. Visit its page to ask for access."
+
+    def refuse(*_, **__):
+        raise GatedRepoError(f"403 Client Error.\n\n{advice}", response=mock.Mock(), server_message=advice)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(ModelError, match=f"me/gated is a gated model. {advice}.*hf auth login"):
+        load("me/gated")

@@ -98,17 +98,23 @@ def test_pickled_shards_load_and_a_missing_one_is_named(model, tmp_path):
             Runtime.load(tmp_path, FP32)
 
 
-def test_layers_that_the_config_does_not_count_are_named(model, tmp_path, caplog):
+def test_layers_that_the_config_does_not_count_are_refused(model, tmp_path):
     model.save_pretrained(tmp_path)
-    Runtime.load(tmp_path, FP32)
-    assert "not used" not in caplog.text
     change_config(tmp_path, decoder_layers=1)
-    assert Runtime.load(tmp_path, FP32).shape.decoder_layers == 1
-    assert "(decoder_layers=1). These weights are not used: decoder.layers.1.*." in caplog.text
+    with pytest.raises(ModelError, match=r"\(decoder_layers=1\), so decoder.layers.1 would not be used"):
+        Runtime.load(tmp_path, FP32)
     live = copy.deepcopy(model)
     live.config.encoder_layers = 1
-    runtime_of(live)
-    assert "not used: encoder.layers.1.*." in caplog.text
+    with pytest.raises(ModelError, match=r"encoder.layers.1 would not be used"):
+        runtime_of(live)
+
+
+def test_a_model_that_cannot_fit_in_the_container_is_refused_before_it_is_read(model, monkeypatch):
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    monkeypatch.setattr("shardwright.speech.whisper.model.runtime.usable_memory", lambda: 200_000_000 + 0.8 * size)
+    with pytest.raises(ModelError, match=r"needs over 0.20 GB.*int8"):
+        runtime_of(model)
+    runtime_of(model, quantize="int8")
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,10 @@ def test_an_adapter_that_lacks_weights_is_refused(adapter):
         Runtime.load(adapter, FP32)
 
 
-def test_a_whole_model_beside_an_adapter_wins_and_says_so(model, adapter, caplog):
-    copy.deepcopy(model).save_pretrained(adapter)
-    assert search_error(Runtime.load(adapter, FP32), model, steps=1) < 1e-5
-    assert "without the adapter" in caplog.text
+@pytest.mark.parametrize("named", ["moved/away", None])
+def test_an_adapter_is_applied_to_the_model_beside_it(model, base, tmp_path, named):
+    adapted = trained(base, tmp_path)
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    change_config(tmp_path, base_model_name_or_path=named)
+    assert search_error(Runtime.load(tmp_path, FP32), adapted, steps=1) < 1e-5
+    assert search_error(Runtime.load(tmp_path, FP32), model, steps=1) > 1e-3

@@ -20,6 +20,7 @@ from tests.speech.whisper.model.models import (
     merging_runtime,
     padded_features,
     random_features,
+    random_model,
     relative_error,
     repeated_states,
     rounded_model,
@@ -223,3 +224,9 @@ def _split_over_ranks():
 def test_two_ranks_give_the_recipes_tokens_languages_and_word_times():
     for ours, theirs in run_ranks(2, _split_over_ranks):
         assert ours == theirs
+
+
+def test_only_sizes_for_which_merging_is_harmless_merge_by_default():
+    deep = random_model(encoder_layers=13)
+    assert Runtime.from_model(deep, RuntimeOptions(device="cpu", quantize="int8")).grouping is None
+    assert Runtime.from_model(deep, RuntimeOptions(device="cpu", merge_padding=True)).grouping is not None

@@ -1,7 +1,7 @@
 import pytest
 
 from shardwright import ModelError
-from shardwright.speech.whisper.model.tuning import tuned_for
+from shardwright.speech.whisper.model.tuning import forces_no_timestamps, tuned_for
 from tests.speech.whisper.toy import DE, EN, FR, NO_TIMESTAMPS, TRANSCRIBE, TRANSLATE, toy_audio, toy_engine, toy_model
 
 pytestmark = pytest.mark.quick
@@ -40,10 +40,10 @@ def test_forced_ids_that_are_no_pairs_are_refused(vocabulary):
         tuned_for({}, {"forced_decoder_ids": [DE, TRANSCRIBE]}, vocabulary)
 
 
-def test_a_tuned_model_decodes_as_if_given_its_language_and_task_and_keeps_its_timestamps():
+def test_a_tuned_model_decodes_as_if_given_its_language_its_task_and_no_timestamps():
     audio = toy_audio(2)
     tuned = toy_engine(toy_model(**forced(FR, TRANSLATE))).transcribe(audio, temperature=0)
-    told = toy_engine().transcribe(audio, "fr", task="translate", timestamps=True, temperature=0)
+    told = toy_engine().transcribe(audio, "fr", task="translate", timestamps=False, temperature=0)
     assert tuned == told != toy_engine().transcribe(audio, "fr", temperature=0)
 
 
@@ -53,3 +53,19 @@ def test_a_stock_model_detects_the_language_and_writes_timestamps(tiny, spoken):
     transcript = tiny.transcribe(spoken[0][0])
     assert 0 < transcript.language_probability < 1
     assert assets.vocabulary.is_timestamp(transcript.segments[0].tokens[0])
+
+
+@pytest.mark.parametrize(
+    ("config", "generation", "expected"),
+    [
+        pytest.param(forced(EN), {"forced_decoder_ids": [[1, None], [2, TRANSCRIBE]]}, False, id="stock"),
+        pytest.param(forced(EN), forced(EN, _from_model_config=True), False, id="stock, with a copy"),
+        pytest.param(forced(EN), forced(EN), True, id="tuned for English"),
+        pytest.param({}, forced(None), True, id="tuned for any language"),
+        pytest.param(forced(DE), {"forced_decoder_ids": [[1, None], [2, TRANSCRIBE]]}, True, id="in the config alone"),
+        pytest.param(forced(DE), {"forced_decoder_ids": [[1, DE], [2, TRANSCRIBE]]}, False, id="tuned with them"),
+        pytest.param({}, forced(DE, language="de"), False, id="a named language hides the ids"),
+    ],
+)
+def test_only_a_models_own_forced_ids_switch_timestamps_off(vocabulary, config, generation, expected):
+    assert forces_no_timestamps(config, generation, vocabulary) == expected

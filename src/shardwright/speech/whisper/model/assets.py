@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.options import TranscribeOptions, WhisperTask
 from shardwright.speech.whisper.model.tokenizer_folder import find_tokenizer, tokenizer_reader
-from shardwright.speech.whisper.model.tuning import Tuning, tuned_for
+from shardwright.speech.whisper.model.tuning import Tuning, forces_no_timestamps, tuned_for
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.store.model_folder import ModelFiles
 
@@ -107,7 +107,8 @@ class Assets:
         timestamps = options.timestamps
         has_timestamps = self.vocabulary.is_timestamp(self.vocabulary.first_timestamp)
         if timestamps is None:
-            timestamps = has_timestamps and not self.generation.get("trained_without_timestamps")
+            forced = forces_no_timestamps(self.config, self.generation, self.vocabulary)
+            timestamps = has_timestamps and not self.generation.get("trained_without_timestamps", forced)
         if timestamps and not has_timestamps:
             raise OptionError(
                 "timestamps=True does not work with this model, whose added tokens took the timestamps' ids. "

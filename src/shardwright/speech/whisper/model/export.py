@@ -55,6 +55,8 @@ def write_export(
         save_files: Writes the configs and the tokenizer into a folder. None copies them from `runtime.files`.
     """
     shape = _exported_shape(runtime, batch_size, max_length)
+    if runtime.unquantized is not None:  # A default that suits this machine is no reason to store less of the model.
+        runtime = runtime.unquantized()
     options = runtime.options
     on_gpu = runtime.device.type == "cuda"
     with staging(expand_home(folder)) as stage:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,8 +29,6 @@ from shardwright.store.model_folder import (
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +70,11 @@ def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
         tensors, files = open_checkpoint(folder, name)
         return _converting(Shape.from_config(files.config(), name), tensors, settled, name, files)
     if (folder / ADAPTER_CONFIG).exists():
-        if not ((folder / CONFIG).exists() and first_with([folder], CHECKPOINT_FILES)):
-            return _open_adapter(folder, name, settled)
-        logger.warning("%s holds a whole model and an adapter. Using the whole model, without the adapter.", name)
+        # As in transformers, a folder's adapter adapts the model beside it. On the hub, that model is often the result
+        # of merging it, so there it adapts the one that it names.
+        is_local = hub.is_local(source) and not folder.parent.parent.name.startswith("models--")
+        beside = is_local and (folder / CONFIG).exists() and first_with([folder], CHECKPOINT_FILES) is not None
+        return _open_adapter(folder, name, settled, beside)
     require_checkpoint(folder, name)
     files = ModelFiles(folder)
     shape = Shape.from_config(files.config(), name)
@@ -93,10 +92,10 @@ def open_live(model: PreTrainedModel, options: RuntimeOptions) -> Source:
     return _converting(Shape.from_config(model.config.to_dict(), name), weights.model_tensors(model), settled, name)
 
 
-def _open_adapter(folder: Path, name: str, options: RuntimeOptions) -> Source:
-    adapter = Adapter(folder, name)
+def _open_adapter(folder: Path, name: str, options: RuntimeOptions, beside: bool) -> Source:
+    adapter = Adapter(folder, name, name if beside else None)
     try:
-        base = hub.find_folder(adapter.base, adapter.revision)
+        base = folder if beside else hub.find_folder(adapter.base, adapter.revision)
         require_checkpoint(base, adapter.base)
     except (ModelError, OptionError) as error:
         raise ModelError(
@@ -114,6 +113,6 @@ def _open_adapter(folder: Path, name: str, options: RuntimeOptions) -> Source:
 def _converting(
     shape: Shape, tensors: weights.Tensors, options: RuntimeOptions, name: str, files: ModelFiles | None = None
 ) -> Source:
-    weights.warn_of_unused_layers(tensors, shape, name)
+    weights.refuse_unused_layers(tensors, shape, name)
     shape = dataclasses.replace(shape, tied=weights.is_tied(tensors))
     return Source(shape, lambda part: weights.convert(part, tensors, options, name), options, files)

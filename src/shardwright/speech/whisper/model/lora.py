@@ -30,11 +30,11 @@ class Adapter:
     """An adapter's folder, checked as far as its config.
 
     Attributes:
-        base: The hub name or folder of the model that it adapts.
+        base: The hub name or folder of the model that it adapts. Unless it is given, the config names it.
         revision: That model's revision.
     """
 
-    def __init__(self, folder: Path, source: str) -> None:
+    def __init__(self, folder: Path, source: str, base: str | None = None) -> None:
         self.source = source
         self.config = model_folder.read_json(folder / model_folder.ADAPTER_CONFIG)
         if (setting := _unsupported(self.config)) is not None:
@@ -42,7 +42,7 @@ class Adapter:
                 f"The adapter {source} has {setting}={self.config.get(setting)!r}, which the engine cannot merge. "
                 + _MERGE_IT
             )
-        base = self.config.get("base_model_name_or_path")
+        base = base or self.config.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
             raise ModelError(
                 f"The adapter {source} names no base model. "

@@ -40,3 +40,8 @@ _MEASURED = {
 def grouping_for(shape: Shape) -> Grouping:
     """The grouping that was measured for a model of this shape, else the careful one."""
     return _MEASURED.get((shape.width, shape.encoder_layers, shape.decoder_layers), CAREFUL)
+
+
+def merges_by_default(shape: Shape) -> bool:
+    """Whether merging is about as harmless as int8. For large-v3-turbo no grouping is, and medium is not measured."""
+    return shape.encoder_layers <= 12

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from shardwright.common.cpu import use_threads
 from shardwright.common.cuda import upload, varying_attention
+from shardwright.common.limits import usable_memory
 from shardwright.common.merged_padding import Groups, sound_positions
-from shardwright.errors import DataError
+from shardwright.errors import DataError, ModelError
 from shardwright.speech.kernels.reference import Kernels
 from shardwright.speech.kernels.weight import Weight
 from shardwright.speech.options import RuntimeOptions
@@ -22,7 +26,7 @@ from shardwright.speech.whisper.model import weights
 from shardwright.speech.whisper.model.devices import choose_kernels
 from shardwright.speech.whisper.model.loading import Source, open_live, open_saved
 from shardwright.speech.whisper.model.network import Decoder, Encoder
-from shardwright.speech.whisper.model.padding import Encoded, grouping_for
+from shardwright.speech.whisper.model.padding import Encoded, grouping_for, merges_by_default
 from shardwright.speech.whisper.model.ranks import Ranks
 from shardwright.speech.whisper.model.shape import WeightSpec, parts
 from shardwright.speech.whisper.model.slots import Slots
@@ -34,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 # On a CPU one window already fills the cores, and its activations stay in cache. On a GPU each size needs a plan.
 _ENCODER_BATCHES = {"cpu": (1,), "cuda": (8, 2, 1)}
+_LEAST_OTHER_BYTES = 200_000_000  # Python, torch and one window take more than this.
 
 
 class Runtime:
@@ -48,6 +53,7 @@ class Runtime:
         files: Where the model's configs and tokenizer are. None for a live model.
         batch_size: The number of windows that an export was made for, else None.
         grouping: How the padding is merged, if it is.
+        unquantized: Loads the model again with its own weights, if it was "auto" that quantised them.
         graphed: Whether steps are replayed as CUDA graphs.
     """
 
@@ -63,6 +69,9 @@ class Runtime:
         self.folder = source.folder
         self.files = source.files
         self.batch_size = source.batch_size
+        self.unquantized: Callable[[], Runtime] | None = None
+        use_threads()
+        _require_memory(source)
         self.ranks = Ranks.join(options.tp or 1, self.device)
         kernels = {device: choose_kernels(options, device) for device in {self.encoder_device, self.device}}
         held: dict[str, dict[str, Any]] = {"encoder": {}, "decoder": {}}
@@ -74,7 +83,9 @@ class Runtime:
             shape, held["encoder"], kernels[self.encoder_device], self.ranks, options.attention_slice
         )
         self.decoder = Decoder(shape, held["decoder"], kernels[self.device], self.ranks, options.vocabulary_slice)
-        merging = options.quantize is not None if options.merge_padding is None else options.merge_padding
+        merging = options.merge_padding
+        if merging is None:
+            merging = options.quantize is not None and merges_by_default(shape)
         self.grouping = grouping_for(shape) if merging else None
         self.graphed = options.cuda_graphs and self.device.type == "cuda"
         if self.graphed and self.ranks.size > 1:
@@ -91,7 +102,12 @@ class Runtime:
     @classmethod
     def load(cls, source: str | Path, options: RuntimeOptions | None = None) -> Runtime:
         """Load a hub name, a `save_pretrained` folder or an export, without importing `transformers`."""
-        return cls(open_saved(source, options or RuntimeOptions()))
+        options = options or RuntimeOptions()
+        runtime = cls(open_saved(source, options))
+        if options.quantize == "auto" and runtime.options.quantize and runtime.batch_size is None:
+            own = dataclasses.replace(options, quantize=None, quantize_scope=None)
+            runtime.unquantized = functools.partial(cls.load, source, own)
+        return runtime
 
     @classmethod
     def from_model(cls, model: PreTrainedModel, options: RuntimeOptions | None = None) -> Runtime:
@@ -133,3 +149,14 @@ class Runtime:
     def slots(self, beams: int = 1) -> Slots:
         """New, empty KV caches for windows with `beams` rows of text each."""
         return Slots(self.decoder, self.device, beams, self.grouping is not None, self.graphed)
+
+
+def _require_memory(source: Source) -> None:
+    """A process that passes its container's limit is killed with no message, so a sure case is refused first."""
+    needed = weights.held_bytes(source.shape, source.options) + _LEAST_OTHER_BYTES
+    if needed > (limit := usable_memory()):
+        advice = "a smaller model" if source.options.quantize else "a smaller model or int8 weights"
+        raise ModelError(
+            f"This model needs over {needed / 1e9:.2f} GB of memory, and the process may use {limit / 1e9:.2f} GB. "
+            f"Use {advice}, or give it more."
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,11 +14,9 @@ from torch import Tensor
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.kernels.weight import DTYPES, Weight, quantize_int4, quantize_int8
 from shardwright.speech.options import GROUP_SIZES, RuntimeOptions
-from shardwright.speech.whisper.model.shape import Shape, WeightSpec
+from shardwright.speech.whisper.model.shape import Shape, WeightSpec, parts
 from shardwright.store import model_folder
 from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
-
-logger = logging.getLogger(__name__)
 
 HEAD = "proj_out.weight"
 TABLE = "model.decoder.embed_tokens.weight"
@@ -58,21 +56,21 @@ def find(tensors: Tensors, name: str) -> Tensor | None:
 def is_tied(tensors: Tensors) -> bool:
     """Whether the head is the embedding. The weights decide, as the config's flag is not always true to them."""
     head = find(tensors, HEAD)
-    table = find(tensors, TABLE)
+    table = None if head is None else find(tensors, TABLE)
     return head is None or table is None or torch.equal(head, table)
 
 
-def warn_of_unused_layers(names: Iterable[str], shape: Shape, source: str) -> None:
-    """Name the weights of layers past those that the config counts."""
+def refuse_unused_layers(names: Iterable[str], shape: Shape, source: str) -> None:
+    """Refuse weights of layers past those that the config counts: without them it is another model."""
     layers = {"encoder": shape.encoder_layers, "decoder": shape.decoder_layers}
     held = {(found["side"], int(found["index"])) for name in names if (found := _LAYER.match(name))}
     unused = {(side, index) for side, index in held if index >= layers[side]}
     if unused:
-        logger.warning(
-            "%s has more layers than its config counts (%s). These weights are not used: %s.",
-            source,
-            ", ".join(f"{side}_layers={layers[side]}" for side in sorted({side for side, _ in unused})),
-            ", ".join(f"{side}.layers.{index}.*" for side, index in sorted(unused)),
+        counts = ", ".join(f"{side}_layers={layers[side]}" for side in sorted({side for side, _ in unused}))
+        left_out = ", ".join(f"{side}.layers.{index}" for side, index in sorted(unused))
+        raise ModelError(
+            f"{source} has more layers than its config counts ({counts}), so {left_out} would not be used. "
+            "Correct the config, or save the model without those layers."
         )
 
 
@@ -130,3 +128,16 @@ def is_quantized(part: WeightSpec, options: RuntimeOptions) -> bool:
 def group_size_of(part: WeightSpec, options: RuntimeOptions) -> int | None:
     """The group size of `part` if it is int4. The vocabulary stays int8: in int4 it alone changes 1 token in 20."""
     return options.group_size if is_quantized(part, options) and part.kind == "linear" else None
+
+
+def held_bytes(shape: Shape, options: RuntimeOptions) -> int:
+    """About how much of the host's memory one rank's weights take."""
+    total = 0.0
+    for part in parts(shape):
+        if str(options.encoder_device if part.in_encoder else options.device) != "cpu":
+            continue
+        each: float = DTYPES[str(options.dtype)].itemsize
+        if is_quantized(part, options):
+            each = 0.5 if group_size_of(part, options) else 1
+        total += len(part.sources) * math.prod(part.size) * each
+    return round(total / (options.tp or 1))
