@@ -31,6 +31,8 @@ class FasterWhisperContext(WhisperContext):
         batched: Each clip is decoded by itself.
     """
 
+    second_thoughts = False
+
     def __init__(
         self,
         runtime: Runtime,

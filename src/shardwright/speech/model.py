@@ -15,6 +15,7 @@ import torch
 
 from shardwright.common.processes import Group
 from shardwright.errors import OptionError
+from shardwright.speech.notice import Notice
 from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.transcript.segment import Segment, Word
 from shardwright.speech.vad.windows import Window
@@ -59,16 +60,40 @@ class DecodeContext:
         return prompt
 
 
+@dataclass(frozen=True, kw_only=True)
+class Prior:
+    """What is known before a window is decoded.
+
+    Attributes:
+        language: That of the speech before it. None asks for detection.
+        fixed: The language was given, so it is not to be doubted.
+        sample: Surer speech than the window's, to detect the language on.
+        on_language: To be called with a detected language that may speak for the recording, and the probabilities.
+        segments: The last of the text that leads up to it, each with its language.
+        alone: It is to be decoded with no text before it, and with none of the user's prompts.
+    """
+
+    language: str | None
+    fixed: bool = True
+    sample: np.ndarray | None = None
+    on_language: Callable[[str, Probabilities], None] = lambda language, probabilities: None
+    segments: Sequence[Segment] = ()
+    alone: bool = False
+
+
 class Decoded(NamedTuple):
-    """A window's segments, their language, and the sample to go on from, which may lie within the window."""
+    """What a window came to.
+
+    Attributes:
+        seek: The sample to go on from, which may lie within the window.
+        words: The words with their times, if the segments lack them and the model has timed them all the same.
+    """
 
     segments: list[Segment]
     language: str
     seek: int
-
-
-Passage: TypeAlias = Callable[[Window, str | None], Steps[Decoded]]
-"""Transcribes windows that follow each other, each in the language given, or in the one that it detects for None."""
+    notices: Sequence[Notice] = ()
+    words: Sequence[Word] = ()
 
 
 class Listener(Protocol):
@@ -108,8 +133,8 @@ class SpeechModel(Protocol):
     def language(self, given: str | None) -> str | None:
         """The code of the `given` language, or of the model's own. None asks for detection."""
 
-    def passage(self, context: Any, language: str | None, on_language: Callable[[Probabilities], None]) -> Passage:
-        """Begin a run of windows. It calls `on_language` when it has detected a language that may speak for more."""
+    def transcribe(self, context: Any, window: Window, prior: Prior) -> Steps[Decoded]:
+        """Turn a window, or its first part, into segments."""
 
     def admit(self, jobs: Sequence[Any]) -> None:
         """Give each job a slot. One that was released or forgotten before its end may come again, and starts anew."""

@@ -28,16 +28,12 @@ class BeepModel(SpeechModel):
             raise OptionError(f"This model knows only English, not {given}.")
         return "en"
 
-    def passage(self, context, language, on_language):
-        def transcribe(window, language):
-            (words,) = yield [lambda: self.recognise(window)]
-            if not words:
-                return Decoded([], language, window.end)
-            text = "".join(word.word for word in words)
-            segment = Segment(start=words[0].start, end=words[-1].end, text=text, words=words)
-            return Decoded([segment], language, window.end)
-
-        return transcribe
+    def transcribe(self, context, window, prior):
+        (words,) = yield [lambda: self.recognise(window)]
+        if not words:
+            return Decoded([], "en", window.end)
+        text = "".join(word.word for word in words)
+        return Decoded([Segment(start=words[0].start, end=words[-1].end, text=text, words=words)], "en", window.end)
 
     def recognise(self, window):
         loud = np.convolve(np.abs(window.samples) > 0.1, np.ones(80), "same") > 0

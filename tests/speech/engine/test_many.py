@@ -1,5 +1,6 @@
 """`transcribe_many` and `segments` over the scheduler, on the toy model's 3 s windows."""
 
+from shardwright.speech.whisper.decoding.search import Search
 import dataclasses
 import gc
 import itertools
@@ -21,12 +22,14 @@ QUICK = {"language": "en", "timestamps": False, "temperature": 0}
     [({}, -1.55), ({"mode": "chunked", "word_timestamps": True}, -1.55), ({"beam_size": 2, "timestamps": False}, -1.3)],
     ids=str,
 )
-def test_results_do_not_depend_on_the_batch(options, threshold):
+def test_results_do_not_depend_on_the_batch(options, threshold, monkeypatch):
+    tried, begin = set(), Search.begin
+    monkeypatch.setattr(Search, "begin", lambda search, state: tried.add(search.temperature) or begin(search, state))
     options = options | {"language": [None, "de", None, "fr"], "temperature": (0, 0.4), "logprob_threshold": threshold}
     alone, together = (list(toy_engine(batch_size=size).transcribe_many(RECORDINGS, **options)) for size in (1, 3))
     assert list(map(outline, alone)) == list(map(outline, together))
     assert [transcript.language for transcript in alone[1::2]] == ["de", "fr"]
-    assert {segment.temperature for transcript in alone for segment in transcript.segments} == {0, 0.4}
+    assert tried == {0, 0.4}
 
 
 @pytest.mark.usefixtures("instant_audio")

@@ -172,3 +172,43 @@ def test_three_languages_come_each_in_its_own(awkward):
     assert "country" in texts["en"]
     assert "Insel" in texts["de"]
     assert "viajeros" in texts["es"]
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "chunked"}, {"timestamps": False}], ids=str)
+def test_by_default_a_second_language_is_followed_and_one_that_was_given_is_kept(base, said, options):
+    samples = joined(*(joined(said[code], hush(0.6)) for code in ("en", "en", "de", "es", "en")))
+    transcript = base.transcribe(samples, **options)
+    assert "Rückseite" in transcript.text
+    assert {"de", "es"} <= {segment.language for segment in transcript.segments}
+    assert {segment.language for segment in base.transcribe(samples, "en", **options).segments} == {None}
+
+
+def test_a_short_quotation_does_not_change_the_language(base, said):
+    transcript = base.transcribe(joined(said["en"], hush(0.5), said["de"][: 5 * SECOND // 2], hush(0.5), said["en"]))
+    assert transcript.language == "en"
+    assert {segment.language for segment in transcript.segments} == {None}
+
+
+def test_live_audio_follows_a_second_language(base, said):
+    samples = joined(said["en"], hush(0.8), said["de"])
+    stream = base.stream()
+    updates = [stream.feed(samples[start : start + SECOND]) for start in range(0, len(samples), SECOND)]
+    assert "Rückseite" in "".join(word.word for update in [*updates, stream.finish()] for word in update.words)
+
+
+def test_an_unsure_guess_at_the_language_is_settled_by_decoding(base, real_speech):
+    transcript = base.transcribe(load_audio(real_speech / "librispeech/2033-164914-0002.flac", duration=4.5))
+    assert transcript.language == "en"
+    assert transcript.language_probability < 0.5
+
+
+def test_a_few_seconds_of_song_keep_their_words(base, real_speech):
+    assert "fishing" in base.transcribe(load_audio(real_speech / "song.ogg", offset=90, duration=5), "en").text
+
+
+def test_french_words_are_whole(base, real_speech):
+    paths = sorted((real_speech / "fleurs").glob("*-fr-*.ogg"))[:4]
+    transcripts = base.transcribe_many(paths, language="fr", word_timestamps=True)
+    words = [word.word for each in transcripts for segment in each.segments for word in segment.words]
+    assert any("'" in word for word in words)
+    assert all(word.startswith(" ") for word in words)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from shardwright.speech.engine.checking import transcribe_checked
 from shardwright.speech.engine.feed import Cut
-from shardwright.speech.model import DecodeContext, Passage, Probabilities, SpeechModel, Steps, likeliest
+from shardwright.speech.model import DecodeContext, Prior, Probabilities, SpeechModel, Steps
+from shardwright.speech.notice import Notice
 from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.vad.regions import MARGIN
 from shardwright.speech.vad.windows import Window, WindowCutter
+
+_LEADING = 224  # No model reads more earlier segments than these.
 
 
 @dataclass
@@ -20,22 +24,26 @@ class _Lane:
     Attributes:
         seek: The sample that decoding has reached.
         busy: It has a window with the model.
-        segments: What has been decoded, each with its language, until the lanes before it are done.
+        segments: What has been decoded, until the lanes before it are done.
+        language: That of its last sure speech.
+        leading: The last of the segments that the next window follows.
     """
 
-    transcribe: Passage
     seek: int = 0
     busy: bool = False
-    segments: list[tuple[Segment, str]] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    language: str | None = None
+    leading: deque[Segment] = field(default_factory=lambda: deque(maxlen=_LEADING))
 
 
 class Channel:
     """It takes the feed's cuts, and calls `on_change` when it has got further.
 
     Attributes:
-        language: The one for all of it, if that was given or is known by now.
+        language: The one that was given, or was detected for all of it. Parts may yet turn out to be in another.
         probabilities: Those of the languages, from the last detection that speaks for the channel.
         segments: Those that no busy lane comes before, each with its language, for the recording to take.
+        notices: Those that the recording has yet to take.
         length: Its samples, once they have all been cut.
     """
 
@@ -44,8 +52,10 @@ class Channel:
     ) -> None:
         self.language = language
         self.probabilities: Probabilities | None = None
-        self.segments: deque[tuple[Segment, str]] = deque()
+        self.segments: deque[Segment] = deque()
+        self.notices: list[Notice] = []
         self.length: int | None = None
+        self._fixed = language is not None
         self._model = model
         self._context = context
         self._on_change = on_change
@@ -84,32 +94,37 @@ class Channel:
             self._lanes[0].seek = cut.seek
         self._collect()
 
-    def close(self) -> None:
-        """Let go of the lanes, which refer to the channel."""
-        self._lanes.clear()
-
     def _transcribe(self, cut: Cut, piece: Window) -> Steps[None]:
         if self._context.chunked or not self._lanes:
-            self._lanes.append(_Lane(self._model.passage(self._context, self.language, self._settle_language)))
+            self._lanes.append(_Lane())
         lane = self._lanes[-1]
         lane.seek = piece.start
         lane.busy = True
         self._detecting = cut.detects
-        language = None if cut.detects else self.language
-        if cut.sample is not None:
-            self._settle_language((yield from self._model.detect_language(self._context, cut.sample)))
-            language = self.language
+        prior = Prior(
+            language=None if cut.detects else lane.language or self.language,
+            fixed=self._fixed,
+            sample=cut.sample,
+            on_language=self._settle_language,
+            segments=lane.leading,
+        )
         window: Window | None = piece
         while window is not None:
-            segments, language, lane.seek = yield from lane.transcribe(window, language)
-            lane.segments += [(segment, language) for segment in segments]
+            decoded = yield from transcribe_checked(self._model, self._context, window, prior)
+            lane.seek = decoded.seek
+            lane.segments += decoded.segments
+            self.notices += decoded.notices
+            if not window.doubtful:
+                lane.leading += decoded.segments
+                lane.language = decoded.language
+            prior = replace(prior, language=decoded.language, sample=None)
             window = self._rest(piece, lane.seek) if self._context.chunked else None
             if window is not None:
                 self._collect()
         lane.busy = False
 
-    def _settle_language(self, probabilities: Probabilities) -> None:
-        self.language = likeliest(probabilities)
+    def _settle_language(self, language: str, probabilities: Probabilities) -> None:
+        self.language = language
         self.probabilities = probabilities
         self._detecting = False
         self._on_change()

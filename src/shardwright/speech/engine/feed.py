@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, stream_audio, stream_channels
 from shardwright.speech.audio.read_ahead import ReadAhead
 from shardwright.speech.model import DecodeContext
+from shardwright.speech.notice import Notice
+from shardwright.speech.vad.crosstalk import without_crosstalk
 from shardwright.speech.vad.prefetch import ENOUGH, HORIZON, Prefetcher
 from shardwright.speech.vad.voice_filter import VoiceFilter
 from shardwright.speech.vad.windows import Window, WindowCutter
@@ -28,6 +30,7 @@ class Cut:
         detects: The language is to be detected now, for this window and those after it.
         sample: Surer speech than the window's, to detect it on.
         length: The channel's samples, once they have all been cut.
+        notices: What the reader has said since the last cut, of any channel.
     """
 
     channel: int
@@ -36,6 +39,7 @@ class Cut:
     detects: bool = False
     sample: np.ndarray | None = None
     length: int | None = None
+    notices: tuple[Notice, ...] = ()
 
 
 class Feed:
@@ -48,6 +52,7 @@ class Feed:
         self, context: DecodeContext, source: AudioSource, detects: bool, on_audio: Callable[[], None]
     ) -> None:
         self._context = context
+        self._notices: deque[Notice] = deque()
         self._reader = ReadAhead(self._blocks(source), context.window_size // SAMPLE_RATE + 2, on_audio)
         self._cutters: list[WindowCutter] = []
         self._prefetchers: dict[int, Prefetcher] = {}
@@ -57,7 +62,14 @@ class Feed:
     def _blocks(self, source: AudioSource) -> Generator[np.ndarray, None, None]:
         options = self._context.options
         stream = stream_channels if options.channels == "split" else stream_audio
-        return stream(source, track=options.track, sample_rate=options.sample_rate, allow_damage=options.allow_damage)
+        blocks = stream(
+            source,
+            track=options.track,
+            sample_rate=options.sample_rate,
+            allow_damage=options.allow_damage,
+            on_notice=self._notices.append,
+        )
+        return without_crosstalk(blocks) if options.channels == "split" and options.detects_voice else blocks
 
     def count_channels(self) -> int:
         """0 until the first audio has come."""
@@ -72,7 +84,7 @@ class Feed:
             for _ in range(room):
                 if (cut := self.cut(channel, resume_at)) is None:
                     break
-                cuts.append(cut)
+                cuts.append(replace(cut, notices=tuple(self._notices.popleft() for _ in range(len(self._notices)))))
                 if cut.length is not None or cut.detects:
                     break
         return cuts

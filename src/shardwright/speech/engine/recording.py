@@ -103,15 +103,18 @@ class Recording(Request[Transcript]):
             model = self._host.model
             self._channels = [Channel(model, self._context, self._language, self._collect) for _ in range(event)]
         else:
+            self._notices += event.notices
             self.run(self._channels[event.channel].receive(event))
 
     def _collect(self) -> None:
         channels = self._channels
         while (number := self._next_channel()) is not None:
-            self._add(*channels[number].segments.popleft(), number)
+            self._add(channels[number].segments.popleft(), number)
+        for number, channel in enumerate(channels):
+            self._notices += [dataclasses.replace(notice, channel=self._label(number)) for notice in channel.notices]
+            channel.notices.clear()
         self._seconds = min(channel.reached for channel in channels) / SAMPLE_RATE
         if len(channels) == 1:
-            self._language = channels[0].language
             self.probabilities = channels[0].probabilities
         if all(channel.done for channel in channels):
             self.source = None  # It may be a large array, and its turn may be far off.
@@ -122,28 +125,35 @@ class Recording(Request[Transcript]):
     def _next_channel(self) -> int | None:
         """The channel with the earliest segment, unless another may yet find an earlier one."""
         earliest = [
-            (channel.segments[0][0].start if channel.segments else channel.reached / SAMPLE_RATE, number)
+            (channel.segments[0].start if channel.segments else channel.reached / SAMPLE_RATE, number)
             for number, channel in enumerate(self._channels)
             if channel.segments or not channel.done
         ]
         return number if earliest and self._channels[number := min(earliest)[1]].segments else None
 
-    def _add(self, segment: Segment, language: str, channel: int) -> None:
+    def _label(self, channel: int) -> int | None:
+        return channel if self._context.options.channels == "split" else None
+
+    def _add(self, segment: Segment, channel: int) -> None:
+        """Once a second language has been heard, segments say which is theirs."""
         options = self._context.options
-        number = channel if options.channels == "split" else None
-        segment = dataclasses.replace(segment, id=len(self._segments), channel=number)
+        language = str(segment.language)
+        self._spoken[language] += round((segment.end - segment.start) * SAMPLE_RATE)
+        named = language if options.multilingual or len(self._spoken) > 1 else None
+        segment = dataclasses.replace(segment, id=len(self._segments), channel=self._label(channel), language=named)
         if self._segments and (language not in UNSPACED or options.task == "translate"):
             segment = _spaced(self._segments[-1], segment)
         self._segments.append(segment)
-        self._spoken[language] += round((segment.end - segment.start) * SAMPLE_RATE)
 
     def _conclude(self) -> Transcript:
         """Where channels or phrases differ in their language, the transcript has the one that is spoken longest."""
-        settled = [
-            channel.language for channel in self._channels if channel.language and not self._context.multilingual
+        settled = [channel.language for channel in self._channels if channel.language]
+        language = max(self._spoken or settled, key=self._spoken.__getitem__, default=None)
+        found = [
+            channel.probabilities[language]
+            for channel in self._channels
+            if channel.probabilities and language and channel.language == language
         ]
-        language = max(settled or self._spoken, key=self._spoken.__getitem__, default=self._language)
-        found = [channel.probabilities[language] for channel in self._channels if channel.probabilities and language]
         return Transcript(
             text="".join(segment.text for segment in self._segments).strip(),
             segments=tuple(self._segments),
@@ -160,8 +170,7 @@ class Recording(Request[Transcript]):
     def finish(self, value: Transcript | None = None, error: Exception | None = None) -> None:
         self.stop_reading()
         self._feed = None
-        while self._channels:
-            self._channels.pop().close()
+        self._channels = []
         super().finish(value, error)
 
 

@@ -19,6 +19,9 @@ _RISE = 10 ** (6 / 10)
 _LOUD = 10 ** (-35 / 10)
 _DITHER = 10 ** (-85 / 10)
 _NOTHING = 10 ** (-140 / 10)
+_LOW_BLOCK = 32  # The means of so many samples keep what lies under about 200 Hz.
+_DROWNED = 10 ** (-15 / 10)  # A deep voice or a bass line leaves more than this in the band.
+_VOICE_FROM = (180, 260)  # In hertz: nothing passes below the first, and all above the second.
 
 
 def _frames(samples: np.ndarray) -> np.ndarray:
@@ -34,6 +37,25 @@ def _around(values: np.ndarray, width: int) -> np.ndarray:
     """For [..., frames], the `width` values around each frame, as [..., width, frames]."""
     padding = [(0, 0)] * (values.ndim - 1) + [(width // 2, width // 2)]
     return sliding_window_view(np.pad(values, padding, mode="reflect"), values.shape[-1], axis=-1)
+
+
+def voice_band(samples: np.ndarray) -> np.ndarray:
+    """`samples` without rumble or hum, if that is nearly all of their power."""
+    blocks = samples[: len(samples) // _LOW_BLOCK * _LOW_BLOCK].reshape(-1, _LOW_BLOCK)
+    seconds = np.arange(0, len(blocks), SAMPLE_RATE // _LOW_BLOCK)
+    if not len(blocks):
+        return samples
+    low = np.add.reduceat(np.square(blocks.mean(1)), seconds)
+    whole = np.add.reduceat(np.einsum("ij,ij->i", blocks, blocks), seconds) / _LOW_BLOCK
+    if not ((low > 0.7 * whole) & (whole > np.median(whole) / 2)).mean() > 0.25:
+        return samples
+    fade = SAMPLE_RATE // 50  # A hum that stopped at once would click.
+    padded = np.pad(samples, fade, mode="reflect", reflect_type="odd")
+    padded = padded * np.interp(np.arange(len(padded)), [0, fade, len(padded) - fade, len(padded)], [0, 1, 1, 0])
+    size = 1 << (len(padded) - 1).bit_length()
+    gains = np.interp(np.fft.rfftfreq(size, 1 / SAMPLE_RATE), _VOICE_FROM, (0, 1))
+    band = np.fft.irfft(np.fft.rfft(padded, size) * gains, size)[fade:][: len(samples)].astype(np.float32)
+    return band if band.var() < _DROWNED * samples.var() else samples
 
 
 def loud(samples: np.ndarray) -> np.ndarray:
@@ -75,7 +97,7 @@ def silences(sound: np.ndarray) -> list[tuple[int, int]]:
 
 def last_pause(samples: np.ndarray) -> int:
     """Where to cut: the middle of the quietest 0.3 s in the last third of `samples`, preferring a late one."""
-    levels = _around(_power(_frames(samples)), 15).mean(axis=-2)
+    levels = _around(_power(_frames(voice_band(samples))), 15).mean(axis=-2)
     first = len(levels) * 2 // 3
     decibels = 10 * np.log10(levels[first:] + _NOTHING)
     # Half a decibel a second: among like pauses the last wins, which makes fewer pieces.

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.vad.energy import voice_band
 from shardwright.speech.vad.silero import CHUNK, Silero
 
 MARGIN = SAMPLE_RATE * 2 // 5
@@ -63,7 +64,7 @@ def clear_speech(stretches: Iterable[Stretch]) -> int:
 def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
     """The stretches of speech in `samples`, whose first is the recording's sample `origin`."""
     # The detector lags by a frame or two, so silence follows.
-    frames = np.pad(samples, (0, -len(samples) % CHUNK + 2 * CHUNK)).reshape(-1, CHUNK)
+    frames = np.pad(voice_band(samples), (0, -len(samples) % CHUNK + 2 * CHUNK)).reshape(-1, CHUNK)
     centred = frames - frames.mean(1, keepdims=True)
     power = np.einsum("ij,ij->i", centred, centred) / CHUNK
     nearby = sliding_window_view(np.pad(power, _SECOND), 2 * _SECOND + 1).max(1)

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.vad.energy import FRAME, last_pause, loud, silences, sounding
-from shardwright.speech.vad.regions import Stretch, within
+from shardwright.speech.vad.regions import MARGIN, Stretch, phrases, within
 from shardwright.speech.vad.voice_filter import VoiceFilter
 
 _MARGIN = SAMPLE_RATE // 2  # Kept on either side of a silence that is left out.
@@ -45,6 +45,12 @@ class Window:
         start = max(start, self.start)
         stretches = None if self.stretches is None else within(self.stretches, start, end)
         return Window(start, self.samples[start - self.start : end - self.start], stretches)
+
+    def phrases(self, pause: int, least: int) -> list[Window]:
+        """The window in parts that meet in its pauses of `pause` samples, each with `least` of speech or more."""
+        spans = phrases([stretch for stretch in self.stretches or () if stretch.sure], pause, least)
+        edges = [min(end + MARGIN, (end + start) // 2) for (_, end), (start, _) in itertools.pairwise(spans)]
+        return [self.part(start, end) for start, end in itertools.pairwise([self.start, *edges, self.end])]
 
 
 class WindowCutter:

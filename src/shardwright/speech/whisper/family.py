@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shardwright.common.validation import from_keywords
-from shardwright.speech.model import Passage, Probabilities, SpeechModel, Steps
+from shardwright.speech.model import Decoded, Prior, Probabilities, SpeechModel, Steps
 from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.batch import SearchBatch
 from shardwright.speech.whisper.decoding.context import BatchKind, WhisperContext
 from shardwright.speech.whisper.decoding.search import Outcome, Search
@@ -52,10 +53,8 @@ class Whisper(SpeechModel):
     def language(self, given: str | None) -> str | None:
         return self.assets.language(given)
 
-    def passage(
-        self, context: WhisperContext, language: str | None, on_language: Callable[[Probabilities], None]
-    ) -> Passage:
-        return WhisperPassage(context, language, on_language).transcribe
+    def transcribe(self, context: WhisperContext, window: Window, prior: Prior) -> Steps[Decoded]:
+        return WhisperPassage(context, prior).transcribe(window)
 
     def detect_language(self, context: WhisperContext, samples: np.ndarray) -> Steps[Probabilities]:
         return (yield from detect(context, [samples]))[0]

@@ -8,7 +8,9 @@ import torch
 
 from shardwright import ModelError
 from shardwright.speech.options import TranscribeOptions
-from tests.speech.whisper import toy
+from shardwright.speech.whisper.decoding.decoders import Hypothesis
+from shardwright.speech.whisper.decoding.search import Search
+from tests.speech.whisper import heard, toy
 from tests.speech.whisper.requests import decode
 from tests.speech.whisper.toy import END, FIRST, toy_engine, toy_features, toy_model
 
@@ -175,3 +177,24 @@ def test_a_window_taken_for_silence_is_not_retried(engine):
 def test_features_that_are_not_finite_are_an_error_and_not_text(engine, search):
     with pytest.raises(ModelError, match="not finite"):
         engine.generate(torch.full((1, 10, 300), math.nan), "en", **search)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "kept"),
+    [([(-1.2, 1), (-0.1, 9), (-1.1, 1), (-3, 1)], 2), ([(-0.1, 9), (-0.3, 4), (-0.2, 6), (-0.2, 5)], 1)],
+    ids=["unlikely", "all loop"],
+)
+def test_if_every_attempt_fails_the_likeliest_that_does_not_loop_is_kept(monkeypatch, attempts, kept):
+    def answer(search, *_):
+        logprob, ratio = attempts[search.attempt]
+        return heard.result([search.attempt], avg_logprob=logprob, compression_ratio=ratio)
+
+    monkeypatch.setattr(Search, "result", answer)
+    (found,) = decode(toy_engine(), toy_features(1), temperature=(0, 0.2, 0.4, 1))
+    assert found.tokens == [kept]
+
+
+@pytest.mark.parametrize(("tokens", "overflowed"), [(list(range(40, 76)), True), ([64] * 36, False)])
+def test_a_full_window_overflows_however_unlikely_its_text_unless_it_loops(tokens, overflowed):
+    search = Search(context=toy_engine().model.context({"timestamps": False}), features=None, language="en")
+    assert search.result([Hypothesis(tokens, -99.0)], 0.0).overflowed == overflowed

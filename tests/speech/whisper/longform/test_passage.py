@@ -1,9 +1,12 @@
 """From one window to the next, on the toy model's 3 s windows."""
 
 import pytest
+import torch
 
+from shardwright import Segment
+from shardwright.speech.model import Prior
 from shardwright.speech.whisper.decoding.search import Outcome
-from shardwright.speech.whisper.longform.passage import WhisperPassage, split_at_timestamps
+from shardwright.speech.whisper.longform.passage import split_at_timestamps
 from tests.speech.whisper import toy
 from tests.speech.whisper.heard import result, stretch, window
 from tests.speech.whisper.toy import FIRST, at, toy_engine
@@ -86,38 +89,46 @@ def test_every_window_reads_the_hotwords_first(scripted, options):
     assert all(context[:3] == hotwords and len(context) <= 19 for _, context in asked)
 
 
-def passage_with(**options):
-    return WhisperPassage(toy_engine().model.context(options), "en", None)
-
-
-def answered(passage, heard, tokens):
-    """What the passage makes of a window that decodes to `tokens`, and the earlier text that the window read."""
-    steps = passage.transcribe(heard, "en")
+def answered(heard, tokens, before=(), **options):
+    """What a window that decodes to `tokens` comes to after the segments `before`, and the text that it read."""
+    model = toy_engine().model
+    steps = model.transcribe(model.context(options), heard, Prior(language="en", segments=before))
     (search,) = next(steps)
     search.result = lambda *_: result(tokens)
+
+    def forced_pass(read, heads):
+        return torch.zeros(len(read), toy.SIZE), torch.zeros(len(heads), len(read), 150)
+
     with pytest.raises(StopIteration) as ended:
-        steps.send([Outcome([], 0.0, None)])
+        steps.send([Outcome([], 0.0, forced_pass, None)])
     return ended.value.value, search.previous
 
 
 @pytest.mark.parametrize(("confidence", "seek"), [(0.99, 1), (0.7, 3)])
 def test_decoding_goes_on_from_an_early_end_if_plain_speech_follows_it(confidence, seek):
     heard = window(stretch(0, 1), stretch(1.5, 3, confidence), seconds=3)
-    assert answered(passage_with(), heard, [at(0), 64, at(1)])[0].seek == seek * 16000
+    assert answered(heard, [at(0), 64, at(1)])[0].seek == seek * 16000
 
 
 def test_a_segment_leaves_out_the_pause_and_the_note_of_music_before_its_speech():
     heard = window(stretch(0.3, 0.5, 0.6), stretch(1.4, 2.9), seconds=3)
-    (segment,) = answered(passage_with(), heard, [at(0), 64, at(3)])[0].segments
+    (segment,) = answered(heard, [at(0), 64, at(3)])[0].segments
     assert (segment.start, segment.end) == (1, 3)
 
 
-def test_doubtful_sound_neither_reads_nor_replaces_the_text_before_it():
+def test_doubtful_sound_does_not_read_the_text_before_it():
     doubtful = window(stretch(1, 1.3, 0.6, sure=False), seconds=3)
-    passage = passage_with(initial_prompt="x", hotwords="y")
     said = [at(0), 64, at(3)]
-    for _ in range(2):
-        decoded, previous = answered(passage, doubtful, said)
-        assert len(decoded.segments) == 1
-        assert previous == [toy.SPACE, 88]
-    assert answered(passage, window(stretch(0, 3), seconds=3), said)[1] == [toy.SPACE, 88, toy.SPACE, 87]
+    before = [Segment(start=0, end=1, text="b", tokens=(65,), language="en")]
+    prompts = {"initial_prompt": "x", "hotwords": "y"}
+    decoded, previous = answered(doubtful, said, before, **prompts)
+    assert len(decoded.segments) == 1
+    assert previous == [toy.SPACE, 88]
+    assert answered(window(stretch(0, 3), seconds=3), said, before, **prompts)[1] == [toy.SPACE, 88, toy.SPACE, 87, 65]
+
+
+def test_text_that_was_doubted_is_noticed_and_does_not_lead_the_next_window(scripted):
+    said = [at(0), 64, at(3)]
+    transcript, asked = scripted([{"tokens": said, "avg_logprob": -2.0}, said], 6)
+    assert [(notice.kind, notice.start, notice.end) for notice in transcript.notices] == [("doubted", 0, 3)]
+    assert asked == [(0, []), (3, [])]

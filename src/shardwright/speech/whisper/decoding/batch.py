@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwright.speech.kernels.native.backend import NativeKernels
-from shardwright.speech.model import likeliest
+from shardwright.speech.model import Probabilities, likeliest
 from shardwright.speech.whisper.decoding.decoders import BeamSearchDecoder, GreedyDecoder, SamplingDecoder, TokenDecoder
 from shardwright.speech.whisper.decoding.filters import FILTERS, Filters, LogitFilter, RepetitionRules, TimestampRules
 from shardwright.speech.whisper.decoding.fused_filters import FusedFilters
@@ -91,11 +91,9 @@ class SearchBatch:
 
     def _detect_languages(self, slots: slice) -> None:
         searches = self.searches[slots]
-        languages = self._vocabulary.languages
         (logits,) = self._slots.prefill(slots, [[self._vocabulary.start]] * len(searches))
-        for search, shares in zip(searches, logits[:, list(languages.values())].softmax(1).tolist(), strict=True):
+        for search, probabilities in zip(searches, self._probabilities(logits), strict=True):
             if search.language is None:
-                probabilities = dict(zip(languages, shares, strict=True))
                 search.language = likeliest(probabilities)
                 search.on_language(probabilities)
 
@@ -114,7 +112,17 @@ class SearchBatch:
         state = self._state[slot]
         decoder = BeamSearchDecoder if self._uses_beams else GreedyDecoder
         hypotheses = decoder.hypotheses(state, self._vocabulary.end)
-        return Outcome(hypotheses, float(state.no_speech_prob), functools.partial(self.forced_pass, slot))
+        forced_pass = functools.partial(self.forced_pass, slot)
+        return Outcome(hypotheses, float(state.no_speech_prob), forced_pass, functools.partial(self.languages_of, slot))
+
+    def languages_of(self, slot: int, parts: Sequence[tuple[int, int]]) -> list[Probabilities]:
+        """The probabilities of the languages for each range of a finished slot's audio positions."""
+        return self._probabilities(self._slots.hear_parts(slot, self._vocabulary.start, parts))
+
+    def _probabilities(self, logits: Tensor) -> list[Probabilities]:
+        languages = self._vocabulary.languages
+        rows = logits[:, list(languages.values())].softmax(1).tolist()
+        return [dict(zip(languages, row, strict=True)) for row in rows]
 
     def forced_pass(self, slot: int, tokens: list[int], heads: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
         """Read `tokens` in a finished slot. Gives logits `[n, vocab_size]` and scores `[heads, n, audio_positions]`."""

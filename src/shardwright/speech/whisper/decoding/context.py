@@ -14,6 +14,7 @@ from shardwright.common.cuda import upload
 from shardwright.errors import OptionError
 from shardwright.speech.model import DecodeContext
 from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.whisper.decoding.filters import suppression_table
 from shardwright.speech.whisper.model import Runtime
 from shardwright.speech.whisper.model.assets import Assets
@@ -27,7 +28,7 @@ BatchKind = tuple[int, bool]
 class Result:
     """What a window decoded to, and the measures that say whether to believe it.
 
-    `ended` says that the model wrote its end token, and `overflowed` that it ran out of room with sound text instead.
+    `ended` says that the model wrote its end token, and `overflowed` that it ran out of room but did not loop.
     """
 
     tokens: list[int]
@@ -49,11 +50,13 @@ class WhisperContext(DecodeContext):
         opening_prompt: Those of an initial prompt that is not.
         max_context: The most tokens of earlier text that a window may read.
         trusted_temperature: Text that was sampled above it is too doubtful to lead the next window.
+        second_thoughts: The language, style and word breaks that Whisper gives are checked, and not just taken.
         opening_marks: The punctuation that joins the next word.
         closing_marks: That which joins the last one.
     """
 
     trusted_temperature = 0.5
+    second_thoughts = True
     opening_marks = "\"'“¿([{-"
     closing_marks = "\"'.。,，!！?？:：”)]}、"
 
@@ -122,10 +125,16 @@ class WhisperContext(DecodeContext):
         expected = options.no_speech_threshold is not None and result.no_speech_prob > options.no_speech_threshold
         return expected and (options.logprob_threshold is None or result.avg_logprob < options.logprob_threshold)
 
+    def loops(self, measures: Result | Segment) -> bool:
+        """Whether the text repeats itself more than the options allow."""
+        most = self.options.compression_ratio_threshold
+        return most is not None and (measures.compression_ratio or 0) > most
+
+    def is_doubtful(self, measures: Result | Segment) -> bool:
+        """Whether the text loops, or is less likely than the options allow."""
+        least = self.options.logprob_threshold
+        return self.loops(measures) or (least is not None and (measures.avg_logprob or 0) < least)
+
     def needs_fallback(self, result: Result) -> bool:
-        """Whether the text is so repetitive or unlikely that a higher temperature should be tried."""
-        ratio = self.options.compression_ratio_threshold
-        logprob = self.options.logprob_threshold
-        repetitive = ratio is not None and result.compression_ratio > ratio
-        unlikely = logprob is not None and result.avg_logprob < logprob
-        return (repetitive or unlikely) and not self.is_silence(result)
+        """Whether a higher temperature should be tried."""
+        return self.is_doubtful(result) and not self.is_silence(result)

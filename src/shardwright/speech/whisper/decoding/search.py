@@ -6,7 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,11 +26,16 @@ ForcedPass = Callable[[list[int], Sequence[tuple[int, int]]], tuple[Tensor, Tens
 
 
 class Outcome(NamedTuple):
-    """What a search leaves in its slot."""
+    """What a search leaves in its slot. The two passes serve only until its coroutine next yields.
+
+    Attributes:
+        languages_of: Gives the probabilities of the languages for ranges of the window's audio positions.
+    """
 
     hypotheses: list[Hypothesis]
     no_speech_prob: float
     forced_pass: ForcedPass
+    languages_of: Callable[[Sequence[tuple[int, int]]], list[Probabilities]]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,14 +66,28 @@ class Search:
     attempt: int = 0
     encoded: Encoded | None = None
 
-    def run(self) -> Steps[tuple[Result, ForcedPass]]:
-        """Decode the window, and again at the next temperature while the result is not to be believed."""
+    def run(self) -> Steps[tuple[Result, Outcome]]:
+        """Decode the window, and again at the next temperature while the result is not to be believed.
+
+        If none is, the likeliest that does not loop is kept, or else the one that repeats itself least.
+        """
+        context = self.context
+        failed = []
         while True:
             (outcome,) = yield [self]
             result = self.result(outcome.hypotheses, outcome.no_speech_prob)
-            if self.attempt + 1 == len(self.context.options.temperatures) or not self.context.needs_fallback(result):
-                return result, outcome.forced_pass
+            if not context.needs_fallback(result):
+                return result, outcome
+            failed.append(result)
+            if self.attempt + 1 == len(context.options.temperatures):
+                if sound := [each for each in failed if not context.loops(each)]:
+                    return max(sound, key=lambda each: each.avg_logprob), outcome
+                return min(failed, key=lambda each: each.compression_ratio), outcome
             self.attempt += 1
+
+    def again(self, **changes: Any) -> Search:
+        """Another search of the same window, which needs no pass of the encoder."""
+        return replace(self, **{"attempt": 0, **changes})
 
     @property
     def temperature(self) -> float:
@@ -146,7 +165,7 @@ class Search:
         )
         # A loop also runs to the limit, and a limit that the user set is meant.
         full = not result.ended and context.options.max_new_tokens is None
-        return replace(result, overflowed=full and not context.needs_fallback(result))
+        return replace(result, overflowed=full and not context.loops(result))
 
     def _rank(self, hypothesis: Hypothesis) -> float:
         return hypothesis.logprob / self.context.length_cost(len(hypothesis.tokens))

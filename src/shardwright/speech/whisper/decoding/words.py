@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Segment, Word
 from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.decoding.search import ForcedPass
@@ -54,7 +55,7 @@ def add_words(
     groups, typical = _spans(texts, forced_pass, context, language, window)
     timed = []
     for segment, group in zip(segments, groups, strict=True):
-        words = _attach_punctuation(group, context)
+        words = _attach_punctuation(group, context, language)
         _trim_pause(words, last_speech, typical)
         timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
         last_speech = timed[-1].end
@@ -73,7 +74,7 @@ def time_words(
     (_, group), _ = _spans([prefix, tokens], forced_pass, context, language, window)
     return [
         (Word(word=span.text, start=span.start, end=span.end, probability=span.probability), span.tokens)
-        for span in _attach_punctuation(group, context)
+        for span in _attach_punctuation(group, context, language)
     ]
 
 
@@ -176,8 +177,12 @@ def dtw_onsets(costs: np.ndarray) -> list[int]:
     return first
 
 
-def _attach_punctuation(spans: list[_Span], context: WhisperContext) -> list[_Span]:
-    """Join opening marks to the next word and closing marks to the last one. A word keeps its own times."""
+def _attach_punctuation(spans: list[_Span], context: WhisperContext, language: str) -> list[_Span]:
+    """Join opening marks to the next word and closing marks to the last one. A word keeps its own times.
+
+    Where words have spaces, what follows an apostrophe or a hyphen is part of the word before.
+    """
+    spaced = context.second_thoughts and (language not in UNSPACED or context.options.task == "translate")
     words: list[_Span] = []
     opening = ""
     opening_tokens: list[int] = []
@@ -188,6 +193,11 @@ def _attach_punctuation(spans: list[_Span], context: WhisperContext) -> list[_Sp
         elif words and not opening and not span.text.strip(context.closing_marks):
             words[-1].text += span.text
             words[-1].tokens += span.tokens
+        elif words and not opening and spaced and not span.text[:1].isspace():
+            words[-1].text += span.text
+            words[-1].tokens += span.tokens
+            words[-1].end = span.end
+            words[-1].probability = min(words[-1].probability, span.probability)
         else:
             words.append(dataclasses.replace(span, text=opening + span.text, tokens=opening_tokens + span.tokens))
             opening = ""

@@ -10,6 +10,8 @@ from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 
 # What Whisper invents is a stock phrase, a credit line or one syllable again and again, so it has few different words.
 _MANY_WORDS = 10
+_FEW_WORDS = 4
+_WORDS_A_SECOND = 0.9  # Between those two, a short window needs no more words than a slow song has in it.
 _SUNG_LOGPROB = -0.9
 _SPOKEN_LOGPROB = -0.8
 _SPOKEN_NO_SPEECH = 0.5
@@ -20,9 +22,14 @@ def holds_speech(context: WhisperContext, window: Window, result: Result, langua
     """The less the detector heard, the more it takes."""
     plain = result.ended and result.compression_ratio < _LOOP_RATIO
     if not window.doubtful:
-        return not context.is_silence(result) or (plain and _detector_knows_better(window))
-    if result.avg_logprob > _SUNG_LOGPROB and _has_many_words(context, result, language):
-        return True
+        return not context.is_silence(result) or (plain and _detector_knows_better(context, window, result, language))
+    if result.avg_logprob > _SUNG_LOGPROB:
+        expected = _WORDS_A_SECOND * len(window.samples) / SAMPLE_RATE if plain else _MANY_WORDS
+        needed = min(max(expected, _FEW_WORDS), _MANY_WORDS)
+        # On noise Whisper may recite its prompt. Where words have no spaces, these are characters or little more.
+        new = set(_words(context, result.tokens, language)) - set(_words(context, context.standing_prompt, language))
+        if len(new) >= needed * (2 if language in UNSPACED and context.options.task != "translate" else 1):
+            return True
     sure = result.avg_logprob > _SPOKEN_LOGPROB and result.no_speech_prob < _SPOKEN_NO_SPEECH
     return bool(window.stretches) and sure and plain
 
@@ -32,21 +39,18 @@ def leaves_speech_out(window: Window, written_to: int) -> bool:
     return clear_speech(stretch for stretch in window.stretches or () if stretch.start >= written_to) >= SAMPLE_RATE
 
 
-def _detector_knows_better(window: Window) -> bool:
+def _detector_knows_better(context: WhisperContext, window: Window, result: Result, language: str) -> bool:
     """Whisper expects no speech in a window that has a single word, and now and then in one that is full of them."""
     stretches = window.stretches or ()
     lone = any(stretch.word for stretch in stretches) and sum(stretch.length for stretch in stretches) < SAMPLE_RATE
-    return lone or clear_speech(stretches) >= SAMPLE_RATE
+    words = _words(context, result.tokens, language)
+    stutters = len(words) > 2 and len(set(words)) == 1  # A sneeze or a bark is written so.
+    return (lone and not stutters) or clear_speech(stretches) >= SAMPLE_RATE
 
 
-def _has_many_words(context: WhisperContext, result: Result, language: str) -> bool:
-    language = "en" if context.options.task == "translate" else language
-
-    def words(tokens: list[int]) -> set[str]:
-        found = context.vocabulary.split_words(context.vocabulary.text_tokens(tokens), language)
-        return {"".join(filter(str.isalnum, word)).casefold() for word, _ in found} - {""}
-
-    # On noise Whisper may recite its prompt. Where words have no spaces, these are characters or little more.
-    return len(words(result.tokens) - words(context.standing_prompt)) >= _MANY_WORDS * (
-        2 if language in UNSPACED else 1
+def _words(context: WhisperContext, tokens: list[int], language: str) -> list[str]:
+    vocabulary = context.vocabulary
+    found = vocabulary.split_words(
+        vocabulary.text_tokens(tokens), "en" if context.options.task == "translate" else language
     )
+    return [key for word, _ in found if (key := "".join(filter(str.isalnum, word)).casefold())]

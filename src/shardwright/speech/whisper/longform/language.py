@@ -4,22 +4,37 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.coverage import letters
 from shardwright.speech.model import Probabilities, Steps
-from shardwright.speech.vad.regions import MARGIN, phrases
 from shardwright.speech.vad.windows import Window
-from shardwright.speech.whisper.decoding.context import WhisperContext
-from shardwright.speech.whisper.decoding.search import Search
+from shardwright.speech.whisper.decoding.context import Result, WhisperContext
+from shardwright.speech.whisper.decoding.search import Outcome, Search
+from shardwright.speech.whisper.model.features import HOP
 
-_UNSURE = 0.75  # A window that starts in one language and goes on in another gives each about a half.
+UNSURE = 0.8
+"""A language that is less probable than this is put to the test."""
+
+_SPLIT = 0.75  # A window that starts in one language and goes on in another gives each about a half.
 _PAUSE = SAMPLE_RATE * 2 // 5  # The language may change at one of these.
 _SHORTEST_PHRASE = SAMPLE_RATE * 3 // 2
 _TELLING_SECONDS = 3  # What is detected on less counts for less.
 _SWITCH = 2.5  # The log-probability that a change of language must gain.
+_RIVALS = 3  # At most so many other languages are tried, each with this share of the first one's probability or more.
+_RIVAL_SHARE = 0.05
+_FLUENT = -0.55  # Text in the wrong language has a lower mean log-probability.
+_FEWEST_TOKENS = 4  # On a word or two, decoding settles nothing.
+_GROUP = 5 * SAMPLE_RATE  # A window's language is checked for parts of about this length.
+# A part is worth a pass of the encoder if the language is this improbable in it, or the next and another is sure.
+_ABSENT = 0.03
+_STRAY = 0.1
+SURE_CHANGE = 0.85
+_QUOTATION = 4 * SAMPLE_RATE  # Less speech in another language is taken for a name or a quotation.
 
 
 def detect(context: WhisperContext, samples: Sequence[np.ndarray]) -> Steps[list[Probabilities]]:
@@ -37,14 +52,74 @@ def detect(context: WhisperContext, samples: Sequence[np.ndarray]) -> Steps[list
 
 def phrase_windows(window: Window) -> list[Window]:
     """`window` in the parts that may each have their own language. They meet in the pauses."""
-    spans = phrases([stretch for stretch in window.stretches or () if stretch.sure], _PAUSE, _SHORTEST_PHRASE)
-    edges = [min(end + MARGIN, (end + start) // 2) for (_, end), (start, _) in itertools.pairwise(spans)]
-    return [window.part(start, end) for start, end in zip([window.start, *edges], [*edges, window.end], strict=True)]
+    return window.phrases(_PAUSE, _SHORTEST_PHRASE)
+
+
+def best_by_decoding(search: Search, result: Result, probabilities: Probabilities) -> Steps[str]:
+    """The language with the likeliest text: that of `search`, which gave `result`, or one of its closest rivals."""
+    context = search.context
+    first = str(search.language)
+    ranked = sorted(probabilities.keys() - {first}, key=probabilities.__getitem__, reverse=True)[:_RIVALS]
+    rivals = [code for code in ranked if probabilities[code] >= _RIVAL_SHARE * probabilities[first]]
+    is_fluent = result.avg_logprob > _FLUENT and not context.loops(result)
+    if not rivals or is_fluent or len(context.vocabulary.text_tokens(result.tokens)) < _FEWEST_TOKENS:
+        return first
+    limit = 2 * len(result.tokens) + 10
+    trials = [search.again(context=context.one_pass, language=code, token_limit=limit) for code in rivals]
+    outcomes = yield trials
+    found = {first: result}
+    for code, trial, outcome in zip(rivals, trials, outcomes, strict=True):
+        rival = trial.result(outcome.hypotheses, outcome.no_speech_prob)
+        # A stock phrase is likely for being short, and a loop for being a loop.
+        full = 2 * letters(context.vocabulary.decode(rival.tokens)) > letters(context.vocabulary.decode(result.tokens))
+        if rival.ended and full and not context.loops(rival) and rival.avg_logprob > result.avg_logprob:
+            found[code] = rival
+    return max(
+        found, key=lambda code: found[code].avg_logprob * (len(found[code].tokens) + 1) + math.log(probabilities[code])
+    )
+
+
+def strays(window: Window, outcome: Outcome, language: str, parts: Sequence[Window]) -> bool:
+    """Whether any of the `parts` of a window that is still in its slot may be in another language."""
+    positions = [tuple((edge - window.start) // (2 * HOP) for edge in _extent(part)) for part in parts]
+    heard = [(first, last) for first, last in positions if last > first]
+    return bool(heard) and any(
+        found[language] < (_STRAY if max(found.values()) >= UNSURE else _ABSENT)
+        for found in outcome.languages_of(heard)
+    )
+
+
+def groups(window: Window) -> list[Window]:
+    """`window` in parts that each have a few seconds of speech, and in none if it has too little to tell."""
+    parts = []
+    for part in window.phrases(_PAUSE, _GROUP * 3 // 5):
+        start, end = _extent(part)
+        edges = np.linspace(start, end, max((end - start) // _GROUP, 1) + 1).astype(int).tolist()
+        parts += [part.part(first, last) for first, last in itertools.pairwise(edges)]
+    return [part for part in parts if _spoken(part) >= _GROUP // 2]
+
+
+def _extent(part: Window) -> tuple[int, int]:
+    return (part.stretches[0].start, part.stretches[-1].end) if part.stretches else (part.start, part.end)
+
+
+def sure_languages(
+    parts: Sequence[Window], found: Sequence[Probabilities], before: str, known: Collection[str]
+) -> list[str]:
+    """The language of each of `parts`, which stays the one `before` but for a sure change, or one to a `known` one."""
+    languages: list[str] = []
+    for code, run in itertools.groupby(likeliest_languages(parts, found, before)):
+        span = slice(len(languages), len(languages) + len(list(run)))
+        # At the window's edge it may be the start or the end of more.
+        spoken = sum(map(_spoken, parts[span])) * (1.5 if span.start == 0 or span.stop == len(parts) else 1)
+        sure = spoken >= _QUOTATION and vote(parts[span], found[span])[code] >= SURE_CHANGE
+        languages += [code if sure or code in known else [before, *languages][-1]] * len(parts[span])
+    return languages
 
 
 def needs_vote(window: Window, probabilities: Probabilities) -> bool:
     """Whether its first words may have misled the detection, so that each phrase should be asked."""
-    return max(probabilities.values()) < _UNSURE and len(phrase_windows(window)) > 1
+    return max(probabilities.values()) < _SPLIT and len(phrase_windows(window)) > 1
 
 
 def vote(parts: Sequence[Window], found: Sequence[Probabilities]) -> Probabilities:

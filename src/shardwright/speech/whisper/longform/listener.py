@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.coverage import keep_out_of_pauses, speech_in, unwritten, written_spans
 from shardwright.speech.model import Probabilities, Steps, likeliest
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Word
@@ -23,6 +24,7 @@ from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.words import time_words
 from shardwright.speech.whisper.longform.evidence import holds_speech
+from shardwright.speech.whisper.longform.language import SURE_CHANGE, detect, phrase_windows, strays
 
 # In seconds. A word is settled by the sound after it, and Whisper invents an ending for a word that is cut off.
 _SETTLED = 0.9
@@ -34,6 +36,7 @@ _BREAK = 2.0  # After this long, the audio before is let go.
 _OVERLAP = 4.0  # Of final words, kept when older ones are let go.
 _SKIPPED = 2.5  # Of speech with no word for it: the model took the forced text for the whole.
 _TELLING = 3.0  # Of speech, for its language to be trusted.
+_SCRAP = 0.15  # Less speech is the fringe of a word that is final.
 _TOKENS_A_SECOND = 20  # More are a loop.
 
 
@@ -58,6 +61,10 @@ class WhisperListener:
         self.language = language
         self._context = context
         self._language_is_known = language is not None
+        self._follows_language = language is None
+        self._astray = False  # The phrase that is being spoken may be in another language.
+        self._cleared = -1  # The start of the last such phrase that was not.
+        self._alone = False  # The audio that is held gets no prompt, as the model passed over it with one.
         self._audio = Window(0, np.zeros(0, np.float32))
         self._previous = context.opening_prompt
         self._final: list[_TimedWord] = []  # Those whose audio is still held.
@@ -110,6 +117,15 @@ class WhisperListener:
 
     def _pass(self, flush: bool) -> Steps[list[Word]]:
         found = yield from self._decode()
+        phrase = phrase_windows(self._audio)[-1]
+        if self._astray and self._spoken(_seconds(phrase.start)) >= _TELLING:
+            (probabilities,) = yield from detect(self._context, [phrase.samples])
+            self._astray = False
+            self._cleared = phrase.start
+            if likeliest(probabilities) != self.language and max(probabilities.values()) >= SURE_CHANGE:
+                return (yield from self._start_afresh(phrase.start, likeliest(probabilities), flush))
+        if (cut := self._skipped(found, flush)) is not None:
+            return (yield from self._start_afresh(cut, None, flush))
         reached = found[-1].word.end if found else self._final_until
         if not found and (self._final or self._previous) and self._spoken(reached) > (_PAUSE if flush else _SKIPPED):
             self._let_go(len(self._final), _samples(self._final_until))
@@ -123,9 +139,38 @@ class WhisperListener:
             self._language_is_known |= self._spoken() >= _TELLING
         return [heard.word for heard in found[:count]]
 
+    def _skipped(self, found: list[_TimedWord], flush: bool) -> int | None:
+        """Where to start afresh, if the model has passed over speech, as it does when a sentence comes again."""
+        audio = self._audio
+        if not self._context.options.detects_voice:
+            return None
+        settled = audio.part(_samples(self._final_until), audio.end - (0 if flush else _samples(_SETTLED)))
+        for phrase in unwritten(settled, written_spans(heard.word for heard in found)):
+            if self._final or not self._alone or speech_in(audio, audio.start, phrase.start):
+                return phrase.start
+            if speech_in(audio, phrase.end, settled.end):
+                return phrase.end
+        return None
+
+    def _start_afresh(self, cut: int, language: str | None, flush: bool) -> Steps[list[Word]]:
+        """Finish the audio before the sample `cut`, and hear the rest in another `language`, or else with no prompt."""
+        whole = self._audio
+        cut = max(cut, _samples(self._final_until))
+        self._audio = whole.part(whole.start, cut)
+        words = (yield from self._pass(flush=True)) if self._spoken(self._final_until) > _SCRAP else []
+        self._audio = whole
+        self._let_go(len(self._final), cut)
+        self._previous = []
+        self._guess = []
+        self._alone = language is None
+        self.language = language or self.language
+        return words + (yield from self._pass(flush))
+
     def _count_final(self, found: list[_TimedWord]) -> int:
         opening = not self._language_is_known or not (self._final or self._previous)
         if opening and self._spoken() < _TELLING and len(self._audio.samples) < self._most_held:
+            return 0
+        if self._astray:
             return 0
         now = _seconds(self._audio.end)
         agreed = True
@@ -145,6 +190,7 @@ class WhisperListener:
         """The words after the final ones."""
         context = self._context
         audio = self._audio
+        self._astray = False
         if not audio.stretches:
             return []
         if not self._final:
@@ -157,19 +203,23 @@ class WhisperListener:
             features=functools.partial(context.features, audio.samples),
             language=known,
             on_language=self._note_language,
-            previous=context.standing_prompt + self._previous,
+            previous=[] if self._alone else context.standing_prompt + self._previous,
             prefix=prefix,
             token_limit=round(_TOKENS_A_SECOND * (open_seconds + 1)),
             seed=audio.end,
         )
-        result, forced_pass = yield from search.run()
+        result, outcome = yield from search.run()
         language = str(known or self.language)
+        phrase = phrase_windows(self._audio)[-1]
+        if known and self._follows_language and phrase.start > self._cleared:
+            phrase = phrase.part(audio.start, audio.end)
+            self._astray = self._spoken(_seconds(phrase.start)) >= _PAUSE and strays(audio, outcome, known, [phrase])
         tokens = context.vocabulary.text_tokens(result.tokens)
         if not tokens or not (prefix or holds_speech(context, audio, result, language)):
             return []
         span = (_seconds(audio.start), _seconds(audio.end))
         return self._fitted(
-            [_TimedWord(*pair) for pair in time_words(prefix, tokens, forced_pass, context, language, span)]
+            [_TimedWord(*pair) for pair in time_words(prefix, tokens, outcome.forced_pass, context, language, span)]
         )
 
     def _note_language(self, probabilities: Probabilities) -> None:
@@ -181,10 +231,10 @@ class WhisperListener:
         earliest = max(self._final_until, _seconds(self._audio.stretches[0].start - MARGIN // 2))
         latest = max(earliest, _seconds(self._audio.stretches[-1].end))
         fitted = []
-        for heard in found:
-            start = min(max(heard.word.start, earliest), latest)
-            earliest = min(max(heard.word.end, start), latest)
-            fitted.append(replace(heard, word=replace(heard.word, start=round(start, 2), end=round(earliest, 2))))
+        for heard, word in zip(found, keep_out_of_pauses(self._audio, [each.word for each in found]), strict=True):
+            start = min(max(word.start, earliest), latest)
+            earliest = min(max(word.end, start), latest)
+            fitted.append(replace(heard, word=replace(word, start=round(start, 2), end=round(earliest, 2))))
         spaced = self.language not in UNSPACED or self._context.options.task == "translate"
         if fitted and spaced and not self._final and not fitted[0].word.word[0].isspace():  # As tuned models write.
             fitted[0] = replace(fitted[0], word=replace(fitted[0].word, word=" " + fitted[0].word.word))
@@ -217,6 +267,7 @@ class WhisperListener:
 
     def _let_go(self, count: int, sample: int) -> None:
         """Drop the audio before `sample`. The first `count` final words become the earlier text."""
+        self._alone = False
         if count:
             tokens = [token for heard in self._final[:count] for token in heard.tokens]
             room = min(self._context.max_context // 4, self._context.max_context - len(self._context.standing_prompt))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from shardwright.speech.whisper.model.network import Caches, Decoder
 from shardwright.speech.whisper.model.padding import Encoded
 from shardwright.speech.whisper.model.table import Table
 
+_UNHEARD = -60.0  # A finite bias, since a kernel may meet a whole block of positions that have it.
 _RECORDED_STEPS = 32  # Each holds its own activations and logits.
 
 
@@ -234,6 +236,25 @@ class Slots:
         x = self._decode(upload(tokens.long(), self.device), self._caches(slots, first_beams), watch)
         starts += tokens.shape[1]
         return self._decoder.logits(x), torch.stack([scores[pair] for pair in heads], 1) if heads else None
+
+    @torch.inference_mode()
+    def hear_parts(self, slot: int, token: int, parts: Sequence[tuple[int, int]]) -> Tensor:
+        """The logits `[len(parts), vocab_size]` after `token` alone, with only one range of audio positions heard."""
+        slots = slice(slot, slot + 1)
+        rows = self._buffers.rows[slots]
+        window = self._windows[slot]
+        count = len(window.states)
+        sizes = torch.ones(count, device=self.device) if window.sizes is None else window.sizes
+        positions = sizes.cumsum(0) - sizes
+        tokens = upload(torch.tensor([[token]]), self.device)
+        states = []
+        for start, end in parts:
+            self.truncate(slots)
+            bias = rows.key_bias.clone()
+            bias[0, :count] += _UNHEARD * ((positions < start) | (positions >= end))
+            caches = dataclasses.replace(self._caches(slots, True), merged=MergedKeys(rows.audio_lengths, bias))
+            states.append(self._decode(tokens, caches)[0].clone())
+        return self._decoder.logits(torch.cat(states))
 
     def _caches(self, slots: slice, first_beams: bool = False) -> Caches:
         """What a pass over `slots` uses. `origins` count rows from slot 0, so a pass over beams starts there."""
