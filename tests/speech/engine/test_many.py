@@ -1,6 +1,5 @@
 """`transcribe_many` and `segments` over the scheduler, on the toy model's 3 s windows."""
 
-from shardwright.speech.whisper.decoding.search import Search
 import dataclasses
 import gc
 import itertools
@@ -10,6 +9,7 @@ import pytest
 
 from shardwright import AudioError, OptionError
 from shardwright.speech.whisper.decoding.batch import SearchBatch
+from shardwright.speech.whisper.decoding.search import Search
 from tests.speech.whisper.requests import PATIENCE, BrokenPipe, Pipe, readers_end, running
 from tests.speech.whisper.toy import outline, toy_audio, toy_engine
 

@@ -11,7 +11,7 @@ from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.whisper.decoding.decoders import Hypothesis
 from shardwright.speech.whisper.decoding.search import Search
 from tests.speech.whisper import heard, toy
-from tests.speech.whisper.requests import decode
+from tests.speech.whisper.requests import Windows, decode, finish
 from tests.speech.whisper.toy import END, FIRST, toy_engine, toy_features, toy_model
 
 FEATURES = toy_features(4)
@@ -162,8 +162,10 @@ def test_only_the_windows_below_a_threshold_are_retried(engine):
     first = decode(engine, FEATURES, RAGGED)
     threshold = sorted(result.avg_logprob for result in first)[2]
     thresholds = {"logprob_threshold": threshold, "compression_ratio_threshold": None}
-    again = decode(engine, FEATURES, RAGGED, temperature=(0, 0.4), **thresholds)
-    assert [result.temperature for result in again] == [0.4 * (result.avg_logprob < threshold) for result in first]
+    finish(engine, again := Windows(engine, FEATURES, RAGGED, temperature=(0, 0.4), **thresholds))
+    assert [search.temperature for search in again.searches] == [
+        0.4 * (result.avg_logprob < threshold) for result in first
+    ]
     repetitive = decode(engine, FEATURES, RAGGED, temperature=(0, 0.2, 0.6), compression_ratio_threshold=0.0)
     assert {result.temperature for result in repetitive} == {0.6}
 

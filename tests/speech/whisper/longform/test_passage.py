@@ -132,3 +132,18 @@ def test_text_that_was_doubted_is_noticed_and_does_not_lead_the_next_window(scri
     transcript, asked = scripted([{"tokens": said, "avg_logprob": -2.0}, said], 6)
     assert [(notice.kind, notice.start, notice.end) for notice in transcript.notices] == [("doubted", 0, 3)]
     assert asked == [(0, []), (3, [])]
+
+
+@pytest.mark.parametrize(
+    ("prompted", "tuned", "text"),
+    [
+        (" A b c, d e.", False, "A b c, d e."),
+        (" V w x, y z.", False, "a b c d e"),
+        (" A b c, d e.", True, "a b c d e"),
+    ],
+    ids=["the same words", "other words", "a tuned model"],
+)
+def test_a_window_in_bare_lower_case_is_tried_with_a_neutral_prompt(scripted, prompted, tuned, text):
+    engine = toy_engine(toy.toy_model(trained_without_timestamps=tuned))
+    script = [engine.model.assets.vocabulary.encode(each) for each in (" a b c d e", prompted)]
+    assert scripted(script, 2, engine, timestamps=False)[0].text == text

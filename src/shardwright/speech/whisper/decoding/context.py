@@ -44,6 +44,7 @@ class WhisperContext(DecodeContext):
     """One call's options as they apply to one model. In `options`, `task`, `mode` and `timestamps` are settled.
 
     Attributes:
+        expects_punctuation: Text with none is a lapse. A tuned model may have learned to write so.
         heads: The cross-attention heads that follow the speech, as (layer, head).
         suppressed: The tokens that may not come, by phase.
         standing_prompt: The tokens that every window reads first: the hotwords, and an initial prompt that is carried.
@@ -65,6 +66,7 @@ class WhisperContext(DecodeContext):
         super().__init__(assets.settle(options), 2 * runtime.shape.audio_positions * HOP, multilingual)
         self.runtime = runtime
         self.vocabulary = assets.vocabulary
+        self.expects_punctuation = self.second_thoughts and not assets.is_tuned
         self.heads = assets.alignment_heads
         self.suppressed = suppression_table(self.vocabulary, self.options).to(runtime.device)
         self.max_context = runtime.shape.text_positions // 2 - 1

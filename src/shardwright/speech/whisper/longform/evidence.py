@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.coverage import letters
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.vad.regions import clear_speech
 from shardwright.speech.vad.windows import Window
@@ -15,6 +16,7 @@ _WORDS_A_SECOND = 0.9  # Between those two, a short window needs no more words t
 _SUNG_LOGPROB = -0.9
 _SPOKEN_LOGPROB = -0.8
 _SPOKEN_NO_SPEECH = 0.5
+_FASTEST = 25  # Letters a second. A longer text cannot have been said in what the detector suspects.
 _LOOP_RATIO = 2.4
 
 
@@ -31,7 +33,8 @@ def holds_speech(context: WhisperContext, window: Window, result: Result, langua
         if len(new) >= needed * (2 if language in UNSPACED and context.options.task != "translate" else 1):
             return True
     sure = result.avg_logprob > _SPOKEN_LOGPROB and result.no_speech_prob < _SPOKEN_NO_SPEECH
-    return bool(window.stretches) and sure and plain
+    suspected = sum(stretch.length for stretch in window.stretches or ()) / SAMPLE_RATE
+    return sure and plain and letters(context.vocabulary.decode(result.tokens)) <= _FASTEST * suspected
 
 
 def leaves_speech_out(window: Window, written_to: int) -> bool:

@@ -43,7 +43,7 @@ _ALWAYS_TIMED = 12 * SAMPLE_RATE  # With more speech, a lost sentence would not 
 _UNTIMED = SAMPLE_RATE * 3 // 10
 _STYLE_PROMPT = " Hello."  # It says only that there are capitals and full stops.
 _STYLE_WORDS = 5
-_STYLE_COST = 0.15  # In mean log-probability. A model that was tuned to write in lower case loses more.
+_STYLE_COST = 0.5  # In mean log-probability. Punctuation is never certain, so it always costs some.
 
 
 def split_at_timestamps(tokens: list[int], vocabulary: WhisperVocabulary) -> tuple[list[list[int]], int | None]:
@@ -189,7 +189,11 @@ class WhisperPassage:
     def _with_punctuation(self, found: _Found) -> Steps[_Found]:
         """large-v3-turbo writes some windows in lower case with no punctuation, unless a prompt shows it otherwise."""
         search, result, _ = found
-        if search.previous or not self._context.second_thoughts or not _is_bare(self._vocabulary.decode(result.tokens)):
+        if (
+            search.previous
+            or not self._context.expects_punctuation
+            or not _is_bare(self._vocabulary.decode(result.tokens))
+        ):
             return found
         prompted = search.again(previous=self._vocabulary.encode(_STYLE_PROMPT))
         other, outcome = yield from prompted.run()

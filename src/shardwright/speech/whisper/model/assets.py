@@ -76,6 +76,11 @@ class Assets:
     def _tuned_for(self) -> Tuning:
         return tuned_for(self.config, self.generation, self.vocabulary)
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether its configs show that it was tuned."""
+        return bool(self._tuned_for.language or self.generation.get("trained_without_timestamps") or self.defaults)
+
     def language(self, given: str | None) -> str | None:
         """The code of the `given` language, else of the one that the model was tuned for. None means: detect it."""
         name = None if given == "auto" else given or self._tuned_for.language
