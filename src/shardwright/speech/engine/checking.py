@@ -16,6 +16,7 @@ from shardwright.speech.coverage import (
     written_spans,
 )
 from shardwright.speech.model import DecodeContext, Decoded, Prior, SpeechModel, Steps
+from shardwright.speech.notice import Notice
 from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.vad.windows import Window
 
@@ -46,7 +47,7 @@ def transcribe_checked(
         start = min([phrase.start, *(span_of(segment)[0] for segment in old)])
         reached = max([phrase.end, *(span_of(segment)[1] for segment in old)])
         new: list[Segment] = []
-        said = []
+        said: list[Notice] = []
         for part in (heard.part(start, phrase.start), phrase, heard.part(phrase.end, reached)):
             alone = prior.alone or part is phrase
             while speech_in(part, part.start, part.end) > _SLACK // 2:

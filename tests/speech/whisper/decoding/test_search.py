@@ -166,8 +166,9 @@ def test_only_the_windows_below_a_threshold_are_retried(engine):
     assert [search.temperature for search in again.searches] == [
         0.4 * (result.avg_logprob < threshold) for result in first
     ]
-    repetitive = decode(engine, FEATURES, RAGGED, temperature=(0, 0.2, 0.6), compression_ratio_threshold=0.0)
-    assert {result.temperature for result in repetitive} == {0.6}
+    repetitive = Windows(engine, FEATURES, RAGGED, temperature=(0, 0.2, 0.6), compression_ratio_threshold=0.0)
+    finish(engine, repetitive)
+    assert {search.temperature for search in repetitive.searches} == {0.6}
 
 
 def test_a_window_taken_for_silence_is_not_retried(engine):
