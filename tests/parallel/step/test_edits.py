@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.models.llama import modeling_llama
 
 import shardwright as sw
@@ -77,7 +78,7 @@ def patched_mlp(model, patches):
 
 def own_attention(model, patches):
     def attend(module, queries, *args, **kwargs):
-        by_head = torch.arange(1, 1 + queries.shape[1]).view(-1, 1, 1)
+        by_head = torch.arange(1, 1 + queries.shape[1], device=queries.device).view(-1, 1, 1)
         return modeling_llama.eager_attention_forward(module, queries * by_head, *args, **kwargs)
 
     transformers.AttentionInterface.register("by_head", attend)
@@ -92,6 +93,30 @@ def wrapped_mlp(model, _):
     model.model.layers[1].mlp = nn.Sequential(model.model.layers[1].mlp, nn.Linear(36, 36))
 
 
+class OwnAdapter(nn.Module):
+    def __init__(self, base_layer):
+        super().__init__()
+        self.base_layer = base_layer
+
+    def forward(self, x):
+        return self.base_layer(x).softmax(-1)
+
+
+def own_adapter(model, _):
+    model.model.layers[2].mlp.up_proj = OwnAdapter(model.model.layers[2].mlp.up_proj)
+
+
+def deeper_head(model, _):
+    model.lm_head = nn.Sequential(nn.Linear(36, 36), nn.GELU(), model.lm_head)
+
+
+def smoothed_loss(model, patches):
+    def loss(logits, labels, **_):
+        return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), label_smoothing=0.2)
+
+    patches.enter_context(mock.patch.dict(LOSS_MAPPING, {"ForCausalLM": loss}))
+
+
 # Each edit, the axes that a shipped policy must refuse for it, and a part of the message.
 EDITS = {
     softmax: ("tp", "layers.3.mlp.act_fn is a Softmax"),
@@ -99,11 +124,14 @@ EDITS = {
     scaled_output: ("", ""),
     some_units: ("tp", "layers.2.mlp.act_fn.forward has been changed"),
     rows: ("dp pp", "layers.1.mlp.forward has been changed"),
-    gate: ("tp", "layers.1.mlp.forward has been changed"),
+    gate: ("", ""),
     outside_tensor: ("tp dp pp", "holds a tensor that trains"),
     patched_norm: ("", ""),
     patched_mlp: ("tp", "MLP.forward is replaced by forward (test_edits.py"),
     own_attention: ("tp", "its attention is attend"),
+    own_adapter: ("tp", "up_proj is a OwnAdapter"),
+    deeper_head: ("", ""),
+    smoothed_loss: ("tp dp pp", "its loss is loss"),
     shared_mlp: ("tp", "is tied to"),
 }
 
@@ -154,6 +182,22 @@ def test_an_edit_is_proved_or_its_axes_are_refused_by_name(name, axis, is_large,
 @pytest.mark.parity
 def test_a_small_model_that_its_familys_policy_no_longer_fits_gets_a_derived_one():
     assert run_ranks(2, _refusal, LLAMA, wrapped_mlp, Layout(tp=2)) == [None, None]
+
+
+@pytest.mark.parity
+def test_on_one_device_a_forward_may_use_a_parameter_from_outside():
+    stock, model = (zoo.build(LLAMA) for _ in range(2))
+    expected, vector = (nn.Parameter(torch.ones(36)) for _ in range(2))
+    around(stock.model.layers[1], lambda output: output * expected)
+    around(model.model.layers[1], lambda output: output * vector)
+    batch = zoo.batch_for(LLAMA)
+
+    def loss_fn(outputs, _):
+        return outputs.logits.sin().sum(), 77
+
+    parity.oracle_loss(stock, batch, loss_fn).backward()
+    sw.parallelize(model).forward_backward(batch, loss_fn)
+    parity.assert_close({"vector": vector.grad}, {"vector": expected.grad}, "the gradient")
 
 
 def test_ordinary_changes_need_no_proof():

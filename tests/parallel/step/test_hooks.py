@@ -187,6 +187,18 @@ def _other_ways():
     with pytest.raises(sw.PolicyError, match="your loss could not use what it has seen"):
         parallel.forward_backward(batch, lambda outputs, _: (outputs.logits.sum(), 1))
 
+    stock, model = (zoo.build(LLAMA) for _ in range(2))
+    for each in (stock, model):
+        each.model.layers[1].mlp.register_forward_hook(lambda _, __, output: seen.append(output))
+
+    def loss_fn(outputs, _):
+        return outputs.logits.sin().sum() + seen.pop().square().sum(), 1
+
+    parity.oracle_loss(stock, batch, loss_fn).backward()
+    parallel = sw.parallelize(model, Layout(tp=2))
+    parallel.forward_backward(batch, loss_fn)
+    parity.assert_close(parity.whole_gradients(parallel), parity.gradients(stock), "a loss on what a hook has seen")
+
 
 def test_hooks_can_be_removed_and_restored_and_see_no_stand_in():
     run_ranks(2, _other_ways)
@@ -208,3 +220,15 @@ def test_hooks_run_again_under_recomputation_and_a_scaled_gradient_is_refused():
     assert _refusal(HOOKS["positions"], Layout(microbatches=2), True, Options(recompute=1.0)) is None
     on_activation = at("model.norm")(lambda _, __, output: output.register_hook(torch.sign) and None)
     assert "a multiple of the stock gradient" in _refusal(on_activation, Layout(), False, Options(precision="fp16"))
+
+
+def test_a_hook_on_eager_attention_gets_its_weights():
+    seen = []
+    early, late = (zoo.build(LLAMA, attn_implementation="eager") for _ in range(2))
+    early.model.layers[0].self_attn.register_forward_hook(lambda _, __, output: seen.append(output[1]))
+    sw.parallelize(early).forward_backward(zoo.batch_for(LLAMA))
+    assert [weights.shape for weights in seen] == [(zoo.ROWS, 9, zoo.LENGTH, zoo.LENGTH)]
+    parallel = sw.parallelize(late)
+    late.model.layers[0].self_attn.register_forward_hook(print)
+    with pytest.raises(sw.PolicyError, match="no attention weights"):
+        parallel.forward_backward(zoo.batch_for(LLAMA))

@@ -126,9 +126,10 @@ class Criterion:
         head = self.model.get_submodule(self.head) if self.head else None
         return head if isinstance(head, VocabularyHead) and not has_users_hooks(head) else None
 
-    def _vocabulary(self) -> int:
+    def _vocabulary(self) -> int | None:
+        """The number of tokens, unless the head is of the user's own build. Then only its logits show that."""
         head = self.model.get_submodule(self.head)
-        return sum(head.widths) if isinstance(head, VocabularyHead) else head.out_features
+        return sum(head.widths) if isinstance(head, VocabularyHead) else getattr(head, "out_features", None)
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         own = {term.labels for term in self.loss.terms if term.kind == "own"}
@@ -171,8 +172,8 @@ class Criterion:
             labels = batch["shift_labels"]
         elif term.shift:
             labels = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
-        if term.kind == "tokens":
-            _check_range(term, labels, self._vocabulary())
+        if term.kind == "tokens" and (tokens := self._vocabulary()):
+            _check_range(term, labels, tokens)
         return labels
 
     def _flat(self, term: Term, target: Tensor, logits: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from shardwright.parallel.layers.user_code import is_users, layers_of, name_of, names_in, package_of
+from shardwright.parallel.layers.criterion import has_own_loss
+from shardwright.parallel.layers.user_code import LIBRARIES, is_users, layers_of, name_of, names_in, package_of
 from shardwright.parallel.miniature.shrink import configs_in
 from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.structure import ancestors, join
@@ -73,6 +74,10 @@ def find_edits(model: PreTrainedModel, stock: PreTrainedModel | None) -> list[Ed
     for name in {config._attn_implementation for config in configs_in(model.config)}:
         if is_users_attention(name):
             edits.append(Edit("attention", f"its attention is {name_of(ALL_ATTENTION_FUNCTIONS[name])}"))
+    if "loss_function" in _used_by_forward(type(model))[1] and not has_own_loss(model):
+        loss = model.loss_function
+        if is_users(loss) or loss is not stock.loss_function:
+            edits.append(Edit("", f"its loss is {name_of(loss)}"))
     return edits
 
 
@@ -105,13 +110,15 @@ def _replaced_globals(function: Any, seen: set[str]) -> Iterator[str]:
     for name in sorted(names_in(function.__code__) & function.__globals__.keys() - seen):
         seen.add(name)
         value = function.__globals__[name]
-        if not isinstance(value, types.FunctionType | functools.partial):
+        if not isinstance(value, types.FunctionType | functools.partial | type):
             continue
         *_, inner = layers_of(value)
-        if is_users(value):
+        if is_users(value) or isinstance(value, functools.partial) or package_of(inner) not in LIBRARIES:
             source = inspect.getsource(inspect.getmodule(function) or function)
-            # An optional package's function is imported under its own name.
-            if re.search(rf"^def {name}\(", source, re.MULTILINE) or package_of(inner) not in source:
+            # The file itself may import or assign it, as it does with an optional package's kernels.
+            is_imported = not isinstance(value, functools.partial) and f"from {package_of(inner)}" in source
+            is_its_own = is_imported or package_of(inner) == "builtins" or re.search(rf"\b{name} = ", source)
+            if not is_its_own or re.search(rf"^(def|class) {name}\(", source, re.MULTILINE):
                 yield f"{function.__module__.rpartition('.')[2]}.{name} is replaced by {name_of(value)}"
         elif getattr(inner, "__globals__", None) is function.__globals__:
             yield from _replaced_globals(inner, seen)

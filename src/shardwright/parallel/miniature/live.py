@@ -18,6 +18,7 @@ from shardwright.parallel.miniature.edits import code_of
 from shardwright.parallel.miniature.shrink import shorten
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.design import Design
+from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.skeleton import copy_of
 from shardwright.parallel.rewrite.structure import ancestors, build_of, is_within, moved
 
@@ -62,11 +63,14 @@ def _take_sizes(module: nn.Module, full: nn.Module, short: nn.Module, resized: d
 
 
 def layers_to_keep(skeleton: nn.Module, design: Design) -> dict[str, list[int]]:
-    """For each stack, the first layer of each kind on each stage."""
+    """For each stack, the first layer of each kind on each stage, and all that share a weight."""
     kept = {}
+    tied = {parameter for parameter, paths in parameter_paths(skeleton).items() if len(paths) > 1}
     for stack in (*design.structure.stacks, *design.structure.towers):
         kinds = [
             (None if stack.role.tower else design.stages.stage_of(index), _kind_of(layer))
+            if tied.isdisjoint(layer.parameters())
+            else index
             for index, layer in zip(stack.indices, skeleton.get_submodule(stack.path).children(), strict=True)
         ]
         kept[stack.path] = sorted(set(map(kinds.index, kinds)))
@@ -79,21 +83,27 @@ def _kind_of(layer: nn.Module) -> Hashable:
         (name, _setting(value))
         for module in layer.modules()
         for name, value in vars(module).items()
-        if name not in ("layer_idx", "training") and (isinstance(value, _PLAIN) or callable(value))
+        if name not in ("layer_idx", "training") and (isinstance(value, (*_PLAIN, float)) or callable(value))
     )
     return build_of(layer), settings
 
 
 def _setting(value: Any) -> Hashable:
-    """A function is known by its code, and by the plain values that it holds."""
+    """A function is known by its code, and by the plain values that it holds. A factor is on or off."""
     if not callable(value):
-        return value if isinstance(value, _PLAIN) else None
+        return value if isinstance(value, _PLAIN) else bool(value)
     held: list[Any] = []
     for each in filter(is_users, layers_of(value)):
         held += [cell.cell_contents for cell in getattr(each, "__closure__", None) or ()]
         held += [*(getattr(each, "__defaults__", None) or ()), *getattr(each, "args", ())]
         held += getattr(each, "keywords", {}).values()
-    return code_of(value), tuple(each if isinstance(each, _PLAIN) else code_of(each) for each in held)
+    return code_of(value), tuple(map(_held_setting, held))
+
+
+def _held_setting(value: object) -> Hashable:
+    if isinstance(value, float):
+        return bool(value)
+    return value if isinstance(value, _PLAIN) else code_of(value)
 
 
 def keep_layers(skeleton: nn.Module, kept: Mapping[str, Sequence[int]]) -> dict[str, str]:

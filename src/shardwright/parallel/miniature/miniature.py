@@ -9,7 +9,7 @@ import random as python_random
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from torch import nn
 from shardwright.errors import ModelError
 from shardwright.parallel.comm import random
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS
+from shardwright.parallel.layers.user_code import package_of
 from shardwright.parallel.layout import Layout, stage_count
 from shardwright.parallel.miniature.dummy_inputs import DoesNotRun, dummy_inputs, first_output, run, take
 from shardwright.parallel.miniature.edits import is_users_attention
@@ -41,10 +42,15 @@ _CHANCE = re.compile(r"drop|jitter|noise|vae_std")
 
 @dataclass(frozen=True)
 class Miniature:
-    """The model, which draws nothing at random, and batches of `ROWS` rows without labels."""
+    """The model, which draws nothing at random, and batches of `ROWS` rows without labels.
+
+    Attributes:
+        former: The path that each layer has in the user's model, if the copy has only some of them.
+    """
 
     model: PreTrainedModel
     inputs: list[Batch]
+    former: Mapping[str, str] = field(default_factory=dict)
 
     def copy(self, seed: int = 0) -> PreTrainedModel:
         """The model again, for a use that changes it. Each `seed` gives other weights."""
@@ -85,7 +91,8 @@ def without_adapters(model: PreTrainedModel) -> PreTrainedModel:
     """A skeleton of `model`, with each module that PEFT has wrapped back in its place."""
     skeleton = skeleton_of(model)
     for path, module in reversed(list(skeleton.named_modules(remove_duplicate=False))):
-        if inner := [child for name, child in module.named_children() if name in ("base_layer", "original_module")]:
+        inner = [child for name, child in module.named_children() if name in ("base_layer", "original_module")]
+        if inner and "forward" not in vars(module) and package_of(type(module).forward) == "peft":
             set_by_path(skeleton, path, inner[0])
     return skeleton
 
@@ -114,7 +121,7 @@ def filled_in(model: PreTrainedModel, skeleton: PreTrainedModel, former: Mapping
     """`skeleton`, which is cut from `model`'s, with values. `former` has the paths that its layers had there."""
     with undisturbed():
         try:
-            return _tried(_copied(model, skeleton, former), model)
+            return replace(_tried(_copied(model, skeleton, former), model), former=former)
         except Exception as error:
             raise ModelError(f"A copy of its own modules could not be run ({_reason(error)}).") from None
 

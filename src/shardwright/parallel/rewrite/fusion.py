@@ -13,12 +13,15 @@ from transformers import PreTrainedModel
 from shardwright.parallel.layers.criterion import Criterion
 from shardwright.parallel.layers.norm import FusedRmsNorm
 from shardwright.parallel.layers.state import RunState
+from shardwright.parallel.layers.user_code import has_users_hooks
 from shardwright.parallel.layers.vocabulary import VocabularyHead
 from shardwright.parallel.layout import Options
 from shardwright.parallel.policy import Attention
 from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.splits import Splits, is_plain_linear
-from shardwright.parallel.rewrite.structure import ModelStructure
+from shardwright.parallel.rewrite.structure import Block, ModelStructure
+
+FUSED_ATTENTION = ("eager attention", "SDPA")
 
 
 def fuse_attention(model: PreTrainedModel, structure: ModelStructure, editor: Editor) -> list[str]:
@@ -26,6 +29,8 @@ def fuse_attention(model: PreTrainedModel, structure: ModelStructure, editor: Ed
     roles = [block.role for block in structure.blocks if isinstance(block.role, Attention)]
     if not roles or model.config._attn_implementation != "eager":
         return []
+    if any(has_users_hooks(module) for block in structure.blocks for module in _attention_in(model, block)):
+        return ["Attention is not fused: a hook may read its weights."]
     if not model._supports_sdpa or not all(role.fusable for role in roles):
         return [f"Attention is not fused: {type(model).__name__} cannot use SDPA in this release of transformers."]
     if any(isinstance(module, PreTrainedModel) and not module._supports_sdpa for module in model.modules()):
@@ -34,8 +39,12 @@ def fuse_attention(model: PreTrainedModel, structure: ModelStructure, editor: Ed
         if isinstance(module, PreTrainedModel) and module.config._attn_implementation == "eager":
             editor.set(module.config, "_attn_implementation", "sdpa")
     for _ in roles:
-        editor.note("eager attention", "SDPA")
+        editor.note(*FUSED_ATTENTION)
     return []
+
+
+def _attention_in(model: PreTrainedModel, block: Block) -> list[torch.nn.Module]:
+    return [model.get_submodule(path) for path in (block.path, block.parent) if isinstance(block.role, Attention)]
 
 
 def fuse_norms(model: PreTrainedModel, structure: ModelStructure, editor: Editor) -> None:

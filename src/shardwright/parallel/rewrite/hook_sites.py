@@ -34,6 +34,8 @@ class Site(NamedTuple):
 
     def refusal(self, reason: str) -> PolicyError:
         where = self.path or type(self.module).__name__
+        if self.kind not in _KINDS:
+            return PolicyError(f"A forward that was put on a module of {where} {reason}.")
         return PolicyError(f"The {_KINDS[self.kind]} {name_of(self.hook)} on {where} {reason}.")
 
 

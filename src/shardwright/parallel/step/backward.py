@@ -60,7 +60,7 @@ class Backward:
         norms = self._gradients.norms()
         size = size + norms.sum()
         finite, nothing = torch.stack([(size + loss).isfinite(), size == 0]).tolist()  # The one wait for a GPU.
-        if nothing and self._gradients.are_all_missing():
+        if nothing and not self._caller.hooks.gradients.exist and self._gradients.are_all_missing():
             self._caller.keep(new=False, earlier=True)
             raise ModelError(
                 "The loss depends on no parameter that trains, so there is no gradient. With reentrant gradient "

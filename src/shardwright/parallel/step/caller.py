@@ -85,7 +85,7 @@ class CallerParameters:
         return result
 
     def _note(self, results: object, known: object) -> list[Tensor]:
-        made = {tensor.grad_fn for tensor in tensors_in(known)}
+        made = {tensor.grad_fn for tensor in tensors_in(known)} | self.hooks.seen
         found = [leaf for leaf in leaves_behind(results, made) if leaf not in self._earlier]
         found = [leaf for leaf in found if leaf not in self._stand_ins]
         own = {p: name for name, p in self._rewritten.model.named_parameters()} if found else {}

@@ -41,7 +41,7 @@ class GradientHooks:
 
     @property
     def exist(self) -> bool:
-        """Whether the last passes had any."""
+        """Whether the last passes had any. One that steps an optimiser may leave no gradient."""
         return bool(self._hooks)
 
     def former_name(self, tensor: Tensor) -> str | None:

@@ -23,6 +23,7 @@ from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layers.user_code import BACKWARD_HOOKS, FORWARD_HOOKS, is_users_hook, package_of, rebound
 from shardwright.parallel.layout import microbatch_count, world_size
 from shardwright.parallel.miniature.comparison import TOLERANCE, is_close
+from shardwright.parallel.policy import Attention
 from shardwright.parallel.rewrite.design import Design
 from shardwright.parallel.rewrite.hook_sites import (
     Site,
@@ -56,6 +57,7 @@ class Hooks:
     Attributes:
         gradients: Those on its parameters.
         routed: The modules whose wrappers decide if they run, and that call their hooks in `run_within`.
+        seen: The places in the graph of all that hooks have been given in this step, which a loss may use too.
     """
 
     gradients: GradientHooks
@@ -68,12 +70,14 @@ class Hooks:
         self._modules: dict[nn.Module, tuple[str, object, object]] = {}
         self._found = _Findings()
         self._note_parameter: Callable[[Tensor, object], None] | None = None
-        self._seen: set[object] = set()
+        self.seen: set[object] = set()
         self._by_row: set[int] = set()
         self._is_guarding = False
 
-    def note_model(self) -> None:
+    def note_model(self, fused_attention: bool) -> None:
         """Remember the modules as the passes have left them, and the parameters before they are sharded."""
+        blocks = [block for block in self._design.structure.blocks if isinstance(block.role, Attention)]
+        self._fused = {path for block in blocks for path in (block.path, block.parent) if fused_attention}
         self.gradients = GradientHooks(self._model, self._design.placements)
         self._modules = {
             module: (path, _code_of(module), vars(module).get("forward"))
@@ -93,6 +97,8 @@ class Hooks:
         sites = list(self._sites())
         for site in sites:
             require_whole_view(site, self._design)
+            if site.path in self._fused and site.kind == "_forward_hooks":
+                raise site.refusal("would get no attention weights, as attention is fused. Add it before parallelize")
         with self.gradients.held_back():
             self._is_guarding = True
             self._state.hooked = bool(sites)
@@ -105,7 +111,7 @@ class Hooks:
                 raise
             finally:
                 self._is_guarding = False
-                self._seen.clear()
+                self.seen.clear()
                 for site in sites:
                     if site.key in vars(site.module)[site.kind]:  # A hook may remove itself.
                         vars(site.module)[site.kind][site.key] = site.hook
@@ -155,7 +161,7 @@ class Hooks:
             self._note_gradient_hook(site)
             return site.hook(site.module, *given)
         before = {tensor: _state_of(tensor) for tensor in tensors_in(given)}
-        self._seen |= {tensor.grad_fn or tensor for tensor in before if tensor.requires_grad}
+        self.seen |= {tensor.grad_fn or tensor for tensor in before if tensor.requires_grad}
         result = site.hook(site.module, *given)
         after = tensors_in((result, given))
         changed = [tensor for tensor in after if tensor not in before or before[tensor][0] != _state_of(tensor)[0]]
@@ -167,6 +173,16 @@ class Hooks:
             self._require_separate_rows(site, given)
             self._find_parameters(site, changed)
         return result
+
+    def find_outside_parameters(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
+        """Wrap the model: treat a user's `forward` within it as a hook that may use such parameters."""
+        self.seen |= {tensor.grad_fn or tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad}
+        outputs = forward(*args, **kwargs)
+        if self._is_guarding:
+            self._find_parameters(Site("", self._model, "forward", 0, None), tensors_in(outputs))
+        else:
+            self.seen.clear()
+        return outputs
 
     def _refuse(self, site: Site, reason: str) -> None:
         self._found.always = self._found.always or site.refusal(reason)
@@ -207,8 +223,8 @@ class Hooks:
             )
 
     def _find_parameters(self, site: Site, changed: list[Tensor]) -> None:
-        leaves = leaves_behind(changed, self._seen)
-        self._seen |= {tensor.grad_fn for tensor in changed}
+        leaves = leaves_behind(changed, self.seen)
+        self.seen |= {tensor.grad_fn for tensor in changed}
         if not leaves or self._note_parameter is None:
             return
         own: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
@@ -279,7 +295,7 @@ def _has_new_forward(module: nn.Module, before: object) -> bool:
 def _state_of(tensor: Tensor) -> tuple[int, int]:
     """How often a tensor has been written to, and the number of a user's hooks on its gradient."""
     hooks = (tensor._backward_hooks or {}).values()
-    return 0 if tensor.is_inference() else tensor._version, sum(map(is_users_hook, hooks))
+    return 0 if tensor.is_inference() else tensor._version, sum(map(is_users_hook, hooks)) + tensor.retains_grad
 
 
 @torch.no_grad()

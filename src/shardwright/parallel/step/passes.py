@@ -25,7 +25,8 @@ from shardwright.parallel.layers.padding import Merger
 from shardwright.parallel.layers.regions import Regions, refuse_attention_weights
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layers.unpadding import skip_padding
-from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.layers.user_code import is_users
+from shardwright.parallel.layout import Layout, Options, world_size
 from shardwright.parallel.pipeline.relay import Relay
 from shardwright.parallel.pipeline.router import Router
 from shardwright.parallel.pipeline.runner import Pipeline
@@ -130,7 +131,7 @@ def rewrite(
     for module in {model, *(model.get_submodule(stack.home) for stack in design.structure.stacks), model.base_model}:
         editor.set(module, MARK, rewritten)
     if not alone:
-        hooks.note_model()
+        hooks.note_model(fused_attention=fusion.FUSED_ATTENTION in editor.changes)
     return rewritten
 
 
@@ -141,6 +142,8 @@ def _apply_passes(r: Rewritten) -> None:
     layout = design.layout
     options = design.options
     r.notes = notes.about(r.model, design)
+    if not r.alone and world_size(layout) == 1:
+        apply_outside_parameters(r)
     chances = {} if r.alone else _layerdrop_chances(r.model, structure)
     stubs = make_stubs(r.model, design, r.state.mesh) if layout.pp > 1 or chances else None
     regions: dict[Layers, Regions] = {}
@@ -196,6 +199,12 @@ def make_stubs(model: PreTrainedModel, design: Design, mesh: Mesh) -> MetaStubs:
             for path in placement.paths:
                 set_by_path(twin, path, own)
     return MetaStubs(twin, design.structure, mesh.device)
+
+
+def apply_outside_parameters(r: Rewritten) -> None:
+    """On one device a user's `forward` may use parameters from outside the model. The self-check refuses it on more."""
+    if any(is_users(vars(module).get("forward")) for module in r.model.modules()):
+        r.editor.wrap(r.model, r.hooks.find_outside_parameters)
 
 
 def apply_router_balance(r: Rewritten, role: RouterLoss) -> RouterBalance:

@@ -22,7 +22,7 @@ from shardwright.parallel.miniature.dummy_inputs import first_output, run, take
 from shardwright.parallel.miniature.miniature import Miniature, remove_randomness, undisturbed
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.design import make_design, usable_microbatches
-from shardwright.parallel.rewrite.structure import find_structure, is_within
+from shardwright.parallel.rewrite.structure import find_structure, is_within, moved
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.executor import Executor
 from shardwright.parallel.step.passes import rewrite
@@ -154,6 +154,7 @@ class SelfCheck:
     def _compare(self, seed: int) -> Mismatch:
         stock = self._stock(seed).to(self._mesh.device)
         executor = self._sharded(seed, self._layout, self._mesh)
+        former = self._miniature.former
         found = []
         for trial in self._trials:
             expected = trial.stock_step(stock)
@@ -164,7 +165,7 @@ class SelfCheck:
             except Exception as error:
                 raise self._refusal(f"The step fails: {type(error).__name__}: {error}") from error
             errors = gradient_errors(executor.shards, {name: p.grad for name, p in stock.named_parameters()})
-            found += [Mismatch(error, f"the gradient of {name}") for name, error in errors.items()]
+            found += [Mismatch(error, f"the gradient of {moved(name, former)}") for name, error in errors.items()]
             found.append(Mismatch(relative_error(loss, expected), "the loss"))
         if self._layout.pp > 1:  # Calls take another route than steps.
             inputs = batches.on_device(self._miniature.inputs[-1], self._mesh.device)
@@ -194,7 +195,7 @@ class SelfCheck:
             if own and ours is not None and ours.shape == theirs.shape and not is_close(ours, theirs, CHECK_TOLERANCE):
                 places.append(place)
         first = min((place for each in self._mesh.world.all_gather_object(places) for place in each), default=None)
-        return None if first is None else list(expected)[first] or self._name
+        return None if first is None else moved(list(expected)[first], self._miniature.former) or self._name
 
 
 @contextlib.contextmanager
