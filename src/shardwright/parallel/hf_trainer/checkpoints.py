@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
+import transformers
 from transformers.trainer_callback import ExportableState, TrainerState
 
 from shardwright.errors import StorageError
@@ -85,7 +85,7 @@ class Checkpoints(SharedControl):
                     _make_empty(folder)
                     size += self._sharded().parallel._saver.rehearse(folder)
                 if args.should_save and checkpoints:
-                    self._without_weights(Trainer._save, self, str(folder))
+                    self._without_weights(transformers.Trainer._save, self, str(folder))
                     stateful = [each for each in self.callback_handler.callbacks if isinstance(each, ExportableState)]
                     TrainerState(stateful_callbacks=stateful).save_to_json(str(folder / _PROGRESS))
             with shards.together(action):
