@@ -280,7 +280,8 @@ def _tried(model: PreTrainedModel, original: nn.Module) -> Miniature:
     with nn.modules.module.register_module_forward_pre_hook(partial(_refuse_the_original, set(original.modules()))):
         inputs = dummy_inputs(used, ROWS)
         once, again = (first_output(run(used, take(inputs[-1], 0, 2))) for _ in range(2))
-    if leaves_behind(once, set(used.parameters())):
+    # Some models ask for the gradient of an input, which is another tensor in each run.
+    if set(leaves_behind(once, set(used.parameters()))) & set(leaves_behind(again, set())):
         raise DoesNotRun("it holds a tensor that trains, and does not read it from the model")
     once.sum().backward()
     return Miniature(model.train(torch.equal(once, again)), inputs)

@@ -223,6 +223,7 @@ class Hooks:
             )
 
     def _find_parameters(self, site: Site, changed: list[Tensor]) -> None:
+        self.seen |= {tensor for tensor in changed if tensor.is_leaf and not isinstance(tensor, nn.Parameter)}
         leaves = leaves_behind(changed, self.seen)
         self.seen |= {tensor.grad_fn for tensor in changed}
         if not leaves or self._note_parameter is None:
