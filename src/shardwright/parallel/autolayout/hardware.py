@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass
 
 import torch
 
+from shardwright.common.limits import visible_cores
 from shardwright.errors import OptionError
 from shardwright.parallel.rewrite.memory import device_memory
 
@@ -48,7 +48,7 @@ HARDWARE = {
 
 def usual_device(processes: int) -> str:
     """The default device is the CPU only if this machine has no GPU, and could run so many processes itself."""
-    return "cuda" if torch.cuda.is_available() or processes > (os.cpu_count() or 1) else "cpu"
+    return "cuda" if torch.cuda.is_available() or processes > visible_cores() else "cpu"
 
 
 def memory_of_each(processes: int) -> int:

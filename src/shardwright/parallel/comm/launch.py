@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from shardwright.common.cpu import use_threads
 from shardwright.errors import JobError, OptionError, ShardwrightError
 from shardwright.parallel.comm.signals import StopRequest, deferred_stop, handling
 
@@ -65,6 +66,7 @@ def _run_local_ranks(call: bytes, world_size: int) -> Any:
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    use_threads()
     environment = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import os
 from collections import Counter
 from typing import TYPE_CHECKING
 
 import torch
 
+from shardwright.common.limits import usable_memory
 from shardwright.parallel.comm.axes import axes_of, uses_fsdp
 from shardwright.parallel.layout import Layout, microbatch_count
 from shardwright.parallel.rewrite.design import Design
@@ -35,7 +35,7 @@ def device_memory(device: torch.device, processes: int) -> int:
     """The bytes of a GPU, or the share of a host's that each of its `processes` has."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // processes
+    return usable_memory() // processes
 
 
 def parameter_counts(model: PreTrainedModel, design: Design) -> list[list[int]]:

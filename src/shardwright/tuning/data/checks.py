@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shardwright.common.limits import usable_cores
 from shardwright.common.processes import Group
 from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, audio_seconds, load_audio, stream_audio
@@ -107,7 +108,7 @@ def find_problems(
     world = world or Group()
     ours = clips[world.rank :: world.size]
     problems = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         for start in range(0, len(ours), _CHUNK):
             problems += [problem for found in pool.map(problems_of, ours[start : start + _CHUNK]) for problem in found]
             if on_progress:

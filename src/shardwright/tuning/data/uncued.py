@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
+from shardwright.common.limits import usable_cores
 from shardwright.common.processes import Group
 from shardwright.errors import AudioError
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
@@ -28,7 +28,7 @@ def find_uncued(recordings: Sequence[Clip], world: Group | None = None) -> list[
     world = world or Group()
     gaps = [(number, *gap) for number, recording in enumerate(recordings) for gap in _gaps(recording)]
     ours = gaps[world.rank :: world.size]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         ends = pool.map(lambda gap: _end_of_speech(recordings[gap[0]].path, gap[2], gap[3]), ours)
         heard = [(gap[0], gap[1], end) for gap, end in zip(ours, ends, strict=True) if end is not None]
     found: list[list[tuple[int, float]]] = [[] for _ in recordings]
