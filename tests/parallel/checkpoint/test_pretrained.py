@@ -311,3 +311,11 @@ def _frozen_in_bf16(name, layout, targets):
 @pytest.mark.parity
 def test_a_model_that_casts_to_its_frozen_weights_type_still_computes_in_fp32(layout):
     run_ranks(2, _frozen_in_bf16, "T5ForConditionalGeneration", layout, ["q", "wo"])
+
+
+def test_an_adapter_beside_a_model_is_not_left_out_in_silence(tmp_path):
+    model = zoo.build("LlamaForCausalLM")
+    model.save_pretrained(tmp_path)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    with pytest.raises(sw.ModelError, match="holds an adapter"):
+        sw.ParallelModel.from_pretrained(tmp_path)

@@ -190,3 +190,16 @@ def test_torch_numpy_and_python_draw_alike_on_the_ranks_that_share_a_batch(axis,
         assert [ours == theirs for ours, theirs in zip(first[name], second[name], strict=True)] == [axis != "dp"] * 3
     in_layers = [each for found in (first, second) for name in found if isinstance(name, int) for each in found[name]]
     assert len(set(in_layers)) == len(in_layers) // (2 if axis == "tp" else 1)
+
+
+@pytest.mark.parity
+def test_a_recomputed_layer_draws_again_what_it_drew():
+    found = []
+    for recompute in (0.0, 1.0):
+        model = zoo.build("LlamaForCausalLM")
+        for layer in model.model.layers:
+            layer.mlp.act_fn.forward = lambda hidden: hidden.sin() * sum(_draw())
+        parallel = sw.parallelize(model, options=Options(recompute=recompute, self_check=False))
+        parallel.forward_backward(zoo.batch_for("LlamaForCausalLM"))
+        found.append(whole_gradients(parallel))
+    assert_close(*found, "recomputed", tolerance=1e-6)

@@ -27,7 +27,7 @@ from shardwright.parallel.policy import ReplaceParameter
 from shardwright.parallel.rewrite.editor import parameter_paths, set_by_path
 from shardwright.parallel.rewrite.rules import converted_parameter
 from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
-from shardwright.store.model_folder import CONFIG, GENERATION, read_json
+from shardwright.store.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION, read_json
 
 if TYPE_CHECKING:
     from peft import LoraConfig, PeftModel
@@ -55,6 +55,11 @@ class Pretrained:
         lora: LoraConfig | None,
     ) -> None:
         self._name = os.fspath(name)
+        if Path(self._name, ADAPTER_CONFIG).exists():  # transformers would apply it.
+            raise ModelError(
+                f"{self._name!r} holds an adapter, which would be left out. Load it with PEFT and use parallelize, or "
+                "give the model with the adapter merged into it."
+            )
         self._config = read_config(name) if config is None else config
         self._model_class = model_class
         self._lora = lora

@@ -61,6 +61,26 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
+class Replay:
+    """Each run after the first draws from NumPy and Python what that drew. `checkpoint` rewinds only torch."""
+
+    def __init__(self) -> None:
+        self._states: tuple[Any, Any] | None = None
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
+        before = _host_states()
+        if self._states is None:
+            self._states = before
+            yield
+            return
+        _set_host_states(self._states)
+        try:
+            yield
+        finally:
+            _set_host_states(before)
+
+
 class Streams:
     """The streams of one pass, which ranks keep in step though each draws in some modules alone."""
 

@@ -30,10 +30,12 @@ def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: obj
         return forward(*args, **kwargs)
     args, kwargs = without_cache(args, kwargs)  # The second run would append to it again.
     lengths = dict(state.lengths)
+    replay = random.Replay()
 
     def run(_: object) -> object:
         state.lengths = dict(lengths)  # By the second run, a pipeline has started microbatches of other lengths.
-        return forward(*args, **kwargs)
+        with replay.run():
+            return forward(*args, **kwargs)
 
     # The hidden states also go by position, where `checkpoint` looks for the devices whose random state it keeps.
     return checkpoint(run, hidden_input(args, kwargs), use_reentrant=False)

@@ -153,9 +153,8 @@ def _model_folder(name: str) -> Path:
         raise ModelError(f"{name} is an export, which holds weights for transcribing. Give the model it was made from.")
     if model_folder.is_training_checkpoint(folder):
         raise ModelError(f"{name} is a checkpoint. Go on from it with --resume, or give the run's finished model.")
-    has_weights = model_folder.first_with([folder], model_folder.CHECKPOINT_FILES)
-    if (folder / model_folder.ADAPTER_CONFIG).exists() and not has_weights:
-        raise ModelError(f"{name} is an adapter. Give the model with the adapter merged into it.")
+    if (folder / model_folder.ADAPTER_CONFIG).exists():
+        raise ModelError(f"{name} holds an adapter. Give the model with the adapter merged into it.")
     model_folder.require_checkpoint(folder, name)
     for file in SIDE_FILES:
         if file.endswith(".json") and (folder / file).exists():
