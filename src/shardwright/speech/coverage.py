@@ -25,7 +25,7 @@ _NEAR = 3 * SAMPLE_RATE  # A pause is a better place to cut than a word's edge, 
 _FRINGE = 0.08  # The seconds that a word may reach into a pause.
 _WORD_SECONDS = 0.35  # A slow word takes this long, and the next figure for each of its letters.
 _LETTER_SECONDS = 0.09
-_USUAL_RATE = 11.5  # Letters a second. Slow readers reach it, and a sentence that is written for two does not.
+USUAL_RATE = 11.5  # Letters a second. Slow readers reach it, and a sentence that is written for two does not.
 
 
 def span_of(timed: Segment | Word) -> Span:
@@ -51,7 +51,7 @@ def speech_in(window: Window, start: int, end: int) -> int:
 
 def is_sparse(window: Window, segment: Segment) -> bool:
     """Whether a segment has little text for the speech in it. This needs no word times."""
-    return letters(segment.text) < _USUAL_RATE * speech_in(window, *span_of(segment)) / SAMPLE_RATE
+    return letters(segment.text) < USUAL_RATE * speech_in(window, *span_of(segment)) / SAMPLE_RATE
 
 
 def written_spans(words: Iterable[Word]) -> list[Span]:

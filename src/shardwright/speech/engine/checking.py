@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.coverage import (
+    USUAL_RATE,
     is_sparse,
     keep_out_of_pauses,
     letters,
@@ -21,11 +22,13 @@ from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.vad.windows import Window
 
 _SLACK = SAMPLE_RATE * 3 // 10  # A segment's rough times may reach so far into speech that is not its own.
-_MOST_DEPTH = 4
+_MOST_DEPTH = 5
+_SHORTEST_HALVED = 2 * SAMPLE_RATE
 # A second reading replaces the first if it adds so many letters for each second that was passed over, or this share.
 _GAIN_A_SECOND = 4
 _GAIN = 0.2
 _LEAST_GAIN = 3
+_FASTEST = 35  # Letters a second. More are a loop.
 
 
 def transcribe_checked(
@@ -39,16 +42,19 @@ def transcribe_checked(
     heard = window.part(window.start, decoded.seek)
     reached = window.start
     for phrase in unwritten(heard, written_spans(words) if words else list(map(span_of, segments))):
-        is_as_it_was = prior.alone and (phrase.start, phrase.end) == (window.start, window.end)
-        if phrase.start < reached or is_as_it_was or depth == _MOST_DEPTH:
+        if phrase.start < reached or depth == _MOST_DEPTH:
             continue
         first, last = _concerned(heard, phrase, segments, reached)
         old = segments[first:last]
         start = min([phrase.start, *(span_of(segment)[0] for segment in old)])
         reached = max([phrase.end, *(span_of(segment)[1] for segment in old)])
+        parts = [heard.part(start, phrase.start), phrase, heard.part(phrase.end, reached)]
+        is_whole = prior.alone and (phrase.start, phrase.end) == (window.start, window.end)
+        if is_whole:
+            parts = phrase.halves() if _may_hold_repeats(phrase, old) else []
         new: list[Segment] = []
         said: list[Notice] = []
-        for part in (heard.part(start, phrase.start), phrase, heard.part(phrase.end, reached)):
+        for part in parts:
             alone = prior.alone or part is phrase
             while speech_in(part, part.start, part.end) > _SLACK // 2:
                 own = Prior(language=decoded.language, segments=[*prior.segments, *segments[:first], *new], alone=alone)
@@ -57,12 +63,24 @@ def transcribe_checked(
                 said += found.notices
                 part = part.part(found.seek, part.end)
         seconds = speech_in(phrase, phrase.start, phrase.end) / SAMPLE_RATE
-        if _length(new) - _length(old) >= max(_LEAST_GAIN, min(_GAIN_A_SECOND * seconds, _GAIN * _length(old))):
+        gain = max(_LEAST_GAIN, min(_GAIN_A_SECOND * seconds, _GAIN * _length(old)))
+        if _length(old) + gain <= _length(new) <= _FASTEST * (reached - start) / SAMPLE_RATE:
             segments[first:last] = new
             notices = [notice for notice in notices if notice.kind != "dropped"] + said
-        elif not old and not notices and seconds >= 1:
+        elif not old and seconds >= 1 and not any(_overlaps(notice, phrase) for notice in notices):
             notices.append(notice_on(phrase, "doubted", "There seems to be speech here, but no words were found."))
     return Decoded(segments, decoded.language, decoded.seek, notices)
+
+
+def _may_hold_repeats(phrase: Window, segments: list[Segment]) -> bool:
+    """Whether a phrase that was heard alone has so little text that its words may come twice, with no clear pause."""
+    speech = speech_in(phrase, phrase.start, phrase.end)
+    divisible = len(phrase.stretches or ()) > 1 or speech >= _SHORTEST_HALVED
+    return divisible and 0 < _length(segments) < USUAL_RATE * speech / SAMPLE_RATE
+
+
+def _overlaps(notice: Notice, window: Window) -> bool:
+    return notice.start < window.end / SAMPLE_RATE and notice.end > window.start / SAMPLE_RATE
 
 
 def _concerned(window: Window, phrase: Window, segments: list[Segment], reached: int) -> tuple[int, int]:

@@ -154,9 +154,13 @@ class Recording(Request[Transcript]):
             for channel in self._channels
             if channel.probabilities and language and channel.language == language
         ]
+        segments = self._segments
+        if len(self._spoken) > 1:  # Those before the first change could not know that they would need it.
+            first = next(iter(self._spoken))
+            segments = [dataclasses.replace(each, language=each.language or first) for each in segments]
         return Transcript(
             text="".join(segment.text for segment in self._segments).strip(),
-            segments=tuple(self._segments),
+            segments=tuple(segments),
             language=language,
             language_probability=None if self._context.multilingual else max(found, default=None),
             notices=tuple(sorted(self._notices, key=lambda notice: notice.start)),

@@ -95,6 +95,11 @@ def silences(sound: np.ndarray) -> list[tuple[int, int]]:
     return list(zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True))
 
 
+def quietest(samples: np.ndarray) -> int:
+    """The middle of the quietest 0.1 s of `samples`."""
+    return int(_around(_power(_frames(voice_band(samples))), 5).mean(axis=-2).argmin()) * FRAME
+
+
 def last_pause(samples: np.ndarray) -> int:
     """Where to cut: the middle of the quietest 0.3 s in the last third of `samples`, preferring a late one."""
     levels = _around(_power(_frames(voice_band(samples))), 15).mean(axis=-2)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.vad.energy import FRAME, last_pause, loud, silences, sounding
+from shardwright.speech.vad.energy import FRAME, last_pause, loud, quietest, silences, sounding
 from shardwright.speech.vad.regions import MARGIN, Stretch, phrases, within
 from shardwright.speech.vad.voice_filter import VoiceFilter
 
@@ -43,6 +43,7 @@ class Window:
     def part(self, start: int, end: int) -> Window:
         """What it has between two of the recording's samples."""
         start = max(start, self.start)
+        end = max(end, start)
         stretches = None if self.stretches is None else within(self.stretches, start, end)
         return Window(start, self.samples[start - self.start : end - self.start], stretches)
 
@@ -51,6 +52,19 @@ class Window:
         spans = phrases([stretch for stretch in self.stretches or () if stretch.sure], pause, least)
         edges = [min(end + MARGIN, (end + start) // 2) for (_, end), (start, _) in itertools.pairwise(spans)]
         return [self.part(start, end) for start, end in itertools.pairwise([self.start, *edges, self.end])]
+
+    def halves(self) -> list[Window]:
+        """A window with speech in two parts, which meet in the longest pause near its middle, or its quietest place."""
+        assert self.stretches
+        fifth = (self.stretches[-1].end - self.stretches[0].start) // 5
+        middle = self.part(self.stretches[0].start + fifth, self.stretches[-1].end - fifth)
+        pauses = [
+            (after.start - before.end, (before.end + after.start) // 2)
+            for before, after in itertools.pairwise(self.stretches)
+            if after.start > middle.start and before.end < middle.end
+        ]
+        edge = max(pauses)[1] if pauses else middle.start + quietest(middle.samples)
+        return [self.part(self.start, edge), self.part(edge, self.end)]
 
 
 class WindowCutter:

@@ -50,6 +50,7 @@ class Search:
         token_limit: The most that it writes, if the options allow more.
         seed: Its random draws follow from this, so they do not depend on the rest of the batch.
         min_end_timestamp: As `TimestampRules` takes it.
+        divisible: An attempt that repeats itself and then ends is not retried, as the window can be heard in parts.
         attempt: Which of the temperatures is next.
         encoded: Kept between attempts.
     """
@@ -63,6 +64,7 @@ class Search:
     token_limit: int | None = None
     seed: int = 0
     min_end_timestamp: int | None = None
+    divisible: bool = False
     attempt: int = 0
     encoded: Encoded | None = None
 
@@ -76,7 +78,7 @@ class Search:
         while True:
             (outcome,) = yield [self]
             result = self.result(outcome.hypotheses, outcome.no_speech_prob)
-            if not context.needs_fallback(result):
+            if not context.needs_fallback(result) or self.needs_dividing(result):
                 return result, outcome
             failed.append(result)
             if self.attempt + 1 == len(context.options.temperatures):
@@ -84,6 +86,10 @@ class Search:
                     return max(sound, key=lambda each: each.avg_logprob), outcome
                 return min(failed, key=lambda each: each.compression_ratio), outcome
             self.attempt += 1
+
+    def needs_dividing(self, result: Result) -> bool:
+        """Whether the speaker may truly repeat themselves, which no retry would mend."""
+        return self.divisible and result.ended and self.context.loops(result)
 
     def again(self, **changes: Any) -> Search:
         """Another search of the same window, which needs no pass of the encoder."""

@@ -17,22 +17,21 @@ from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 from shardwright.speech.whisper.decoding.search import Outcome, Search
 from shardwright.speech.whisper.model.features import HOP
 
-UNSURE = 0.8
+UNSURE = 0.9
 """A language that is less probable than this is put to the test."""
 
 _SPLIT = 0.75  # A window that starts in one language and goes on in another gives each about a half.
 _PAUSE = SAMPLE_RATE * 2 // 5  # The language may change at one of these.
 _SHORTEST_PHRASE = SAMPLE_RATE * 3 // 2
-_TELLING_SECONDS = 3  # What is detected on less counts for less.
+_LONGEST_PHRASE = 6 * SAMPLE_RATE  # With more speech, it may hide a change at a shorter pause or at none.
+_TELLING_SECONDS = 3  # What is detected on less counts for less, and on more for up to the next figure.
+_MOST_WEIGHT = 2
 _SWITCH = 2.5  # The log-probability that a change of language must gain.
 _RIVALS = 3  # At most so many other languages are tried, each with this share of the first one's probability or more.
 _RIVAL_SHARE = 0.05
 _FLUENT = -0.55  # Text in the wrong language has a lower mean log-probability.
 _FEWEST_TOKENS = 4  # On a word or two, decoding settles nothing.
 _GROUP = 5 * SAMPLE_RATE  # A window's language is checked for parts of about this length.
-# A part is worth a pass of the encoder if the language is this improbable in it, or the next and another is sure.
-_ABSENT = 0.03
-_STRAY = 0.1
 SURE_CHANGE = 0.85
 _QUOTATION = 4 * SAMPLE_RATE  # Less speech in another language is taken for a name or a quotation.
 
@@ -55,15 +54,34 @@ def phrase_windows(window: Window) -> list[Window]:
     return window.phrases(_PAUSE, _SHORTEST_PHRASE)
 
 
-def best_by_decoding(search: Search, result: Result, probabilities: Probabilities) -> Steps[str]:
-    """The language with the likeliest text: that of `search`, which gave `result`, or one of its closest rivals."""
+def short_phrases(window: Window) -> list[Window]:
+    """Its phrases, with the long ones divided."""
+    parts = phrase_windows(window)
+    while long := [index for index, part in enumerate(parts) if part.stretches and _spoken(part) > _LONGEST_PHRASE]:
+        parts[long[0] : long[0] + 1] = parts[long[0]].halves()
+    return parts
+
+
+def rivals_of(search: Search, result: Result, probabilities: Probabilities) -> list[str]:
+    """The languages that are worth decoding too, after `search` gave `result` in the one that was detected."""
     context = search.context
     first = str(search.language)
-    ranked = sorted(probabilities.keys() - {first}, key=probabilities.__getitem__, reverse=True)[:_RIVALS]
-    rivals = [code for code in ranked if probabilities[code] >= _RIVAL_SHARE * probabilities[first]]
     is_fluent = result.avg_logprob > _FLUENT and not context.loops(result)
-    if not rivals or is_fluent or len(context.vocabulary.text_tokens(result.tokens)) < _FEWEST_TOKENS:
-        return first
+    if (
+        probabilities[first] >= UNSURE
+        or is_fluent
+        or len(context.vocabulary.text_tokens(result.tokens)) < _FEWEST_TOKENS
+    ):
+        return []
+    ranked = sorted(probabilities, key=probabilities.__getitem__, reverse=True)
+    others = [code for code in ranked if code != first][:_RIVALS]
+    return [code for code in others if probabilities[code] >= _RIVAL_SHARE * probabilities[first]]
+
+
+def best_by_decoding(search: Search, result: Result, probabilities: Probabilities, rivals: list[str]) -> Steps[str]:
+    """The language with the likeliest text: that of `search`, which gave `result`, or one of its `rivals`."""
+    context = search.context
+    first = str(search.language)
     limit = 2 * len(result.tokens) + 10
     trials = [search.again(context=context.one_pass, language=code, token_limit=limit) for code in rivals]
     outcomes = yield trials
@@ -79,14 +97,15 @@ def best_by_decoding(search: Search, result: Result, probabilities: Probabilitie
     )
 
 
-def strays(window: Window, outcome: Outcome, language: str, parts: Sequence[Window]) -> bool:
-    """Whether any of the `parts` of a window that is still in its slot may be in another language."""
+def strays(window: Window, outcome: Outcome, language: str, parts: Sequence[Window], least: float) -> list[Window]:
+    """The `parts` of a window that is still in its slot in which `language` is less probable than `least`.
+
+    It is a rough test, as the encoder has mixed the parts. But it needs no new pass of the encoder.
+    """
     positions = [tuple((edge - window.start) // (2 * HOP) for edge in _extent(part)) for part in parts]
-    heard = [(first, last) for first, last in positions if last > first]
-    return bool(heard) and any(
-        found[language] < (_STRAY if max(found.values()) >= UNSURE else _ABSENT)
-        for found in outcome.languages_of(heard)
-    )
+    heard = {(first, last): part for (first, last), part in zip(positions, parts, strict=True) if last > first}
+    found = outcome.languages_of(list(heard)) if heard else []
+    return [part for part, each in zip(heard.values(), found, strict=True) if each[language] < least]
 
 
 def groups(window: Window) -> list[Window]:
@@ -96,7 +115,7 @@ def groups(window: Window) -> list[Window]:
         start, end = _extent(part)
         edges = np.linspace(start, end, max((end - start) // _GROUP, 1) + 1).astype(int).tolist()
         parts += [part.part(first, last) for first, last in itertools.pairwise(edges)]
-    return [part for part in parts if _spoken(part) >= _GROUP // 2]
+    return [part for part in parts if _spoken(part) >= _GROUP * 2 // 5]
 
 
 def _extent(part: Window) -> tuple[int, int]:
@@ -110,9 +129,10 @@ def sure_languages(
     languages: list[str] = []
     for code, run in itertools.groupby(likeliest_languages(parts, found, before)):
         span = slice(len(languages), len(languages) + len(list(run)))
-        # At the window's edge it may be the start or the end of more.
-        spoken = sum(map(_spoken, parts[span])) * (1.5 if span.start == 0 or span.stop == len(parts) else 1)
-        sure = spoken >= _QUOTATION and vote(parts[span], found[span])[code] >= SURE_CHANGE
+        heard = zip(parts[span], found[span], strict=True)
+        spoken = sum(_spoken(part) for part, probabilities in heard if probabilities[code] >= SURE_CHANGE)
+        edges = (span.start == 0) + (span.stop == len(parts))  # Past each of the window's, there may be more of it.
+        sure = spoken * 1.5**edges >= _QUOTATION
         languages += [code if sure or code in known else [before, *languages][-1]] * len(parts[span])
     return languages
 
@@ -138,7 +158,7 @@ def likeliest_languages(parts: Sequence[Window], found: Sequence[Probabilities],
     scores = np.array([0.0 if before in (None, code) else -_SWITCH for code in codes])
     origins = []
     for part, probabilities in zip(parts, found, strict=True):
-        weight = min(_spoken(part) / SAMPLE_RATE / _TELLING_SECONDS, 1)
+        weight = min(_spoken(part) / SAMPLE_RATE / _TELLING_SECONDS, _MOST_WEIGHT)
         switched = scores.max() - _SWITCH
         origins.append(np.where(scores >= switched, np.arange(len(codes)), scores.argmax()))
         scores = np.maximum(scores, switched) + weight * np.log(np.maximum(list(probabilities.values()), 1e-30))

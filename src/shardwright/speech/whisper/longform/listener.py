@@ -24,7 +24,14 @@ from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.words import time_words
 from shardwright.speech.whisper.longform.evidence import holds_speech
-from shardwright.speech.whisper.longform.language import SURE_CHANGE, detect, phrase_windows, strays
+from shardwright.speech.whisper.longform.language import (
+    SURE_CHANGE,
+    best_by_decoding,
+    detect,
+    phrase_windows,
+    rivals_of,
+    strays,
+)
 
 # In seconds. A word is settled by the sound after it, and Whisper invents an ending for a word that is cut off.
 _SETTLED = 0.9
@@ -37,6 +44,7 @@ _OVERLAP = 4.0  # Of final words, kept when older ones are let go.
 _SKIPPED = 2.5  # Of speech with no word for it: the model took the forced text for the whole.
 _TELLING = 3.0  # Of speech, for its language to be trusted.
 _SCRAP = 0.15  # Less speech is the fringe of a word that is final.
+_STRAY = 0.1  # Words wait while their language is less probable than this.
 _TOKENS_A_SECOND = 20  # More are a loop.
 
 
@@ -198,22 +206,27 @@ class WhisperListener:
         prefix = [token for heard in self._final for token in heard.tokens]
         open_seconds = _seconds(audio.end - max(audio.start, _samples(self._final_until)))
         known = self.language if self._language_is_known or self._final else None
+        detected: Probabilities = {}
         search = Search(
             context=context,
             features=functools.partial(context.features, audio.samples),
             language=known,
-            on_language=self._note_language,
+            on_language=detected.update,
             previous=[] if self._alone else context.standing_prompt + self._previous,
             prefix=prefix,
             token_limit=round(_TOKENS_A_SECOND * (open_seconds + 1)),
             seed=audio.end,
         )
         result, outcome = yield from search.run()
-        language = str(known or self.language)
+        if detected and (rivals := rivals_of(search, result, detected)):
+            search = search.again(language=(yield from best_by_decoding(search, result, detected, rivals)))
+            result, outcome = yield from search.run()
+        language = self.language = str(search.language)
         phrase = phrase_windows(self._audio)[-1]
         if known and self._follows_language and phrase.start > self._cleared:
             phrase = phrase.part(audio.start, audio.end)
-            self._astray = self._spoken(_seconds(phrase.start)) >= _PAUSE and strays(audio, outcome, known, [phrase])
+            if self._spoken(_seconds(phrase.start)) >= _PAUSE:
+                self._astray = bool(strays(audio, outcome, known, [phrase], _STRAY))
         tokens = context.vocabulary.text_tokens(result.tokens)
         if not tokens or not (prefix or holds_speech(context, audio, result, language)):
             return []
@@ -221,9 +234,6 @@ class WhisperListener:
         return self._fitted(
             [_TimedWord(*pair) for pair in time_words(prefix, tokens, outcome.forced_pass, context, language, span)]
         )
-
-    def _note_language(self, probabilities: Probabilities) -> None:
-        self.language = likeliest(probabilities)
 
     def _fitted(self, found: list[_TimedWord]) -> list[_TimedWord]:
         """Keep the words after the final ones and within the speech, as the last takes in any silence after it."""
