@@ -56,6 +56,12 @@ def test_one_sentence_is_too_little_text_for_the_speech_of_three(text):
     assert is_sparse(THREE, Segment(start=0, end=11, text=text))
 
 
+def test_two_long_words_are_too_few_for_three_that_stand_alone():
+    heard = window(*(stretch(second, second + 0.4, word=True) for second in range(3)), seconds=3)
+    assert is_sparse(heard, Segment(start=0, end=3, text="Seventeen, seventeen."))
+    assert not is_sparse(heard, Segment(start=0, end=3, text="Seven, seven, seven."))
+
+
 @pytest.mark.parametrize(
     ("given", "kept"),
     [((2.95, 4.3), (3.92, 4.3)), ((2.5, 4.02), (2.5, 3.08)), ((1, 2), (1, 2)), ((3.2, 3.8), (3.2, 3.8))],

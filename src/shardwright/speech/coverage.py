@@ -51,7 +51,11 @@ def speech_in(window: Window, start: int, end: int) -> int:
 
 def is_sparse(window: Window, segment: Segment) -> bool:
     """Whether a segment has little text for the speech in it. This needs no word times."""
-    return letters(segment.text) < USUAL_RATE * speech_in(window, *span_of(segment)) / SAMPLE_RATE
+    heard = within(_surest(window), *span_of(segment))
+    lone_words = sum(stretch.word for stretch in heard)
+    if len(segment.text.split()) < lone_words:
+        return True
+    return letters(segment.text) < USUAL_RATE * sum(stretch.length for stretch in heard) / SAMPLE_RATE
 
 
 def written_spans(words: Iterable[Word]) -> list[Span]:

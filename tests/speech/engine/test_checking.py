@@ -35,6 +35,12 @@ def test_a_sentence_is_written_as_often_as_it_is_said(engine, spoken, pause, opt
     assert times == sorted(times)
 
 
+def test_so_is_one_that_comes_again_with_no_pause(engine, spoken):
+    samples = spoken[4][0]
+    loud = np.flatnonzero(np.abs(samples) > np.abs(samples).max() / 20)
+    assert engine.transcribe(np.tile(samples[loud[0] : loud[-1]], 5), "en").text.count("call") == 5
+
+
 def test_live_audio_writes_it_as_often_too(engine, spoken):
     assert live(engine, takes(spoken[6][0], 0.6)).count("keys") == 3
 

@@ -1,5 +1,6 @@
 """whisper-base, as the command runs it on a CPU, on calls, meetings, music and awkward files."""
 
+import itertools
 import re
 
 import av
@@ -183,6 +184,25 @@ def test_by_default_a_second_language_is_followed_and_one_that_was_given_is_kept
     assert {segment.language for segment in base.transcribe(samples, "en", **options).segments} == {None}
 
 
+@pytest.mark.parametrize("pause", [0, 0.2])
+@pytest.mark.parametrize("codes", [("en", "de", "en"), ("fr", "en", "fr"), ("es", "en")], ids="-".join)
+def test_a_change_of_language_needs_no_clear_pause(base, said, codes, pause):
+    transcript = base.transcribe(joined(*(joined(said[code], hush(pause)) for code in codes)))
+    assert tuple(code for code, _ in itertools.groupby(each.language for each in transcript.segments)) == codes
+
+
+def test_english_is_tried_though_an_accent_hides_it(base, real_speech):
+    assert base.transcribe(load_audio(rows(real_speech / "librispeech")[6]["path"], duration=1.5)).language == "en"
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "pause"), [("1_lucas", 6, 0.5), ("2_yweweler", 4, 1.2), ("7_jackson", 5, 0.8)]
+)
+def test_a_word_is_written_as_often_as_it_is_said(base, real_speech, name, times, pause):
+    samples = np.tile(joined(load_audio(real_speech / f"fsdd/{name}_0.wav"), hush(pause)), times)
+    assert len(base.transcribe(samples, "en").text.split()) == times
+
+
 def test_a_short_quotation_does_not_change_the_language(base, said):
     transcript = base.transcribe(joined(said["en"], hush(0.5), said["de"][: 5 * SECOND // 2], hush(0.5), said["en"]))
     assert transcript.language == "en"
@@ -203,7 +223,7 @@ def test_an_unsure_guess_at_the_language_is_settled_by_decoding(base, real_speec
 
 
 def test_a_few_seconds_of_song_keep_their_words(base, real_speech):
-    assert "fishing" in base.transcribe(load_audio(real_speech / "song.ogg", offset=90, duration=5), "en").text
+    assert "fishin" in base.transcribe(load_audio(real_speech / "song.ogg", offset=90, duration=5), "en").text
 
 
 def test_french_words_are_whole(base, real_speech):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
-from shardwright.speech.vad.windows import WindowCutter
+from shardwright.speech.vad.windows import Window, WindowCutter
+from tests.speech.whisper.heard import stretch
 
 SECOND = 16000
 LOUD = np.random.default_rng(0).uniform(0.1, 0.5, 100 * SECOND).astype(np.float32)
@@ -78,3 +79,15 @@ def test_a_part_of_the_last_window_can_be_heard_again():
     again = next(found)
     assert again.start == 7 * SECOND
     assert np.array_equal(again.samples, LOUD[7 * SECOND : 37 * SECOND])
+
+
+@pytest.mark.parametrize(
+    ("spoken", "edge"), [([(0, 10)], 6.1), ([(0, 1), (1.9, 3), (3.1, 4), (4.4, 10)], 4.2)], ids=["a dip", "a pause"]
+)
+def test_halves_meet_in_a_pause_or_a_dip_that_is_not_near_an_end(spoken, edge):
+    samples = LOUD[: 10 * SECOND].copy()
+    samples[SECOND : 2 * SECOND] = 0
+    samples[round(6.05 * SECOND) : round(6.15 * SECOND)] /= 10
+    first, second = Window(0, samples, tuple(stretch(*each) for each in spoken)).halves()
+    assert (first.start, first.end, second.end) == (0, second.start, 10 * SECOND)
+    assert first.end / SECOND == pytest.approx(edge, abs=0.05)

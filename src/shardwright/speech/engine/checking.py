@@ -46,8 +46,10 @@ def transcribe_checked(
             continue
         first, last = _concerned(heard, phrase, segments, reached)
         old = segments[first:last]
-        start = min([phrase.start, *(span_of(segment)[0] for segment in old)])
-        reached = max([phrase.end, *(span_of(segment)[1] for segment in old)])
+        edges = [phrase.start, phrase.end, *(edge for segment in old for edge in span_of(segment))]
+        # A segment's words may lie outside its rough times, so it gets all the sound that has no neighbour.
+        start = reached if old and first == 0 else min(edges)
+        reached = heard.end if old and last == len(segments) else max(edges)
         parts = [heard.part(start, phrase.start), phrase, heard.part(phrase.end, reached)]
         is_whole = prior.alone and (phrase.start, phrase.end) == (window.start, window.end)
         if is_whole:
@@ -57,7 +59,8 @@ def transcribe_checked(
         for part in parts:
             alone = prior.alone or part is phrase
             while speech_in(part, part.start, part.end) > _SLACK // 2:
-                own = Prior(language=decoded.language, segments=[*prior.segments, *segments[:first], *new], alone=alone)
+                before = [*prior.segments, *segments[:first], *new]
+                own = Prior(language=decoded.language, fixed=prior.fixed, segments=before, alone=alone)
                 found = yield from transcribe_checked(model, context, part, own, depth + 1)
                 new += found.segments
                 said += found.notices

@@ -11,6 +11,8 @@ from shardwright.speech.whisper.longform.language import (
     likeliest_languages,
     needs_vote,
     phrase_windows,
+    short_phrases,
+    sure_languages,
     vote,
 )
 from tests.speech.sounds import SECOND
@@ -37,7 +39,7 @@ def test_no_other_sequence_of_languages_is_likelier(phrases, before):
 
     def score(path):
         changes = sum(a != b for a, b in itertools.pairwise([before or path[0], *path]))
-        weights = [min(len(part.samples) / SECOND / language._TELLING_SECONDS, 1) for part in parts]
+        weights = [min(len(part.samples) / SECOND / language._TELLING_SECONDS, language._MOST_WEIGHT) for part in parts]
         heard = sum(weight * math.log(p[code]) for weight, p, code in zip(weights, found, path, strict=True))
         return heard - changes * language._SWITCH
 
@@ -56,6 +58,29 @@ def test_phrases_cover_their_window_and_meet_in_the_pauses():
     heard = window(stretch(1, 4), stretch(4.2, 6), stretch(6.5, 7), stretch(8, 10), stretch(15, 20))
     parts = [(part.start / SECOND, part.end / SECOND) for part in phrase_windows(heard)]
     assert parts == [(0, 6.25), (6.25, 10.4), (10.4, 30)]
+
+
+def test_a_long_phrase_is_divided_at_its_short_pauses():
+    heard = window(stretch(0, 5), stretch(5.2, 10), stretch(10.3, 15), seconds=15)
+    assert [part.end / SECOND for part in short_phrases(heard)] == [5.1, 10.15, 15]
+
+
+@pytest.mark.parametrize(
+    ("heard", "followed"),
+    [
+        ([(5, "en"), (3, "de"), (5, "en")], ["en", "en", "en"]),
+        ([(5, "en"), (5, "de"), (5, "en")], ["en", "de", "en"]),
+        ([(6, "de"), (5, "en")], ["de", "en"]),
+        ([(4, "de"), (3, "de"), (3, "unsure"), (2, "unsure")], ["de"] * 4),
+        ([(6, "unsure")], ["en"]),
+        ([(2.5, "de")], ["de"]),
+        ([(1, "de")], ["en"]),
+    ],
+)
+def test_a_change_is_followed_once_enough_of_it_is_sure(heard, followed):
+    found = {"en": shares(98, 1, 1), "de": shares(1, 98, 1), "unsure": shares(1, 5, 4)}
+    parts = [phrase(seconds) for seconds, _ in heard]
+    assert sure_languages(parts, [found[name] for _, name in heard], "en", ()) == followed
 
 
 def test_an_unsure_detection_is_put_to_the_phrases_which_count_by_their_length():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from shardwright.speech.whisper.decoding.state import START, TEXT, SearchState
 from shardwright.speech.whisper.model import Encoded
 
 _WINDOW_TOKENS = 224
+_ONE_THING_OFTEN = re.compile(r"(.+?)\1{3,}")
 
 ForcedPass = Callable[[list[int], Sequence[tuple[int, int]]], tuple[Tensor, Tensor]]
 """A teacher-forced pass over a window that is still in its slot. Gives the logits, and the scores of some heads."""
@@ -88,8 +90,11 @@ class Search:
             self.attempt += 1
 
     def needs_dividing(self, result: Result) -> bool:
-        """Whether the speaker may truly repeat themselves, which no retry would mend."""
-        return self.divisible and result.ended and self.context.loops(result)
+        """Whether the speaker may truly repeat themselves, which no retry would mend. Whisper loses count at four."""
+        if not (self.divisible and result.ended):
+            return False
+        text = "".join(filter(str.isalnum, self.context.vocabulary.decode(result.tokens))).casefold()
+        return self.context.loops(result) or bool(_ONE_THING_OFTEN.fullmatch(text))
 
     def again(self, **changes: Any) -> Search:
         """Another search of the same window, which needs no pass of the encoder."""

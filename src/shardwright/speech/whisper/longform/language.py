@@ -29,6 +29,7 @@ _MOST_WEIGHT = 2
 _SWITCH = 2.5  # The log-probability that a change of language must gain.
 _RIVALS = 3  # At most so many other languages are tried, each with this share of the first one's probability or more.
 _RIVAL_SHARE = 0.05
+_ENGLISH = 0.12  # English is given at least this probability as a rival.
 _FLUENT = -0.55  # Text in the wrong language has a lower mean log-probability.
 _FEWEST_TOKENS = 4  # On a word or two, decoding settles nothing.
 _GROUP = 5 * SAMPLE_RATE  # A window's language is checked for parts of about this length.
@@ -62,20 +63,26 @@ def short_phrases(window: Window) -> list[Window]:
     return parts
 
 
+def is_fluent(context: WhisperContext, result: Result) -> bool:
+    """Whether the text is too likely to be in the wrong language."""
+    return result.avg_logprob > _FLUENT and not context.loops(result)
+
+
 def rivals_of(search: Search, result: Result, probabilities: Probabilities) -> list[str]:
     """The languages that are worth decoding too, after `search` gave `result` in the one that was detected."""
     context = search.context
     first = str(search.language)
-    is_fluent = result.avg_logprob > _FLUENT and not context.loops(result)
-    if (
-        probabilities[first] >= UNSURE
-        or is_fluent
-        or len(context.vocabulary.text_tokens(result.tokens)) < _FEWEST_TOKENS
-    ):
+    is_short = len(context.vocabulary.text_tokens(result.tokens)) < _FEWEST_TOKENS
+    if probabilities[first] >= UNSURE or is_short or is_fluent(context, result):
         return []
-    ranked = sorted(probabilities, key=probabilities.__getitem__, reverse=True)
-    others = [code for code in ranked if code != first][:_RIVALS]
-    return [code for code in others if probabilities[code] >= _RIVAL_SHARE * probabilities[first]]
+    chances = _chances(probabilities)
+    ranked = sorted((code for code in chances if code != first), key=chances.__getitem__, reverse=True)
+    return [code for code in ranked[:_RIVALS] if chances[code] >= _RIVAL_SHARE * chances[first]]
+
+
+def _chances(probabilities: Probabilities) -> Probabilities:
+    """Whisper takes English with a strong accent for the speaker's own language, and may then all but rule it out."""
+    return probabilities | {"en": max(probabilities.get("en", 0), _ENGLISH)}
 
 
 def best_by_decoding(search: Search, result: Result, probabilities: Probabilities, rivals: list[str]) -> Steps[str]:
@@ -92,8 +99,9 @@ def best_by_decoding(search: Search, result: Result, probabilities: Probabilitie
         full = 2 * letters(context.vocabulary.decode(rival.tokens)) > letters(context.vocabulary.decode(result.tokens))
         if rival.ended and full and not context.loops(rival) and rival.avg_logprob > result.avg_logprob:
             found[code] = rival
+    chances = _chances(probabilities)
     return max(
-        found, key=lambda code: found[code].avg_logprob * (len(found[code].tokens) + 1) + math.log(probabilities[code])
+        found, key=lambda code: found[code].avg_logprob * (len(found[code].tokens) + 1) + math.log(chances[code])
     )
 
 

@@ -12,6 +12,7 @@ from shardwright.speech.whisper.longform.language import (
     best_by_decoding,
     detect,
     groups,
+    is_fluent,
     likeliest_languages,
     needs_vote,
     phrase_windows,
@@ -24,7 +25,9 @@ from shardwright.speech.whisper.longform.language import (
 from shardwright.speech.whisper.longform.searcher import Found, Searcher, in_slot
 
 _STRAY = 0.25  # A part in which the language is less probable is worth a pass of the encoder.
-_SUSPECT = 0.5  # If another is then more probable than this, so is each of the window's phrases.
+_ABSENT = 0.05  # The same, where the text's mean log-probability is above the next figure.
+_PLAIN_TEXT = -0.37
+_SUSPECT = 0.5  # If that pass finds another language more probable than this, each phrase gets one.
 
 
 class LanguageCheck:
@@ -63,7 +66,8 @@ class LanguageCheck:
         context = self._context
         language = str(found.search.language)
         assert found.outcome is not None
-        if not (suspects := strays(window, found.outcome, language, parts, _STRAY)):
+        least = _ABSENT if found.result.avg_logprob > _PLAIN_TEXT else _STRAY
+        if not (suspects := strays(window, found.outcome, language, parts, least)):
             return window, found
         found = found._replace(outcome=None)
         heard = yield from detect(context, [part.samples for part in suspects])
@@ -99,7 +103,8 @@ class LanguageCheck:
         found = yield from searcher.run(window, search)
         if is_settled():
             return found
-        if prior.sample is None and needs_vote(window, detected):
+        can_wait = is_fluent(context, found.result) and len(groups(window)) > 1  # Its parts are checked afterwards.
+        if prior.sample is None and not can_wait and needs_vote(window, detected):
             parts = phrase_windows(window)
             detected.update(vote(parts, (yield from detect(context, [part.samples for part in parts]))))
             found = found._replace(outcome=None)

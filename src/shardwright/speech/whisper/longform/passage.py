@@ -22,7 +22,8 @@ from shardwright.speech.whisper.model.features import HOP
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 _SHORTEST_SPLIT = 2 * SAMPLE_RATE
-_ALWAYS_TIMED = 12 * SAMPLE_RATE  # With more speech, a lost sentence would not show in the length of the text.
+_LONG_SEGMENT = 10 * SAMPLE_RATE  # With more speech, a lost sentence would not show in the length of its text.
+_LONG_WINDOW = 20 * SAMPLE_RATE
 _UNTIMED = SAMPLE_RATE * 3 // 10
 
 
@@ -148,13 +149,10 @@ def _may_have_skipped(window: Window, search: Search, segments: list[Segment]) -
     speech = speech_in(window, window.start, window.end)
     if not speech:
         return False
-    untimed = speech - sum(speech_in(window, *span_of(segment)) for segment in segments)
-    return (
-        bool(search.previous)
-        or speech > _ALWAYS_TIMED
-        or untimed > _UNTIMED
-        or any(is_sparse(window, each) for each in segments)
-    )
+    spoken = [speech_in(window, *span_of(segment)) for segment in segments]
+    if search.previous or speech > _LONG_WINDOW or max(spoken) > _LONG_SEGMENT or speech - sum(spoken) > _UNTIMED:
+        return True
+    return any(is_sparse(window, segment) for segment in segments)
 
 
 def _fit_to_speech(window: Window, start: int, end: int) -> tuple[int, int]:

@@ -18,7 +18,8 @@ from shardwright.speech.whisper.longform.evidence import holds_speech
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
 
 SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
-_SHORTEST_DIVIDED = 4 * SAMPLE_RATE
+_SHORTEST_DIVIDED = 4 * SAMPLE_RATE  # Of speech, or else so many lone words.
+_FEWEST_DIVIDED = 2
 _LONGEST_TAIL = 5 * SAMPLE_RATE  # Of silence: the gate has cut off a longer one.
 _TIMESTAMP_SLACK = 15  # Sound often outlasts a closing timestamp by up to 0.3 s, which is less than a word.
 _STYLE_PROMPT = " Hello."  # It says only that there are capitals and full stops.
@@ -53,7 +54,7 @@ class Searcher:
             previous=self._earlier_text(window, language),
             seed=window.start,
             min_end_timestamp=self.min_end_timestamp(window),
-            divisible=context.second_thoughts and speech_in(window, window.start, window.end) > _SHORTEST_DIVIDED,
+            divisible=context.second_thoughts and _is_divisible(window),
         )
 
     def run(self, window: Window, search: Search) -> Steps[Found]:
@@ -131,6 +132,11 @@ def in_slot(found: Found) -> Steps[Found]:
         (outcome,) = yield [found.search.again(context=found.search.context.one_token, previous=[])]
         return found._replace(outcome=outcome)
     return found
+
+
+def _is_divisible(window: Window) -> bool:
+    lone_words = sum(stretch.word for stretch in window.stretches or ())
+    return lone_words >= _FEWEST_DIVIDED or speech_in(window, window.start, window.end) > _SHORTEST_DIVIDED
 
 
 def _is_bare(text: str) -> bool:
