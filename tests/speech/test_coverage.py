@@ -1,7 +1,7 @@
 import pytest
 
 from shardwright import Segment, Word
-from shardwright.speech.coverage import is_sparse, keep_out_of_pauses, unwritten, written_spans
+from shardwright.speech.coverage import edges_of, is_sparse, keep_out_of_pauses, unwritten, written_spans
 from tests.speech.sounds import SECOND
 from tests.speech.whisper.heard import stretch, window
 
@@ -24,7 +24,7 @@ def missed(heard, *spans):
         ([(0.3, 2.7), (4.2, 10.5)], []),
         ([(4, 11)], [(0, 3.4)]),
         ([(0, 3), (8, 11)], [(3.4, 7.4)]),
-        ([(0, 3)], [(3.4, 7.4), (7.4, 11)]),
+        ([(0, 3)], [(3.4, 11)]),
         ([(0, 2.4), (4.5, 11)], [(0, 3.4)]),
     ],
 )
@@ -40,6 +40,12 @@ def test_a_lone_word_must_be_written_but_singing_and_a_breath_need_not():
 
 def test_in_speech_with_no_pause_the_phrase_is_cut_at_the_words_around_it():
     assert missed(window(stretch(0, 20), seconds=20), (0, 8), (10, 20)) == [(8, 10)]
+
+
+@pytest.mark.parametrize(("times", "edges"), [((3.5, 7.5), (3.5, 7.5)), ((0, 11), (4, 7))], ids=["near", "far"])
+def test_words_mend_a_segments_rough_times_unless_they_are_far_from_them(times, edges):
+    words = (word(times[0], times[0] + 0.3), word(times[1] - 0.3, times[1]))
+    assert edges_of(Segment(start=4, end=7, text=" word word", words=words)) == tuple(edge * SECOND for edge in edges)
 
 
 def test_a_word_accounts_for_no_more_sound_than_it_could_take():

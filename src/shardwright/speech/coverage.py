@@ -17,11 +17,12 @@ from shardwright.speech.vad.windows import Window
 Span = tuple[int, int]
 """The sample at which something starts, and the one at which it ends."""
 
-_CONFIDENT = 0.85  # The detector's mean probability for speech that must have words. Singing mostly gets less.
+_CONFIDENT = 0.8  # The detector's mean probability for speech that must have words. Singing mostly gets less.
 _MISSED = SAMPLE_RATE * 4 // 5  # So much speech between two words is more than an error in their times.
 _SHORTEST_MISSED = SAMPLE_RATE * 3 // 10  # A stretch with no word in it must be as long, or it is a breath.
 _PAUSE = SAMPLE_RATE // 5
 _NEAR = 3 * SAMPLE_RATE  # A pause is a better place to cut than a word's edge, if it is no further away.
+_ROUGH = SAMPLE_RATE  # A segment's times may be so far from its words'.
 _FRINGE = 0.08  # The seconds that a word may reach into a pause.
 _WORD_SECONDS = 0.35  # A slow word takes this long, and the next figure for each of its letters.
 _LETTER_SECONDS = 0.09
@@ -65,18 +66,31 @@ def written_spans(words: Iterable[Word]) -> list[Span]:
 
 
 def unwritten(window: Window, written: Sequence[Span]) -> Iterator[Window]:
-    """Each phrase of `window` with sure speech between the spans that are `written`, in order."""
+    """Each run of phrases of `window` with sure speech between the spans that are `written`, in order."""
     parts = window.phrases(_PAUSE, 0)
     edges = [window.start, *itertools.chain(*written), window.end]
     for start, end in zip(edges[::2], edges[1::2], strict=True):
         enough = speech_in(window, start, end) >= _MISSED
         most = max(speech_in(part, start, end) for part in parts)
+        lost = []
         for part in parts:
             missed = speech_in(part, start, end)
             whole = missed >= max(_SHORTEST_MISSED, 0.8 * sum(stretch.length for stretch in part.stretches or ()))
             if whole or (enough and missed >= min(most, _MISSED)):
-                first = part.start if start - part.start < _NEAR else start
-                yield part.part(first, part.end if part.end - end < _NEAR else end)
+                lost.append(part)
+        if lost:
+            first = lost[0].start if start - lost[0].start < _NEAR else start
+            last = lost[-1].end if lost[-1].end - end < _NEAR else end
+            yield window.part(first, last)
+
+
+def edges_of(segment: Segment) -> Span:
+    """Where a segment's sound starts and ends: at its words, if they are timed and bear out its own rough times."""
+    start, end = span_of(segment)
+    spans = written_spans(segment.words or ()) or [(start, end)]
+    first = spans[0][0]
+    last = spans[-1][1]
+    return first if abs(first - start) < _ROUGH else start, last if abs(last - end) < _ROUGH else end
 
 
 def keep_out_of_pauses(window: Window, words: Sequence[Word]) -> tuple[Word, ...]:

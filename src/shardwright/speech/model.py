@@ -70,6 +70,7 @@ class Prior:
         sample: Surer speech than the window's, to detect the language on.
         on_language: To be called with a detected language that may speak for the recording, and the probabilities.
         segments: The last of the text that leads up to it, each with its language.
+        again: It is a part of a window whose text left some speech out.
         alone: It is to be decoded with no text before it, and with none of the user's prompts.
     """
 
@@ -78,6 +79,7 @@ class Prior:
     sample: np.ndarray | None = None
     on_language: Callable[[str, Probabilities], None] = lambda language, probabilities: None
     segments: Sequence[Segment] = ()
+    again: bool = False
     alone: bool = False
 
 
@@ -86,14 +88,14 @@ class Decoded(NamedTuple):
 
     Attributes:
         seek: The sample to go on from, which may lie within the window.
-        words: The words with their times, if the segments lack them and the model has timed them all the same.
+        words: Those of each segment, if the segments lack them and the model has timed them all the same.
     """
 
     segments: list[Segment]
     language: str
     seek: int
     notices: Sequence[Notice] = ()
-    words: Sequence[Word] = ()
+    words: Sequence[Sequence[Word]] = ()
 
 
 class Listener(Protocol):

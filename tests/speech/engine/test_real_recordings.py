@@ -203,6 +203,22 @@ def test_a_word_is_written_as_often_as_it_is_said(base, real_speech, name, times
     assert len(base.transcribe(samples, "en").text.split()) == times
 
 
+def test_a_short_sentence_before_one_of_the_prompt_is_written(base, real_speech, spoken):
+    question = load_audio(rows(real_speech / "librispeech")[33]["path"])
+    samples, sentence = spoken[3]
+    prompt = base.transcribe(samples, "en").text
+    transcript = base.transcribe(joined(question, hush(0.5), samples), "en", initial_prompt=prompt)
+    assert errors("What do I here seek " + sentence, transcript) <= 4
+
+
+def test_words_stay_in_order_around_what_was_heard_again(base, real_speech, spoken):
+    samples = joined(spoken[2][0], spoken[0][0], spoken[2][0], spoken[1][0])
+    transcript = base.transcribe(samples, "en", hotwords=spoken[2][1], word_timestamps=True)
+    times = [time for each in transcript.segments for word in each.words for time in (word.start, word.end)]
+    assert transcript.text.count("small boat") == 2
+    assert times == sorted(times)
+
+
 def test_a_short_quotation_does_not_change_the_language(base, said):
     transcript = base.transcribe(joined(said["en"], hush(0.5), said["de"][: 5 * SECOND // 2], hush(0.5), said["en"]))
     assert transcript.language == "en"

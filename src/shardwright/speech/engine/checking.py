@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from dataclasses import replace
 
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.coverage import (
     USUAL_RATE,
+    Span,
+    edges_of,
     is_sparse,
     keep_out_of_pauses,
     letters,
@@ -18,12 +22,15 @@ from shardwright.speech.coverage import (
 )
 from shardwright.speech.model import DecodeContext, Decoded, Prior, SpeechModel, Steps
 from shardwright.speech.notice import Notice
+from shardwright.speech.text.normalize import normalize
 from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.vad.windows import Window
 
 _SLACK = SAMPLE_RATE * 3 // 10  # A segment's rough times may reach so far into speech that is not its own.
+_REMNANT = SAMPLE_RATE // 2  # So little speech after a word is the end of it, as words are timed early.
 _MOST_DEPTH = 5
 _SHORTEST_HALVED = 2 * SAMPLE_RATE
+_LONG = 5 * SAMPLE_RATE
 # A second reading replaces the first if it adds so many letters for each second that was passed over, or this share.
 _GAIN_A_SECOND = 4
 _GAIN = 0.2
@@ -36,8 +43,11 @@ def transcribe_checked(
 ) -> Steps[Decoded]:
     """The model's text for `window`, held against its speech. Each segment has its language."""
     decoded = yield from model.transcribe(context, window, prior)
-    words = decoded.words or [word for segment in decoded.segments for word in segment.words or ()]
     segments = [_out_of_pauses(window, replace(segment, language=decoded.language)) for segment in decoded.segments]
+    words = [word for segment in decoded.segments for word in segment.words or ()]
+    if decoded.words:
+        segments = [replace(each, words=tuple(own)) for each, own in zip(segments, decoded.words, strict=True)]
+        words = list(itertools.chain(*decoded.words))
     notices = list(decoded.notices)
     heard = window.part(window.start, decoded.seek)
     reached = window.start
@@ -46,40 +56,77 @@ def transcribe_checked(
             continue
         first, last = _concerned(heard, phrase, segments, reached)
         old = segments[first:last]
-        edges = [phrase.start, phrase.end, *(edge for segment in old for edge in span_of(segment))]
-        # A segment's words may lie outside its rough times, so it gets all the sound that has no neighbour.
-        start = reached if old and first == 0 else min(edges)
-        reached = heard.end if old and last == len(segments) else max(edges)
-        parts = [heard.part(start, phrase.start), phrase, heard.part(phrase.end, reached)]
-        is_whole = prior.alone and (phrase.start, phrase.end) == (window.start, window.end)
-        if is_whole:
-            parts = phrase.halves() if _may_hold_repeats(phrase, old) else []
-        new: list[Segment] = []
-        said: list[Notice] = []
-        for part in parts:
-            alone = prior.alone or part is phrase
-            while speech_in(part, part.start, part.end) > _SLACK // 2:
-                before = [*prior.segments, *segments[:first], *new]
-                own = Prior(language=decoded.language, fixed=prior.fixed, segments=before, alone=alone)
-                found = yield from transcribe_checked(model, context, part, own, depth + 1)
-                new += found.segments
-                said += found.notices
-                part = part.part(found.seek, part.end)
+        start, end = _between_neighbours(heard.part(reached, heard.end), phrase, segments, first, last)
+        leading = [*prior.segments, *segments[:first]]
+        own = Prior(language=decoded.language, fixed=prior.fixed, segments=leading, again=True, alone=prior.alone)
+        hear = functools.partial(_hear_again, model, context, depth + 1)
+        new, said = yield from hear(_pieces(phrase, window, old) if prior.alone else [phrase], replace(own, alone=True))
+        reached = phrase.end
+        if any(normalize(segment.text, segment.language).strip() for segment in new):  # An "um" is not worth the risk.
+            before, said_before = yield from hear([heard.part(start, phrase.start)], own)
+            after, said_after = yield from hear([heard.part(phrase.end, end)], own)
+            new = [*before, *new, *after]
+            said = [*said_before, *said, *said_after]
+            reached = end
+        elif old:
+            continue
         seconds = speech_in(phrase, phrase.start, phrase.end) / SAMPLE_RATE
         gain = max(_LEAST_GAIN, min(_GAIN_A_SECOND * seconds, _GAIN * _length(old)))
         if _length(old) + gain <= _length(new) <= _FASTEST * (reached - start) / SAMPLE_RATE:
             segments[first:last] = new
+            segments = list(itertools.accumulate(segments, _after))
             notices = [notice for notice in notices if notice.kind != "dropped"] + said
         elif not old and seconds >= 1 and not any(_overlaps(notice, phrase) for notice in notices):
             notices.append(notice_on(phrase, "doubted", "There seems to be speech here, but no words were found."))
+    if decoded.words:
+        segments = [replace(segment, words=None) for segment in segments]
     return Decoded(segments, decoded.language, decoded.seek, notices)
 
 
-def _may_hold_repeats(phrase: Window, segments: list[Segment]) -> bool:
-    """Whether a phrase that was heard alone has so little text that its words may come twice, with no clear pause."""
+def _hear_again(
+    model: SpeechModel, context: DecodeContext, depth: int, parts: list[Window], prior: Prior
+) -> Steps[tuple[list[Segment], list[Notice]]]:
+    segments: list[Segment] = []
+    notices: list[Notice] = []
+    for part in parts:
+        while speech_in(part, part.start, part.end) > _SLACK // 2:
+            found = yield from transcribe_checked(model, context, part, prior, depth)
+            segments += found.segments
+            notices += found.notices
+            part = part.part(found.seek, part.end)
+    return segments, notices
+
+
+def _between_neighbours(window: Window, phrase: Window, segments: list[Segment], first: int, last: int) -> Span:
+    """The sound of `phrase`, and all of `window` that may be that of the segments from `first` to before `last`."""
+    if first == last:
+        return phrase.start, phrase.end
+    start = edges_of(segments[first - 1])[1] if first else window.start
+    for stretch in window.stretches or ():
+        if first and start < stretch.end <= start + _REMNANT:
+            start = stretch.end
+            break
+    end = edges_of(segments[last])[0] if last < len(segments) else window.end
+    return min(max(start, window.start), phrase.start), max(end, phrase.end)
+
+
+def _pieces(phrase: Window, window: Window, old: list[Segment]) -> list[Window]:
+    """How to hear a `phrase` that was passed over though its `window` had no prompt. It may repeat itself."""
     speech = speech_in(phrase, phrase.start, phrase.end)
+    if (phrase.start, phrase.end) != (window.start, window.end):
+        return phrase.halves() if speech > _LONG else [phrase]
     divisible = len(phrase.stretches or ()) > 1 or speech >= _SHORTEST_HALVED
-    return divisible and 0 < _length(segments) < USUAL_RATE * speech / SAMPLE_RATE
+    return phrase.halves() if divisible and 0 < _length(old) < USUAL_RATE * speech / SAMPLE_RATE else []
+
+
+def _after(before: Segment, segment: Segment) -> Segment:
+    """`segment`, with no time earlier than the end of the one `before` it."""
+    if segment.start >= before.end:
+        return segment
+    words = segment.words and tuple(
+        replace(word, start=max(word.start, before.end), end=max(word.end, before.end)) for word in segment.words
+    )
+    return replace(segment, start=before.end, end=max(segment.end, before.end), words=words)
 
 
 def _overlaps(notice: Notice, window: Window) -> bool:

@@ -32,6 +32,9 @@ class _Span:
     end: float
     probability: float
 
+    def as_word(self) -> Word:
+        return Word(word=self.text, start=self.start, end=self.end, probability=self.probability)
+
 
 def add_words(
     segments: list[Segment],
@@ -62,6 +65,19 @@ def add_words(
     return timed
 
 
+def words_of(
+    segments: list[Segment],
+    forced_pass: ForcedPass,
+    context: WhisperContext,
+    language: str,
+    window: tuple[float, float],
+) -> list[list[Word]]:
+    """The words of each of a window's `segments` where the alignment puts them, whatever the segments' own times."""
+    texts = [context.vocabulary.text_tokens(segment.tokens) for segment in segments]
+    groups, _ = _spans(texts, forced_pass, context, language, window)
+    return [[span.as_word() for span in _attach_punctuation(group, context, language)] for group in groups]
+
+
 def time_words(
     prefix: list[int],
     tokens: list[int],
@@ -72,10 +88,7 @@ def time_words(
 ) -> list[tuple[Word, list[int]]]:
     """The words of the text `tokens`, each with its own tokens. In the window they come after those of `prefix`."""
     (_, group), _ = _spans([prefix, tokens], forced_pass, context, language, window)
-    return [
-        (Word(word=span.text, start=span.start, end=span.end, probability=span.probability), span.tokens)
-        for span in _attach_punctuation(group, context, language)
-    ]
+    return [(span.as_word(), span.tokens) for span in _attach_punctuation(group, context, language)]
 
 
 def _spans(

@@ -14,7 +14,7 @@ from shardwright.speech.vad.regions import MARGIN, within
 from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 from shardwright.speech.whisper.decoding.search import Search
-from shardwright.speech.whisper.decoding.words import add_words, time_words
+from shardwright.speech.whisper.decoding.words import add_words, words_of
 from shardwright.speech.whisper.longform.evidence import holds_speech, leaves_speech_out
 from shardwright.speech.whisper.longform.language_check import LanguageCheck
 from shardwright.speech.whisper.longform.searcher import SAMPLES_PER_TIMESTAMP, Found, Searcher, in_slot
@@ -50,6 +50,7 @@ class WhisperPassage:
         self._prior = prior
         self._searcher = Searcher(context, prior)
         self._notices: list[Notice] = []
+        self._is_fragment = prior.again  # It may end within a sentence, whose start Whisper then tends to leave out.
 
     def transcribe(self, window: Window) -> Steps[Decoded]:
         """Decode `window`, or as much of it as is in one language and fits the decoder."""
@@ -74,6 +75,7 @@ class WhisperPassage:
                 window = window.part(window.start, window.start + last_pause(head))
             else:
                 window = window.halves()[0]
+                self._is_fragment = True
             found = yield from self._searcher.decode(window, language)
 
     def _split(self, window: Window, result: Result) -> tuple[list[list[int]], int | None]:
@@ -99,14 +101,14 @@ class WhisperPassage:
             self._notices.append(
                 notice_on(written, "doubted", "The model was unsure of this text, or repeated itself.")
             )
-        if not segments or not (self._options.word_timestamps or _may_have_skipped(written, found.search, segments)):
+        is_timed = self._options.word_timestamps or self._is_fragment
+        if not segments or not (is_timed or _may_have_skipped(written, found.search, segments)):
             return Decoded(segments, language, seek, self._notices)
         outcome = (yield from in_slot(found)).outcome
         assert outcome is not None
         span = (window.start / SAMPLE_RATE, window.end / SAMPLE_RATE)
         if not self._options.word_timestamps:
-            tokens = [token for segment in segments for token in self._vocabulary.text_tokens(segment.tokens)]
-            words = [word for word, _ in time_words([], tokens, outcome.forced_pass, context, language, span)]
+            words = words_of(segments, outcome.forced_pass, context, language, span)
             return Decoded(segments, language, seek, self._notices, words)
         last_speech = self._prior.segments[-1].end if self._prior.segments else 0.0
         segments = add_words(segments, outcome.forced_pass, context, language, span, last_speech)
