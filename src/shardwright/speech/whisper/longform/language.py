@@ -34,7 +34,7 @@ _FLUENT = -0.55  # Text in the wrong language has a lower mean log-probability.
 _FEWEST_TOKENS = 4  # On a word or two, decoding settles nothing.
 _GROUP = 5 * SAMPLE_RATE  # A window's language is checked for parts of about this length.
 SURE_CHANGE = 0.85
-_QUOTATION = 4 * SAMPLE_RATE  # Less speech in another language is taken for a name or a quotation.
+_QUOTATION = 7 * SAMPLE_RATE // 2  # Less speech in another language is taken for a name or a quotation.
 
 
 def detect(context: WhisperContext, samples: Sequence[np.ndarray]) -> Steps[list[Probabilities]]:
