@@ -52,6 +52,12 @@ def test_a_sentence_that_is_in_the_prompt_is_written(engine, spoken, option):
     assert (text.count("green box"), text.count("small boat")) == (1, 1)
 
 
+def test_every_clause_of_it_is_written_once(engine, spoken):
+    samples = joined(spoken[0][0], spoken[1][0])
+    text = engine.transcribe(samples, "en", hotwords=spoken[0][1]).text
+    assert [text.count(part) for part in ("train", "office", "green box")] == [1, 1, 1]
+
+
 def test_no_word_takes_in_a_pause(engine, spoken):
     cut = round(1.8 * SECOND)
     samples = joined(spoken[1][0][:cut], hiss(1.2), spoken[1][0][cut:])
@@ -87,3 +93,12 @@ def test_text_that_is_left_out_is_in_a_notice(engine):
     transcript = engine.transcribe(music(6), "en")
     assert transcript.text == ""
     assert [(notice.kind, notice.start, notice.end) for notice in transcript.notices] == [("dropped", 0, 6)]
+
+
+@pytest.mark.slow
+def test_a_sentence_that_was_given_the_times_of_a_skipped_one_is_not_written_twice(spoken):
+    loud = [np.flatnonzero(np.abs(samples) > np.abs(samples).max() / 50) for samples, _ in spoken[:2]]
+    one, other = (samples[each[0] : each[-1]] for (samples, _), each in zip(spoken, loud, strict=False))
+    small = WhisperEngine.from_pretrained("small", device="cpu", quantize="int8")
+    text = small.transcribe(joined(one, hiss(0.2, 3e-4), other), "en", hotwords=spoken[0][1]).text
+    assert [text.count(part) for part in ("train", "office", "green box")] == [1, 1, 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import itertools
 from dataclasses import replace
@@ -28,13 +29,15 @@ from shardwright.speech.vad.windows import Window
 
 _SLACK = SAMPLE_RATE * 3 // 10  # A segment's rough times may reach so far into speech that is not its own.
 _REMNANT = SAMPLE_RATE // 2  # So little speech after a word is the end of it, as words are timed early.
-_MOST_DEPTH = 5
+_MOST_DEPTH = 7
 _SHORTEST_HALVED = 2 * SAMPLE_RATE
 _LONG = 5 * SAMPLE_RATE
 # A second reading replaces the first if it adds so many letters for each second that was passed over, or this share.
 _GAIN_A_SECOND = 4
 _GAIN = 0.2
 _LEAST_GAIN = 3
+_SENTENCE = 5  # Words. It replaces it too if both have so many, and a smaller share than the next in common.
+_UNLIKE = 0.3
 _FASTEST = 35  # Letters a second. More are a loop.
 
 
@@ -50,6 +53,8 @@ def transcribe_checked(
         words = list(itertools.chain(*decoded.words))
     notices = list(decoded.notices)
     heard = window.part(window.start, decoded.seek)
+    # Beside a lost phrase the model would skip the user's prompt again, or copy it.
+    alone = prior.alone or bool(context.options.initial_prompt or context.options.hotwords)
     reached = window.start
     for phrase in unwritten(heard, written_spans(words) if words else list(map(span_of, segments))):
         if phrase.start < reached or depth == _MOST_DEPTH:
@@ -58,7 +63,7 @@ def transcribe_checked(
         old = segments[first:last]
         start, end = _between_neighbours(heard.part(reached, heard.end), phrase, segments, first, last)
         leading = [*prior.segments, *segments[:first]]
-        own = Prior(language=decoded.language, fixed=prior.fixed, segments=leading, again=True, alone=prior.alone)
+        own = Prior(language=decoded.language, fixed=prior.fixed, segments=leading, again=True, alone=alone)
         hear = functools.partial(_hear_again, model, context, depth + 1)
         new, said = yield from hear(_pieces(phrase, window, old) if prior.alone else [phrase], replace(own, alone=True))
         reached = phrase.end
@@ -71,8 +76,8 @@ def transcribe_checked(
         elif old:
             continue
         seconds = speech_in(phrase, phrase.start, phrase.end) / SAMPLE_RATE
-        gain = max(_LEAST_GAIN, min(_GAIN_A_SECOND * seconds, _GAIN * _length(old)))
-        if _length(old) + gain <= _length(new) <= _FASTEST * (reached - start) / SAMPLE_RATE:
+        is_better = _says_more(new, old, seconds) or (not said and _contradicts(new, old))
+        if is_better and _length(new) <= _FASTEST * (reached - start) / SAMPLE_RATE:
             segments[first:last] = new
             segments = list(itertools.accumulate(segments, _after))
             notices = [notice for notice in notices if notice.kind != "dropped"] + said
@@ -95,6 +100,20 @@ def _hear_again(
             notices += found.notices
             part = part.part(found.seek, part.end)
     return segments, notices
+
+
+def _says_more(new: list[Segment], old: list[Segment], seconds: float) -> bool:
+    return _length(new) - _length(old) >= max(_LEAST_GAIN, min(_GAIN_A_SECOND * seconds, _GAIN * _length(old)))
+
+
+def _contradicts(new: list[Segment], old: list[Segment]) -> bool:
+    """Whether `old` is another sentence. A model that skips one may give its times to the next."""
+    ours, theirs = (
+        [word for each in side for word in normalize(each.text, each.language).split()] for side in (new, old)
+    )
+    if min(len(ours), len(theirs)) < _SENTENCE or 3 * len(ours) < 2 * len(theirs):
+        return False
+    return difflib.SequenceMatcher(None, ours, theirs).ratio() < _UNLIKE
 
 
 def _between_neighbours(window: Window, phrase: Window, segments: list[Segment], first: int, last: int) -> Span:
