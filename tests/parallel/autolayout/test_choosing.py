@@ -149,3 +149,15 @@ def test_finetune_chooses_for_its_processes_and_a_resume_keeps_the_choice(lora, 
         resolve(flags | {"processes": 2}, {"tp": 2}, {})
     finetune(flags, sw.Layout(microbatches=3))
     assert resolve({"output": flags["output"], "resume": True, "processes": 1}, {}, {}).layout.microbatches == 3
+
+
+def test_a_frozen_base_in_bf16_is_counted_in_bf16():
+    def memory(dtype, options):
+        model = build_skeleton(llama(num_hidden_layers=2)).to(dtype).requires_grad_(False)
+        model.model.norm.requires_grad_(True)
+        budget = Budget(processes=1, memory="80GB", batch_size=1, sequence_length=8)
+        return LayoutSearch(model, budget, options).best(1)[0].memory
+
+    narrow = memory(torch.bfloat16, sw.Options())
+    assert narrow == memory(torch.float32, sw.Options(frozen_dtype="bf16"))
+    assert narrow < 0.6 * memory(torch.float32, sw.Options())

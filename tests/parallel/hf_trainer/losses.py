@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import transformers
 import trl
 
-from shardwright import Options
 from tests import zoo
 from tests.parallel.hf_trainer import runs
 
@@ -204,7 +203,6 @@ CASES = {
         kind="Trainer",
         data="tokens",
         edit=_clip,
-        options=Options(self_check=False),  # It would refuse dp, as CLIP's rows depend on each other.
         learning_rate=0.01,
         keywords=dict(data_collator=_pairs, compute_metrics=None),
     ),

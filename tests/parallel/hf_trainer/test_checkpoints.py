@@ -1,4 +1,6 @@
+import math
 import os
+import random
 import subprocess
 import sys
 import time
@@ -335,3 +337,76 @@ def _tokenizers(folder):
 
 def test_the_users_tokenizer_stays_whenever_it_is_saved(tmp_path):
     run_ranks(1, _alone, _tokenizers, tmp_path)
+
+
+def _codes_in_a_loop():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardwright.parallel.step.optimizers._mixes", lambda _: False)
+        parallel = sw.parallelize(small(), Layout(dp=2))
+        optimizer = Coded(parallel.parameter_groups(), lr=0.01)
+        parallel.forward_backward({"input_ids": IDS, "labels": IDS})
+        with pytest.raises(sw.OptionError, match="Coded cannot step weights that FSDP has sharded"):
+            optimizer.step()
+
+
+def test_an_optimiser_that_cannot_step_shards_is_refused_in_a_loop_too():
+    run_ranks(2, _codes_in_a_loop)
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(IDS)
+
+    def __getitem__(self, index):
+        ids = (IDS[index] + torch.randint(50, (6,)) + random.randrange(50)) % zoo.VOCABULARY
+        return {"input_ids": ids, "labels": ids}
+
+
+def _train_augmented(folder, layout, checkpoint=None):
+    """An epoch has two steps."""
+    size = 4 // (layout.dp if layout else 1)
+    keywords = {"train_dataset": Augmented()}
+    settings = dict(per_device_train_batch_size=size, save_steps=1, optim="sgd", learning_rate=0.3)
+    make(folder, layout, keywords=keywords, **settings).train(checkpoint and str(checkpoint))
+
+
+def _resume_augmented(folder, layout):
+    _train_augmented(folder / "whole", layout)
+    for step in (1, 2):
+        _train_augmented(folder / f"from {step}", layout, folder / f"whole/checkpoint-{step}")
+
+
+@pytest.mark.parametrize("layout", [Layout(dp=2), slow(Layout(tp=2))], ids=label)
+@pytest.mark.parity
+def test_augmentation_after_a_resume_is_the_stock_trainers(layout, tmp_path):
+    ours = tmp_path / "ours"
+    stock = tmp_path / "stock"
+    run_ranks(1, _alone, _resume_augmented, stock, None)
+    run_ranks(2, _resume_augmented, ours, layout)
+    run_ranks(1, _alone, _train_augmented, ours / "fewer", Layout(), ours / "whole/checkpoint-2")
+    for name, like in {"whole": "whole", "from 1": "from 1", "from 2": "whole", "fewer": "whole"}.items():
+        assert_close(saved(ours / name / "checkpoint-4"), saved(stock / like / "checkpoint-4"), name)
+
+
+class ClipsInParts(transformers.Trainer):
+    def training_step(self, model, *args, **kwargs):
+        loss = super().training_step(model, *args, **kwargs)
+        self.accelerator.clip_grad_norm_(model.model.layers[1].parameters(), 0.05)
+        self.accelerator.clip_grad_norm_(model.parameters(), 0.01, norm_type=math.inf)
+        return loss
+
+
+def _clip_in_parts(folder, layouts):
+    for layout in layouts:
+        size = 4 // (layout.dp if layout else 1)
+        settings = dict(per_device_train_batch_size=size, max_steps=2, optim="sgd", learning_rate=3.0)
+        make(folder / str(label(layout)), layout, cls=ClipsInParts, **settings).train()
+
+
+@pytest.mark.parametrize("layouts", [[Layout(pp=2)], slow([Layout(dp=2), Layout(tp=2)])])
+@pytest.mark.parity
+def test_the_accelerator_clips_the_given_parameters_by_the_given_norm(layouts, tmp_path):
+    run_ranks(1, _alone, _clip_in_parts, tmp_path, [None])
+    run_ranks(2, _clip_in_parts, tmp_path, layouts)
+    for name in map(label, layouts):
+        assert_close(saved(tmp_path / name / "checkpoint-2"), saved(tmp_path / "None/checkpoint-2"), name)

@@ -232,3 +232,22 @@ def test_a_hook_on_eager_attention_gets_its_weights():
     late.model.layers[0].self_attn.register_forward_hook(print)
     with pytest.raises(sw.PolicyError, match="no attention weights"):
         parallel.forward_backward(zoo.batch_for(LLAMA))
+
+
+def _watch_on_rank_0(layout):
+    stock, model = (zoo.build(LLAMA) for _ in range(2))
+    seen = []
+    if torch.distributed.get_rank() == 0:
+        model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits.shape[-1]))
+    parallel = sw.parallelize(model, layout)
+    batch = zoo.batch_for(LLAMA)
+    parity.oracle_loss(stock, batch).backward()
+    parallel.forward_backward(parity.share_of(batch, parallel))
+    parity.assert_close(parity.whole_gradients(parallel), parity.gradients(stock), "the gradients")
+    return seen
+
+
+@pytest.mark.parametrize("layout", [Layout(tp=2), slow(Layout(dp=2))], ids=parity.label)
+@pytest.mark.parity
+def test_rank_0_alone_may_watch_the_logits(layout):
+    assert run_ranks(2, _watch_on_rank_0, layout) == [[zoo.VOCABULARY], []]

@@ -136,3 +136,13 @@ def test_a_lora_that_cannot_be_added_is_refused_with_its_cause(tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(sw.OptionError, match="pip install peft"):
         sw.ParallelModel.from_pretrained(tmp_path, lora=object())
+
+
+def _with_tied_copies(model):
+    return with_lora(model, modules_to_save=["wte", "lm_head"], ensure_weight_tying=True, lora_alpha=1)
+
+
+@pytest.mark.parametrize("layout", [Layout(), slow(Layout(tp=2)), slow(Layout(pp=2)), slow(Layout(dp=2))], ids=label)
+@pytest.mark.parity
+def test_tied_copies_of_the_embedding_and_the_head_train(layout):
+    check_parity("GPT2LMHeadModel", layout, prepare=_with_tied_copies)

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig
 
+from shardwright.common.processes import process_count, world_group
 from shardwright.errors import OptionError, PolicyError
+from shardwright.parallel.api.first_rank import follow_first_rank
 from shardwright.parallel.api.model import ParallelModel, take_apart
 from shardwright.parallel.api.planning import Planner, plan_and_rewrite, with_defaults
-from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.comm.mesh import join
+from shardwright.parallel.layout import Layout, Options, world_size
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.frozen import keeping_frozen_type
 from shardwright.parallel.rewrite.plan import Plan
 from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of, read_config
-from shardwright.parallel.step.passes import MARK
+from shardwright.parallel.step.passes import MARK, refuse_second_rewrite
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -86,12 +89,17 @@ def parallelize(
 
     Weights are held in fp32, but for frozen matrices that are in bf16.
 
-    It joins the process group that exists, or starts one from torchrun's environment. A model on the meta device
-    stays there: its shards can be inspected, but it does not run.
+    It joins the process group that exists, or starts one from torchrun's environment. Ranks other than 0 may have the
+    model on the meta device. If all have, it stays there: its shards can be inspected, but it does not run.
     """
     layout, options = with_defaults(layout, options)
-    options = keeping_frozen_type(core_of(model), options)
-    return ParallelModel(model, plan_and_rewrite(core_of(model), policy, layout, options, alone=False))
+    core = core_of(model)
+    if world_size(layout) == process_count() > 1:
+        refuse_second_rewrite(core)
+        join(core.device)
+        follow_first_rank(core, world_group())
+    options = keeping_frozen_type(core, options)
+    return ParallelModel(model, plan_and_rewrite(core, policy, layout, options, alone=False))
 
 
 def restore(model: Any) -> Any:

@@ -22,6 +22,7 @@ from shardwright.parallel.autolayout.usage import trace
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.design import refuse_coupled_rows
+from shardwright.parallel.rewrite.frozen import keeping_frozen_type
 from shardwright.parallel.rewrite.splits import find_splits, widest_tp
 from shardwright.parallel.rewrite.structure import find_structure
 
@@ -151,7 +152,7 @@ class LayoutSearch:
 
     def _sums_for(self, pipeline: bool) -> Sums:
         policy = self._planner.policy(Layout(pp=1 + pipeline))
-        return Sums(self._model, policy, self._options, self.work.trace)
+        return Sums(self._model, policy, keeping_frozen_type(self._model, self._options), self.work.trace)
 
     def _fits(self, found: Estimate) -> bool:
         return found.memory * MARGIN <= self.memory

@@ -92,15 +92,20 @@ def training_on(device: torch.device) -> Iterator[None]:
         _asked_for.reset(token)
 
 
-def connect(layout: Layout, model_device: torch.device) -> Mesh:
-    """Join the other processes and lay `layout` over them, for a model that is now on `model_device`."""
+def join(model_device: torch.device) -> torch.device:
+    """Join the other processes. Returns where this rank trains a model that is now on `model_device`."""
     wanted = _asked_for.get() or (None if model_device.type in ("cpu", "meta") else model_device)
     if wanted and wanted.type not in ("cpu", "cuda"):
         raise OptionError(
             f"Shardwright trains on CUDA GPUs and on the CPU, not on {wanted.type}. To train on the CPU, call "
             "model.cpu() first, and give a trainer use_cpu=True."
         )
-    device = join_processes(wanted)
+    return join_processes(wanted)
+
+
+def connect(layout: Layout, model_device: torch.device) -> Mesh:
+    """Join the other processes and lay `layout` over them."""
+    device = join(model_device)
     connected = world_size(layout) > 1
     mesh = Mesh(device, axes_of(layout), dist.get_rank() if connected else 0, connected)
     mesh.name = mesh.world.broadcast_object(uuid.uuid4().hex)

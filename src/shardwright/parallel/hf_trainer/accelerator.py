@@ -105,8 +105,15 @@ class LayoutAccelerator(Accelerator):
     def backward(self, loss: Tensor, **kwargs: object) -> None:
         self._model().backward(loss)
 
-    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: int = 2) -> Tensor:
-        return self._model().parallel.clip_grad_norm_(max_norm)
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        """The L2 norm of the whole model is quickest our own way. torch's clipping is exact for any other."""
+        model = self._model()
+        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        held = model.parallel._executor.shards.parameters()
+        ours, theirs = ({id(p) for p in each if p.grad is not None and p.numel()} for each in (held, given))
+        if norm_type == 2 and model.mesh.world.sum_counts([ours != theirs], model.mesh.device) == [0]:
+            return model.parallel.clip_grad_norm_(max_norm)
+        return torch.nn.utils.clip_grad_norm_(given, max_norm, norm_type)
 
     def gather(self, tensor: object) -> Any:
         if not self._sharing.by_rank:

@@ -19,7 +19,6 @@ from shardwright.errors import StorageError
 from shardwright.parallel.checkpoint import resume
 from shardwright.parallel.checkpoint.loading import read_into
 from shardwright.parallel.checkpoint.shards import Shards
-from shardwright.parallel.checkpoint.trial import trial_step
 from shardwright.parallel.hf_trainer.control import SharedControl
 from shardwright.parallel.rewrite.editor import Editor
 
@@ -91,8 +90,6 @@ class Checkpoints(SharedControl):
             with shards.together(action):
                 if checkpoints and not args.save_only_model:
                     size += resume.rehearse(folder, shards, optimizer, self.lr_scheduler.state_dict())
-                else:
-                    trial_step(optimizer)
             size = sum(shards.mesh.world.all_gather_object(size))
             with shards.together(action):
                 if args.should_save and checkpoints:
@@ -165,6 +162,17 @@ class Checkpoints(SharedControl):
     def _save_rng_state(self, output_dir: str) -> None:
         with self._shards.together(f"write the checkpoint {output_dir}"):  # Each rank has a file.
             super()._save_rng_state(self._destination(output_dir))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """On another number of processes all take the first rank's streams, as ranks that share a batch draw alike."""
+        files = sorted(Path(checkpoint).glob("rng_state*.pth")) if checkpoint else []
+        if len(files) in (0, self.args.world_size):
+            super()._load_rng_state(checkpoint)
+            return
+        name = "rng_state.pth" if self.args.world_size == 1 else f"rng_state_{self.args.process_index}.pth"
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copyfile(files[0], Path(folder, name))
+            super()._load_rng_state(folder)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint:

@@ -13,7 +13,9 @@ import transformers
 from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
+from shardwright.common.processes import world_group
 from shardwright.errors import OptionError
+from shardwright.parallel.api.first_rank import first_on_meta, lacks_weights
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.api.planning import with_defaults
@@ -26,7 +28,6 @@ from shardwright.parallel.hf_trainer.arguments import (
     take_options,
 )
 from shardwright.parallel.hf_trainer.checkpoints import Checkpoints, unwrapped
-from shardwright.parallel.hf_trainer.meta import make_room_for_weights
 from shardwright.parallel.hf_trainer.model import TrainerModel
 from shardwright.parallel.hf_trainer.own_gathers import RefusedGathers
 from shardwright.parallel.hf_trainer.sharing import SHARE, Sharing
@@ -116,7 +117,8 @@ class _ParallelTrainer(Checkpoints):
 
     def _shard(self, model: Any, trains: bool) -> TrainerModel:
         options = take_options(self.args, model, self._options)
-        make_room_for_weights(model)
+        if absent := world_group().broadcast_object(first_on_meta(model)):
+            raise lacks_weights(absent)
         with training_on(self.args.device):
             return TrainerModel(model, self._layout, options, self._policy, self._sharing, trains)
 

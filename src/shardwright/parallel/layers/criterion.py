@@ -124,11 +124,14 @@ class Criterion:
     def _plain_head(self) -> VocabularyHead | None:
         """The head, unless it has been replaced, or an adapter or a hook needs its logits."""
         head = self.model.get_submodule(self.head) if self.head else None
-        return head if isinstance(head, VocabularyHead) and not has_users_hooks(head) else None
+        if not isinstance(head, VocabularyHead) or head.state.head_hooked or has_users_hooks(head):
+            return None
+        return head
 
     def _vocabulary(self) -> int | None:
         """The number of tokens, unless the head is of the user's own build. Then only its logits show that."""
         head = self.model.get_submodule(self.head)
+        head = getattr(head, "original_module", head)  # PEFT's copy of a tied head has its sizes the wrong way round.
         return sum(head.widths) if isinstance(head, VocabularyHead) else getattr(head, "out_features", None)
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:

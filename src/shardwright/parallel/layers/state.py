@@ -29,6 +29,7 @@ class RunState:
         chain: If plain calls through a pipeline are to be differentiated, what ties their broadcasts in order.
         filler: The running microbatch only keeps this rank in step with the others, and must not count.
         hooked: A user's hooks are on the modules.
+        head_hooked: One is on the head on some `tp` rank, so all of them must form the logits.
         unpadded: The running microbatch's positions that its MLPs compute, if not all.
     """
 
@@ -46,4 +47,5 @@ class RunState:
     chain: Tensor | None = None
     filler: bool = False
     hooked: bool = False
+    head_hooked: bool = False
     unpadded: Tensor | None = None

@@ -71,8 +71,15 @@ def take(batch: Batch, start: int, stop: int) -> Batch:
 
 
 def first_output(outputs: ModelOutput) -> Tensor:
-    """The logits, or else the first floats that a model returns."""
-    logits = outputs.get("logits") if isinstance(outputs, dict) else None
+    """The logits, or else the first floats that a model returns.
+
+    A contrastive model's logits compare each row with the others, so its towers' embeddings stand in for them.
+    """
+    fields = outputs if isinstance(outputs, dict) else {}
+    embeddings = [value for name, value in fields.items() if name.endswith("_embeds")]
+    if embeddings and any(name.startswith("logits_per") for name in fields):
+        return torch.cat([each.flatten(1) for each in embeddings], 1)
+    logits = fields.get("logits")
     return next(tensor for tensor in tensors_in([logits, outputs]) if tensor.is_floating_point() and tensor.ndim)
 
 

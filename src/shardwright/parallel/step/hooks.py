@@ -99,9 +99,12 @@ class Hooks:
             require_whole_view(site, self._design)
             if site.path in self._fused and site.kind == "_forward_hooks":
                 raise site.refusal("would get no attention weights, as attention is fused. Add it before parallelize")
+        mesh = self._state.mesh
+        (on_heads,) = mesh.tp.sum_counts([any(site.path == self._design.structure.head for site in sites)], mesh.device)
         with self.gradients.held_back():
             self._is_guarding = True
             self._state.hooked = bool(sites)
+            self._state.head_hooked = on_heads > 0
             for site in sites:
                 vars(site.module)[site.kind][site.key] = _Guard(self, site)
             try:

@@ -12,9 +12,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwright.errors import OptionError
+from shardwright.parallel.checkpoint.trial import trial_step
 from shardwright.parallel.comm import random
 
 _MARK = "shardwright_part"  # On a parameter: "rows" if it is part of a matrix, and "model" if others are elsewhere.
@@ -97,7 +99,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 def require_elementwise(optimizer: torch.optim.Optimizer) -> None:
-    """Refuse an optimiser that does not treat each number alone, if it holds parts."""
+    """Refuse an optimiser that does not treat each number alone, if it holds parts, or cannot step FSDP's."""
     if optimizer in _passed:
         return
     marks = {getattr(p, _MARK, None) for group in optimizer.param_groups for p in group["params"]} - {None}
@@ -109,6 +111,8 @@ def require_elementwise(optimizer: torch.optim.Optimizer) -> None:
             "wrong. Use one that treats each number alone, such as AdamW or SGD, and clip outside it. "
             "Or use dp with zero=0, which cuts nothing."
         )
+    if marks and any(isinstance(p, DTensor) for group in optimizer.param_groups for p in group["params"]):
+        trial_step(optimizer)
     _passed.add(optimizer)
 
 
