@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 from torch import Tensor
@@ -35,12 +35,16 @@ def leaves_behind(results: object, known: Set[object]) -> list[Tensor]:
     """The leaves of the graph behind `results`, in an order that follows from it, short of `known` nodes and leaves."""
     tensors = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
     leaves = [tensor for tensor in tensors if tensor.is_leaf]
+    leaves += [node.variable for node in nodes_behind(tensors, known) if hasattr(node, "variable")]
+    return [leaf for leaf in dict.fromkeys(leaves) if leaf not in known]
+
+
+def nodes_behind(results: object, known: Set[object]) -> Iterator[Any]:
+    """The nodes of the graph behind `results`, short of `known` ones."""
     seen: set[Any] = {None}
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(results)]
     while pending:
         if (node := pending.pop()) not in seen and node not in known:
             seen.add(node)
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
+            yield node
             pending += [earlier for earlier, _ in node.next_functions]
-    return [leaf for leaf in dict.fromkeys(leaves) if leaf not in known]

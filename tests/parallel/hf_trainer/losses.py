@@ -64,6 +64,17 @@ def chained(trainer, model, inputs, items):
     return outputs.loss, outputs
 
 
+def with_features_kept(model):
+    features = model.features = []
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: features.append(output))
+    return model
+
+
+def on_features(trainer, model, inputs, items):
+    outputs = model(**inputs)
+    return outputs.loss + 0.1 * model.features.pop().mean(0).square().mean(), outputs
+
+
 class Projected(transformers.Trainer):
     """The loss leaves out the model's head, and has a parameter of its own."""
 
@@ -187,6 +198,7 @@ CASES = {
     "mean over rows": _on_text(loss=over_rows, include_num_input_tokens_seen="non_padding"),
     "two calls": _on_text(loss=own_and_more),
     "chained calls": _on_text(loss=chained),
+    "hooked features": _on_text(loss=on_features, edit=with_features_kept),
     "smoothed": _on_text(label_smoothing_factor=0.1),
     "left padding": _on_text("GPT2LMHeadModel", side="left"),
     "random masks": _on_text("BertForMaskedLM", mlm=True),

@@ -14,9 +14,9 @@ from tests.parallel.hf_trainer import losses, runs
 from tests.parity import assert_close, label
 from tests.ranks import run_ranks
 
-COMMON = ["mean over tokens", "contrastive", "packed", "KTO", "averaged sum", "meta"]
+COMMON = ["mean over tokens", "contrastive", "packed", "KTO", "averaged sum", "meta", "hooked features"]
 OF_LOGITS = ["mean over tokens", "mean over rows", "smoothed", "two calls", "packed logits", "ORPO", "GKD"]
-UNSPLIT = ["model's loss_function", "smoothed images", "CLIP"]
+UNSPLIT = ["model's loss_function", "smoothed images", "CLIP", "hooked features"]
 SHORT = dict(max_steps=3, eval_steps=3, save_strategy="no", load_best_model_at_end=False)
 
 

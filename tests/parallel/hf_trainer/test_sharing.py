@@ -12,7 +12,8 @@ from benchmarks.gpu.pretend import GPU, HOST, pretend_gpu
 from shardwright import Layout
 from shardwright.parallel.step import objective
 from tests import zoo
-from tests.parallel.hf_trainer import runs
+from tests.marks import slow
+from tests.parallel.hf_trainer import losses, runs
 from tests.ranks import run_ranks
 
 LLAMA = "LlamaForCausalLM"
@@ -100,6 +101,59 @@ def _refusals(folder):
 
 def test_what_would_lose_examples_or_gradients_is_refused(tmp_path):
     run_ranks(2, _refusals, tmp_path)
+
+
+def _keep_in_forward(model):
+    mlp = model.model.layers[0].mlp
+    features = model.features = []
+    stock = mlp.forward
+
+    def forward(hidden):
+        features.append(stock(hidden))
+        return features[-1]
+
+    mlp.forward = forward
+    return model
+
+
+def _loss_on_what_is_kept(folder, layout, edit, message):
+    with pytest.raises(sw.ShardwrightError, match=message):
+        runs.make(folder=folder, layout=layout, **losses.CASES["hooked features"] | {"edit": edit}).train()
+
+
+@pytest.mark.parametrize(
+    ("layout", "edit", "message"),
+    [
+        (Layout(dp=2), _keep_in_forward, "a tensor that a module has kept"),
+        slow(Layout(pp=2), losses.with_features_kept, r"losses\.py, line .* runs on one stage of pp"),
+    ],
+    ids=["dp", "pp"],
+)
+def test_a_loss_on_what_only_one_rank_has_kept_is_refused(layout, edit, message, tmp_path):
+    run_ranks(2, _loss_on_what_is_kept, tmp_path, layout, edit, message)
+
+
+def _asking_for_gradients(model):
+    def make_inputs_require_grad(module, inputs, output):
+        output.requires_grad_(True)
+
+    model.get_input_embeddings().register_forward_hook(make_inputs_require_grad)
+    return model
+
+
+def _harmless_hooks(folder):
+    short = dict(max_steps=1, eval_strategy="no", save_strategy="no", load_best_model_at_end=False)
+    own_loss = losses.CASES["mean over tokens"] | short
+    trainers = [
+        runs.make(folder=folder / "own", layout=Layout(pp=2), edit=_asking_for_gradients, **own_loss),
+        runs.make("SFTTrainer", folder / "stock", Layout(pp=2), edit=losses.with_features_kept, **short),
+    ]
+    return [trainer.train().global_step for trainer in trainers]
+
+
+@pytest.mark.slow
+def test_hooks_that_no_loss_can_read_train_under_pp(tmp_path):
+    assert run_ranks(2, _harmless_hooks, tmp_path) == [[1, 1]] * 2
 
 
 def _refuse_trainers():

@@ -101,6 +101,11 @@ def has_stock_loss(trainer: Trainer, *owners: str) -> bool:
     return next(each for each in classes if "compute_loss" in vars(each)).__name__ in owners
 
 
+def has_users_loss(trainer: Trainer) -> bool:
+    """Whether anything but the code of transformers and TRL computes the loss."""
+    return not has_stock_loss(trainer, "Trainer", *_TRL_TRAINERS)
+
+
 def loads_by_rank(trainer: Trainer, has_one_mean: bool) -> bool:
     """Whether each rank had best load its own examples: they are large, and the loss is exact that way too.
 

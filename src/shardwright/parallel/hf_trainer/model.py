@@ -74,7 +74,7 @@ class TrainerModel:
         if trains and self.mesh.rank == 0:
             advise_on_precision(self.mesh.device, options.precision)
         self._sharing = sharing
-        self._splitter = Splitter(core, self.mesh)
+        self._splitter = Splitter(core, self.mesh, sharing)
         self._open: OpenStep | None = None
         self._finish: Any = None
         self._stack: contextlib.ExitStack | None = None
@@ -108,6 +108,7 @@ class TrainerModel:
         self._training = training
         self._plain = plain
         self._has_gradients = False
+        self._rewritten.hooks.loss_may_read = self._sharing.users_loss
         try:
             with contextlib.ExitStack() as self._stack, self._sharing.changed(in_step=True):
                 yield
@@ -138,6 +139,12 @@ class TrainerModel:
             self.loss = loss.detach()
             kept = self._finish(loss)
         elif self._open is not None and self._stack is not None:
+            if self._sharing.users_loss and self._open.reads_inside_of_a_part(loss):
+                raise ModelError(
+                    "The loss uses a tensor that a module has kept, which has only this dp rank's rows. Return it "
+                    "among the model's outputs, with a value for each row, or take it with a forward hook. With "
+                    "average_over_ranks=True, each rank computes the loss on its own examples, as under DDP."
+                )
             self.loss, kept = self._open.backward(self.term(loss))
             self._stack.close()
             self._open = None
@@ -226,16 +233,18 @@ class TrainerModel:
         inputs = (no_cache(self._rewritten.model) if sharing.in_step or batches.is_packed(inputs) else {}) | inputs
         router_loss = None
 
-        def run(part: Batch) -> Any:
+        def run(part: Batch, is_part: bool = False) -> Any:
             nonlocal router_loss
-            outputs, router_loss = step.call(function, part)
+            outputs, router_loss = step.call(function, part, is_part)
             if self._rewritten.design.options.precision == "fp32":
                 return outputs
             return map_tensors(lambda t: t.float() if t.is_floating_point() else t, outputs)  # As accelerate does.
 
         def run_part(part: Batch, cut: Cut) -> tuple[Any, Callable[[Tensor], Tensor] | None]:
             self._rewritten.state.filler = cut.is_filler
-            return run(part), None if cut.dim is None else self._term_of_loss(part, fused, cut.is_filler)
+            if cut.dim is None:
+                return run(part), None
+            return run(part, is_part=True), self._term_of_loss(part, fused, cut.is_filler)
 
         outputs = self._splitter.call(run_part, inputs) if sharing.splits_calls else run(inputs)
         if not isinstance(outputs, dict):

@@ -30,12 +30,14 @@ class Sharing:
     Attributes:
         by_rank: Whether each rank has only its own examples.
         share: This rank's, if so.
+        users_loss: Whether the loss has code of the user's, which may read what hooks and modules have kept.
         in_step: Whether all ranks are making the same calls of the models, as they do within a trainer's step.
     """
 
     ranks: int
     by_rank: bool
     share: Share | None = None
+    users_loss: bool = False
     in_step: bool = False
 
     @property

@@ -16,8 +16,10 @@ from shardwright.common.ranges import even_ranges
 from shardwright.errors import DataError
 from shardwright.parallel.comm.mesh import Mesh
 from shardwright.parallel.hf_trainer.gathered import Parts, whole
+from shardwright.parallel.hf_trainer.sharing import Sharing
 from shardwright.parallel.layers.calls import cache_in
 from shardwright.parallel.layers.criterion import IGNORED
+from shardwright.parallel.layers.user_code import FORWARD_HOOKS, is_users_hook, name_of
 from shardwright.parallel.step import batches
 from shardwright.parallel.trees import Batch, map_tensors, tensors_in, with_tensors
 
@@ -68,8 +70,9 @@ class Cut:
 class Splitter:
     """A splitter shares out the calls of one model. Its methods are collective."""
 
-    def __init__(self, model: PreTrainedModel, mesh: Mesh) -> None:
+    def __init__(self, model: PreTrainedModel, mesh: Mesh, sharing: Sharing) -> None:
         self._model = model
+        self._sharing = sharing
         self._mesh = mesh
         self._group = mesh.dp
         self._uncut = Cut(mesh.dp, None, even_ranges(1, mesh.dp.size))
@@ -113,12 +116,21 @@ class Splitter:
         ends += [length] * (size + 1 - len(ends))
         return [range(ends[rank], ends[rank + 1]) for rank in range(size)]
 
-    def _not_cut(self) -> Cut:
+    def _hook_that_loss_may_read(self) -> str | None:
+        """A forward hook on any rank. What it keeps would have only that rank's rows, and the loss has all."""
+        if not self._sharing.users_loss:
+            return None
+        tables = (vars(module)[kind] for module in self._model.modules() for kind in FORWARD_HOOKS)
+        own = next((name_of(hook) for table in tables for hook in table.values() if is_users_hook(hook)), None)
+        return next(filter(None, self._mesh.world.all_gather_object(own)), None)
+
+    def _not_cut(self, reason: str = "") -> Cut:
         if self._mesh.rank == 0 and not self._has_warned:
             logger.warning(
-                "This call of %s cannot be split by rows, so every dp rank runs the whole global batch. That is exact, "
-                "but saves no time. With average_over_ranks=True each runs its own examples, as under DDP.",
+                "This call of %s cannot be split by rows%s, so every dp rank runs the whole global batch. That is "
+                "exact, but saves no time. With average_over_ranks=True each runs its own examples, as under DDP.",
                 type(self._model).__name__,
+                reason,
             )
         self._has_warned = True
         return self._uncut
@@ -131,6 +143,8 @@ class Splitter:
         """
         inputs = map_tensors(whole, inputs)
         cut = self.cut(inputs)
+        if hook := self._hook_that_loss_may_read():
+            cut = self._not_cut(f", as your loss may read what the hook {hook} has seen")
         outputs, term = run(cut.take(inputs), cut)
         if cut.dim is not None:
             forms = self._group.all_gather_object(_forms(outputs, cut, term is not None))

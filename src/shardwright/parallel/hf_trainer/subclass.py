@@ -22,6 +22,7 @@ from shardwright.parallel.api.planning import with_defaults
 from shardwright.parallel.comm.mesh import training_on
 from shardwright.parallel.hf_trainer.arguments import (
     has_stock_loss,
+    has_users_loss,
     loads_by_rank,
     refuse_arguments,
     refuse_trainer,
@@ -131,6 +132,7 @@ class _ParallelTrainer(Checkpoints):
             Teacher(model, rewritten.state.mesh, self._sharing, rewritten.design.options.precision, rewritten.editor)
 
     def _choose_sharing(self) -> None:
+        self._sharing.users_loss = has_users_loss(self)
         if self._layout.dp > 1 and not self._averages:
             self._sharing.by_rank = loads_by_rank(self, self._sharded().has_one_mean)
 

@@ -28,7 +28,7 @@ class Teacher:
         self._device = mesh.device
         self._sharing = sharing
         self._dtype = _DTYPES.get(precision)
-        self._splitter = Splitter(model, mesh) if isinstance(model, PreTrainedModel) else None
+        self._splitter = Splitter(model, mesh, sharing) if isinstance(model, PreTrainedModel) else None
         editor.wrap(model, self._forward, argument_names(model))
 
     def _forward(self, names: list[str], forward: Forward, /, *args: object, **kwargs: object) -> object:

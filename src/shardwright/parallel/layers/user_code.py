@@ -52,7 +52,17 @@ def is_users_hook(hook: object) -> bool:
         return getattr(inner, "__name__", "") not in _KNOWN_HOOKS
     if package == "torch":  # Such as pruning, which makes a weight, and the count of operations.
         return not inner.__module__.startswith(("torch.nn.utils", "torch.utils", "torch.distributed"))
-    return not str(getattr(inner, "__module__", "")).startswith("shardwright.")
+    return not (str(getattr(inner, "__module__", "")).startswith("shardwright.") or _only_asks_for_gradient(hook))
+
+
+def _only_asks_for_gradient(hook: object) -> bool:
+    """Whether `hook` is what scripts for adapters write in place of `enable_input_require_grads`."""
+
+    def usual(module: nn.Module, inputs: object, output: Any) -> None:
+        output.requires_grad_(True)
+
+    code = getattr(hook, "__code__", None)
+    return code is not None and (code.co_code, code.co_names) == (usual.__code__.co_code, usual.__code__.co_names)
 
 
 def has_users_hooks(module: nn.Module) -> bool:

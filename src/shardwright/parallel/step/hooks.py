@@ -57,6 +57,7 @@ class Hooks:
     Attributes:
         gradients: Those on its parameters.
         routed: The modules whose wrappers decide if they run, and that call their hooks in `run_within`.
+        loss_may_read: Whether a caller's loss may use what they have seen. That of a library's trainer does not.
         seen: The places in the graph of all that hooks have been given in this step, which a loss may use too.
     """
 
@@ -70,6 +71,7 @@ class Hooks:
         self._modules: dict[nn.Module, tuple[str, object, object]] = {}
         self._found = _Findings()
         self._note_parameter: Callable[[Tensor, object], None] | None = None
+        self.loss_may_read = True
         self.seen: set[object] = set()
         self._by_row: set[int] = set()
         self._is_guarding = False
@@ -158,6 +160,13 @@ class Hooks:
         self.gradients.run(self._shards)
         return any(each.has_parameters for each in everywhere)
 
+    def refuse_reading_across_stages(self) -> None:
+        """Refuse a hook before every stage runs a caller's loss, which could miss what it has kept. Collective."""
+        if self.loss_may_read:
+            found = self._state.mesh.pp.all_gather_object(self._found.if_callers_loss)
+            if refusal := next(filter(None, found), None):
+                raise refusal
+
     def run(self, site: Site, given: tuple[Any, ...]) -> Any:
         """Call a hook, and see what it has done."""
         if site.kind in BACKWARD_HOOKS:
@@ -205,7 +214,7 @@ class Hooks:
             self._found.if_on_several_stages = site.refusal(
                 "may need what the hooks on other stages of pp have seen, which is on other ranks. Use dp or tp"
             )
-        elif torch.is_grad_enabled():
+        elif torch.is_grad_enabled() and self.loss_may_read:
             self._found.if_callers_loss = site.refusal(
                 "runs on one stage of pp, so your loss could not use what it has seen. Use dp, or output_hidden_states"
             )

@@ -21,6 +21,7 @@ from shardwright.parallel.step.backward import Backward
 from shardwright.parallel.step.caller import CallerParameters
 from shardwright.parallel.step.executor import Executor
 from shardwright.parallel.step.microbatches import own_digest, require_one_batch
+from shardwright.parallel.trees import nodes_behind, tensors_in
 
 
 class OpenStep:
@@ -36,6 +37,7 @@ class OpenStep:
         self._calls = 0
         self._balanced = False
         self._outputs: list[object] = []
+        self._nodes_of_parts: list[range] = []  # autograd numbers its nodes as it makes them.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[OpenStep]:
@@ -55,8 +57,13 @@ class OpenStep:
             self._state.chain = torch.zeros((), device=executor.mesh.device, requires_grad=self._training)
             yield self
 
-    def call(self, function: Callable[..., Any], inputs: Mapping[str, object]) -> tuple[Any, Tensor | None]:
-        """`function(**inputs)`, which runs the model, and the routers' loss on the global batch if that is on."""
+    def call(
+        self, function: Callable[..., Any], inputs: Mapping[str, object], is_part: bool = False
+    ) -> tuple[Any, Tensor | None]:
+        """`function(**inputs)`, which runs the model, and the routers' loss on the global batch if that is on.
+
+        `is_part` tells that the loss will be computed on more rows than `inputs` have.
+        """
         executor = self._executor
         mesh = self._executor.mesh
         balance = self._executor.rewritten.balance
@@ -75,10 +82,19 @@ class OpenStep:
                 stack.enter_context(balance.microbatch(inputs))
             if balance:
                 inputs |= {balance.role.switch: False}
+            first = torch._C._autograd._get_sequence_nr()
             outputs = executor.around(self._calls, mesh.pp.rank, lambda: function(**inputs))
+            if is_part:
+                self._nodes_of_parts.append(range(first, torch._C._autograd._get_sequence_nr()))
             router_loss = _Settled.apply(balance, self._state, self._state.chain) if balances else None
         self._outputs.append((outputs, router_loss))
+        executor.rewritten.hooks.refuse_reading_across_stages()
         return outputs, router_loss
+
+    def reads_inside_of_a_part(self, loss: Tensor) -> bool:
+        """Whether `loss` depends on a call that `is_part` other than through its outputs."""
+        nodes = nodes_behind(loss, {tensor.grad_fn for tensor in tensors_in(self._outputs)})
+        return any(node._sequence_nr() in made for node in nodes for made in self._nodes_of_parts)
 
     def _start_counting(self, balance: RouterBalance) -> None:
         if self._balanced and self._training:
