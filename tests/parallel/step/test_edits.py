@@ -85,6 +85,12 @@ def own_attention(model, patches):
     model.config._attn_implementation = "by_head"
 
 
+def compiled(model, _):
+    model.forward = torch.compile(model.forward, backend="eager")
+    mlp = model.model.layers[1].mlp
+    mlp.forward = torch.compile(mlp.forward, backend="eager")
+
+
 def shared_mlp(model, _):
     model.model.layers[1].mlp = model.model.layers[0].mlp
 
@@ -131,6 +137,7 @@ EDITS = {
     own_attention: ("tp", "its attention is attend"),
     own_adapter: ("tp", "up_proj is a OwnAdapter"),
     deeper_head: ("", ""),
+    compiled: ("pp", "is compiled as a whole"),
     smoothed_loss: ("tp dp pp", "its loss is loss"),
     shared_mlp: ("tp", "is tied to"),
 }

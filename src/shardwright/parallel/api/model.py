@@ -27,7 +27,7 @@ from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.frozen import keeping_frozen_type
 from shardwright.parallel.rewrite.skeleton import core_of
-from shardwright.parallel.step.executor import Executor
+from shardwright.parallel.step.executor import HALF_TYPES, Executor
 from shardwright.parallel.step.objective import LossFunction
 from shardwright.parallel.step.passes import Rewritten
 from shardwright.parallel.step.scaling import LossScale
@@ -42,7 +42,7 @@ Batches = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _RESTORED = "This ParallelModel has been restored. Use the model that restore returned."
 _SAVED_TYPES: dict[object, torch.dtype] = {
     name: dtype
-    for short, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}.items()
+    for short, dtype in {"fp32": torch.float32, **HALF_TYPES}.items()
     for name in (short, dtype, str(dtype).removeprefix("torch."))
 }
 

@@ -19,7 +19,7 @@ from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.design import make_design
 from shardwright.parallel.rewrite.hook_sites import refuse_misplaced_hooks
 from shardwright.parallel.rewrite.plan import Plan, make_plan, replacement_table
-from shardwright.parallel.rewrite.skeleton import skeleton_of
+from shardwright.parallel.rewrite.skeleton import is_compiled_method, skeleton_of
 from shardwright.parallel.rewrite.structure import find_structure
 from shardwright.parallel.step.passes import Rewritten, refuse_second_rewrite, rewrite
 from shardwright.parallel.verify.comparing import with_rules
@@ -101,6 +101,11 @@ class Planner:
 
     def plan(self, layout: Layout, options: Options, processes: int | None, alone: bool = False) -> Plan:
         """The plan, from rewriting a skeleton of the model."""
+        if layout.pp > 1 and _has_compiled_stack(self._model):
+            raise PolicyError(
+                f"{type(self._model).__name__} is compiled as a whole, and torch.compile cannot follow the stages of "
+                "pp. Leave that out, and pass Options(compile=True), which compiles each layer."
+            )
         with self._naming_edits():
             policy = self.policy(layout)
             done = rewrite(skeleton_of(self._model), policy, layout, options, offline_mesh(layout), processes, alone)
@@ -161,6 +166,13 @@ class Planner:
             if self._live.edits:
                 raise PolicyError(f"{self._live.describe_edits()} {error}") from error.__cause__
             raise
+
+
+def _has_compiled_stack(model: PreTrainedModel) -> bool:
+    return any(
+        each._compiled_call_impl or is_compiled_method(each, "forward", vars(each).get("forward"))
+        for each in (model, model.base_model)
+    )
 
 
 def plan_and_rewrite(

@@ -47,6 +47,17 @@ def _set_host_states(states: tuple[Any, Any]) -> None:
     random.setstate(states[1])
 
 
+def get_states(device: torch.device) -> tuple[Any, Any]:
+    """The states of torch's, NumPy's and Python's generators, in a form that ranks can send."""
+    return [generator.get_state().numpy() for generator in _generators(device)], _host_states()
+
+
+def set_states(states: tuple[Any, Any], device: torch.device) -> None:
+    for generator, state in zip(_generators(device), states[0], strict=True):
+        generator.set_state(torch.from_numpy(state))
+    _set_host_states(states[1])
+
+
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """torch, NumPy and Python draw from `seed` inside, and the caller's streams are left as they were."""
@@ -118,10 +129,7 @@ def share_streams(mesh: Mesh) -> None:
     """Give the ranks that share a model the streams of the first of them, so that they draw alike."""
     if mesh.world.size == mesh.dp.size:
         return
-    generators = _generators(mesh.device)
-    states = ([generator.get_state().numpy() for generator in generators], _host_states())
+    states = get_states(mesh.device)
     for group in (mesh.tp, mesh.cp, mesh.pp):
         states = group.broadcast_object(states)
-    for generator, state in zip(generators, states[0], strict=True):
-        generator.set_state(torch.from_numpy(state))
-    _set_host_states(states[1])
+    set_states(states, mesh.device)

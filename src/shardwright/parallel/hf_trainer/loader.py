@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import random as python_random
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -42,18 +40,9 @@ def global_batches(loader: DataLoader[object], ranks: int, unread: bool) -> Data
 
 def from_first_rank(batch: Mapping[str, object], mesh: Mesh, device: torch.device | None) -> dict[str, object]:
     """The first data-parallel rank's batch, on `device`. All take its random streams too, as a loss may draw."""
-    generators = [torch.default_generator]
-    if mesh.device.type == "cuda":
-        generators.append(torch.cuda.default_generators[mesh.device.index])
-    sent = None
-    if mesh.dp.rank == 0:
-        streams = (python_random.getstate(), np.random.get_state(), [each.get_state() for each in generators])
-        sent = (send_to_device(dict(batch), "cpu"), streams)
-    first, (python_state, numpy_state, states) = mesh.dp.broadcast_object(sent)
-    python_random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)
+    sent = (send_to_device(dict(batch), "cpu"), random.get_states(mesh.device)) if mesh.dp.rank == 0 else None
+    first, states = mesh.dp.broadcast_object(sent)
+    random.set_states(states, mesh.device)
     return first if device is None else send_to_device(first, device)
 
 

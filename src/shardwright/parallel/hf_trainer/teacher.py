@@ -12,12 +12,11 @@ from shardwright.parallel.hf_trainer.sharing import Sharing
 from shardwright.parallel.hf_trainer.split_call import Splitter
 from shardwright.parallel.layers.calls import Forward, argument_names, no_cache
 from shardwright.parallel.rewrite.editor import Editor
+from shardwright.parallel.step.executor import HALF_TYPES
 from shardwright.parallel.trees import map_tensors
 
 if TYPE_CHECKING:
     from shardwright.parallel.trees import Batch
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Teacher:
@@ -27,7 +26,7 @@ class Teacher:
         self._model: Any = model.to(mesh.device)
         self._device = mesh.device
         self._sharing = sharing
-        self._dtype = _DTYPES.get(precision)
+        self._dtype = HALF_TYPES.get(precision)
         self._splitter = Splitter(model, mesh, sharing) if isinstance(model, PreTrainedModel) else None
         editor.wrap(model, self._forward, argument_names(model))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import random as python_random
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -61,10 +60,8 @@ class Miniature:
 @contextlib.contextmanager
 def undisturbed(device: torch.device | None = None) -> Iterator[None]:
     """Enclose work on a miniature: it is the same on every rank, quiet, and leaves the caller's random state alone."""
-    state = python_random.getstate()
     verbosity = transformers.logging.get_verbosity()
     with contextlib.ExitStack() as stack:
-        stack.callback(python_random.setstate, state)
         stack.callback(transformers.logging.set_verbosity, verbosity)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         for context in (warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad()):
@@ -73,7 +70,6 @@ def undisturbed(device: torch.device | None = None) -> Iterator[None]:
         stack.enter_context(torch.autocast(device.type if device else "cpu", enabled=False))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        python_random.seed(0)
         warnings.simplefilter("ignore")
         transformers.logging.set_verbosity_error()
         torch.set_default_dtype(torch.float32)

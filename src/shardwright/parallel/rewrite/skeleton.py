@@ -47,9 +47,22 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> PreTrainedM
     new = copy.deepcopy(model, memo)
     for module in model.modules():
         for name, value in vars(module).items():
-            if isinstance(value, FunctionType | MethodType | partial) and is_users(value):
-                vars(memo[id(module)])[name] = rebound(value, memo)
+            members = vars(memo[id(module)])
+            if is_compiled_method(module, name, value):
+                members[name] = MethodType(getattr(type(module), name), memo[id(module)])
+                if isinstance(module, transformers.PreTrainedModel):  # No pass changes its class, so this is no edit.
+                    del members[name]
+            elif isinstance(value, FunctionType | MethodType | partial) and is_users(value):
+                members[name] = rebound(value, memo)
     return new
+
+
+def is_compiled_method(module: nn.Module, name: str, value: object) -> bool:
+    """Whether `value` is `torch.compile` of the module's own method of that name."""
+    if not (isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("torch._dynamo.")):
+        return False
+    method = getattr(type(module), name, None)
+    return callable(method) and vars(value).get("__wrapped__") == MethodType(method, module)
 
 
 def without_hub_kernels(model: nn.Module, editor: Editor) -> None:

@@ -33,7 +33,7 @@ from shardwright.parallel.step.sharding import Sharding, always_used
 
 T = TypeVar("T")
 _DRY_PASS = -1  # As a microbatch: a pipeline's pass on shapes, which must not use up the caller's random numbers.
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Executor:
@@ -211,7 +211,7 @@ class Executor:
         return self._streams.from_seed(seed) if self.rewritten.model.training else contextlib.nullcontext()
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
-        dtype = _DTYPES.get(self.rewritten.design.options.precision)
+        dtype = HALF_TYPES.get(self.rewritten.design.options.precision)
         return torch.autocast(self.mesh.device.type, dtype) if dtype else contextlib.nullcontext()
 
     def note_inputs(self, inputs: Mapping[str, object]) -> None:
