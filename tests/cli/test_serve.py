@@ -13,11 +13,11 @@ def no_key(monkeypatch):
     monkeypatch.delenv("SHARDWRIGHT_API_KEY", raising=False)
 
 
-def test_by_default_a_cpu_serves_base_in_int8_on_loopback(command, calls, monkeypatch):
+def test_by_default_a_cpu_serves_base_on_loopback(command, calls, monkeypatch):
     addresses = []
     monkeypatch.setattr(process, "serve", lambda engine, name, listener, *_: addresses.append(listener.getsockname()))
     assert command("serve", "--port=0")[0] == 0
-    assert (calls["model"], calls["placement"]) == ("openai/whisper-base", {"quantize": "auto"})
+    assert (calls["model"], calls["placement"]) == ("openai/whisper-base", {})
     assert addresses[0][0] == "127.0.0.1"
 
 

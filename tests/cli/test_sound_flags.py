@@ -52,7 +52,9 @@ def test_loud_noise_gets_one_pass_or_none_or_the_full_search(tiny, tmp_path, mon
     begin, begun = Search.begin, []
     monkeypatch.setattr(Search, "begin", lambda search, state: begun.append(begin(search, state)))
     retry_once = ["--logprob-threshold", 0, "--no-speech-threshold", "none", "--temperature-increment-on-fallback", 1]
-    text = tiny(record(tmp_path / "rain.flac", hiss(4, 0.1)), "--max-new-tokens", 5, *retry_once, *flags)
+    text = tiny(
+        record(tmp_path / "rain.flac", hiss(4, 0.1)), "--language=en", "--max-new-tokens", 5, *retry_once, *flags
+    )
     assert len(begun) == passes
     assert passes == 2 or not text.strip()
 

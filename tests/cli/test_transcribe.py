@@ -15,9 +15,9 @@ def test_standard_output_holds_the_text_and_nothing_else(run, clip):
     assert re.fullmatch(r"[Cc]an you call me back after lunch.\n", output)
 
 
-def test_the_defaults_are_pythons_but_for_int8(run, calls, clip):
+def test_the_defaults_are_pythons(run, calls, clip):
     assert run(clip)[0] == 0
-    placement = {"quantize": "auto"}
+    placement = {}
     assert calls == {"model": "openai/whisper-large-v3-turbo", "placement": placement, "options": {"language": None}}
 
 

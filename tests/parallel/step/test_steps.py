@@ -257,6 +257,27 @@ def test_a_loss_that_no_policy_describes_needs_a_loss_function():
         sw.parallelize(zoo.build("GPT2LMHeadModel")).forward_backward(batch, lambda outputs, _: outputs.loss)
 
 
+def _pass_keywords_on():
+    stock = zoo.build("GPT2LMHeadModel")
+
+    class Passing(type(stock)):
+        def forward(self, *args, **inputs):
+            return super().forward(*args, **inputs)
+
+    model = Passing(stock.config).train(stock.training)
+    model.load_state_dict(stock.state_dict())
+    batch = {"input_ids": zoo.batch_for("GPT2LMHeadModel")["input_ids"]}
+    stock(**batch).logits.square().mean().backward()
+    parallel = sw.parallelize(model, Layout(tp=2))
+    parallel.forward_backward(batch, lambda outputs, _: (outputs.logits.square().sum(), outputs.logits.numel()))
+    assert_close(whole_gradients(parallel), gradients(stock), "gradients")
+
+
+@pytest.mark.parity
+def test_a_subclass_that_only_passes_its_keywords_on_is_checked_and_trains():
+    run_ranks(2, _pass_keywords_on)
+
+
 def _unequal_start():
     model = zoo.build(WHISPER)
     expected = copy.deepcopy(model).state_dict()

@@ -95,7 +95,8 @@ def test_a_retry_holds_up_no_other_and_encodes_nothing_again(batch_size):
     retried = Windows(engine, FEATURES[:1], max_new_tokens=10, **hopeless)
     finish(engine, Windows(engine, FEATURES[1:2], max_new_tokens=10))
     assert retried.searches[0].attempt == 1
-    assert finish(engine, retried)[0].temperature == 0.6
+    finish(engine, retried)
+    assert retried.searches[0].temperature == 0.6
     assert len(encoded) == 2
 
 

@@ -10,7 +10,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,7 +37,7 @@ class DoesNotRun(Exception):
 
 def dummy_inputs(model: PreTrainedModel, rows: int) -> list[Batch]:
     """Make batches without labels. A language model with towers gets one with text alone, and one for each tower."""
-    accepted = inspect.signature(model.forward).parameters
+    accepted = _parameters(model)
     errors = []
 
     def first_that_runs(forms: Iterator[Batch]) -> list[Batch]:
@@ -59,6 +59,13 @@ def dummy_inputs(model: PreTrainedModel, rows: int) -> list[Batch]:
     if not found:
         raise DoesNotRun(errors[-1] if errors else f"it takes {model.main_input_name}")
     return found
+
+
+def _parameters(model: PreTrainedModel) -> Mapping[str, inspect.Parameter]:
+    """Those of the model's `forward` or, if that only passes its keywords on, of the first that names them."""
+    forwards = [model.forward, *(vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind))]
+    each = [inspect.signature(forward).parameters for forward in forwards]
+    return next((names for names in each if names.keys() & {"input_ids", *_MEDIA}), each[0])
 
 
 def run(model: PreTrainedModel, batch: Batch) -> ModelOutput:
@@ -93,7 +100,7 @@ def made_up_loss(outputs: ModelOutput, batch: Batch) -> tuple[Tensor, int]:
 def with_labels(model: PreTrainedModel, inputs: Batch, loss: Loss | None = None) -> Batch | None:
     """`inputs` with labels for each term of `loss`, or else with any for which the model gives a loss, or None."""
     outputs = run(model, inputs)
-    accepted = inspect.signature(model.forward).parameters
+    accepted = _parameters(model)
     bare = {name: value for name, value in inputs.items() if name != "decoder_input_ids"}
     if loss and all(term.kind != "own" for term in loss.terms):
         labels = {term.labels: _labels(model, outputs[term.logits], term.kind == "problem_type") for term in loss.terms}
