@@ -142,11 +142,11 @@ class Benchmark:
         tokens = sum(len(self.tokenizer.encode(text, add_special_tokens=False)) for text in texts)
         return Result(sum(answer.seconds for answer in answers), tokens, word_error_rate(clips, texts))
 
-    def short(self, title: str, names: list[str], beams: int, targets: Targets) -> None:
-        results = self.race([(name, "clip") for name in names], self.clips, beams)
+    def short(self, title: str, names: list[str], beams: int, targets: Targets, mode: str = "clip") -> None:
+        results = self.race([(name, mode) for name in names], self.clips, beams)
         print_header(title, "Seconds a file", "Times ours", "Target", "Text tokens", "WER %")
         for (name, _), result in results.items():
-            ratio = result.seconds / results[OURS, "clip"].seconds
+            ratio = result.seconds / results[OURS, mode].seconds
             goal = verdict(ratio, targets[name][can_run("avx512_vnni")], "g") if name in targets else ""
             took = f"{result.seconds / len(self.clips):.3f}"
             print_row(LABELS[name], took, f"{ratio:.2f}", goal, result.tokens, result.error_rate)
@@ -159,6 +159,7 @@ class Benchmark:
 
     def released(self) -> None:
         self.short("Greedy", [OURS, "released"], 1, RELEASED_TARGETS)
+        self.short("No language given", [OURS, "released"], 1, RELEASED_TARGETS, "detect")
         self.short("Beam 5", [OURS, "released"], 5, RELEASED_TARGETS)
         self.long(peer="released")
 

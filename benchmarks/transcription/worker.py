@@ -46,7 +46,8 @@ def shardwright(model: str, threads: int, **options: object) -> Transcribe:
 
     def transcribe(path: str, beams: int, mode: str) -> str:
         options = {"timestamps": True, "mode": "chunked" if mode == "chunked" else None, **DETECTORS.get(mode, {})}
-        return engine.transcribe(path, "en", beam_size=beams, temperature=temperatures(mode), **options).text
+        language = None if mode == "detect" else "en"
+        return engine.transcribe(path, language, beam_size=beams, temperature=temperatures(mode), **options).text
 
     return transcribe
 
