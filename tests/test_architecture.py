@@ -74,6 +74,11 @@ def test_only_its_own_subclass_brings_a_family_into_the_engine_or_the_server():
     assert knowing == ["speech.engine.whisper"]
 
 
+def test_transcribing_needs_none_of_the_scoring_code():
+    """The normaliser imports transformers, which takes seconds."""
+    assert [name for name, used in imports().items() if "speech.text.normalize" in used] == ["speech.text.error_rates"]
+
+
 def test_no_pass_names_a_family():
     for room in ("rewrite", "layers", "pipeline", "step", "verify", "api", "comm", "derive", "miniature"):
         for path in (SOURCE / "parallel" / room).glob("*.py"):

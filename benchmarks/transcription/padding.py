@@ -53,7 +53,7 @@ def read(engine: sw.WhisperEngine, grouping: Grouping | None, samples: np.ndarra
     slots = runtime.slots()
     slot = slots.add([encoded])
 
-    def forced_pass(tokens: list[int], heads: list[tuple[int, int]]) -> tuple[Tensor, Tensor | None]:
+    def forced_pass(tokens: list[int], heads: list[tuple[int, int]], _: bool = True) -> tuple[Tensor, Tensor | None]:
         slots.truncate(slot)
         logits, scores = slots.feed(slot, torch.tensor([tokens]), heads)
         return logits[0], None if scores is None else scores[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +27,7 @@ _ROUGH = SAMPLE_RATE  # A segment's times may be so far from its words'.
 _FRINGE = 0.08  # The seconds that a word may reach into a pause.
 _WORD_SECONDS = 0.35  # A slow word takes this long, and the next figure for each of its letters.
 _LETTER_SECONDS = 0.09
+_FILLERS = frozenset(["um", "uh", "hmm", "mm", "mhm", "mmm"])
 USUAL_RATE = 11.5  # Letters a second. Slow readers reach it, and a sentence that is written for two does not.
 
 
@@ -45,9 +47,14 @@ def letters(text: str) -> int:
     return sum(3 if each.isdigit() or unicodedata.east_asian_width(each) == "W" else 1 for each in text.strip())
 
 
+def bare_words(text: str) -> list[str]:
+    """The words of `text`, without case, punctuation and fillers such as "um"."""
+    return [word for word in re.findall(r"\w+", text.casefold()) if word not in _FILLERS]
+
+
 def speech_in(window: Window, start: int, end: int) -> int:
     """The samples between two of them that are surely speech."""
-    return sum(part.length for part in within(_surest(window), start, end))
+    return sum(max(min(stretch.end, end) - max(stretch.start, start), 0) for stretch in _surest(window))
 
 
 def is_sparse(window: Window, segment: Segment) -> bool:
@@ -70,7 +77,9 @@ def unwritten(window: Window, written: Sequence[Span]) -> Iterator[Window]:
     parts = window.phrases(_PAUSE, 0)
     edges = [window.start, *itertools.chain(*written), window.end]
     for start, end in zip(edges[::2], edges[1::2], strict=True):
-        enough = speech_in(window, start, end) >= _MISSED
+        if end - start < _SHORTEST_MISSED or (between := speech_in(window, start, end)) < _SHORTEST_MISSED:
+            continue
+        enough = between >= _MISSED
         most = max(speech_in(part, start, end) for part in parts)
         lost = []
         for part in parts:

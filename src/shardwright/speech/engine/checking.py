@@ -11,6 +11,7 @@ from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.coverage import (
     USUAL_RATE,
     Span,
+    bare_words,
     edges_of,
     is_sparse,
     keep_out_of_pauses,
@@ -23,7 +24,6 @@ from shardwright.speech.coverage import (
 )
 from shardwright.speech.model import DecodeContext, Decoded, Prior, SpeechModel, Steps
 from shardwright.speech.notice import Notice
-from shardwright.speech.text.normalize import normalize
 from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.vad.windows import Window
 
@@ -67,7 +67,7 @@ def transcribe_checked(
         hear = functools.partial(_hear_again, model, context, depth + 1)
         new, said = yield from hear(_pieces(phrase, window, old) if prior.alone else [phrase], replace(own, alone=True))
         reached = phrase.end
-        if any(normalize(segment.text, segment.language).strip() for segment in new):  # An "um" is not worth the risk.
+        if any(bare_words(segment.text) for segment in new):  # An "um" is not worth the risk.
             before, said_before = yield from hear([heard.part(start, phrase.start)], own)
             after, said_after = yield from hear([heard.part(phrase.end, end)], own)
             new = [*before, *new, *after]
@@ -108,9 +108,7 @@ def _says_more(new: list[Segment], old: list[Segment], seconds: float) -> bool:
 
 def _contradicts(new: list[Segment], old: list[Segment]) -> bool:
     """Whether `old` is another sentence. A model that skips one may give its times to the next."""
-    ours, theirs = (
-        [word for each in side for word in normalize(each.text, each.language).split()] for side in (new, old)
-    )
+    ours, theirs = ([word for each in side for word in bare_words(each.text)] for side in (new, old))
     if min(len(ours), len(theirs)) < _SENTENCE or 3 * len(ours) < 2 * len(theirs):
         return False
     return difflib.SequenceMatcher(None, ours, theirs).ratio() < _UNLIKE

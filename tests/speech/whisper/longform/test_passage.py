@@ -96,7 +96,7 @@ def answered(heard, tokens, before=(), **options):
     (search,) = next(steps)
     search.result = lambda *_: result(tokens)
 
-    def forced_pass(read, heads):
+    def forced_pass(read, heads, logits):
         return torch.zeros(len(read), toy.SIZE), torch.zeros(len(heads), len(read), 150)
 
     with pytest.raises(StopIteration) as ended:

@@ -124,12 +124,14 @@ class SearchBatch:
         rows = logits[:, list(languages.values())].softmax(1).tolist()
         return [dict(zip(languages, row, strict=True)) for row in rows]
 
-    def forced_pass(self, slot: int, tokens: list[int], heads: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    def forced_pass(
+        self, slot: int, tokens: list[int], heads: Sequence[tuple[int, int]], logits: bool
+    ) -> tuple[Tensor, Tensor]:
         """Read `tokens` in a finished slot. Gives logits `[n, vocab_size]` and scores `[heads, n, audio_positions]`."""
         self._slots.truncate(slice(slot, slot + 1))
-        logits, scores = self._slots.feed(slice(slot, slot + 1), torch.tensor([tokens]), heads)
+        predicted, scores = self._slots.feed(slice(slot, slot + 1), torch.tensor([tokens]), heads, logits)
         assert scores is not None
-        return logits[0], scores[0]
+        return predicted[0], scores[0]
 
     def free(self, slot: int) -> None:
         """Let a search leave. The last one moves into its slot."""

@@ -23,8 +23,8 @@ from shardwright.speech.whisper.model import Encoded
 _WINDOW_TOKENS = 224
 _ONE_THING_OFTEN = re.compile(r"(.+?)\1{3,}")
 
-ForcedPass = Callable[[list[int], Sequence[tuple[int, int]]], tuple[Tensor, Tensor]]
-"""A teacher-forced pass over a window that is still in its slot. Gives the logits, and the scores of some heads."""
+ForcedPass = Callable[[list[int], Sequence[tuple[int, int]], bool], tuple[Tensor, Tensor]]
+"""A teacher-forced pass over a window that is still in its slot. Gives logits if asked, and some heads' scores."""
 
 
 class Outcome(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -72,9 +73,12 @@ def words_of(
     language: str,
     window: tuple[float, float],
 ) -> list[list[Word]]:
-    """The words of each of a window's `segments` where the alignment puts them, whatever the segments' own times."""
+    """The words of each of a window's `segments` where the alignment puts them, whatever the segments' own times.
+
+    They have no probabilities, which would cost a third of the pass.
+    """
     texts = [context.vocabulary.text_tokens(segment.tokens) for segment in segments]
-    groups, _ = _spans(texts, forced_pass, context, language, window)
+    groups, _ = _spans(texts, forced_pass, context, language, window, scored=False)
     return [[span.as_word() for span in _attach_punctuation(group, context, language)] for group in groups]
 
 
@@ -92,7 +96,12 @@ def time_words(
 
 
 def _spans(
-    texts: list[list[int]], forced_pass: ForcedPass, context: WhisperContext, language: str, window: tuple[float, float]
+    texts: list[list[int]],
+    forced_pass: ForcedPass,
+    context: WhisperContext,
+    language: str,
+    window: tuple[float, float],
+    scored: bool = True,
 ) -> tuple[list[list[_Span]], float]:
     """The words and marks of each of a window's `texts`, and the length of a typical word."""
     vocabulary = context.vocabulary
@@ -100,7 +109,7 @@ def _spans(
     tokens = list(itertools.chain(*texts))
     prompt = vocabulary.prompt(language, task, timestamps=False)
     frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
-    onsets, probabilities = _align(forced_pass, context, prompt, tokens, frames)
+    onsets, probabilities = _align(forced_pass, context, prompt, tokens, frames, scored)
     times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
 
     groups = []
@@ -125,30 +134,34 @@ def _spans(
 
 
 def _align(
-    forced_pass: ForcedPass, context: WhisperContext, prompt: list[int], tokens: list[int], frames: int
+    forced_pass: ForcedPass, context: WhisperContext, prompt: list[int], tokens: list[int], frames: int, scored: bool
 ) -> tuple[list[int], list[float]]:
     """The frame at which each token starts, the end token included, and each token's probability."""
     vocabulary = context.vocabulary
     # Nothing is predicted from the end token, so it is left out where the text fills the decoder.
     logits, scores = forced_pass(
-        [*prompt, *tokens, vocabulary.end][: context.runtime.shape.text_positions], context.heads
+        [*prompt, *tokens, vocabulary.end][: context.runtime.shape.text_positions], context.heads, scored
     )
     predicting = slice(len(prompt) - 1, len(prompt) + len(tokens))
-    logits = logits[predicting][:-1]
-    chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
-    text_logits = logits[:, : vocabulary.end]
-    if vocabulary.added_text:
-        text_logits = torch.cat([text_logits, logits[:, vocabulary.added_text]], 1)
-    peak = text_logits.amax(1)
-    probabilities = (chosen - peak).exp() / text_logits.sub_(peak[:, None]).exp_().sum(1)
-
+    probabilities = _probabilities(logits[predicting][:-1], tokens, context) if scored else [math.nan] * len(tokens)
     affinity = scores.new_zeros(len(tokens) + 1, min(frames, scores.shape[-1]))
     for head in scores:
         attention = head[:, :frames].softmax(1)
         centred = attention - attention.mean(0)
         spread = centred.square().mean(0).sqrt().clamp_(min=1e-30)
         affinity += median_of_seven(centred[predicting] / spread)
-    return dtw_onsets(-affinity.cpu().double().numpy()), probabilities.tolist()
+    return dtw_onsets(-affinity.cpu().double().numpy()), probabilities
+
+
+def _probabilities(logits: Tensor, tokens: list[int], context: WhisperContext) -> list[float]:
+    """The probability of each of `tokens`, among the text tokens."""
+    vocabulary = context.vocabulary
+    chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    text_logits = logits[:, : vocabulary.end]
+    if vocabulary.added_text:
+        text_logits = torch.cat([text_logits, logits[:, vocabulary.added_text]], 1)
+    peak = text_logits.amax(1)
+    return ((chosen - peak).exp() / text_logits.sub_(peak[:, None]).exp_().sum(1)).tolist()
 
 
 def median_of_seven(rows: Tensor) -> Tensor:

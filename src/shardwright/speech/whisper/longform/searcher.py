@@ -7,9 +7,8 @@ import functools
 from typing import NamedTuple
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.coverage import speech_in
+from shardwright.speech.coverage import bare_words, speech_in
 from shardwright.speech.model import Prior, Steps
-from shardwright.speech.text.normalize import normalize
 from shardwright.speech.vad.energy import sounding
 from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import Result, WhisperContext
@@ -80,9 +79,7 @@ class Searcher:
             return found
         prompted = search.again(previous=self._vocabulary.encode(_STYLE_PROMPT))
         other, outcome = yield from prompted.run()
-        plain, styled = (
-            normalize(self._vocabulary.decode(each.tokens), search.language).split() for each in (result, other)
-        )
+        plain, styled = (bare_words(self._vocabulary.decode(each.tokens)) for each in (result, other))
         alike = difflib.SequenceMatcher(None, plain, styled).ratio() > 0.8
         if (
             alike

@@ -212,12 +212,15 @@ class Slots:
         rows.origins.copy_(torch.where(self._filled(rows), inherited, rows.origins))
 
     @torch.inference_mode()
-    def feed(self, slots: slice, tokens: Tensor, heads: Sequence[tuple[int, int]] = ()) -> tuple[Tensor, Tensor | None]:
+    def feed(
+        self, slots: slice, tokens: Tensor, heads: Sequence[tuple[int, int]] = (), logits: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
         """Add given `tokens [rows, n]` in one pass: to each row of all slots, or to each slot's first row alone.
 
         Returns:
             The logits `[rows, n, vocab_size]` after each token and, for the `(layer, head)` pairs in `heads`, the
-            cross-attention scores before the softmax, `[rows, len(heads), n, audio_positions]`.
+            cross-attention scores before the softmax, `[rows, len(heads), n, audio_positions]`. Without `logits`,
+            the first is empty.
         """
         windows = self._windows[slots]
         starts = self._buffers.rows.starts[slots]
@@ -235,7 +238,8 @@ class Slots:
 
         x = self._decode(upload(tokens.long(), self.device), self._caches(slots, first_beams), watch)
         starts += tokens.shape[1]
-        return self._decoder.logits(x), torch.stack([scores[pair] for pair in heads], 1) if heads else None
+        predicted = self._decoder.logits(x) if logits else x[..., :0]
+        return predicted, torch.stack([scores[pair] for pair in heads], 1) if heads else None
 
     @torch.inference_mode()
     def hear_parts(self, slot: int, token: int, parts: Sequence[tuple[int, int]]) -> Tensor:
