@@ -23,7 +23,6 @@ import re
 import statistics
 import subprocess
 import sys
-import threading
 import time
 import wave
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +41,7 @@ from shardwright.speech.audio import SAMPLE_RATE, audio_seconds, load_audio
 
 TARGET = 0.9
 UPLOADS = 16
+SHORT_CLIPS = 5
 SHORT_TARGET = 4  # Beside the uploads, a short clip takes at most so many times as long as alone.
 LIVE_TARGET = 1  # And a live word is at most so many seconds later.
 PIECE = SAMPLE_RATE // 4
@@ -200,24 +200,19 @@ def live_delays(server: Server, samples: np.ndarray) -> list[float]:
         return [time.perf_counter() - began - word["end"] for text in socket for word in json.loads(text)["words"]]
 
 
-def beside_uploads(server: Server, long: bytes, work: Callable[[threading.Event], list[float]]) -> Round:
-    """Send the long uploads, and do `work` from a second later on. It is told when they have been answered."""
-    answered = threading.Event()
+def beside_uploads(server: Server, long: bytes, work: Callable[[], list[float]]) -> Round:
+    """Send the long uploads, and do `work` from a second later on. The seconds are those of the uploads."""
     with ThreadPoolExecutor(UPLOADS + 1) as pool:
         began = time.perf_counter()
         answers = pool.map(server.transcribe, [long] * UPLOADS)
         time.sleep(1)
-        latencies = pool.submit(work, answered)
-        try:
-            texts = list(answers)
-            seconds = time.perf_counter() - began
-        finally:
-            answered.set()
-        return Round(seconds, texts, latencies.result())
+        latencies = pool.submit(work)
+        texts = list(answers)
+        return Round(time.perf_counter() - began, texts, latencies.result())
 
 
 def mixed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
-    """Sixteen long uploads, with a short clip a second after each answer to one; and again with a live stream."""
+    """Sixteen long uploads, alone, with a short clip every second, and with a live stream."""
     spoken = [(load_audio(clip.path) * 32767).astype("<i2") for clip in clips]
     speech = np.concatenate(spoken)
     long = wav(np.resize(speech, arguments.long_seconds * SAMPLE_RATE))
@@ -228,16 +223,20 @@ def mixed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
         return f"({target}: {'met' if met else 'missed'})"
 
     def under_load(server: Server) -> tuple[Round, Round, list[float]]:
-        def send_clips(answered: threading.Event) -> list[float]:
-            latencies = [short_latency(server, wav(short))]
-            while not answered.wait(1):
-                latencies.append(short_latency(server, wav(short)))
-            return latencies
+        def send_clips() -> list[float]:
+            with ThreadPoolExecutor(SHORT_CLIPS) as pool:
+                sent = []
+                for _ in range(SHORT_CLIPS):
+                    sent.append(pool.submit(short_latency, server, wav(short)))
+                    time.sleep(1)
+                return [each.result() for each in sent]
 
+        alone = beside_uploads(server, long, list)
         with_clips = beside_uploads(server, long, send_clips)
-        with_live = beside_uploads(server, long, lambda _: live_delays(server, live))
+        with_live = beside_uploads(server, long, lambda: live_delays(server, live))
         uploaded = UPLOADS * arguments.long_seconds
         speeds = [
+            uploaded / alone.seconds,
             (uploaded + len(with_clips.latencies) * len(short) / SAMPLE_RATE) / with_clips.seconds,
             (uploaded + arguments.live_seconds) / with_live.seconds,
         ]
@@ -260,13 +259,17 @@ def mixed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
         *(f"{seconds:.2f}" for seconds in (word_alone, word, max(with_live.latencies))),
         f"{word - word_alone:+.2f} s {verdict(word - word_alone <= LIVE_TARGET, f'{LIVE_TARGET} s')}",
     )
-    earlier: list[float | None] = [None, None]
+    earlier: list[float | None] = [None] * 3
     if arguments.released:
         with served(arguments.size, arguments.threads, arguments.released) as released:
             short_latency(released, wav(short))
             earlier = list(under_load(released)[2])
     print_header("Times real time, in all", "Ours", "The earlier release", "Share")
-    names = ("With short clips", f"With a live stream of {arguments.live_seconds} s")
+    names = (
+        "The uploads alone",
+        f"With {SHORT_CLIPS} short clips",
+        f"With a live stream of {arguments.live_seconds} s",
+    )
     for name, now, before in zip(names, speeds, earlier, strict=True):
         peer = ["", ""]
         if before is not None:

@@ -47,7 +47,7 @@ class Emulator:
         return int(line)
 
     def run(self, tape):
-        words = np.array(tape.records, np.int64)
+        words = np.array(tape.words, np.int64)
         moved = self.memory[: words.nbytes].view(np.int64)
         moved[:] = words
         end = words.nbytes
@@ -59,7 +59,7 @@ class Emulator:
             self.memory[start:end] = ours
             moved[(words >= address) & (words < address + size)] += self.base + start - address
             copies.append((ours, self.memory[start:end]))
-        self.call("run_tape", self.base, len(words) // backend._RECORD, torch.get_num_threads())
+        self.call("run_tape", self.base, len(words) // backend._WORDS_PER_CALL, torch.get_num_threads())
         for ours, theirs in copies:
             ours[:] = theirs
 
