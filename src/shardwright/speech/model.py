@@ -44,11 +44,13 @@ class DecodeContext:
     Attributes:
         window_size: The most samples in a window.
         multilingual: Each phrase has its language detected.
+        detects_language: The model can say which language it hears. If not, one that was not given may stay None.
     """
 
     options: TranscribeOptions
     window_size: int
     multilingual: bool = False
+    detects_language: bool = False
 
     @property
     def chunked(self) -> bool:
@@ -65,7 +67,7 @@ class Prior:
     """What is known before a window is decoded.
 
     Attributes:
-        language: That of the speech before it. None asks for detection.
+        language: That of the speech before it. None asks for detection, if the model can detect one.
         fixed: The language was given, so it is not to be doubted.
         sample: Surer speech than the window's, to detect the language on.
         on_language: To be called with a detected language that may speak for the recording, and the probabilities.
@@ -87,12 +89,13 @@ class Decoded(NamedTuple):
     """What a window came to.
 
     Attributes:
+        language: None if none was given, and the model cannot detect one.
         seek: The sample to go on from, which may lie within the window.
         words: Those of each segment, if the segments lack them and the model has timed them all the same.
     """
 
     segments: list[Segment]
-    language: str
+    language: str | None
     seek: int
     notices: Sequence[Notice] = ()
     words: Sequence[Sequence[Word]] = ()

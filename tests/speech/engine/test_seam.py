@@ -125,6 +125,20 @@ def test_a_requests_text_is_not_tokenised_on_the_models_thread(post, monkeypatch
     assert {name.partition("_")[0] for name in threads} == {"shardwright-client"}
 
 
+def test_a_model_that_cannot_detect_a_language_names_none(engine, monkeypatch):
+    def nameless(model, context, window, prior):
+        return (yield from transcribe(model, context, window, prior))._replace(language=None)
+
+    transcribe = BeepModel.transcribe
+    monkeypatch.setattr(BeepModel, "transcribe", nameless)
+    monkeypatch.setattr(BeepModel, "language", lambda model, given: None)
+    transcript = engine.transcribe(beeps(*TUNE))
+    assert transcript.text == " ".join(TUNE)
+    assert transcript.language is None
+    assert {segment.language for segment in transcript.segments} == {None}
+    assert "None" not in transcript.render("json")
+
+
 def test_what_a_family_leaves_out_is_refused(engine):
     with pytest.raises(OptionError, match="live audio"):
         engine.stream()

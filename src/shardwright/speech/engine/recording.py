@@ -83,8 +83,9 @@ class Recording(Request[Transcript]):
     def begin(self, host: Host) -> None:
         super().begin(host)
         if host.model.ranks.rank == 0:
-            detects = self._language is None and not self._context.multilingual
-            self._feed = Feed(self._context, cast(AudioSource, self.source), detects, host.wake)
+            context = self._context
+            detects = self._language is None and context.detects_language and not context.multilingual
+            self._feed = Feed(context, cast(AudioSource, self.source), detects, host.wake)
         # On a CPU the model has all the cores, and one more thread would only slow it.
         self._background = Background[Cut](host.wake) if host.model.device.type == "cuda" else None
 
@@ -137,8 +138,8 @@ class Recording(Request[Transcript]):
     def _add(self, segment: Segment, channel: int) -> None:
         """Once a second language has been heard, segments say which is theirs."""
         options = self._context.options
-        language = str(segment.language)
-        self._spoken[language] += round((segment.end - segment.start) * SAMPLE_RATE)
+        if language := segment.language:
+            self._spoken[language] += round((segment.end - segment.start) * SAMPLE_RATE)
         named = language if options.multilingual or len(self._spoken) > 1 else None
         segment = dataclasses.replace(segment, id=len(self._segments), channel=self._label(channel), language=named)
         if self._segments and (language not in UNSPACED or options.task == "translate"):

@@ -63,7 +63,8 @@ class WhisperContext(DecodeContext):
 
     def __init__(self, runtime: Runtime, assets: Assets, options: TranscribeOptions) -> None:
         multilingual = options.multilingual and assets.vocabulary.multilingual
-        super().__init__(assets.settle(options), 2 * runtime.shape.audio_positions * HOP, multilingual)
+        window_size = 2 * runtime.shape.audio_positions * HOP
+        super().__init__(assets.settle(options), window_size, multilingual, detects_language=True)
         self.runtime = runtime
         self.vocabulary = assets.vocabulary
         self.expects_punctuation = self.second_thoughts and not assets.is_tuned
