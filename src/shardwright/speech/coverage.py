@@ -52,6 +52,11 @@ def bare_words(text: str) -> list[str]:
     return [word for word in re.findall(r"\w+", text.casefold()) if word not in _FILLERS]
 
 
+def word_key(text: str) -> str:
+    """The letters and digits of `text`, without case. Two spellings of a word have the same key."""
+    return "".join(filter(str.isalnum, text)).casefold()
+
+
 def speech_in(window: Window, start: int, end: int) -> int:
     """The samples between two of them that are surely speech."""
     return sum(max(min(stretch.end, end) - max(stretch.start, start), 0) for stretch in _surest(window))

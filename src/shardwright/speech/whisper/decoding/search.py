@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ModelError
+from shardwright.speech.coverage import word_key
 from shardwright.speech.model import Probabilities, Steps
 from shardwright.speech.whisper.decoding.context import BatchKind, Result, WhisperContext
 from shardwright.speech.whisper.decoding.decoders import Hypothesis
@@ -93,7 +94,7 @@ class Search:
         """Whether the speaker may truly repeat themselves, which no retry would mend. Whisper loses count at four."""
         if not (self.divisible and result.ended):
             return False
-        text = "".join(filter(str.isalnum, self.context.vocabulary.decode(result.tokens))).casefold()
+        text = word_key(self.context.vocabulary.decode(result.tokens))
         return self.context.loops(result) or bool(_ONE_THING_OFTEN.fullmatch(text))
 
     def again(self, **changes: Any) -> Search:

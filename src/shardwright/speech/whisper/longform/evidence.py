@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.coverage import letters
+from shardwright.speech.coverage import letters, word_key
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.vad.regions import clear_speech
 from shardwright.speech.vad.windows import Window
@@ -56,4 +56,4 @@ def _words(context: WhisperContext, tokens: list[int], language: str) -> list[st
     found = vocabulary.split_words(
         vocabulary.text_tokens(tokens), "en" if context.options.task == "translate" else language
     )
-    return [key for word, _ in found if (key := "".join(filter(str.isalnum, word)).casefold())]
+    return [key for word, _ in found if (key := word_key(word))]

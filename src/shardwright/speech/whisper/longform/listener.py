@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.coverage import keep_out_of_pauses, speech_in, unwritten, written_spans
+from shardwright.speech.coverage import keep_out_of_pauses, speech_in, unwritten, word_key, written_spans
 from shardwright.speech.model import Probabilities, Steps, likeliest
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Word
@@ -55,7 +55,7 @@ class _TimedWord:
 
     @property
     def key(self) -> str:
-        return "".join(filter(str.isalnum, self.word.word)).casefold()
+        return word_key(self.word.word)
 
 
 class WhisperListener:
