@@ -12,11 +12,18 @@ from shardwright import JobError
 from shardwright.speech.engine.recording import Recording
 from shardwright.speech.notice import Notice
 from shardwright.speech.whisper.decoding.batch import SearchBatch
-from tests.speech.whisper.requests import PATIENCE, Windows, decode, endless_engine, finish, same_results, take_steps
-from tests.speech.whisper.toy import outline, toy_audio, toy_engine, toy_features
-
-FEATURES = toy_features(4)
-QUICK = {"language": "en", "timestamps": False, "temperature": 0}
+from tests.speech.whisper.requests import (
+    FEATURES,
+    PATIENCE,
+    QUICK,
+    Windows,
+    decode,
+    endless_engine,
+    finish,
+    same_results,
+    take_steps,
+)
+from tests.speech.whisper.toy import outline, toy_audio, toy_engine
 
 
 @pytest.mark.parametrize("place", [0, 2])

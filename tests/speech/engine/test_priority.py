@@ -8,6 +8,8 @@ from shardwright.speech.engine import scheduler
 from shardwright.speech.engine.request import Client, Request
 from shardwright.speech.whisper.decoding.batch import SearchBatch
 from tests.speech.whisper.requests import (
+    FEATURES,
+    QUICK,
     Pipe,
     Windows,
     decode,
@@ -17,10 +19,9 @@ from tests.speech.whisper.requests import (
     same_results,
     take_steps,
 )
-from tests.speech.whisper.toy import outline, toy_audio, toy_features
+from tests.speech.whisper.toy import outline, toy_audio
 
-FEATURES = toy_features(4)
-QUICK = {"language": "en", "timestamps": False, "temperature": 0, "max_new_tokens": 12}
+BRIEF = {**QUICK, "max_new_tokens": 12}
 HOUR = 3600
 
 
@@ -66,7 +67,7 @@ def test_beside_sixteen_long_uploads_urgent_work_costs_what_it_costs_alone(cost,
 def test_a_long_array_is_long_work_at_once_and_a_file_after_its_first_windows(cost, known):
     engine = endless_engine()
     alone = cost_of(cost, lambda: decode(engine, FEATURES[:1], max_new_tokens=9))
-    segments = engine.segments(toy_audio(61) if known else Pipe(toy_audio(61), flowing=True), **QUICK)
+    segments = engine.segments(toy_audio(61) if known else Pipe(toy_audio(61), flowing=True), **BRIEF)
     next(segments)
     take_steps(engine, 3)
     assert running(engine)
@@ -146,13 +147,13 @@ def test_a_live_pass_goes_before_a_queue_of_short_clips():
 def test_a_generator_that_nobody_reads_costs_other_calls_nothing_and_goes_on_later(cost, seconds):
     engine = endless_engine(batch_size=4)
     sources = [toy_audio(2), *(toy_audio(12, seed) for seed in range(5))]
-    expected = list(map(outline, engine.transcribe_many(sources, **QUICK)))
+    expected = list(map(outline, engine.transcribe_many(sources, **BRIEF)))
 
     def other():
-        engine.transcribe(toy_audio(seconds), **QUICK)
+        engine.transcribe(toy_audio(seconds), **BRIEF)
 
     alone = cost_of(cost, other)
-    paused = engine.transcribe_many(sources, **QUICK)
+    paused = engine.transcribe_many(sources, **BRIEF)
     first = next(paused)
     assert running(engine)
     assert cost_of(cost, other) == alone
@@ -163,8 +164,8 @@ def test_a_generator_that_nobody_reads_costs_other_calls_nothing_and_goes_on_lat
 def test_two_generators_read_in_turns_start_no_window_more_than_twice(cost):
     engine = endless_engine(batch_size=4)
     sources = [toy_audio(2, seed) for seed in range(12)]
-    expected = list(map(outline, engine.transcribe_many(sources, **QUICK)))
+    expected = list(map(outline, engine.transcribe_many(sources, **BRIEF)))
     alone = cost.pop("begun")
-    pairs = list(zip(*(engine.transcribe_many(sources, **QUICK) for _ in range(2)), strict=True))
+    pairs = list(zip(*(engine.transcribe_many(sources, **BRIEF) for _ in range(2)), strict=True))
     assert [list(map(outline, each)) for each in zip(*pairs, strict=True)] == [expected] * 2
     assert cost["begun"] <= 4 * alone

@@ -14,7 +14,9 @@ from shardwright.speech.audio.read_ahead import ReadAhead
 from shardwright.speech.engine.request import Client, Request
 from tests.ranks import run_ranks
 from tests.speech.whisper.requests import (
+    FEATURES,
     PATIENCE,
+    QUICK,
     Pipe,
     Windows,
     decode,
@@ -25,9 +27,6 @@ from tests.speech.whisper.requests import (
     take_steps,
 )
 from tests.speech.whisper.toy import outline, toy_audio, toy_engine, toy_features
-
-FEATURES = toy_features(4)
-QUICK = {"language": "en", "timestamps": False, "temperature": 0}
 
 
 @pytest.mark.parametrize("options", [{}, {"beam_size": 3}], ids=str)

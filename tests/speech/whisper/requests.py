@@ -10,8 +10,10 @@ import torch
 from shardwright.speech.engine.request import Request
 from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.state import SearchState
-from tests.speech.whisper.toy import END, toy_engine, toy_model
+from tests.speech.whisper.toy import END, toy_engine, toy_features, toy_model
 
+FEATURES = toy_features(4)
+QUICK = {"language": "en", "timestamps": False, "temperature": 0}
 PATIENCE = 120  # Seconds after which a wait for another thread counts as a hang.
 # Greedy and sampled searches of one row share a batch. So do the beam searches, and the searches of three samples.
 MIXTURE = [
@@ -117,7 +119,7 @@ def same_results(ours, theirs):
 
 def running(engine):
     """The searches that hold a slot."""
-    models = (engine.model, engine._scheduler.lanes.spare)
+    models = (engine.model, engine._scheduler.pools.spare)
     return [search for model in models for batch in model.batches.values() for search in batch.searches]
 
 

@@ -101,12 +101,12 @@ class SpeechEngine:
     @property
     def batch_size(self) -> int:
         """The most windows that are decoded together."""
-        return self._scheduler.lanes.batch_size
+        return self._scheduler.pools.batch_size
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
         check_batch_size(size)
-        self._scheduler.lanes.batch_size = size
+        self._scheduler.pools.batch_size = size
 
     def submit(self, request: R) -> R:
         """Begin `request`, and give it back as the handle on the work. All of the engine's work comes this way."""
@@ -119,9 +119,9 @@ class SpeechEngine:
 
     def reserve(self, context: DecodeContext) -> None:
         """Do now any set-up, such as capturing CUDA graphs, that would hold up later requests under `context`."""
-        lanes = self._scheduler.lanes
+        pools = self._scheduler.pools
         self._reserve(self.model, context, self.batch_size)
-        self._reserve(lanes.spare, context, lanes.spare_size)
+        self._reserve(pools.spare, context, pools.spare_size)
 
     def _reserve(self, model: SpeechModel, context: DecodeContext, jobs: int) -> None:
         if model.needs_reserve(context, jobs):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from shardwright.errors import JobError
-from shardwright.speech.engine.lanes import Lanes
+from shardwright.speech.engine.pools import Pools
 from shardwright.speech.engine.process import after_fork, signals_deferred
 from shardwright.speech.engine.request import Client, Request
 from shardwright.speech.model import SpeechModel
@@ -55,7 +55,7 @@ class Scheduler:
 
     def __init__(self, model: SpeechModel, batch_size: int) -> None:
         self.model = model
-        self.lanes = Lanes(model, batch_size)
+        self.pools = Pools(model, batch_size)
         self._leads = model.ranks.rank == 0
         self._added: deque[Request[Any]] = deque()
         self._cancelled: deque[Request[Any]] = deque()
@@ -145,7 +145,7 @@ class Scheduler:
         attended = [request for number, request in self._requests.items() if number not in plan.paused]
         served = [request for request in attended if request.client.urgent or not plan.held]
         try:
-            if not self.lanes.advance(served, attended, self.wake):
+            if not self.pools.advance(served, attended, self.wake):
                 self._nap = _GLANCE_SECONDS if plan.held else _HEARTBEAT_SECONDS
             self._sweep()
         except BaseException as error:
@@ -153,7 +153,7 @@ class Scheduler:
                 self._abandon(error)
                 raise
             self.wake()
-            self.lanes.recover(error)
+            self.pools.recover(error)
             self._sweep()
         self._count_wait(plan.held, [request for request in attended if not request.client.urgent])
 
@@ -162,7 +162,7 @@ class Scheduler:
             self._patience = _MOST_HELD
         elif held:
             self._patience -= 1
-        elif self.lanes.runs_any(long) or not any(request.waiting for request in long):
+        elif self.pools.runs_any(long) or not any(request.waiting for request in long):
             self._patience = min(self._patience + _HELD_FOR_EACH, _MOST_HELD)
 
     def _plan(self) -> _Plan:
@@ -194,7 +194,7 @@ class Scheduler:
     def _is_busy(self, number: int, plan: _Plan) -> bool:
         """Whether a request has work for the model, or is about to."""
         request = self._requests[number]
-        if plan.events.get(number) or request.waiting or self.lanes.runs_any([request]):
+        if plan.events.get(number) or request.waiting or self.pools.runs_any([request]):
             return True
         return time.monotonic() < request.submitted + _READING_SECONDS
 
@@ -210,7 +210,7 @@ class Scheduler:
                 return False
             request = self._requests[number]
             queued[request.client] = queued.get(request.client, 0) + len(request.waiting)
-            if (wanted := self.lanes.batch_size - queued[request.client]) > 0:
+            if (wanted := self.pools.batch_size - queued[request.client]) > 0:
                 try:
                     plan.events[number] = request.poll(wanted if self.model.admits_together else 1)
                     queued[request.client] += len(plan.events[number])
@@ -222,7 +222,7 @@ class Scheduler:
         for _ in range(count):
             request = self._added.popleft()
             self._requests[next(self._numbers)] = request
-            self.lanes.enrol(request.client)
+            self.pools.enrol(request.client)
 
     def _follow(self, plan: _Plan) -> None:
         if not self._leads:
@@ -241,7 +241,7 @@ class Scheduler:
         """Forget the requests that are done, and free their slots."""
         if any(request.done for request in self._requests.values()):
             self._requests = {number: request for number, request in self._requests.items() if not request.done}
-            self.lanes.sweep()
+            self.pools.sweep()
             self.wake()
 
     def _all_requests(self) -> list[Request[Any]]:
@@ -249,7 +249,7 @@ class Scheduler:
 
     def _abandon(self, cause: BaseException) -> None:
         error = cause if isinstance(cause, Exception) else JobError("The engine was interrupted in mid-step.")
-        self.lanes.reset()
+        self.pools.reset()
         for request in self._requests.values():
             if not request.done:
                 request.finish(error=error)

@@ -20,14 +20,14 @@ _LIVE_LEAD = 64  # A live pass goes before any job that has waited for fewer tur
 
 
 @dataclass(eq=False)
-class _Lane:
+class _Pool:
     """Jobs that take their steps together, in the order of their admission."""
 
     model: SpeechModel
     jobs: dict[Job, Request[Any]] = field(default_factory=dict)
 
 
-class Lanes:
+class Pools:
     """It decides by counting alone, so all ranks decide alike.
 
     Attributes:
@@ -37,9 +37,9 @@ class Lanes:
     def __init__(self, model: SpeechModel, batch_size: int) -> None:
         self.batch_size = batch_size
         self.spare = model.spare()
-        self._main = _Lane(model)
-        self._spare = _Lane(self.spare)
-        self._lanes = (self._spare, self._main)
+        self._main = _Pool(model)
+        self._spare = _Pool(self.spare)
+        self._pools = (self._spare, self._main)
         self._turns = itertools.count()
         self._suspects: dict[Job, Request[Any]] = {}  # They were running when a step failed.
         self._evicted: dict[Job, Request[Any]] = {}
@@ -61,39 +61,39 @@ class Lanes:
     def advance(
         self, served: Sequence[Request[Any]], attended: Collection[Request[Any]], on_change: Callable[[], None]
     ) -> bool:
-        """Give slots to the jobs of `served`, and step the lanes that they are in. False if there was nothing to do.
+        """Give slots to the jobs of `served`, and step the pools that they are in. False if there was nothing to do.
 
         The jobs of requests that are not `attended` may lose their slots.
         """
         served = self._on_trial(served)
-        for lane, jobs in self._choose(served, attended).items():
-            lane.model.admit(jobs)
+        for pool, jobs in self._choose(served, attended).items():
+            pool.model.admit(jobs)
             on_change()
-        lanes = [lane for lane in self._lanes if any(request in served for request in lane.jobs.values())]
-        if not lanes and any(request.waiting for request in served):  # Others must end, to make room.
-            lanes = [lane for lane in self._lanes if lane.jobs]
-        for lane in lanes:
-            for job, outcome in lane.model.step():
+        pools = [pool for pool in self._pools if any(request in served for request in pool.jobs.values())]
+        if not pools and any(request.waiting for request in served):  # Others must end, to make room.
+            pools = [pool for pool in self._pools if pool.jobs]
+        for pool in pools:
+            for job, outcome in pool.model.step():
                 self._conclude(job, outcome)
                 on_change()
-        return bool(lanes)
+        return bool(pools)
 
-    def _choose(self, served: Sequence[Request[Any]], attended: Collection[Request[Any]]) -> dict[_Lane, list[Job]]:
-        chosen: dict[_Lane, list[Job]] = {}
+    def _choose(self, served: Sequence[Request[Any]], attended: Collection[Request[Any]]) -> dict[_Pool, list[Job]]:
+        chosen: dict[_Pool, list[Job]] = {}
         while found := self._next(served, attended):
-            request, lane = found
+            request, pool = found
             request.client.last_turn = next(self._turns)
             job = request.waiting.popleft()
-            lane.jobs[job] = request
-            chosen.setdefault(lane, []).append(job)
-            if not lane.model.admits_together:
+            pool.jobs[job] = request
+            chosen.setdefault(pool, []).append(job)
+            if not pool.model.admits_together:
                 break
         return chosen
 
     def _next(
         self, served: Sequence[Request[Any]], attended: Collection[Request[Any]]
-    ) -> tuple[Request[Any], _Lane] | None:
-        """The request whose turn it is, of those that there is a slot for, and the slot's lane."""
+    ) -> tuple[Request[Any], _Pool] | None:
+        """The request whose turn it is, of those that there is a slot for, and the slot's pool."""
         if not (candidates := [request for request in served if request.waiting]):
             return None
         shares = Counter(request.client for _, request in self._running())
@@ -110,18 +110,18 @@ class Lanes:
             return min(candidates, key=place_in_queue), self._main
         return None
 
-    def _has_room(self, lane: _Lane, size: int, attended: Collection[Request[Any]]) -> bool:
+    def _has_room(self, pool: _Pool, size: int, attended: Collection[Request[Any]]) -> bool:
         """Whether it can take a job. If all that it has is paused, that gives way, but no job does so twice."""
-        if not any(request in attended for request in lane.jobs.values()):
-            for job in [job for job in reversed(lane.jobs) if job not in self._evicted]:
-                self._evicted[job] = lane.jobs.pop(job)
+        if not any(request in attended for request in pool.jobs.values()):
+            for job in [job for job in reversed(pool.jobs) if job not in self._evicted]:
+                self._evicted[job] = pool.jobs.pop(job)
                 self._evicted[job].waiting.appendleft(job)
-                lane.model.release(job)
-        return len(lane.jobs) < size
+                pool.model.release(job)
+        return len(pool.jobs) < size
 
     def _conclude(self, job: Job, outcome: Any) -> None:
-        lane = self._main if job in self._main.jobs else self._spare
-        request = lane.jobs.pop(job)
+        pool = self._main if job in self._main.jobs else self._spare
+        request = pool.jobs.pop(job)
         self._suspects.pop(job, None)
         self._evicted.pop(job, None)
         if not request.done:
@@ -132,7 +132,7 @@ class Lanes:
             except BaseException:
                 request.finish(error=JobError("The engine was interrupted in mid-step."))
                 raise
-        lane.model.release(job)
+        pool.model.release(job)
 
     def sweep(self) -> None:
         """Free the slots of the requests that are done."""
@@ -143,9 +143,9 @@ class Lanes:
 
     def reset(self) -> None:
         """Forget all jobs and caches."""
-        for lane in self._lanes:
-            lane.jobs.clear()
-            lane.model.reset()
+        for pool in self._pools:
+            pool.jobs.clear()
+            pool.model.reset()
         self._suspects.clear()
         self._evicted.clear()
 
@@ -178,5 +178,5 @@ class Lanes:
         return [request for request in dict.fromkeys(suspects) if request.client is suspects[0].client]
 
     def _running(self) -> Iterator[tuple[Job, Request[Any]]]:
-        for lane in self._lanes:
-            yield from lane.jobs.items()
+        for pool in self._pools:
+            yield from pool.jobs.items()
