@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from shardwright.cli.model_flags import MODEL, load_engine
+from shardwright.speech.devices import settle
 from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model.assets import Assets
-from shardwright.speech.whisper.model.devices import settle
 
 EXPORT = Path(__file__).parents[1] / "stored/v2/export-int4"
 MODEL_FOLDER = Path(__file__).parents[1] / "stored/v1/model"

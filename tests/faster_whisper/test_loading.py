@@ -5,7 +5,7 @@ from faster_whisper.utils import _MODELS as THEIR_MODELS
 from shardwright.errors import ModelError, OptionError
 from shardwright.faster_whisper import WhisperModel, download_model
 from shardwright.faster_whisper.devices import runtime_options
-from shardwright.speech.whisper.model.devices import settle
+from shardwright.speech.devices import settle
 from tests.speech.whisper.model.mock_hub import MockHub
 
 
@@ -34,7 +34,7 @@ def test_each_short_name_and_its_conversion_fetch_one_original(fetches):
 
 
 def test_the_cache_token_and_revision_reach_the_hub(fetches):
-    with pytest.raises(ModelError, match="runs only Whisper"):
+    with pytest.raises(ModelError, match="needs a Whisper"):
         WhisperModel("me/tuned", download_root="here", local_files_only=True, revision="v2", use_auth_token="t")
     expected = {"cache_dir": "here", "local_files_only": True, "revision": "v2", "token": "t"}
     assert fetches[0][0] == "me/tuned"

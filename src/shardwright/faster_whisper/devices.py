@@ -8,8 +8,8 @@ import torch
 
 from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError
+from shardwright.speech.devices import settle
 from shardwright.speech.whisper.model import RuntimeOptions
-from shardwright.speech.whisper.model.devices import settle
 
 _COMPUTE_TYPES = {  # Each one's dtype and quantisation.
     "default": (None, None),

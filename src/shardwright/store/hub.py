@@ -12,9 +12,10 @@ from shardwright.errors import ModelError, OptionError
 from shardwright.store import model_folder
 from shardwright.store.tensors import INDEX_SUFFIX, shard_names
 
-_PROCESSOR = [*model_folder.TOKENIZER_FILES, model_folder.NORMALIZER, *model_folder.PROCESSOR_FILES]
+_PROCESSOR = list(model_folder.ALL_PROCESSOR_FILES)
 _MODEL = [
     *_PROCESSOR,
+    model_folder.CARD,
     model_folder.CONFIG,
     model_folder.GENERATION,
     model_folder.SAFETENSORS,
@@ -26,7 +27,13 @@ _MODEL = [
     model_folder.WEIGHTS,
 ]
 _PICKLED = [model_folder.PICKLED, model_folder.PICKLED + INDEX_SUFFIX, "pytorch_model-*.bin"]
-_WHOLE = [[model_folder.TOKENIZER, "merges.txt"], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
+# A model is whole with one file of each list. Other models than Whisper name their languages only in their card.
+_WHOLE_WHISPER = [[model_folder.TOKENIZER, "merges.txt"], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
+_WHOLE_OTHER = [
+    [model_folder.TOKENIZER, "vocab.json", "tekken.json", "tokenizer.model"],
+    [model_folder.CARD],
+    model_folder.PROCESSOR_FILES,
+]
 
 
 class HubKeywords(TypedDict, total=False):
@@ -110,7 +117,8 @@ def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: st
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    described = all(model_folder.first_with([folder], names) for names in _WHOLE)
+    whole = _WHOLE_WHISPER if model_folder.model_type(folder) == "whisper" else _WHOLE_OTHER
+    described = all(model_folder.first_with([folder], names) for names in whole)
     return folder if described and _has_weights(folder) and not _lacks_adapter(folder) else None
 
 

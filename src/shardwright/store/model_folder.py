@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ModelError
-from shardwright.store.tensors import INDEX_SUFFIX
+from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
 
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
+CARD = "README.md"
 
 # The files of Whisper's processor.
 TOKENIZER = "tokenizer.json"
@@ -28,7 +29,7 @@ TOKENIZER_FILES = (
 NORMALIZER = "normalizer.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
-_OF_OTHER_MODELS = ("tokenizer.model", "spiece.model", "vocab.txt", "video_preprocessor_config.json")
+_OF_OTHER_MODELS = ("tokenizer.model", "spiece.model", "vocab.txt", "tekken.json", "video_preprocessor_config.json")
 ALL_PROCESSOR_FILES = (
     *TOKENIZER_FILES,
     NORMALIZER,
@@ -136,6 +137,23 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object.")
     return content
+
+
+def model_type(folder: Path) -> str | None:
+    """The `model_type` in the folder's config, if it has one."""
+    found = read_json(folder / CONFIG).get("model_type") if (folder / CONFIG).exists() else None
+    return found if isinstance(found, str) else None
+
+
+def checkpoint_tensors(folder: Path) -> WeightFiles:
+    """The tensors in the weight files that `save_pretrained` wrote to `folder`."""
+    path = next(folder / name for name in CHECKPOINT_FILES if (folder / name).exists())
+    if not path.name.endswith(INDEX_SUFFIX):
+        return WeightFiles([path])
+    shards = [Path(name).name for name in shard_names(path)]
+    if missing := [name for name in shards if not (folder / name).exists()]:
+        raise ModelError(f"{folder} has no {', '.join(missing)}, which {path.name} lists. Copy or download it again.")
+    return WeightFiles([folder / name for name in shards])
 
 
 def require_checkpoint(folder: Path, source: str) -> None:

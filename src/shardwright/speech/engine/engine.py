@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import logging
 import os
-import pkgutil
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
@@ -20,6 +19,8 @@ from typing_extensions import Self, Unpack
 from shardwright.common.validation import from_keywords, require_count
 from shardwright.errors import AudioError, OptionError
 from shardwright.speech.audio import AudioSource, source_name
+from shardwright.speech.devices import settle
+from shardwright.speech.engine import families
 from shardwright.speech.engine.live import Stream
 from shardwright.speech.engine.many import array_seconds, transcribe_all
 from shardwright.speech.engine.recording import Progress, Recording
@@ -29,17 +30,17 @@ from shardwright.speech.model import DecodeContext, SpeechModel
 from shardwright.speech.notice import Notice
 from shardwright.speech.options import (
     DeviceKeywords,
+    RuntimeOptions,
     StreamKeywords,
     TranscribeKeywords,
     TranscribeOptions,
 )
 from shardwright.speech.transcript.transcript import Segment, Transcript
+from shardwright.store import hub
 from shardwright.store.names import full_model_name
 
 logger = logging.getLogger(__name__)
 
-# A family's class is imported when one of its models is loaded.
-_WHISPER = "shardwright.speech.engine.whisper:WhisperEngine"
 _OPEN_BATCHES = 2  # The next batch's files are read while the model works on this one.
 _MAX_BATCH = 1024
 _MAX_CHANNELS = 64
@@ -74,12 +75,12 @@ class SpeechEngine:
         batch_size: int | None = None,
         **options: Unpack[DeviceKeywords],
     ) -> Self:
-        """Load a hub name, one of openai-whisper's short names, a saved model's folder or an export.
+        """Load any speech recogniser of `transformers` by its hub name, a short name, its folder or an export.
 
-        A Whisper gives a `WhisperEngine`.
+        A Whisper gives a `WhisperEngine`. docs/models.md lists the others, and the options that each honours.
 
         Args:
-            name_or_folder: Such as "openai/whisper-base", "base" or "./tuned".
+            name_or_folder: Such as "openai/whisper-base", "base", "parakeet" or "./tuned".
             device: None is the GPU if there is one, else the CPU.
             dtype: "fp32", "bf16" or "fp16". None is fp16 on a GPU, bf16 on a processor that has it, else fp32.
             quantize: "int8" or "int4" weights, which are lossy, or None for the model's own. "auto" is int8 on a CPU
@@ -93,10 +94,17 @@ class SpeechEngine:
         check_batch_size(batch_size)
         keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **options}
         source = full_model_name(name_or_folder) if isinstance(name_or_folder, str) else Path(name_or_folder)
-        family = pkgutil.resolve_name(_WHISPER)
+        runtime = from_keywords(RuntimeOptions, keywords)
+        settle(runtime)  # A mistake is refused before anything is fetched.
+        folder = hub.find_folder(source, runtime.revision, runtime.subfolder)
+        family = families.whisper_engine() if families.is_whisper(folder) else SpeechEngine
         engine = cast(Self, object.__new__(cls if issubclass(cls, family) else family))
-        SpeechEngine.__init__(engine, family.load_model(source, keywords), batch_size=batch_size)
+        SpeechEngine.__init__(engine, engine._load_model(source, folder, runtime), batch_size=batch_size)
         return engine
+
+    @staticmethod
+    def _load_model(source: str | Path, folder: Path, options: RuntimeOptions) -> SpeechModel:
+        return families.load_recognizer(folder, str(source), options)
 
     @property
     def batch_size(self) -> int:

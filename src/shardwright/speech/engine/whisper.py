@@ -13,7 +13,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from shardwright.common.validation import from_keywords
-from shardwright.errors import DataError
+from shardwright.errors import DataError, ModelError
+from shardwright.speech.engine import families
 from shardwright.speech.engine.engine import Languages, SpeechEngine, check_batch_size
 from shardwright.speech.engine.request import Task
 from shardwright.speech.options import (
@@ -25,6 +26,7 @@ from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.family import Whisper
 from shardwright.speech.whisper.model import Runtime, RuntimeOptions
 from shardwright.speech.whisper.model.assets import Assets
+from shardwright.store.model_folder import model_type
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, WhisperPreTrainedModel, WhisperProcessor
@@ -56,9 +58,13 @@ class WhisperEngine(SpeechEngine):
         super().__init__(Whisper(runtime, Assets.from_objects(model, processor)), batch_size=batch_size)
 
     @staticmethod
-    def load_model(source: str | Path, keywords: Mapping[str, object]) -> Whisper:
-        """The model for `from_pretrained`."""
-        return Whisper.load(source, from_keywords(RuntimeOptions, keywords))
+    def _load_model(source: str | Path, folder: Path, options: RuntimeOptions) -> Whisper:
+        if not families.is_whisper(folder):
+            raise ModelError(
+                f"{source} is a {model_type(folder)!r} model, and a WhisperEngine needs a Whisper. "
+                "Load it with SpeechEngine.from_pretrained."
+            )
+        return Whisper.load(source, options)
 
     def generate(
         self, input_features: Tensor, language: Languages = None, **options: Unpack[SearchKeywords]

@@ -86,4 +86,4 @@ def language_code(name_or_code: str, added: Iterable[str] = ()) -> str:
             return code
     close = difflib.get_close_matches(spelled, codes, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else "Use a code such as 'de', or a name such as 'German'."
-    raise OptionError(f"Whisper has no language {name_or_code!r}. {hint}")
+    raise OptionError(f"There is no language {name_or_code!r}. {hint}")

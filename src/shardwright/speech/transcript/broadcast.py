@@ -156,12 +156,18 @@ class _LineBreaker:
         return end == start + 1 or (indent + self._size(start, end) <= self._width and words <= self._words_per_line)
 
 
+def ends_sentence(word: str, following: str) -> bool:
+    """Whether a sentence ends between two words. The full stop of a title or an initial ends none."""
+    abbreviated = _ABBREVIATION.fullmatch(word.strip())
+    return bool(_SENTENCE_END.search(word)) and not abbreviated and not following.strip()[0].islower()
+
+
 def _cut_cost(before: Piece, after: Piece) -> float:
     word = before.text.strip()
     if _CLOSES.fullmatch(after.text) or _OPENS.fullmatch(word):  # French sets them off with spaces.
         return _BESIDE_PUNCTUATION
     abbreviated = _ABBREVIATION.fullmatch(word)
-    if _SENTENCE_END.search(word) and not abbreviated and not after.text.strip()[0].islower():
+    if ends_sentence(word, after.text):
         return _AFTER_SENTENCE
     if _CLAUSE_END.search(before.text) and not abbreviated:
         return _AFTER_CLAUSE

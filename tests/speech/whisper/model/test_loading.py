@@ -111,7 +111,7 @@ def test_layers_that_the_config_does_not_count_are_refused(model, tmp_path):
 
 def test_a_model_that_cannot_fit_in_the_container_is_refused_before_it_is_read(model, monkeypatch):
     size = sum(parameter.nbytes for parameter in model.parameters())
-    monkeypatch.setattr("shardwright.speech.whisper.model.runtime.usable_memory", lambda: 200_000_000 + 0.8 * size)
+    monkeypatch.setattr("shardwright.speech.devices.usable_memory", lambda: 200_000_000 + 0.8 * size)
     with pytest.raises(ModelError, match=r"needs over 0.20 GB.*int8"):
         runtime_of(model)
     runtime_of(model, quantize="int8")

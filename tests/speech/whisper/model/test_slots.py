@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from shardwright.errors import DataError
+from shardwright.speech import devices
 from shardwright.speech.kernels.reference import Kernels
-from shardwright.speech.whisper.model import devices
 from tests.marks import slow
 from tests.speech.whisper.model.models import (
     PROMPTS,

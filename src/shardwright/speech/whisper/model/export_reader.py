@@ -16,10 +16,10 @@ from shardwright.common.cpu import has_bf16
 from shardwright.common.files import file_checksum
 from shardwright.common.validation import require_choice, require_count
 from shardwright.errors import ModelError, OptionError, StorageError
+from shardwright.speech.devices import settle
 from shardwright.speech.kernels.weight import DTYPES, Weight
 from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model import weights
-from shardwright.speech.whisper.model.devices import settle
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec
 from shardwright.store.model_folder import CONFIG, GENERATION, MANIFEST, TOKENIZER_FILES, WEIGHTS, read_json
 from shardwright.store.tensors import WeightFiles

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardwright.errors import ModelError, OptionError
+from shardwright.speech.devices import settle
 from shardwright.speech.kernels.weight import Weight
 from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model import weights
-from shardwright.speech.whisper.model.devices import settle
 from shardwright.speech.whisper.model.export_reader import Export
 from shardwright.speech.whisper.model.lora import Adapter, MergedWeights
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec
@@ -22,6 +22,7 @@ from shardwright.store.model_folder import (
     CONFIG,
     MANIFEST,
     ModelFiles,
+    checkpoint_tensors,
     first_with,
     is_training_checkpoint,
     require_checkpoint,
@@ -78,7 +79,7 @@ def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
     require_checkpoint(folder, name)
     files = ModelFiles(folder)
     shape = Shape.from_config(files.config(), name)
-    return _converting(shape, weights.checkpoint_tensors(folder), settled, name, files)
+    return _converting(shape, checkpoint_tensors(folder), settled, name, files)
 
 
 def open_live(model: PreTrainedModel, options: RuntimeOptions) -> Source:
@@ -103,7 +104,7 @@ def _open_adapter(folder: Path, name: str, options: RuntimeOptions, beside: bool
         ) from error
     files = ModelFiles(folder, base)
     shape = Shape.from_config(files.config(), adapter.base)
-    tensors = MergedWeights(weights.checkpoint_tensors(base), adapter)
+    tensors = MergedWeights(checkpoint_tensors(base), adapter)
     if (tokens := tensors.vocab_size()) not in (None, shape.vocab_size):
         files = dataclasses.replace(files, vocab_size=tokens)
         shape = Shape.from_config(files.config(), adapter.base)

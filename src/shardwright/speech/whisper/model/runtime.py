@@ -16,14 +16,13 @@ from torch import Tensor
 
 from shardwright.common.cpu import use_threads
 from shardwright.common.cuda import upload, varying_attention
-from shardwright.common.limits import usable_memory
 from shardwright.common.merged_padding import Groups, sound_positions
-from shardwright.errors import DataError, ModelError
+from shardwright.errors import DataError
+from shardwright.speech.devices import choose_kernels, require_memory
 from shardwright.speech.kernels.reference import Kernels
 from shardwright.speech.kernels.weight import Weight
 from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model import weights
-from shardwright.speech.whisper.model.devices import choose_kernels
 from shardwright.speech.whisper.model.loading import Source, open_live, open_saved
 from shardwright.speech.whisper.model.network import Decoder, Encoder
 from shardwright.speech.whisper.model.padding import Encoded, grouping_for, merges_by_default
@@ -38,7 +37,6 @@ logger = logging.getLogger(__name__)
 
 # On a CPU one window already fills the cores, and its activations stay in cache. On a GPU each size needs a plan.
 _ENCODER_BATCHES = {"cpu": (1,), "cuda": (8, 2, 1)}
-_LEAST_OTHER_BYTES = 200_000_000  # Python, torch and one window take more than this.
 
 
 class Runtime:
@@ -71,7 +69,7 @@ class Runtime:
         self.batch_size = source.batch_size
         self.unquantized: Callable[[], Runtime] | None = None
         use_threads()
-        _require_memory(source)
+        require_memory(weights.held_bytes(shape, options), options)
         self.ranks = Ranks.join(options.tp or 1, self.device)
         kernels = {device: choose_kernels(options, device) for device in {self.encoder_device, self.device}}
         held: dict[str, dict[str, Any]] = {"encoder": {}, "decoder": {}}
@@ -149,14 +147,3 @@ class Runtime:
     def slots(self, beams: int = 1) -> Slots:
         """New, empty KV caches for windows with `beams` rows of text each."""
         return Slots(self.decoder, self.device, beams, self.grouping is not None, self.graphed)
-
-
-def _require_memory(source: Source) -> None:
-    """A process that passes its container's limit is killed with no message, so a sure case is refused first."""
-    needed = weights.held_bytes(source.shape, source.options) + _LEAST_OTHER_BYTES
-    if needed > (limit := usable_memory()):
-        advice = "a smaller model" if source.options.quantize else "a smaller model or int8 weights"
-        raise ModelError(
-            f"This model needs over {needed / 1e9:.2f} GB of memory, and the process may use {limit / 1e9:.2f} GB. "
-            f"Use {advice}, or give it more."
-        )

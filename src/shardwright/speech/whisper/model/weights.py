@@ -6,7 +6,6 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,8 +14,6 @@ from shardwright.errors import ModelError, OptionError
 from shardwright.speech.kernels.weight import DTYPES, Weight, quantize_int4, quantize_int8
 from shardwright.speech.options import GROUP_SIZES, RuntimeOptions
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec, parts
-from shardwright.store import model_folder
-from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
 
 HEAD = "proj_out.weight"
 TABLE = "model.decoder.embed_tokens.weight"
@@ -24,17 +21,6 @@ _LAYER = re.compile(r"(?:model\.)?(?P<side>encoder|decoder)\.layers\.(?P<index>\
 
 Tensors = Mapping[str, Tensor]
 """A model's tensors by name. Each may be read only when asked for, and may be shared with its source."""
-
-
-def checkpoint_tensors(folder: Path) -> Tensors:
-    """The tensors in the weight files that `save_pretrained` wrote to `folder`."""
-    path = next(folder / name for name in model_folder.CHECKPOINT_FILES if (folder / name).exists())
-    if not path.name.endswith(INDEX_SUFFIX):
-        return WeightFiles([path])
-    shards = [Path(name).name for name in shard_names(path)]
-    if missing := [name for name in shards if not (folder / name).exists()]:
-        raise ModelError(f"{folder} has no {', '.join(missing)}, which {path.name} lists. Copy or download it again.")
-    return WeightFiles([folder / name for name in shards])
 
 
 def model_tensors(model: torch.nn.Module) -> Tensors:

@@ -3,11 +3,12 @@ import torch
 
 from shardwright.common.cpu import instruction_set
 from shardwright.errors import OptionError
+from shardwright.speech import devices
 from shardwright.speech.kernels.eager import EagerKernels
 from shardwright.speech.kernels.native import library
 from shardwright.speech.kernels.native.backend import NativeKernels
 from shardwright.speech.kernels.reference import Kernels
-from shardwright.speech.whisper.model import RuntimeOptions, devices
+from shardwright.speech.options import RuntimeOptions
 
 pytestmark = pytest.mark.skipif(instruction_set() is None, reason="this processor has no kernels")
 

@@ -12,7 +12,8 @@ import torch
 
 from shardwright.common.cpu import has_bf16
 from shardwright.common.cuda import warn_of_slow_bf16
-from shardwright.errors import OptionError
+from shardwright.common.limits import usable_memory
+from shardwright.errors import ModelError, OptionError
 from shardwright.speech.kernels.eager import EagerKernels
 from shardwright.speech.kernels.native.backend import NativeKernels
 from shardwright.speech.kernels.native.library import Unavailable, library_path
@@ -21,6 +22,8 @@ from shardwright.speech.kernels.weight import DTYPES
 from shardwright.speech.options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
+
+_LEAST_OTHER_BYTES = 200_000_000  # Python, torch and one window take more than this.
 
 
 def settle(options: RuntimeOptions) -> RuntimeOptions:
@@ -51,6 +54,20 @@ def settle(options: RuntimeOptions) -> RuntimeOptions:
         group_size=options.group_size or (32 if options.quantize == "int4" else None),
         tp=tp,
     )
+
+
+def require_memory(weight_bytes: int, options: RuntimeOptions) -> None:
+    """Refuse weights that take more of the host's memory than the process may use.
+
+    A process that passes its container's limit is killed with no message, so a sure case is refused first.
+    """
+    needed = weight_bytes + _LEAST_OTHER_BYTES
+    if needed > (limit := usable_memory()):
+        advice = "a smaller model" if options.quantize else "a smaller model or int8 weights"
+        raise ModelError(
+            f"This model needs over {needed / 1e9:.2f} GB of memory, and the process may use {limit / 1e9:.2f} GB. "
+            f"Use {advice}, or give it more."
+        )
 
 
 def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:

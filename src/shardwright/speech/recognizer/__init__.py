@@ -1,0 +1,1 @@
+"""The one `SpeechModel` of all families that turn a whole window into tokens in one go."""
