@@ -29,6 +29,7 @@ class Recognizer(SpeechModel):
         self.network = network
         self.device = network.device
         self.batch_size = _DEFAULT_BATCH[network.device.type]
+        self.admits_together = network.batches
         self._admitted: list[Utterance] = []
 
     def context(self, options: Mapping[str, Any]) -> DecodeContext:

@@ -23,6 +23,7 @@ class Token(NamedTuple):
         text: What it adds to the text, with a leading space where it begins a word. Part of a character adds "".
         start: When it starts, in seconds from the window's start, if the network is timed.
         end: When it ends.
+        cut_short: It is the last only because the network ran out of room.
     """
 
     id: int
@@ -30,6 +31,7 @@ class Token(NamedTuple):
     start: float | None = None
     end: float | None = None
     logprob: float = 0.0
+    cut_short: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,7 @@ class Network(Protocol):
         timed: Its tokens have times.
         honours: The fields of `TranscribeOptions` that it obeys, of those that depend on the model.
         needs_language: It must be told which of its languages is spoken.
+        batches: It gains from having several utterances in one call.
     """
 
     name: str
@@ -62,6 +65,7 @@ class Network(Protocol):
     timed: bool
     honours: frozenset[str]
     needs_language: bool = False
+    batches: bool = True
 
     def check(self, options: TranscribeOptions) -> None:
         """Raise `OptionError` for a bad value of an option that it honours."""
