@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import io
 import itertools
 import json
@@ -25,6 +26,7 @@ import subprocess
 import sys
 import time
 import wave
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -64,6 +66,14 @@ class Server(NamedTuple):
     def transcribe(self, file: str | bytes) -> str:
         sent = Path(file) if isinstance(file, str) else file
         return self.client.audio.transcriptions.create(model="whisper-1", file=sent, language="en").text
+
+
+class Load(NamedTuple):
+    """What is sent beside the uploads. `work` sends so many `seconds` of audio, and gives its latencies."""
+
+    name: str
+    work: Callable[[Server], list[float]]
+    seconds: float
 
 
 @contextlib.contextmanager
@@ -212,7 +222,7 @@ def beside_uploads(server: Server, long: bytes, work: Callable[[], list[float]])
 
 
 def mixed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
-    """Sixteen long uploads, alone, with a short clip every second, and with a live stream."""
+    """Sixteen long uploads, alone, with a short clip every second, and with a live stream. The servers take turns."""
     spoken = [(load_audio(clip.path) * 32767).astype("<i2") for clip in clips]
     speech = np.concatenate(spoken)
     long = wav(np.resize(speech, arguments.long_seconds * SAMPLE_RATE))
@@ -222,59 +232,55 @@ def mixed(arguments: argparse.Namespace, clips: list[Clip]) -> None:
     def verdict(met: bool, target: str) -> str:
         return f"({target}: {'met' if met else 'missed'})"
 
-    def under_load(server: Server) -> tuple[Round, Round, list[float]]:
-        def send_clips() -> list[float]:
-            with ThreadPoolExecutor(SHORT_CLIPS) as pool:
-                sent = []
-                for _ in range(SHORT_CLIPS):
-                    sent.append(pool.submit(short_latency, server, wav(short)))
-                    time.sleep(1)
-                return [each.result() for each in sent]
+    def send_clips(server: Server) -> list[float]:
+        with ThreadPoolExecutor(SHORT_CLIPS) as pool:
+            sent = []
+            for _ in range(SHORT_CLIPS):
+                sent.append(pool.submit(short_latency, server, wav(short)))
+                time.sleep(1)
+            return [each.result() for each in sent]
 
-        alone = beside_uploads(server, long, list)
-        with_clips = beside_uploads(server, long, send_clips)
-        with_live = beside_uploads(server, long, lambda: live_delays(server, live))
-        uploaded = UPLOADS * arguments.long_seconds
-        speeds = [
-            uploaded / alone.seconds,
-            (uploaded + len(with_clips.latencies) * len(short) / SAMPLE_RATE) / with_clips.seconds,
-            (uploaded + arguments.live_seconds) / with_live.seconds,
-        ]
-        return with_clips, with_live, speeds
-
-    with served(arguments.size, arguments.threads) as ours:
-        clip_alone = statistics.median(short_latency(ours, wav(short)) for _ in range(9))
-        word_alone = statistics.median(live_delays(ours, live))
-        with_clips, with_live, speeds = under_load(ours)
+    loads = [
+        Load("The uploads alone", lambda server: [], 0),
+        Load(f"With {SHORT_CLIPS} short clips", send_clips, SHORT_CLIPS * len(short) / SAMPLE_RATE),
+        Load(
+            f"With a live stream of {arguments.live_seconds} s",
+            lambda server: live_delays(server, live),
+            arguments.live_seconds,
+        ),
+    ]
+    with contextlib.ExitStack() as stack:
+        checkouts = [None, arguments.released] if arguments.released else [None]
+        servers = [stack.enter_context(served(arguments.size, arguments.threads, each)) for each in checkouts]
+        for server in servers:  # Their caches grow to a full batch.
+            with_clients(server.transcribe, [wav(short)] * UPLOADS, UPLOADS)
+        clip_alone = statistics.median(short_latency(servers[0], wav(short)) for _ in range(9))
+        word_alone = statistics.median(live_delays(servers[0], live))
+        rounds = defaultdict[tuple[Load, int], list[Round]](list)
+        for _, load, (number, server) in itertools.product(range(arguments.rounds), loads, enumerate(servers)):
+            rounds[load, number].append(beside_uploads(server, long, functools.partial(load.work, server)))
+    with_clips, with_live = ([each for one in rounds[load, 0] for each in one.latencies] for load in loads[1:])
     print_header(f"Beside {UPLOADS} uploads of {arguments.long_seconds} s", "Alone", "Median", "Worst", "Change")
-    clip = statistics.median(with_clips.latencies)
+    clip = statistics.median(with_clips)
     print_row(
         f"A clip of {len(short) / SAMPLE_RATE:.1f} s, s",
-        *(f"{seconds:.2f}" for seconds in (clip_alone, clip, max(with_clips.latencies))),
+        *(f"{seconds:.2f}" for seconds in (clip_alone, clip, max(with_clips))),
         f"{clip / clip_alone:.1f} times {verdict(clip <= SHORT_TARGET * clip_alone, str(SHORT_TARGET))}",
     )
-    word = statistics.median(with_live.latencies)
+    word = statistics.median(with_live)
     print_row(
         "A live word, s",
-        *(f"{seconds:.2f}" for seconds in (word_alone, word, max(with_live.latencies))),
+        *(f"{seconds:.2f}" for seconds in (word_alone, word, max(with_live))),
         f"{word - word_alone:+.2f} s {verdict(word - word_alone <= LIVE_TARGET, f'{LIVE_TARGET} s')}",
     )
-    earlier: list[float | None] = [None] * 3
-    if arguments.released:
-        with served(arguments.size, arguments.threads, arguments.released) as released:
-            short_latency(released, wav(short))
-            earlier = list(under_load(released)[2])
     print_header("Times real time, in all", "Ours", "The earlier release", "Share")
-    names = (
-        "The uploads alone",
-        f"With {SHORT_CLIPS} short clips",
-        f"With a live stream of {arguments.live_seconds} s",
-    )
-    for name, now, before in zip(names, speeds, earlier, strict=True):
+    for load in loads:
+        audio = UPLOADS * arguments.long_seconds + load.seconds
+        now, *earlier = (audio / statistics.median(one.seconds for one in rounds[load, n]) for n in range(len(servers)))
         peer = ["", ""]
-        if before is not None:
+        for before in earlier:
             peer = [f"{before:.1f}", f"{now / before:.0%} {verdict(now >= TARGET * before, f'{TARGET:.0%}')}"]
-        print_row(name, f"{now:.1f}", *peer)
+        print_row(load.name, f"{now:.1f}", *peer)
 
 
 def main() -> None:
