@@ -8,6 +8,7 @@ import torch
 
 from shardwright.speech.kernels import eager
 from shardwright.speech.kernels.native.backend import NativeKernels
+from shardwright.speech.kernels.packing import Packing
 from shardwright.speech.kernels.reference import Kernels, MergedKeys, split_heads
 from shardwright.speech.kernels.weight import Weight, quantize_int4, quantize_int8
 from tests.speech.kernels.native.levels import LEVELS, native_kernels
@@ -65,8 +66,9 @@ def test_linear_with_and_without_its_fused_parts(kernels, packing, rows, per_tok
     norm = Weight(torch.randn(inputs), torch.randn(inputs)).to(kernels.activations)
     limit = LIMITS[kernels.dtype] if packing == "float" else 1.2e-2
     assert error(kernels.linear(x, prepared), REFERENCE.linear(x.float(), exact)) < limit
-    fused = REFERENCE.linear(x.float(), exact, norm=norm.to(torch.float32), gelu=True, add=add.float())
-    assert error(kernels.linear(x, prepared, norm=norm, gelu=True, add=add), fused) < limit
+    for activation in ("gelu", "silu", "relu"):
+        fused = REFERENCE.linear(x.float(), exact, norm=norm.to(torch.float32), activation=activation, add=add.float())
+        assert error(kernels.linear(x, prepared, norm=norm, activation=activation, add=add), fused) < limit
     assert error(kernels.norm(x, norm), REFERENCE.norm(x.float(), norm.to(torch.float32))) < LIMITS[kernels.dtype]
 
 
@@ -227,6 +229,53 @@ def test_self_attention_reads_each_rows_own_history(kernels, width, count, beams
     cache.masked_fill_(~filled, torch.nan)
     assert error(kernels.self_attention(qkv, cache, starts, origins), expected) < LIMITS[kernels.dtype]
     assert torch.equal(cache.nan_to_num(), (expected_cache * filled).to(kernels.dtype))
+
+
+@pytest.mark.parametrize(("lengths", "width"), [((96, 1, 65, 7), 128), ((64,), 5), ((33, 90), 72)])
+def test_relative_attention_keeps_to_each_sequence(kernels, lengths, width):
+    packing = Packing(lengths, torch.device("cpu"))
+    table = Weight(torch.randn(2 * 192, width), torch.randn(2 * 192)).to(kernels.dtype, kernels.activations)
+    qkv = torch.randn(sum(lengths), 6 * width).to(kernels.activations)
+    ours = kernels.relative_attention(qkv, 2, packing, kernels.prepare(table, per_token=False))
+    expected = []
+    for own in qkv.float().split(lengths):
+        q, k, v = split_heads(own[None], 3, 2)[0]
+        rows = 96 + torch.arange(len(own)) - torch.arange(len(own))[:, None]
+        keys = k[:, None] + table.data.float().view(2, 192, width)[:, rows]
+        scores = (q[:, :, None] * keys).sum(3) + table.bias.float().view(2, 192)[:, rows]
+        expected.append(((scores / width**0.5).softmax(2) @ v).transpose(0, 1).flatten(1))
+    assert error(ours, torch.cat(expected)) < 2 * LIMITS[kernels.dtype]
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(256, 9), (133, 7), (21, 3)])
+def test_a_gated_convolution_keeps_to_each_sequence(kernels, channels, taps):
+    lengths = (40, 1, 3, 17)
+    filter = Weight(torch.randn(taps, channels), torch.randn(channels)).to(kernels.activations)
+    x = torch.randn(sum(lengths), 2 * channels).to(kernels.activations)
+    x[0, channels:] *= 200  # Gates far beyond the range of exp.
+    ours = kernels.gated_convolution(x, filter, Packing(lengths, x.device))
+    exact = filter.to(torch.float32)
+    alone = [
+        REFERENCE.gated_convolution(own, exact, Packing((len(own),), x.device)) for own in x.float().split(lengths)
+    ]
+    assert error(ours, torch.cat(alone)) < LIMITS[kernels.dtype]
+
+
+@pytest.mark.parametrize(("frames", "bins", "channels"), [(37, 80, 32), (16, 13, 21), (1, 2, 24), (6, 7, 24)])
+def test_subsampling_with_and_without_its_opening_layer(kernels, frames, bins, channels):
+    filters = [Weight(torch.randn(9, channels), torch.randn(channels)).to(kernels.activations) for _ in range(2)]
+    for count, inputs in [(1, channels), (2, 1)]:
+        x = torch.randn(frames, bins, inputs).to(kernels.activations)
+        expected = REFERENCE.subsample(x.float(), *(each.to(torch.float32) for each in filters[:count]))
+        assert error(kernels.subsample(x, *filters[:count]), expected) < LIMITS[kernels.dtype]
+
+
+@pytest.mark.parametrize("width", [640, 21])
+def test_an_lstm_cell(kernels, width):
+    gates = (3 * torch.randn(5, 4 * width)).to(kernels.activations)
+    cell = torch.randn(5, 3 * width).to(kernels.activations)[:, width : 2 * width]
+    expected = REFERENCE.lstm_cell(gates.float(), cell.float())
+    assert error(kernels.lstm_cell(gates, cell), expected) < LIMITS[kernels.dtype]
 
 
 def test_the_fp16_residual_is_clamped_instead_of_overflowing():

@@ -1,4 +1,4 @@
-"""The table of kernels that Whisper inference runs on, with the plain PyTorch reference for each.
+"""The table of kernels that speech models run on, with the plain PyTorch reference for each.
 
 A backend subclasses `Kernels` and overrides what it does faster. The references have static shapes and never read a
 tensor on the host, so they run on any device, under CUDA graphs and through `torch.export`.
@@ -7,16 +7,21 @@ tensor on the host, so they run on any device, under CUDA graphs and through `to
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardwright.speech.kernels.packing import Packing
 from shardwright.speech.kernels.weight import Weight
 
 NORM_EPSILON = 1e-5
 FP16_LIMIT = torch.finfo(torch.float16).max - 1000
+REACH_MULTIPLE = 32  # So that each head's distances fill whole panels.
+
+Activation = Literal["gelu", "silu", "relu"] | None
+_ACTIVATIONS = {"gelu": torch.ops.aten.gelu_, "silu": torch.ops.aten.silu_, "relu": torch.ops.aten.relu_}
 
 
 class MergedKeys(NamedTuple):
@@ -68,12 +73,18 @@ class Kernels:
         return F.layer_norm(x, x.shape[-1:], norm.data, norm.bias, NORM_EPSILON)
 
     def linear(
-        self, x: Tensor, weight: Any, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Any,
+        *,
+        norm: Weight | None = None,
+        activation: Activation = None,
+        add: Tensor | None = None,
     ) -> Tensor:
-        """`gelu(norm(x) @ weight.T + bias) + add`, each part if asked for. `add` has the result's shape."""
+        """`activation(norm(x) @ weight.T + bias) + add`, each part if asked for. `add` has the result's shape."""
         y = self.product(x if norm is None else self.norm(x, norm), weight)
-        if gelu:
-            y = torch.ops.aten.gelu_(y)
+        if activation:
+            y = _ACTIVATIONS[activation](y)
         if add is not None:
             y = y.add_(add)
             if y.dtype == torch.float16:  # Whisper's residual stream overflows fp16.
@@ -149,6 +160,51 @@ class Kernels:
         queries = split_heads(q.reshape(len(cache), -1, q.shape[-1]), 1, heads)[:, 0]
         bias = None if merged is None else merged.bias.to(q.dtype)[:, None, None]
         return merge_heads(F.scaled_dot_product_attention(queries, cache[:, 0], cache[:, 1], bias)).reshape(q.shape)
+
+    def relative_attention(self, qkv: Tensor, heads: int, packing: Packing, distances: Any) -> Tensor:
+        """Self-attention within each sequence, from `[rows, 3 * width]` to `[rows, width]`.
+
+        `distances` is a prepared floating-point matrix `[heads * 2 * reach, head_width]` with a bias. A query's product
+        with its head's row `reach + key - query` is added to its product with the key. The reach is a multiple of
+        `REACH_MULTIPLE`, and no sequence is longer.
+        """
+        q, k, v = split_heads(packing.pad(qkv), 3, heads).unbind(1)
+        count = q.shape[2]
+        reach = distances.outputs // heads // 2
+        used = slice(reach - count, reach + count)
+        scaled = q.shape[-1] ** -0.5
+        offsets = distances.bias.view(heads, 1, -1)[..., used] * scaled
+        products = (q * scaled) @ distances.data.unflatten(0, (heads, -1))[:, used].mT + offsets
+        shifted = products.flatten(2)[..., count:].unflatten(2, (count, -1))[..., :count]
+        bias = shifted.masked_fill(~packing.filled[:, None, None], -torch.inf)
+        return packing.unpad(merge_heads(F.scaled_dot_product_attention(q, k, v, bias)))
+
+    def gated_convolution(self, x: Tensor, filter: Weight, packing: Packing) -> Tensor:
+        """A GLU, a depthwise convolution along each sequence, and SiLU. `filter` is `[odd taps, channels]`."""
+        taps, channels = filter.data.shape
+        gated = packing.pad(F.glu(x)).mT
+        y = F.conv1d(gated, filter.data.T[:, None], filter.bias, padding=taps // 2, groups=channels)
+        return F.silu(packing.unpad(y.mT))
+
+    def subsample(self, x: Tensor, filter: Weight, opening: Weight | None = None) -> Tensor:
+        """A depthwise 3 by 3 convolution of `[frames, bins, channels]` with a stride of 2. A filter is `[9, channels]`.
+
+        With `opening`, `x` has one channel, and first goes through such a convolution and a ReLU.
+        """
+
+        def convolve(image: Tensor, weight: Weight) -> Tensor:
+            return F.conv2d(image, weight.data.T.reshape(-1, 1, 3, 3), weight.bias, 2, 1, groups=len(image))
+
+        image = x.permute(2, 0, 1)
+        if opening is not None:
+            image = convolve(image, opening).relu_()
+        return convolve(image, filter).permute(1, 2, 0)
+
+    def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:
+        """The next hidden and cell states side by side, from `gates [rows, 4 * width]` in torch's order."""
+        admit, keep, candidate, show = gates.chunk(4, 1)
+        cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        return torch.cat([show.sigmoid() * cell.tanh(), cell], 1)
 
 
 def token_slots(starts: Tensor, count: int, slots: int) -> Tensor:

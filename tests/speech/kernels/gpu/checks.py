@@ -40,7 +40,7 @@ def linear(device, dtype, kind, rows, fused, inputs=640, outputs=37):
     x, add, norm = random(rows, 1, inputs) + 1, random(rows, 1, outputs), Weight(random(inputs), random(inputs))
 
     def run(table, change, change_weight):
-        extras = {"norm": change_weight(norm), "gelu": True, "add": change(add)} if fused else {}
+        extras = {"norm": change_weight(norm), "activation": "gelu", "add": change(add)} if fused else {}
         return table.linear(change(x), table.prepare(change_weight(weight), True), **extras)
 
     ours = run(kernels(dtype), lambda tensor: tensor.to(device), lambda w: w.map(lambda tensor: tensor.to(device)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.speech.kernels.gpu import attention, linear
-from shardwright.speech.kernels.reference import Kernels, MergedKeys
+from shardwright.speech.kernels.reference import Activation, Kernels, MergedKeys
 from shardwright.speech.kernels.weight import Weight
 
 logger = logging.getLogger(__name__)
@@ -64,8 +64,17 @@ class TritonKernels(Kernels):
 
     @_or_reference
     def linear(
-        self, x: Tensor, weight: Weight, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Weight,
+        *,
+        norm: Weight | None = None,
+        activation: Activation = None,
+        add: Tensor | None = None,
     ) -> Tensor:
+        if activation not in (None, "gelu"):
+            return super().linear(x, weight, norm=norm, activation=activation, add=add)
+        gelu = activation == "gelu"
         add = None if add is None else add.contiguous()
         group = linear.group_size(weight)
         fused = x.numel() <= _FEW_ROWS * weight.inputs if weight.scale is None else group & (group - 1) == 0

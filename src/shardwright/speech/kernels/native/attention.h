@@ -48,38 +48,41 @@ struct PackHeads {
   i64 head_stride;
 
   template <class T>
-  void run() const {
+  void pack_panel(i64 window, i64 panel, i64 head) const {
     const HeadLayout<T> layout(positions, width);
-    const i64 key_panels = layout.padded / PANEL, key_stride = round_up(width, 2 * LANES) / layout.PER_WORD;
+    const i64 key_stride = round_up(width, 2 * LANES) / layout.PER_WORD;
     Word* block = (Word*)scratch(PANEL * key_stride);
+    const i64 first = panel * PANEL, count = std::min<i64>(PANEL, positions - first);
+    const float *keys = kv + (window * positions + first) * stride + head * width, *values = keys + heads * width;
+    Word* to = cache + (window * heads + head) * head_stride;
+    for (i64 p = 0; p < PANEL; p++) {
+      for (i64 c = 0; c < width; c += LANES) {
+        store((T*)(block + p * key_stride) + c, load(keys + p * stride + c, p < count ? width - c : 0));
+      }
+    }
+    for (i64 k = 0; k < layout.key_words; k++) {
+      for (i64 p = 0; p < PANEL; p++) to[first * layout.key_words + k * PANEL + p] = block[p * key_stride + k];
+    }
+    for (i64 p = 0; p < count; p += layout.PER_WORD) {
+      for (i64 c = 0; c < layout.value_panels * PANEL; c += LANES) {
+        const float* from = values + p * stride + c;
+        Bits word = (Bits)load(from, width - c);
+        if constexpr (sizeof(T) == 2) {
+          const Floats next = load(from + stride, p + 1 < count ? width - c : 0);
+          word = rounded_bits((Floats)word) >> 16 | rounded_bits(next);
+        }
+        const i64 row = c / PANEL * layout.value_words + (first + p) / layout.PER_WORD;
+        write(to + layout.values_at + row * PANEL + c % PANEL, word);
+      }
+    }
+  }
+
+  template <class T>
+  void run() const {
 #pragma omp for collapse(3)
     for (i64 window = 0; window < windows; window++) {
-      for (i64 panel = 0; panel < key_panels; panel++) {
-        for (i64 head = 0; head < heads; head++) {
-          const i64 first = panel * PANEL, count = std::min<i64>(PANEL, positions - first);
-          const float *keys = kv + (window * positions + first) * stride + head * width, *values = keys + heads * width;
-          Word* to = cache + (window * heads + head) * head_stride;
-          for (i64 p = 0; p < PANEL; p++) {
-            for (i64 c = 0; c < width; c += LANES) {
-              store((T*)(block + p * key_stride) + c, load(keys + p * stride + c, p < count ? width - c : 0));
-            }
-          }
-          for (i64 k = 0; k < layout.key_words; k++) {
-            for (i64 p = 0; p < PANEL; p++) to[first * layout.key_words + k * PANEL + p] = block[p * key_stride + k];
-          }
-          for (i64 p = 0; p < count; p += layout.PER_WORD) {
-            for (i64 c = 0; c < layout.value_panels * PANEL; c += LANES) {
-              const float* from = values + p * stride + c;
-              Bits word = (Bits)load(from, width - c);
-              if constexpr (sizeof(T) == 2) {
-                const Floats next = load(from + stride, p + 1 < count ? width - c : 0);
-                word = rounded_bits((Floats)word) >> 16 | rounded_bits(next);
-              }
-              const i64 row = c / PANEL * layout.value_words + (first + p) / layout.PER_WORD;
-              write(to + layout.values_at + row * PANEL + c % PANEL, word);
-            }
-          }
-        }
+      for (i64 panel = 0; panel < ceil_div(positions, PANEL); panel++) {
+        for (i64 head = 0; head < heads; head++) pack_panel<T>(window, panel, head);
       }
     }
   }
@@ -95,6 +98,13 @@ struct PackHeads {
   }
 
   void operator()() const { kind == FP32 ? run<float>() : kind == BF16 ? run<Half>() : run_bytes(); }
+};
+
+// For each head, `span` keys as panels and their biases: one for each distance from a query, starting at -span / 2.
+struct Distances {
+  const Word* panels;
+  const float* bias;
+  i64 span;
 };
 
 // Attention to packed heads. Scores exist only for the few queries of one tile.
@@ -115,14 +125,14 @@ struct Attend {
   static constexpr i64 BLOCK = 192;  // The queries in one thread's task.
 
   template <class T>
-  void tile(i64 window, i64 head, i64 first, i64 count) const {
+  void tile(i64 window, i64 head, i64 first, i64 count, const Distances* distances = nullptr) const {
     constexpr Kind KIND = kind_of<T>;
     constexpr i64 ROWS = tile_rows(KIND);
     const i64 positions = length(window);
     const HeadLayout<T> layout(positions, width);
     const Word* keys = cache + (window * heads + head) * head_stride;
     const i64 span = round_up(layout.padded, 32) + 16, q_span = round_up(width, 16);
-    float* scores = scratch(ROWS * (span + q_span + PANEL));
+    float* scores = scratch(ROWS * (span + q_span + PANEL + (distances ? span + 2 * PANEL : 0)));
     float *scaled = scores + ROWS * span, *mixed = scaled + ROWS * q_span, totals[ROWS];
     const float scale = LOG2_E / std::sqrt((float)width);
 
@@ -132,6 +142,22 @@ struct Attend {
     }
     for (i64 p = 0; p < layout.padded; p += PANEL) {
       multiply<KIND>({(Word*)scaled, q_span, keys + p * layout.key_words, layout.key_words, scores + p, span}, count);
+    }
+    if (distances) {  // Each row's distances start one earlier than those of the row before it.
+      const i64 start = head * distances->span + distances->span / 2 - first, wide = span + 2 * PANEL;
+      const i64 origin = (start - count + 1) / PANEL * PANEL;
+      float* products = mixed + ROWS * PANEL;
+      for (i64 p = origin; p < start + positions; p += PANEL) {
+        const Word* panel = distances->panels + p * layout.key_words;
+        multiply<KIND>({(Word*)scaled, q_span, panel, layout.key_words, products + p - origin, wide}, count);
+      }
+      for (i64 r = 0; r < count; r++) {
+        const float *own = products + r * wide + start - r - origin, *offsets = distances->bias + start - r;
+        for (i64 p = 0; p < positions; p += LANES) {
+          const Floats added = load(own + p) + load(offsets + p, positions - p) * scale;
+          store(scores + r * span + p, load(scores + r * span + p) + added);
+        }
+      }
     }
     for (i64 p = 0; bias && p < positions; p += LANES) {
       const Floats added = load(bias + window * bias_stride + p, positions - p) * LOG2_E;

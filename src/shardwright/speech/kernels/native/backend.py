@@ -15,13 +15,18 @@ from torch import Tensor
 from shardwright.speech.kernels.native.library import load
 from shardwright.speech.kernels.native.memory import Arena, Pool, allocate
 from shardwright.speech.kernels.native.panels import KINDS, Panels, pack, unpack
-from shardwright.speech.kernels.reference import Kernels, MergedKeys
+from shardwright.speech.kernels.packing import Packing
+from shardwright.speech.kernels.reference import REACH_MULTIPLE, Activation, Kernels, MergedKeys
 from shardwright.speech.kernels.weight import Weight
 
 _WORDS_PER_CALL = 24
 _Operation = enum.IntEnum(
-    "_Operation", "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND BEST_TOKENS", start=0
+    "_Operation",
+    "LINEAR SUM_WEIGHTS NORM EMBED PACK_HEADS ATTEND SELF_ATTEND BEST_TOKENS "
+    "RELATIVE_ATTEND GATED_CONVOLVE SUBSAMPLE LSTM_CELL",
+    start=0,
 )
+_ACTIVATIONS = {None: 0, "gelu": 1, "silu": 2, "relu": 3}
 
 
 class _Tape:
@@ -94,7 +99,13 @@ class NativeKernels(Kernels):
         return out
 
     def linear(
-        self, x: Tensor, weight: Panels, *, norm: Weight | None = None, gelu: bool = False, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Panels,
+        *,
+        norm: Weight | None = None,
+        activation: Activation = None,
+        add: Tensor | None = None,
     ) -> Tensor:
         assert x.dtype == torch.float32
         assert x.shape[-1] == weight.inputs
@@ -102,7 +113,8 @@ class NativeKernels(Kernels):
         out = self._pool.empty((*x.shape[:-1], weight.outputs))
         gain, bias = (None, None) if norm is None else (norm.data, norm.bias)
         add = None if add is None else add.contiguous()
-        self._call(_Operation.LINEAR, *weight.arguments(), rows, len(rows), rows.stride(0), gain, bias, gelu, add, out)
+        fused = (gain, bias, _ACTIVATIONS[activation], add)
+        self._call(_Operation.LINEAR, *weight.arguments(), rows, len(rows), rows.stride(0), *fused, out)
         return out
 
     def embed(self, tokens: Tensor, starts: Tensor, table: Panels, positions: Tensor) -> Tensor:
@@ -143,6 +155,38 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         lengths, bias = merged or (None, None)
         return self._attend(q, cache, positions, active, lengths, bias, positions)
+
+    def relative_attention(self, qkv: Tensor, heads: int, packing: Packing, distances: Panels) -> Tensor:
+        span = distances.outputs // heads
+        assert span % (2 * REACH_MULTIPLE) == 0
+        assert max(packing.lengths) <= span // 2
+        out = self._pool.empty((len(qkv), qkv.shape[1] // 3))
+        sizes = (len(packing.lengths), heads, distances.inputs)
+        table = (distances.words, distances.bias, span)
+        self._call(_Operation.RELATIVE_ATTEND, self._kind, qkv.contiguous(), packing.bounds, *sizes, *table, out)
+        return out
+
+    def gated_convolution(self, x: Tensor, filter: Weight, packing: Packing) -> Tensor:
+        taps, channels = filter.data.shape
+        out = self._pool.empty((len(x), channels))
+        sizes = (packing.bounds, len(packing.lengths), channels)
+        self._call(_Operation.GATED_CONVOLVE, x.contiguous(), *sizes, filter.data, filter.bias, taps, out)
+        return out
+
+    def subsample(self, x: Tensor, filter: Weight, opening: Weight | None = None) -> Tensor:
+        frames, bins = x.shape[:2]
+        channels = filter.data.shape[1]
+        stride = 2 if opening is None else 4
+        out = self._pool.empty((-(-frames // stride), -(-bins // stride), channels))
+        first = (None, None) if opening is None else (opening.data, opening.bias)
+        self._call(_Operation.SUBSAMPLE, x.contiguous(), frames, bins, channels, *first, filter.data, filter.bias, out)
+        return out
+
+    def lstm_cell(self, gates: Tensor, cell: Tensor) -> Tensor:
+        rows, width = cell.shape
+        out = self._pool.empty((rows, 2 * width))
+        self._call(_Operation.LSTM_CELL, gates, cell, rows, width, cell.stride(0), out)
+        return out
 
     def best_tokens(self, *fields: Tensor | int | None) -> Callable[[], None]:
         """A function that runs `BestTokens` with these fields each time that it is called."""

@@ -4,6 +4,7 @@
 // kernels, each an operation number and its struct in RECORD words; backend.py writes them.
 #include "attention.h"
 #include "best_tokens.h"
+#include "conformer.h"
 #include "linear.h"
 
 constexpr i64 RECORD = 24;
@@ -19,9 +20,10 @@ static void call(const i64* arguments) {
 extern "C" {
 
 void run_tape(const i64* tape, i64 count, i64 threads) {
-  static constexpr void (*operations[])(const i64*) = {call<Linear>,     call<SumWeights>, call<Norm>,
-                                                       call<Embed>,      call<PackHeads>,  call<Attend>,
-                                                       call<SelfAttend>, call<BestTokens>};
+  static constexpr void (*operations[])(const i64*) = {
+      call<Linear>,         call<SumWeights>,    call<Norm>,       call<Embed>,
+      call<PackHeads>,      call<Attend>,        call<SelfAttend>, call<BestTokens>,
+      call<RelativeAttend>, call<GatedConvolve>, call<Subsample>,  call<LstmCell>};
 #pragma omp parallel num_threads(threads)
   for (const i64* record = tape; record < tape + count * RECORD; record += RECORD) operations[record[0]](record + 1);
 }

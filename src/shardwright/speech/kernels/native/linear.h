@@ -1,4 +1,4 @@
-// Kernels on weights: the linear layer with its norm, GELU and residual; LayerNorm; and the embedding.
+// Kernels on weights: the linear layer with its norm, activation and residual; LayerNorm; and the embedding.
 #pragma once
 #include "amx.h"
 #include "tile.h"
@@ -88,7 +88,7 @@ struct Linear {
   const float* x;
   i64 rows, x_stride;
   const float *gain, *norm_bias;
-  i64 with_gelu;
+  enum : i64 { NONE, GELU, SILU, RELU } activation;
   const float* add;
   float* out;
 
@@ -136,7 +136,9 @@ struct Linear {
             if constexpr (KIND >= INT8) y = y * ranges[top + r].step + load(m.sums + column) * ranges[top + r].base;
             if constexpr (KIND == INT8) y *= load(m.scale + column);
             if (m.bias) y += load(m.bias + column);
-            if (with_gelu) y = gelu(y);
+            if (activation == GELU) y = gelu(y);
+            if (activation == SILU) y *= sigmoid(y);
+            if (activation == RELU) y = larger(y, Floats{});
             if (add) y += load(add + to, left);
             store(out + to, y, left);
           }

@@ -57,6 +57,11 @@ INLINE Floats gelu(Floats x) {
   return larger(Floats{}, x) - size * p * two_to<float>(x * x * -0.72134752f);
 }
 
+INLINE Floats sigmoid(Floats x) {
+  const Floats small = two_to<float>(absolute(x) * -LOG2_E);
+  return (x < 0 ? small : all(1.f)) / (1.f + small);
+}
+
 // This thread's working memory, aligned to a cache line. Each call ends the use of the last.
 static inline float* scratch(i64 count) {
   static thread_local std::vector<float> memory;

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.common.merged_padding import Groups
-from shardwright.speech.kernels.reference import Kernels, MergedKeys, split_heads
+from shardwright.speech.kernels.reference import Activation, Kernels, MergedKeys, split_heads
 from shardwright.speech.whisper.model.ranks import Ranks
 from shardwright.speech.whisper.model.shape import Shape
 
@@ -45,13 +45,13 @@ class _Stack:
             self.kernels.linear(y, self.weights[name], add=x if self.ranks.rank == 0 else None)
         )
 
-    def _project(self, x: Tensor, layer: int, block: str, name: str, gelu: bool = False) -> Tensor:
+    def _project(self, x: Tensor, layer: int, block: str, name: str, activation: Activation = None) -> Tensor:
         weight = self.weights[f"{layer}.{block}_{name}"]
         norm = self.weights[f"{layer}.{block}_norm"]
-        return self.kernels.linear(x, weight, norm=norm, gelu=gelu)
+        return self.kernels.linear(x, weight, norm=norm, activation=activation)
 
     def _mlp(self, x: Tensor, layer: int) -> Tensor:
-        return self._add(x, self._project(x, layer, "mlp", "up", gelu=True), f"{layer}.mlp_down")
+        return self._add(x, self._project(x, layer, "mlp", "up", activation="gelu"), f"{layer}.mlp_down")
 
 
 class Encoder(_Stack):
@@ -75,9 +75,9 @@ class Encoder(_Stack):
         kernels = self.kernels
         weights = self.weights
         x = features.transpose(1, 2).to(kernels.activations)
-        x = kernels.linear(_neighbours(x, 1), weights["conv1"], gelu=True)
+        x = kernels.linear(_neighbours(x, 1), weights["conv1"], activation="gelu")
         add = None if positions is None else positions.expand(len(x), -1, -1)
-        return kernels.linear(_neighbours(x, 2), weights["conv2"], gelu=True, add=add)
+        return kernels.linear(_neighbours(x, 2), weights["conv2"], activation="gelu", add=add)
 
     def _merge(self, features: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
         """The mean of each group's inputs, and the bias of its key."""
