@@ -16,7 +16,7 @@ SOURCE = Path(shardwright.__file__).parent
 ORDER = {
     "": "errors common store speech|parallel faster_whisper|tuning cli",
     "speech": "text notice audio options kernels devices vad transcript coverage model whisper|recognizer "
-    "stock engine server",
+    "conformer|stock engine server",
     "speech.whisper": "model decoding longform family hf_adapter",
     "parallel": "trees layout policy comm families layers rewrite pipeline checkpoint miniature derive step verify api "
     "autolayout hf_trainer",

@@ -16,9 +16,12 @@ from shardwright.store import model_folder
 logger = logging.getLogger(__name__)
 
 _WHISPER = "shardwright.speech.engine.whisper:WhisperEngine"
-# Each of these names a function `load(folder, name, options) -> Network`. The table is by `model_type`.
+# Each of these gives a `Network` when it is called with a folder, a name and options. The table is by `model_type`.
 _STOCK = "shardwright.speech.stock.network:load"
-_TUNED: dict[str, str] = {}
+_TUNED = dict.fromkeys(
+    ("parakeet_tdt", "parakeet_rnnt", "parakeet_ctc", "granite_speech5_ctc"),
+    "shardwright.speech.conformer.network:Conformer",
+)
 
 
 def is_whisper(folder: Path) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.errors import AudioError
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.audio.mel import slaney_filters
 
 HOP = 160
 _FFT = 400
@@ -19,16 +19,8 @@ _POWER_FLOOR = 1e-10
 
 @functools.cache
 def _window_and_filters(mel_bins: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The Hann window, and triangles of unit area on Slaney's mel scale as [mel_bins, frequencies]."""
-    knee = 15.0  # The scale is linear up to 1 kHz, which is 15 mel, then logarithmic.
-    per_log = 27 / math.log(6.4)
-    mels = np.linspace(0, knee + per_log * math.log(SAMPLE_RATE / 2 / 1000), mel_bins + 2)
-    edges = np.where(mels < knee, mels * 1000 / knee, 1000 * np.exp((mels - knee) / per_log))[:, None]
-    low = edges[:-2]
-    peak = edges[1:-1]
-    high = edges[2:]
-    hertz = np.linspace(0, SAMPLE_RATE / 2, _FFT // 2 + 1)
-    triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(min=0) * 2 / (high - low)
+    """The Hann window, and the mel filters as [mel_bins, frequencies]."""
+    triangles = slaney_filters(mel_bins, _FFT)
     with torch.inference_mode(False):  # They are kept, and a later caller may be training.
         return torch.hann_window(_FFT, device=device), torch.from_numpy(triangles).to(device, torch.float32)
 

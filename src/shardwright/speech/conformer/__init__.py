@@ -1,0 +1,1 @@
+"""Parakeet and Granite's CTC model on our own kernels, without transformers."""

@@ -1,0 +1,100 @@
+"""Phrases to favour in the search, however the model would split them into tokens."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import re
+import unicodedata
+from collections import defaultdict
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from shardwright.errors import OptionError
+from shardwright.speech.text.graphemes import is_unspaced
+
+MOST_CHARACTERS = 50_000
+_BONUS_A_BYTE = 1.0  # In log-probability.
+_MOST_BONUS = 15.0
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+Match = bytes
+"""The start of a phrase, in UTF-8, that a text ends with. It is empty outside of one."""
+
+
+class Spellings:
+    """What each token of a vocabulary adds to a text, in UTF-8."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        special = tokenizer.get_added_tokens_decoder()
+        tokens = [token for token in range(size) if token not in special and tokenizer.id_to_token(token)]
+        # A text's first space is stripped, so each token is read after itself.
+        once = tokenizer.decode_batch([[token] for token in tokens])
+        twice = tokenizer.decode_batch([[token, token] for token in tokens])
+        self.of: dict[int, bytes] = {}
+        self.tokens = defaultdict[bytes, list[int]](list)
+        for token, first, both in zip(tokens, once, twice, strict=True):
+            byte = _BYTE_TOKEN.fullmatch(tokenizer.id_to_token(token))
+            self.of[token] = bytes.fromhex(byte[1]) if byte else both.removeprefix(first).encode()
+            self.tokens[self.of[token]].append(token)
+        self.longest = max(map(len, self.tokens))
+
+    def starting(self, text: bytes) -> list[bytes]:
+        """The spellings that `text` starts with."""
+        return [text[:size] for size in range(1, min(len(text), self.longest) + 1) if text[:size] in self.tokens]
+
+    def can_write(self, text: bytes) -> bool:
+        """Whether some tokens spell exactly `text`."""
+        reached = {0}
+        for start in range(len(text)):
+            if start in reached:
+                reached.update(start + len(piece) for piece in self.starting(text[start : start + self.longest]))
+        return len(text) in reached
+
+
+class Hotwords:
+    """The phrases of the option `hotwords`: those between its commas, or else each of its words."""
+
+    def __init__(self, text: str, spellings: Spellings) -> None:
+        if len(text) > MOST_CHARACTERS:
+            raise OptionError(f"hotwords has {len(text):,} characters, and may have {MOST_CHARACTERS:,}. Shorten it.")
+        self._spellings = spellings
+        parts = re.split(r"[,;\r\n、]", unicodedata.normalize("NFKC", text.strip()))
+        phrases = filter(None, (" ".join(part.split()) for part in (parts if len(parts) > 1 else parts[0].split())))
+        self._whole = {form for phrase in phrases for form in self._forms(phrase)}
+        self._sorted = sorted(self._whole)
+        self.continuations = functools.cache(self._continuations)
+
+    def _forms(self, phrase: str) -> list[bytes]:
+        """How it may stand in a text. A model with no capitals writes it without them."""
+        for spelling in (phrase, phrase.lower()):
+            if self._spellings.can_write(spaced := f" {spelling}".encode(errors="replace")):
+                return [spaced, spaced[1:]] if is_unspaced(phrase[0]) else [spaced]
+        raise OptionError(f"hotwords has {phrase!r}, which this model's vocabulary cannot spell. Leave it out.")
+
+    def _continuations(self, match: Match) -> tuple[dict[int, Match], Tensor]:
+        """Each token that takes `match` further with where that leads, and those tokens as a tensor."""
+        later = itertools.islice(self._sorted, bisect.bisect_left(self._sorted, match), None)
+        found = {
+            token: match + piece
+            for phrase in itertools.takewhile(lambda phrase: phrase.startswith(match), later)
+            for piece in self._spellings.starting(phrase[len(match) :])
+            for token in self._spellings.tokens[piece]
+        }
+        return found, torch.tensor(list(found), dtype=torch.int64, device="cpu")
+
+    def is_whole(self, match: Match, following: int | None = None) -> bool:
+        """Whether `match` is a whole phrase, and the `following` token does not make its last word a longer one."""
+        if match not in self._whole:
+            return False
+        if following is None or is_unspaced(match.decode()[-1]):
+            return True
+        return not self._spellings.of.get(following, b"").decode(errors="ignore")[:1].isalnum()
+
+
+def bonus(match: Match) -> float:
+    """What a path earns for a phrase. A long one has more ways to be misspelled, and fewer to be said by chance."""
+    return min(_BONUS_A_BYTE * len(match.lstrip()), _MOST_BONUS)
