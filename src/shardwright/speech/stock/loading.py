@@ -67,8 +67,10 @@ def _listed(model_type: str) -> tuple[str | None, Kind]:
     return None, "generative"
 
 
-def load_processor(folder: Path, kind: Kind) -> Any:
+def load_processor(folder: Path, name: str, kind: Kind) -> Any:
     """The model's processor. For CTC it is made of its two parts, as a saved one may want a language model too."""
+    if not model_folder.first_with([folder], model_folder.PROCESSOR_FILES):
+        raise ModelError(f"{name} has no {' nor '.join(model_folder.PROCESSOR_FILES)}. Save its processor beside it.")
     if kind != "ctc":
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)

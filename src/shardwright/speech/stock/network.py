@@ -39,7 +39,7 @@ def load(folder: Path, name: str, options: RuntimeOptions) -> Network:
     use_threads()
     with explained(name):
         model_class, kind = recogniser_class(folder, name)
-        processor = load_processor(folder, kind)
+        processor = load_processor(folder, name, kind)
         model = load_model(model_class, folder, name, options)
         pack_model(model, options, stepwise=kind != "ctc")
         network = _NETWORKS[kind](model, processor, name, options, known_languages(folder))
@@ -73,8 +73,14 @@ class StockNetwork(Network):
 
     @torch.inference_mode()
     def recognize(self, utterances: Sequence[Utterance]) -> list[list[Token]]:
-        with varying_attention(self.device):
-            return [self._tokens(utterance, self._requests.inputs(utterance)) for utterance in utterances]
+        return [self._alone(utterance) for utterance in utterances]
+
+    def _alone(self, utterance: Utterance) -> list[Token]:
+        gpus = [self.device.index] if self.device.type == "cuda" else []
+        with varying_attention(self.device), torch.random.fork_rng(gpus):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
+                generator.manual_seed(0)  # Some encoders add noise.
+            return self._tokens(utterance, self._requests.inputs(utterance))
 
     def _tokens(self, utterance: Utterance, inputs: dict[str, Any]) -> list[Token]:
         raise NotImplementedError
@@ -108,8 +114,7 @@ class Ctc(StockNetwork):
         first = last - counts
         logprobs = torch.segment_reduce(scores.cpu(), "max", lengths=counts)
         # Tuned wav2vec2 models often keep the config of their base, so the tokenizer knows the blank better.
-        blank = self.processor.tokenizer.pad_token_id
-        kept = ids != (self.model.config.pad_token_id if blank is None else blank)
+        kept = ids != getattr(self.model.config, "blank_token_id", self.processor.tokenizer.pad_token_id)
         frame = len(utterance.samples) / SAMPLE_RATE / len(path)
         return self._timed(ids[kept], first[kept], last[kept], logprobs[kept], frame)
 

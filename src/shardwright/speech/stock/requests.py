@@ -35,7 +35,8 @@ class Requests:
         self._rate = processor.feature_extractor.sampling_rate
         self._has_template = hasattr(processor, "apply_transcription_request")
         self._process = processor.apply_transcription_request if self._has_template else processor
-        self._parameters = inspect.signature(self._process).parameters
+        parameters = inspect.signature(self._process).parameters
+        self._parameters = {key: each for key, each in parameters.items() if each.kind != each.VAR_KEYWORD}
         self._spoken = next((key for key in _SPOKEN if key in self._parameters), None)
         # A model that only translates transcribes when it is told to write the language that is spoken.
         self._targets = _by_code(getattr(getattr(model, "generation_config", None), "text_decoder_lang_to_code_id", ()))
@@ -86,7 +87,9 @@ class Requests:
         keywords: dict[str, Any] = {key: value for key, value in offered.items() if value and key in self._parameters}
         if self._spoken and (utterance.language or self._parameters[self._spoken].default != "auto"):
             keywords[self._spoken] = utterance.language
-        return keywords if self._has_template else keywords | {"sampling_rate": self._rate, "return_tensors": "pt"}
+        if not self._has_template:
+            keywords["sampling_rate"] = self._rate
+        return keywords | {"return_tensors": "pt"}
 
     def _placed(self, value: object) -> object:
         if not isinstance(value, torch.Tensor):
