@@ -20,7 +20,7 @@ from shardwright.common.options import declared, flag
 from shardwright.parallel.api.verify import Check, run_check
 from shardwright.speech.options import RuntimeOptions, TranscribeOptions
 from shardwright.speech.server.limits import Limits
-from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.speech.transcript.render_options import RenderOptions
 from shardwright.tuning.settings import Settings
 from tests.ranks import run_ranks
 from tests.speech.server.running import running
@@ -153,7 +153,7 @@ def spellings(default):
     [
         ("transcribing.md", [TranscribeOptions], {"language"}),
         ("export.md", [RuntimeOptions], set()),
-        ("subtitles.md", [CueLimits], set()),
+        ("subtitles.md", [RenderOptions], set()),
         ("serving.md", [Limits], set()),
         ("layouts.md", [Layout, Options], set()),
         ("finetuning.md", [Settings], {"processes", "memory"}),

@@ -6,7 +6,7 @@ It took another and left `model`. The exports are of `model`, without their comp
 
 Release 0.2.0 (commit 6de8ef8) wrote all of `stored/v2`. It has the same three exports in version 2, which added
 checksums, again without their portable programs. `trainer/checkpoint-2` is from `stored_trainer` at tp=2, and
-`trainer-unbroken` has the log of the same run to its end.
+`trainer-unbroken` has the log of the same run to its end. The two transcripts are whisper-tiny's, with their srt.
 
 Each `run` is a folder of `finetune` with that version of run.json, stopped after step 2 of 5, and `run-unbroken` has
 the metrics of the same run to its end. The paths in run.json were made relative. tests/tuning/run/test_recipe.py

@@ -49,7 +49,12 @@ if TYPE_CHECKING:
     from shardwright.parallel.rewrite.plan import Plan as Plan
     from shardwright.speech.engine.engine import SpeechEngine as SpeechEngine
     from shardwright.speech.engine.whisper import WhisperEngine as WhisperEngine
-    from shardwright.speech.transcript.transcript import Segment as Segment, Transcript as Transcript, Word as Word
+    from shardwright.speech.transcript.transcript import (
+        Segment as Segment,
+        Transcript as Transcript,
+        Turn as Turn,
+        Word as Word,
+    )
 
 __version__ = "0.2.0"
 
@@ -58,7 +63,7 @@ _LAZY = {
     "parallel.autolayout.search": ["choose_layout"],
     "speech.engine.engine": ["SpeechEngine"],
     "speech.engine.whisper": ["WhisperEngine"],
-    "speech.transcript.transcript": ["Segment", "Transcript", "Word"],
+    "speech.transcript.transcript": ["Segment", "Transcript", "Turn", "Word"],
     "parallel.rewrite.plan": ["Plan"],
     "parallel.hf_trainer.subclass": ["parallel_trainer"],
     "parallel.api.functions": ["accelerate", "parallelize", "plan", "restore"],

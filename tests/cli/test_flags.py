@@ -13,7 +13,7 @@ from shardwright.cli.flags import ON, Flag, FlagGroup, Given, GroupedHelp, flags
 from shardwright.common.options import check_options, declared, flag, option
 from shardwright.speech.options import RuntimeOptions, TranscribeOptions
 from shardwright.speech.server.limits import Limits
-from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.speech.transcript.render_options import RenderOptions
 from shardwright.tuning.settings import Settings
 
 
@@ -115,7 +115,7 @@ def test_none_is_refused_where_it_could_be_taken_for_zero(command):
 @pytest.mark.parametrize(
     ("name", "kinds"),
     [
-        ("transcribe", [TranscribeOptions, RuntimeOptions, CueLimits]),
+        ("transcribe", [TranscribeOptions, RuntimeOptions, RenderOptions]),
         ("serve", [RuntimeOptions, Limits]),
         ("finetune", [Settings, Layout, Options]),
     ],

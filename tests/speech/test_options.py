@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from shardwright.speech.options import RuntimeKeywords, RuntimeOptions, TranscribeKeywords, TranscribeOptions
-from shardwright.speech.transcript.cue_limits import CueLimits, SubtitleOptions
+from shardwright.speech.transcript.render_options import RenderKeywords, RenderOptions
 
 
 @pytest.mark.parametrize(
     ("keywords", "options"),
-    [(TranscribeKeywords, TranscribeOptions), (RuntimeKeywords, RuntimeOptions), (SubtitleOptions, CueLimits)],
+    [(TranscribeKeywords, TranscribeOptions), (RuntimeKeywords, RuntimeOptions), (RenderKeywords, RenderOptions)],
 )
 def test_the_typed_keywords_have_the_names_and_types_of_the_options(keywords, options):
     assert get_type_hints(keywords) == get_type_hints(options)

@@ -14,13 +14,13 @@ from shardwright.cli.model_flags import model_name
 from shardwright.common.files import expand_home, file_digest
 from shardwright.common.options import declared
 from shardwright.speech.options import RuntimeOptions, TranscribeOptions
-from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.speech.transcript.render_options import RenderOptions
 from shardwright.store.names import full_model_name
 
 # These say where and how fast the work is done. Any other option counts as changing its result.
 _PLACEMENT = {"device", "encoder_device", "tp", "threads", "batch_size", "compile", "cuda_graphs", "check_every"}
 _PLACEMENT |= {"attention_slice", "vocabulary_slice"}
-_PRIVATE = {"initial_prompt", "hotwords", "subfolder"}
+_PRIVATE = {"initial_prompt", "hotwords", "subfolder", "speaker_names"}
 _MODEL_FILES = ("*.safetensors", "*.bin", "*.distcp", "*config.json", "tokenizer.json")
 
 
@@ -34,9 +34,11 @@ class Source:
 
     Attributes:
         stamp: For a `FileSource`, a digest of what the file system says of it, which changes whenever it is written.
+        parent: For one of our own outputs, the `content` of what it was made from.
     """
 
     stamp: str | None = None
+    parent: str | None = None
 
     def __init__(self, paths: Sequence[str | Path] = ()) -> None:
         self.paths = [os.path.realpath(path) for path in paths]
@@ -83,7 +85,7 @@ def settings_of(model: Given, options: Given) -> Given:
 
 def options_that_matter(options: Given) -> Given:
     """Those that may change a result, and are not at their defaults."""
-    declarations = {**declared(RuntimeOptions), **declared(TranscribeOptions), **declared(CueLimits)}
+    declarations = {**declared(RuntimeOptions), **declared(TranscribeOptions), **declared(RenderOptions)}
     defaults = {name: option.default for name, option in declarations.items()} | {"quantize": "auto", "language": None}
     del defaults["max_initial_timestamp"]  # A model may have its own.
     defaults, given = json.loads(json.dumps([defaults, options]))  # As they come back from a record.

@@ -1,38 +1,48 @@
-"""Where `transcribe` puts its results, on standard output or in a folder, and the flags that say so."""
+"""Where the commands put their transcripts, on standard output or in a folder, and the flags that say so."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from shardwright.cli.flags import COMMON, NAME, ON, PATH, TRUTH, Flag, FlagGroup, Given, flags_of
+from shardwright.cli.flags import COMMON, NAME, ON, PATH, TRUTH, Flag, FlagGroup, Given, Kind, flags_of
 from shardwright.cli.origin import FileSource, Source, digest, options_that_matter
 from shardwright.cli.record import OVERWRITE, Protected, Record, Verdict, hidden_path
 from shardwright.cli.recordings import STDIN, InputFile
 from shardwright.cli.terminal import emit, is_first_rank, require_stdout, say
 from shardwright.cli.unfinished import Unfinished, forget_old_progress, state_folder
 from shardwright.common.files import file_identity, make_writable_folder
-from shardwright.common.options import flag
+from shardwright.common.options import declared, flag
 from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError, StorageError
 from shardwright.speech.transcript.cue_limits import CueLimits
 from shardwright.speech.transcript.pieces import one_line
+from shardwright.speech.transcript.render_options import RenderOptions
 from shardwright.speech.transcript.transcript import Segment, Transcript
 from shardwright.speech.transcript.writers import FORMATS, render, text_line
 
 OUTPUT = FlagGroup(
     COMMON,
     Flag("output_dir", PATH, "Write each recording's files in this folder. Default: print.", short="-o"),
-    Flag("output_format", NAME, "txt, srt, vtt, tsv, json, a list, or all. Default: txt, or all with -o.", short="-f"),
+    Flag("output_format", NAME, f"{', '.join(FORMATS)}, a list, or all. Default: txt, or all with -o.", short="-f"),
     Flag("skip_existing", ON, "Keep the outputs that the same recording and options made, and make only the others."),
     OVERWRITE,
     Flag("live", ON, "Read standard input as it arrives, and print each word once it is final."),
     Flag("verbose", TRUTH),
 )
 
-SUBTITLES = FlagGroup("Subtitles", *flags_of(CueLimits, takes_none=True).values(), common=["broadcast"])
+_NAMES = Kind("NAME,...", "names with commas between them", lambda text: [name.strip() for name in text.split(",")])
+SUBTITLES = FlagGroup(
+    "Subtitles and text",
+    *flags_of(RenderOptions, takes_none=True, speaker_names=_NAMES).values(),
+    common=["broadcast", "speaker_names"],
+)
+
+_WHISPERS_FORMATS = ("txt", "srt", "vtt", "tsv", "json")
+# The formats that each flag shapes, unless that is all of them.
+_SHAPES = dict.fromkeys(declared(CueLimits), ("srt", "vtt")) | {"mark_doubts": ("md",)}
 
 _VERBS = {Verdict.WRITE: "Wrote", Verdict.REPLACE: "Replaced"}
 
@@ -45,17 +55,25 @@ class Outputs:
         subtitles: The given flags of `SUBTITLES`.
         settings: What `settings_of` gives for the model and its options.
         several: Whether there may be more than one recording.
+        everything: The formats that "all" stands for.
     """
 
-    def __init__(self, output: Given, subtitles: Given, settings: Given, several: bool) -> None:
+    def __init__(
+        self,
+        output: Given,
+        subtitles: Given,
+        settings: Given,
+        several: bool,
+        everything: Sequence[str] = _WHISPERS_FORMATS,
+    ) -> None:
         folder = output.get("output_dir")
-        self._limits = CueLimits(**subtitles)
-        self._formats = _formats(output.get("output_format") or ("txt" if folder is None else "all"), subtitles)
+        self._options = RenderOptions(**subtitles)
+        self._formats = output_formats(output, subtitles, everything)
         self._several = several
         self._skip_existing = output.get("skip_existing", False)
         self._overwrite = output.get("overwrite", False)
         self._settings = settings
-        self._cue_settings = settings | options_that_matter(subtitles)
+        self._shaping = options_that_matter(subtitles)
         self._sources: dict[InputFile, Source] = {}
         self._wanted: dict[InputFile, list[str]] = {}
         self._skipped = 0
@@ -64,6 +82,7 @@ class Outputs:
         printable = len(self._formats) == 1 and (not several or self._formats[0] in ("txt", "json"))
         self._folder: Path | None = None if folder is None and printable else folder or Path()
         self._streaming = not several and (self._formats == ["txt"] if self._folder is None else output.get("verbose"))
+        self._streamed = False
         self._prepare()
 
     def _prepare(self) -> None:
@@ -78,14 +97,17 @@ class Outputs:
         except OSError as error:
             raise StorageError(f"Cannot write in {self._folder}: {error.strerror}. Change --output-dir.") from None
 
-    def check(self, recording: InputFile, inputs: Container[tuple[int, int] | None]) -> bool:
-        """Whether a recording has any output left to make. `inputs` are given by their `file_identity`.
+    def check(self, recording: InputFile, inputs: Container[tuple[int, int] | None], parent: str | None = None) -> bool:
+        """Whether a recording has any output left to make.
+
+        `inputs` are given by their `file_identity`, and `parent` is as in `Source`.
 
         Raises:
             OutputError: One of its outputs would replace an input, or a file that is not ours to replace.
         """
         is_file = recording.name != STDIN and os.path.isfile(recording.name)
         self._sources[recording] = FileSource(recording.name) if is_file else Source()
+        self._sources[recording].parent = parent
         if self._folder is None:
             return True
         record = self._record(recording)
@@ -99,9 +121,7 @@ class Outputs:
             try:
                 verdicts[format] = record.judge(f".{format}", self._settings_for(format))
             except Protected as error:
-                raise OutputError(
-                    f"{error} To transcribe {recording.name}, change --output-dir, or add --overwrite."
-                ) from None
+                raise OutputError(f"{error} For {recording.name}, change --output-dir, or add --overwrite.") from None
         self._unknown += [record.path(f".{format}") for format in verdicts if verdicts[format] is Verdict.KEEP]
         self._wanted[recording] = [format for format in verdicts if verdicts[format] in _VERBS]
         if not self._wanted[recording]:
@@ -139,27 +159,37 @@ class Outputs:
 
     def stream(self, segment: Segment) -> None:
         """Print a segment as soon as it is known, if the output allows."""
-        if self._streaming and is_first_rank():
+        if self._streaming and is_first_rank() and not self._options.speaker_names:
+            self._streamed = True
             emit(text_line(segment))
 
-    def put(self, recording: InputFile, transcript: Transcript, place: str = "") -> None:
-        """Put out whatever `stream` did not. `place` ends the message, to say how far the job is.
+    def put(self, recording: InputFile, transcript: Transcript, place: str = "", file: str | None = None) -> None:
+        """Put out whatever `stream` did not.
+
+        `place` ends the message, to say how far the job is. `file` names the sound, if that is not the input.
 
         Raises:
             OutputError: One of its files cannot be written.
         """
+        warnings: list[str] = []
+
+        def content(format: str) -> str:
+            return render(transcript, format, self._options, file or recording.name, warnings.append)
+
+        texts = {format: content(format) for format in self._wanted.get(recording, self._formats)}
+        for warning in dict.fromkeys(warnings):
+            say(f"Warning: {recording.shown}: {warning}")
+        if self._streaming and not self._streamed:
+            emit(content("txt"))
         if self._folder is not None:
-            self._write(recording, transcript, place)
+            self._write(recording, texts, place)
         elif not self._streaming:
             (format,) = self._formats
             heading = f"==> {one_line(recording.name)} <==\n" if self._several and format == "txt" else ""
-            emit(heading + render(transcript, format, self._limits, recording.name))
+            emit(heading + texts[format])
 
-    def _write(self, recording: InputFile, transcript: Transcript, place: str) -> None:
-        texts = {
-            f".{format}": (render(transcript, format, self._limits, recording.name), self._settings_for(format))
-            for format in self._wanted[recording]
-        }
+    def _write(self, recording: InputFile, contents: Mapping[str, str], place: str) -> None:
+        texts = {f".{format}": (content, self._settings_for(format)) for format, content in contents.items()}
         with _blamed_on(recording):
             verdicts, diverted = self._record(recording).write(texts)
         for verdict, verb in _VERBS.items():
@@ -175,7 +205,8 @@ class Outputs:
         return Record(stem, self._sources[recording], overwrite=self._overwrite, skip_existing=self._skip_existing)
 
     def _settings_for(self, format: str) -> Given:
-        return self._cue_settings if format in ("srt", "vtt") else self._settings
+        shaping = {name: value for name, value in self._shaping.items() if format in _SHAPES.get(name, FORMATS)}
+        return self._settings | shaping
 
 
 class OutputError(StorageError):
@@ -190,13 +221,17 @@ def _blamed_on(recording: InputFile) -> Iterator[None]:
         raise OutputError(f"{error} It is for the output of {recording.name}.") from None
 
 
-def _formats(text: str, subtitles: Given) -> list[str]:
+def output_formats(output: Given, subtitles: Given, everything: Sequence[str] = _WHISPERS_FORMATS) -> list[str]:
+    """The formats that the flags of `OUTPUT` ask for. A flag of `SUBTITLES` that shapes none of them is refused."""
+    text = output.get("output_format") or ("txt" if output.get("output_dir") is None else "all")
     asked = text.replace(",", " ").split() or [""]
     for name in asked:
         require_choice("--output-format", name, (*FORMATS, "all"))
-    shaping = [name for name, value in subtitles.items() if value]
-    if shaping and not {"srt", "vtt", "all"} & set(asked):
-        raise OptionError(
-            f"{flag(shaping[0])} shapes subtitles, but the format is {asked[0]}. Add --output-format srt."
-        )
-    return [name for name in FORMATS if name in asked or "all" in asked]
+    formats = [name for name in FORMATS if name in asked or ("all" in asked and name in everything)]
+    for name, shaped in _SHAPES.items():
+        if subtitles.get(name) and not set(shaped) & set(formats):
+            raise OptionError(
+                f"{flag(name)} shapes {' and '.join(shaped)}, but the format is {', '.join(formats)}. "
+                f"Add --output-format {shaped[0]}."
+            )
+    return formats

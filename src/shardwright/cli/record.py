@@ -103,13 +103,19 @@ class Record:
             if self._skip_existing and not worked:
                 return Verdict.KEEP
             raise Protected(f"{path} exists, with no record of what made it: it may be someone's work, or from 0.2.0.")
-        if not (self._same_place(entry) or self._same_content(entry)):
+        is_sibling = entry.content is not None and entry.content == self._source.parent
+        if not (is_sibling or self._same_place(entry) or self._same_content(entry)):
             known = entry.place and self._source.paths
             raise Protected(f"{path} {'was made from' if known else 'may be the output for'} another input.")
         if edited:
             stale = ", and the recording or the options have changed too" if self._skip_existing else ""
             raise Protected(f"{path} has been edited since it was written{stale}.")
         return Verdict.REPLACE
+
+    def made_from(self, suffix: str) -> str | None:
+        """The digest of the input for which this output was written, whether or not it has been edited since."""
+        entry, _ = self._entry(suffix)
+        return entry.content if entry else None
 
     def prepare(self, suffix: str) -> None:
         """Refuse now, before the work, an output or a record that cannot be written."""

@@ -59,6 +59,11 @@ def find_recordings(arguments: Sequence[str], on_error: OnError) -> list[InputFi
                 places.setdefault(name, top / os.path.relpath(name, argument))
         else:
             places.setdefault(argument, Path("stdin" if argument == STDIN else Path(argument).name))
+    return input_files(places)
+
+
+def input_files(places: dict[str, Path]) -> list[InputFile]:
+    """The inputs, given each one's name and its place within the output folder."""
     return list(itertools.starmap(InputFile, _distinct_stems(places).items()))
 
 

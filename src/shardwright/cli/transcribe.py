@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -12,11 +13,11 @@ from shardwright.cli.job import Job
 from shardwright.cli.live import transcribe_live
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine
 from shardwright.cli.origin import settings_of
-from shardwright.cli.outputs import OUTPUT, SUBTITLES, Outputs
+from shardwright.cli.outputs import OUTPUT, SUBTITLES, Outputs, output_formats
 from shardwright.cli.recordings import STDIN, is_folder
 from shardwright.cli.terminal import say
 from shardwright.errors import OptionError
-from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.speech.transcript.render_options import RenderOptions
 
 Audio = Annotated[
     list[str] | None,
@@ -37,8 +38,9 @@ def transcribe(
         raise typer.BadParameter("Name a recording or a folder, or pass --live.", param_hint="AUDIO")
     if "sample_rate" in decoding:
         raise OptionError("--sample-rate describes raw samples, which only --live reads. A file states its own rate.")
-    if CueLimits(**subtitles).need_words:
+    if RenderOptions(**subtitles).need_words:
         decoding["word_timestamps"] = True
+    _require_labels(output_formats(output, subtitles), subtitles, decoding)
     several = len(set(audio)) > 1 or is_folder(audio[0])
     job = Job(audio, Outputs(output, subtitles, settings_of(model, decoding), several), decoding)
     if job.has_work:
@@ -48,3 +50,11 @@ def transcribe(
         if job.total > 1:
             say(f"{job.failures} of {job.total} recordings failed.")
         raise typer.Exit(1)
+
+
+def _require_labels(formats: Sequence[str], subtitles: Given, decoding: Given) -> None:
+    if decoding.get("diarize") or decoding.get("channels") == "split":
+        return
+    if "rttm" in formats or subtitles.get("speaker_names"):
+        asked = "rttm" if "rttm" in formats else "--speaker-names"
+        raise OptionError(f"{asked} needs to know who speaks. Add --diarize, or --channels split.")

@@ -7,12 +7,12 @@ import unicodedata
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.speech.transcript.render_options import RenderOptions
 from shardwright.speech.transcript.writers import render
 from tests.speech.transcript.test_writers import COUNTS, parse, transcript_of, transcripts, visible
 
 MODES = st.builds(
-    CueLimits,
+    RenderOptions,
     broadcast=st.booleans(),
     max_line_width=st.none() | st.integers(1, 30),
     max_line_count=COUNTS,
@@ -137,7 +137,9 @@ def test_broadcast_cues_keep_the_limits_and_are_brief_or_fast_only_for_want_of_r
         assert len(lines) <= 2
         assert max(map(len, lines)) <= 42
         assert end - start < 7.0005
-        if following is None or end < following[0]:
+        gap = following[0] - end if following else 10
+        assert gap > 2 / 24
+        if gap > 0.0845:
             assert end - start > max(5 / 6, sum(map(len, lines)) / 20) - 0.0005
 
 
@@ -164,11 +166,14 @@ def test_broadcast_breaks_japanese_at_its_punctuation_and_counts_its_characters_
     assert "|".join("/".join(cue[2]) for cue in cues_of(transcript_of(row, timed=timed), broadcast=True)) == marked
 
 
-def test_a_fast_cue_stays_into_the_silence_but_not_past_the_next_cue_or_the_end():
+def test_a_fast_cue_stays_into_the_silence_but_not_past_the_next_cue_or_the_end(caplog):
     fast = "This sentence has just forty characters."
     transcript = transcript_of(*(spoken(fast, start, pace=0.2) for start in (0, 10, 11.5)))
     cues = cues_of(transcript, duration=13, broadcast=True)
-    assert cues == [(0, 2, [fast]), (10, 11.5, [fast]), (11.5, 13, [fast])]
+    assert cues == [(0, 2, [fast]), (10, 11.416, [fast]), (11.5, 13, [fast])]
+    (report,) = caplog.messages
+    assert report.startswith("2 of 3 cues are too fast to read")
+    assert report.endswith("at 00:10.000 (29), 00:11.500 (27).")
 
 
 def test_a_width_and_a_count_override_broadcasts_own():

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given, settings, strategies as st
 
 from shardwright import OptionError, Segment, Transcript, Word
-from shardwright.speech.transcript.cue_limits import CueLimits, SubtitleOptions
+from shardwright.speech.transcript.render_options import RenderOptions
 from shardwright.speech.transcript.writers import render
 
 MEASURES = {"temperature": 0.0, "avg_logprob": -0.25, "compression_ratio": 1.5, "no_speech_prob": 0.125}
@@ -40,7 +40,7 @@ TEXTS = st.lists(
 ).map("".join)
 COUNTS = st.none() | st.integers(1, 4)
 LIMITS = st.builds(
-    CueLimits, max_line_width=st.none() | st.integers(1, 30), max_line_count=COUNTS, max_words_per_line=COUNTS
+    RenderOptions, max_line_width=st.none() | st.integers(1, 30), max_line_count=COUNTS, max_words_per_line=COUNTS
 )
 
 
@@ -109,7 +109,7 @@ def test_json_has_openai_whispers_fields_and_words_only_when_asked_for():
     plain, timed = (render(transcript_of([(" Grüß", 0, 1)], timed=timed), "json") for timed in (False, True))
     assert "Grüß" in plain
     whole = {"text": "Grüß", "language": "en", "language_probability": None, "duration": 3.0, "notices": []}
-    assert json.loads(plain) == {**whole, "segments": [segment]}
+    assert json.loads(plain) == {**whole, "segments": [segment], "checksum": "0856641c"}
     assert json.loads(timed)["segments"][0]["words"] == [{"word": " Grüß", "start": 0, "end": 1, "probability": 0.5}]
 
 
@@ -160,14 +160,14 @@ def test_ffmpeg_reads_back_the_text_that_was_written(rows, options, format):
 
 def test_no_format_holds_a_control_character():
     transcript = transcript_of([(" a\x1b[2J\x9b2J\x7f\x07", 0, 1)])
-    for format in ("txt", "srt", "vtt", "tsv", "json"):
+    for format in ("txt", "srt", "vtt", "tsv", "json", "md"):
         assert not re.search("[\x1b\x9b\x7f\x07]", transcript.render(format))
     assert json.loads(transcript.render("json"))["text"] == transcript.text
 
 
 @given(transcripts(), st.sampled_from(["srt", "vtt"]))
 def test_highlighting_underlines_at_most_one_word_and_breaks_no_cue(transcript, format):
-    cues = parse(render(transcript, format, CueLimits(highlight_words=True, max_line_width=8)), format)
+    cues = parse(render(transcript, format, RenderOptions(highlight_words=True, max_line_width=8)), format)
     assert all("".join(lines).count("<u>") == "".join(lines).count("</u>") <= 1 for *_, lines in cues)
 
 
@@ -194,23 +194,23 @@ def test_no_text_breaks_a_row_a_line_or_json(transcript):
 
 def test_cues_fill_across_segments_but_not_across_a_pause():
     transcript = transcript_of([(" one", 0, 1), (" two", 1, 2)], [(" three", 2, 3)], [(" four", 9, 10)])
-    cues = parse(render(transcript, "vtt", CueLimits(max_line_width=7, max_line_count=3)), "vtt")
+    cues = parse(render(transcript, "vtt", RenderOptions(max_line_width=7, max_line_count=3)), "vtt")
     assert cues == [(0, 3, ["one two", "three"]), (9, 10, ["four"])]
 
 
 def test_each_word_is_underlined_while_it_is_spoken():
-    cues = parse(render(transcript_of([(" a", 0, 1), (" b", 2, 3)]), "srt", CueLimits(highlight_words=True)), "srt")
+    cues = parse(render(transcript_of([(" a", 0, 1), (" b", 2, 3)]), "srt", RenderOptions(highlight_words=True)), "srt")
     assert cues == [(0, 1, ["<u>a</u> b"]), (1, 2, ["a b"]), (2, 3, ["a <u>b</u>"])]
 
 
 def test_japanese_is_wrapped_without_spaces():
-    content = render(transcript_of([("今日は晴れです。", 0, 4)], timed=False), "srt", CueLimits(max_line_width=4))
+    content = render(transcript_of([("今日は晴れです。", 0, 4)], timed=False), "srt", RenderOptions(max_line_width=4))
     assert parse(content, "srt") == [(0, 4, ["今日は晴", "れです。"])]
 
 
 def test_a_limit_of_zero_is_refused():
     with pytest.raises(OptionError, match="max_line_width"):
-        CueLimits(max_line_width=0)
+        RenderOptions(max_line_width=0)
 
 
 @pytest.mark.parametrize("text", ["- Yes.", "=1+1", "+44 20", "@home"])
@@ -268,7 +268,3 @@ def test_save_refuses_a_mistake_and_writes_nothing(tmp_path, name, options, mess
     with pytest.raises(OptionError, match=message):
         transcript_of([(" a", 0, 1)]).save(tmp_path / name, **options)
     assert not any(tmp_path.iterdir())
-
-
-def test_the_typed_keywords_are_the_limits():
-    assert list(SubtitleOptions.__annotations__) == [field.name for field in dataclasses.fields(CueLimits)]

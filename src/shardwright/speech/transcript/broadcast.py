@@ -21,6 +21,7 @@ LINE_COUNT = 2
 SHORTEST_SECONDS = 5 / 6
 LONGEST_SECONDS = 7.0
 CHARACTERS_PER_SECOND = 20
+GAP_SECONDS = 2 / 24  # Two frames of film, and so at least two at any higher rate.
 
 # The cost of a cut.
 _AFTER_SENTENCE = 0.0
@@ -49,7 +50,7 @@ _SCRAP_SIZE = 12
 _MOST_PIECES = 200  # In one cue. It bounds the search where the limits are wide and the times all alike.
 
 _QUOTES = r"""[\p{Pe}\p{Pf}\p{Pi}"']*\s*$"""
-_SENTENCE_END = regex.compile(rf"[\p{{Sentence_Terminal}}…\u0f0d]{_QUOTES}")
+SENTENCE_END = regex.compile(rf"[\p{{Sentence_Terminal}}…\u0f0d]{_QUOTES}")
 _CLAUSE_END = regex.compile(rf"[\p{{Terminal_Punctuation}}…–—]{_QUOTES}|\s-$")
 _ABBREVIATION = regex.compile(r"\W*(?:Mrs?|Ms|Dr|Prof|St|Sra?|Mme|Nr|vs|(?!I\.)\p{Lu}|(?:\p{L}\.)+\p{L})\.")
 _CLOSES = regex.compile(r"\s*[\p{Pe}\p{Terminal_Punctuation}»%]+\s*")
@@ -134,8 +135,8 @@ class _LineBreaker:
 
     def _cue_cost(self, first: int, stop: int) -> float:
         size = self._size(first, stop)
-        # A cue may stay up until the next one starts.
-        room = self._pieces[stop].start if stop < len(self._pieces) else self._pieces[-1].end
+        # A cue may stay up until just before the next one starts.
+        room = self._pieces[stop].start - GAP_SECONDS if stop < len(self._pieces) else self._pieces[-1].end
         room -= self._pieces[first].start
         cost = _CUE + _FULLNESS * (size / (self._width * self._count)) ** 2
         if size < _SCRAP_SIZE and not self._cuts[first] == self._cuts[stop] == _AFTER_SENTENCE:
@@ -159,7 +160,7 @@ class _LineBreaker:
 def ends_sentence(word: str, following: str) -> bool:
     """Whether a sentence ends between two words. The full stop of a title or an initial ends none."""
     abbreviated = _ABBREVIATION.fullmatch(word.strip())
-    return bool(_SENTENCE_END.search(word)) and not abbreviated and not following.strip()[0].islower()
+    return bool(SENTENCE_END.search(word)) and not abbreviated and not following.strip()[0].islower()
 
 
 def _cut_cost(before: Piece, after: Piece) -> float:

@@ -3,20 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypedDict
 
 from shardwright.common.options import check_options, option
-from shardwright.common.validation import from_keywords
-
-
-class SubtitleOptions(TypedDict, total=False):
-    """The fields of `CueLimits`, as keywords."""
-
-    broadcast: bool
-    max_line_width: int | None
-    max_line_count: int | None
-    max_words_per_line: int | None
-    highlight_words: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +19,6 @@ class CueLimits:
 
     def __post_init__(self) -> None:
         check_options(self)
-
-    @classmethod
-    def from_options(cls, options: SubtitleOptions) -> CueLimits:
-        """Return the limits for a caller's keywords, which may be misspelled."""
-        return from_keywords(cls, options)
 
     @property
     def need_words(self) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwright.speech.text import graphemes
+from shardwright.speech.transcript.edits import lacks_space, with_fitting_words
 from shardwright.speech.transcript.segment import Segment
 
 # Without word timestamps, each ideograph or kana counts as a word.
@@ -36,7 +37,7 @@ class _Span(NamedTuple):
 
 def one_line(text: str) -> str:
     """`text` with each run of spaces, line breaks and control characters as one space, and none at its ends."""
-    return _flatten(text).strip(" ")
+    return flatten(text).strip(" ")
 
 
 def word_pieces(segment: Segment, width: float) -> list[Piece]:
@@ -97,16 +98,16 @@ class _Words:
 
 
 def _spans(segment: Segment) -> list[_Span]:
-    """The segment's words. If it has none, or its text was edited since, they share its time by their lengths."""
+    """The segment's words. If it has none, they share its time by their lengths."""
     spans = []
     blank = ""
-    for word in segment.words or ():
-        text = _flatten(blank + word.word)
+    for word in with_fitting_words(segment).words or ():
+        text = flatten(blank + word.word)
         blank = "" if text.strip() else text
         if text.strip():
             spans.append(_Span(text.rstrip(" "), word.start, word.end))
             blank = " " if text.endswith(" ") else ""
-    text = _flatten(segment.text).rstrip(" ")
+    text = flatten(segment.text).rstrip(" ")
     if "".join(span.text for span in spans).split() == text.split():
         return spans
     pace = (segment.end - segment.start) / len(text)
@@ -118,12 +119,12 @@ def _spans(segment: Segment) -> list[_Span]:
 
 
 def _spaced(spans: list[_Span]) -> list[_Span]:
-    """An edit may take away the space that parts a segment from the one before it."""
-    if not spans or spans[0].text[0] in " ,.;:!?" or graphemes.is_unspaced("".join(span.text for span in spans)):
+    if not spans or not lacks_space("".join(span.text for span in spans)):
         return spans
     return [spans[0]._replace(text=f" {spans[0].text}"), *spans[1:]]
 
 
-def _flatten(text: str) -> str:
+def flatten(text: str) -> str:
+    """`text` with each run of spaces, line breaks and control characters as one space."""
     breaks = {"Cc", "Zl", "Zp"}
     return re.sub(" +", " ", "".join(" " if unicodedata.category(char) in breaks else char for char in text))

@@ -14,12 +14,14 @@ class Word:
         start: When it starts.
         end: When it ends.
         probability: The mean probability of its tokens.
+        speaker: Who says it, if speakers were asked for.
     """
 
     word: str
     start: float
     end: float
     probability: float
+    speaker: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Segment:
         words: Its words, if word timestamps were asked for.
         language: The code of its own language, where that is known.
         channel: The channel that it was heard on, from 0, if the channels were split.
+        speaker: Who says it, such as "Speaker 1", if speakers were asked for.
     """
 
     id: int = 0
@@ -56,4 +59,22 @@ class Segment:
     no_speech_prob: float | None = None
     words: tuple[Word, ...] | None = None
     language: str | None = None
+    channel: int | None = None
+    speaker: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """A stretch in which one person speaks. Those of different speakers may overlap.
+
+    Attributes:
+        start: When it starts.
+        end: When it ends.
+        speaker: Who speaks.
+        channel: The channel that it was heard on, from 0, if the channels were split.
+    """
+
+    start: float
+    end: float
+    speaker: str
     channel: int | None = None

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass
 
 from typing_extensions import Unpack
 
 from shardwright.common.files import expand_home, write_whole
+from shardwright.common.validation import from_keywords
 from shardwright.errors import OptionError
 from shardwright.speech.notice import Notice
-from shardwright.speech.transcript import writers
-from shardwright.speech.transcript.cue_limits import CueLimits, SubtitleOptions
-from shardwright.speech.transcript.segment import Segment, Word
+from shardwright.speech.transcript import reader, writers
+from shardwright.speech.transcript.render_options import RenderKeywords, RenderOptions
+from shardwright.speech.transcript.segment import Segment, Turn, Word
 
-__all__ = ["Segment", "Transcript", "Word"]
+__all__ = ["Segment", "Transcript", "Turn", "Word"]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,7 @@ class Transcript:
         duration: The length of the recording, up to the end of `clip_timestamps` if there are any.
         language_probability: If the language was detected, how likely the model found it.
         notices: What was lost, dropped or doubted, by its start.
+        turns: Who speaks when, by their starts, if speakers were asked for.
     """
 
     text: str
@@ -36,19 +41,29 @@ class Transcript:
     duration: float
     language_probability: float | None = None
     notices: tuple[Notice, ...] = ()
+    turns: tuple[Turn, ...] = ()
 
-    def render(self, format: str, **options: Unpack[SubtitleOptions]) -> str:
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Transcript:
+        """Read the json of any release, with the corrections that a person has made in it.
+
+        Raises:
+            DataError: The file cannot be read, or is not a transcript. The message names the place.
+        """
+        return cls(**reader.read(expand_home(path)).fields)
+
+    def render(self, format: str, **options: Unpack[RenderKeywords]) -> str:
         """The content of a file, as the command writes it.
 
         Args:
-            format: "txt", "srt", "vtt", "tsv" or "json".
-            options: For srt and vtt: `broadcast`, `max_line_width`, `max_line_count`, `max_words_per_line` and
-                `highlight_words`, which docs/subtitles.md describes. Without word timestamps, cues that start or end
-                inside a segment get estimated times.
+            format: "txt", "srt", "vtt", "tsv", "json", "md" or "rttm".
+            options: `speaker_names`; for md, `mark_doubts`; and for srt and vtt, `broadcast`, `max_line_width`,
+                `max_line_count`, `max_words_per_line` and `highlight_words`. docs/subtitles.md describes them. Without
+                word timestamps, cues that start or end inside a segment get estimated times.
         """
-        return writers.render(self, format, CueLimits.from_options(options))
+        return writers.render(self, format, from_keywords(RenderOptions, options), warn=logger.warning)
 
-    def save(self, path: str | os.PathLike[str], **options: Unpack[SubtitleOptions]) -> None:
+    def save(self, path: str | os.PathLike[str], **options: Unpack[RenderKeywords]) -> None:
         """Write what `render` gives, in the format that the suffix of `path` names, whole or not at all.
 
         Raises:
@@ -58,4 +73,7 @@ class Transcript:
         format = target.suffix.lower().removeprefix(".")
         if format not in writers.FORMATS:
             raise OptionError(f"{path} must end in one of .{', .'.join(writers.FORMATS)}, which gives its format.")
-        write_whole(target, self.render(format, **options))
+        recording = target.name if format == "rttm" else None  # Its lines must name one.
+        write_whole(
+            target, writers.render(self, format, from_keywords(RenderOptions, options), recording, logger.warning)
+        )

@@ -1,4 +1,4 @@
-"""A transcript as txt, srt, vtt, tsv or json."""
+"""A transcript in each of its formats."""
 
 from __future__ import annotations
 
@@ -7,16 +7,22 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any, ClassVar, Protocol
 
 from shardwright.common.validation import require_choice
-from shardwright.speech.transcript.cue_limits import CueLimits
+from shardwright.errors import OptionError
+from shardwright.speech.transcript.broadcast import CHARACTERS_PER_SECOND, columns
+from shardwright.speech.transcript.corrections import checksum, segment_checksums
 from shardwright.speech.transcript.cues import ShownCue, make_cues, milliseconds
+from shardwright.speech.transcript.labels import Voice, voice_of, with_names
+from shardwright.speech.transcript.markdown import markdown
 from shardwright.speech.transcript.pieces import Piece, one_line
-from shardwright.speech.transcript.segment import Segment
+from shardwright.speech.transcript.render_options import RenderOptions
+from shardwright.speech.transcript.segment import Segment, Turn
 
-FORMATS = ("txt", "srt", "vtt", "tsv", "json")
+FORMATS = ("txt", "srt", "vtt", "tsv", "json", "md", "rttm")
 
 # What players take for markup in SRT, which has no way to escape it. Each match ends inside such a code.
 _SRT_MARKUP = re.compile(
@@ -37,15 +43,34 @@ class _Transcript(Protocol):
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     @property
+    def text(self) -> str: ...
+
+    @property
     def segments(self) -> Sequence[Segment]: ...
+
+    @property
+    def turns(self) -> Sequence[Turn]: ...
 
     @property
     def duration(self) -> float: ...
 
 
-def render(transcript: _Transcript, format: str, limits: CueLimits | None = None, file: str | None = None) -> str:
-    """The content of a file of `format`, one of `FORMATS`. json names the recording, if `file` is given."""
+def render(
+    transcript: _Transcript,
+    format: str,
+    options: RenderOptions | None = None,
+    file: str | None = None,
+    warn: Callable[[str], None] = lambda message: None,
+) -> str:
+    """The content of a file of `format`, one of `FORMATS`.
+
+    json and rttm name the recording, if `file` is given. `warn` is told of what the options ask for and cannot have.
+    """
     require_choice("output_format", format, FORMATS)
+    options = options or RenderOptions()
+    if options.speaker_names:
+        named, turns = with_names(transcript.segments, transcript.turns, options.speaker_names, warn)
+        transcript = dataclasses.replace(transcript, segments=named, turns=turns)
     if format == "json":
         return _json(transcript, file)
     segments = [segment for segment in transcript.segments if one_line(segment.text).strip()]
@@ -53,12 +78,21 @@ def render(transcript: _Transcript, format: str, limits: CueLimits | None = None
         return "".join(map(text_line, segments))
     if format == "tsv":
         return _tsv(segments)
-    return _subtitles(segments, format, limits or CueLimits(), transcript.duration)
+    if format == "md":
+        return markdown(segments, options.mark_doubts)
+    if format == "rttm":
+        return _rttm(transcript.turns or segments, file)
+    # A vtt voice is markup, and takes no room.
+    indents = {voice: columns(_prefix(voice)) if format == "srt" else 0 for voice in map(voice_of, segments)}
+    cues = make_cues(segments, options, transcript.duration, indents)
+    if options.broadcast:
+        _report_speed(cues, warn)
+    return _subtitles(cues, format, options.highlight_words)
 
 
 def text_line(segment: Segment) -> str:
     """A segment's line in txt."""
-    return f"{_label(segment.channel)}{one_line(segment.text)}\n"
+    return f"{_prefix(voice_of(segment))}{one_line(segment.text)}\n"
 
 
 def spreadsheet_text(text: str) -> str:
@@ -76,17 +110,18 @@ def escape_controls(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: f"\\u{ord(control.group()):04x}", text)
 
 
-def _label(channel: int | None) -> str:
-    return "" if channel is None else f"[ch{channel}] "
+def _prefix(voice: Voice) -> str:
+    return f"[{voice.label}] " if voice.label else ""
 
 
 def _tsv(segments: Sequence[Segment]) -> str:
-    split = any(segment.channel is not None for segment in segments)
-    rows: list[list[object]] = [["start", "end", "text", "channel"]]
+    labels = [name for name in ("channel", "speaker") if any(getattr(each, name) is not None for each in segments)]
+    rows = [["start", "end", "text", *labels]]
     for segment in segments:
-        channel = "" if segment.channel is None else segment.channel
-        rows.append([milliseconds(segment.start), milliseconds(segment.end), _cell(segment.text), channel])
-    return "".join("\t".join(map(str, row if split else row[:-1])) + "\n" for row in rows)
+        times = [str(milliseconds(time)) for time in (segment.start, segment.end)]
+        values = [getattr(segment, name) for name in ("text", *labels)]
+        rows.append(times + ["" if value is None else _cell(str(value)) for value in values])
+    return "".join("\t".join(row) + "\n" for row in rows)
 
 
 def _cell(text: str) -> str:
@@ -100,19 +135,54 @@ def _json(transcript: _Transcript, file: str | None) -> str:
         return {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in pairs}
 
     content: dict[str, Any] = dataclasses.asdict(transcript, dict_factory=fields)
+    words = [word for segment in content["segments"] for word in segment["words"] or ()]
+    for part in (*words, *content["turns"]):
+        _keep_known(part, ("speaker", "channel"))
     for segment, written in zip(transcript.segments, content["segments"], strict=True):
-        for name, value in vars(segment).items():
-            if value is None:  # A segment has only what is known of it.
-                del written[name]
+        _keep_known(written, [name for name, value in vars(segment).items() if value is None])
+        if segment.words:
+            written["checksums"] = segment_checksums(segment)
+    if not transcript.turns:
+        del content["turns"]
+    content["checksum"] = checksum(transcript.text)
     return json_line(content if file is None else {"file": file} | content)
 
 
-def _subtitles(segments: Sequence[Segment], format: str, limits: CueLimits, duration: float) -> str:
-    # A vtt voice is markup, and takes no room.
-    indents = {segment.channel: len(_label(segment.channel)) if format == "srt" else 0 for segment in segments}
+def _keep_known(fields: dict[str, object], optional: Sequence[str]) -> None:
+    for name in optional:
+        if name in fields and fields[name] is None:
+            del fields[name]
+
+
+def _rttm(turns: Sequence[Turn | Segment], file: str | None) -> str:
+    """NIST's format, whose fields are parted by spaces and whose channels count from 1."""
+    recording = _field(PurePath(file or "").stem) or "audio"
+    lines = []
+    for turn in turns:
+        if not (label := voice_of(turn).label):
+            raise OptionError("rttm says who speaks when, and this transcript does not. Transcribe with --diarize.")
+        times = f"{turn.start:.3f} {turn.end - turn.start:.3f}"
+        lines.append(f"SPEAKER {recording} {(turn.channel or 0) + 1} {times} <NA> <NA> {_field(label)} <NA> <NA>\n")
+    return "".join(lines)
+
+
+def _field(text: str) -> str:
+    return "_".join(one_line(text).split())
+
+
+def _report_speed(cues: Sequence[ShownCue], warn: Callable[[str], None]) -> None:
+    fast = [f"{_clock(cue.start, 'vtt')} ({math.ceil(cue.speed)})" for cue in cues if cue.speed > CHARACTERS_PER_SECOND]
+    if fast:
+        warn(
+            f"{len(fast):,} of {len(cues):,} cues {'is' if len(fast) == 1 else 'are'} too fast to read, with over "
+            f"{CHARACTERS_PER_SECOND} characters a second. Shorten the text at {', '.join(fast)}."
+        )
+
+
+def _subtitles(cues: Sequence[ShownCue], format: str, highlight: bool) -> str:
     blocks = ["WEBVTT"] if format == "vtt" else []
-    for cue in make_cues(segments, limits, duration, indents):
-        for start, end, marked in _highlights(cue) if limits.highlight_words else [(cue.start, cue.end, None)]:
+    for cue in cues:
+        for start, end, marked in _highlights(cue) if highlight else [(cue.start, cue.end, None)]:
             block = f"{_clock(start, format)} --> {_clock(end, format)}\n{_show(cue, marked, format)}"
             blocks.append(f"{len(blocks) + 1}\n{block}" if format == "srt" else block)
     return "".join(block + "\n\n" for block in blocks)
@@ -141,9 +211,12 @@ def _show(cue: ShownCue, marked: Piece | None, format: str) -> str:
         )
         for line in cue.lines
     )
-    escaped = _escape("\n".join(re.sub(" +", " ", text).strip(" ") for text in texts), format)
-    label = f"<v ch{cue.channel}>" if format == "vtt" and cue.channel is not None else _label(cue.channel)
-    return label + escaped.replace("\x02", "<u>").replace("\x03", "</u>")
+    text = "\n".join(re.sub(" +", " ", text).strip(" ") for text in texts)
+    if format == "vtt" and cue.voice.label:
+        escaped = f"<v {_escape(cue.voice.label, format)}>{_escape(text, format)}"
+    else:
+        escaped = _escape(_prefix(cue.voice) + text, format)
+    return escaped.replace("\x02", "<u>").replace("\x03", "</u>")
 
 
 def _clock(time: int, format: str) -> str:
