@@ -48,7 +48,7 @@ def calls(monkeypatch):
         noted["options"] = {name: value for name, value in options.items() if not name.startswith("on_")}
         return transcribe_many(self, sources, **options)
 
-    monkeypatch.setattr(WhisperEngine, "from_pretrained", load)
+    monkeypatch.setattr(SpeechEngine, "from_pretrained", load)
     monkeypatch.setattr(WhisperEngine, "transcribe_many", spy)
     return noted
 

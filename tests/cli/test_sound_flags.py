@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 
-from shardwright import WhisperEngine
+from shardwright import SpeechEngine, WhisperEngine
 from shardwright.speech.whisper.decoding.search import Search
 from tests.speech.audio.media import RATE, encode, record, spoil
 from tests.speech.sounds import hiss, music, placed
@@ -18,7 +18,7 @@ _load = functools.cache(WhisperEngine.from_pretrained)
 @pytest.fixture
 def tiny(run, monkeypatch):
     """Gives the output of a run that must succeed."""
-    monkeypatch.setattr(WhisperEngine, "from_pretrained", _load)
+    monkeypatch.setattr(SpeechEngine, "from_pretrained", _load)
 
     def output(*arguments):
         status, text, messages = run("--model", "tiny", *arguments)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardwright import WhisperEngine
+from shardwright import SpeechEngine
 
 
 def test_standard_output_holds_the_text_and_nothing_else(run, clip):
@@ -91,7 +91,7 @@ def test_running_out_of_gpu_memory_says_which_flags_help(run, clip, monkeypatch)
     def load(name, **placement):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has")
 
-    monkeypatch.setattr(WhisperEngine, "from_pretrained", load)
+    monkeypatch.setattr(SpeechEngine, "from_pretrained", load)
     status, _, messages = run(clip)
     assert status == 1
     assert "--batch-size" in messages
@@ -103,7 +103,7 @@ def test_running_out_of_gpu_memory_says_which_flags_help(run, clip, monkeypatch)
 )
 @pytest.mark.parametrize("name", ["transcribe", "export"])
 def test_any_lack_of_memory_is_one_line(command, clip, monkeypatch, allocate, name):
-    monkeypatch.setattr(WhisperEngine, "from_pretrained", lambda *_, **__: allocate())
+    monkeypatch.setattr(SpeechEngine, "from_pretrained", lambda *_, **__: allocate())
     status, _, messages = command(name, *([clip] if name == "transcribe" else ["tiny", "out"]))
     assert status == 1
     assert messages.startswith("Error: The process ran out of memory.")
