@@ -26,11 +26,15 @@ class Scores(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class History:
-    """The text of a path, as a transducer's predictor knows it. `state` is computed when it is first needed."""
+    """The text of a path, as a transducer's predictor knows it.
+
+    Attributes:
+        state: Each layer's hidden and cell states side by side, and then the output. It is empty until it is needed.
+    """
 
     token: int
     before: History | None = None
-    state: Tensor | None = None
+    state: Sequence[Tensor] = ()
 
 
 Scorer = Callable[[Sequence[int], Sequence[History]], list[Scores]]
@@ -94,16 +98,16 @@ class Transducer(Head):
         self._of_text = reader.matrix(reader.layer("decoder.decoder_projector", width, width), per_token=True)
         self._of_sound = reader.matrix(reader.layer("encoder_projector", width, encoder_width), exact=True)
         self._joint = reader.matrix(reader.layer("joint.head", size + len(durations), width), per_token=True)
-        self._nothing = self._embedding.new_zeros(1, (2 * len(self._layers) + 1) * width)
+        self._first_state = self._embedding.new_zeros(1, 2 * width)
 
     def scorer(self, states: Tensor) -> Scorer:
         sounds = self._kernels.linear(states, self._of_sound).split(1)
 
         def score(rows: Sequence[int], histories: Sequence[History]) -> list[Scores]:
-            if unread := [history for history in dict.fromkeys(histories) if history.state is None]:
+            if unread := [history for history in dict.fromkeys(histories) if not history.state]:
                 self._predict(unread)
-            texts = self._states(histories)[:, -self._width :]
-            logits = self._kernels.linear((_rows([sounds[row] for row in rows]) + texts).relu_(), self._joint)
+            texts = _stack([history.state[-1] for history in histories])
+            logits = self._kernels.linear((_stack([sounds[row] for row in rows]) + texts).relu_(), self._joint)
             durations = [0] * len(rows)
             if self._durations:
                 durations = [self._durations[row.index(max(row))] for row in logits[:, self._size :].tolist()]
@@ -112,21 +116,19 @@ class Transducer(Head):
         return score
 
     def _predict(self, histories: Sequence[History]) -> None:
-        """Give each its state: every layer's hidden and cell states, and then the output."""
         kernels = self._kernels
-        before = self._states([history.before for history in histories]).split(self._width, 1)
-        x = _rows([self._embedding[history.token : history.token + 1] for history in histories])
-        after = []
-        for layer, hidden, cell in zip(self._layers, before[::2], before[1::2], strict=False):
-            after.append(kernels.lstm_cell(kernels.linear(torch.cat([x, hidden], 1), layer), cell))
-            x = after[-1][:, : self._width]
-        states = torch.cat([*after, kernels.linear(x, self._of_text)], 1)
-        for history, state in zip(histories, states.split(1), strict=True):
+        width = self._width
+        x = _stack([self._embedding[history.token : history.token + 1] for history in histories])
+        states = []
+        for index, layer in enumerate(self._layers):
+            before = _stack([each.before.state[index] if each.before else self._first_state for each in histories])
+            gates = kernels.linear(torch.cat([x, before[:, :width]], 1), layer)
+            states.append(kernels.lstm_cell(gates, before[:, width:]))
+            x = states[-1][:, :width]
+        states.append(kernels.linear(x, self._of_text))
+        for history, *state in zip(histories, *map(_unstack, states), strict=True):
             history.state = state
             history.before = None
-
-    def _states(self, histories: Sequence[History | None]) -> Tensor:
-        return _rows([self._nothing if each is None or each.state is None else each.state for each in histories])
 
 
 def _read_lstm(reader: Reader, layer: int, width: int) -> Any:
@@ -136,8 +138,12 @@ def _read_lstm(reader: Reader, layer: int, width: int) -> Any:
     return reader.matrix(Weight(torch.cat(matrices, 1), first + second), per_token=True)
 
 
-def _rows(rows: list[Tensor]) -> Tensor:
+def _stack(rows: list[Tensor]) -> Tensor:
     return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+
+def _unstack(rows: Tensor) -> Sequence[Tensor]:
+    return [rows] if rows.shape[0] == 1 else rows.split(1)
 
 
 def _scores(logprobs: Tensor, durations: Sequence[int]) -> list[Scores]:

@@ -24,6 +24,7 @@ from shardwright.speech.conformer.parakeet import ParakeetEncoder
 from shardwright.speech.conformer.search import Emission, search
 from shardwright.speech.conformer.weights import Reader
 from shardwright.speech.devices import choose_kernels, require_memory, settle
+from shardwright.speech.kernels.native.memory import release_freed_memory
 from shardwright.speech.kernels.weight import DTYPES
 from shardwright.speech.options import RuntimeOptions, TranscribeOptions
 from shardwright.speech.recognizer.languages import known_languages
@@ -56,6 +57,7 @@ class Conformer(Network):
         reader = Reader(tensors, name, choose_kernels(options, self.device), self.device, bool(options.quantize))
         self.encoder, self.head = _read_model(reader, model_folder.read_json(folder / model_folder.CONFIG))
         reader.refuse_unused()
+        release_freed_memory()
         self._hotwords = functools.lru_cache(_KEPT_HOTWORDS)(lambda text: Hotwords(text, self._spellings))
 
     @functools.cached_property

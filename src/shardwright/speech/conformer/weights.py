@@ -34,6 +34,9 @@ class Reader:
 
     def tensor(self, key: str, *size: int) -> Tensor:
         """A tensor in fp32 on the host, without the dimensions of size 1 that a convolution's weight has."""
+        return self._saved(key, size).float()
+
+    def _saved(self, key: str, size: tuple[int, ...]) -> Tensor:
         if key not in self._tensors:
             raise ModelError(f"{self._name} has no weight {key!r}, which its config asks for.")
         tensor = self._tensors[key]
@@ -45,12 +48,12 @@ class Reader:
         if not all(bound.to(self.kernels.dtype).isfinite() for bound in tensor.aminmax()):
             raise ModelError(f"{key} in {self._name} holds values that are not finite in {self.kernels.dtype}.")
         self._unused.discard(key)
-        return tensor.float().view(size)
+        return tensor.view(size)
 
     def layer(self, key: str, *size: int, bias: bool = True) -> Weight:
-        """A layer's weight and bias, as they were saved. Without `bias` it has zeros for one."""
+        """A layer's weight in the type that it was saved in, and its bias in fp32. Without `bias` that is zeros."""
         offsets = self.tensor(f"{key}.bias", size[0]) if bias else torch.zeros(size[0])
-        return Weight(self.tensor(f"{key}.weight", *size), offsets)
+        return Weight(self._saved(f"{key}.weight", size), offsets)
 
     def vectors(self, weight: Weight) -> Weight:
         """A norm or a filter, ready for the kernels."""
@@ -58,10 +61,11 @@ class Reader:
 
     def matrix(self, weight: Weight, *, scale: float = 1.0, exact: bool = False, per_token: bool = False) -> Any:
         """A linear layer times `scale`, ready for the kernels. It is quantised if the model is, unless `exact`."""
-        if scale != 1:
-            weight = weight.map(lambda tensor: tensor * scale)
         if self._quantize and not exact:
             weight = dataclasses.replace(quantize_int8(weight.data), bias=weight.bias)
+        if scale != 1:
+            scaled = {name: scale * each.float() for name, each in weight.tensors().items() if each.is_floating_point()}
+            weight = dataclasses.replace(weight, **scaled)
         placed = weight.to(self.kernels.dtype, self.kernels.activations).map(lambda tensor: tensor.to(self.device))
         return self.kernels.prepare(placed, per_token)
 

@@ -37,9 +37,14 @@ class _Tape:
         self.tensors: list[Tensor] = []
 
     def add(self, *arguments: Tensor | int | None) -> None:
-        self.tensors += [argument for argument in arguments if isinstance(argument, Tensor)]
-        self.words.extend(a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
-        self.words.extend([0] * (_WORDS_PER_CALL - len(arguments)))
+        words = [0] * _WORDS_PER_CALL
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, int):
+                words[index] = argument
+            elif argument is not None:
+                words[index] = argument.data_ptr()
+                self.tensors.append(argument)
+        self.words.fromlist(words)
 
 
 class NativeKernels(Kernels):
@@ -71,7 +76,7 @@ class NativeKernels(Kernels):
         # A step waits for memory, so its activations can have twice the bits at little cost.
         panels = pack(weight, self._library.panel_width(), terms=2 if per_token else 1, arena=self._arena)
         if panels.sums is not None:
-            self._call(_Operation.SUM_WEIGHTS, *panels.arguments())
+            self._call(_Operation.SUM_WEIGHTS, *panels.arguments)
         return panels
 
     def restore(self, prepared: Panels) -> Weight:
@@ -114,13 +119,13 @@ class NativeKernels(Kernels):
         gain, bias = (None, None) if norm is None else (norm.data, norm.bias)
         add = None if add is None else add.contiguous()
         fused = (gain, bias, _ACTIVATIONS[activation], add)
-        self._call(_Operation.LINEAR, *weight.arguments(), rows, len(rows), rows.stride(0), *fused, out)
+        self._call(_Operation.LINEAR, *weight.arguments, rows, rows.shape[0], rows.stride(0), *fused, out)
         return out
 
     def embed(self, tokens: Tensor, starts: Tensor, table: Panels, positions: Tensor) -> Tensor:
         out = self._pool.empty((*tokens.shape, table.inputs))
         tokens = tokens.contiguous()
-        self._call(_Operation.EMBED, *table.arguments(), tokens, starts, *tokens.shape, positions, len(positions), out)
+        self._call(_Operation.EMBED, *table.arguments, tokens, starts, *tokens.shape, positions, len(positions), out)
         return out
 
     def attention(
@@ -217,5 +222,5 @@ class NativeKernels(Kernels):
 
 def _rows(x: Tensor) -> Tensor:
     """`x` as a matrix whose rows are contiguous, though they may overlap or lie apart."""
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()

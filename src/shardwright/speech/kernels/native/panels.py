@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,7 @@ class Panels:
     sums: Tensor | None
     bias: Tensor | None
 
+    @functools.cached_property
     def arguments(self) -> list[Tensor | int | None]:
         """The fields of `Matrix` in `linear.h`."""
         sizes = [self.words.shape[1], self.outputs, self.inputs, self.group_size, self.terms]
