@@ -57,7 +57,7 @@ class Step(nn.Module):
 
 @torch.no_grad()
 def main(name: str, folder: Path) -> None:
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     model = ParakeetForTDT.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
     bins = model.config.encoder_config.num_mel_bins
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
@@ -73,7 +73,9 @@ def main(name: str, folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as work:
             plain = f"{work}/{part}.onnx"
             arguments = tuple(inputs.values())
-            torch.onnx.export(module.eval(), arguments, plain, input_names=list(inputs), dynamic_axes=axes, dynamo=False)
+            torch.onnx.export(
+                module.eval(), arguments, plain, input_names=list(inputs), dynamic_axes=axes, dynamo=False
+            )
             kinds = ["MatMul", "LSTM"]
             quantize_dynamic(plain, folder / f"{part}.onnx", kinds, per_channel=True, weight_type=QuantType.QInt8)
             openvino.save_model(nncf.compress_weights(openvino.convert_model(plain)), folder / f"{part}.xml")

@@ -1,8 +1,9 @@
 #!/bin/sh
 # Install faster-whisper, OpenVINO GenAI and whisper.cpp in an environment of their own, and convert the models for
-# them. whisper.cpp is compiled for this processor, which needs g++. A second run does only what is left.
+# them. Parakeet is exported for ONNX Runtime and OpenVINO.
+# whisper.cpp is compiled for this processor, which needs g++. A second run does only what is left.
 #
-#     sh benchmarks/transcription/peers.sh FOLDER [base small]
+#     sh benchmarks/transcription/peers.sh FOLDER [base small parakeet]
 set -eu
 mkdir -p "$1/models"
 folder=$(cd "$1" && pwd)
@@ -14,7 +15,7 @@ source=$folder/pywhispercpp
 
 install_peers() {
     python3 -m venv "$folder/peers"
-    pip install torch==2.13.0 faster-whisper openvino-genai "optimum-intel[openvino]"
+    pip install torch==2.13.0 onnx faster-whisper openvino-genai "optimum-intel[openvino]"
     # The converters do not need torchvision, and fail when its build does not match torch's.
     pip uninstall --yes torchvision
 }
@@ -67,8 +68,13 @@ END
 }
 
 [ -x "$folder/peers/bin/optimum-cli" ] || install_peers
-[ -x "$source/tools/bin/whisper-quantize" ] || build_whisper_cpp
 for size in "$@"; do
+    if [ "$size" = parakeet ]; then
+        model=$folder/models/parakeet
+        [ -f "$model/step.xml" ] || python "$(dirname "$0")/export_parakeet.py" nvidia/parakeet-tdt-0.6b-v3 "$model"
+        continue
+    fi
+    [ -x "$source/tools/bin/whisper-quantize" ] || build_whisper_cpp
     for format in ct2 openvino ggml; do
         model=$folder/models/whisper-$size-$format
         if [ ! -d "$model" ]; then

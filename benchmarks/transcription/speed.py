@@ -85,6 +85,23 @@ Entry = tuple[str, str]
 """A contender and a mode."""
 
 
+@contextlib.contextmanager
+def start_worker(python: str | Path, name: str, model: str | Path, threads: int, **variables: str) -> Iterator[Ask]:
+    """One of worker.py's contenders, in a process of its own."""
+    command = [python, Path(__file__).with_name("worker.py"), name, model, str(threads)]
+    quiet = {"CI": "true", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    environment = {**os.environ, **quiet, "OMP_NUM_THREADS": str(threads), **variables}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as child:
+
+        def ask(path: str, beams: int, mode: str) -> Answer:
+            print(json.dumps([path, beams, mode]), file=child.stdin, flush=True)
+            if not (line := child.stdout.readline()):
+                sys.exit(f"{name} stopped with status {child.wait()}.")
+            return Answer(**json.loads(line))
+
+        yield ask
+
+
 class Benchmark:
     def __init__(self, arguments: argparse.Namespace, size: str) -> None:
         self.arguments = arguments
@@ -104,22 +121,8 @@ class Benchmark:
         if name in PEER_FORMATS:
             python = self.arguments.folder / "peers/bin/python"
             model = f"{self.stem}-{PEER_FORMATS[name]}"
-        threads = str(self.arguments.threads)
-        command = [python, Path(__file__).with_name("worker.py"), name, model or self.hub_name, threads]
-        quiet = {"CI": "true", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        environment = {**os.environ, **quiet, "OMP_NUM_THREADS": threads}
-        if name == "released":
-            environment["PYTHONPATH"] = str(self.arguments.released.resolve() / "src")
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-        ) as child:
-
-            def ask(path: str, beams: int, mode: str) -> Answer:
-                print(json.dumps([path, beams, mode]), file=child.stdin, flush=True)
-                if not (line := child.stdout.readline()):
-                    sys.exit(f"{LABELS[name]} stopped with status {child.wait()}.")
-                return Answer(**json.loads(line))
-
+        source = {"PYTHONPATH": str(self.arguments.released.resolve() / "src")} if name == "released" else {}
+        with start_worker(python, name, model or self.hub_name, self.arguments.threads, **source) as ask:
             yield ask
 
     def take_turns(self, entries: list[Entry], clips: list[Clip], beams: int) -> dict[Entry, list[Answer]]:
@@ -211,14 +214,14 @@ def verdict(value: float, target: float, style: str) -> str:
     return f"{target:{style}}: {'met' if value >= target else 'missed'}"
 
 
-def ten_minutes(speech: Path, path: str) -> tuple[Clip, float]:
+def ten_minutes(speech: Path, path: str, times: int = 1) -> tuple[Clip, float]:
     """Write the clips end to end, again and again, half a second apart. Also returns the seconds."""
     pieces = []
     texts = []
     for clip in itertools.cycle(read_clips(speech)):
         pieces += [load_audio(clip.path), np.zeros(SAMPLE_RATE // 2, np.float32)]
         texts.append(clip.text)
-        if (duration := sum(map(len, pieces)) / SAMPLE_RATE) >= 600:
+        if (duration := sum(map(len, pieces)) / SAMPLE_RATE) >= 600 * times:
             break
     with wave.open(path, "wb") as file:
         file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))

@@ -134,6 +134,48 @@ def transformers(model: str, threads: int) -> Transcribe:
     return transcribe
 
 
+def defaults(model: str, threads: int) -> Transcribe:
+    """Any of our models, with no options. For it and the next two, the mode is the language."""
+    import shardwright as sw
+
+    engine = sw.SpeechEngine.from_pretrained(model, "cpu")
+    return lambda path, beams, language: engine.transcribe(path, language).text
+
+
+def stock(model: str, threads: int) -> Transcribe:
+    """Parakeet or Granite in transformers, in fp32. Granite's own features would need torchaudio."""
+    import torch
+    import transformers
+
+    from shardwright.speech.audio import load_audio
+    from shardwright.speech.conformer.features import GraniteFeatures
+
+    (architecture,) = transformers.AutoConfig.from_pretrained(model).architectures
+    network = getattr(transformers, architecture).from_pretrained(model, dtype=torch.float32)
+    is_granite = architecture.startswith("Granite")
+    processor = (transformers.AutoTokenizer if is_granite else transformers.AutoProcessor).from_pretrained(model)
+
+    def transcribe(path: str, beams: int, language: str) -> str:
+        samples = torch.from_numpy(load_audio(path))
+        if is_granite:
+            found = network.generate(GraniteFeatures(80, samples.device)(samples)[None])
+        else:
+            found = network.generate(**processor(samples, sampling_rate=16000))
+        return processor.batch_decode(getattr(found, "sequences", found), skip_special_tokens=True)[0]
+
+    return transcribe
+
+
+def exported_parakeet(model: str, threads: int, runtime: str) -> Transcribe:
+    without_torch()
+    import parakeet_peers
+    from faster_whisper.audio import decode_audio
+
+    load = partial(getattr(parakeet_peers, f"on_{runtime}"), threads=threads)
+    parakeet = parakeet_peers.Parakeet(Path(model), load)
+    return lambda path, beams, language: parakeet(decode_audio(path))
+
+
 CONTENDERS: dict[str, Callable[[str, int], Transcribe]] = {
     "ours": shardwright,
     "full-windows": partial(shardwright, merge_padding=False),
@@ -145,6 +187,10 @@ CONTENDERS: dict[str, Callable[[str, int], Transcribe]] = {
     "whisper.cpp": whisper_cpp,
     "whisper.cpp-cut": partial(whisper_cpp, cut=True),
     "transformers": transformers,
+    "defaults": defaults,
+    "stock": stock,
+    "onnxruntime-parakeet": partial(exported_parakeet, runtime="onnxruntime"),
+    "openvino-parakeet": partial(exported_parakeet, runtime="openvino"),
 }
 
 

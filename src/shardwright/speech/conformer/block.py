@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwright.speech.conformer.weights import Reader
+from shardwright.speech.kernels.native.memory import release_freed_memory
 from shardwright.speech.kernels.packing import Packing
 from shardwright.speech.kernels.reference import Kernels
 from shardwright.speech.kernels.weight import Weight
@@ -78,6 +79,7 @@ def read_block(
     """
     width = config["hidden_size"]
     hidden = config["intermediate_size"]
+    release_freed_memory()
 
     def feed_forward(name: str) -> Branch:
         up = reader.layer(f"{key}.{name}.linear1", hidden, width, bias=config["attention_bias"])
