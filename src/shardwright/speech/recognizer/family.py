@@ -9,10 +9,11 @@ from typing import Any
 
 from shardwright.common.validation import from_keywords
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.model import DecodeContext, Decoded, Prior, SpeechModel, Steps
+from shardwright.speech.model import DecodeContext, Decoded, Listener, Prior, SpeechModel, Steps
 from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.recognizer.hearing import hear
 from shardwright.speech.recognizer.languages import choose_language
+from shardwright.speech.recognizer.listeners import PhraseListener, WordListener
 from shardwright.speech.recognizer.protocol import Network, Token, Utterance
 from shardwright.speech.recognizer.refusals import check_transcribe_options
 from shardwright.speech.recognizer.words import segment_of, sentences
@@ -50,6 +51,9 @@ class Recognizer(SpeechModel):
         timed = [segment.words or () for segment in segments] if self.network.timed else []
         bare = [dataclasses.replace(segment, words=None) for segment in segments]
         return Decoded(bare, prior.language, window.end, notices, timed)
+
+    def listener(self, context: DecodeContext, language: str | None) -> Listener:
+        return (WordListener if self.network.timed else PhraseListener)(context, language)
 
     def admit(self, jobs: Sequence[Utterance]) -> None:
         self._admitted += jobs

@@ -17,6 +17,7 @@ from shardwright.speech.vad.windows import Window
 
 _SHORTEST = SAMPLE_RATE // 4  # A network's strided convolutions leave no frame of much less.
 _SHORTEST_SPLIT = 4 * SAMPLE_RATE
+_CLOSE = SAMPLE_RATE * 3 // 20
 
 
 def hear(
@@ -32,6 +33,11 @@ def hear(
         later_words, later_notices = yield from hear(window.part(edge, window.end), language, options)
         return words + later_words, notices + later_notices
     words = words_of(tokens, window)
+    if not words and window.stretches and not window.doubtful:
+        # A word or two amid seconds of noise are taken for a part of it.
+        close = window.part(window.stretches[0].start - _CLOSE, window.stretches[-1].end + _CLOSE)
+        if len(window.samples) - len(close.samples) > 2 * _CLOSE:
+            return (yield from hear(close, language, options))
     if words and not holds_speech(window, [each.word for each in words]):
         text = "".join(each.word.word for each in words).strip()[:60]
         return [], [notice_on(window, "dropped", f'The sound does not seem to be speech, so "{text}" was left out.')]

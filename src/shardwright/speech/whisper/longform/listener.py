@@ -17,8 +17,8 @@ from shardwright.speech.coverage import keep_out_of_pauses, speech_in, unwritten
 from shardwright.speech.model import Probabilities, Steps, likeliest
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Word
-from shardwright.speech.vad.energy import FRAME, silences, sounding
-from shardwright.speech.vad.regions import MARGIN, Stretch, find_stretches, within
+from shardwright.speech.vad.live import extended
+from shardwright.speech.vad.regions import MARGIN, within
 from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.decoding.search import Search
@@ -91,20 +91,10 @@ class WhisperListener:
         words: list[Word] = []
         steps = np.array_split(samples, len(samples) // self._most_held + 1)
         for count, step in enumerate(steps, 1):
-            self._audio = Window(self._audio.start, np.concatenate([self._audio.samples, step]))
+            self._audio = extended(self._audio, step, self._context.options)
             if len(self._audio.samples):
-                self._audio = replace(self._audio, stretches=self._find_speech())
                 words += yield from self._advance(last and count == len(steps))
         return words
-
-    def _find_speech(self) -> tuple[Stretch, ...]:
-        audio = self._audio
-        options = self._context.options
-        if options.detects_voice:
-            return tuple(stretch for stretch in find_stretches(audio.samples, audio.start) if stretch.sure)
-        sound = sounding(audio.samples) if options.energy_gate else np.ones(len(audio.samples) // FRAME + 1, bool)
-        runs = (Stretch(audio.start + start, audio.start + end, 1.0, True) for start, end in silences(~sound))
-        return within(runs, audio.start, audio.end)
 
     def _advance(self, last: bool) -> Steps[list[Word]]:
         stretches = self._audio.stretches
