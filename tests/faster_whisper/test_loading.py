@@ -34,7 +34,7 @@ def test_each_short_name_and_its_conversion_fetch_one_original(fetches):
 
 
 def test_the_cache_token_and_revision_reach_the_hub(fetches):
-    with pytest.raises(ModelError, match="needs a Whisper"):
+    with pytest.raises(ModelError, match="need a Whisper"):
         WhisperModel("me/tuned", download_root="here", local_files_only=True, revision="v2", use_auth_token="t")
     expected = {"cache_dir": "here", "local_files_only": True, "revision": "v2", "token": "t"}
     assert fetches[0][0] == "me/tuned"

@@ -71,17 +71,19 @@ def evaluate(
 
 
 def _takes_text(model: Given) -> bool:
-    """Whether the model reads text. Whisper's usual names are recognised without the slow import of transformers."""
-    from shardwright.store.model_folder import CONFIG, read_json
+    """Whether the model reads text. The usual speech models are recognised without the slow import of transformers."""
+    from shardwright.store.model_folder import model_type
     from shardwright.store.names import full_model_name
 
     name = str(full_model_name(model_name(model)))
     with contextlib.suppress(OSError, ModelError):
-        if name.startswith("openai/whisper") or read_json(Path(name, CONFIG)).get("model_type") == "whisper":
+        if name != model_name(model) or name.startswith("openai/whisper") or model_type(Path(name)) == "whisper":
             return False
+    from shardwright.speech.stock.loading import transcribes
+    from shardwright.tuning.tasks.adapters import adapted_config
     from shardwright.tuning.tasks.texts import takes_text
 
-    return takes_text(name)
+    return takes_text(name) and not transcribes(adapted_config(name).model_type)
 
 
 def _checks(own: Given, progress: Progress) -> Checks:

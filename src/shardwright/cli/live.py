@@ -36,12 +36,15 @@ def transcribe_live(audio: Sequence[str], output: Given, decoding: Given, model:
     from shardwright.speech.audio import stream_audio
 
     _check(audio, output, decoding)
+    timed = decoding.pop("word_timestamps", False)  # Live words always have the best times that the model has.
     reading = {name: value for name, value in decoding.items() if name in _READING and value is not None}
     source = sys.stdin.buffer if audio[0] == STDIN else audio[0]
     blocks = stream_audio(source, block_seconds=_BLOCK_SECONDS, raw="sample_rate" in reading, **reading)
     printer = _Printer(as_json=output.get("output_format") == "json")
     with contextlib.closing(_Arrivals(blocks)) as arrivals:
         engine = load_engine(model | {"model": live_model_name(model)})
+        if timed:
+            engine.model.context({"word_timestamps": True})  # It refuses a model that has no times for its words.
         with engine.stream(**{name: value for name, value in decoding.items() if name not in _READING}) as stream:
             with arrivals.ended_by_ctrl_c():
                 while (samples := arrivals.take()) is not None:
@@ -64,7 +67,6 @@ def _check(audio: Sequence[str], output: Given, decoding: Given) -> None:
     known = {"language", "output_format", "word_timestamps", *_READING, *StreamKeywords.__annotations__}
     if unknown := [name for name in output | decoding if name not in known]:
         raise OptionError(f"{flag(unknown[0])} does not apply to --live. Leave it out.")
-    decoding.pop("word_timestamps", None)  # Live words always have their times.
     require_stdout()
 
 

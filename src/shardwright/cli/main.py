@@ -40,7 +40,7 @@ def _start(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train Hugging Face models across many devices with unchanged results, and run Whisper fast on one."""
+    """Train Hugging Face models across many devices with unchanged results, and transcribe fast on one."""
     show_log()
 
 

@@ -37,7 +37,7 @@ _MODEL = FlagGroup(
 
 @with_flags(address=_ADDRESS, model=_MODEL, limits=_LIMITS)
 def serve(*, address: Given, model: Given, limits: Given) -> None:
-    """Serve one Whisper model over OpenAI's audio API, and live audio over a WebSocket."""
+    """Serve one speech model over OpenAI's audio API, and live audio over a WebSocket."""
     if missing := [name for name in _LIBRARIES if not importlib.util.find_spec(name.replace("-", "_"))]:
         raise OptionError(f"serve needs libraries that are not installed: pip install {' '.join(missing)}")
     if (model.get("tp") or 1) > 1 or os.environ.get("WORLD_SIZE", "1") != "1":

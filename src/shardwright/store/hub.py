@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -15,7 +16,6 @@ from shardwright.store.tensors import INDEX_SUFFIX, shard_names
 _PROCESSOR = list(model_folder.ALL_PROCESSOR_FILES)
 _MODEL = [
     *_PROCESSOR,
-    model_folder.CARD,
     model_folder.CONFIG,
     model_folder.GENERATION,
     model_folder.SAFETENSORS,
@@ -27,11 +27,10 @@ _MODEL = [
     model_folder.WEIGHTS,
 ]
 _PICKLED = [model_folder.PICKLED, model_folder.PICKLED + INDEX_SUFFIX, "pytorch_model-*.bin"]
-# A model is whole with one file of each list. Other models than Whisper name their languages only in their card.
+# A model is whole with one file of each list.
 _WHOLE_WHISPER = [[model_folder.TOKENIZER, "merges.txt"], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
 _WHOLE_OTHER = [
     [model_folder.TOKENIZER, "vocab.json", "tekken.json", "tokenizer.model"],
-    [model_folder.CARD],
     model_folder.PROCESSOR_FILES,
 ]
 
@@ -52,8 +51,23 @@ def find_folder(
     inner = _inner(subfolder)
     if is_local(source):
         return _local_folder(source, revision, inner)
-    name = str(source)
-    access = access or {}
+    folder = _fetched(str(source), revision, inner, access or {})
+    if access is None and model_folder.model_type(folder) not in (None, "whisper"):
+        _fetch_card(str(source), revision, inner)
+    return folder
+
+
+def _fetch_card(name: str, revision: str | None, inner: PurePosixPath) -> None:
+    """Other models than Whisper name their languages only there. They run without it, as they must offline."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    card = str(inner / model_folder.CARD)
+    if try_to_load_from_cache(name, card, revision=revision) is None:  # The cache also remembers that there is none.
+        with contextlib.suppress(Exception):  # The hub's errors, and those of its HTTP client, share no base.
+            hf_hub_download(name, card, revision=revision)
+
+
+def _fetched(name: str, revision: str | None, inner: PurePosixPath, access: HubKeywords) -> Path:
     if not access.get("local_dir") and (folder := _cached(name, revision, inner, access.get("cache_dir"))):
         return folder
     # A Trainer leaves the tokenizer in the folder above its checkpoints.
@@ -64,7 +78,7 @@ def find_folder(
     if older:
         _download(name, revision, _within(inner, older), access)
     if inner.parts and not folder.is_dir():
-        raise ModelError(f"{source} has no model in a subfolder {subfolder!r}.")
+        raise ModelError(f"{name} has no model in a subfolder {str(inner)!r}.")
     return folder
 
 

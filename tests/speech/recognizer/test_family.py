@@ -37,7 +37,7 @@ def test_an_untimed_network_gives_a_segment_for_each_window_and_no_word_times():
     assert transcript.text.split() == TUNE * 2
     assert len(transcript.segments) == 2
     assert transcript.segments[0].end == transcript.segments[1].start
-    with pytest.raises(OptionError, match="pitches cannot honour word_timestamps=True"):
+    with pytest.raises(OptionError, match="word_timestamps=True cannot be honoured by pitches"):
         engine.transcribe(beeps("low"), word_timestamps=True)
 
 
@@ -62,7 +62,7 @@ def test_recordings_share_calls_of_up_to_a_minute(instant_audio):
     ],
 )
 def test_an_option_that_the_network_lacks_is_refused_by_name(option):
-    with pytest.raises(OptionError, match=f"pitches cannot honour {next(iter(option))}=.* takes hotwords"):
+    with pytest.raises(OptionError, match=f"{next(iter(option))}=.* cannot be honoured by pitches.* takes hotwords"):
         pitch_engine().transcribe(beeps("low"), **option)
 
 
@@ -75,7 +75,7 @@ def test_options_that_ask_for_what_it_does_anyway_pass():
 def test_whispers_runtime_options_are_refused_by_name(option):
     plain = RuntimeOptions(device="cpu", quantize="auto", cuda_graphs=False)
     check_runtime_options(plain, "other")
-    with pytest.raises(OptionError, match=f"other cannot honour {next(iter(option))}=.*only a Whisper"):
+    with pytest.raises(OptionError, match=f"{next(iter(option))}=.* only by a Whisper"):
         check_runtime_options(dataclasses.replace(plain, **option), "other")
 
 

@@ -136,7 +136,7 @@ def test_a_text_that_meets_the_decoders_last_position_is_noticed(small, clip, tm
 
 
 def test_what_a_model_cannot_be_told_is_refused(small, clip):
-    with pytest.raises(OptionError, match="cannot honour hotwords='a' and beam_size=2"):
+    with pytest.raises(OptionError, match="hotwords='a' and beam_size=2 cannot be honoured"):
         SpeechEngine.from_pretrained(small("wav2vec2")[0]).transcribe(clip, hotwords="a", beam_size=2)
     canary = SpeechEngine.from_pretrained(small("canary")[0])
     with pytest.raises(OptionError, match="cannot detect a language"):

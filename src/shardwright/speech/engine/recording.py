@@ -142,7 +142,7 @@ class Recording(Request[Transcript]):
             self._spoken[language] += round((segment.end - segment.start) * SAMPLE_RATE)
         named = language if options.multilingual or len(self._spoken) > 1 else None
         segment = dataclasses.replace(segment, id=len(self._segments), channel=self._label(channel), language=named)
-        if self._segments and (language not in UNSPACED or options.task == "translate"):
+        if self._segments and language and (language not in UNSPACED or options.task == "translate"):
             segment = _spaced(self._segments[-1], segment)
         self._segments.append(segment)
 

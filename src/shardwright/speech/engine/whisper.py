@@ -61,8 +61,8 @@ class WhisperEngine(SpeechEngine):
     def _load_model(source: str | Path, folder: Path, options: RuntimeOptions) -> Whisper:
         if not families.is_whisper(folder):
             raise ModelError(
-                f"{source} is a {model_type(folder)!r} model, and a WhisperEngine needs a Whisper. "
-                "Load it with SpeechEngine.from_pretrained."
+                f"{source} is a {model_type(folder)!r} model, and WhisperEngine and export are for Whisper alone. "
+                "SpeechEngine.from_pretrained and the other commands take any speech recogniser."
             )
         return Whisper.load(source, options)
 

@@ -17,6 +17,7 @@ from shardwright.speech.recognizer.listeners import PhraseListener, WordListener
 from shardwright.speech.recognizer.protocol import Network, Token, Utterance
 from shardwright.speech.recognizer.refusals import check_transcribe_options
 from shardwright.speech.recognizer.words import segment_of, sentences
+from shardwright.speech.text.languages import LANGUAGES
 from shardwright.speech.vad.windows import Window
 
 _DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
@@ -31,6 +32,7 @@ class Recognizer(SpeechModel):
         self.device = network.device
         self.batch_size = _DEFAULT_BATCH[network.device.type]
         self.admits_together = network.batches
+        self.added_languages = (network.languages or frozenset()).difference(LANGUAGES)
         self._admitted: list[Utterance] = []
 
     def context(self, options: Mapping[str, Any]) -> DecodeContext:

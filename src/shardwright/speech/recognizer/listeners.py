@@ -22,15 +22,17 @@ from shardwright.speech.vad.regions import MARGIN
 from shardwright.speech.vad.windows import Window
 
 # In samples.
-_SETTLED = SAMPLE_RATE // 2  # After a word on which two passes agree.
-_CERTAIN = SAMPLE_RATE * 3 // 2  # After this long, it needs no second pass.
-_PAUSE = SAMPLE_RATE * 3 // 5  # After a pause this long, all that came before is final.
+_SETTLED = SAMPLE_RATE * 2 // 5  # After a word on which two passes agree.
+_CERTAIN = SAMPLE_RATE  # After this long, it needs no second pass.
+_STALE = SAMPLE_RATE * 5 // 2  # After this long, it needs no word to follow it.
+_PAUSE = SAMPLE_RATE // 2  # After a pause this long, all that came before is final.
 _BREAK = 2 * SAMPLE_RATE  # After this long, the audio before is let go.
-_OPENING = 2 * SAMPLE_RATE  # With less speech, a network may guess at another language.
+_OPENING = SAMPLE_RATE  # With less speech, a network may guess at another language.
 _LEAST_CONTEXT = 5 * SAMPLE_RATE
 _MOST_HELD = 9 * SAMPLE_RATE
 _JITTER = SAMPLE_RATE  # Two passes time one word within this.
 _SKIPPED = SAMPLE_RATE * 3 // 2  # Of speech with no word for it.
+_PHRASE_PAUSE = SAMPLE_RATE * 7 // 10
 _LONGEST_PHRASE = 15 * SAMPLE_RATE
 
 _MATCHED = 4  # The final words that are looked for in a pass.
@@ -85,8 +87,8 @@ class PhraseListener(_Listener):
         if not audio.stretches and not last:
             self._let_go(audio.end - _BREAK)
             return []
-        pauses = [a.end for a, b in itertools.pairwise(audio.stretches or ()) if b.start - a.end >= _PAUSE]
-        if last or self._quiet() >= _PAUSE:
+        pauses = [a.end for a, b in itertools.pairwise(audio.stretches or ()) if b.start - a.end >= _PHRASE_PAUSE]
+        if last or self._quiet() >= _PHRASE_PAUSE:
             end = audio.end
         elif pauses:
             end = pauses[-1] + MARGIN
@@ -118,7 +120,9 @@ class WordListener(_Listener):
         words: list[Word] = []
         if self._guess or (audio.stretches and audio.stretches[-1].end > self._answered_until):
             flush = last or self._quiet() >= _PAUSE
-            found = yield from self._new_words(flush)
+            if flush and audio.stretches and not last:  # The next word may have begun, unknown to the detector.
+                audio = audio.part(audio.start, audio.stretches[-1].end + MARGIN)
+            found = yield from self._new_words(audio, flush)
             count = len(found) if flush else self._count_final(found)
             words = found[:count]
             self._guess = found[count:]
@@ -130,9 +134,8 @@ class WordListener(_Listener):
         self._trim()
         return words
 
-    def _new_words(self, flush: bool) -> Steps[list[Word]]:
+    def _new_words(self, audio: Window, flush: bool) -> Steps[list[Word]]:
         """Those after the final ones. A network that passes over their speech hears it again, without what led up."""
-        audio = self._audio
         found = self._after_final((yield from self._words(audio)))
         start = max(self._final_until, self._answered_until)
         skipped = speech_in(audio, start, span_of(found[0])[0] if found else audio.end)
@@ -173,7 +176,7 @@ class WordListener(_Listener):
             agreed = any(_is_same(word, earlier) for earlier in self._guess)
             if audio.end - span_of(word)[1] < (_SETTLED if agreed else _CERTAIN):
                 return index
-        is_stale = bool(found) and audio.end - span_of(found[-1])[1] >= _CERTAIN
+        is_stale = bool(found) and audio.end - span_of(found[-1])[1] >= _STALE
         return len(found) if is_stale else max(len(found) - 1, 0)
 
     def _trim(self) -> None:

@@ -49,16 +49,16 @@ def check_transcribe_options(options: TranscribeOptions, network: Network) -> No
     honoured = network.honours | (_OF_TIMED if network.timed else frozenset())
     if asked := _asked(options, {name: values for name, values in _OF_THE_MODEL.items() if name not in honoured}):
         offer = f"Of the options that depend on the model, it takes {', '.join(sorted(honoured)) or 'none'}."
-        raise OptionError(f"{network.name} cannot honour {asked}. {offer}")
+        raise OptionError(f"{asked} cannot be honoured by {network.name}. {offer}")
     network.check(options)
 
 
 def check_runtime_options(options: RuntimeOptions, name: str) -> None:
     """Refuse the ways to hold and run a model that only Whisper has."""
     if asked := _asked(options, _OF_WHISPER):
-        raise OptionError(f"{name} cannot honour {asked}, which only a Whisper can.")
+        raise OptionError(f"{asked} cannot be honoured by {name}, but only by a Whisper.")
     if (ranks := settle(options).tp) != 1:
-        raise OptionError(f"{name} cannot honour tp={ranks}, as only a Whisper is split over ranks. Use tp=1.")
+        raise OptionError(f"tp={ranks} cannot be honoured by {name}, but only by a Whisper. Use tp=1.")
 
 
 def _asked(options: TranscribeOptions | RuntimeOptions, harmless: Mapping[str, tuple[object, ...]]) -> str:

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import re
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -31,7 +32,13 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PROMPT_CHARACTERS = 8000  # Far more than a model reads, and quick to tokenise.
-_FIELDS = {"hotwords": "keywords", "initial_prompt": "prompt"}
+_FIELDS = {
+    "hotwords": "keywords",
+    "initial_prompt": "prompt",
+    "temperature": "temperature",
+    "word_timestamps": "timestamp_granularities",
+}
+_OPTION = re.compile(rf"\b(?:{'|'.join(_FIELDS)})\b")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Worker:
         self._threads = ThreadPoolExecutor(clients + 1, "shardwright-client", torch.set_num_threads, (1,))
         self._stopping = False
         self._in_doubt = False
+        self._language: str | None = None  # The last that the model took. Some cannot be tried without one.
         self._trial: asyncio.Future[bool] | None = None
 
     def run(self) -> None:
@@ -81,7 +89,7 @@ class Worker:
         """Each segment of a recording of about `seconds`, and then the transcript. Closing it frees its slot."""
         model = self._engine.model
         with _as_sent():
-            language = model.language(decoding.language)
+            language = self._language = model.language(decoding.language)
             context = await self.in_thread(lambda: model.context(self._options(decoding)))
         changed = _Signal()
         recording = Recording(audio, context, language, Client(seconds), changed.set_from_thread)
@@ -101,6 +109,7 @@ class Worker:
     async def stream(self, decoding: Decoding) -> Stream:
         """A new live stream."""
         with _as_sent():
+            self._language = self._engine.model.language(decoding.language)
             return await self.in_thread(lambda: self._engine.stream(decoding.language, **self._options(decoding)))
 
     async def works(self) -> bool:
@@ -113,9 +122,9 @@ class Worker:
 
     async def _try_model(self) -> bool:
         tone = np.sin(np.arange(SAMPLE_RATE, dtype=np.float32) / 10) / 10
-        options = {"vad_filter": False, "energy_gate": False, "temperature": 0.0, "max_new_tokens": 2}
+        options = {"vad_filter": False, "energy_gate": False, "temperature": 0.0}
         try:
-            async for _ in self.transcribe(tone, Decoding(None, "", options), 1.0):
+            async for _ in self.transcribe(tone, Decoding(self._language, "", options), 1.0):
                 pass
         except Exception as error:
             logger.warning("The model fails on a test tone, so the server needs a restart: %r", error)
@@ -146,10 +155,10 @@ def _as_sent() -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        option, _, rest = str(error).partition(" ")
-        if option not in _FIELDS:
+        if (found := _OPTION.match(str(error))) is None:
             raise
-        raise Refusal(400, f"{_FIELDS[option]} {rest}", param=_FIELDS[option]) from None
+        message = _OPTION.sub(lambda option: _FIELDS[option[0]], str(error))
+        raise Refusal(400, message, param=_FIELDS[found[0]]) from None
 
 
 class _Signal(asyncio.Event):

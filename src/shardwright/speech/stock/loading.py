@@ -46,11 +46,16 @@ def recogniser_class(folder: Path, name: str) -> tuple[Any, Kind]:
         )
     class_name, kind = _listed(model_type)
     saved_as = config.get("architectures") or []
-    if class_name is None or model_type in _MAKE_SOUND_OR_NOTES:
+    if class_name is None or not transcribes(model_type):
         raise ModelError(f"{name} is a {model_type!r} model, which does not transcribe speech. {_EXAMPLES}")
     if kind == "ctc" and saved_as and _has_its_class(config) and class_name not in saved_as:
         raise ModelError(f"{name} is a {saved_as[0]}, which has no head that writes text. {_EXAMPLES}")
     return getattr(transformers, class_name), kind
+
+
+def transcribes(model_type: str) -> bool:
+    """Whether transformers has a speech recogniser of this type, which it must know."""
+    return _listed(model_type)[0] is not None and model_type not in _MAKE_SOUND_OR_NOTES
 
 
 def _has_its_class(config: dict[str, Any]) -> bool:

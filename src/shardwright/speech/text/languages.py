@@ -53,6 +53,14 @@ UNSPACED = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
 # For `regex`, the scripts that are written so: Thai, Lao, Khmer and Myanmar (SA), Chinese, Japanese and Tibetan.
 UNSPACED_LETTER = r"[\p{lb=SA}\p{Script_Extensions=Han}\p{Hiragana}\p{Katakana}\u30fc\uff01-\uff60\u0f0b\u0f0d]"
 _CODE_OR_TOKEN = re.compile(r"[A-Za-z]{2,3}([-_]\w+)*|<\|.+\|>")
+_ENGLISH = frozenset({"the", "and", "of", "that", "it", "you", "with", "this", "have", "not", "what", "they", "she"})
+_ENGLISH_SHARE = 0.05  # English prose has about three times this.
+
+
+def looks_english(texts: Iterable[str]) -> bool:
+    """Whether `texts` together have as many of the commonest English words as only English has."""
+    words = [word for text in texts for word in re.findall(r"\w+", text.lower())]
+    return sum(word in _ENGLISH for word in words) > _ENGLISH_SHARE * len(words)
 
 
 def bare_name(name_or_token: str) -> str:

@@ -34,6 +34,7 @@ class Whisper(SpeechModel):
         self.assets = assets
         self.device = runtime.device
         self.ranks = runtime.ranks
+        self.added_languages = frozenset(assets.vocabulary.added_languages)
         self.batch_size = runtime.batch_size or _DEFAULT_BATCH[runtime.device.type]
         self.admits_together = runtime.encoder_device.type != "cpu"  # There the encoder takes one window at a time.
         self.batches: dict[BatchKind, SearchBatch] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,9 +16,9 @@ from shardwright.common.cpu import use_threads
 from shardwright.common.validation import require_choice, require_count
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
-from shardwright.speech.engine.whisper import WhisperEngine
+from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.kernels.weight import DTYPES
-from shardwright.speech.text.languages import LANGUAGES, language_code
+from shardwright.speech.text.languages import LANGUAGES, language_code, looks_english
 from shardwright.speech.whisper.model.features import log_mel
 from shardwright.store.model_folder import CONFIG, TRAINING_CHECKPOINT, is_training_checkpoint, read_json
 from shardwright.store.names import full_model_name
@@ -82,7 +83,7 @@ def is_classifier(model: str) -> bool:
 
 def score_transcripts(
     read: Callable[[Collection[str]], Sets],
-    engines: Sequence[Callable[[], WhisperEngine]],
+    engines: Sequence[Callable[[], SpeechEngine]],
     decoding: Mapping[str, Any],
     checks: Checks,
 ) -> dict[str, Any]:
@@ -103,10 +104,7 @@ def score_transcripts(
             raise DataError("it has no transcript.")
 
     engine = engines[0]()
-    sets = {
-        name: in_windows(manifest, _WINDOW)
-        for name, manifest in read(engine.model.assets.vocabulary.added_languages).items()
-    }
+    sets = {name: in_windows(manifest, _WINDOW) for name, manifest in read(engine.model.added_languages).items()}
     rows, skipped = _checked(sets, check_text, None, checks)
     results, audio_seconds, seconds = _transcribed(engine, rows, decoding, checks.on_progress)
     _detect_languages(engine, [clip for _, clip in rows], results, checks.on_progress)
@@ -129,7 +127,7 @@ def score_transcripts(
 
 
 def _transcribed(
-    engine: WhisperEngine,
+    engine: SpeechEngine,
     rows: Sequence[tuple[str, Clip]],
     decoding: Mapping[str, Any],
     on_progress: OnProgress,
@@ -139,7 +137,7 @@ def _transcribed(
     clips = [clip for _, clip in rows]
     spoken = [clip.language or decoding.get("language") for clip in clips]
     if written:  # A baseline detects a language that only the tuned model has a code for.
-        known = {*LANGUAGES, *engine.model.assets.vocabulary.added_languages}
+        known = {*LANGUAGES, *engine.model.added_languages}
         spoken = [code if _code(code, known) else "auto" if code else None for code in spoken]
     tasks: list[Any] = [clip.task or decoding.get("task") for clip in clips]
     started = time.perf_counter()
@@ -152,19 +150,32 @@ def _transcribed(
             transcripts[place] = (transcript.text.strip(), transcript.language, transcript.duration)
             on_progress(len(transcripts), len(clips))
     seconds = time.perf_counter() - started
+    contexts = {task: engine.model.context({"task": task}) for task in set(tasks)}
+    guessed = _guessed_languages([row for place, row in enumerate(rows) if transcripts[place][1] is None])
     results = []
     for place, (name, clip) in enumerate(rows):
         text, heard, _ = transcripts[place]
-        language = (
-            written[place] if written else "en" if engine.model.assets.task(tasks[place]) == "translate" else heard
-        )
+        language = heard or guessed.get(name)
+        if written:
+            language = written[place]
+        elif contexts[tasks[place]].options.task == "translate":
+            language = "en"
+        was_told = spoken[place] not in (None, "auto") and contexts[tasks[place]].detects_language
         reference = clip.reference(language)
         results.append(
             _entry(clip, reference, text)
             | {"language": language, **transcript_result(reference, text, language), "set": name}
-            | {"spoken_language": heard, "detected_language": None if spoken[place] in (None, "auto") else heard}
+            | {"spoken_language": heard, "detected_language": heard if was_told else None}
         )
     return results, sum(duration for *_, duration in transcripts.values()), seconds
+
+
+def _guessed_languages(rows: Sequence[tuple[str, Clip]]) -> dict[str, str]:
+    """For each set, of the rows whose language nothing names. Only English is scored by many rules of its own."""
+    texts = defaultdict[str, list[str]](list)
+    for name, clip in rows:
+        texts[name].append(clip.reference(None))
+    return {name: "en" for name, references in texts.items() if looks_english(references)}
 
 
 def _code(language: str | None, known: Collection[str]) -> str | None:
@@ -178,12 +189,14 @@ def _source(clip: Clip) -> AudioSource:
 
 
 def _detect_languages(
-    engine: WhisperEngine, clips: Sequence[Clip], results: Sequence[RowResult], on_progress: OnProgress
+    engine: SpeechEngine, clips: Sequence[Clip], results: Sequence[RowResult], on_progress: OnProgress
 ) -> None:
     """Put in `results` what the model detects in each row with speech whose language was given, as if it were not."""
     for result in results:
         result["detected_language"] = result["detected_language"] if result["words"] else None
     stated = [(clip, result) for clip, result in zip(clips, results, strict=True) if result["detected_language"]]
+    if not stated:
+        return
     # Detection never looks further than this, and the text is not needed.
     starts = (load_clip(clip._replace(duration=clip.duration or _DETECTION_SECONDS)) for clip, _ in stated)
     brief = engine.transcribe_many(starts, language="auto", timestamps=False, temperature=0.0, max_new_tokens=4)
@@ -275,7 +288,7 @@ def _load_classifier(
     use_threads(threads)
     if not is_classifier(name) and "WhisperForAudioClassification" not in (read_config(name).architectures or ()):
         raise ModelError(
-            f"The data has labels and no transcripts, but {name} is not a classifier. "
+            f"The data has labels and no transcripts, but {name} is not a classifier built on Whisper. "
             "Give --model the output of `shardwright finetune` on labelled data, or name a --text-column."
         )
     if is_training_checkpoint(Path(name)):

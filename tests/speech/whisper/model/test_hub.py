@@ -9,6 +9,7 @@ from huggingface_hub.errors import GatedRepoError
 
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.whisper.model import Runtime, RuntimeOptions
+from shardwright.store.hub import find_folder
 from tests.speech.whisper.model.mock_hub import MockHub
 from tests.speech.whisper.model.models import random_model, runtime_of, search_error
 from tests.speech.whisper.model.test_lora import EXPORT, change_config, trained
@@ -127,3 +128,18 @@ def test_a_gated_model_gets_the_hubs_own_advice(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(ModelError, match=f"me/gated is a gated model. {advice}.*hf auth login"):
         load("me/gated")
+
+
+def test_another_familys_model_comes_with_its_card_and_then_needs_no_request(hub):
+    (folder := hub.repository("them/ctc")).mkdir(parents=True)
+    (folder / "config.json").write_text('{"model_type": "wav2vec2"}')
+    wanted = {"README.md", "model.safetensors", "vocab.json", "preprocessor_config.json", "chat_template.jinja"}
+    for name in (*wanted, "model.nemo"):
+        (folder / name).touch()
+    cached = find_folder("them/ctc")
+    assert set(hub.fetched) == {"config.json", *wanted}
+    hub.calls = 0
+    assert (find_folder("them/ctc"), hub.calls) == (cached, 0)
+    (cached / "README.md").unlink()
+    shutil.rmtree(folder)  # The hub is out of reach.
+    assert find_folder("them/ctc") == cached

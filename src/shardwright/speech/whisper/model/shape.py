@@ -53,8 +53,8 @@ class Shape:
         """Read the contents of a `config.json`."""
         if config.get("model_type") != "whisper":
             raise ModelError(
-                f"{source} is a {config.get('model_type')!r} model, and this needs a Whisper, "
-                "such as openai/whisper-base. Other speech models transcribe from whole folders, with no adapter."
+                f"{source} is a {config.get('model_type')!r} model. Adapters, checkpoints and faster-whisper's "
+                "interface need a Whisper, such as openai/whisper-base. SpeechEngine loads other whole models."
             )
         if config.get("activation_function", "gelu") != "gelu":
             raise ModelError(f"{source} has activation_function={config['activation_function']!r}; it must be 'gelu'.")
