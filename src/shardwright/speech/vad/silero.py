@@ -11,6 +11,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
+from shardwright.speech.kernels.native.backend import NativeKernels
+from shardwright.speech.kernels.native.library import Unavailable, library_path
+from shardwright.speech.kernels.reference import Kernels
+from shardwright.speech.kernels.weight import Weight
+
 CHUNK = 512
 """The samples that each probability is for: 32 ms."""
 
@@ -29,6 +34,10 @@ class _Network:
         package = importlib.metadata.distribution("silero-vad")
         weights = load_file(str(package.locate_file("silero_vad/data/silero_vad_16k.safetensors")))
         self._window = weights["stft_conv.weight"][0, 0]  # Its rows are this times a Fourier basis.
+        try:
+            self._kernels: Kernels = NativeKernels(torch.float32, library_path())
+        except Unavailable:
+            self._kernels = Kernels(torch.float32)
         self._layers = []
         columns = (CHUNK + 2 * _CONTEXT - _FFT) // _HOP + 1
         for index, stride in enumerate(_STRIDES, 1):
@@ -36,7 +45,7 @@ class _Network:
             bias = weights[f"conv{index}.bias"]
             starts = range(0, columns, stride)
             rows = [F.pad(kernel, (start, columns - 1 - start))[..., 1:-1].mT.flatten(1) for start in starts]
-            self._layers.append((torch.cat(rows), bias.repeat(len(starts))))
+            self._layers.append(self._kernels.prepare(Weight(torch.cat(rows), bias.repeat(len(starts))), False))
             columns = len(starts)
         self._lstm = [weights[f"lstm_cell.{name}"] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
         self._head = (weights["final_conv.weight"][..., 0], weights["final_conv.bias"])
@@ -51,7 +60,7 @@ class _Network:
         spectrum = torch.fft.rfft(F.pad(frames, (0, _CONTEXT), "reflect").unfold(1, _FFT, _HOP) * self._window)
         x = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag).sqrt_().flatten(1)
         for layer in self._layers:
-            x = F.linear(x, *layer).relu_()
+            x = self._kernels.linear(x, layer, activation="relu")
         return x
 
 
