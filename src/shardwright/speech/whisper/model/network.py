@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.common.merged_padding import Groups
-from shardwright.speech.kernels.reference import Activation, Kernels, MergedKeys, split_heads
+from shardwright.speech.kernels.reference import Activation, Kernels, MergedKeys
 from shardwright.speech.whisper.model.ranks import Ranks
 from shardwright.speech.whisper.model.shape import Shape
 
@@ -148,15 +148,26 @@ class Decoder(_Stack):
 
     def cross_scores(self, layer: int, q: Tensor, states: Tensor, heads: Sequence[int]) -> Tensor:
         """One window's scaled scores before the softmax and any bias, fp32 `[rows, len(heads), n, len(states)]`."""
-        kv = self.kernels.linear(states[None].to(q), self.weights[f"{layer}.cross_kv"])
-        queries = split_heads(q, 1, len(self.heads))[:, 0]
-        keys = split_heads(kv, 2, len(self.heads))[0, 0]
         scores = q.new_zeros(len(q), len(heads), q.shape[1], len(states), dtype=torch.float32)
-        for index, head in enumerate(heads):
-            if head in self.heads:
-                ours = head - self.heads.start
-                scores[:, index] = queries[:, ours].float() @ keys[ours].float().mT * keys.shape[-1] ** -0.5
+        if ours := {head - self.heads.start: index for index, head in enumerate(heads) if head in self.heads}:
+            keys = self.kernels.linear(states.to(q), self._key_weight(layer, tuple(ours))).chunk(len(ours), 1)
+            queries = q.chunk(len(self.heads), 2)
+            for (head, index), key in zip(ours.items(), keys, strict=True):
+                scores[:, index] = queries[head].float() * key.shape[1] ** -0.5 @ key.float().T
         return self.ranks.all_reduce(scores)
+
+    def _key_weight(self, layer: int, heads: tuple[int, ...]) -> Any:
+        """The rows of a layer's cross projection that give the keys of some of this rank's heads."""
+        if (layer, heads) not in self._key_weights:
+            whole = self.kernels.restore(self.weights[f"{layer}.cross_kv"])
+            rows = torch.arange(whole.outputs // 2, device=whole.data.device).view(len(self.heads), -1)
+            chosen = whole.rows(rows[list(heads)].flatten())
+            self._key_weights[layer, heads] = self.kernels.prepare(chosen, per_token=False)
+        return self._key_weights[layer, heads]
+
+    @functools.cached_property
+    def _key_weights(self) -> dict[tuple[int, tuple[int, ...]], Any]:
+        return {}
 
     def _embed(self, tokens: Tensor, starts: Tensor) -> Tensor:
         table = self.weights["tokens"]
