@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from shardwright.speech.whisper.decoding.batch import SearchBatch
+from shardwright.speech.whisper.decoding.search import Search
 from tests.speech.whisper.requests import (
     MIXTURE,
     PROMPTS,
     decode,
+    endless_engine,
     finish,
     mixture,
     results_alone,
@@ -56,3 +58,27 @@ def test_searches_with_different_options_that_are_admitted_at_once_each_give_wha
 def test_a_slot_keeps_nothing_of_the_search_that_it_held_before(alone):
     for options, window, prompt, expected in zip(MIXTURE, itertools.cycle(FEATURES), itertools.cycle(PROMPTS), alone):
         assert same_results(decode(toy_engine(), window[None], [prompt], **options), [expected])
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("options", [{}, {"timestamps": True}, {"temperature": 0.7}], ids=str)
+@torch.inference_mode()
+def test_a_draft_changes_no_result_and_saves_the_steps_that_it_has_right(compile, options):
+    engine = endless_engine(compile=compile)
+    context = engine.model.context({"temperature": 0.0, "timestamps": False, "max_new_tokens": 8, **options})
+
+    def run(draft):
+        batch = SearchBatch(engine.model.runtime, engine.model.assets.vocabulary, 1, False)
+        search = Search(context=context, features=FEATURES[0].detach, language="en", draft=draft)
+        batch.admit([Search(context=context, features=FEATURES[1].detach, language="en"), search])
+        left = 8 - int(batch._state.step[1])
+        while 1 not in batch.step():
+            pass
+        return search.result(*batch.outcome(1)[:2]), left
+
+    plain, _ = run([])
+    right = plain.tokens
+    drafts = [[], [7], right[:3], [*right[:3], 7, *right[4:]], [*right, 7, 7]]
+    results, steps = zip(*map(run, drafts), strict=True)
+    assert same_results(results, [plain] * len(drafts))
+    assert steps == (7, 7, 4, 4, 0)

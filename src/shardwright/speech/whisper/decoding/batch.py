@@ -12,7 +12,7 @@ from shardwright.speech.kernels.native.backend import NativeKernels
 from shardwright.speech.model import Probabilities, likeliest
 from shardwright.speech.whisper.decoding.decoders import BeamSearchDecoder, GreedyDecoder, SamplingDecoder, TokenDecoder
 from shardwright.speech.whisper.decoding.filters import FILTERS, Filters, LogitFilter, RepetitionRules, TimestampRules
-from shardwright.speech.whisper.decoding.fused_filters import FusedFilters
+from shardwright.speech.whisper.decoding.fused_filters import FusedFilters, greedy_chooser
 from shardwright.speech.whisper.decoding.search import Outcome, Search
 from shardwright.speech.whisper.decoding.state import SearchState
 from shardwright.speech.whisper.model import Runtime
@@ -88,6 +88,29 @@ class SearchBatch:
             search.begin(self._state[slot])
         self._state.no_speech_prob[slots] = at_start.softmax(1)[:, self._vocabulary.no_speech]
         self._chooser(slots, _needs(searches))(logits[:, None])
+        for slot, search in enumerate(searches, slots.start):
+            # A GPU replays a few steps sooner than it runs one pass that is not recorded.
+            if search.draft and search.width == 1 and self._runtime.device.type == "cpu":
+                self._check_draft(slice(slot, slot + 1), search)
+
+    def _check_draft(self, slot: slice, search: Search) -> None:
+        """Read the draft in one pass, and take the steps that this gives for as long as they choose its tokens."""
+        slots = self._slots
+        draft = search.draft[: search.max_tokens]
+
+        def agrees(index: int) -> bool:
+            return bool(slots.active[slot]) and draft[index : index + 1] == [int(slots.tokens[slot])]
+
+        if not agrees(0):
+            return
+        logits, _ = slots.feed(slot, torch.tensor([draft]))
+        choose = self._chooser(slot, _needs([search]))
+        taken = 0
+        while agrees(taken):
+            choose(logits[:, taken, None])
+            taken += 1
+        if slots.active[slot]:
+            slots.truncate(slot, len(search.prompt) + taken)
 
     def _detect_languages(self, slots: slice) -> None:
         searches = self.searches[slots]
@@ -100,6 +123,8 @@ class SearchBatch:
     def step(self) -> list[int]:
         """Choose a token for each row, or a few on a GPU. Gives the slots that have finished, the last one first."""
         if self._choose is None:
+            if self._runtime.device.type == "cpu" and not self._slots.active.any():  # They ended as they began.
+                return list(reversed(range(len(self.searches))))
             self._choose = self._step_chooser()
         default = _CHECK_EVERY[self._runtime.device.type]
         for _ in range(min(search.context.options.check_every or default for search in self.searches)):
@@ -155,12 +180,15 @@ class SearchBatch:
         state = self._state[slots]
         caches = self._slots
         kernels = self._runtime.decoder.kernels
+        inputs = caches.tokens[slots]
+        filters: Filters
         if isinstance(kernels, NativeKernels) and RepetitionRules not in needed:
-            filters: Filters = FusedFilters(self._vocabulary, state, needed, kernels)
+            filters = FusedFilters(self._vocabulary, state, needed, kernels)
+            if kind is GreedyDecoder:
+                return greedy_chooser(self._vocabulary, state, filters, caches.active[slots], inputs)
         else:
             filters = Filters(self._vocabulary, state, needed)
         decoder = kind(state, filters, caches.active[slots], self._vocabulary.end)
-        inputs = caches.tokens[slots]
 
         def choose(logits: Tensor) -> None:
             tokens, parents = decoder(logits)

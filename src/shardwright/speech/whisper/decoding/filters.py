@@ -16,6 +16,7 @@ from torch import Tensor
 from shardwright.errors import OptionError
 from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.whisper.decoding.state import (
+    AFTER_TIMESTAMP,
     BLOCK,
     CLOSED,
     OPENED,
@@ -125,7 +126,7 @@ class TimestampRules(LogitFilter):
         self._times = scores[..., first:after]
         self._end = scores[..., vocabulary.end]
         self._ids = torch.arange(first, after, device=scores.device)
-        self._phase_after = torch.tensor([OPENED, OPENED, CLOSED, REOPENED, REOPENED], device=scores.device)
+        self._phase_after = torch.tensor(AFTER_TIMESTAMP, device=scores.device)
 
     @staticmethod
     def is_needed(options: TranscribeOptions) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwright.speech.kernels.native.backend import NativeKernels
 from shardwright.speech.whisper.decoding.filters import Best, Filters, LogitFilter
-from shardwright.speech.whisper.decoding.state import REOPENED, SearchState
+from shardwright.speech.whisper.decoding.state import AFTER_TIMESTAMP, REOPENED, TEXT, SearchState
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 
@@ -59,3 +59,34 @@ class FusedFilters(Filters):
             *(count, *best),
         )
         return best, run
+
+
+def greedy_chooser(
+    vocabulary: WhisperVocabulary, state: SearchState, filters: FusedFilters, active: Tensor, inputs: Tensor
+) -> Callable[[Tensor], None]:
+    """`GreedyDecoder` for slots of one row, which writes the tokens to `inputs`.
+
+    It keeps its notes in plain Python, as twenty of torch's operators would add a tenth to a small model's step.
+    """
+    rows = (state.tokens, state.logprobs, state.phase, state.earliest_timestamp, state.timestamps, inputs)
+    tokens, logprobs, phases, earliest, has_timestamps, following = (row[:, 0].numpy() for row in rows)
+    steps, max_tokens, running = (column.numpy() for column in (state.step, state.max_tokens, active))
+
+    def choose(logits: Tensor) -> None:
+        best = filters.best(logits, 1)
+        chosen = zip(best.tokens.tolist(), best.logprobs.tolist(), strict=True)
+        for slot, ([[token]], [[logprob]]) in enumerate(chosen):
+            if not running[slot]:
+                continue
+            step = steps[slot]
+            tokens[slot, step] = following[slot] = token
+            logprobs[slot, step] = logprob
+            steps[slot] = step + 1
+            running[slot] = token != vocabulary.end and step + 1 < max_tokens[slot]
+            if has_timestamps[slot] and vocabulary.is_timestamp(token):
+                earliest[slot] = token + (phases[slot] != TEXT)
+                phases[slot] = AFTER_TIMESTAMP[phases[slot]]
+            else:
+                phases[slot] = TEXT
+
+    return choose

@@ -50,6 +50,7 @@ class Search:
         language: Its code. If it is None, it is detected and `on_language` gets the probabilities.
         previous: The earlier text that it reads.
         prefix: The text that it must start with, which its result leaves out. Only without timestamps.
+        draft: A guess at what it will write. The result is the same, but comes sooner if the guess starts right.
         token_limit: The most that it writes, if the options allow more.
         seed: Its random draws follow from this, so they do not depend on the rest of the batch.
         min_end_timestamp: As `TimestampRules` takes it.
@@ -64,6 +65,7 @@ class Search:
     on_language: Callable[[Probabilities], None] = lambda probabilities: None
     previous: list[int] = field(default_factory=list)
     prefix: list[int] = field(default_factory=list)
+    draft: list[int] = field(default_factory=list)
     token_limit: int | None = None
     seed: int = 0
     min_end_timestamp: int | None = None

@@ -14,6 +14,8 @@ BLOCK = 128
 
 # A sequence runs `<t> text <t> <t> text <t> ...`. Its phase says where in that pattern it stands.
 START, OPENED, TEXT, CLOSED, REOPENED = PHASES = range(5)
+AFTER_TIMESTAMP = (OPENED, OPENED, CLOSED, REOPENED, REOPENED)
+"""The phase that a timestamp leads to, from each phase."""
 
 
 def padded_size(vocabulary_size: int) -> int:

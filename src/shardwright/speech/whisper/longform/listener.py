@@ -204,6 +204,7 @@ class WhisperListener:
             on_language=detected.update,
             previous=[] if self._alone else context.standing_prompt + self._previous,
             prefix=prefix,
+            draft=[token for heard in self._guess for token in heard.tokens],
             token_limit=round(_TOKENS_A_SECOND * (open_seconds + 1)),
             seed=audio.end,
         )
