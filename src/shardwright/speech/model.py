@@ -55,7 +55,7 @@ class DecodeContext:
     @property
     def chunked(self) -> bool:
         """Whether windows are decoded side by side, each without the text before it."""
-        return self.options.mode != "sequential"
+        return self.options.mode in (None, "chunked")
 
     def prompt_tail(self, prompt: str) -> str:
         """As much of the end of `prompt` as the model has room for."""
@@ -72,6 +72,8 @@ class Prior:
         sample: Surer speech than the window's, to detect the language on.
         on_language: To be called with a detected language that may speak for the recording, and the probabilities.
         segments: The last of the text that leads up to it, each with its language.
+        opens_lane: The speech just before it has not been decoded yet, so `language` is that of an earlier part.
+        final: It ends at a pause, and no later window will hear its end again.
         again: It is a part of a window whose text left some speech out.
         alone: It is to be decoded with no text before it, and with none of the user's prompts.
     """
@@ -81,6 +83,8 @@ class Prior:
     sample: np.ndarray | None = None
     on_language: Callable[[str, Probabilities], None] = lambda language, probabilities: None
     segments: Sequence[Segment] = ()
+    opens_lane: bool = False
+    final: bool = False
     again: bool = False
     alone: bool = False
 

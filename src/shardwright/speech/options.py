@@ -18,6 +18,7 @@ else:
     Device = DType = object  # The command's help reads the annotations, and must not wait for torch.
 
 WhisperTask = Literal["transcribe", "translate"]
+Mode = Literal["lanes", "sequential", "chunked"]
 
 MAX_HYPOTHESES = 64
 GROUP_SIZES = (16, 32, 64, 128)
@@ -42,10 +43,10 @@ class RecordingFields:
     allow_damage: bool = option(False, "Go on past a damaged stretch, with a warning.")
     vad_filter: bool | None = option(None, "Skip sound with no voice unheard, or never. Default: check it if loud.")
     energy_gate: bool = option(True, "Keep silence from the model.")
-    mode: Literal["sequential", "chunked"] | None = option(
-        None, "chunked cuts at pauses and batches the pieces. Default: what the model needs."
+    mode: Mode | None = option(
+        None, "Decode a long recording's windows in turn, all at once, or in lanes of a few. Default: the model's."
     )
-    condition_on_previous_text: bool = option(True, "In sequential mode, let each window read the text before it.")
+    condition_on_previous_text: bool = option(True, "Let each window read the text before it in its lane.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,7 +219,7 @@ class StreamKeywords(_TextKeywords, total=False):
 class TranscribeKeywords(SearchKeywords, StreamKeywords, total=False):
     """The keywords of `transcribe`, `transcribe_many` and `segments`."""
 
-    mode: Literal["sequential", "chunked"] | None
+    mode: Mode | None
     word_timestamps: bool
     logprob_threshold: float | None
     no_speech_threshold: float | None

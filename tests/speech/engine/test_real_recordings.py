@@ -194,6 +194,16 @@ def test_a_change_of_language_needs_no_clear_pause(base, said, codes, pause):
     assert tuple(code for code, _ in itertools.groupby(each.language for each in transcript.segments)) == codes
 
 
+def test_lanes_follow_a_language_that_is_not_the_recordings_first(base, real_speech):
+    english = [load_audio(row["path"]) for row in rows(real_speech / "librispeech")[:5]]
+    german = [row for row in rows(real_speech / "fleurs") if row["language"] == "de"]
+    samples = joined(*(joined(clip, hush(0.6)) for clip in [*english, *(load_audio(row["path"]) for row in german)]))
+    transcript = base.transcribe(samples)
+    assert [code for code, _ in itertools.groupby(each.language for each in transcript.segments)] == ["en", "de"]
+    written = "".join(each.text for each in transcript.segments if each.language == "de")
+    assert count_errors(" ".join(row["text"] for row in german), written, "de").wer < 0.3
+
+
 def test_english_is_tried_though_an_accent_hides_it(base, real_speech):
     assert base.transcribe(load_audio(rows(real_speech / "librispeech")[6]["path"], duration=1.5)).language == "en"
 

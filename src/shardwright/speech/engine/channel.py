@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from shardwright.speech.engine.checking import transcribe_checked
-from shardwright.speech.engine.feed import Cut
+from shardwright.speech.engine.cuts import Cut
 from shardwright.speech.model import DecodeContext, Prior, Probabilities, SpeechModel, Steps
 from shardwright.speech.notice import Notice
 from shardwright.speech.transcript.segment import Segment
@@ -19,18 +19,20 @@ _LEADING = 224  # No model reads more earlier segments than these.
 
 @dataclass
 class _Lane:
-    """Windows that are decoded one after another: all of the channel in sequential mode, or a piece in chunked mode.
+    """Windows that are decoded one after another: all of the channel, a few pieces, or in chunked mode one.
 
     Attributes:
+        number: As its cuts give it.
+        cuts: The one that is with the model and those that wait, each with the channel's language when it was cut.
         seek: The sample that decoding has reached.
-        busy: It has a window with the model.
         segments: What has been decoded, until the lanes before it are done.
         language: That of its last sure speech.
         leading: The last of the segments that the next window follows.
     """
 
+    number: int | None
+    cuts: deque[tuple[Cut, str | None]] = field(default_factory=deque)
     seek: int = 0
-    busy: bool = False
     segments: list[Segment] = field(default_factory=list)
     language: str | None = None
     leading: deque[Segment] = field(default_factory=lambda: deque(maxlen=_LEADING))
@@ -62,54 +64,69 @@ class Channel:
         self._lanes: deque[_Lane] = deque()
         self._cut_to = 0
         self._detecting = False
+        self._in_pieces = context.chunked
 
     @property
     def reached(self) -> int:
         """The sample before which all segments are known."""
-        return self._lanes[0].seek if self._lanes else self._cut_to
+        return next((lane.seek for lane in self._lanes if lane.cuts or not self._in_pieces), self._cut_to)
 
     @property
     def resume_at(self) -> int | None:
-        """The sample at which the next window starts, or None in chunked mode."""
-        return None if self._context.chunked else self.reached
+        """The sample at which the next window starts, or None if that is the last one's end."""
+        return None if self._in_pieces else self.reached
 
     @property
     def done(self) -> bool:
         """Whether all of it has been transcribed."""
-        return self.length is not None and not any(lane.busy for lane in self._lanes)
+        return self.length is not None and not any(lane.cuts for lane in self._lanes)
 
     def room(self, wanted: int) -> int:
         """How many of `wanted` new windows it can take now."""
         if self.length is not None or self._detecting:
             return 0
-        return wanted if self._context.chunked else int(not any(lane.busy for lane in self._lanes))
+        return wanted if self._in_pieces else int(not any(lane.cuts for lane in self._lanes))
 
     def receive(self, cut: Cut) -> Steps[None]:
-        """Transcribe what was cut."""
+        """Transcribe what was cut, or leave it to its lane if that is busy."""
         self._cut_to = cut.seek
         self.length = cut.length
         if cut.window is not None:
-            yield from self._transcribe(cut, cut.window)
-        elif self._lanes and not self._context.chunked:
+            self._in_pieces = cut.lane is not None
+            self._detecting = cut.detects
+            if not self._lanes or self._lanes[-1].number != cut.lane:
+                self._lanes.append(_Lane(cut.lane))
+            lane = self._lanes[-1]
+            lane.cuts.append((cut, self.language))
+            if len(lane.cuts) == 1:
+                yield from self._work_through(lane)
+        elif self._lanes and not self._in_pieces:
             self._lanes[0].seek = cut.seek
         self._collect()
 
-    def _transcribe(self, cut: Cut, piece: Window) -> Steps[None]:
-        if self._context.chunked or not self._lanes:
-            self._lanes.append(_Lane())
-        lane = self._lanes[-1]
-        lane.seek = piece.start
-        lane.busy = True
-        self._detecting = cut.detects
+    def _work_through(self, lane: _Lane) -> Steps[None]:
+        while lane.cuts:
+            yield from self._transcribe(lane, *lane.cuts[0])
+            lane.cuts.popleft()
+            if lane.cuts:
+                self._collect()
+
+    def _transcribe(self, lane: _Lane, cut: Cut, language: str | None) -> Steps[None]:
+        assert cut.window is not None
+        lane.seek = cut.window.start
         prior = Prior(
-            language=None if cut.detects else lane.language or self.language,
+            language=None if cut.detects else lane.language or language,
             fixed=self._fixed,
             sample=cut.sample,
             on_language=self._settle_language,
             segments=lane.leading,
+            opens_lane=bool(lane.number) and lane.language is None,
         )
-        window: Window | None = piece
-        while window is not None:
+        rest: Window | None = cut.window
+        while rest is not None:
+            window = rest.part(rest.start, rest.start + self._context.window_size)
+            is_cut_off = len(window.samples) == self._context.window_size and window.end < cut.window.end
+            prior = replace(prior, final=self._in_pieces and not is_cut_off)
             decoded = yield from transcribe_checked(self._model, self._context, window, prior)
             lane.seek = decoded.seek
             lane.segments += decoded.segments
@@ -117,11 +134,10 @@ class Channel:
             if not window.doubtful:
                 lane.leading += decoded.segments
                 lane.language = decoded.language
-            prior = replace(prior, language=decoded.language, sample=None)
-            window = self._rest(piece, lane.seek) if self._context.chunked else None
-            if window is not None:
+            prior = replace(prior, language=decoded.language, sample=None, opens_lane=False)
+            rest = self._rest(cut.window, lane.seek) if self._in_pieces else None
+            if rest is not None:
                 self._collect()
-        lane.busy = False
 
     def _settle_language(self, language: str, probabilities: Probabilities) -> None:
         self.language = language
@@ -149,7 +165,7 @@ class Channel:
             lane = self._lanes[0]
             self.segments += lane.segments
             lane.segments.clear()
-            if lane.busy or not self._context.chunked:
+            if lane.cuts or len(self._lanes) == 1:  # The last may get more windows.
                 break
             self._lanes.popleft()
         self._on_change()

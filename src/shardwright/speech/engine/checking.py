@@ -63,7 +63,9 @@ def transcribe_checked(
         old = segments[first:last]
         start, end = _between_neighbours(heard.part(reached, heard.end), phrase, segments, first, last)
         leading = [*prior.segments, *segments[:first]]
-        own = Prior(language=decoded.language, fixed=prior.fixed, segments=leading, again=True, alone=alone)
+        own = Prior(
+            language=decoded.language, fixed=prior.fixed, segments=leading, final=prior.final, again=True, alone=alone
+        )
         hear = functools.partial(_hear_again, model, context, depth + 1)
         new, said = yield from hear(_pieces(phrase, window, old) if prior.alone else [phrase], replace(own, alone=True))
         reached = phrase.end

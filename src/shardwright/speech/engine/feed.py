@@ -5,41 +5,21 @@ from __future__ import annotations
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, stream_audio, stream_channels
 from shardwright.speech.audio.read_ahead import ReadAhead
+from shardwright.speech.engine.cuts import Cut, LanePlanner
 from shardwright.speech.model import DecodeContext
 from shardwright.speech.notice import Notice
 from shardwright.speech.vad.crosstalk import without_crosstalk
 from shardwright.speech.vad.prefetch import ENOUGH, HORIZON, Prefetcher
 from shardwright.speech.vad.voice_filter import VoiceFilter
-from shardwright.speech.vad.windows import Window, WindowCutter
+from shardwright.speech.vad.windows import WindowCutter
 
-
-@dataclass(frozen=True)
-class Cut:
-    """What one channel's cutter did.
-
-    Attributes:
-        channel: Its number.
-        seek: The sample that it reached.
-        window: What it cut, unless it only passed over some audio.
-        detects: The language is to be detected now, for this window and those after it.
-        sample: Surer speech than the window's, to detect it on.
-        length: The channel's samples, once they have all been cut.
-        notices: What the reader has said since the last cut, of any channel.
-    """
-
-    channel: int
-    seek: int
-    window: Window | None = None
-    detects: bool = False
-    sample: np.ndarray | None = None
-    length: int | None = None
-    notices: tuple[Notice, ...] = ()
+_ONE_LANE = 4  # A recording of up to so many windows' length would gain little from lanes, and is decoded in sequence.
 
 
 class Feed:
@@ -58,6 +38,7 @@ class Feed:
         self._prefetchers: dict[int, Prefetcher] = {}
         self._prefetched_to = defaultdict[int, int](lambda: 0 if detects else sys.maxsize)
         self._most_speech = defaultdict[int, int](int)
+        self._planners: list[LanePlanner] = []  # With none, each channel is one lane.
 
     def _blocks(self, source: AudioSource) -> Generator[np.ndarray, None, None]:
         options = self._context.options
@@ -72,22 +53,39 @@ class Feed:
         return without_crosstalk(blocks) if options.channels == "split" and options.detects_voice else blocks
 
     def count_channels(self) -> int:
-        """0 until the first audio has come."""
-        if not self._cutters:
-            self._read()
+        """0 until enough audio has come to say how it is cut."""
+        while not self._cutters or self._may_need_lanes():
+            if not self._read() or not self._cutters:
+                return 0
+        if self._context.chunked or (self._context.options.mode == "lanes" and self._is_long()):
+            for cutter in self._cutters:
+                cutter.make_final()
+                self._planners.append(LanePlanner(self._context))
         return len(self._cutters)
+
+    def _may_need_lanes(self) -> bool:
+        return self._context.options.mode == "lanes" and not self._cutters[0].has_all and not self._is_long()
+
+    def _is_long(self) -> bool:
+        cutter = self._cutters[0]
+        return cutter.length - cutter.upcoming > _ONE_LANE * self._context.window_size
 
     def cut_for(self, rooms: Sequence[tuple[int, int | None]]) -> list[Cut]:
         """Cut each channel up to as often as it has room for, from where it resumes."""
         cuts = []
         for channel, (room, resume_at) in enumerate(rooms):
             for _ in range(room):
-                if (cut := self.cut(channel, resume_at)) is None:
+                if (cut := self._next(channel, resume_at)) is None:
                     break
                 cuts.append(replace(cut, notices=tuple(self._notices.popleft() for _ in range(len(self._notices)))))
                 if cut.length is not None or cut.detects:
                     break
         return cuts
+
+    def _next(self, channel: int, resume_at: int | None) -> Cut | None:
+        if not self._planners:
+            return self.cut(channel, resume_at)
+        return self._planners[channel].next_cut(lambda: self.cut(channel, None))
 
     def cut(self, channel: int, resume_at: int | None) -> Cut | None:
         """Cut once, or give None if that must wait for audio or for another channel."""
@@ -113,7 +111,8 @@ class Feed:
         if prefetcher.speech <= self._most_speech[channel]:
             cut = Cut(channel, cutter.seek, prefetcher.first)
         else:
-            cut = Cut(channel, cutter.seek, prefetcher.first, True, prefetcher.sample(self._context.window_size))
+            sample = prefetcher.sample(self._context.window_size)
+            cut = Cut(channel, cutter.seek, prefetcher.first, detects=True, sample=sample)
             self._most_speech[channel] = prefetcher.speech
         self._prefetched_to[channel] = prefetcher.cutter.upcoming if prefetcher.speech < ENOUGH else sys.maxsize
         return cut
@@ -144,12 +143,11 @@ class Feed:
 
     def _new_cutter(self) -> WindowCutter:
         options = self._context.options
-        chunked = self._context.chunked
         return WindowCutter(
             self._context.window_size,
             gate=options.energy_gate,
-            at_pauses=chunked or not options.timestamps,
+            at_pauses=not options.timestamps,
             clips=options.clip_timestamps,
             voice=VoiceFilter(careful=options.vad_filter is None) if options.detects_voice else None,
-            final=chunked,
+            final=False,
         )

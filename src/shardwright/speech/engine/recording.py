@@ -11,7 +11,8 @@ from typing import NamedTuple, cast
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.background import Background
 from shardwright.speech.engine.channel import Channel
-from shardwright.speech.engine.feed import Cut, Feed
+from shardwright.speech.engine.cuts import Cut
+from shardwright.speech.engine.feed import Feed
 from shardwright.speech.engine.request import Client, Host, Request
 from shardwright.speech.model import DecodeContext, Probabilities
 from shardwright.speech.notice import Notice
@@ -93,6 +94,8 @@ class Recording(Request[Transcript]):
         assert self._feed is not None
         if not self._channels:
             return [count] if (count := self._feed.count_channels()) else []
+        if self.waiting and not self._context.chunked:
+            wanted = 0  # A lane holds minutes of audio, so only one waits for a slot.
         rooms = [(channel.room(wanted), channel.resume_at) for channel in self._channels]
         if not any(room for room, _ in rooms):
             return []

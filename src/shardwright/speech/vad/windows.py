@@ -47,6 +47,11 @@ class Window:
         stretches = None if self.stretches is None else within(self.stretches, start, end)
         return Window(start, self.samples[start - self.start : end - self.start], stretches)
 
+    def followed_by(self, other: Window) -> Window:
+        """This window, and one that starts at its end, as one."""
+        stretches = None if self.stretches is None else self.stretches + (other.stretches or ())
+        return Window(self.start, np.concatenate([self.samples, other.samples]), stretches)
+
     def phrases(self, pause: int, least: int) -> list[Window]:
         """The window in parts that meet in its pauses of `pause` samples, each with `least` of speech or more."""
         spans = phrases([stretch for stretch in self.stretches or () if stretch.sure], pause, least)
@@ -114,6 +119,11 @@ class WindowCutter:
         return min(self._end, self._clips[-1][1])
 
     @property
+    def has_all(self) -> bool:
+        """Whether `length` can grow no more."""
+        return self.complete or self._end >= self._clips[-1][1]
+
+    @property
     def upcoming(self) -> int:
         """`seek`, or the start of the next clip if that is later."""
         return self._span()[0]
@@ -148,6 +158,11 @@ class WindowCutter:
         """Be done with the last window, and go on from `seek`, which may lie within it."""
         self.seek = seek
         self._held_from = None
+
+    def make_final(self) -> None:
+        """From now on end each window at a pause, and cut no part of it again."""
+        self._at_pauses = True
+        self._final = True
 
     def fork(self, voice: VoiceFilter) -> WindowCutter:
         """One that goes on from here by itself, with another filter. Both need the audio that follows."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from shardwright.speech.coverage import notice_on
 from shardwright.speech.model import Prior, Probabilities, Steps, likeliest
 from shardwright.speech.notice import Notice
+from shardwright.speech.vad.prefetch import is_telling
 from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.longform.language import (
@@ -55,11 +56,25 @@ class LanguageCheck:
             heard = yield from detect(context, [part.samples for part in parts])
             window, language = _first_run(window, parts, likeliest_languages(parts, heard, prior.language))
             return window, (yield from decode(window, language))
-        found = yield from self._detect(window) if prior.language is None else decode(window, prior.language)
+        found = yield from self._detect(window) if prior.language is None else self._go_on(window, prior.language)
         parts = groups(window) if context.second_thoughts and not prior.fixed else []
         if len(parts) <= (prior.language is None and prior.sample is None):  # One part has just been detected.
             return window, found
         return (yield from self._follow_change(window, (yield from in_slot(found)), parts))
+
+    def _go_on(self, window: Window, language: str) -> Steps[Found]:
+        """Search `window` in `language`. At the start of a lane that may be out of date, so a sure detection wins."""
+        search = self._searcher.search(window, language)
+
+        def keep_unless_sure(probabilities: Probabilities) -> None:
+            if max(probabilities.values()) < UNSURE:
+                search.language = language
+
+        in_doubt = self._prior.opens_lane and self._context.second_thoughts and not self._prior.fixed
+        if in_doubt and window.stretches and is_telling(window):
+            search.language = None
+            search.on_language = keep_unless_sure
+        return self._searcher.run(window, search)
 
     def _follow_change(self, window: Window, found: Found, parts: list[Window]) -> Steps[tuple[Window, Found]]:
         """Look for another language in `parts`, by three tests. Each is dearer and surer than the last."""

@@ -115,7 +115,7 @@ class Searcher:
 
     def min_end_timestamp(self, window: Window) -> int | None:
         """For a piece, which ends at a pause: the timestamp token up to which it certainly has sound to transcribe."""
-        if not self._context.chunked or not self._options.timestamps:
+        if not self._prior.final or not self._options.timestamps:
             return None
         samples = window.samples
         sound = sounding(samples[-_LONGEST_TAIL:])

@@ -119,5 +119,5 @@ class Assets:
                 "timestamps=True does not work with this model, whose added tokens took the timestamps' ids. "
                 "Use word_timestamps for times."
             )
-        mode = options.mode or ("sequential" if timestamps else "chunked")
+        mode = options.mode or ("lanes" if timestamps else "chunked")
         return dataclasses.replace(options, task=self.task(options.task), timestamps=timestamps, mode=mode)
