@@ -21,7 +21,7 @@ from shardwright.speech.kernels.native.library import library_path
 from shardwright.speech.text import error_rates
 
 ENTRIES = {
-    (OURS, "sequential"): "Shardwright",
+    (OURS, "default"): "Shardwright",
     (OURS, "filtered"): "Shardwright, `vad_filter=True`",
     (OURS, "unfiltered"): "Shardwright, `vad_filter=False`",
     ("faster-whisper", "filtered"): "faster-whisper, `vad_filter=True`",

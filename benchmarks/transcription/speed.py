@@ -31,6 +31,7 @@ from clips import Clip, print_header, print_row, read_clips, word_error_rate
 from floor import Floor
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
+from worker import MODES
 
 import shardwright as sw
 from shardwright.common.cpu import can_run, instruction_set, processor_name
@@ -64,6 +65,7 @@ GREEDY_TARGETS: Targets = {
 BEAM_TARGETS: Targets = {"faster-whisper": (4.5, 6)}
 RELEASED_TARGETS: Targets = {"released": (0.95, 0.95)}
 FLOOR_TARGET = 0.6
+LANES_TARGET = 0.85
 
 
 class Answer(NamedTuple):
@@ -164,30 +166,39 @@ class Benchmark:
         self.short("Greedy", [OURS, "released"], 1, RELEASED_TARGETS)
         self.short("No language given", [OURS, "released"], 1, RELEASED_TARGETS, "detect")
         self.short("Beam 5", [OURS, "released"], 5, RELEASED_TARGETS)
-        self.long(peer="released")
+        self.long(("default", "chunked"), "released")
 
-    def long(self, modes: tuple[str, ...] = ("sequential", "chunked"), peer: str | None = None) -> None:
-        """Ten minutes. The plain command is sequential."""
+    def long(self, modes: tuple[str, ...] = tuple(MODES), peer: str | None = None) -> None:
+        """Ten minutes, in each mode's median round. A peer's default is sequential, so it runs only once."""
         names = [OURS, peer] if peer else self.chosen("faster-whisper")
+        entries = [(name, mode) for mode in modes for name in names if name == OURS or mode != "sequential"]
         config = json.loads(Path(hf_hub_download(self.hub_name, "config.json")).read_text())
         floor = Floor(Shape.from_config(config, self.hub_name), self.arguments.threads)
         print(f"\n{floor}")
         with tempfile.TemporaryDirectory() as folder:
             clip, duration = ten_minutes(self.arguments.speech, f"{folder}/long.wav")
-            results = self.race([(name, mode) for mode in modes for name in names], [clip], 1)
+            answers = self.take_turns(entries, [clip] * self.arguments.rounds, 1)
+        results = {
+            entry: self.sum_up([clip], [sorted(rounds, key=lambda answer: answer.seconds)[(len(rounds) - 1) // 2]])
+            for entry, rounds in answers.items()
+        }
         print_header("Ten minutes", "Seconds", "Times ours", "Share of floor", "Target", "Text tokens", "WER %")
         for (name, mode), result in results.items():
-            share = floor.seconds(duration / 30, result.tokens, 8 if mode == "chunked" else 1) / result.seconds
+            is_batched = mode == "chunked" or (name, mode) == (OURS, "default")
+            share = floor.seconds(duration / 30, result.tokens, 8 if is_batched else 1) / result.seconds
             ratio = result.seconds / results[OURS, mode].seconds
             goal = verdict(share, FLOOR_TARGET, ".0%") if name == OURS else ""
             cells = (f"{result.seconds:.1f}", f"{ratio:.2f}", f"{share:.0%}", goal, result.tokens, result.error_rate)
             print_row(f"{LABELS[name]}, {mode}", *cells)
+        if {"default", "chunked"} <= set(modes):
+            share = results[OURS, "chunked"].seconds / results[OURS, "default"].seconds
+            print(f"\nThe default has {share:.0%} of chunked mode's speed ({verdict(share, LANES_TARGET, '.0%')}).")
+
+    def batched(self) -> None:
+        self.long(("default", "chunked"))
 
     def sequential(self) -> None:
         self.long(("sequential",))
-
-    def chunked(self) -> None:
-        self.long(("chunked",))
 
     def start(self) -> None:
         """From a new process to the first clip's text, with the files in the system's cache."""
@@ -235,9 +246,10 @@ def main() -> None:
     parser.add_argument("speech", type=Path)
     parser.add_argument("--size", default="base")
     parser.add_argument("--clips", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=3, help="for ten minutes")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parts = ["greedy", "beams", "long", "start"]
-    parser.add_argument("--parts", nargs="+", choices=[*parts, "sequential", "chunked", "released"], default=parts)
+    parser.add_argument("--parts", nargs="+", choices=[*parts, "batched", "sequential", "released"], default=parts)
     names = [name for name in LABELS if name != "released"]
     parser.add_argument("--contenders", nargs="+", choices=names, default=names, help="ours always runs")
     parser.add_argument("--released", type=Path, help="a checkout of an earlier release, for the part released")

@@ -16,10 +16,13 @@ from functools import partial
 from pathlib import Path
 
 Transcribe = Callable[[str, int, str], str]
-"""From a path, a number of beams and a mode ("clip", "sequential", "chunked" or one of `DETECTORS`) to text."""
+"""From a path, a number of beams and a mode ("clip", "detect", or one of `MODES` or `DETECTORS`) to text."""
+
+MODES = {"default": None, "sequential": "sequential", "chunked": "chunked"}
+"""For long audio, with our name for each. The peers' default is sequential."""
 
 DETECTORS = {"filtered": {"vad_filter": True}, "unfiltered": {"vad_filter": False}}
-"""Sequential decoding, with these options in place of a contender's default."""
+"""The default mode, with these options in place of a contender's default."""
 
 SAMPLES_A_POSITION = 320
 POSITIONS = 1500
@@ -33,7 +36,7 @@ def temperatures(mode: str) -> tuple[float, ...]:
     OpenVINO cannot retry, nor can faster-whisper in batches, so on clips and in chunks nobody does. Sequential decoding
     keeps the default retries: without them, one loop spreads to every later window.
     """
-    return (0.0, 0.2, 0.4, 0.6, 0.8, 1.0) if mode == "sequential" or mode in DETECTORS else (0.0,)
+    return (0.0, 0.2, 0.4, 0.6, 0.8, 1.0) if mode in ("default", "sequential", *DETECTORS) else (0.0,)
 
 
 def shardwright(model: str, threads: int, **options: object) -> Transcribe:
@@ -45,7 +48,7 @@ def shardwright(model: str, threads: int, **options: object) -> Transcribe:
     engine = sw.WhisperEngine.from_pretrained(model, "cpu", quantize="int8", **options)
 
     def transcribe(path: str, beams: int, mode: str) -> str:
-        options = {"timestamps": True, "mode": "chunked" if mode == "chunked" else None, **DETECTORS.get(mode, {})}
+        options = {"timestamps": True, "mode": MODES.get(mode), **DETECTORS.get(mode, {})}
         language = None if mode == "detect" else "en"
         return engine.transcribe(path, language, beam_size=beams, temperature=temperatures(mode), **options).text
 
