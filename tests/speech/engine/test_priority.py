@@ -1,10 +1,11 @@
 """Live and short work goes first, long work still ends, and paused work waits. All is counted in steps."""
 
+import math
 from collections import Counter
 
 import pytest
 
-from shardwright.speech.engine import scheduler
+from shardwright.speech.engine import live, scheduler
 from shardwright.speech.engine.request import Client, Request
 from shardwright.speech.whisper.decoding.batch import SearchBatch
 from tests.speech.whisper.requests import (
@@ -60,6 +61,24 @@ def test_beside_sixteen_long_uploads_urgent_work_costs_what_it_costs_alone(cost,
     take_steps(engine, steps)
     assert cost_of(cost, short) == alone
     assert same_results(results[:1], results[1:])
+
+
+@pytest.mark.parametrize(("uploads", "passes"), [(0, 4), (2, 2)])
+def test_a_stream_makes_half_as_many_passes_while_long_work_waits_for_them(monkeypatch, uploads, passes):
+    monkeypatch.setattr(live, "_TOLERATED_LAG", math.inf)
+    engine = endless_engine()
+    long_uploads(engine, uploads)
+    made = []
+
+    def serve_all(task):
+        made.append(engine.submit(task))
+        engine.run_until(lambda: task.done)
+        return task
+
+    stream = live.Stream(serve_all, engine.model, engine.model.context({"timestamps": False, "temperature": 0}), "en")
+    for piece in toy_audio(2).reshape(4, -1):
+        stream.feed(piece)
+    assert len(made) == passes
 
 
 @pytest.mark.usefixtures("instant_audio")

@@ -19,6 +19,7 @@ from shardwright.speech.transcript.transcript import Word
 logger = logging.getLogger(__name__)
 
 _STEP_SECONDS = 0.5
+_SHARED_STEP_SECONDS = 1.0  # While long recordings wait for each pass.
 _TOLERATED_LAG = 1.5  # Seconds. A first pass or a busy moment costs less, and changes nothing.
 
 
@@ -74,8 +75,7 @@ class Stream:
         """
         self._require_open()
         self._hold(self._resampler.feed(samples))
-        step = _STEP_SECONDS + (self._lag if self._alone and self._lag > _TOLERATED_LAG else 0)
-        if self._waiting < step * SAMPLE_RATE:
+        if self._waiting < self._step_seconds() * SAMPLE_RATE:
             return Update((), self._listener.pending)
         began = time.perf_counter()
         seconds = self._waiting / SAMPLE_RATE
@@ -111,6 +111,13 @@ class Stream:
                 "Call stream.finish() to get them, or stream.close() to drop them."
             )
         self.close()
+
+    def _step_seconds(self) -> float:
+        """The audio that makes a pass due."""
+        if not self._alone:
+            return _STEP_SECONDS
+        step = _SHARED_STEP_SECONDS if self._client.holds_others else _STEP_SECONDS
+        return step + (self._lag if self._lag > _TOLERATED_LAG else 0)
 
     def _hold(self, samples: np.ndarray) -> None:
         if len(samples):

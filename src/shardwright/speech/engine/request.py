@@ -29,12 +29,14 @@ class Client:
         live: Its audio is being spoken now.
         windows: Its coroutines that have needed the model so far.
         last_turn: When it came, or last got a slot.
+        holds_others: Long work waited for its last step.
     """
 
     seconds: float | None = None
     live: bool = False
     windows: int = 0
     last_turn: int | None = None
+    holds_others: bool = False
 
     @property
     def urgent(self) -> bool:

@@ -144,6 +144,8 @@ class Scheduler:
             raise
         attended = [request for number, request in self._requests.items() if number not in plan.paused]
         served = [request for request in attended if request.client.urgent or not plan.held]
+        for request in served:
+            request.client.holds_others = plan.held
         try:
             if not self.pools.advance(served, attended, self.wake):
                 self._nap = _GLANCE_SECONDS if plan.held else _HEARTBEAT_SECONDS
