@@ -1,7 +1,7 @@
 """Live transcription, fed in quarter seconds, against the transcription of the whole file.
 
-    python benchmarks/transcription/live.py SPEECH... --size base
-    python benchmarks/transcription/live.py SPEECH --size base --minutes 60
+    python benchmarks/transcription/live.py SPEECH... --model base
+    python benchmarks/transcription/live.py SPEECH --model base --minutes 60
 
 Each SPEECH is an audiofolder of English recordings. A word's delay runs from its end, as the whole file's transcript
 times it, to the end of the audio that had been fed when it became final. --minutes streams the recordings again and
@@ -27,7 +27,7 @@ from shardwright.speech.text import error_rates
 PIECE = SAMPLE_RATE // 4
 
 
-def stream(engine: sw.WhisperEngine, samples: np.ndarray) -> tuple[list[tuple[sw.Word, float]], float]:
+def stream(engine: sw.SpeechEngine, samples: np.ndarray) -> tuple[list[tuple[sw.Word, float]], float]:
     """Each word with the time at which it became final, and the seconds of work."""
     began, words = time.perf_counter(), []
     with engine.stream("en") as live:
@@ -48,7 +48,7 @@ def delays(words: list[tuple[sw.Word, float]], whole: sw.Transcript) -> list[flo
     return [words[a + i][1] - timed[b + i].end for a, b, size in matcher.get_matching_blocks() for i in range(size)]
 
 
-def compare(engine: sw.WhisperEngine, folder: Path) -> None:
+def compare(engine: sw.SpeechEngine, folder: Path) -> None:
     waits, counts, work, duration = [], [], 0.0, 0.0
     for clip in read_clips(folder):
         samples = load_audio(clip.path)
@@ -64,7 +64,7 @@ def compare(engine: sw.WhisperEngine, folder: Path) -> None:
     )
 
 
-def endure(engine: sw.WhisperEngine, folder: Path, minutes: float) -> None:
+def endure(engine: sw.SpeechEngine, folder: Path, minutes: float) -> None:
     samples = np.concatenate([load_audio(clip.path) for clip in read_clips(folder)])
     pieces = itertools.cycle(np.split(samples[: len(samples) // PIECE * PIECE], len(samples) // PIECE))
     count, fed = round(minutes * 6 * SAMPLE_RATE / PIECE), 0.0
@@ -84,10 +84,10 @@ def endure(engine: sw.WhisperEngine, folder: Path, minutes: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speech", type=Path, nargs="+")
-    parser.add_argument("--size", default="base")
+    parser.add_argument("--model", default="base")
     parser.add_argument("--minutes", type=float)
     arguments = parser.parse_args()
-    engine = sw.WhisperEngine.from_pretrained(arguments.size, "cpu", quantize="int8")
+    engine = sw.SpeechEngine.from_pretrained(arguments.model, "cpu", quantize="int8")
     if arguments.minutes:
         return endure(engine, arguments.speech[0], arguments.minutes)
     print_header("Audio", "Median delay, s", "90% within, s", "WER %", "Whole file's WER %", "Share of real time")
