@@ -12,8 +12,10 @@ from shardwright.cli import job, terminal
 from shardwright.cli.origin import FileSource
 from shardwright.cli.unfinished import Unfinished
 from shardwright.speech.notice import Notice
+from shardwright.speech.transcript.writers import FORMATS
 from tests.cli.conftest import write_wav
 from tests.speech.engine.beeps import PITCHES, BeepModel, beeps
+from tests.speech.speakers.toy import write_models
 
 FLAGS = ("-f", "json", "--no-timestamps", "--mode", "sequential")  # Windows end between beeps.
 
@@ -209,3 +211,35 @@ def test_the_language_is_that_spoken_longest_in_all_runs_and_no_notice_comes_twi
     assert (whole.text, whole.language) == ("a a a a a", language)
     assert [segment.language for segment in whole.segments] == [None, None, None, "de", "de"]
     assert whole.notices == (lost, dropped, late)
+
+
+@pytest.mark.parametrize("flags", ["--channels split", "--clip-timestamps 2,9,14,58"])
+def test_a_stopped_recording_has_the_speakers_of_an_unbroken_one(run, stopped, heard, tmp_path, flags):
+    talk = beeps(*["low"] * 12, *["high"] * 18, *["middle"] * 15, *["low"] * 15)
+    write_wav("a.wav", talk, *([np.roll(talk, 100_000)] if "split" in flags else []))
+    arguments = ["a.wav", *FLAGS, "--diarize", "--speaker-model", write_models(tmp_path), *flags.split()]
+    unbroken = json.loads(run(*arguments)[1])
+    assert "Stopped at" in stopped(33, *arguments)
+    resumed = json.loads(run(*arguments)[1])
+    assert min(heard) > 10
+    assert resumed["turns"] == unbroken["turns"]
+    said = [{(w["start"], w["speaker"]) for s in each["segments"] for w in s["words"]} for each in (resumed, unbroken)]
+    assert said[0] == said[1]
+    assert len({speaker for _, speaker in said[0]}) == (6 if "split" in flags else 3)
+
+
+@pytest.mark.parametrize("seconds", [5, 20])
+def test_speakers_are_named_in_what_is_printed_and_in_every_file(run, loads, tmp_path, seconds):
+    write_wav("a.wav", beeps(*["high"] * seconds, *["low"] * seconds))
+    arguments = ["a.wav", "--diarize", "--speaker-model", write_models(tmp_path), "--speaker-names", "Ann,Bob"]
+    lines = run(*arguments)[1].splitlines()
+    assert {tuple(sorted(set(line.split()))) for line in lines} == {("[Ann]", "high"), ("[Bob]", "low")}
+    assert run(*arguments, "-o", "out")[0] == 0
+    assert [format for format in FORMATS if "Bob" not in Path(f"out/a.{format}").read_text()] == []
+
+
+def test_a_speaker_model_that_is_missing_is_reported_before_the_speech_model_is_loaded(run, loads):
+    write_wav("a.wav", beeps("low"))
+    status, _, messages = run("a.wav", "--diarize", "--speaker-model", "./gone")
+    assert (status, loads) == (1, [])
+    assert "no speaker model at ./gone" in messages

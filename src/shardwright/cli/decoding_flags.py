@@ -5,7 +5,7 @@ from __future__ import annotations
 from shardwright.cli.flags import NUMBER, NUMBER_OR_NONE, Flag, FlagGroup, Given, Kind, flags_of, or_none
 from shardwright.common.validation import from_keywords
 from shardwright.errors import OptionError
-from shardwright.speech.options import RecordingFields, SearchFields, TranscribeOptions
+from shardwright.speech.options import RecordingFields, SearchFields, SpeakerFields, TranscribeOptions
 from shardwright.speech.text.languages import possible_language
 
 # In openai-whisper, none turns beams and sampling off.
@@ -21,6 +21,7 @@ RECORDING = FlagGroup(
     *flags_of(RecordingFields, takes_none=True).values(),
     common=["language"],
 )
+SPEAKERS = FlagGroup("Speakers", *flags_of(SpeakerFields, takes_none=True).values(), common=["diarize"])
 SEARCH = FlagGroup(
     "Search",
     *flags_of(SearchFields, takes_none=True, beam_size=_WIDTH, best_of=_WIDTH, patience=_FACTOR).values(),
@@ -30,7 +31,7 @@ SEARCH = FlagGroup(
 
 
 def decoding_options(given: Given) -> Given:
-    """The keywords for `transcribe_many`, from the flags of both groups. A mistake is refused before a model loads."""
+    """The keywords for `transcribe_many`, from the flags of these groups. A mistake is refused before a model loads."""
     options = dict(given)
     language = options.pop("language", None)
     if "temperature" in options or "temperature_increment_on_fallback" in options:

@@ -19,13 +19,16 @@ from shardwright.cli.recordings import STDIN, InputFile, find_recordings
 from shardwright.cli.terminal import clock, is_first_rank, progress_bar, say
 from shardwright.cli.unfinished import Unfinished
 from shardwright.common.files import file_identity
+from shardwright.common.options import declared
 from shardwright.errors import AudioError, ShardwrightError, StorageError
+from shardwright.speech.options import SpeakerFields, TranscribeOptions
 
 if TYPE_CHECKING:
     from shardwright.speech.engine.engine import SpeechEngine
     from shardwright.speech.engine.recording import Recording
     from shardwright.speech.notice import Notice
-    from shardwright.speech.transcript.transcript import Segment, Transcript
+    from shardwright.speech.speakers.diarizer import Diarizer
+    from shardwright.speech.transcript.transcript import Segment, Transcript, Turn
 
 _LONG_SECONDS = 30  # A shorter recording is one window, and has no progress to save.
 _SAVING_SHARE = 0.02  # Of a job's time.
@@ -52,6 +55,7 @@ class Job:
     def __init__(self, arguments: Sequence[str], outputs: Outputs, decoding: Given) -> None:
         self._outputs = outputs
         self._decoding = decoding
+        self._options = TranscribeOptions(**{name: value for name, value in decoding.items() if name != "language"})
         self._items: list[_Item] = []
         self._begun: dict[_Item, None] = {}  # The long ones that have some progress, and no output yet.
         self._next_save = 0.0
@@ -97,6 +101,15 @@ class Job:
             return 0.0  # A pipe can be read only once.
         return audio_seconds(name, track=self._decoding.get("track"))
 
+    def load_speaker_models(self) -> None:
+        """Report a speaker model that cannot be had before a far larger model is loaded."""
+        self._diarizer()
+
+    def _diarizer(self) -> Diarizer | None:
+        from shardwright.speech.engine.diarizing import new_diarizer
+
+        return new_diarizer(self._options) if self._options.diarize else None
+
     def run(self, engine: SpeechEngine) -> None:
         """Transcribe what is left, and put each result out as it comes. If that is cut short, save the progress."""
         self._engine = engine
@@ -123,12 +136,21 @@ class Job:
 
     def _transcripts(self) -> Generator[Transcript | None, None, None]:
         """The whole transcript of each item, in order, or None for one that failed."""
-        for resumed, group in itertools.groupby(self._items, lambda item: item.known.start > 0):
-            if not resumed:
+        for followed, group in itertools.groupby(self._items, self._needs_own_request):
+            if not followed:
                 yield from self._begin(list(group))
                 continue
             while batch := list(itertools.islice(group, self._engine.batch_size)):
                 yield from self._go_on(batch)
+
+    def _needs_own_request(self, item: _Item) -> bool:
+        """Whether it is resumed, or has text to save that `transcribe_many` would hold back for its speakers."""
+        return item.known.start > 0 or (self._options.diarize and item.length > _LONG_SECONDS)
+
+    def _text_options(self, clips: Sequence[float]) -> Given:
+        """The keywords for the text of some clips. Speakers are found in all of a recording, so they are left out."""
+        options = {name: value for name, value in self._decoding.items() if name not in declared(SpeakerFields)}
+        return options | {"clip_timestamps": clips, "word_timestamps": self._options.word_timestamps}
 
     def _begin(self, items: Sequence[_Item]) -> Iterator[Transcript | None]:
         return self._engine.transcribe_many(
@@ -151,12 +173,14 @@ class Job:
         with contextlib.ExitStack() as stack:
             requests = {}
             for item in items:
-                say(f"Going on from {clock(item.known.start)} of {item.recording.shown}, where an earlier run stopped.")
+                if start := item.known.start:
+                    say(f"Going on from {clock(start)} of {item.recording.shown}, where an earlier run stopped.")
                 self._stream(item)
-                options: Given = self._decoding | {"clip_timestamps": item.known.clips(item.known.start)}
+                options = self._text_options(item.known.clips(start))
                 language = model.language(options.pop("language"))
                 source = item.recording.name
-                request = Recording(source, model.context(options), language, client, lambda: changed.append(None))
+                context = model.context(options)
+                request = Recording(source, context, language, client, lambda: changed.append(None), self._diarizer())
                 requests[item] = stack.enter_context(self._engine.submit(request))
             outcomes: dict[_Item, Transcript | AudioError | None] = {}
             for item, request in requests.items():
@@ -184,14 +208,19 @@ class Job:
             rest = request.result() if progress.done else None
             item.known.fill_gaps(hear, progress.done)
             self._stream(item)
-            return None if rest is None else item.known.whole(rest, hear)
+            return None if rest is None else self._with_speakers(item.known.whole(rest, hear), rest.turns)
         except AudioError as error:
             request.cancel()
             return error
 
+    def _with_speakers(self, transcript: Transcript, turns: Sequence[Turn]) -> Transcript:
+        from shardwright.speech.speakers.words import with_speakers
+
+        return with_speakers(transcript, turns, self._options.speaker_range[0]) if self._options.diarize else transcript
+
     def _hear(self, item: _Item, clips: Sequence[float]) -> Transcript:
         """Transcribe a part again. The main run gives the notices of this sound."""
-        options: Given = self._decoding | {"clip_timestamps": clips}
+        options = self._text_options(clips)
         (heard,) = self._engine.transcribe_many([item.recording.name], on_notice=lambda *_: None, **options)
         return heard
 
@@ -201,7 +230,8 @@ class Job:
 
     def _stream(self, item: _Item) -> None:
         for segment in item.known.take():
-            self._outputs.stream(segment)
+            if not self._options.diarize:
+                self._outputs.stream(segment)
 
     def _advance(self, item: _Item, seconds: float) -> None:
         if seconds <= item.known.seconds:

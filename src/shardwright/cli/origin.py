@@ -20,7 +20,7 @@ from shardwright.store.names import full_model_name
 # These say where and how fast the work is done. Any other option counts as changing its result.
 _PLACEMENT = {"device", "encoder_device", "tp", "threads", "batch_size", "compile", "cuda_graphs", "check_every"}
 _PLACEMENT |= {"attention_slice", "vocabulary_slice"}
-_PRIVATE = {"initial_prompt", "hotwords", "subfolder", "speaker_names"}
+_PRIVATE = {"initial_prompt", "hotwords", "subfolder", "speaker_model", "speaker_names"}
 _MODEL_FILES = ("*.safetensors", "*.bin", "*.distcp", "*config.json", "tokenizer.json")
 
 

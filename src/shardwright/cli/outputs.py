@@ -40,7 +40,7 @@ SUBTITLES = FlagGroup(
     common=["broadcast", "speaker_names"],
 )
 
-_WHISPERS_FORMATS = ("txt", "srt", "vtt", "tsv", "json")
+WHISPERS_FORMATS = ("txt", "srt", "vtt", "tsv", "json")
 # The formats that each flag shapes, unless that is all of them.
 _SHAPES = dict.fromkeys(declared(CueLimits), ("srt", "vtt")) | {"mark_doubts": ("md",)}
 
@@ -64,7 +64,7 @@ class Outputs:
         subtitles: Given,
         settings: Given,
         several: bool,
-        everything: Sequence[str] = _WHISPERS_FORMATS,
+        everything: Sequence[str] = WHISPERS_FORMATS,
     ) -> None:
         folder = output.get("output_dir")
         self._options = RenderOptions(**subtitles)
@@ -221,7 +221,7 @@ def _blamed_on(recording: InputFile) -> Iterator[None]:
         raise OutputError(f"{error} It is for the output of {recording.name}.") from None
 
 
-def output_formats(output: Given, subtitles: Given, everything: Sequence[str] = _WHISPERS_FORMATS) -> list[str]:
+def output_formats(output: Given, subtitles: Given, everything: Sequence[str] = WHISPERS_FORMATS) -> list[str]:
     """The formats that the flags of `OUTPUT` ask for. A flag of `SUBTITLES` that shapes none of them is refused."""
     text = output.get("output_format") or ("txt" if output.get("output_dir") is None else "all")
     asked = text.replace(",", " ").split() or [""]

@@ -7,17 +7,18 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli.decoding_flags import RECORDING, SEARCH, decoding_options
+from shardwright.cli.decoding_flags import RECORDING, SEARCH, SPEAKERS, decoding_options
 from shardwright.cli.flags import Given, with_flags
 from shardwright.cli.job import Job
 from shardwright.cli.live import transcribe_live
 from shardwright.cli.model_flags import MODEL, engine_memory_advice, load_engine
 from shardwright.cli.origin import settings_of
-from shardwright.cli.outputs import OUTPUT, SUBTITLES, Outputs, output_formats
+from shardwright.cli.outputs import OUTPUT, SUBTITLES, WHISPERS_FORMATS, Outputs, output_formats
 from shardwright.cli.recordings import STDIN, is_folder
 from shardwright.cli.terminal import say
 from shardwright.errors import OptionError
 from shardwright.speech.transcript.render_options import RenderOptions
+from shardwright.speech.transcript.writers import FORMATS
 
 Audio = Annotated[
     list[str] | None,
@@ -25,12 +26,19 @@ Audio = Annotated[
 ]
 
 
-@with_flags(output=OUTPUT, subtitles=SUBTITLES, recording=RECORDING, model=MODEL, search=SEARCH)
+@with_flags(output=OUTPUT, subtitles=SUBTITLES, recording=RECORDING, speakers=SPEAKERS, model=MODEL, search=SEARCH)
 def transcribe(
-    audio: Audio = None, *, output: Given, subtitles: Given, recording: Given, model: Given, search: Given
+    audio: Audio = None,
+    *,
+    output: Given,
+    subtitles: Given,
+    recording: Given,
+    speakers: Given,
+    model: Given,
+    search: Given,
 ) -> None:
     """Turn recordings into text or subtitles."""
-    decoding = decoding_options(recording | search)
+    decoding = decoding_options(recording | speakers | search)
     if output.pop("live", False):
         with engine_memory_advice():
             return transcribe_live(audio or [STDIN], output | subtitles, decoding, model)
@@ -40,11 +48,13 @@ def transcribe(
         raise OptionError("--sample-rate describes raw samples, which only --live reads. A file states its own rate.")
     if RenderOptions(**subtitles).need_words:
         decoding["word_timestamps"] = True
-    _require_labels(output_formats(output, subtitles), subtitles, decoding)
     several = len(set(audio)) > 1 or is_folder(audio[0])
-    job = Job(audio, Outputs(output, subtitles, settings_of(model, decoding), several), decoding)
+    everything = FORMATS if decoding.get("diarize") else WHISPERS_FORMATS
+    _require_labels(output_formats(output, subtitles, everything), subtitles, decoding)
+    job = Job(audio, Outputs(output, subtitles, settings_of(model, decoding), several, everything), decoding)
     if job.has_work:
         with engine_memory_advice():
+            job.load_speaker_models()
             job.run(load_engine(model))
     if job.failures:
         if job.total > 1:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from shardwright.common.options import check_options, option
+from shardwright.common.options import check_options, declared, option
 from shardwright.common.validation import require_number
 from shardwright.errors import OptionError
 
@@ -21,6 +22,7 @@ WhisperTask = Literal["transcribe", "translate"]
 Mode = Literal["lanes", "sequential", "chunked"]
 
 MAX_HYPOTHESES = 64
+MAX_SPEAKERS = 200
 GROUP_SIZES = (16, 32, 64, 128)
 _DTYPE_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -80,7 +82,40 @@ class SearchFields:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TranscribeOptions(SearchFields, RecordingFields):
+class SpeakerFields:
+    """The part of `TranscribeOptions` that finds who speaks."""
+
+    diarize: bool = option(False, "Label the text with its speakers. It turns word timestamps on.")
+    num_speakers: int | None = option(None, "How many people speak. Default: find out.", low=1, high=MAX_SPEAKERS)
+    min_speakers: int | None = option(None, "The fewest speakers to find.", low=1, high=MAX_SPEAKERS)
+    max_speakers: int | None = option(None, "The most speakers to find.", low=1, high=MAX_SPEAKERS)
+    speaker_model: str | os.PathLike[str] | None = option(
+        None,
+        "The model that tells voices apart: an .onnx file, its folder, or OWNER/REPO/FILE.onnx on the hub.",
+        checked=False,
+    )
+
+    @property
+    def speaker_range(self) -> tuple[int, int]:
+        """The fewest and the most speakers."""
+        return self.num_speakers or self.min_speakers or 1, self.num_speakers or self.max_speakers or MAX_SPEAKERS
+
+    def _check_speakers(self) -> None:
+        given = [name for name in declared(SpeakerFields) if name != "diarize" and getattr(self, name) is not None]
+        if given and not self.diarize:
+            raise OptionError(f"{given[0]} applies only when speakers are labelled. Add diarize=True (--diarize).")
+        if not isinstance(self.speaker_model, str | os.PathLike | None):
+            raise OptionError(f"speaker_model must be a path or a name on the hub, not {self.speaker_model!r}.")
+        counts = {
+            name: getattr(self, name) for name in ("min_speakers", "num_speakers", "max_speakers") if name in given
+        }
+        for (low, fewer), (high, more) in itertools.pairwise(counts.items()):
+            if fewer > more:
+                raise OptionError(f"{low}={fewer} conflicts with {high}={more}, which is less.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranscribeOptions(SpeakerFields, SearchFields, RecordingFields):
     """How recordings become text. docs/transcribing.md describes each field."""
 
     @property
@@ -95,6 +130,9 @@ class TranscribeOptions(SearchFields, RecordingFields):
 
     def __post_init__(self) -> None:
         check_options(self)
+        self._check_speakers()
+        if self.diarize:
+            object.__setattr__(self, "word_timestamps", True)
         require_number("patience", self.patience, 1 / self.beam_size, MAX_HYPOTHESES)
         if not self.temperatures:
             raise OptionError("temperature is an empty list. Use a number, or one for each attempt, such as (0, 0.5).")
@@ -227,3 +265,8 @@ class TranscribeKeywords(SearchKeywords, StreamKeywords, total=False):
     channels: Literal["mix", "split"]
     track: int | None
     allow_damage: bool
+    diarize: bool
+    num_speakers: int | None
+    min_speakers: int | None
+    max_speakers: int | None
+    speaker_model: str | os.PathLike[str] | None

@@ -15,7 +15,6 @@ from shardwright.speech.server.app import make_app
 from shardwright.speech.server.limits import Limits
 from shardwright.speech.server.live import LiveStreams
 from shardwright.speech.server.worker import Worker
-from shardwright.speech.transcript.writers import FORMATS
 from tests.speech.engine.beeps import BeepModel, beeps
 from tests.speech.server.running import TRANSCRIPTIONS, wav
 
@@ -25,6 +24,7 @@ WRITTEN = {
     "srt": "1\n00:00:00,000 --> 00:00:01,500\nlow high\n\n",
     "vtt": "WEBVTT\n\n00:00.000 --> 00:01.500\nlow high\n\n",
     "tsv": "start\tend\ttext\n0\t1500\tlow high\n",
+    "md": "(0:00:00) low high\n",
 }
 
 
@@ -67,12 +67,12 @@ def test_files_of_several_windows_come_whole_in_order_and_on_time(engine, tmp_pa
     assert tuple(engine.segments(tmp_path / "tune.wav")) == long.segments
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*WRITTEN, "json"])
 def test_every_writer_does_without_whispers_measures(engine, format):
     written = engine.transcribe(beeps("low", "high")).render(format)
     if format == "json":
         (segment,) = json.loads(written)["segments"]
-        assert list(segment) == ["id", "start", "end", "text", "tokens", "words"]
+        assert list(segment) == ["id", "start", "end", "text", "tokens", "words", "checksums"]
         assert segment["text"] == " low high"
     else:
         assert written == WRITTEN[format]

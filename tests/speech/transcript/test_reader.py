@@ -123,6 +123,10 @@ def test_of_different_corrections_the_segments_counts_and_the_other_is_quoted(lo
     assert '"good" and not "poor"' in caplog.text
 
 
+def test_a_blanked_whole_text_deletes_nothing(load):
+    assert load(written(talk()) | {"text": ""}) == talk()
+
+
 def test_a_deleted_segment_stays_out_and_an_added_one_finds_its_place(load, caplog):
     content = written(talk())
     content["segments"] = [content["segments"][1], {"start": 1, "end": 2, "text": "Well."}]
@@ -196,7 +200,8 @@ def test_words_that_are_given_to_another_speaker_split_their_segment(load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not valid JSON at line 1"),
+        (b"", "is empty"),
+        (b'{"segments": [{}, ]}', "comma"),
         (b'{"segments": [\n{"text": "He said "no""}]}', r"line 2, column 20, near .*He said"),
         ('{"segments": [], "text": "Grüß"}'.encode("cp1252"), "not UTF-8"),
         (b'{"segments": []}\n{"segments": []}\n', "several transcripts"),

@@ -148,8 +148,8 @@ class SpeechEngine:
         Args:
             audio: A path, a binary file object, or an array of samples at 16 kHz or at `sample_rate`.
             language: A name, a code, or "auto" to detect it. None is the one that the model was tuned for, else "auto".
-            on_segment: Called with each segment, in order, as soon as it is known.
-            options: `beam_size`, `task`, `word_timestamps` and the others in docs/transcribing.md.
+            on_segment: Called with each segment, in order, as soon as it is known. With `diarize`, that is at the end.
+            options: `beam_size`, `task`, `word_timestamps`, `diarize` and the others in docs/transcribing.md.
 
         Raises:
             AudioError: The recording is missing, empty or damaged.

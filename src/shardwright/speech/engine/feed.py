@@ -25,13 +25,20 @@ _ONE_LANE = 4  # A recording of up to so many windows' length would gain little 
 class Feed:
     """It starts to read at once, and calls `on_audio` from another thread when more has come.
 
-    If it `detects`, it seeks speech for each channel's language until it has found enough.
+    If it `detects`, it seeks speech for each channel's language until it has found enough. `on_block` is given all the
+    sound that it takes, in the thread that cuts.
     """
 
     def __init__(
-        self, context: DecodeContext, source: AudioSource, detects: bool, on_audio: Callable[[], None]
+        self,
+        context: DecodeContext,
+        source: AudioSource,
+        detects: bool,
+        on_audio: Callable[[], None],
+        on_block: Callable[[np.ndarray], None] | None = None,
     ) -> None:
         self._context = context
+        self._on_block = on_block
         self._notices: deque[Notice] = deque()
         self._reader = ReadAhead(self._blocks(source), context.window_size // SAMPLE_RATE + 2, on_audio)
         self._cutters: list[WindowCutter] = []
@@ -132,6 +139,8 @@ class Feed:
 
     def _read(self) -> bool:
         block = self._reader.take()
+        if block is not None and self._on_block:
+            self._on_block(block)
         planes = [] if block is None else list(np.atleast_2d(block))
         self._cutters = self._cutters or [self._new_cutter() for _ in planes]
         prefetching = [(channel, prefetcher.cutter) for channel, prefetcher in self._prefetchers.items()]

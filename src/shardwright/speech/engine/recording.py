@@ -5,19 +5,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.background import Background
 from shardwright.speech.engine.channel import Channel
 from shardwright.speech.engine.cuts import Cut
+from shardwright.speech.engine.diarizing import new_diarizer
 from shardwright.speech.engine.feed import Feed
 from shardwright.speech.engine.request import Client, Host, Request
 from shardwright.speech.model import DecodeContext, Probabilities
 from shardwright.speech.notice import Notice
+from shardwright.speech.speakers.words import with_speakers
 from shardwright.speech.text.languages import UNSPACED
-from shardwright.speech.transcript.transcript import Segment, Transcript
+from shardwright.speech.transcript.transcript import Segment, Transcript, Turn
+
+if TYPE_CHECKING:
+    from shardwright.speech.speakers.diarizer import Diarizer
 
 
 class Progress(NamedTuple):
@@ -32,7 +37,8 @@ class Progress(NamedTuple):
 class Recording(Request[Transcript]):
     """It starts to read when it is submitted. Callers read it by `follow`, or by `take` after each change.
 
-    Its first event is the number of its channels, and the others are cuts.
+    Its first event is the number of its channels, and the others are cuts. With speakers, the last is their turns, and
+    only then are there segments to take. A `diarizer` of the caller's own gives turns, and holds nothing back.
 
     Attributes:
         source: It is kept until the recording has succeeded.
@@ -46,6 +52,7 @@ class Recording(Request[Transcript]):
         language: str | None,
         client: Client | None = None,
         on_change: Callable[[], None] = lambda: None,
+        diarizer: Diarizer | None = None,
     ) -> None:
         super().__init__(client, on_change)
         self.source: AudioSource | None = source
@@ -60,6 +67,8 @@ class Recording(Request[Transcript]):
         self._channels: list[Channel] = []
         self._spoken = Counter[str]()
         self._feed: Feed | None = None
+        self._diarizer = new_diarizer(context.options) if context.options.diarize else diarizer
+        self._labelled: Iterator[Segment] = iter(())
 
     def take(self) -> Progress:
         """What is new. It does not wait."""
@@ -69,6 +78,8 @@ class Recording(Request[Transcript]):
         progress = Progress(self._segments[self._taken :], self._notices[self._notices_taken :], seconds, done)
         self._taken += len(progress.segments)
         self._notices_taken += len(progress.notices)
+        if self._context.options.diarize:
+            return progress._replace(segments=list(self._labelled) if done else [])
         return progress
 
     def follow(self) -> Generator[Progress, None, None]:
@@ -86,14 +97,17 @@ class Recording(Request[Transcript]):
         if host.model.ranks.rank == 0:
             context = self._context
             detects = self._language is None and context.detects_language and not context.multilingual
-            self._feed = Feed(context, cast(AudioSource, self.source), detects, host.wake)
+            hear = self._diarizer.hear if self._diarizer else None
+            self._feed = Feed(context, cast(AudioSource, self.source), detects, host.wake, hear)
         # On a CPU the model has all the cores, and one more thread would only slow it.
         self._background = Background[Cut](host.wake) if host.model.device.type == "cuda" else None
 
-    def poll(self, wanted: int) -> Sequence[Cut | int]:
+    def poll(self, wanted: int) -> Sequence[Cut | int | list[Turn]]:
         assert self._feed is not None
         if not self._channels:
             return [count] if (count := self._feed.count_channels()) else []
+        if self._diarizer and all(channel.done for channel in self._channels):
+            return [self._diarizer.turns()]
         if self.waiting and not self._context.chunked:
             wanted = 0  # A lane holds minutes of audio, so only one waits for a slot.
         rooms = [(channel.room(wanted), channel.resume_at) for channel in self._channels]
@@ -102,10 +116,15 @@ class Recording(Request[Transcript]):
         work = functools.partial(self._feed.cut_for, rooms)
         return self._background.poll(work) if self._background else work()
 
-    def receive(self, event: Cut | int) -> None:
+    def receive(self, event: Cut | int | list[Turn]) -> None:
         if isinstance(event, int):
             model = self._host.model
             self._channels = [Channel(model, self._context, self._language, self._collect) for _ in range(event)]
+        elif isinstance(event, list):
+            transcript = with_speakers(self._conclude(), event, self._context.options.speaker_range[0])
+            self._notices += [notice for notice in transcript.notices if notice not in self._notices]
+            self._labelled = iter(transcript.segments)
+            self.finish(transcript)
         else:
             self._notices += event.notices
             self.run(self._channels[event.channel].receive(event))
@@ -120,11 +139,14 @@ class Recording(Request[Transcript]):
         self._seconds = min(channel.reached for channel in channels) / SAMPLE_RATE
         if len(channels) == 1:
             self.probabilities = channels[0].probabilities
-        if all(channel.done for channel in channels):
-            self.source = None  # It may be a large array, and its turn may be far off.
-            self.finish(self._conclude())
-        else:
+        if not all(channel.done for channel in channels):
             self._on_change()
+            return
+        self.source = None  # It may be a large array, and its turn may be far off.
+        if self._diarizer:
+            self._host.wake()
+        else:
+            self.finish(self._conclude())
 
     def _next_channel(self) -> int | None:
         """The channel with the earliest segment, unless another may yet find an earlier one."""
@@ -178,6 +200,7 @@ class Recording(Request[Transcript]):
     def finish(self, value: Transcript | None = None, error: Exception | None = None) -> None:
         self.stop_reading()
         self._feed = None
+        self._diarizer = None
         self._channels = []
         super().finish(value, error)
 

@@ -20,6 +20,7 @@ _OF_THE_MODEL: Mapping[str, tuple[object, ...]] = {
     "carry_initial_prompt": (),
     "hotwords": ("",),
     "prefix": ("",),
+    "diarize": (),
     "word_timestamps": (),
     "timestamps": (False,),
     "mode": ("chunked",),
@@ -32,7 +33,7 @@ _OF_THE_MODEL: Mapping[str, tuple[object, ...]] = {
     "suppress_tokens": ((),),
     "suppress_blank": (False,),
 }
-_OF_TIMED = frozenset({"word_timestamps", "timestamps"})
+_OF_TIMED = frozenset({"diarize", "word_timestamps", "timestamps"})
 _OF_WHISPER: Mapping[str, tuple[object, ...]] = {
     "encoder_device": (),
     "quantize": ("auto", "int8"),

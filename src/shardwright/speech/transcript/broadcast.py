@@ -51,7 +51,7 @@ _MOST_PIECES = 200  # In one cue. It bounds the search where the limits are wide
 
 _QUOTES = r"""[\p{Pe}\p{Pf}\p{Pi}"']*\s*$"""
 SENTENCE_END = regex.compile(rf"[\p{{Sentence_Terminal}}…\u0f0d]{_QUOTES}")
-_CLAUSE_END = regex.compile(rf"[\p{{Terminal_Punctuation}}…–—]{_QUOTES}|\s-$")
+CLAUSE_END = regex.compile(rf"[\p{{Terminal_Punctuation}}…–—]{_QUOTES}|\s-$")
 _ABBREVIATION = regex.compile(r"\W*(?:Mrs?|Ms|Dr|Prof|St|Sra?|Mme|Nr|vs|(?!I\.)\p{Lu}|(?:\p{L}\.)+\p{L})\.")
 _CLOSES = regex.compile(r"\s*[\p{Pe}\p{Terminal_Punctuation}»%]+\s*")
 _OPENS = regex.compile(r"\s*[\p{Ps}«¿¡]+\s*")
@@ -170,7 +170,7 @@ def _cut_cost(before: Piece, after: Piece) -> float:
     abbreviated = _ABBREVIATION.fullmatch(word)
     if ends_sentence(word, after.text):
         return _AFTER_SENTENCE
-    if _CLAUSE_END.search(before.text) and not abbreviated:
+    if CLAUSE_END.search(before.text) and not abbreviated:
         return _AFTER_CLAUSE
     if after.start - before.end >= _PAUSE_SECONDS or after.starts_segment:
         return _AT_PAUSE

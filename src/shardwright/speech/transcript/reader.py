@@ -47,6 +47,8 @@ class _Object:
 
     def optional(self, key: str, kind: type | tuple[type, ...]) -> Any:
         value = self._values.get(key)
+        if kind is int and isinstance(value, float) and value.is_integer():
+            return int(value)
         if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
             self.refuse(f'"{key}" must be {_KINDS[kind]}, not {_quoted(value)}')
         return value
@@ -86,7 +88,7 @@ def read(path: Path) -> Stored:
     if not isinstance(content, dict) or content.get("segments") is None:
         raise DataError(f'{path} is not a transcript: it has no "segments". Give what --output-format json writes.')
     top = _Object(content, str(path))
-    text = top.optional("text", str)
+    text = top.optional("text", str) or None  # Someone may blank it, so as not to correct it too.
     written = [(_segment(each), each.optional("checksums", list) or ()) for each in top.objects("segments")]
     segments = corrected_texts(
         written, text, top.optional("checksum", str), lambda message: logger.warning("%s: %s", path, message)
@@ -119,6 +121,8 @@ def _parse(path: Path) -> object:
             content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+    if not content:
+        raise DataError(f"{path} is empty.")
     if len(content) > _MOST_BYTES:
         raise DataError(f"{path} is over the limit of {_MOST_BYTES // 2**20} MB for a transcript.")
     try:
@@ -128,9 +132,11 @@ def _parse(path: Path) -> object:
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" and error.doc[error.pos] == "{":
             raise DataError(f"{path} holds several transcripts. Give each a file of its own.") from None
+        is_trailing = error.doc[error.pos :].startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(",")
+        cause = "The comma after the last item must go" if is_trailing else error.msg
         near = error.doc[max(error.pos - 30, 0) : error.pos + 20]
         raise DataError(
-            f"{path} is not valid JSON at line {error.lineno}, column {error.colno}, near {near!r}: {error.msg}."
+            f"{path} is not valid JSON at line {error.lineno}, column {error.colno}, near {near!r}. {cause}."
         ) from None
     except (RecursionError, ValueError):
         raise DataError(f"{path} is not a transcript: it is nested too deeply, or has an endless number.") from None
