@@ -86,6 +86,7 @@ def labelled(text, *turns, timed=True):
         ("So. Yes. Then.", [("a", 0, 0.25), ("b", 0.25, 0.5), ("a", 0.5, 1)], "1 So.|2 Yes.|1 Then."),
         ("We met. It was six. I left.", [("a", 0, 2), ("b", 0.5, 1.25)], "1 We met. It was six. I left."),
         ("So we met. ~ ~ ~ ~ ~ ~ Well.", [("a", 0, 0.75), ("b", 4.5, 6)], "1 So we met.|2 Well."),
+        ("We ~ met. Did you?", [("a", 0, 1), ("b", 0.5, 2)], "1 We met.|2 Did you?"),
         ("La la.", [], "1 La la."),
     ],
 )

@@ -19,7 +19,8 @@ _MOST_SECONDS = 0.5
 _PER_SECOND_AWAY = 0.02  # A word that is in nobody's turn goes with the nearest, unless its neighbours say otherwise.
 _FARTHEST_SECONDS = 10
 # What a change of speaker costs, in those seconds. Turns and words have rough edges, and the text shows the true one.
-_AT_BREAK = 0.01
+_AFTER_SENTENCE = 0.01
+_AT_BREAK = 0.08  # A pause, or the start of a segment.
 _AT_CLAUSE = 0.1
 _IN_CLAUSE = 0.3
 _PAUSE_SECONDS = 0.3
@@ -66,7 +67,9 @@ def _labelled(segments: Sequence[Segment], turns: Sequence[Turn]) -> list[Segmen
     speakers = list(dict.fromkeys(turn.speaker for turn in turns))
     times = np.array([(word.start, word.end) for word in words]).T
     scores = np.stack([_scores(*times, [turn for turn in turns if turn.speaker == each]) for each in speakers], axis=1)
-    costs = [cost for row in rows for cost in (_AT_BREAK, *itertools.starmap(_cost_of_change, itertools.pairwise(row)))]
+    openers = set(itertools.accumulate(map(len, rows)))
+    pairs = enumerate(itertools.pairwise(words), 1)
+    costs = [0.0, *(_cost_of_change(*pair, index in openers) for index, pair in pairs)]
     chosen = (speakers[index] for index in _best_path(scores, costs))
     return [
         replace(each, words=tuple(replace(word, speaker=next(chosen)) for word in each.words))
@@ -90,8 +93,10 @@ def _scores(starts: np.ndarray, ends: np.ndarray, turns: Sequence[Turn]) -> np.n
     return scores - _PER_SECOND_AWAY * np.minimum(away, _FARTHEST_SECONDS)
 
 
-def _cost_of_change(before: Word, after: Word) -> float:
-    if SENTENCE_END.search(before.word) or after.start - before.end >= _PAUSE_SECONDS:
+def _cost_of_change(before: Word, after: Word, opens_segment: bool) -> float:
+    if SENTENCE_END.search(before.word):
+        return _AFTER_SENTENCE
+    if opens_segment or after.start - before.end >= _PAUSE_SECONDS:
         return _AT_BREAK
     return _AT_CLAUSE if CLAUSE_END.search(before.word) else _IN_CLAUSE
 
