@@ -34,6 +34,7 @@ def test_a_window_whose_text_does_not_fit_is_split_until_it_does(little_room):
     transcript = pitch_engine(timed=False).transcribe(beeps(*TUNE), vad_filter=False)
     assert transcript.text.split() == TUNE
     assert transcript.notices == ()
+    assert max(len(segment.text.split()) for segment in transcript.segments) <= 3
 
 
 def test_the_users_own_limit_cuts_the_text_with_a_notice(little_room):

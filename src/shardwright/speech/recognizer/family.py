@@ -16,7 +16,7 @@ from shardwright.speech.recognizer.languages import choose_language
 from shardwright.speech.recognizer.listeners import PhraseListener, WordListener
 from shardwright.speech.recognizer.protocol import Network, Token, Utterance
 from shardwright.speech.recognizer.refusals import check_transcribe_options
-from shardwright.speech.recognizer.words import segment_of, sentences
+from shardwright.speech.recognizer.words import passages, segment_of, sentences
 from shardwright.speech.text.languages import LANGUAGES
 from shardwright.speech.vad.windows import Window
 
@@ -46,7 +46,7 @@ class Recognizer(SpeechModel):
 
     def transcribe(self, context: DecodeContext, window: Window, prior: Prior) -> Steps[Decoded]:
         words, notices = yield from hear(window, prior.language, context.options)
-        runs = sentences(words) if self.network.timed or not words else [words]
+        runs = sentences(words) if self.network.timed else passages(words)
         segments = [segment_of(run) for run in runs]
         if context.options.word_timestamps:
             return Decoded(segments, prior.language, window.end, notices)

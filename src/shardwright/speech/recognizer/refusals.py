@@ -49,8 +49,10 @@ def check_transcribe_options(options: TranscribeOptions, network: Network) -> No
     """Refuse what `network` cannot do, and the values that it rejects itself."""
     honoured = network.honours | (_OF_TIMED if network.timed else frozenset())
     if asked := _asked(options, {name: values for name, values in _OF_THE_MODEL.items() if name not in honoured}):
-        offer = f"Of the options that depend on the model, it takes {', '.join(sorted(honoured - {'timestamps'})) or 'none'}."
-        raise OptionError(f"{asked} cannot be honoured by {network.name}. {offer}")
+        taken = ", ".join(sorted(honoured - {"timestamps"})) or "none"
+        raise OptionError(
+            f"{asked} cannot be honoured by {network.name}. Of the options that depend on the model, it takes {taken}."
+        )
     network.check(options)
 
 

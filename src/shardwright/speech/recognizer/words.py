@@ -67,6 +67,11 @@ def sentences(words: Sequence[SpelledWord]) -> list[Sequence[SpelledWord]]:
     return [part for start, end in itertools.pairwise([0, *ends, len(words)]) for part in _shortened(words[start:end])]
 
 
+def passages(words: Sequence[SpelledWord]) -> list[Sequence[SpelledWord]]:
+    """Untimed `words` in the runs that were heard together."""
+    return [list(run) for _, run in itertools.groupby(words, lambda each: each.word.start)]
+
+
 def _span(window: Window, timed: bool) -> tuple[float, float]:
     if not timed and window.stretches and not window.doubtful:
         window = window.part(window.stretches[0].start - MARGIN, window.stretches[-1].end + MARGIN)
