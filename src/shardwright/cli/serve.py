@@ -6,10 +6,12 @@ import importlib.util
 import os
 from dataclasses import replace
 
+from shardwright.cli.decoding_flags import SPEAKERS
 from shardwright.cli.flags import COMMON, ON, TEXT, WHOLE, Flag, FlagGroup, Given, flags_of, with_flags
 from shardwright.cli.model_flags import LIVE_CPU_MODEL, MODEL, engine_memory_advice, live_model_name, load_engine
 from shardwright.cli.terminal import say
 from shardwright.errors import OptionError
+from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.server.access import KEY_VARIABLE, Access
 from shardwright.speech.server.limits import Limits
 from shardwright.store.names import DEFAULT_MODEL, full_model_name
@@ -30,6 +32,7 @@ _MODEL = FlagGroup(
     MODEL.title,
     *MODEL.flags.values(),
     Flag("model", TEXT, _MODEL_HELP),
+    SPEAKERS.flags["speaker_model"],
     replace(MODEL.flags["tp"], help=""),
     common=MODEL.common,
 )
@@ -45,11 +48,14 @@ def serve(*, address: Given, model: Given, limits: Given) -> None:
     checked = Limits(**limits)
     access = Access.from_environment(address.get("allow_no_key", False))
 
+    from shardwright.speech.engine.diarizing import new_diarizer
     from shardwright.speech.server import process
 
     # Before the model loads, so that a port in use is reported at once.
     with process.listen(address.get("host", _HOST), address.get("port", _PORT), access) as listener:
+        if speaker_model := model.pop("speaker_model", None):  # A mistake in it is not left for a client to find.
+            new_diarizer(TranscribeOptions(diarize=True, speaker_model=speaker_model))
         name = live_model_name(model)
         with engine_memory_advice():
             engine = load_engine(model | {"model": name})
-            process.serve(engine, str(full_model_name(name)), listener, access, checked, say)
+            process.serve(engine, str(full_model_name(name)), listener, access, checked, say, speaker_model)

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 from collections.abc import AsyncIterator, Sequence
+from string import ascii_uppercase
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -46,6 +47,10 @@ def transcript_response(transcript: Transcript, request: HttpRequest) -> Respons
     body: dict[str, object] = {"text": transcript.text}
     if request.format == "verbose_json":
         body |= _details(transcript, request)
+    if request.format == "diarized_json":
+        letters = _Letters()
+        segments = [_diarized(segment, letters) for segment in transcript.segments]
+        body |= {"task": request.task, "duration": transcript.duration, "segments": segments}
     if request.task == "transcribe":
         body["usage"] = {"type": "duration", "seconds": transcript.duration}
     return JSONResponse(body | _notice_field(transcript.notices), headers=headers)
@@ -91,15 +96,37 @@ def _details(transcript: Transcript, request: HttpRequest) -> dict[str, object]:
     return details
 
 
+class _Letters(dict[str | None, str]):
+    """OpenAI's labels, in the order in which they are asked for: A to Z, and then AA."""
+
+    def __missing__(self, speaker: str | None) -> str:
+        rounds, letter = divmod(len(self), len(ascii_uppercase))
+        self[speaker] = (ascii_uppercase[rounds - 1] if rounds else "") + ascii_uppercase[letter]
+        return self[speaker]
+
+
+def _diarized(segment: Segment, letters: _Letters) -> dict[str, object]:
+    return {
+        "type": "transcript.text.segment",
+        "id": f"seg_{segment.id}",
+        "start": segment.start,
+        "end": segment.end,
+        "speaker": letters[segment.speaker],
+        "text": segment.text.strip(),
+    }
+
+
 async def server_sent_events(
     first: Segment | Transcript, rest: AsyncIterator[Segment | Transcript]
 ) -> AsyncIterator[str]:
-    """A delta for each segment, and then the whole text. The status has been sent, so an error is an event too."""
+    """An event for each segment, and then the whole text. The status has been sent, so an error is an event too."""
     result = first
+    letters = _Letters()
     try:
         while isinstance(result, Segment):
             delta = result.text.lstrip() if result is first else result.text
-            yield _event({"type": "transcript.text.delta", "delta": delta})
+            plain: dict[str, object] = {"type": "transcript.text.delta", "delta": delta}
+            yield _event(_diarized(result, letters) if result.speaker else plain)
             result = await anext(rest)
         yield _event({"type": "transcript.text.done", "text": result.text, **_notice_field(result.notices)})
     except Exception as error:

@@ -13,7 +13,8 @@ from shardwright.speech.options import WhisperTask
 from shardwright.speech.server.limits import Refusal
 from shardwright.speech.server.worker import Decoding
 
-_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
+_FORMATS = ("json", "text", "srt", "vtt", "verbose_json", "diarized_json")
+_SPEAKER_COUNTS = ("num_speakers", "min_speakers", "max_speakers")
 FIELDS = (
     "file",
     "model",
@@ -28,6 +29,7 @@ FIELDS = (
     "chunking_strategy",
     "allow_damage",  # Not OpenAI's. The error for a damaged recording offers it.
     "track",  # Nor is this, which the notice of several sound tracks offers.
+    *_SPEAKER_COUNTS,  # Nor are these.
 )
 # The bytes of all of a field's values together. Programs pass all their earlier text as the prompt.
 _MAX_BYTES = {"prompt": 300_000, "keywords": 20_000}
@@ -54,7 +56,7 @@ def read_request(form: FormData, task: WhisperTask) -> HttpRequest:
     stream = _switch(form, "stream")
     granularities = _choices(form, "timestamp_granularities", ("segment", "word"))
     _choice(form, "chunking_strategy", ("auto",))  # Windows are always cut where the voice detector says.
-    if stream and format not in ("json", "text"):
+    if stream and format not in ("json", "text", "diarized_json"):
         raise Refusal(400, f"stream gives text alone, and not {format}.", param="response_format")
     if "word" in granularities and format != "verbose_json":
         raise Refusal(400, "Word timestamps need the response_format verbose_json.", param="timestamp_granularities")
@@ -63,7 +65,8 @@ def read_request(form: FormData, task: WhisperTask) -> HttpRequest:
         "word_timestamps": "word" in granularities,
         "hotwords": ", ".join(_texts(form, "keywords")) or None,
         "allow_damage": _switch(form, "allow_damage"),
-        "track": _track(form),
+        "track": _whole_number(form, "track"),
+        **_speakers(form, format, task),
         **_temperature(form),
     }
     decoding = Decoding(_single(form, "language", "languages"), _single(form, "prompt") or "", options)
@@ -122,11 +125,22 @@ def _switch(form: FormData, name: str) -> bool:
     return _choice(form, name, ("false", "true")) == "true"
 
 
-def _track(form: FormData) -> int | None:
-    if (text := _single(form, "track")) is None:
+def _speakers(form: FormData, format: str, task: WhisperTask) -> dict[str, Any]:
+    counts = {name: count for name in _SPEAKER_COUNTS if (count := _whole_number(form, name)) is not None}
+    if format != "diarized_json":
+        if counts:
+            raise Refusal(400, f"{min(counts)} needs the response_format diarized_json.", param=min(counts))
+        return {}
+    if task != "transcribe":
+        raise Refusal(400, "diarized_json is for transcriptions, and not for translations.", param="response_format")
+    return {"diarize": True, **counts}
+
+
+def _whole_number(form: FormData, name: str) -> int | None:
+    if (text := _single(form, name)) is None:
         return None
     if not text.isdecimal() or len(text) > 9:
-        raise Refusal(400, f"track must be a whole number, counted from 0, not {text!r}.", param="track")
+        raise Refusal(400, f"{name} must be a whole number, not {text!r}.", param=name)
     return int(text)
 
 

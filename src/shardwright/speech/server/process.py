@@ -45,9 +45,10 @@ def serve(
     access: Access,
     limits: Limits,
     say: Callable[[str], None],
+    speaker_model: str | None = None,
 ) -> None:
     """Run the model in this thread, the main one, and HTTP in another, until a signal has come and all is answered."""
-    worker = Worker(engine, limits)
+    worker = Worker(engine, limits, speaker_model)
     live = LiveStreams(worker, limits)
     config = uvicorn.Config(
         make_app(worker, live, model, access, limits),

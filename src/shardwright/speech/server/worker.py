@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from shardwright.errors import AudioError, OptionError
+from shardwright.errors import AudioError, ModelError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.engine.live import Stream
@@ -36,6 +36,7 @@ _FIELDS = {
     "hotwords": "keywords",
     "initial_prompt": "prompt",
     "temperature": "temperature",
+    "diarize": "response_format",
     "word_timestamps": "timestamp_granularities",
 }
 _OPTION = re.compile(rf"\b(?:{'|'.join(_FIELDS)})\b")
@@ -53,8 +54,9 @@ class Decoding:
 class Worker:
     """`run` is for the model's thread, and the coroutines are for the event loop."""
 
-    def __init__(self, engine: SpeechEngine, limits: Limits) -> None:
+    def __init__(self, engine: SpeechEngine, limits: Limits, speaker_model: str | None = None) -> None:
         self._engine = engine
+        self._speaker_model = speaker_model
         self._limits = limits
         engine.reserve(engine.model.context({}))
         # A thread for each client, so that none waits behind another's long file or pass.
@@ -92,7 +94,10 @@ class Worker:
             language = self._language = model.language(decoding.language)
             context = await self.in_thread(lambda: model.context(self._options(decoding)))
         changed = _Signal()
-        recording = Recording(audio, context, language, Client(seconds), changed.set_from_thread)
+        with _speaker_models_at_hand():  # The first request for speakers loads their models.
+            recording = await self.in_thread(
+                Recording, audio, context, language, Client(seconds), changed.set_from_thread
+            )
         with self._watching(), self._engine.submit(recording):
             done = False
             while not done:
@@ -144,9 +149,10 @@ class Worker:
 
     def _options(self, decoding: Decoding) -> dict[str, Any]:
         """Programs pass all their earlier text as the prompt, since OpenAI's server reads only its end."""
+        options = decoding.options | ({"speaker_model": self._speaker_model} if "diarize" in decoding.options else {})
         if not (prompt := decoding.prompt.strip()[-_PROMPT_CHARACTERS:].lstrip()):
-            return decoding.options
-        return decoding.options | {"initial_prompt": self._engine.model.context(decoding.options).prompt_tail(prompt)}
+            return options
+        return options | {"initial_prompt": self._engine.model.context(options).prompt_tail(prompt)}
 
 
 @contextlib.contextmanager
@@ -159,6 +165,15 @@ def _as_sent() -> Iterator[None]:
             raise
         message = _OPTION.sub(lambda option: _FIELDS[option[0]], str(error))
         raise Refusal(400, message, param=_FIELDS[found[0]]) from None
+
+
+@contextlib.contextmanager
+def _speaker_models_at_hand() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:  # It may name paths.
+        logger.warning("%s", error)
+        raise Refusal(503, "This server cannot load its speaker models. Its log has the cause.") from None
 
 
 class _Signal(asyncio.Event):
