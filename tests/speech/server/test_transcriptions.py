@@ -107,7 +107,7 @@ def test_every_model_name_stands_for_the_one_that_is_loaded(server, expected):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"response_format": "diarized_json"}, "response_format", "diarized_json"),
+        ({"response_format": "docx"}, "response_format", "diarized_json"),
         ({"include": ["logprobs"]}, "include", "does not support"),
         ({"extra_body": {"beam_size": 5}}, "beam_size", "does not support"),
         ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy[type]", "does not support"),

@@ -49,7 +49,7 @@ def check_transcribe_options(options: TranscribeOptions, network: Network) -> No
     """Refuse what `network` cannot do, and the values that it rejects itself."""
     honoured = network.honours | (_OF_TIMED if network.timed else frozenset())
     if asked := _asked(options, {name: values for name, values in _OF_THE_MODEL.items() if name not in honoured}):
-        taken = ", ".join(sorted(honoured - {"timestamps"})) or "none"
+        taken = ", ".join(sorted(honoured - {"diarize", "timestamps"})) or "none"
         raise OptionError(
             f"{asked} cannot be honoured by {network.name}. Of the options that depend on the model, it takes {taken}."
         )

@@ -36,7 +36,6 @@ _FIELDS = {
     "hotwords": "keywords",
     "initial_prompt": "prompt",
     "temperature": "temperature",
-    "diarize": "response_format",
     "word_timestamps": "timestamp_granularities",
 }
 _OPTION = re.compile(rf"\b(?:{'|'.join(_FIELDS)})\b")

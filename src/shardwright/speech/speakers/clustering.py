@@ -43,7 +43,7 @@ def identify(speakers: Sequence[LocalSpeaker], fewest: int, most: int) -> dict[L
     clusters = _clusters(embedded, fewest, most)
     centres = np.stack([_centre(cluster) for cluster in clusters])
     channels = [{speaker.channel for speaker in cluster} for cluster in clusters]
-    people = {}
+    people: dict[LocalSpeaker, int] = {}
     for (channel, _), group in itertools.groupby(embedded, lambda speaker: (speaker.channel, speaker.window)):
         together = list(group)
         own = [number for number, heard in enumerate(channels) if channel in heard] or list(range(len(clusters)))

@@ -65,8 +65,10 @@ def _labelled(segments: Sequence[Segment], turns: Sequence[Turn]) -> list[Segmen
     rows = [each.words or (Word(word=each.text, start=each.start, end=each.end, probability=1),) for each in segments]
     words = [word for row in rows for word in row]
     speakers = list(dict.fromkeys(turn.speaker for turn in turns))
-    times = np.array([(word.start, word.end) for word in words]).T
-    scores = np.stack([_scores(*times, [turn for turn in turns if turn.speaker == each]) for each in speakers], axis=1)
+    starts, ends = np.array([(word.start, word.end) for word in words]).T
+    scores = np.stack(
+        [_scores(starts, ends, [turn for turn in turns if turn.speaker == each]) for each in speakers], axis=1
+    )
     openers = set(itertools.accumulate(map(len, rows)))
     pairs = enumerate(itertools.pairwise(words), 1)
     costs = [0.0, *(_cost_of_change(*pair, index in openers) for index, pair in pairs)]

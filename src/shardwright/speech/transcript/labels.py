@@ -65,7 +65,7 @@ def with_names(
     segments: Sequence[Segment], turns: Sequence[Turn], names: Sequence[str], warn: Callable[[str], None]
 ) -> tuple[tuple[Segment, ...], tuple[Turn, ...]]:
     """Give `names` to the speakers or, if there are none, to the channels. An empty name leaves a label as it is."""
-    voices = list(dict.fromkeys(map(voice_of, [*segments, *turns])))
+    voices = list(dict.fromkeys([*map(voice_of, segments), *map(voice_of, turns)]))
     indices = _indices(voices)
     if voices and not indices:
         raise OptionError("There are no speakers to name. Transcribe with --diarize, or with --channels split.")
