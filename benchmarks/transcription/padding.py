@@ -22,6 +22,7 @@ from torch import Tensor
 import shardwright as sw
 from shardwright.common.merged_padding import Grouping
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
+from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.words import add_words
 
 KL_TARGET = 0.005
@@ -65,7 +66,7 @@ def read(engine: sw.WhisperEngine, grouping: Grouping | None, samples: np.ndarra
         prompt = vocabulary.prompt(language, "transcribe", timestamps)
         logits, _ = forced_pass(prompt + (tokens if timestamps else vocabulary.text_tokens(tokens)), [])
         logprobs.append(logits[len(prompt) - 1 :].log_softmax(1))
-    timed = add_words(segments, forced_pass, context, language, (0, len(samples) / SAMPLE_RATE), 0) if segments else []
+    timed = add_words(segments, forced_pass, context, language, Window(0, samples)) if segments else []
     times = np.array([time for segment in timed for word in segment.words for time in (word.start, word.end)])
     detected = int(logits[0, list(vocabulary.languages.values())].argmax())
     return Reading(len(encoded.states), tuple(logprobs), detected, times)

@@ -14,7 +14,6 @@ from shardwright.speech.coverage import (
     bare_words,
     edges_of,
     is_sparse,
-    keep_out_of_pauses,
     letters,
     notice_on,
     span_of,
@@ -26,6 +25,7 @@ from shardwright.speech.model import DecodeContext, Decoded, Prior, SpeechModel,
 from shardwright.speech.notice import Notice
 from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.vad.windows import Window
+from shardwright.speech.word_edges import fit_to_sound
 
 _SLACK = SAMPLE_RATE * 3 // 10  # A segment's rough times may reach so far into speech that is not its own.
 _REMNANT = SAMPLE_RATE // 2  # So little speech after a word is the end of it, as words are timed early.
@@ -46,7 +46,7 @@ def transcribe_checked(
 ) -> Steps[Decoded]:
     """The model's text for `window`, held against its speech. Each segment has its language."""
     decoded = yield from model.transcribe(context, window, prior)
-    segments = [_out_of_pauses(window, replace(segment, language=decoded.language)) for segment in decoded.segments]
+    segments = [replace(each, language=decoded.language) for each in _with_fitted_words(window, decoded.segments)]
     words = [word for segment in decoded.segments for word in segment.words or ()]
     if decoded.words:
         segments = [replace(each, words=tuple(own)) for each, own in zip(segments, decoded.words, strict=True)]
@@ -179,8 +179,10 @@ def _length(segments: list[Segment]) -> int:
     return sum(letters(segment.text) for segment in segments)
 
 
-def _out_of_pauses(window: Window, segment: Segment) -> Segment:
-    if not segment.words:
-        return segment
-    words = keep_out_of_pauses(window, segment.words)
-    return replace(segment, start=words[0].start, end=words[-1].end, words=words)
+def _with_fitted_words(window: Window, segments: list[Segment]) -> list[Segment]:
+    fitted = iter(fit_to_sound(window, [word for segment in segments for word in segment.words or ()]))
+    groups = [tuple(itertools.islice(fitted, len(segment.words or ()))) for segment in segments]
+    return [
+        replace(segment, start=words[0].start, end=words[-1].end, words=words) if words else segment
+        for segment, words in zip(segments, groups, strict=True)
+    ]

@@ -1,11 +1,14 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from shardwright.speech.whisper.decoding.words import dtw_onsets, median_of_seven
+from shardwright.speech.whisper.decoding import letters
+from shardwright.speech.whisper.decoding.dtw import dtw_onsets
+from shardwright.speech.whisper.decoding.words import median_of_seven
 
 
 def test_the_median_network_is_a_median():
@@ -37,3 +40,22 @@ def test_word_times_follow_pauses_put_between_sentences(tiny, spoken):
     assert [words["My"].start, words["It"].start] == pytest.approx(starts[:2] + 0.1, abs=0.3)
     assert [words["window"].end, words["lake"].end] == pytest.approx(starts[:2] - 1.5, abs=0.3)
     assert words["window"].probability > 0.8
+
+
+def test_letters_that_overflow_the_decoder_are_timed_in_several_passes(tiny, spoken, monkeypatch):
+    samples = np.concatenate([samples for samples, _ in spoken[1:4]])
+    whole = tiny.transcribe(samples, "en", word_timestamps=True)
+    passes = []
+    read = letters._read
+
+    def cramped(prompt, tokens, spellings, forced_pass, context):
+        shape = SimpleNamespace(text_positions=len(prompt) + sum(map(len, tokens)) + 20)
+        small = SimpleNamespace(runtime=SimpleNamespace(shape=shape), heads=context.heads)
+        passes.extend(read(prompt, tokens, spellings, forced_pass, small))
+        return passes
+
+    monkeypatch.setattr(letters, "_read", cramped)
+    parts = tiny.transcribe(samples, "en", word_timestamps=True)
+    assert len(passes) > 2
+    ends = [[word.end for segment in each.segments for word in segment.words] for each in (whole, parts)]
+    assert np.abs(np.subtract(*ends)).mean() < 0.05

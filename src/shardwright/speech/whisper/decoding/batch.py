@@ -155,8 +155,7 @@ class SearchBatch:
         """Read `tokens` in a finished slot. Gives logits `[n, vocab_size]` and scores `[heads, n, audio_positions]`."""
         self._slots.truncate(slice(slot, slot + 1))
         predicted, scores = self._slots.feed(slice(slot, slot + 1), torch.tensor([tokens]), heads, logits)
-        assert scores is not None
-        return predicted[0], scores[0]
+        return predicted[0], predicted.new_empty(0) if scores is None else scores[0]
 
     def free(self, slot: int) -> None:
         """Let a search leave. The last one moves into its slot."""

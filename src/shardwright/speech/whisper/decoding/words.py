@@ -8,13 +8,15 @@ import math
 import statistics
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Segment, Word
+from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import WhisperContext
+from shardwright.speech.whisper.decoding.dtw import dtw_onsets
+from shardwright.speech.whisper.decoding.letters import time_letters
 from shardwright.speech.whisper.decoding.search import ForcedPass
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
 
@@ -38,32 +40,25 @@ class _Span:
 
 
 def add_words(
-    segments: list[Segment],
-    forced_pass: ForcedPass,
-    context: WhisperContext,
-    language: str,
-    window: tuple[float, float],
-    last_speech: float,
+    segments: list[Segment], forced_pass: ForcedPass, context: WhisperContext, language: str, window: Window
 ) -> list[Segment]:
-    """The `segments` of one window with their words, and with their ends moved to their words'.
-
-    Args:
-        segments: At least one, each with text.
-        forced_pass: Runs the decoder on that window.
-        context: The model, and the options.
-        language: The spoken language.
-        window: When the window's audio starts and ends.
-        last_speech: When the last word before it ended.
-    """
+    """The `segments` of `window`, which each have text, with their words and with their ends moved to their words'."""
     texts = [context.vocabulary.text_tokens(segment.tokens) for segment in segments]
-    groups, typical = _spans(texts, forced_pass, context, language, window)
-    timed = []
-    for segment, group in zip(segments, groups, strict=True):
-        words = _attach_punctuation(group, context, language)
-        _trim_pause(words, last_speech, typical)
-        timed.append(_reconcile(segment, words, typical, max(last_speech, window[0]), window[1]))
-        last_speech = timed[-1].end
-    return timed
+    tokens = list(itertools.chain(*texts))
+    prompt = context.vocabulary.prompt(language, str(context.options.task), timestamps=False)
+    logits, _ = forced_pass([*prompt, *tokens[:-1]], (), True)
+    probabilities = _probabilities(logits[len(prompt) - 1 :], tokens, context)
+    split = _split(texts, [0.0] * (len(tokens) + 1), probabilities, context, language)
+    groups = [_attach_punctuation(group, context, language) for group in split]
+    spans = list(itertools.chain(*groups))
+    times = time_letters([(span.text, span.tokens) for span in spans], prompt, forced_pass, context, window)
+    for span, (start, end) in zip(spans, times, strict=True):
+        span.start = round(start, 2)
+        span.end = round(end, 2)
+    return [
+        dataclasses.replace(segment, start=group[0].start, end=group[-1].end, words=tuple(map(_Span.as_word, group)))
+        for segment, group in zip(segments, groups, strict=True)
+    ]
 
 
 def words_of(
@@ -78,7 +73,7 @@ def words_of(
     They have no probabilities, which would cost a third of the pass.
     """
     texts = [context.vocabulary.text_tokens(segment.tokens) for segment in segments]
-    groups, _ = _spans(texts, forced_pass, context, language, window, scored=False)
+    groups = _spans(texts, forced_pass, context, language, window, scored=False)
     return [[span.as_word() for span in _attach_punctuation(group, context, language)] for group in groups]
 
 
@@ -91,7 +86,7 @@ def time_words(
     window: tuple[float, float],
 ) -> list[tuple[Word, list[int]]]:
     """The words of the text `tokens`, each with its own tokens. In the window they come after those of `prefix`."""
-    (_, group), _ = _spans([prefix, tokens], forced_pass, context, language, window)
+    _, group = _spans([prefix, tokens], forced_pass, context, language, window)
     return [(span.as_word(), span.tokens) for span in _attach_punctuation(group, context, language)]
 
 
@@ -102,8 +97,8 @@ def _spans(
     language: str,
     window: tuple[float, float],
     scored: bool = True,
-) -> tuple[list[list[_Span]], float]:
-    """The words and marks of each of a window's `texts`, and the length of a typical word."""
+) -> list[list[_Span]]:
+    """The words and marks of each of a window's `texts`, timed roughly by their own tokens."""
     vocabulary = context.vocabulary
     task = str(context.options.task)
     tokens = list(itertools.chain(*texts))
@@ -111,15 +106,7 @@ def _spans(
     frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
     onsets, probabilities = _align(forced_pass, context, prompt, tokens, frames, scored)
     times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
-
-    groups = []
-    first = 0
-    for text in texts:
-        groups.append(list[_Span]())
-        for word, count in vocabulary.split_words(text, language if task == "transcribe" else "en"):
-            mean = statistics.fmean(probabilities[first : first + count])
-            groups[-1].append(_Span(word, tokens[first : first + count], times[first], times[first + count], mean))
-            first += count
+    groups = _split(texts, times, probabilities, context, language)
 
     # Alignment gives every frame to some token, so the words beside a pause swallow it. They are cut back to twice
     # the length of a typical word.
@@ -130,7 +117,25 @@ def _spans(
             span.end = min(span.end, span.start + 2 * typical)
         elif before.text in _SENTENCE_ENDS:
             span.start = max(span.start, span.end - 2 * typical)
-    return groups, typical
+    return groups
+
+
+def _split(
+    texts: list[list[int]], times: list[float], probabilities: list[float], context: WhisperContext, language: str
+) -> list[list[_Span]]:
+    """The words and marks of each of `texts`, from each token's time and probability."""
+    tokens = list(itertools.chain(*texts))
+    groups = []
+    first = 0
+    for text in texts:
+        groups.append(list[_Span]())
+        for word, count in context.vocabulary.split_words(
+            text, language if context.options.task == "transcribe" else "en"
+        ):
+            mean = statistics.fmean(probabilities[first : first + count])
+            groups[-1].append(_Span(word, tokens[first : first + count], times[first], times[first + count], mean))
+            first += count
+    return groups
 
 
 def _align(
@@ -175,34 +180,6 @@ def median_of_seven(rows: Tensor) -> Tensor:
     return values[3]
 
 
-def dtw_onsets(costs: np.ndarray) -> list[int]:
-    """Dynamic time warping (DTW): where the cheapest path between the corners of `costs` enters each row."""
-    rows, columns = costs.shape
-    total = np.full((rows + 1, columns + 1), np.inf)
-    total[0, 0] = 0
-    for row, running in enumerate(costs.cumsum(axis=1)):
-        # A path enters the row at some column and then runs right, so the best entry so far is a running minimum.
-        entry = np.minimum(total[row, :-1], total[row, 1:]) - (running - costs[row])
-        total[row + 1, 1:] = running + np.minimum.accumulate(entry)
-    first = [0] * rows
-    row = rows
-    column = columns
-    while row > 1 and column > 1:
-        first[row - 1] = column - 1
-        diagonal = total[row - 1, column - 1]
-        above = total[row - 1, column]
-        left = total[row, column - 1]
-        if diagonal < min(above, left):
-            row = row - 1
-            column = column - 1
-        elif above < left:
-            row -= 1
-        else:
-            column -= 1
-    first[row - 1] = 0
-    return first
-
-
 def _attach_punctuation(spans: list[_Span], context: WhisperContext, language: str) -> list[_Span]:
     """Join opening marks to the next word and closing marks to the last one. A word keeps its own times.
 
@@ -229,31 +206,3 @@ def _attach_punctuation(spans: list[_Span], context: WhisperContext, language: s
             opening = ""
             opening_tokens = []
     return words
-
-
-def _trim_pause(words: list[_Span], last_speech: float, typical: float) -> None:
-    """After a pause, shorten a segment's first two words if they are too long."""
-    first = words[0]
-    second = words[min(1, len(words) - 1)]
-    longest = 2 * typical
-    stretched = first.end - first.start > longest or second.end - first.start > 2 * longest
-    if stretched and first.end - last_speech > 2 * longest:
-        if second is not first and second.end - second.start > longest:
-            first.end = second.start = second.end - longest
-        first.start = first.end - longest
-
-
-def _reconcile(segment: Segment, spans: list[_Span], typical: float, earliest: float, latest: float) -> Segment:
-    """Words set a segment's ends, unless they overrun its timestamps by over half a second."""
-    first = spans[0]
-    last = spans[-1]
-    if first.start + 0.5 < segment.start < first.end:
-        first.start = min(segment.start, first.end - typical)
-    if last.start < segment.end < last.end - 0.5:
-        last.end = max(segment.end, last.start + typical)
-    words = []
-    for span in spans:
-        start = min(max(span.start, earliest), latest)
-        earliest = min(max(span.end, start), latest)
-        words.append(Word(word=span.text, start=round(start, 2), end=round(earliest, 2), probability=span.probability))
-    return dataclasses.replace(segment, start=words[0].start, end=words[-1].end, words=tuple(words))

@@ -110,8 +110,7 @@ class WhisperPassage:
         if not self._options.word_timestamps:
             words = words_of(segments, outcome.forced_pass, context, language, span)
             return Decoded(segments, language, seek, self._notices, words)
-        last_speech = self._prior.segments[-1].end if self._prior.segments else 0.0
-        segments = add_words(segments, outcome.forced_pass, context, language, span, last_speech)
+        segments = add_words(segments, outcome.forced_pass, context, language, window)
         if resume is not None and (word_end := round(segments[-1].end * SAMPLE_RATE)) > window.start + HOP:
             seek = word_end
         return Decoded(segments, language, seek, self._notices)

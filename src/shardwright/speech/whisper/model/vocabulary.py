@@ -128,6 +128,11 @@ class WhisperVocabulary:
         tokens = self._encoder.encode(text.encode(errors="replace").decode()).ids
         return [self._renumbered.get(token, token) for token in tokens]
 
+    @functools.cached_property
+    def encode_character(self) -> Callable[[str], list[int]]:
+        """`encode`, with a memory for the few characters that a language has."""
+        return functools.cache(self.encode)
+
     def is_timestamp(self, token: int) -> bool:
         """Whether `token` stands for a time."""
         return self.first_timestamp <= token <= self.last_timestamp
