@@ -15,8 +15,8 @@ SOURCE = Path(shardwright.__file__).parent
 # Within each of these folders, a name imports only from those before it. Names joined by "|" never import each other.
 ORDER = {
     "": "errors common store speech|parallel faster_whisper|tuning cli",
-    "speech": "text notice audio options kernels devices vad transcript speakers coverage model whisper|recognizer "
-    "conformer|stock engine server",
+    "speech": "text notice audio options kernels devices vad transcript speakers coverage word_edges script model "
+    "whisper|recognizer conformer|stock engine server",
     "speech.whisper": "model decoding longform family hf_adapter",
     "parallel": "trees layout policy comm families layers rewrite pipeline checkpoint miniature derive step verify api "
     "autolayout hf_trainer",

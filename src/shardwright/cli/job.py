@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from shardwright.cli.flags import Given
 from shardwright.cli.outputs import OutputError, Outputs
 from shardwright.cli.recordings import STDIN, InputFile, find_recordings
-from shardwright.cli.terminal import clock, is_first_rank, progress_bar, say
+from shardwright.cli.terminal import clock, is_first_rank, progress_bar, say, show_notices
 from shardwright.cli.unfinished import Unfinished
 from shardwright.common.files import file_identity
 from shardwright.common.options import declared
@@ -26,13 +26,11 @@ from shardwright.speech.options import SpeakerFields, TranscribeOptions
 if TYPE_CHECKING:
     from shardwright.speech.engine.engine import SpeechEngine
     from shardwright.speech.engine.recording import Recording
-    from shardwright.speech.notice import Notice
     from shardwright.speech.speakers.diarizer import Diarizer
     from shardwright.speech.transcript.transcript import Segment, Transcript, Turn
 
 _LONG_SECONDS = 30  # A shorter recording is one window, and has no progress to save.
 _SAVING_SHARE = 0.02  # Of a job's time.
-_MOST_NOTICES = 5  # Shown for one recording.
 
 
 @dataclass(eq=False)
@@ -272,7 +270,7 @@ class Job:
         item.known.segments.clear()
 
     def _put(self, recording: InputFile, transcript: Transcript, place: str) -> None:
-        _show_notices(recording.shown, transcript.notices)
+        show_notices(recording.shown, transcript.notices)
         if not transcript.text:
             say(f"Warning: found no speech in {recording.shown}.")
         self._outputs.put(recording, transcript, place)
@@ -280,15 +278,3 @@ class Job:
     def _fail(self, error: ShardwrightError) -> None:
         self.failures += 1
         say(f"Error: {error}".replace("\n", "\\n"))  # A line break in a file's name must not start another message.
-
-
-def _show_notices(name: str, notices: Sequence[Notice]) -> None:
-    """Show the gravest few, losses first and then the longest, in the order of their times."""
-    gravest = sorted(notices, key=lambda notice: (notice.kind != "lost", notice.start - notice.end))
-    for notice in sorted(gravest[:_MOST_NOTICES], key=lambda notice: notice.start):
-        channel = "" if notice.channel is None else f", ch{notice.channel}"
-        message = " ".join(notice.message.split())
-        say(f"Warning: {name}, {clock(notice.start)} to {clock(notice.end + 0.999)}{channel}: {message}")
-    if rest := gravest[_MOST_NOTICES:]:
-        kinds = ", ".join(sorted({notice.kind for notice in rest}))
-        say(f"Warning: {name} has {len(rest):,} more such notices ({kinds}). --output-format json lists them all.")

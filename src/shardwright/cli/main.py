@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import shardwright
-from shardwright.cli import evaluate, export, finetune, plan, render, serve, transcribe, verify
+from shardwright.cli import align, evaluate, export, finetune, plan, render, serve, transcribe, verify
 from shardwright.cli.flags import GroupedHelp
 from shardwright.cli.terminal import abandon_stdout, complain, emit, memory_advice, show_log
 from shardwright.errors import ShardwrightError
@@ -17,6 +17,7 @@ from shardwright.errors import ShardwrightError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     transcribe.transcribe,
+    align.align,
     render.render,
     serve.serve,
     evaluate.evaluate,

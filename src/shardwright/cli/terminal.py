@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import typer
@@ -24,8 +24,10 @@ from rich.progress import (
 )
 
 from shardwright.errors import JobError, ShardwrightError, StorageError
+from shardwright.speech.notice import Notice
 from shardwright.speech.transcript.writers import escape_controls
 
+_MOST_NOTICES = 5  # Shown for one recording.
 _FIRST_LINE_SECONDS = 1
 _MOST_SECONDS_BETWEEN_LINES = 30
 # How torch, C++, the C library, the dynamic loader and Python's threads say that they got no memory.
@@ -165,3 +167,15 @@ def show_log() -> None:
     logger.handlers = [_Handler()]
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     logger.propagate = False
+
+
+def show_notices(name: str, notices: Sequence[Notice]) -> None:
+    """Show the gravest few, losses first and then the longest, in the order of their times."""
+    gravest = sorted(notices, key=lambda notice: (notice.kind != "lost", notice.start - notice.end))
+    for notice in sorted(gravest[:_MOST_NOTICES], key=lambda notice: notice.start):
+        channel = "" if notice.channel is None else f", ch{notice.channel}"
+        message = " ".join(notice.message.split())
+        say(f"Warning: {name}, {clock(notice.start)} to {clock(notice.end + 0.999)}{channel}: {message}")
+    if rest := gravest[_MOST_NOTICES:]:
+        kinds = ", ".join(sorted({notice.kind for notice in rest}))
+        say(f"Warning: {name} has {len(rest):,} more such notices ({kinds}). --output-format json lists them all.")

@@ -254,6 +254,14 @@ class StreamKeywords(_TextKeywords, total=False):
     sample_rate: int
 
 
+class SoundKeywords(TypedDict, total=False):
+    """The keywords of `align`."""
+
+    track: int | None
+    sample_rate: int
+    allow_damage: bool
+
+
 class TranscribeKeywords(SearchKeywords, StreamKeywords, total=False):
     """The keywords of `transcribe`, `transcribe_many` and `segments`."""
 

@@ -31,10 +31,13 @@ from shardwright.speech.notice import Notice
 from shardwright.speech.options import (
     DeviceKeywords,
     RuntimeOptions,
+    SoundKeywords,
     StreamKeywords,
     TranscribeKeywords,
     TranscribeOptions,
 )
+from shardwright.speech.script.reading import Script, read_script
+from shardwright.speech.script.timing import time_script
 from shardwright.speech.transcript.transcript import Segment, Transcript
 from shardwright.store import hub
 from shardwright.store.names import full_model_name
@@ -157,6 +160,30 @@ class SpeechEngine:
         relay = None if on_segment is None else lambda _, segment: on_segment(segment)
         (transcript,) = self.transcribe_many([audio], language=[language], on_segment=relay, **options)
         return transcript
+
+    def align(
+        self,
+        audio: AudioSource,
+        text: str | os.PathLike[str] | Script,
+        language: str | None = None,
+        **options: Unpack[SoundKeywords],
+    ) -> Transcript:
+        """Time the words of a script, of lyrics or of subtitles, and keep their spelling and their lines.
+
+        Text that is not spoken, and speech that is not in the text, are in the transcript's `notices`.
+
+        Args:
+            audio: As in `transcribe`.
+            text: The text itself, or a `pathlib.Path`. Either may be SubRip or WebVTT, whose times are ignored.
+            language: As in `transcribe`.
+            options: `track`, `sample_rate` and `allow_damage`, as in `transcribe`.
+
+        Raises:
+            DataError: The text cannot be read, or is not that of this recording.
+        """
+        from_keywords(TranscribeOptions, options, list(SoundKeywords.__annotations__))
+        script = text if isinstance(text, Script) else read_script(text)
+        return time_script(script, self.transcribe(audio, language, task="transcribe", word_timestamps=True, **options))
 
     def segments(
         self, audio: AudioSource, language: str | None = None, **options: Unpack[TranscribeKeywords]

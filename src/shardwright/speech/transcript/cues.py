@@ -111,13 +111,15 @@ def _turns(segments: Sequence[list[Piece]], interruptions: Sequence[float]) -> I
 
 
 def _filled_cues(pieces: Sequence[Piece], limits: CueLimits, indent: int) -> Iterator[list[list[Piece]]]:
-    """Cues whose lines each take as many pieces as fit."""
+    """Cues whose lines each take as many pieces as fit. With no limits, a segment keeps its own lines."""
     count = limits.max_line_count or (1 if limits.max_words_per_line else math.inf)
     across_segments = limits.max_line_width and limits.max_line_count
+    is_limited = limits.max_line_width or limits.max_line_count or limits.max_words_per_line
     lines = [[pieces[0]]]
     for before, piece in itertools.pairwise(pieces):
         apart = piece.start - before.end > _PAUSE_SECONDS if across_segments else piece.starts_segment
-        if not apart and _fits([*lines[-1], piece], limits, indent if len(lines) == 1 else 0):
+        breaks = apart or (piece.starts_line and not is_limited)
+        if not breaks and _fits([*lines[-1], piece], limits, indent if len(lines) == 1 else 0):
             lines[-1].append(piece)
             continue
         if apart or len(lines) >= count:

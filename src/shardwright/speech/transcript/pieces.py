@@ -27,6 +27,7 @@ class Piece:
     end: float
     starts_word: bool
     starts_segment: bool
+    starts_line: bool = False
 
 
 class _Span(NamedTuple):
@@ -66,6 +67,8 @@ class _Words:
         self._offsets = list(itertools.accumulate((len(span.text) for span in self._spans), initial=0))
         self.text = "".join(span.text for span in self._spans)
         self.starts = set(self._offsets[:-1])
+        lines = [one_line(line) for line in segment.text.split("\n")]
+        self._line_ends = set(itertools.accumulate(len(line.replace(" ", "")) for line in lines))
 
     def cut(self, cuts: set[int], width: float) -> list[Piece]:
         """The pieces between `cuts`. None is blank, and none of an unspaced script is too wide if it can be helped."""
@@ -89,6 +92,7 @@ class _Words:
             end=self._time(end, bisect.bisect_left(self._offsets, end) - 1),
             starts_word=start in self.starts or self.text[start] == " ",
             starts_segment=start == 0,
+            starts_line=start - self.text.count(" ", 0, start) in self._line_ends,
         )
 
     def _time(self, offset: int, index: int) -> float:

@@ -91,8 +91,9 @@ def render(
 
 
 def text_line(segment: Segment) -> str:
-    """A segment's line in txt."""
-    return f"{_prefix(voice_of(segment))}{one_line(segment.text)}\n"
+    """A segment's line in txt. An aligned text keeps the blank lines between its paragraphs."""
+    blank = "\n" if segment.text.startswith("\n\n") else ""
+    return f"{blank}{_prefix(voice_of(segment))}{one_line(segment.text)}\n"
 
 
 def spreadsheet_text(text: str) -> str:

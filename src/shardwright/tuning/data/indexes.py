@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+from shardwright.common.text_files import open_text
 from shardwright.errors import DataError
 from shardwright.tuning.data.columns import Columns, TextColumns, column_key
 from shardwright.tuning.data.rows import RawRow
 from shardwright.tuning.data.tables import RECORDING_SUFFIX, find_header, looks_like_table, read_cells
-from shardwright.tuning.data.text_files import open_text
 from shardwright.tuning.data.unused import UnusedColumns
 
 _TITLE_LINES = 50
