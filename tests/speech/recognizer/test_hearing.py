@@ -44,13 +44,32 @@ def test_the_users_own_limit_cuts_the_text_with_a_notice(little_room):
     assert [(notice.kind, notice.start, notice.end) for notice in transcript.notices] == [("doubted", 0, 9)]
 
 
-def test_sure_speech_that_got_no_words_is_heard_again_without_what_surrounds_it():
-    steps = hear(Window(0, hush(5), (PLAIN,)), None, TranscribeOptions())
-    next(steps)
-    assert [len(job.samples) for job in steps.send([[]])] == [20800]
+def scripted(window, *answers):
+    """The seconds of each job, and each word's text and start, if the network gives these tokens in turn."""
+    steps = hear(window, None, TranscribeOptions())
+    jobs = list(next(steps))
     with pytest.raises(StopIteration) as stop:
-        steps.send([[Token(0, " six", 0.15, 0.5)]])
-    assert [each.word.start for each in stop.value.value[0]] == [1.0]
+        for tokens in answers:
+            jobs += steps.send([tokens])
+    return [len(job.samples) / 16000 for job in jobs], [
+        (each.word.word, each.word.start) for each in stop.value.value[0]
+    ]
+
+
+def test_a_word_amid_noise_that_got_no_text_is_heard_again_on_its_own():
+    assert scripted(Window(0, hush(5), (PLAIN,)), [], [Token(0, " six", 0.15, 0.5)]) == ([5, 1.3], [(" six", 1)])
+
+
+def test_a_faint_voice_that_was_passed_over_gets_its_words_in_their_place():
+    window = Window(0, hush(6), (Stretch(16000, 48000, 0.6, True), Stretch(64000, 80000, 0.95, True)))
+    found = scripted(window, [Token(0, " loud", 4, 5)], [Token(0, " faint", 0.15, 2)])
+    assert found == ([6, 2.3], [(" faint", 1), (" loud", 4)])
+
+
+def test_a_window_full_of_speech_that_got_no_text_is_heard_in_halves_but_not_for_ever():
+    lengths, words = scripted(Window(0, hush(24), (Stretch(0, 24 * 16000, 0.95, True),)), *[[]] * 7)
+    assert (len(lengths), words) == (7, [])
+    assert sum(lengths) == pytest.approx(3 * 24)
 
 
 @pytest.mark.parametrize(

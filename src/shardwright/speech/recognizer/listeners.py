@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.coverage import keep_out_of_pauses, span_of, speech_in, word_key
+from shardwright.speech.coverage import keep_out_of_pauses, span_of, word_key
 from shardwright.speech.model import DecodeContext, Steps
 from shardwright.speech.recognizer.hearing import hear
 from shardwright.speech.transcript.segment import Word
@@ -31,7 +31,6 @@ _OPENING = SAMPLE_RATE  # With less speech, a network may guess at another langu
 _LEAST_CONTEXT = 5 * SAMPLE_RATE
 _MOST_HELD = 9 * SAMPLE_RATE
 _JITTER = SAMPLE_RATE  # Two passes time one word within this.
-_SKIPPED = SAMPLE_RATE * 3 // 2  # Of speech with no word for it.
 _PHRASE_PAUSE = SAMPLE_RATE * 7 // 10
 _LONGEST_PHRASE = 15 * SAMPLE_RATE
 
@@ -68,11 +67,11 @@ class _Listener:
         """The samples since the last speech."""
         return self._audio.end - self._audio.stretches[-1].end if self._audio.stretches else _BREAK
 
-    def _words(self, audio: Window) -> Steps[list[Word]]:
+    def _words(self, audio: Window, since: int = 0) -> Steps[list[Word]]:
         if not audio.stretches:
             return []
         audio = audio.part(audio.stretches[0].start - MARGIN, audio.end)
-        words, _ = yield from hear(audio, self.language, self._options)
+        words, _ = yield from hear(audio, self.language, self._options, since)
         return [each.word for each in words]
 
     def _let_go(self, sample: int) -> None:
@@ -122,7 +121,7 @@ class WordListener(_Listener):
             flush = last or self._quiet() >= _PAUSE
             if flush and audio.stretches and not last:  # The next word may have begun, unknown to the detector.
                 audio = audio.part(audio.start, audio.stretches[-1].end + MARGIN)
-            found = yield from self._new_words(audio, flush)
+            found = yield from self._new_words(audio)
             count = len(found) if flush else self._count_final(found)
             words = found[:count]
             self._guess = found[count:]
@@ -134,14 +133,9 @@ class WordListener(_Listener):
         self._trim()
         return words
 
-    def _new_words(self, audio: Window, flush: bool) -> Steps[list[Word]]:
-        """Those after the final ones. A network that passes over their speech hears it again, without what led up."""
-        found = self._after_final((yield from self._words(audio)))
-        start = max(self._final_until, self._answered_until)
-        skipped = speech_in(audio, start, span_of(found[0])[0] if found else audio.end)
-        if self._final and skipped >= (_SETTLED if flush and not found else _SKIPPED):
-            alone = yield from self._words(audio.part(start, audio.end))
-            found = max(found, alone, key=len)
+    def _new_words(self, audio: Window) -> Steps[list[Word]]:
+        """Those after the final ones."""
+        found = self._after_final((yield from self._words(audio, max(self._final_until, self._answered_until))))
         earliest = self._final_until / SAMPLE_RATE
         return [
             replace(word, start=max(word.start, earliest), end=max(word.end, earliest))
