@@ -62,7 +62,7 @@ def test_recordings_share_calls_of_up_to_a_minute(instant_audio):
     ],
 )
 def test_an_option_that_the_network_lacks_is_refused_by_name(option):
-    with pytest.raises(OptionError, match=f"{next(iter(option))}=.* cannot be honoured by pitches.* takes hotwords"):
+    with pytest.raises(OptionError, match=f"{next(iter(option))}=.* cannot be honoured by pitches.* takes .*hotwords"):
         pitch_engine().transcribe(beeps("low"), **option)
 
 

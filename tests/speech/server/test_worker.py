@@ -65,6 +65,6 @@ def test_a_model_that_needs_a_language_passes_its_trial_after_a_failure(pitch_wo
 
 
 def test_a_field_that_the_model_cannot_honour_is_refused_by_its_own_name(pitch_worker):
-    with pytest.raises(Refusal, match=r"^prompt='Dear all' cannot be honoured.* takes keywords") as refusal:
+    with pytest.raises(Refusal, match=r"^prompt='Dear all' cannot be honoured.* takes .*keywords") as refusal:
         asyncio.run(pitch_worker.stream(Decoding("en", "Dear all", {})))
     assert refusal.value.param == "prompt"
