@@ -111,14 +111,14 @@ def _merges(speakers: Sequence[LocalSpeaker]) -> list[tuple[int, int, float]]:
 
 
 def _corrected(speakers: Sequence[LocalSpeaker]) -> np.ndarray:
-    seconds = np.maximum([speaker.seconds for speaker in speakers], _SHORTEST_SECONDS / 2)
+    seconds = np.maximum([speaker.embedded_seconds for speaker in speakers], _SHORTEST_SECONDS / 2)
     scales = np.sqrt(1 + _NOISY_SECONDS / seconds).astype(np.float32)
     corrected: np.ndarray = np.array([speaker.embedding for speaker in speakers]) * scales[:, None]
     return corrected
 
 
 def _centre(cluster: Sequence[LocalSpeaker]) -> np.ndarray:
-    weights = [max(speaker.seconds, _SHORTEST_SECONDS / 2) for speaker in cluster]
+    weights = [max(speaker.embedded_seconds, _SHORTEST_SECONDS / 2) for speaker in cluster]
     total: np.ndarray = np.average(np.array([speaker.embedding for speaker in cluster]), axis=0, weights=weights)
     return total / (np.linalg.norm(total) or 1)
 

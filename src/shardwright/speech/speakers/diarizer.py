@@ -18,8 +18,8 @@ from shardwright.speech.speakers.windows import HOP, LocalSpeaker, local_speaker
 from shardwright.speech.transcript.segment import Turn
 
 _STEP = HOP * FRAME
-_WINDOWS_FOR_THREAD = 2  # In one batch. With one, a thread that got a quiet window would wait for the others.
-_MOST_WINDOWS = 32
+_WINDOWS_FOR_THREAD = 4  # In one batch. With fewer, threads that got quiet windows would wait for the others.
+_MOST_WINDOWS = 64
 
 
 class Diarizer:

@@ -13,6 +13,7 @@ HOP = FRAMES // 2
 """The frames from one window to the next. Each moment is in two of them."""
 
 _FEWEST_FRAMES = 18  # An embedding of under 0.3 s says nothing.
+_MOST_FRAMES = 240  # One of over 4 s says little more, and the embedder takes most of the time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class LocalSpeaker:
         window: Its number in that channel.
         activity: For `2 * HOP` frames, the probability that this speaker speaks.
         embedding: Their voice, if there is enough of it.
-        seconds: How much of it the embedding is made from. It is 0 if they never speak alone.
+        seconds: How long they speak alone. If that is too little it is 0, and the embedding is of overlapped speech.
     """
 
     channel: int
@@ -32,6 +33,11 @@ class LocalSpeaker:
     activity: np.ndarray
     embedding: np.ndarray | None
     seconds: float
+
+    @property
+    def embedded_seconds(self) -> float:
+        """How much clean speech the embedding is made from."""
+        return min(self.seconds, _MOST_FRAMES * FRAME / SAMPLE_RATE)
 
 
 def local_speakers(models: SpeakerModels, channel: int, window: int, samples: np.ndarray) -> list[LocalSpeaker]:
@@ -46,7 +52,8 @@ def local_speakers(models: SpeakerModels, channel: int, window: int, samples: np
     for index in np.flatnonzero(speaking.any(0)):
         is_clean = alone[:, index].sum() >= _FEWEST_FRAMES
         own = frames[(alone if is_clean else speaking)[:, index]]
-        embedding = models.embed(own.ravel()) if len(own) >= _FEWEST_FRAMES else None
+        middle = own[max(len(own) - _MOST_FRAMES, 0) // 2 :][:_MOST_FRAMES]
+        embedding = models.embed(middle.ravel()) if len(own) >= _FEWEST_FRAMES else None
         activity = activities[: 2 * HOP, index].astype(np.float16)
         speakers.append(LocalSpeaker(channel, window, activity, embedding, own.size / SAMPLE_RATE if is_clean else 0))
     return speakers
