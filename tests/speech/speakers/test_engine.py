@@ -2,14 +2,18 @@
 
 import importlib.util
 import io
+import itertools
 import shutil
 
 import huggingface_hub
 import numpy as np
 import pytest
+import torch
 
 from shardwright import ModelError, OptionError, SpeechEngine
+from shardwright.speech.engine.scheduler import Scheduler
 from shardwright.speech.speakers import models
+from shardwright.speech.speakers.diarizer import Diarizer
 from tests.speech.engine.beeps import BeepModel, beeps
 from tests.speech.server.running import wav
 
@@ -66,6 +70,17 @@ def test_the_last_sound_is_heard_at_any_length(engine, options, seconds):
     transcript = engine.transcribe(beeps(*["low"] * 16)[-round(seconds * 16000) - 8000 : -8000], **options)
     assert transcript.turns[-1].end == pytest.approx(seconds, abs=0.06)
     assert transcript.turns[-1].end <= transcript.duration
+
+
+def test_other_work_gets_a_step_after_each_batch_of_windows(engine, options, monkeypatch, instant_audio):
+    events = []
+    for owner, name in ((Scheduler, "step"), (Diarizer, "_work")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, method=method: events.append(method.__name__) or method(*given))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    engine.transcribe(np.zeros(100 * 16000, np.float32), **options)
+    assert events.count("_work") == 5
+    assert ("_work", "_work") not in itertools.pairwise(events)
 
 
 def test_silence_has_no_speakers(engine, options):

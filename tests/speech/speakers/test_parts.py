@@ -31,7 +31,7 @@ def heard(*parts, alike=0.0):
     speakers = {}
     for voice, seconds, windows in parts:
         for _ in range(windows):
-            embedding = voices[voice] + random.normal(size=192) * np.sqrt(1.5 / seconds / 192)
+            embedding = voices[voice] + random.normal(size=192) * np.sqrt(2 / min(seconds, 4) / 192)
             speakers[LocalSpeaker(0, len(speakers), np.ones(1), embedding / np.linalg.norm(embedding), seconds)] = voice
     return speakers
 
@@ -50,7 +50,7 @@ def test_a_stray_sound_in_a_long_recording_is_nobody_but_a_brief_speaker_is_some
 
 
 def test_a_count_parts_two_alike_voices_before_it_takes_a_stray_sound():
-    speakers = heard((0, 9, 50), (1, 9, 50), (2, 1.5, 2), alike=0.72)
+    speakers = heard((0, 9, 50), (1, 9, 50), (2, 1.5, 2), alike=0.8)
     assert len(groups(speakers)) == 1
     assert [[voice for voice in group if voice != 2] for group in groups(speakers, 2, 2)] == [[0], [1]]
 

@@ -26,7 +26,7 @@ class Feed:
     """It starts to read at once, and calls `on_audio` from another thread when more has come.
 
     If it `detects`, it seeks speech for each channel's language until it has found enough. `on_block` is given all the
-    sound that it takes, in the thread that cuts.
+    sound that it takes, in the thread that cuts. If that gives True, other work gets a step before more is read.
     """
 
     def __init__(
@@ -35,9 +35,10 @@ class Feed:
         source: AudioSource,
         detects: bool,
         on_audio: Callable[[], None],
-        on_block: Callable[[np.ndarray], None] | None = None,
+        on_block: Callable[[np.ndarray], bool] | None = None,
     ) -> None:
         self._context = context
+        self._on_audio = on_audio
         self._on_block = on_block
         self._notices: deque[Notice] = deque()
         self._reader = ReadAhead(self._blocks(source), context.window_size // SAMPLE_RATE + 2, on_audio)
@@ -139,8 +140,6 @@ class Feed:
 
     def _read(self) -> bool:
         block = self._reader.take()
-        if block is not None and self._on_block:
-            self._on_block(block)
         planes = [] if block is None else list(np.atleast_2d(block))
         self._cutters = self._cutters or [self._new_cutter() for _ in planes]
         prefetching = [(channel, prefetcher.cutter) for channel, prefetcher in self._prefetchers.items()]
@@ -148,6 +147,9 @@ class Feed:
             cutter.complete = self._reader.exhausted
             if planes:
                 cutter.append(planes[channel])
+        if block is not None and self._on_block and self._on_block(block):
+            self._on_audio()
+            return False
         return block is not None or self._reader.exhausted
 
     def _new_cutter(self) -> WindowCutter:

@@ -36,13 +36,15 @@ class Diarizer:
         self._windows = 0
         self._speakers: list[LocalSpeaker] = []
 
-    def hear(self, block: np.ndarray) -> None:
-        """Take the next samples, or `[channels, samples]`."""
+    def hear(self, block: np.ndarray) -> bool:
+        """Take the next samples, or `[channels, samples]`. True if that made a batch, which took a while."""
         self._held.append(self._within_clips(np.atleast_2d(block)))
         self._length += block.shape[-1]
         ready = (self._length - WINDOW) // _STEP + 1 - self._windows
-        if ready * len(self._held[0]) >= min(_WINDOWS_FOR_THREAD * self._threads(), _MOST_WINDOWS):
-            self._work(ready)
+        if ready * len(self._held[0]) < min(_WINDOWS_FOR_THREAD * self._threads(), _MOST_WINDOWS):
+            return False
+        self._work(ready)
+        return True
 
     def turns(self) -> list[Turn]:
         """The turns of all that was heard. Their speakers are told apart, but not yet numbered in any order."""
