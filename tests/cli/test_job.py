@@ -177,7 +177,7 @@ def test_a_log_gets_plain_lines_of_progress(run, loads, monkeypatch):
 
 def test_many_notices_are_a_few_lines_that_start_with_the_losses(capfd):
     notices = [Notice(kind="dropped", start=at, end=at + 9, message="No words.") for at in range(0, 4000, 10)]
-    job._show_notices("a.wav", [*notices, Notice(kind="lost", start=3700, end=3700.5, message="Gone.", channel=1)])
+    terminal.show_notices("a.wav", [*notices, Notice(kind="lost", start=3700, end=3700.5, message="Gone.", channel=1)])
     lines = capfd.readouterr().err.splitlines()
     assert len(lines) == 6
     assert lines[4] == "Warning: a.wav, 1:01:40 to 1:01:41, ch1: Gone."

@@ -2,16 +2,16 @@
 
 import importlib.util
 import io
-import itertools
 import shutil
 
 import huggingface_hub
 import numpy as np
 import pytest
-import torch
 
 from shardwright import ModelError, OptionError, SpeechEngine
-from shardwright.speech.engine.scheduler import Scheduler
+from shardwright.speech.engine.feed import Feed
+from shardwright.speech.model import DecodeContext
+from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.speakers import models
 from shardwright.speech.speakers.diarizer import Diarizer
 from tests.speech.engine.beeps import BeepModel, beeps
@@ -72,15 +72,14 @@ def test_the_last_sound_is_heard_at_any_length(engine, options, seconds):
     assert transcript.turns[-1].end <= transcript.duration
 
 
-def test_other_work_gets_a_step_after_each_batch_of_windows(engine, options, monkeypatch, instant_audio):
-    events = []
-    for owner, name in ((Scheduler, "step"), (Diarizer, "_work")):
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, method=method: events.append(method.__name__) or method(*given))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    engine.transcribe(np.zeros(100 * 16000, np.float32), **options)
-    assert events.count("_work") == 5
-    assert ("_work", "_work") not in itertools.pairwise(events)
+def test_reading_stops_for_other_work_after_each_batch_of_windows(options, instant_audio):
+    context = DecodeContext(TranscribeOptions(vad_filter=False, mode="sequential", **options), window_size=60 * 16000)
+    woken = []
+    diarizer = Diarizer(context.options, threads=lambda: 1)
+    feed = Feed(context, beeps(*["low"] * 50), False, lambda: woken.append(None), diarizer.hear)
+    assert feed.count_channels() == 1
+    assert [len(feed.cut_for([(1, 0)])) for _ in range(3)] == [0, 0, 1]
+    assert len(woken) >= 2
 
 
 def test_silence_has_no_speakers(engine, options):
