@@ -118,6 +118,11 @@ def test_split_channels_never_share_a_speaker(engine, options):
     assert [(turn.channel, turn.speaker) for turn in transcript.turns] == voices
 
 
+def test_whoever_is_alone_on_a_channel_is_a_speaker_however_little_they_say(engine, options):
+    call = np.stack([beeps(*["low"] * 12), np.pad(beeps("high"), (88000, 88000))])
+    assert said(engine.transcribe(call, channels="split", **options)) == {(" low", "Speaker 1"), (" high", "Speaker 2")}
+
+
 def test_only_the_clips_count(engine, options):
     transcript = engine.transcribe(beeps(*TALK), clip_timestamps=[6, 9.2, 15, 20], **options)
     assert said(transcript) == {(" low", "Speaker 1"), (" middle", "Speaker 2")}

@@ -60,8 +60,12 @@ def _clusters(speakers: Sequence[LocalSpeaker], fewest: int, most: int) -> list[
         large = [cluster for cluster, seconds in zip(cut.clusters, cut.seconds, strict=True) if seconds >= least]
         if len(large) >= most or cut.alike >= (_SAME if len(large) >= fewest else _SURELY_SAME):
             break
-    clusters = [[clear[index] for index in cluster] for cluster in large[:most] or cut.clusters[:1]]
-    return _with_outliers(clusters, speakers, fewest)
+    clusters = [[clear[index] for index in cluster] for cluster in large or cut.clusters[:1]]
+    heard = {speaker.channel for cluster in clusters for speaker in cluster}
+    # Whoever is alone on a channel is somebody, however little they say.
+    by_length = sorted(speakers, key=lambda speaker: speaker.seconds)
+    clusters += {each.channel: [each] for each in by_length if each.channel not in heard}.values()
+    return _with_outliers(clusters[:most], speakers, fewest)
 
 
 def _with_outliers(
