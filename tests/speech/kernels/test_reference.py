@@ -96,6 +96,28 @@ def test_eager_int8_products_at_the_width_of_larger_models(dtype, outputs, input
     assert error(ours, REFERENCE.linear(x.float(), weight.to(torch.float32))) < 1.2e-2
 
 
+@pytest.mark.parametrize("inputs", [512, 96])
+def test_a_backends_own_quantising_gives_the_product(kernels, inputs):
+    weight = Weight(torch.randn(70, inputs) / inputs**0.5, torch.randn(70))
+    norm = Weight(torch.randn(inputs), torch.randn(inputs))
+    x = torch.randn(9, inputs).to(kernels.activations)
+    prepared = kernels.quantize(weight, False, x.device)
+    assert error(kernels.linear(x, prepared), REFERENCE.linear(x.float(), weight)) < 2e-2
+    normed = kernels.linear(x, prepared, norm=norm.to(kernels.activations))
+    assert error(normed, REFERENCE.linear(x.float(), weight, norm=norm)) < 2e-2
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_rotation_keeps_the_small_activations_beside_a_large_one(level):
+    torch.manual_seed(0)
+    kernels = native_kernels(level, torch.float32)
+    weight = Weight(torch.randn(64, 512).index_fill_(1, torch.tensor([7]), 0))
+    x = torch.randn(9, 512).index_fill_(1, torch.tensor([7]), 60)
+    prepared = [kernels.quantize(weight, False, x.device), kernels.prepare(quantize_int8(weight.data), False)]
+    rotated, plain = (error(kernels.linear(x, each), REFERENCE.linear(x, weight)) for each in prepared)
+    assert rotated < 0.75 * plain
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_int8_products_do_not_saturate_and_zero_rows_give_the_bias(kernels, sign):
     weight = Weight(torch.full((16, 512), 127 * sign, dtype=torch.int8), torch.ones(16), torch.ones(16))

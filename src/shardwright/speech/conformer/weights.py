@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from shardwright.errors import ModelError
 from shardwright.speech.kernels.reference import Kernels
-from shardwright.speech.kernels.weight import Weight, quantize_int8
+from shardwright.speech.kernels.weight import Weight
 
 _BATCH_NORM_EPSILON = 1e-5
 
@@ -61,11 +60,10 @@ class Reader:
 
     def matrix(self, weight: Weight, *, scale: float = 1.0, exact: bool = False, per_token: bool = False) -> Any:
         """A linear layer times `scale`, ready for the kernels. It is quantised if the model is, unless `exact`."""
-        if self._quantize and not exact:
-            weight = dataclasses.replace(quantize_int8(weight.data), bias=weight.bias)
         if scale != 1:
-            scaled = {name: scale * each.float() for name, each in weight.tensors().items() if each.is_floating_point()}
-            weight = dataclasses.replace(weight, **scaled)
+            weight = weight.map(lambda tensor: scale * tensor.float())
+        if self._quantize and not exact:
+            return self.kernels.quantize(weight, per_token, self.device)
         placed = weight.to(self.kernels.dtype, self.kernels.activations).map(lambda tensor: tensor.to(self.device))
         return self.kernels.prepare(placed, per_token)
 

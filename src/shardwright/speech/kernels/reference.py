@@ -7,6 +7,7 @@ tensor on the host, so they run on any device, under CUDA graphs and through `to
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.speech.kernels.packing import Packing
-from shardwright.speech.kernels.weight import Weight
+from shardwright.speech.kernels.weight import Weight, quantize_int8
 
 NORM_EPSILON = 1e-5
 FP16_LIMIT = torch.finfo(torch.float16).max - 1000
@@ -56,6 +57,11 @@ class Kernels:
     def prepare(self, weight: Weight, per_token: bool) -> Any:
         """Turn a matrix into the form that `linear` and `embed` take. `per_token`: it meets few rows at a time."""
         return weight
+
+    def quantize(self, weight: Weight, per_token: bool, device: torch.device) -> Any:
+        """A floating-point matrix in int8, prepared for `linear` alone. A backend may round it in its own way."""
+        packed = replace(quantize_int8(weight.data), bias=weight.bias).to(self.dtype, self.activations)
+        return self.prepare(packed.map(lambda tensor: tensor.to(device)), per_token)
 
     def restore(self, prepared: Any) -> Weight:
         """Undo `prepare`."""

@@ -73,10 +73,11 @@ class Weight:
         return ((nibbles.float() - self.zero[..., None]) * self.scale[..., None]).flatten(1).to(dtype)
 
 
-def quantize_int8(matrix: Tensor) -> Weight:
-    """Round a finite matrix to int8 with one scale a row. A constant row is exact."""
+def quantize_int8(matrix: Tensor, change: Callable[[Tensor], Tensor] = lambda rows: rows) -> Weight:
+    """Round a finite matrix to int8 with one scale a row, after any `change` to its rows. A constant row is exact."""
 
     def convert(rows: Tensor) -> tuple[Tensor, ...]:
+        rows = change(rows)
         low = rows.amin(1)
         high = rows.amax(1)
         largest = torch.maximum(-low, high)

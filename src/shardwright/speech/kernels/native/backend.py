@@ -7,6 +7,7 @@ import enum
 import functools
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from shardwright.speech.kernels.native.library import load
 from shardwright.speech.kernels.native.memory import Arena, Pool, allocate
-from shardwright.speech.kernels.native.panels import KINDS, Panels, pack, unpack
+from shardwright.speech.kernels.native.panels import KINDS, ROTATED_RUN, Panels, pack, rotate, unpack
 from shardwright.speech.kernels.packing import Packing
 from shardwright.speech.kernels.reference import REACH_MULTIPLE, Activation, Kernels, MergedKeys
-from shardwright.speech.kernels.weight import Weight
+from shardwright.speech.kernels.weight import Weight, quantize_int8
 
 _WORDS_PER_CALL = 24
 _Operation = enum.IntEnum(
@@ -78,6 +79,12 @@ class NativeKernels(Kernels):
         if panels.sums is not None:
             self._call(_Operation.SUM_WEIGHTS, *panels.arguments)
         return panels
+
+    def quantize(self, weight: Weight, per_token: bool, device: torch.device) -> Panels:
+        if per_token or weight.inputs % ROTATED_RUN:
+            return super().quantize(weight, per_token, device)
+        packed = replace(quantize_int8(weight.data, rotate), bias=weight.bias)
+        return replace(self.prepare(packed, per_token), rotated=True)
 
     def restore(self, prepared: Panels) -> Weight:
         return unpack(prepared, self._library.panel_width())

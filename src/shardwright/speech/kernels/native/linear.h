@@ -8,6 +8,7 @@ struct Matrix {
   const Word* panels;
   i64 panel_words, outputs, inputs, group_size;
   i64 terms;  // For int8, 2 follows each row of activations with its rounding error, for 16 bits in all.
+  i64 rotated;  // The weights were rotated, so each row of activations must be.
   const float *scale, *sums, *bias;  // Padded to whole panels. `sums` is each output's sum of unscaled weights.
 };
 
@@ -22,6 +23,23 @@ static void normalize(const float* x, i64 count, const float* gain, const float*
   const float scale = 1.f / std::sqrt(variance / count + 1e-5f);
   for (i64 i = 0, left = count; i < count; i += LANES, left -= LANES) {
     store(out + i, (load(x + i, left) - mean) * scale * load(gain + i, left) + load(bias + i, left), left);
+  }
+}
+
+// In each run of 256 values, a Hadamard transform of every 16 that lie 16 apart. It spreads a lone large value, which
+// would else set the grid for all the small ones. panels.py does the same to the weights.
+static void rotate(const float* x, i64 count, float* out) {
+  for (i64 run = 0; run < count; run += 256) {
+    for (i64 at = run; at < run + 16; at += LANES) {
+      Floats v[16];
+      _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++) v[i] = load(x + at + 16 * i);
+      UNROLL for (int level = 0; level < 4; level++) UNROLL for (int pair = 0; pair < 8; pair++) {
+        const int low = (pair >> level << (level + 1)) + (pair & ((1 << level) - 1)), high = low + (1 << level);
+        const Floats sum = v[low] + v[high];
+        v[high] = v[low] - v[high], v[low] = sum;
+      }
+      _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++) store(out + at + 16 * i, v[i]);
+    }
   }
 }
 
@@ -104,9 +122,10 @@ struct Linear {
     for (i64 i = 0; i < LOOK_AHEAD; i += 16) __builtin_prefetch(m.panels + first_panel * m.panel_words + i);
     for (i64 r = 0; r < count; r++) {
       const float* row = x + (first_row + r) * x_stride;
-      if (gain) normalize(row, m.inputs, gain, norm_bias, normed);
+      if (gain) normalize(std::exchange(row, normed), m.inputs, gain, norm_bias, normed);
+      if (m.rotated) rotate(std::exchange(row, normed), m.inputs, normed);
       Word* to = encoded + r * TERMS * stride;
-      ranges[r] = encode<KIND>(gain ? normed : row, m.inputs, to, TERMS == 2 ? to + stride : nullptr);
+      ranges[r] = encode<KIND>(row, m.inputs, to, TERMS == 2 ? to + stride : nullptr);
     }
     const MatrixUnit unit(KIND, count * TERMS, words);
     const i64 ROWS = (unit.on ? MATRIX_ROWS : tile_rows(KIND)) / TERMS;

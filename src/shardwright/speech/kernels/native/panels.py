@@ -15,6 +15,8 @@ from shardwright.speech.kernels.weight import Weight
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2, torch.uint8: 3}
 """`Kind` in `tile.h`, by the type of a weight's data."""
 
+ROTATED_RUN = 256
+
 
 @dataclass(frozen=True)
 class Panels:
@@ -29,12 +31,19 @@ class Panels:
     scale: Tensor | None
     sums: Tensor | None
     bias: Tensor | None
+    rotated: bool = False
 
     @functools.cached_property
     def arguments(self) -> list[Tensor | int | None]:
         """The fields of `Matrix` in `linear.h`."""
-        sizes = [self.words.shape[1], self.outputs, self.inputs, self.group_size, self.terms]
+        sizes = [self.words.shape[1], self.outputs, self.inputs, self.group_size, self.terms, self.rotated]
         return [KINDS[self.dtype], self.words, *sizes, self.scale, self.sums, self.bias]
+
+
+def rotate(rows: Tensor) -> Tensor:
+    """The weights that give the same products with activations that `rotate` in `linear.h` has turned."""
+    hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu")] * 4)
+    return (hadamard / 16 @ rows.unflatten(1, (-1, 16, 16))).flatten(1)
 
 
 def pack(weight: Weight, width: int, terms: int, arena: Arena) -> Panels:
