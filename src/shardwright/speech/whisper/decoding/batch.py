@@ -129,8 +129,15 @@ class SearchBatch:
         default = _CHECK_EVERY[self._runtime.device.type]
         for _ in range(min(search.context.options.check_every or default for search in self.searches)):
             self._choose(self._slots.step())
+            self._keep_queries()
         active = self._slots.active[: len(self.searches)].tolist()
         return [slot for slot in reversed(range(len(active))) if not active[slot]]
+
+    def _keep_queries(self) -> None:
+        if keepers := [(slot, search) for slot, search in enumerate(self.searches) if search.keeps_queries]:
+            queries = self._slots.last_queries(keepers[0][1].context.heads_by_layer)
+            for slot, search in keepers:
+                search.queries.append(queries[slot])
 
     def outcome(self, slot: int) -> Outcome:
         """What a finished slot found."""

@@ -77,6 +77,11 @@ class WhisperContext(DecodeContext):
         self.opening_prompt = [] if options.carry_initial_prompt else prompt
 
     @functools.cached_property
+    def heads_by_layer(self) -> dict[int, list[int]]:
+        """The alignment heads of each layer that has any."""
+        return {layer: [head for own, head in self.heads if own == layer] for layer, _ in sorted(self.heads)}
+
+    @functools.cached_property
     def one_pass(self) -> WhisperContext:
         """This context at its cheapest: greedy, with no retry."""
         return self._with(replace(self.options, temperature=0.0, beam_size=1, patience=1.0))

@@ -57,6 +57,7 @@ class Search:
         divisible: An attempt that repeats itself and then ends is not retried, as the window can be heard in parts.
         attempt: Which of the temperatures is next.
         encoded: Kept between attempts.
+        queries: The alignment layers' queries `[layers, width]` after each token of its result, if it `keeps_queries`.
     """
 
     context: WhisperContext
@@ -72,6 +73,7 @@ class Search:
     divisible: bool = False
     attempt: int = 0
     encoded: Encoded | None = None
+    queries: list[Tensor] = field(default_factory=list)
 
     def run(self) -> Steps[tuple[Result, Outcome]]:
         """Decode the window, and again at the next temperature while the result is not to be believed.
@@ -87,6 +89,7 @@ class Search:
                 return result, outcome
             failed.append(result)
             if self.attempt + 1 == len(context.options.temperatures):
+                self.queries = []  # They are of the last attempt.
                 if sound := [each for each in failed if not context.loops(each)]:
                     return max(sound, key=lambda each: each.avg_logprob), outcome
                 return min(failed, key=lambda each: each.compression_ratio), outcome
@@ -119,6 +122,13 @@ class Search:
         return self.width > 1 and not self.temperature
 
     @property
+    def keeps_queries(self) -> bool:
+        """Whether its words may have to be placed, and one row's queries can do that on a CPU."""
+        options = self.context.options
+        on_cpu = self.context.runtime.device.type == "cpu"
+        return on_cpu and self.width == 1 and bool(options.timestamps) and options.detects_voice
+
+    @property
     def kind(self) -> BatchKind:
         """The batch that this attempt joins."""
         return self.width, self.uses_beams
@@ -140,6 +150,7 @@ class Search:
         """Put this attempt's options into one slot's `state`, and clear its progress."""
         options = self.context.options
         steps = state.history.shape[1]
+        self.queries = []
         state.suppressed.copy_(self.context.suppressed)
         state.timestamps.fill_(bool(options.timestamps))
         state.min_end_timestamp.fill_(-1 if self.min_end_timestamp is None else self.min_end_timestamp)

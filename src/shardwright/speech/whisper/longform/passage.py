@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.coverage import is_sparse, notice_on, span_of, speech_in
+from shardwright.speech.coverage import is_sparse, notice_on, span_of, speech_in, unwritten, written_spans
 from shardwright.speech.model import Decoded, Prior, Steps
 from shardwright.speech.notice import Notice
 from shardwright.speech.transcript.transcript import Segment
@@ -17,6 +17,7 @@ from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.words import add_words, words_of
 from shardwright.speech.whisper.longform.evidence import holds_speech, leaves_speech_out
 from shardwright.speech.whisper.longform.language_check import LanguageCheck
+from shardwright.speech.whisper.longform.placement import rough_words
 from shardwright.speech.whisper.longform.searcher import SAMPLES_PER_TIMESTAMP, Found, Searcher, in_slot
 from shardwright.speech.whisper.model.features import HOP
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
@@ -104,6 +105,9 @@ class WhisperPassage:
         is_timed = self._options.word_timestamps or self._is_fragment
         if not segments or not (is_timed or _may_have_skipped(written, found.search, segments)):
             return Decoded(segments, language, seek, self._notices)
+        rough = None if is_timed else rough_words(window, found.search, found.result.tokens, segments)
+        if rough and not any(unwritten(written, written_spans(itertools.chain(*rough)))):
+            return Decoded(segments, language, seek, self._notices, rough)
         outcome = (yield from in_slot(found)).outcome
         assert outcome is not None
         span = (window.start / SAMPLE_RATE, window.end / SAMPLE_RATE)

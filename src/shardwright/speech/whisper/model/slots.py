@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -85,6 +85,7 @@ class Slots:
         self._buffers = buffers
         self._steps: dict[int, Callable[[], Tensor]] = {}
         self._graph_logits: dict[int, Tensor] = {}
+        self._queries: dict[int, dict[int, Tensor]] = {}  # By the step's size, and then by layer.
         self.graphs = CudaGraphs(self.device) if self._graphed else None
 
     def __len__(self) -> int:
@@ -187,6 +188,10 @@ class Slots:
         """
         return self._recorded(self.stepped.stop)()
 
+    def last_queries(self, layers: Iterable[int]) -> Tensor:
+        """A copy of some layers' cross-attention queries in the last step: `[rows, layers, width]`."""
+        return torch.cat([self._queries[self.stepped.stop][layer] for layer in layers], 1)
+
     @torch.inference_mode()
     def capture(self, size: int) -> Tensor | None:
         """Capture the step over `size` slots. If it is a graph, gives the tensor that it writes its logits to."""
@@ -197,6 +202,7 @@ class Slots:
         if size not in self._steps:
             if len(self._steps) >= _RECORDED_STEPS and self.graphs is None:
                 self._steps.clear()
+                self._queries.clear()
             self._steps[size] = self._record(slice(0, size))
         return self._steps[size]
 
@@ -280,10 +286,11 @@ class Slots:
         caches = self._caches(slots)
         size = (-1, self.beams, decoder.shape.vocab_size)
         device = self.device
+        queries = self._queries[slots.stop] = {}
 
         def forward() -> Tensor:  # Running it twice changes nothing, so it can be warmed up.
             with varying_attention(device):
-                return decoder.logits(decoder(tokens, caches)).view(size)
+                return decoder.logits(decoder(tokens, caches, queries.__setitem__)).view(size)
 
         replay: Callable[[], Tensor] = forward
         if self.graphs is not None:
