@@ -35,16 +35,19 @@ ENDED, PASSED = "Ended: ", "passed"
 def parts(smoke: bool) -> dict[str, list[str]]:
     """Each part's arguments to Python, in order."""
     transcription, training = "benchmarks/gpu/transcription.py", "benchmarks/gpu/training.py"
+    conformer = "benchmarks/gpu/conformer.py"
     if smoke:
         measures = ["single", "static", "batch", "static_batch", "beams", "quantized", "ready"]
         return {
             "smoke-transcription": [transcription, "smoke", *measures],
+            "smoke-conformer": [conformer, "smoke"],
             "smoke-whisper": [training, "smoke"],
             "smoke-llama": [training, "smoke-llama"],
         }
     found = {
         "smoke": [*PYTEST, "tests/test_walk_through.py"],
         "test-engine": [*PYTEST, "tests/speech/whisper/model/test_cuda.py"],
+        "test-conformer": [*PYTEST, "tests/speech/conformer"],
         "test-training": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "not layout"],
         "test-kernels": [*PYTEST, "tests/speech/kernels", "tests/parallel/layers"],
         "test-layouts": [*PYTEST, "tests/parallel/step/test_gpu.py", "-k", "share_one_gpu"],
@@ -56,6 +59,8 @@ def parts(smoke: bool) -> dict[str, list[str]]:
         found[f"{size}-static"] = [transcription, size, "static"]
         found[f"{size}-static-batch"] = [transcription, size, "static_batch"]
         found[f"{size}-ready"] = [transcription, size, "ready"]
+    for size in ("parakeet", "granite"):
+        found[size] = [conformer, size]
     for size in ("large-v3", "llama-1b"):
         found[f"train-{size}"] = [training, size]
         found[f"train-{size}-compile"] = [training, size, "--compile"]

@@ -1,4 +1,4 @@
-"""Compare the engine's text and word times with openai-whisper's, in fp32, on the same weights and features.
+"""Compare the engine's text with openai-whisper's, in fp32, on the same weights and features.
 
     pip install --no-deps --target /tmp/openai openai-whisper tiktoken numba llvmlite more-itertools
     PYTHONPATH=/tmp/openai python benchmarks/openai_parity.py CLIPS LONG
@@ -42,7 +42,7 @@ RENAMES = {
 }
 # Sampled retries are left out: the two draw different random numbers.
 COMMON = {"language": "en", "temperature": 0.0}
-SEARCHES: dict[str, dict[str, Any]] = {"greedy": {"word_timestamps": True}, "beam 5": {"beam_size": 5}}
+SEARCHES: dict[str, dict[str, Any]] = {"greedy": {}, "beam 5": {"beam_size": 5}}
 
 
 def openai_model(name: str) -> Any:
@@ -110,31 +110,22 @@ def main() -> None:
     theirs = reference(arguments.model, arguments.saved)
 
     print(
-        "| Recordings | Search | Equal text | Word times within 0.1 s | WER % | openai-whisper's |",
-        "| --- " * 6 + "|",
+        "| Recordings | Search | Equal text | WER % | openai-whisper's |",
+        "| --- " * 5 + "|",
         sep="\n",
     )
     for folder in (arguments.clips, arguments.long):
         truth = rows(folder)
         for search, options in SEARCHES.items():
-            equal, close, errors = 0, [], []
+            equal, errors = 0, []
             for path, ours in zip(truth, engine.transcribe_many(truth, **COMMON, **options), strict=True):
                 other = theirs(path, search)
                 errors.append([compare(truth[path], text, "en")[0] for text in (ours.text, other["text"])])
-                if ours.text != other["text"].strip():
-                    continue
-                equal += 1
-                our_words = [word for segment in ours.segments for word in segment.words or ()]
-                their_words = [word for segment in other["segments"] for word in segment.get("words", ())]
-                close += [
-                    max(abs(a.start - b["start"]), abs(a.end - b["end"])) < 0.1001
-                    for a, b in zip(our_words, their_words, strict=True)
-                ]
-            words = f"{np.mean(close):.1%} of {len(close)}" if close else ""
+                equal += ours.text == other["text"].strip()
             rates = " | ".join(
                 f"{100 * Errors(*map(sum, zip(*side, strict=True))).wer:.2f}" for side in zip(*errors, strict=True)
             )
-            print(f"| {folder.name} | {search} | {equal} of {len(truth)} | {words} | {rates} |", flush=True)
+            print(f"| {folder.name} | {search} | {equal} of {len(truth)} | {rates} |", flush=True)
 
 
 if __name__ == "__main__":

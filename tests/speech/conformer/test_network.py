@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.gpu.pretend import pretend_gpu
 from shardwright.errors import ModelError
 from shardwright.speech.recognizer.protocol import Untuned
 from tests.speech.conformer.models import load, random_model, recognize, save, sound, stock_inputs, stock_tokens
@@ -61,6 +62,16 @@ def test_smaller_types_stay_near(saved, options, compile):
 def test_int8_tokens_do_not_depend_on_the_batch(saved):
     network = load(saved[1], dtype=None, quantize="int8")
     assert recognize(network, SOUNDS) == [recognize(network, [samples])[0] for samples in SOUNDS]
+
+
+def test_a_pretend_gpu_gives_the_cpus_tokens(saved):
+    """It refuses to mix its tensors with the host's."""
+    expected = recognize(load(saved[1], compile=False), SOUNDS[:2], hotwords="banana")
+    with pretend_gpu() as gpu:
+        found = recognize(load(saved[1], device="cuda"), SOUNDS[:2], hotwords="banana")
+    assert [[token.id for token in each] for each in found] == [[token.id for token in each] for each in expected]
+    assert gpu.attention
+    assert not gpu.planned
 
 
 @pytest.mark.gpu
