@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from shardwright.speech.recognizer.protocol import Token
 from tests.speech.engine.beeps import beeps
 from tests.speech.recognizer.pitches import Pitches, pitch_engine
 from tests.speech.sounds import hush, joined
@@ -41,6 +42,17 @@ def test_words_whose_times_move_between_passes_are_not_repeated(monkeypatch):
 
     monkeypatch.setattr(Pitches, "tokens", moved)
     assert [word.word.strip() for word, _ in follow(pitch_engine(), beeps(*TUNE * 3))] == TUNE * 3
+
+
+def test_a_pass_that_goes_astray_is_made_again_from_a_later_word(monkeypatch):
+    tokens = Pitches.tokens
+
+    def astray(self, samples):
+        seconds = len(samples) / 16000
+        return [Token(9, " Yeah", seconds - 2, seconds - 1)] if seconds >= 7 else tokens(self, samples)
+
+    monkeypatch.setattr(Pitches, "tokens", astray)
+    assert [word.word.strip() for word, _ in follow(pitch_engine(), beeps(*TUNE * 2))] == TUNE * 2
 
 
 def test_silence_is_not_given_to_the_network():

@@ -134,8 +134,16 @@ class WordListener(_Listener):
         return words
 
     def _new_words(self, audio: Window) -> Steps[list[Word]]:
-        """Those after the final ones."""
-        found = self._after_final((yield from self._words(audio, max(self._final_until, self._answered_until))))
+        """Those after the final ones. A pass that lacks most of these has gone astray, and starts later instead."""
+        since = max(self._final_until, self._answered_until)
+        words = yield from self._words(audio, since)
+        repeated = sum(any(_is_same(final, word) for word in words) for final in self._final)
+        if len(self._final) >= _MATCHED and 2 * repeated < len(self._final):
+            self._final = self._final[len(self._final) // 3 :]
+            self._let_go(span_of(self._final[0])[0])
+            audio = audio.part(self._audio.start, audio.end)
+            words = yield from self._words(audio, since)
+        found = self._after_final(words)
         earliest = self._final_until / SAMPLE_RATE
         return [
             replace(word, start=max(word.start, earliest), end=max(word.end, earliest))

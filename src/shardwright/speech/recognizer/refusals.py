@@ -66,8 +66,9 @@ def check_runtime_options(options: RuntimeOptions, name: str) -> None:
 
 def _asked(options: TranscribeOptions | RuntimeOptions, harmless: Mapping[str, tuple[object, ...]]) -> str:
     """Those of the options in `harmless` that have neither their default nor one of those values."""
+    kind: type = type(options)
     return " and ".join(
         f"{name}={getattr(options, name)!r:.40}"
-        for name, declaration in declared(type(options)).items()
+        for name, declaration in declared(kind).items()
         if name in harmless and getattr(options, name) not in (declaration.default, *harmless[name])
     )

@@ -197,7 +197,7 @@ class _Scores(LogitsProcessor):
         self._candidates = 1 if beams == 1 else 2 * beams
         self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.prompt = self.prompt or input_ids.shape[1]
         best = scores.float().log_softmax(-1).topk(min(self._candidates, scores.shape[1]))
         self._steps.append((input_ids[:, self.prompt :].clone(), best.indices, best.values))
