@@ -109,7 +109,7 @@ def timing(arguments: argparse.Namespace) -> None:
     }
     print_header("Seconds", "Audio", *runs)
     for label, talk in talks.items():
-        seconds = np.zeros((3, len(runs)))
+        seconds = np.zeros((5, len(runs)))
         for turn, (index, run) in itertools.product(range(len(seconds)), enumerate(runs.values())):
             started = time.perf_counter()
             run(talk.samples)
