@@ -5,6 +5,7 @@ import pytest
 
 from shardwright.speech.engine.cuts import Cut, LanePlanner
 from shardwright.speech.engine.recording import Recording
+from shardwright.speech.vad import prefetch
 from shardwright.speech.vad.regions import Stretch
 from shardwright.speech.vad.windows import Window
 from tests.speech.sounds import SECOND
@@ -15,7 +16,12 @@ pytestmark = pytest.mark.usefixtures("instant_audio")
 
 BRIEF = {"temperature": 0, "max_new_tokens": 6}
 # Where the speech of a window of 100 samples ends, and whether it is sure.
-KINDS = {"pause": (90, True), "speech": (100, True), "music": (50, False)}
+KINDS = {"pause": (90, True), "speech": (100, True), "word": (10, True), "music": (50, False)}
+
+
+@pytest.fixture(autouse=True)
+def little_speech_is_enough(monkeypatch):
+    monkeypatch.setattr(prefetch, "ENOUGH", 50)
 
 
 def planned(kinds, **options):
@@ -42,13 +48,18 @@ def test_a_lane_takes_three_windows_and_in_chunked_mode_one():
     assert [lane for *_, lane in planned(["speech"] * 3, mode="chunked")] == [0, 1, 2]
 
 
+def test_a_lane_opens_on_enough_speech_to_name_its_language_unless_none_comes():
+    assert [lane for *_, lane in planned(["word"] * 5 + ["pause"])] == [0] * 5 + [1]
+    assert [lane for *_, lane in planned(["word"] * 9)] == [0] * 8 + [1]
+
+
 @pytest.mark.parametrize(
     ("kinds", "pieces"),
     [
         ("pause pause speech pause pause", [(0, 100, 0), (100, 200, 0), (200, 400, 0), (400, 500, 1)]),
         ("speech speech speech speech speech", [(0, 400, 0), (400, 500, 1)]),
         ("speech silence speech", [(0, 100, 0), (200, 300, 0)]),
-        ("music music speech music", [(0, 200, 0), (200, 300, 0), (300, 400, 1)]),
+        ("music music speech music", [(0, 200, 0), (200, 300, 0), (300, 400, 0)]),
     ],
 )
 def test_windows_of_a_kind_with_no_pause_between_them_are_one_piece(kinds, pieces):

@@ -9,9 +9,11 @@ import numpy as np
 
 from shardwright.speech.model import DecodeContext
 from shardwright.speech.notice import Notice
+from shardwright.speech.vad.prefetch import can_name_language
 from shardwright.speech.vad.windows import Window
 
 _LANE_WINDOWS = 3  # With more, a recording of ten minutes would not fill a batch.
+_MOST_IN_LANE = 8  # Up to so many, a piece with too little speech to name its language stays with those before it.
 _MOST_JOINED = 4  # A piece of so many windows ends at its quietest place, pause or not.
 
 
@@ -49,6 +51,7 @@ class LanePlanner:
 
     def __init__(self, context: DecodeContext) -> None:
         self._lane_windows = 1 if context.chunked else _LANE_WINDOWS
+        self._most_in_lane = 1 if context.chunked else _MOST_IN_LANE
         self._most_joined = _MOST_JOINED if context.options.timestamps and not context.chunked else 1
         self._held: Cut | None = None
         self._joined = 0
@@ -77,7 +80,7 @@ class LanePlanner:
 
     def _deal(self, cut: Cut, following: Cut | None) -> Cut:
         if cut.window is not None:
-            if self._in_lane >= self._lane_windows:
+            if self._in_lane >= (self._lane_windows if can_name_language(cut.window) else self._most_in_lane):
                 self._lane += 1
                 self._in_lane = 0
             self._in_lane += self._joined

@@ -23,6 +23,11 @@ def is_telling(window: Window) -> bool:
     return clear_speech(window.stretches) >= max(ENOUGH, sum(stretch.length for stretch in window.stretches) * 2 / 3)
 
 
+def can_name_language(window: Window) -> bool:
+    """Whether it has enough sure speech to find its own language. With no detector, any window has."""
+    return window.stretches is None or sum(stretch.length for stretch in window.stretches if stretch.sure) >= ENOUGH
+
+
 class Prefetcher:
     """Reads on past a `first` window that is not telling, for better speech.
 

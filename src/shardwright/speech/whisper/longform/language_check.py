@@ -5,7 +5,7 @@ from __future__ import annotations
 from shardwright.speech.coverage import notice_on
 from shardwright.speech.model import Prior, Probabilities, Steps, likeliest
 from shardwright.speech.notice import Notice
-from shardwright.speech.vad.prefetch import is_telling
+from shardwright.speech.vad.prefetch import can_name_language
 from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.longform.language import (
@@ -71,7 +71,7 @@ class LanguageCheck:
                 search.language = language
 
         in_doubt = self._prior.opens_lane and self._context.second_thoughts and not self._prior.fixed
-        if in_doubt and window.stretches and is_telling(window):
+        if in_doubt and window.stretches and can_name_language(window):
             search.language = None
             search.on_language = keep_unless_sure
         return self._searcher.run(window, search)
