@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.pretend import pretend_gpu
+from shardwright.speech import devices
 from shardwright.speech.kernels.reference import Kernels
-from shardwright.speech.whisper.model import RuntimeOptions, devices
+from shardwright.speech.whisper.model import RuntimeOptions
 from shardwright.speech.whisper.model.export import write_export
 from shardwright.speech.whisper.model.graphs import bucket_size
 from shardwright.speech.whisper.model.loading import Source
