@@ -120,3 +120,13 @@ def test_a_models_card_names_its_languages(tmp_path, card, expected):
     if card is not None:
         (tmp_path / "README.md").write_bytes(card.encode())
     assert known_languages(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("logprob", "kinds"), [(-0.1, []), (-0.5, ["doubted"])])
+def test_a_sentence_that_the_network_only_guessed_at_is_doubted(logprob, kinds):
+    engine = pitch_engine()
+    tokens = engine.model.network.tokens
+    engine.model.network.tokens = lambda samples: [token._replace(logprob=logprob) for token in tokens(samples)]
+    transcript = engine.transcribe(beeps(*TUNE), **PLAIN)
+    assert transcript.text.split() == TUNE
+    assert [notice.kind for notice in transcript.notices] == kinds

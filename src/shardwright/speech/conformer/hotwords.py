@@ -37,7 +37,7 @@ class Spellings:
         self.of: dict[int, bytes] = {}
         self.tokens = defaultdict[bytes, list[int]](list)
         for token, first, both in zip(tokens, once, twice, strict=True):
-            byte = _BYTE_TOKEN.fullmatch(tokenizer.id_to_token(token))
+            byte = _BYTE_TOKEN.fullmatch(str(tokenizer.id_to_token(token)))
             self.of[token] = bytes.fromhex(byte[1]) if byte else both.removeprefix(first).encode()
             self.tokens[self.of[token]].append(token)
         self.longest = max(map(len, self.tokens))

@@ -94,6 +94,7 @@ def _read_block(reader: Reader, key: str, config: dict[str, Any], sinusoids: Ten
     q, k, v, out = (reader.layer(f"{key}.self_attn.{name}_proj", width, width, bias=bias) for name in "qkvo")
     # A query meets keys with one bias and distances with another. It takes the first, and they take the difference.
     for_keys, for_distances = (reader.tensor(f"{key}.self_attn.bias_{name}", heads, width // heads) for name in "uv")
+    assert q.bias is not None
     qkv = stacked(Weight(q.data, q.bias + for_keys.flatten()), k, v)
     table = sinusoids @ reader.tensor(f"{key}.self_attn.relative_k_proj.weight", width, width).T
     table = table.unflatten(1, (heads, -1)).transpose(0, 1)

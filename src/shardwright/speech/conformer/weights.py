@@ -71,6 +71,8 @@ class Reader:
         """A block's depthwise convolution, with the batch norm that follows it folded in."""
         filter = self.layer(f"{key}.depthwise_conv", channels, taps, bias=bias)
         norm = self.layer(f"{key}.norm", channels)
+        assert filter.bias is not None
+        assert norm.bias is not None
         mean = self.tensor(f"{key}.norm.running_mean", channels)
         gain = norm.data * (self.tensor(f"{key}.norm.running_var", channels) + _BATCH_NORM_EPSILON).rsqrt()
         return self.vectors(Weight(filter.data.T * gain, (filter.bias - mean) * gain + norm.bias))

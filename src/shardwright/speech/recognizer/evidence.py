@@ -15,6 +15,7 @@ from shardwright.speech.vad.windows import Window
 _FAINT = 0.35
 _SUSPECTED = 0.6
 _UNSUSPECTED = 0.7
+_SURE = 0.7  # Speech in its own languages mostly gets over 0.8, and in others about 0.6.
 _MANY_WORDS = 4  # Different ones. Where it suspected nothing, as in a song, it also takes these.
 
 
@@ -29,6 +30,11 @@ def holds_speech(window: Window, words: Sequence[Word]) -> bool:
     if len(different) < _MANY_WORDS:
         return bool(different) and probability >= _SUSPECTED and _are_suspected(window, words)
     return probability >= (_SUSPECTED if window.stretches else _UNSUSPECTED)
+
+
+def is_guesswork(words: Sequence[Word]) -> bool:
+    """Whether the network was unsure of a whole sentence, as it is of speech in a language that it lacks."""
+    return len(words) > _MANY_WORDS and statistics.fmean(word.probability for word in words) < _SURE
 
 
 def _are_suspected(window: Window, words: Sequence[Word]) -> bool:

@@ -9,8 +9,10 @@ from typing import Any
 
 from shardwright.common.validation import from_keywords
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.coverage import notice_on
 from shardwright.speech.model import DecodeContext, Decoded, Listener, Prior, SpeechModel, Steps
 from shardwright.speech.options import TranscribeOptions
+from shardwright.speech.recognizer.evidence import is_guesswork
 from shardwright.speech.recognizer.hearing import hear
 from shardwright.speech.recognizer.languages import choose_language
 from shardwright.speech.recognizer.listeners import PhraseListener, WordListener
@@ -46,6 +48,9 @@ class Recognizer(SpeechModel):
 
     def transcribe(self, context: DecodeContext, window: Window, prior: Prior) -> Steps[Decoded]:
         words, notices = yield from hear(window, prior.language, context.options)
+        if is_guesswork([each.word for each in words]):
+            message = "The model was unsure of this text. The speech may be unclear, or in a language that it lacks."
+            notices = [*notices, notice_on(window, "doubted", message)]
         runs = sentences(words) if self.network.timed else passages(words)
         segments = [segment_of(run) for run in runs]
         if context.options.word_timestamps:

@@ -26,9 +26,7 @@ from shardwright.speech.stock.packed import pack_model
 from shardwright.speech.stock.requests import Requests
 from shardwright.speech.stock.spelling import keep_only, spell
 
-_TOKENS_A_SECOND = (
-    20  # More are a loop, or a script that takes several tokens a letter. Either way the window is split.
-)
+_TOKENS_A_SECOND = 20  # More are a loop, or a script of several tokens a letter. Either way the window is split.
 _SPARE_TOKENS = 32
 _UNREACHED = 1.0  # A transducer that stops so many seconds before the end has run out of steps.
 
