@@ -74,6 +74,23 @@ def test_a_phrase_wins_only_where_all_of_it_nearly_does(frames, hotwords, expect
     assert text(frames, hotwords, merges_repeats=merges_repeats) == expected
 
 
+def test_a_phrase_also_wins_in_the_case_that_the_model_prefers():
+    assert text(["▁e ▁a:1", "d", "a", "m"], "Adam") == "adam"
+
+
+def test_a_long_list_earns_less():
+    others = ", ".join(f"h{a}{b}{c}" for a in "abcdefgh" for b in "abcdefgh" for c in "abcdefghijklmnop")
+    assert text(["▁c ▁b:2", "an", "d"], f"band, {others}") == "cand"
+
+
+def test_digits_that_were_added_to_the_vocabulary_can_be_spelled():
+    extended = tokenizer()
+    extended.add_tokens(["4", "<|x|>"])
+    spellings = Spellings(extended, extended.get_vocab_size())
+    assert spellings.can_write(b" gpt4")
+    assert not spellings.can_write(b"<|x|>")
+
+
 def test_hotwords_that_are_not_near_change_nothing(saved):
     network = load(saved[1])
     sounds = [sound(20000), sound(9000)]

@@ -20,11 +20,16 @@ def test_webvtt_gives_its_cues_without_notes_or_styling(caplog):
     assert "styling" in caplog.text
 
 
+def test_a_cue_keeps_its_marks_of_direction():
+    assert read_script("1\n00:00:01,000 --> 00:00:02,000\nשלום!\u200f\n").words == [" שלום!\u200f"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.txt", b" \n...\n", "no words"),
         ("a.txt", "Grüße".encode("latin-1"), "not UTF-8"),
+        ("a.srt", b"Hello.\n00:01.000 --> 00:02.000\nBye.", "before its first cue"),
         ("a.lrc", b"[00:01.00]Hello", "not plain text"),
         ("a.txt", b"a" * (MOST_CHARACTERS + 1), "Align it in parts"),
     ],

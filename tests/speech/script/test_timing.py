@@ -92,6 +92,35 @@ def test_a_misheard_word_beside_unscripted_speech_stays_with_its_line():
     assert spans(found) == [(0, 4.5), (12, 16)]
 
 
+@pytest.mark.parametrize(
+    ("second", "spoken", "expected"),
+    [
+        (SECOND, f"{FIRST[:-5]} noon. | | | {SECOND[4:]}", [(0, 4.5), (7.15, 11.5)]),
+        (SECOND, f"{FIRST[:-5]} | | | A {SECOND[4:]}", [(0, 4.43), (7, 11.5)]),
+        (f"ANN: {SECOND}", f"{FIRST} okay | | | {SECOND}", [(0, 4.5), (7.65, 12.5)]),
+    ],
+)
+def test_a_slip_at_the_end_of_a_line_stays_on_its_side_of_the_pause(second, spoken, expected):
+    assert spans(aligned(f"{FIRST}\n{second}", spoken)) == [pytest.approx(span, abs=0.01) for span in expected]
+
+
+def test_short_lines_are_found_amid_speech_and_text_that_differ():
+    found = aligned(
+        "Good morning.\nThank you.\nGoodbye everyone.", f"Good morning. {OTHER} Thank you. {OTHER} Goodbye everyone."
+    )
+    assert spans(found) == [(0, 1), (6.5, 7.5), (13, 14)]
+    assert spans(aligned(f"{OTHER}\nAbsolutely not.\n{OTHER}\n{FIRST}", f"| Absolutely not. | | {FIRST}"))[1] == (1, 2)
+
+
+def test_a_line_with_no_match_is_always_reported():
+    found = aligned(f"{FIRST}\n[door slams]\n{SECOND}", f"{FIRST} | Thank you. | {SECOND}")
+    assert [notice.message for notice in found.notices] == ['The text has "[door slams]", but "Thank you." was heard.']
+
+
+def test_any_kind_of_space_parts_words():
+    assert len(aligned(FIRST.replace(" ", "\u00a0"), FIRST).segments[0].words) == 9
+
+
 def test_an_unspaced_script_is_timed_by_its_letters():
     found = aligned("真っ昼間なのに、\n電球がともっていた。", "真昼間 なのに | 電球が 灯って いた")
     assert found.text == "真っ昼間なのに、\n電球がともっていた。"

@@ -67,6 +67,7 @@ def test_silence_has_no_text_and_no_language(server):
         ({"prompt": "all in lower case"}, {"initial_prompt": "all in lower case"}),
         ({"prompt": "Early. " * 500 + "go " * 223}, {"initial_prompt": "go " * 223}),
         ({"keywords": ["Ferry", "noon"]}, {"hotwords": "Ferry, noon"}),
+        ({"keywords": ["New York"]}, {"hotwords": "New York,"}),
         ({"temperature": 0.3}, {"temperature": 0.3}),
         ({"temperature": 1e-44, "chunking_strategy": "auto"}, {}),
     ],

@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import math
 import re
-import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from tokenizers import Tokenizer
@@ -15,10 +16,13 @@ from torch import Tensor
 
 from shardwright.errors import OptionError
 from shardwright.speech.text.graphemes import is_unspaced
+from shardwright.speech.text.phrases import split_phrases
 
 MOST_CHARACTERS = 50_000
 _BONUS_A_BYTE = 1.0  # In log-probability.
 _MOST_BONUS = 15.0
+_OTHER_CASE = 2.0
+_SHORT_LIST = 100
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 Match = bytes
@@ -29,7 +33,8 @@ class Spellings:
     """What each token of a vocabulary adds to a text, in UTF-8."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        special = tokenizer.get_added_tokens_decoder()
+        added = tokenizer.get_added_tokens_decoder()  # Parakeet's digits are among them.
+        special = {token for token, each in added.items() if each.special or each.content.startswith("<")}
         tokens = [token for token in range(size) if token not in special and tokenizer.id_to_token(token)]
         # A text's first space is stripped, so each token is read after itself.
         once = tokenizer.decode_batch([[token] for token in tokens])
@@ -56,24 +61,31 @@ class Spellings:
 
 
 class Hotwords:
-    """The phrases of the option `hotwords`: those between its commas, or else each of its words."""
+    """The phrases of the option `hotwords`."""
 
     def __init__(self, text: str, spellings: Spellings) -> None:
         if len(text) > MOST_CHARACTERS:
             raise OptionError(f"hotwords has {len(text):,} characters, and may have {MOST_CHARACTERS:,}. Shorten it.")
         self._spellings = spellings
-        parts = re.split(r"[,;\r\n、]", unicodedata.normalize("NFKC", text.strip()))
-        phrases = filter(None, (" ".join(part.split()) for part in (parts if len(parts) > 1 else parts[0].split())))
-        self._whole = {form for phrase in phrases for form in self._forms(phrase)}
-        self._sorted = sorted(self._whole)
+        phrases = split_phrases(text)
+        # The longer the list, the less likely it is that any one phrase is said.
+        discount = math.log(max(len(phrases) / _SHORT_LIST, 1))
+        forms = sorted((pair for phrase in phrases for pair in self._forms(phrase)), key=lambda pair: -pair[1])
+        self._worth = {form: max(bonus(form) - discount - cost, 0) for form, cost in forms}
+        self._sorted = sorted(self._worth)
         self.continuations = functools.cache(self._continuations)
 
-    def _forms(self, phrase: str) -> list[bytes]:
-        """How it may stand in a text. A model with no capitals writes it without them."""
-        for spelling in (phrase, phrase.lower()):
-            if self._spellings.can_write(spaced := f" {spelling}".encode(errors="replace")):
-                return [spaced, spaced[1:]] if is_unspaced(phrase[0]) else [spaced]
-        raise OptionError(f"hotwords has {phrase!r}, which this model's vocabulary cannot spell. Leave it out.")
+    def _forms(self, phrase: str) -> Iterator[tuple[bytes, float]]:
+        """How it may stand in a text, each with what that earns less. A model may not know that it has capitals."""
+        cases = dict.fromkeys([phrase, phrase.lower(), phrase[0].upper() + phrase[1:]])
+        written = [form for case in cases if self._spellings.can_write(form := f" {case}".encode(errors="replace"))]
+        if not written:
+            raise OptionError(f"hotwords has {phrase!r}, which this model's vocabulary cannot spell. Leave it out.")
+        for form in written:
+            cost = 0 if form is written[0] else _OTHER_CASE
+            yield form, cost
+            if is_unspaced(phrase[0]):
+                yield form[1:], cost
 
     def _continuations(self, match: Match) -> tuple[dict[int, Match], Tensor]:
         """Each token that takes `match` further with where that leads, and those tokens as a tensor."""
@@ -86,15 +98,15 @@ class Hotwords:
         }
         return found, torch.tensor(list(found), dtype=torch.int64, device="cpu")
 
-    def is_whole(self, match: Match, following: int | None = None) -> bool:
-        """Whether `match` is a whole phrase, and the `following` token does not make its last word a longer one."""
-        if match not in self._whole:
-            return False
-        if following is None or is_unspaced(match.decode()[-1]):
-            return True
-        return not self._spellings.of.get(following, b"").decode(errors="ignore")[:1].isalnum()
+    def earned(self, match: Match, following: int | None = None) -> float | None:
+        """What `match` earns if it is a whole phrase, and the `following` token does not make its last word longer."""
+        if match not in self._worth:
+            return None
+        after = b"" if following is None else self._spellings.of.get(following, b"")
+        goes_on = after.decode(errors="ignore")[:1].isalnum() and not is_unspaced(match.decode()[-1])
+        return None if goes_on else self._worth[match]
 
 
 def bonus(match: Match) -> float:
-    """What a path earns for a phrase. A long one has more ways to be misspelled, and fewer to be said by chance."""
+    """The most that a phrase earns. A long one has more ways to be misspelled, and fewer to be said by chance."""
     return min(_BONUS_A_BYTE * len(match.lstrip()), _MOST_BONUS)

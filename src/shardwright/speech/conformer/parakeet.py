@@ -15,6 +15,7 @@ from shardwright.speech.conformer.weights import Reader, stacked
 from shardwright.speech.kernels.packing import Packing
 from shardwright.speech.kernels.weight import Weight
 
+_PART = 480  # Frames of features.
 _REACH = 384  # The frames of the longest window, and a few more.
 
 
@@ -70,6 +71,12 @@ class ParakeetEncoder:
         return x, packing
 
     def _subsample(self, features: Tensor) -> Tensor:
+        """In parts, whose activations are small. A part's first frame only gives the next one its context."""
+        starts = range(_PART, len(features), _PART)
+        later = [self._subsample_part(features[start - 8 : start + _PART])[1:] for start in starts]
+        return torch.cat([self._subsample_part(features[:_PART]), *later])
+
+    def _subsample_part(self, features: Tensor) -> Tensor:
         kernels = self._kernels
         x = kernels.subsample(features[..., None].to(kernels.activations), self._filters[1], self._filters[0])
         x = kernels.subsample(kernels.linear(x, self._mixers[0], activation="relu"), self._filters[2])

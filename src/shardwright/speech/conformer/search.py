@@ -113,8 +113,8 @@ class _Beam:
         """The tokens of the best path to the window's end."""
 
         def final_score(path: _Path) -> float:
-            if self._hotwords and self._hotwords.is_whole(path.match):
-                return path.prospect
+            if self._hotwords and (earned := self._hotwords.earned(path.match)) is not None:
+                return path.score + earned
             return -math.inf if path.forced else path.score
 
         return max(self._paths[self._length].values(), key=final_score).emissions
@@ -161,6 +161,6 @@ def _matches(hotwords: Hotwords, path: _Path, token: int) -> Iterator[tuple[Matc
     """Each way to read `path` and then `token`: the match, whether the path stays forced, and what it earns."""
     if path.match and (further := hotwords.continuations(path.match)[0].get(token)):
         yield further, path.forced, 0.0
-    whole = hotwords.is_whole(path.match, token)
-    if whole or not path.forced:
-        yield hotwords.continuations(b"")[0].get(token, b""), False, bonus(path.match) if whole else 0.0
+    earned = hotwords.earned(path.match, token)
+    if earned is not None or not path.forced:
+        yield hotwords.continuations(b"")[0].get(token, b""), False, earned or 0.0

@@ -46,13 +46,13 @@ def transcribe_checked(
 ) -> Steps[Decoded]:
     """The model's text for `window`, held against its speech. Each segment has its language."""
     decoded = yield from model.transcribe(context, window, prior)
-    segments = [replace(each, language=decoded.language) for each in _with_fitted_words(window, decoded.segments)]
+    heard = window.part(window.start, decoded.seek)
+    segments = [replace(each, language=decoded.language) for each in _with_fitted_words(heard, decoded.segments)]
     words = [word for segment in decoded.segments for word in segment.words or ()]
     if decoded.words:
         segments = [replace(each, words=tuple(own)) for each, own in zip(segments, decoded.words, strict=True)]
         words = list(itertools.chain(*decoded.words))
     notices = list(decoded.notices)
-    heard = window.part(window.start, decoded.seek)
     # Beside a lost phrase the model would skip the user's prompt again, or copy it.
     alone = prior.alone or bool(context.options.initial_prompt or context.options.hotwords)
     reached = window.start

@@ -52,7 +52,7 @@ def match(text: Side, heard: Side) -> list[Pair]:
         for (first, start), (last, end) in itertools.pairwise(cuts)
         for row, column in _best_pairs(text.part(first, last), heard.part(start, end))
     ]
-    return _without_chance(pairs, cuts[-1])
+    return _without_chance(pairs, text, heard)
 
 
 def are_related(text: Side, heard: Side, pairs: Sequence[Pair]) -> bool:
@@ -138,16 +138,22 @@ class _Table:
         return np.maximum(self._stepping[row], self._skipping[row] + self._heard_breaks + self._text_breaks[row])
 
 
-def _without_chance(pairs: list[Pair], sizes: Pair) -> list[Pair]:
+def _without_chance(pairs: list[Pair], text: Side, heard: Side) -> list[Pair]:
+    """A word or two, far from all other matches, count only if they are a whole sentence."""
+    if min(len(text.keys), len(heard.keys)) < 2 * _GRAM:
+        return pairs
     groups: list[list[Pair]] = []
     for pair in pairs:
         if groups and not _is_far(groups[-1][-1], pair):
             groups[-1].append(pair)
         else:
             groups.append([pair])
-    if min(sizes) < 2 * _GRAM:
-        return pairs
-    return [pair for group in groups if len(group) >= _GRAM for pair in group]
+
+    def counts(group: list[Pair]) -> bool:
+        first = group[0][0]
+        return len(group) >= _GRAM or (text.breaks[first] and text.breaks[first + len(group)])
+
+    return list(itertools.chain(*filter(counts, groups)))
 
 
 def _is_far(one: Pair, other: Pair) -> bool:

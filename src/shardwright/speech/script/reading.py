@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from shardwright.common.files import expand_home
 from shardwright.common.text_files import open_text
 from shardwright.errors import DataError, OptionError
+from shardwright.speech.coverage import word_key
 from shardwright.speech.text.graphemes import is_unspaced, line_breaks
 from shardwright.speech.transcript import subtitle_reader
 
@@ -40,7 +42,9 @@ def read_script(source: str | os.PathLike[str]) -> Script:
     if len(text) > MOST_CHARACTERS:
         raise DataError(f"{name} has over {MOST_CHARACTERS:,} characters. Align it in parts.")
     lines = text.splitlines()
-    if subtitle_reader.has_cues(lines):
+    if (preamble := subtitle_reader.before_cues(lines)) is not None:
+        if any(map(str.isalpha, preamble)) and not preamble.lstrip().startswith("WEBVTT"):
+            raise DataError(f"{name} has text before its first cue. Give that a cue, or remove all the times.")
         parts = [f"\n\n{cue}" for cue in _cues(name, "\n".join(lines)) if cue]
     else:
         filled = [index for index, line in enumerate(lines) if line.strip()]
@@ -63,21 +67,17 @@ def _cues(name: str, text: str) -> list[str]:
     blocks = sorted(subtitle_reader.blocks(name, text), key=lambda block: block[0])
     if any(subtitle_reader.has_markup(lines) for _, _, lines in blocks):
         logger.warning("%s has italics or other styling, which the aligned text does not keep.", name)
-    return [subtitle_reader.plain(lines) for _, _, lines in blocks]
+    return [subtitle_reader.plain(lines, keep_direction=True) for _, _, lines in blocks]
 
 
 def _words(line: str) -> list[str]:
     """A mark that stands alone, such as a dash, joins the word before it, or the first word of its line."""
-    cuts = sorted(line_breaks(line.replace("\n", " ").replace("\t", " ")))
+    cuts = sorted(line_breaks(re.sub(r"\s", " ", line)))
     words: list[str] = []
     for start, end in itertools.pairwise([0, *cuts, len(line)]):
         piece = line[start:end]
-        if words and (not _has_letters(words[-1]) or not (_has_letters(piece) or piece[0] == "\n")):
+        if words and (not word_key(words[-1]) or not (word_key(piece) or piece[0] == "\n")):
             words[-1] += piece
         else:
             words.append(piece)
     return words
-
-
-def _has_letters(text: str) -> bool:
-    return any(map(str.isalnum, text))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -74,11 +75,25 @@ class _Timer:
             )
         unmatched = 0
         for row, column in pairs:
-            self._fill(row, heard[unmatched:column], heard[column].start)
+            self._fill_around_pause(row, heard[unmatched:column], heard[column].start)
             self._words.append(replace(heard[column], word=self._texts[row]))
             unmatched = column + 1
-        self._fill(len(self._texts), heard[unmatched:], max(duration, heard[-1].end))
+        self._fill_around_pause(len(self._texts), heard[unmatched:], max(duration, heard[-1].end))
         return self._words
+
+    def _fill_around_pause(self, stop: int, heard: list[Word], latest: float) -> None:
+        """`_fill`, but the end of one sentence and the start of the next keep to their sides of the longest pause."""
+        first = len(self._words)
+        breaks = [index for index in range(first, stop + 1) if self._breaks[index]]
+        ends = [self._words[-1].end if first else math.inf, *(word.end for word in heard)]
+        starts = [*(word.start for word in heard), latest if stop < len(self._texts) else -math.inf]
+        cut = max(range(len(ends)), key=lambda index: starts[index] - ends[index])
+        if heard and breaks and (breaks[0], breaks[-1]) != (first, stop) and starts[cut] - ends[cut] > _PAUSE_SECONDS:
+            sizes = list(itertools.accumulate(map(_size, self._texts[first:stop]), initial=0))
+            before = sizes[-1] * _size(_text(heard[:cut])) / _size(_text(heard))
+            self._fill(min(breaks, key=lambda index: abs(sizes[index - first] - before)), heard[:cut], starts[cut])
+            heard = heard[cut:]
+        self._fill(stop, heard, latest)
 
     def _fill(self, stop: int, heard: list[Word], latest: float) -> None:
         """Time the words before the one numbered `stop`, in whose place `heard` was heard."""
@@ -92,21 +107,24 @@ class _Timer:
         least, most = sorted((written, spoken))
         if least and (most - least <= _MISHEARD or most <= _MISHEARD_RATIO * least):
             self._share(texts, heard)
-            if least >= _REWORDED:
+            if middle or least >= _REWORDED:
                 message = f'The text has "{_excerpt("".join(texts))}", but "{_excerpt(_text(heard))}" was heard.'
                 self._note("doubted", heard, message)
-        elif spoken > written:
+        elif spoken > written and not middle:
             after_head = _count_within(heard, head)
-            before_tail = max(len(heard) - _count_within(heard[::-1], middle + tail), after_head)
+            before_tail = max(len(heard) - _count_within(heard[::-1], tail), after_head)
             self._share(head, heard[:after_head] or heard[:1])
-            self._share(middle + tail, heard[before_tail:] or heard[-1:])
-            extra = heard[after_head:before_tail]
-            if _size(_text(extra)) > _SLIP:
-                self._note("dropped", extra, f'This speech is not in the text: "{_excerpt(_text(extra))}"')
+            self._share(tail, heard[before_tail:] or heard[-1:])
+            self._drop(heard[after_head:before_tail])
         elif texts:
             self._squeeze(head, middle, tail, latest)
             if written > _SLIP or (written and middle):
                 self._note("doubted", self._words[first:], f'This text was not heard: "{_excerpt("".join(texts))}"')
+            self._drop(heard)
+
+    def _drop(self, heard: Sequence[Word]) -> None:
+        if _size(_text(heard)) > _SLIP:
+            self._note("dropped", heard, f'This speech is not in the text: "{_excerpt(_text(heard))}"')
 
     def _share(self, texts: Sequence[str], heard: Sequence[Word]) -> None:
         """Lay `texts` over other words by their letters."""
@@ -135,7 +153,7 @@ class _Timer:
             last = self._words[-1]
             self._words[-1] = replace(last, end=round(max(needed, (last.start + last.end) / 2), 3))
         earliest = self._words[-1].end if self._words else 0.0
-        sizes = [_size(text) + 1 for text in (*head, *middle, *tail)]
+        sizes = [(_size(text) or _REWORDED) + 1 for text in (*head, *middle, *tail)]
         pace = min(1 / USUAL_RATE, (latest - earliest) / sum(sizes))
         staying = len(head) + len(middle) if self._words else 0
         for index, text in enumerate((*head, *middle, *tail)):

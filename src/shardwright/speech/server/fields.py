@@ -63,7 +63,7 @@ def read_request(form: FormData, task: WhisperTask) -> HttpRequest:
     options = {
         "task": task,
         "word_timestamps": "word" in granularities,
-        "hotwords": ", ".join(_texts(form, "keywords")) or None,
+        "hotwords": _hotwords(_texts(form, "keywords")),
         "allow_damage": _switch(form, "allow_damage"),
         "track": _whole_number(form, "track"),
         **_speakers(form, format, task),
@@ -93,6 +93,12 @@ def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in (name.removesuffix("[]") for name in names):
         if name not in known:
             raise Refusal(400, f"This server does not support {name!r}. It takes {', '.join(known)}.", param=name)
+
+
+def _hotwords(keywords: list[str]) -> str | None:
+    """A lone phrase gets a comma too, or each of its words would be one."""
+    is_lone_phrase = len(keywords) == 1 and " " in keywords[0].strip()
+    return (f"{keywords[0]}," if is_lone_phrase else ", ".join(keywords)) or None
 
 
 def _texts(form: FormData, *names: str) -> list[str]:

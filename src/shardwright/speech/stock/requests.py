@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardwright.errors import OptionError
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.recognizer.protocol import Utterance
 from shardwright.speech.text.languages import language_code
+from shardwright.speech.text.phrases import split_phrases
 
 _SPOKEN = ("source_language", "language")
 
@@ -78,7 +78,7 @@ class Requests:
         prompts = [options.initial_prompt, None if "keywords" in self._parameters else hotwords]
         offered = {
             "target_language": "en" if options.task == "translate" else None,
-            "keywords": [phrase.strip() for phrase in re.split(r"[,\n]", hotwords) if phrase.strip()],
+            "keywords": split_phrases(hotwords),
             "prompt": " ".join(filter(None, prompts)),
             "model_id": self._name,
             "format": ["wav"],

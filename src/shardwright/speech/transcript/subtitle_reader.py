@@ -13,10 +13,10 @@ from shardwright.errors import DataError
 _TAGS = "b|i|u|s|c|v|em|strong|font|span|lang|ruby|p|div"
 _MARKUP = re.compile(
     rf"<rt\b.*?(</rt>|(?=</ruby>))|</?({_TAGS})([\s.][^<>]*)?>|</?\s+({_TAGS})\s*>|<[\d:]+\.\d+>"
-    r"|\{\\[^{}]*\}|\{/?[biu]\}"
-    "|[\ufeff\u2060\u200e\u200f\u202a-\u202e]",
+    r"|\{\\[^{}]*\}|\{/?[biu]\}|[\ufeff\u2060]",
     re.IGNORECASE,
 )
+_DIRECTION = re.compile("[\u200e\u200f\u202a-\u202e]")
 _BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
 # Converters leave SubStation's \N and \h in. They are no such codes in a cue with a drive, or another backslash.
 _PATH = re.compile(r"\b[A-Za-z]:\\(?!N[A-Z][a-z]|N\W)|\\[^Nnh]|(\b[A-Z]{3,}|%|\.\.|~)\\[Nh][a-z]")
@@ -28,9 +28,9 @@ _CLOCK = re.compile(r"(?:(\d{1,3}):)?(\d{1,2}):(\d{1,2})[.,](\d{1,3})")
 _MEANT_AS_TIMING = re.compile(r"\W*(\d.*-->|\d+: ?\d+: ?\d+[.,:]\d+\W+\d+: ?\d+: ?\d+[.,:]\d+\W*$)")
 
 
-def has_cues(lines: Sequence[str]) -> bool:
-    """Whether these are the lines of subtitles."""
-    return any(map(_TIMING.match, lines))
+def before_cues(lines: Sequence[str]) -> str | None:
+    """What comes before the first cue's times, or None if these are not the lines of subtitles."""
+    return next(("\n".join(lines[:index]) for index, line in enumerate(lines) if _TIMING.match(line)), None)
 
 
 def has_markup(lines: Sequence[str]) -> bool:
@@ -83,12 +83,14 @@ def _without_next_number(body: list[str]) -> list[str]:
     return body[:last] if apart else body
 
 
-def plain(lines: Sequence[str]) -> str:
+def plain(lines: Sequence[str], keep_direction: bool = False) -> str:
     """The text of `lines` without markup. Line breaks stay."""
     text = _MARKUP.sub("", _BREAK.sub("\n", "\n".join(lines)))
     if not _PATH.search(text):
         text = text.replace("\\N", "\n").replace("\\h", " ")
     text = _ENTITY.sub(_unescaped, text)
+    if not keep_direction:
+        text = _DIRECTION.sub("", text)
     return "\n".join(" ".join(line.split()) for line in _MARKUP.sub(_invisible, text).split("\n") if line.strip())
 
 
@@ -97,5 +99,5 @@ def _unescaped(match: re.Match[str]) -> str:
 
 
 def _invisible(match: re.Match[str]) -> str:
-    """What was escaped is text, even if it looks like markup. Marks of direction are not."""
+    """What was escaped is text, even if it looks like markup. Invisible marks are not."""
     return match[0] if len(match[0]) > 1 else ""

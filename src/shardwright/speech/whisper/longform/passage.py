@@ -114,10 +114,9 @@ class WhisperPassage:
         if not self._options.word_timestamps:
             words = words_of(segments, outcome.forced_pass, context, language, span)
             return Decoded(segments, language, seek, self._notices, words)
-        segments = add_words(segments, outcome.forced_pass, context, language, window)
-        if resume is not None and (word_end := round(segments[-1].end * SAMPLE_RATE)) > window.start + HOP:
-            seek = word_end
-        return Decoded(segments, language, seek, self._notices)
+        return Decoded(
+            add_words(segments, outcome.forced_pass, context, language, written), language, seek, self._notices
+        )
 
     def _early_end(self, window: Window, tokens: list[int]) -> int | None:
         """The closing timestamp, if Whisper stopped there with speech still to come."""
