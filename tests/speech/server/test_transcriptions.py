@@ -71,7 +71,7 @@ def test_silence_has_no_text_and_no_language(server):
         ({"temperature": 0.3}, {"temperature": 0.3}),
         ({"temperature": 1e-44, "chunking_strategy": "auto"}, {}),
     ],
-    ids=["language", "languages", "prompt", "long prompt", "keywords", "temperature", "next to none"],
+    ids=["language", "languages", "prompt", "long prompt", "keywords", "one phrase", "temperature", "next to none"],
 )
 def test_fields_reach_the_model(server, engine, fields, options):
     found = server.transcribe(response_format="verbose_json", **fields).segments[0]

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, strategies as st
 
 from shardwright.common.merged_padding import Grouping, Groups, sound_positions
+from shardwright.speech import devices
 from shardwright.speech.kernels.reference import Kernels
-from shardwright.speech.whisper.model import Encoded, Runtime, RuntimeOptions, devices, padding
+from shardwright.speech.whisper.model import Encoded, Runtime, RuntimeOptions, padding
 from shardwright.speech.whisper.model.export import write_export
 from shardwright.speech.whisper.model.features import log_mel
 from shardwright.speech.whisper.model.padding import CAREFUL, grouping_for
