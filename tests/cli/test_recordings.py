@@ -11,7 +11,7 @@ def tree(tmp_path, clip):
     (tmp_path / "in/2024/may").mkdir(parents=True)
     for name in ("a.flac", "2024/a.flac", "2024/may/voice", "2024/._a.flac"):
         shutil.copy(clip, tmp_path / "in" / name)
-    (tmp_path / "in/notes.md").write_text("# Notes\n")
+    (tmp_path / "in/notes.rst").write_text("# Notes\n")
     (tmp_path / "in/2024/code.ts").write_text("let a = 1;\n")
     (tmp_path / "in/2024/up").symlink_to("..")
     os.mkfifo(tmp_path / "in/pipe.wav")

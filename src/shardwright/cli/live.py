@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import queue
@@ -21,6 +20,7 @@ from shardwright.common.options import flag
 from shardwright.errors import AudioError, OptionError
 from shardwright.speech.options import StreamKeywords
 from shardwright.speech.transcript.segment import Word
+from shardwright.speech.transcript.writers import live_fields
 
 if TYPE_CHECKING:
     import numpy as np
@@ -129,7 +129,7 @@ class _Printer:
     def print(self, words: Sequence[Word]) -> None:
         for word in words:
             if self._as_json:
-                emit(json.dumps(dataclasses.asdict(word), ensure_ascii=False) + "\n")
+                emit(json.dumps(live_fields(word), ensure_ascii=False) + "\n")
                 continue
             emit(word.word if self._in_line else word.word.lstrip())
             self._in_line = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 
 import numpy as np
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -17,6 +16,7 @@ from shardwright.speech.server.limits import Limits, Places, Refusal
 from shardwright.speech.server.samples import SampleCheck
 from shardwright.speech.server.waiting import first_of, unless_idle
 from shardwright.speech.server.worker import Decoding, Worker
+from shardwright.speech.transcript.writers import live_fields
 
 MAX_MESSAGE_BYTES = 1 << 24
 _BACKLOG_BYTES = 1 << 20  # Half a minute at 16 kHz. Past it nothing is read, so TCP holds the sender back.
@@ -151,9 +151,7 @@ class _Session:
         return samples
 
     async def _tell(self, kind: str, update: Update) -> None:
-        await self._send(
-            {"type": kind, "words": list(map(dataclasses.asdict, update.words)), "pending": update.pending}
-        )
+        await self._send({"type": kind, "words": list(map(live_fields, update.words)), "pending": update.pending})
 
     async def _send(self, body: dict[str, object]) -> None:
         await unless_idle(self._socket.send_json(body), self._limits)

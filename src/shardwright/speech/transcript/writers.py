@@ -20,7 +20,7 @@ from shardwright.speech.transcript.labels import Voice, voice_of, with_names
 from shardwright.speech.transcript.markdown import markdown
 from shardwright.speech.transcript.pieces import Piece, one_line
 from shardwright.speech.transcript.render_options import RenderOptions
-from shardwright.speech.transcript.segment import Segment, Turn
+from shardwright.speech.transcript.segment import Segment, Turn, Word
 
 FORMATS = ("txt", "srt", "vtt", "tsv", "json", "md", "rttm")
 
@@ -99,6 +99,11 @@ def text_line(segment: Segment) -> str:
 def spreadsheet_text(text: str) -> str:
     """`text` on one line, with an invisible word joiner in front if a spreadsheet would take it for a formula."""
     return re.sub("^(?=[-+=@])", "\u2060", one_line(text))
+
+
+def live_fields(word: Word) -> dict[str, object]:
+    """A live word as JSON has it. It has no speaker."""
+    return {name: value for name, value in vars(word).items() if name != "speaker"}
 
 
 def json_line(content: object) -> str:

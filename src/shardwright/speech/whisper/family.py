@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,11 +35,14 @@ class Whisper(SpeechModel):
         self.assets = assets
         self.device = runtime.device
         self.ranks = runtime.ranks
-        self.added_languages = frozenset(assets.vocabulary.added_languages)
         self.batch_size = runtime.batch_size or _DEFAULT_BATCH[runtime.device.type]
         self.admits_together = runtime.encoder_device.type != "cpu"  # There the encoder takes one window at a time.
         self.batches: dict[BatchKind, SearchBatch] = {}
         self._reserved: dict[BatchKind, int] = {}
+
+    @functools.cached_property
+    def added_languages(self) -> frozenset[str]:
+        return frozenset(self.assets.vocabulary.added_languages)
 
     @classmethod
     def load(cls, source: str | Path, options: RuntimeOptions) -> Whisper:

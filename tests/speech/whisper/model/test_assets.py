@@ -61,7 +61,9 @@ def test_added_tokens_give_the_words_and_times_of_those_that_they_replaced(tiny,
     assert ours.language == "kab"
     assert ADDED in ours.text
     words, stock = ([word for segment in each.segments for word in segment.words] for each in (ours, expected))
-    assert [(w.word, w.start, w.end) for w in words] == [(w.word.replace(WORD, ADDED), w.start, w.end) for w in stock]
+    assert [word.word for word in words] == [word.word.replace(WORD, ADDED) for word in stock]
+    # Words are timed by their letters, and the added token has others.
+    assert [(w.start, w.end) for w in words] == [pytest.approx((w.start, w.end), abs=0.05) for w in stock]
     assert [word.probability for word in words] == pytest.approx([word.probability for word in stock], abs=1e-3)
 
 
