@@ -32,6 +32,7 @@ from shardwright.speech.recognizer.protocol import Network, Token, Untuned, Utte
 from shardwright.store import model_folder
 
 _KEPT_HOTWORDS = 16
+_RELEASE_EVERY = 180 * SAMPLE_RATE
 
 
 class Conformer(Network):
@@ -58,6 +59,7 @@ class Conformer(Network):
         self.encoder, self.head = _read_model(reader, model_folder.read_json(folder / model_folder.CONFIG))
         reader.refuse_unused()
         release_freed_memory()
+        self._since_release = 0
         self._hotwords = functools.lru_cache(_KEPT_HOTWORDS)(lambda text: Hotwords(text, self._spellings))
 
     @functools.cached_property
@@ -70,6 +72,10 @@ class Conformer(Network):
 
     @torch.inference_mode()
     def recognize(self, utterances: Sequence[Utterance]) -> list[list[Token]]:
+        self._since_release += sum(len(each.samples) for each in utterances)
+        if self._since_release > _RELEASE_EVERY:  # Windows of ever new lengths leave gaps in the heap.
+            self._since_release = 0
+            release_freed_memory()
         with varying_attention(self.device):
             states, packing = self.encoder([upload(torch.tensor(each.samples), self.device) for each in utterances])
         hotwords = [self._hotwords(text) if (text := each.options.hotwords) else None for each in utterances]

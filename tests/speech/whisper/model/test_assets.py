@@ -8,6 +8,7 @@ import torch
 from tokenizers import AddedToken
 
 from shardwright import OptionError, WhisperEngine
+from shardwright.speech.whisper.decoding import letters
 from shardwright.speech.whisper.model.assets import Assets
 from shardwright.store.model_folder import ModelFiles
 from tests.marks import slow
@@ -55,15 +56,17 @@ def test_added_tokens_are_generated_as_in_transformers(extended, engine, audio):
 @pytest.mark.parametrize(
     ("language", "options"), [slow(None, {}), ("auto", {"beam_size": 2}), ("kab", {"timestamps": False})]
 )
-def test_added_tokens_give_the_words_and_times_of_those_that_they_replaced(tiny, engine, audio, language, options):
+def test_added_tokens_give_the_words_and_times_of_those_that_they_replaced(
+    tiny, engine, audio, language, options, monkeypatch
+):
+    spelling = letters._spelling  # Words are timed by their letters, and the added token's are not what is said.
+    monkeypatch.setattr(letters, "_spelling", lambda text, context: spelling(text.replace(ADDED, WORD), context))
     ours = engine.transcribe(audio, language, word_timestamps=True, **options)
     expected = tiny.transcribe(audio, "en", word_timestamps=True, **options)
     assert ours.language == "kab"
     assert ADDED in ours.text
     words, stock = ([word for segment in each.segments for word in segment.words] for each in (ours, expected))
-    assert [word.word for word in words] == [word.word.replace(WORD, ADDED) for word in stock]
-    # Words are timed by their letters, and the added token has others.
-    assert [(w.start, w.end) for w in words] == [pytest.approx((w.start, w.end), abs=0.05) for w in stock]
+    assert [(w.word, w.start, w.end) for w in words] == [(w.word.replace(WORD, ADDED), w.start, w.end) for w in stock]
     assert [word.probability for word in words] == pytest.approx([word.probability for word in stock], abs=1e-3)
 
 

@@ -25,7 +25,7 @@ def allocate(size: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what loading a model has freed, which is hundreds of megabytes, unless it is asked."""
+    """Give freed memory back to the system. glibc would keep hundreds of megabytes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
