@@ -19,7 +19,7 @@ from shardwright.speech.transcript.transcript import Word
 logger = logging.getLogger(__name__)
 
 _STEP_SECONDS = 0.5
-_SHARED_STEP_SECONDS = 1.0  # While long recordings wait for each pass.
+_SHARED_STEP_SECONDS = 1.25  # While long recordings wait for each pass.
 _TOLERATED_LAG = 1.5  # Seconds. A first pass or a busy moment costs less, and changes nothing.
 
 
