@@ -129,14 +129,17 @@ class SpeechModel(Protocol):
         ranks: The processes that split it.
         batch_size: How many jobs it runs at once, unless the user says otherwise.
         admits_together: It gains from starting many jobs at once. If not, running jobs get a step between two starts.
-        added_languages: The codes that it takes beyond those of `LANGUAGES`.
     """
 
     device: torch.device = torch.device("cpu")
     ranks: Group = Group()
     batch_size: int = 8
     admits_together: bool = True
-    added_languages: frozenset[str] = frozenset()
+
+    @property
+    def added_languages(self) -> frozenset[str]:
+        """The codes that it takes beyond those of `LANGUAGES`."""
+        return frozenset()
 
     def context(self, options: Mapping[str, Any]) -> DecodeContext:
         """Check the keywords of `transcribe`, and refuse those that the model cannot honour."""

@@ -34,8 +34,11 @@ class Recognizer(SpeechModel):
         self.device = network.device
         self.batch_size = _DEFAULT_BATCH[network.device.type]
         self.admits_together = network.batches
-        self.added_languages = (network.languages or frozenset()).difference(LANGUAGES)
         self._admitted: list[Utterance] = []
+
+    @property
+    def added_languages(self) -> frozenset[str]:
+        return (self.network.languages or frozenset()).difference(LANGUAGES)
 
     def context(self, options: Mapping[str, Any]) -> DecodeContext:
         checked = from_keywords(TranscribeOptions, options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -40,7 +39,7 @@ class Whisper(SpeechModel):
         self.batches: dict[BatchKind, SearchBatch] = {}
         self._reserved: dict[BatchKind, int] = {}
 
-    @functools.cached_property
+    @property
     def added_languages(self) -> frozenset[str]:
         return frozenset(self.assets.vocabulary.added_languages)
 
