@@ -156,7 +156,7 @@ def spellings(default):
         ("subtitles.md", [RenderOptions], set()),
         ("serving.md", [Limits], set()),
         ("layouts.md", [Layout, Options], set()),
-        ("finetuning.md", [Settings], {"processes", "memory"}),
+        ("finetuning.md", [Settings], set()),
     ],
 )
 def test_the_tables_have_each_options_name_default_and_choices(page, kinds, others):

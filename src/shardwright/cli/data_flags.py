@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from rich.progress import Progress, TaskID
 
-from shardwright.cli.flags import NAME, ON, TEXT, Flag, FlagGroup, Kind, flags_of, list_of
+from shardwright.cli.flags import NAME, FlagGroup, Kind, flags_of, list_of
+from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.settings import Settings
 
 
@@ -20,19 +20,7 @@ _LOANS = Kind("NEW=KNOWN", "pairs such as ga=cy", list_of(_loan), repeatable=Tru
 SETTINGS = flags_of(Settings, device=NAME, borrow_language=_LOANS)
 DATA_HELP = SETTINGS.pop("data").help
 
-COLUMNS = FlagGroup(
-    "Columns",
-    Flag("audio_column", TEXT, "The column of file names. Default: file_name, audio_filepath or path."),
-    Flag("text_column", TEXT, "The column of transcripts or texts. Default: text, transcription or sentence."),
-    Flag("label_column", TEXT, "The column of class labels. Default: label."),
-    Flag("target_column", TEXT, "For a text model, the column of what to write. Default: target or summary."),
-    Flag("messages_column", TEXT, "For a text model, the column of chats. Default: messages."),
-    Flag("language_column", TEXT, "The column of languages, or none to ignore it. Default: language or locale."),
-    Flag(
-        "ignore_column", replace(TEXT, repeatable=True), "A column that plays no role, whatever its name. Repeatable."
-    ),
-    Flag("plain_text", ON, "Each line of a .txt file is a text, even if it looks like JSON or a table."),
-)
+COLUMNS = FlagGroup("Columns", *map(SETTINGS.pop, Columns().flags()))
 
 
 def row_counter(progress: Progress, description: str) -> Callable[[int, int], None]:

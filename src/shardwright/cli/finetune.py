@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SETTINGS, quiet_transformers, row_counter
-from shardwright.cli.flags import TEXT, WHOLE, Flag, FlagGroup, Given, with_flags
+from shardwright.cli.flags import FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import LAYOUT, OPTIONS
 from shardwright.cli.terminal import console, emit, is_first_rank, memory_advice, progress_bar, say, show_log
 from shardwright.parallel.layout import world_size
@@ -31,8 +31,6 @@ _TRAINING = FlagGroup(
     "Training",
     *SETTINGS.values(),
     replace(SETTINGS["output"], required=True),
-    Flag("processes", WHOLE, "Run on so many, under the layout that fits and should be fastest."),
-    Flag("memory", TEXT, "With --processes: what each has, such as 80GB. Default: that of this machine's devices."),
     common=[*_COMMON.split(), "processes", "memory"],
 )
 

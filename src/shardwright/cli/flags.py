@@ -128,9 +128,9 @@ def _kind(option: Option, takes_none: bool) -> Kind:
     kinds: dict[type, Kind] = {bool: SWITCH, int: WHOLE, float: NUMBER, str: NAME if option.choices else TEXT}
     if takes_none and option.optional:
         kinds |= {int: WHOLE_OR_NONE, float: NUMBER_OR_NONE}
-    if option.item is Path:
-        return replace(PATH, repeatable=option.listed)
-    kind = kinds[option.item]
+    kind = PATH if option.item is Path else kinds[option.item]
+    if option.repeats:
+        return replace(kind, repeatable=True)
     if not option.single:
         expected = f"a list such as {','.join(map(str, option.example or option.choices))}"
         parse = or_none(list_of(kind.parse), []) if option.choices else list_of(kind.parse)

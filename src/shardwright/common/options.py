@@ -54,6 +54,11 @@ class Option:
     example: tuple[object, ...] = ()
     checked: bool = True
 
+    @property
+    def repeats(self) -> bool:
+        """Whether it is a list whose items may hold commas, so that its flag is given once for each."""
+        return not self.single and self.item in (Path, str) and not (self.choices or self.example)
+
     def accept(self, name: str, value: object) -> object:
         """Return `value`, with a list as a tuple and a path as a `Path`. A bad one is refused under `name`."""
         if not self.checked or (value is None and self.optional):
@@ -62,7 +67,7 @@ class Option:
             return tuple(self._accept_item(name, item, "each be") for item in value)
         if self.single:
             return self._accept_item(name, value, "be")
-        if self.item is Path:
+        if self.repeats:
             return (self._accept_item(name, value, "be"),)
         items = "names" if self.item is str else "numbers"
         raise OptionError(f"{name} is a list of {items}, such as {list(self.example or self.choices)}, not {value!r}.")

@@ -21,7 +21,7 @@ _EVAL_EVERY = 500
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The flags of `shardwright finetune`, less the layout. docs/finetuning.md describes each."""
+    """A run's settings, beside its `Layout` and `Options`. Each is a flag, a key of a config file and a keyword."""
 
     data: Sequence[Path] = option(
         MISSING, "Data sets: each an index such as metadata.csv, Parquet, subtitles beside recordings, or texts."
@@ -40,6 +40,15 @@ class Settings:
     timestamps: bool | None = option(None, "Train with timestamp tokens. Default: on for subtitled data.")
     window: int | None = option(None, "A classifier's longest clip, in seconds. Shorter is faster. Default: 30.", low=1)
     max_length: int | None = option(None, "For a text model, the most tokens in a row. Default: its limit.", low=1)
+
+    audio_column: str | None = option(None, "The column of file names. Default: file_name, audio_filepath or path.")
+    text_column: str | None = option(None, "The column of texts. Default: text, transcription or sentence.")
+    label_column: str | None = option(None, "The column of class labels. Default: label.")
+    target_column: str | None = option(None, "For a text model, the column to write. Default: target or summary.")
+    messages_column: str | None = option(None, "For a text model, the column of chats. Default: messages.")
+    language_column: str | None = option(None, "The column of languages, or none. Default: language or locale.")
+    ignore_column: Sequence[str] = option((), "A column that plays no role, whatever its name. Repeatable.")
+    plain_text: bool = option(False, "Each line of a .txt file is a text, even if it looks like JSON or a table.")
 
     steps: int | None = option(None, "Optimiser steps in all.", low=1)
     epochs: float | None = option(None, "Passes over the data, instead. Default: 3.", low=1e-6, high=1e6)
@@ -73,9 +82,13 @@ class Settings:
     tensorboard: bool = option(False, "Also write the metrics for TensorBoard.")
     workers: int = option(2, "Threads on each rank that load clips.", low=1, high=256)
     device: str | None = option(None, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if any.")
+    processes: int | None = option(None, "Run on so many, under the layout that fits and should be fastest.", low=1)
+    memory: str | None = option(None, "With --processes: what each has, such as 80GB. Default: that of the devices.")
 
     def __post_init__(self) -> None:
         check_options(self, spell=flag)
+        if self.columns == Columns():
+            object.__setattr__(self, "columns", Columns.from_flags(vars(self)))
         self._check_pairs()
         self._settle_languages()
 

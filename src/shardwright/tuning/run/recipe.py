@@ -7,14 +7,12 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.parallel.comm.devices import can_place, use_device
 from shardwright.parallel.layout import Layout, Options, world_size
-from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.run import first_release
 from shardwright.tuning.run.folder import RunFolder
 from shardwright.tuning.run.record import FIXED, RunRecord, damaged
@@ -34,8 +32,8 @@ class Recipe(NamedTuple):
 
     def stored(self) -> dict[str, Any]:
         """Each part as JSON has it, under its flags' names, and with paths that hold from any working folder."""
-        settings = dataclasses.asdict(self.settings) | self.settings.columns.flags()
-        for name in ("columns", "output", "resume", "same_data", "overwrite"):
+        settings = dataclasses.asdict(self.settings)
+        for name in ("columns", "output", "resume", "same_data", "overwrite", "processes", "memory"):
             del settings[name]
         parts = {"settings": settings, "layout": vars(self.layout), "options": vars(self.options)}
         return json.loads(json.dumps(parts, default=os.path.abspath))
@@ -102,10 +100,7 @@ def _settings(flags: Mapping[str, Any]) -> Settings:
     for name, what in (("data", "DATA"), ("model", "--model")):
         if flags.get(name) is None:
             raise OptionError(f"finetune needs {what}. Only --resume can take it from the run, if that recorded it.")
-    rest = {name: value for name, value in flags.items() if name not in Columns().flags()}
-    if rest.get("noise") is not None:
-        rest["noise"] = Path(rest["noise"])
-    return Settings(**rest, columns=Columns.from_flags(flags))
+    return Settings(**flags)
 
 
 def compare(record: RunRecord, recipe: Recipe, folder: RunFolder) -> None:
