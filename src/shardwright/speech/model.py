@@ -22,6 +22,8 @@ from shardwright.speech.vad.windows import Window
 
 T = TypeVar("T")
 
+_LEAST_PROBABILITY = 1e-30
+
 Job: TypeAlias = Hashable
 """Work that takes one slot of the batch. Only its family looks inside."""
 
@@ -37,6 +39,27 @@ def likeliest(probabilities: Probabilities) -> str:
     return max(probabilities, key=probabilities.__getitem__)
 
 
+class TokenScore(NamedTuple):
+    """The UTF-8 that a token adds to the text, which may be a part of a character, and its log-probability."""
+
+    spelling: bytes
+    logprob: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredWord(Word):
+    """A live word under a context that `scores_tokens`."""
+
+    scores: tuple[TokenScore, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredSegment(Segment):
+    """A segment under a context that `scores_tokens`."""
+
+    scores: tuple[TokenScore, ...]
+
+
 @dataclass(eq=False)
 class DecodeContext:
     """One call's options, as they apply to one model. A family may add what it derives from them.
@@ -45,12 +68,16 @@ class DecodeContext:
         window_size: The most samples in a window.
         multilingual: Each phrase has its language detected.
         detects_language: The model can say which language it hears. If not, one that was not given may stay None.
+        languages: The codes that detection chooses among. Empty for all.
+        scores_tokens: Segments and live words come with the log-probability of each text token.
     """
 
     options: TranscribeOptions
     window_size: int
     multilingual: bool = False
     detects_language: bool = False
+    languages: Sequence[str] = ()
+    scores_tokens: bool = False
 
     @property
     def chunked(self) -> bool:
@@ -60,6 +87,14 @@ class DecodeContext:
     def prompt_tail(self, prompt: str) -> str:
         """As much of the end of `prompt` as the model has room for."""
         return prompt
+
+    def narrowed(self, probabilities: Probabilities) -> Probabilities:
+        """The `probabilities`, given that one of `languages` is spoken."""
+        if not self.languages:
+            return probabilities
+        kept = {code: max(probabilities.get(code, 0), _LEAST_PROBABILITY) for code in self.languages}
+        total = sum(kept.values())
+        return {code: probability / total for code, probability in kept.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +154,7 @@ class Listener(Protocol):
         """The words that are not final yet."""
 
     def hear(self, samples: np.ndarray, last: bool) -> Steps[list[Word]]:
-        """The words that `samples` make final. With `last`, no more will come."""
+        """The words that `samples` make final. With `last` that is all of them, and any later audio is new speech."""
 
 
 class SpeechModel(Protocol):

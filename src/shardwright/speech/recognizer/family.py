@@ -55,7 +55,7 @@ class Recognizer(SpeechModel):
             message = "The model was unsure of this text. The speech may be unclear, or in a language that it lacks."
             notices = [*notices, notice_on(window, "doubted", message)]
         runs = sentences(words) if self.network.timed else passages(words)
-        segments = [segment_of(run) for run in runs]
+        segments = [segment_of(run, context.scores_tokens) for run in runs]
         if context.options.word_timestamps:
             return Decoded(segments, prior.language, window.end, notices)
         timed = [segment.words or () for segment in segments] if self.network.timed else []

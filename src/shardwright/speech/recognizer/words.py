@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.model import ScoredSegment, TokenScore
 from shardwright.speech.recognizer.protocol import Token
 from shardwright.speech.text.graphemes import is_unspaced, line_breaks
 from shardwright.speech.transcript.broadcast import ends_sentence
@@ -27,6 +28,11 @@ class SpelledWord(NamedTuple):
 
     word: Word
     tokens: Sequence[Token]
+
+    @property
+    def scores(self) -> tuple[TokenScore, ...]:
+        """Those of its tokens."""
+        return tuple(TokenScore(token.text.encode(), token.logprob) for token in self.tokens)
 
 
 def words_of(tokens: Sequence[Token], window: Window) -> list[SpelledWord]:
@@ -50,15 +56,18 @@ def words_of(tokens: Sequence[Token], window: Window) -> list[SpelledWord]:
     return words
 
 
-def segment_of(words: Sequence[SpelledWord]) -> Segment:
-    """One segment with all of `words`."""
-    return Segment(
+def segment_of(words: Sequence[SpelledWord], scored: bool = False) -> Segment:
+    """One segment with all of `words`, and if it is to be `scored`, with the scores of their tokens."""
+    segment = Segment(
         start=words[0].word.start,
         end=words[-1].word.end,
         text="".join(each.word.word for each in words),
         tokens=tuple(token.id for each in words for token in each.tokens),
         words=tuple(each.word for each in words),
     )
+    if not scored:
+        return segment
+    return ScoredSegment(**vars(segment), scores=tuple(score for each in words for score in each.scores))
 
 
 def sentences(words: Sequence[SpelledWord]) -> list[Sequence[SpelledWord]]:

@@ -82,7 +82,7 @@ def rivals_of(search: Search, result: Result, probabilities: Probabilities) -> l
 
 def _chances(probabilities: Probabilities) -> Probabilities:
     """Whisper takes English with a strong accent for the speaker's own language, and may then all but rule it out."""
-    return probabilities | {"en": max(probabilities.get("en", 0), _ENGLISH)}
+    return {code: max(chance, _ENGLISH) if code == "en" else chance for code, chance in probabilities.items()}
 
 
 def best_by_decoding(search: Search, result: Result, probabilities: Probabilities, rivals: list[str]) -> Steps[str]:
