@@ -21,6 +21,7 @@ from shardwright.cli.terminal import emit, is_first_rank, progress_bar, require_
 from shardwright.common.validation import require_count
 from shardwright.errors import ModelError, OptionError
 from shardwright.tuning.data.columns import Columns
+from shardwright.tuning.run.figures import one_line
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -160,10 +161,10 @@ def _summary(report: dict[str, Any]) -> str:
         ]
         if "language_accuracy" in report:
             lines.append(f"Language detected rightly in {report['language_accuracy']:.2%} of the rows that state it")
+    elif report.keys() & {"f1", "r2", "rouge_l"}:
+        lines = [one_line(report | {"loss": None})]
     elif "accuracy" in report:
         lines = [f"Accuracy {report['accuracy']:.2%} ({report['errors']:,} wrong)"]
-    elif "rouge_l" in report:
-        lines = [f"ROUGE-L {report['rouge_l']:.2%}"]
     else:
         lines = [f"Token accuracy {report['token_accuracy']:.2%} ({report['errors']:,} wrong of {report['tokens']:,})"]
     if "loss" in report:
@@ -194,9 +195,6 @@ def _summary(report: dict[str, Any]) -> str:
 
 
 def _brief(figures: dict[str, Any]) -> str:
-    titles = {"wer": "WER", "raw_wer": "raw", "accuracy": "accuracy", "language_accuracy": "language detected"}
-    titles |= {"token_accuracy": "token accuracy", "rouge_l": "ROUGE-L"}
     unit = "clip" if "clips" in figures else "row"
-    shown = [f"{title} {figures[name]:.2%}" for name, title in titles.items() if name in figures]
     count = figures[f"{unit}s"]
-    return ", ".join([*shown, f"1 {unit}" if count == 1 else f"{count:,} {unit}s"])
+    return ", ".join([one_line(figures), f"1 {unit}" if count == 1 else f"{count:,} {unit}s"])

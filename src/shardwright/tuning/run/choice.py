@@ -76,5 +76,5 @@ def _longest_text(dataset: Dataset) -> int:
             dataset.task.check(row)
         except DataError:  # It will be refused, or left out.
             continue
-        lengths.append(len(dataset.task.example(row, None).ids))
+        lengths.append(len(dataset.task.example(dataset.task.blocks(row)[0], None).ids))
     return max(lengths) if len(lengths) > 1 else dataset.task.tokens.longest  # type: ignore[attr-defined]

@@ -97,8 +97,8 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     all_problems = [*unread, *problems, *held_out_problems]
     skips = settings.skip_bad_rows or (earlier is not None and _may_skip(earlier, all_problems, known is None))
     skipped = refuse_or_skip(listings, all_problems, skips)
-    training = _subsets(names, dataset.training, problems)
-    held_out = _subsets(held_out_names, dataset.held_out, held_out_problems)
+    training = _subsets(task, names, dataset.training, problems)
+    held_out = _subsets(task, held_out_names, dataset.held_out, held_out_problems)
     if (
         held_out
         and not settings.allow_eval_overlap
@@ -151,8 +151,11 @@ def _rows(sets: Sequence[Listing[Row] | Subset[Row]]) -> list[Row]:
     return [row for each in sets for row in each.rows]
 
 
-def _subsets(names: Sequence[str], listings: Sequence[Listing[Row]], problems: Sequence[Problem]) -> list[Subset[Row]]:
-    return [Subset(name, usable_rows(listing, problems)) for name, listing in zip(names, listings, strict=True)]
+def _subsets(task: Task, names: Sequence[str], listings: Sequence[Listing], problems: list[Problem]) -> list[Subset]:
+    return [
+        Subset(name, [block for row in usable_rows(listing, problems) for block in task.blocks(row)])
+        for name, listing in zip(names, listings, strict=True)
+    ]
 
 
 def _digest(dataset: Dataset, sets: Sequence[Listing | Subset]) -> str:

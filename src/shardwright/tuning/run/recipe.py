@@ -13,6 +13,7 @@ from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.parallel.comm.devices import can_place, use_device
 from shardwright.parallel.layout import Layout, Options, world_size
+from shardwright.tuning.data.hub import is_hub_name
 from shardwright.tuning.run import first_release
 from shardwright.tuning.run.folder import RunFolder
 from shardwright.tuning.run.record import FIXED, RunRecord, damaged
@@ -35,6 +36,8 @@ class Recipe(NamedTuple):
         settings = dataclasses.asdict(self.settings)
         for name in ("columns", "output", "resume", "same_data", "overwrite", "processes", "memory"):
             del settings[name]
+        for name in ("data", "eval_data"):
+            settings[name] = [path.as_posix() if is_hub_name(path) else path for path in settings[name]]
         parts = {"settings": settings, "layout": vars(self.layout), "options": vars(self.options)}
         return json.loads(json.dumps(parts, default=os.path.abspath))
 
@@ -93,6 +96,8 @@ def known_settings(record: RunRecord, folder: RunFolder) -> dict[str, Any]:
     texts = [str(path).lower().endswith(".txt") for path in record.settings.get("data", ())]
     if record.version == 2 and any(texts) and not record.audio:
         return record.settings | {"plain_text": True}
+    if record.version == 2 and record.classifier:  # It took 0.25 and a|b for classes.
+        return record.settings | {"labels_as_written": True}
     return record.settings
 
 

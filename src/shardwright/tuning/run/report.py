@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import shardwright
+from shardwright.tuning.run.figures import TITLES, shown
 from shardwright.tuning.run.folder import CARD, PLOT, RunFolder, writing
 from shardwright.tuning.run.held_out import History, Score
 from shardwright.tuning.run.metrics_logger import Divergence
@@ -19,34 +20,9 @@ from shardwright.tuning.run.recipe import Recipe
 from shardwright.tuning.settings import Settings, flag
 from shardwright.tuning.tasks.scores import paired_change
 
-_TITLES = {
-    "loss": "Loss",
-    "wer": "WER",
-    "substitutions": "  substitutions",
-    "deletions": "  deletions",
-    "insertions": "  insertions",
-    "raw_wer": "Raw WER",
-    "cer": "CER",
-    "accuracy": "Accuracy",
-    "token_accuracy": "Token accuracy",
-    "rouge_l": "ROUGE-L",
-    "language_accuracy": "Language detected",
-}
 _DETECTION_DROP = 0.05
 # Where the data lay and how the run was watched say nothing about the model.
 _NOT_ON_CARD = "data eval_data model noise device workers tensorboard save_every keep_checkpoints eval_every"
-
-
-def _shown(name: str, value: float) -> str:
-    if isinstance(value, int):
-        return f"{value:,}"
-    return f"{value:.4f}" if name == "loss" else f"{value:.2%}"
-
-
-def one_line(figures: Mapping[str, float]) -> str:
-    """The main figures of a score, on one line."""
-    main = [name for name in _TITLES if isinstance(figures.get(name), float)]
-    return ", ".join(f"{_TITLES[name]} {_shown(name, figures[name])}" for name in main)
 
 
 def stopped(folder: RunFolder, step: int, total: int, model_step: int | None) -> list[str]:
@@ -103,11 +79,11 @@ class RunSummary:
     def _comparison(self, before: Score, after: Score) -> Iterator[str]:
         measure = self.job.task.measure
         rows = [(f"Held out: {len(before.sizes):,} {self.job.unit}", f"Step {before.step:,}", f"Step {after.step:,}")]
-        for name in [*_TITLES, *(name for name in before.figures if "/" in name)]:
+        for name in [*TITLES, *(name for name in before.figures if "/" in name)]:
             if name in before.figures and name in after.figures:
                 group, _, figure = name.partition("/")[2].rpartition("/")
-                title = f"{_TITLES[figure]}, {group}" if group else _TITLES[name]
-                rows.append((title, _shown(name, before.figures[name]), _shown(name, after.figures[name])))
+                title = f"{TITLES[figure]}, {group}" if group else TITLES[name]
+                rows.append((title, shown(name, before.figures[name]), shown(name, after.figures[name])))
         width = max(len(title) for title, *_ in rows)
         yield from (f"{title:<{width}}  {old:>10}  {new:>10}" for title, old, new in rows)
         if before is not after:

@@ -20,6 +20,7 @@ from shardwright.parallel.comm.signals import StopRequest, deferred_stop
 from shardwright.parallel.layout import world_size
 from shardwright.tuning.run import held_out, report
 from shardwright.tuning.run.batches import RowOrder, StepBatch, load_ahead
+from shardwright.tuning.run.figures import one_line
 from shardwright.tuning.run.folder import RunFolder, writing
 from shardwright.tuning.run.metrics_logger import MetricsLogger, OnStep
 from shardwright.tuning.run.model import describe, load_model, require_finite, save_model
@@ -204,7 +205,7 @@ class _Run:
             return {}
         if score := held_out.score(self.job, self.parallel, self.world, self.step, lambda: self._agreed_signal(stop)):
             self.history.add(score)
-            logger.info("Held out, at step %d: %s", self.step, report.one_line(score.figures))
+            logger.info("Held out, at step %d: %s", self.step, one_line(score.figures))
         return self._figures(self.step, "eval")
 
     def _figures(self, step: int, prefix: str) -> dict[str, float]:

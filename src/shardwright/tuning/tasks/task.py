@@ -86,6 +86,10 @@ class Task(abc.ABC, Generic[Row, Example]):
         """Settle what needs the loaded model, and return what checkpoints must keep of it."""
         return {}
 
+    def blocks(self, row: Row) -> Sequence[Row]:
+        """The rows that a checked row is learned as: itself, or the blocks of one that is too long."""
+        return (row,)
+
     @abc.abstractmethod
     def check(self, row: Row) -> None:
         """Raise what is wrong with a row's target."""
