@@ -18,6 +18,7 @@ _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "ke
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads")
 _KEY_COUNTS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
 _OF_KEYS = re.compile("key_value|kv")
+_BY_QUERY_HEAD = re.compile("gate|^g_|^relative_")  # A conformer projects its relative positions for each head.
 _A_WIDTH = re.compile("dim|size|d_model|embd")
 
 
@@ -116,7 +117,7 @@ class _Guesser:
         if len(counts) != 1 or (heads := counts.pop()) is None or heads[0] < 2:
             return
         names = {self._relative(column): column.rpartition(".")[2].lower() for column in region.columns}
-        gates = [column for column, name in names.items() if "gate" in name or name.startswith("g_")]
+        gates = [column for column, name in names.items() if _BY_QUERY_HEAD.search(name)]
         qkv = [column for column in names if column not in gates]
         if not qkv:
             return

@@ -1,15 +1,22 @@
-"""Batch norm over the rows of all data-parallel ranks. torch's own `SyncBatchNorm` runs only on accelerators."""
+"""Batch norm over the rows of all data-parallel ranks, and on pipeline stages.
+
+torch's own `SyncBatchNorm` runs only on accelerators.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardwright.common.processes import Group
 from shardwright.parallel.comm import collectives
 from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.state import RunState
+from shardwright.parallel.layout import Layout
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -17,6 +24,20 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 def couples_rows(module: nn.Module) -> bool:
     """Whether `module` is a batch norm that now uses the batch's own statistics."""
     return isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None)
+
+
+def keeping_rows_together(model: nn.Module, layout: Layout) -> Layout:
+    """`layout`, with one microbatch if it leaves their number open and a batch norm needs all rows at once."""
+    if layout.pp > 1 and layout.microbatches is None and any(map(couples_rows, model.modules())):
+        return dataclasses.replace(layout, microbatches=1)
+    return layout
+
+
+def share_statistics(owners: Mapping[nn.Module, int], stages: Group) -> None:
+    """Give every pipeline rank each norm's running statistics, from the rank that runs it. Collective."""
+    for norm, rank in owners.items():
+        for buffer in norm.buffers():
+            stages.broadcast(buffer.data, rank)
 
 
 @torch.compiler.disable

@@ -131,7 +131,8 @@ class ShapeRoute:
         self._design = design
         self._state = state
         self._stubs = stubs
-        self._whole: dict[int, object] = {}  # What the first layer of each kind returns.
+        # For each kind of layer and shape of input: what it returns, and this rank's positions of that.
+        self._outputs: dict[tuple[int, tuple[int, ...]], tuple[object, object]] = {}
         self.activations: Activations = {}
 
     def run(self, forward: Callable[[], Tensor]) -> Activations:
@@ -148,20 +149,21 @@ class ShapeRoute:
     def layer(self, index: int, forward: Forward, call: CallArgs) -> object:
         stack = self._design.structure.stack_of(index)
         state = self._state
-        kind = stack.kinds[index - stack.indices.start]
+        hidden = hidden_input(*call)
+        key = stack.kinds[index - stack.indices.start], tuple(hidden.shape)
         if index == stack.indices.start:
-            self.activations["input", index] = hidden_input(*call)
-        if index == kind:
-            self._whole[kind] = passed = self._stubs.layer(stack.layer_path(index), *call[0], **call[1])
+            self.activations["input", index] = hidden
+        if key not in self._outputs:
+            whole = passed = self._stubs.layer(stack.layer_path(index), *call[0], **call[1])
             if state.by_context and not state.every_layer:
                 passed = map_hidden_output(partial(own_positions, group=state.mesh.cp), passed)
             if state.by_position and not state.every_layer:
                 passed = map_hidden_output(partial(own_positions, group=state.mesh.tp), passed)
-            alike = [each for each, other in zip(stack.indices, stack.kinds, strict=True) if other == kind]
-            self.activations.update({("layer", each): passed for each in alike})
-        if stack is self._design.structure.stacks[-1] and index == max(stack.kinds):
+            self._outputs[key] = whole, passed
+        whole, self.activations["layer", index] = self._outputs[key]
+        if index == len(self._design.structure.layers) - 1:
             raise _Finished
-        return self._whole[kind]
+        return whole
 
     def stack(self, stack: Layers, forward: Forward, call: CallArgs) -> object:
         outputs = forward(*call[0], **call[1])

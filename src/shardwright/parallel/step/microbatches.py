@@ -11,6 +11,7 @@ import torch
 
 from shardwright.errors import DataError, PolicyError, ShardwrightError
 from shardwright.parallel.comm.mesh import Mesh
+from shardwright.parallel.layers.batch_norm import keeping_rows_together
 from shardwright.parallel.layers.criterion import IGNORED, has_own_loss
 from shardwright.parallel.layout import microbatch_count
 from shardwright.parallel.policy import Term
@@ -56,7 +57,7 @@ class Microbatches:
 def agree(rewritten: Rewritten, batch: object, own_loss: bool) -> Microbatches:
     """This is collective, so a bad share fails on every rank. `own_loss` is false if there is a `loss_fn`."""
     mesh = rewritten.state.mesh
-    layout = rewritten.design.layout
+    layout = keeping_rows_together(rewritten.model, rewritten.design.layout)
     config = rewritten.model.config
     given: list[Batch] = []
     report: _BatchSummary | ShardwrightError
