@@ -77,7 +77,7 @@ class Options:
     vocab_multiple: int = option(64, "Pad each rank's vocabulary to a multiple of this in products.", low=1)
     merge_padding: bool = option(False, "Train on short clips about twice as fast, by merging their padding. Lossy.")
     self_check: bool = option(True, "First prove an edited model, or an untested policy, on a small copy.")
-    frozen_dtype: Literal["bf16"] | None = option(None, "Keep frozen weights, as under LoRA, in half the bytes.")
+    frozen_dtype: Literal["bf16", "nf4"] | None = option(None, "Keep frozen weights in 16 bits, or in 4 (QLoRA).")
 
     def __post_init__(self) -> None:
         check_options(self)
