@@ -90,15 +90,23 @@ def find_problems(
     window: float | None,
     on_progress: OnProgress | None = None,
     world: Group | None = None,
+    check_length: Callable[[Clip, int], object] | None = None,
 ) -> list[Problem]:
     """What is wrong with each row: `check_target` raises it, or the audio is unreadable or over `window` seconds.
 
+    `check_length` is given each row that is otherwise sound, and the number of its samples.
     Recordings are decoded, since a sound header says nothing of the rest. The ranks of `world` share the work.
     """
 
     def problems_of(clip: Clip) -> list[Problem]:
-        found = []
-        for check in (check_target, lambda clip: _check_audio(clip, window)):
+        found: list[Problem] = []
+
+        def check_sound(clip: Clip) -> None:
+            seconds = _check_audio(clip, window)
+            if check_length and not found:
+                check_length(clip, round(seconds * SAMPLE_RATE))
+
+        for check in (check_target, check_sound):
             try:
                 check(clip)
             except (DataError, OptionError) as error:
@@ -116,7 +124,8 @@ def find_problems(
     return [problem for found in world.all_gather_object(problems) for problem in found]
 
 
-def _check_audio(clip: Clip, window: float | None) -> None:
+def _check_audio(clip: Clip, window: float | None) -> float:
+    """Raise what is wrong with a row's sound, or return its seconds."""
     clip = _located(clip)
     seconds = _seconds_heard(
         source_of(clip), clip.offset, min(clip.duration or np.inf, window + 1 if window else np.inf)
@@ -134,6 +143,7 @@ def _check_audio(clip: Clip, window: float | None) -> None:
         )
     if window and clip.timing and clip.timing.following is not None:
         _seconds_heard(source_of(clip), clip.offset + seconds, window - seconds)
+    return seconds
 
 
 def _too_long(clip: Clip, window: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,8 +34,8 @@ _MASKED_TIME = 0.1
 
 
 @dataclass(frozen=True)
-class AudioFrontend:
-    """Turns rows into one model's input features.
+class Frontend(abc.ABC):
+    """Loads rows for one model.
 
     Attributes:
         folder: The starting model's folder.
@@ -47,9 +48,9 @@ class AudioFrontend:
     masks: bool
 
     @property
+    @abc.abstractmethod
     def window(self) -> float:
         """The seconds that the model hears."""
-        return window_seconds(self.config)
 
     def load(self, clip: Clip) -> np.ndarray:
         """A row's samples. They were checked, but a file may change while a run lasts."""
@@ -63,17 +64,34 @@ class AudioFrontend:
         """How many times as fast this training sample is played."""
         return self.augmentation.speed(seed, len(samples) / SAMPLE_RATE / self.window) if seed else 1.0
 
+    def augmented(self, samples: np.ndarray, seed: SampleSeed | None, speed: float) -> np.ndarray:
+        """The sound of a training sample, played at `speed`. A held-out row has no `seed`, and stays as it is."""
+        if not (seed and self.augmentation.kinds):
+            return samples
+        return self.augmentation.apply(samples, speed, seed)[: round(self.window * SAMPLE_RATE)]
+
+
+def blank_out(features: Tensor, seed: SampleSeed) -> None:
+    """Apply SpecAugment to `features`, of shape [bins, frames]."""
+    random = np.random.default_rng(seed)
+    for dim, share in ((0, _MASKED_BINS), (1, _MASKED_TIME)) * _MASKS:
+        width = int(random.integers(int(features.shape[dim] * share) + 1))
+        features.narrow(dim, int(random.integers(features.shape[dim] - width + 1)), width).zero_()
+
+
+class AudioFrontend(Frontend):
+    """Turns rows into Whisper's input features."""
+
+    @property
+    def window(self) -> float:
+        return window_seconds(self.config)
+
     def features(self, samples: np.ndarray, seed: SampleSeed | None = None, speed: float = 1.0) -> Tensor:
         """The log-mel features, of shape [mel_bins, frames]. A `seed` augments them."""
-        if seed and self.augmentation.kinds:
-            samples = self.augmentation.apply(samples, speed, seed)[: window_frames(self.config) * HOP]
+        samples = self.augmented(samples, seed, speed)
         features = log_mel(torch.from_numpy(samples), self.config.num_mel_bins, window_frames(self.config))
         if seed and self.masks:
-            random = np.random.default_rng(seed)
-            speech = features[:, : len(samples) // HOP]
-            for dim, share in ((0, _MASKED_BINS), (1, _MASKED_TIME)) * _MASKS:
-                width = int(random.integers(int(speech.shape[dim] * share) + 1))
-                speech.narrow(dim, int(random.integers(speech.shape[dim] - width + 1)), width).zero_()
+            blank_out(features[:, : len(samples) // HOP], seed)
         return features
 
     def stack(self, features: Sequence[Tensor]) -> Tensor:

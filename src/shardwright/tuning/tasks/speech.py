@@ -10,13 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import transformers
+
 from shardwright.common.processes import Group
-from shardwright.errors import ModelError, OptionError
+from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.parallel.families.registry import registered
 from shardwright.parallel.layers.padding import grouping_of
 from shardwright.parallel.layout import Options
 from shardwright.parallel.rewrite.skeleton import read_config
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.recognizer.languages import known_languages
+from shardwright.speech.stock.loading import transcribes
 from shardwright.speech.text.languages import LANGUAGES, bare_name
 from shardwright.store import hub, model_folder
 from shardwright.tuning.data import digests
@@ -29,11 +33,14 @@ from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.data.uncued import Uncued, find_uncued
 from shardwright.tuning.settings import Settings
-from shardwright.tuning.tasks.classification import classification
-from shardwright.tuning.tasks.frontend import AudioFrontend
+from shardwright.tuning.tasks.adapters import adapted_config
+from shardwright.tuning.tasks.classification import Classification, classification
+from shardwright.tuning.tasks.frontend import AudioFrontend, Frontend
 from shardwright.tuning.tasks.pretrained import POSITIONS_PER_SECOND, SIDE_FILES
-from shardwright.tuning.tasks.task import Dataset, Task, Trainable
-from shardwright.tuning.tasks.transcription import transcription
+from shardwright.tuning.tasks.recognition import Recognition
+from shardwright.tuning.tasks.recognizers import recognition
+from shardwright.tuning.tasks.task import Dataset, Trainable
+from shardwright.tuning.tasks.transcription import Transcription, transcription
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -48,10 +55,11 @@ _WORTH_SAYING = 0.3
 class SpeechDataset(Dataset[Clip]):
     """The rows of a run on recordings."""
 
-    frontend: AudioFrontend
+    frontend: Frontend
 
     def problems(self, rows: Sequence[Clip], on_progress: OnProgress | None, world: Group) -> list[Problem]:
-        return find_problems(rows, self.task.check, self.frontend.window, on_progress, world)
+        check_length = self.task.check_length if isinstance(self.task, Recognition) else None
+        return find_problems(rows, self.task.check, self.frontend.window, on_progress, world, check_length)
 
     def digest(self, sets: Sequence[Sequence[Clip]], version: int) -> str:
         return digests.rows_digest(sets, version)
@@ -80,19 +88,36 @@ class SpeechDataset(Dataset[Clip]):
             _suggest_merging(self.frontend, rows)
 
 
+def recognises(settings: Settings) -> bool:
+    """Whether a run on a model that is no Whisper is on recordings. If it can take text too, the data decides."""
+    config = adapted_config(settings.model)
+    if not transcribes(config.model_type):
+        return False
+    writers = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+    if any(type(config) in table for table in writers):
+        try:
+            read_manifest(settings.data[0], settings.columns)
+        except (DataError, OptionError):
+            return False
+    return True
+
+
 def open_speech(settings: Settings, was_labelled: bool | None, known: Sequence[Uncued], world: Group) -> SpeechDataset:
     """Read the rows and the model's description. Collective.
 
     A resumed run tells whether it `was_labelled`, and the speech without cues that is `known` in its recordings.
     """
     if settings.max_length is not None:
-        raise OptionError("--max-length is for a text model. Whisper's window sets the length of a clip.")
+        raise OptionError("--max-length is for a text model. A speech model's window sets the length of a clip.")
     added = {*settings.borrow_language, *filter(None, [settings.language])} - LANGUAGES.keys()
     manifests = _read(settings, added)  # Before the weights are fetched.
     noises = find_noises(settings.noise) if settings.noise and "noise" in settings.augment else []
     folder = _model_folder(settings.model)
     listed = model_folder.ModelFiles(folder).generation().get("lang_to_id") or ()
-    if own := set(map(bare_name, listed)) - LANGUAGES.keys() - added:
+    config = read_config(settings.model)
+    is_whisper = config.model_type == "whisper"
+    codes = map(bare_name, listed) if is_whisper else known_languages(folder) or ()
+    if own := set(codes) - LANGUAGES.keys() - added:
         manifests = _read(settings, added | own)
     require_rows(manifests[: len(settings.data)])
     clips = [clip for manifest in manifests[: len(settings.data)] for clip in manifest.clips]
@@ -101,28 +126,45 @@ def open_speech(settings: Settings, was_labelled: bool | None, known: Sequence[U
         learns, how = ("labels", "without") if was_labelled else ("transcripts", "with")
         raise OptionError(f"The run in {settings.output} learns {learns}, and must resume {how} --text-column.")
 
-    config = read_config(settings.model)
-    frontend = AudioFrontend(config, folder, Augmentation(settings.augment, noises), settings.spec_augment)
+    augmentation = Augmentation(settings.augment, noises)
+    task: Transcription | Classification | Recognition
+    if is_whisper:
+        task, trainable = _whisper_task(config, folder, clips if labelled else None, augmentation, settings)
+    elif labelled:
+        raise ModelError(
+            f"The data has labels, and only Whisper becomes a classifier. To have {settings.model} write them, or "
+            "a column of transcripts, name that with --text-column."
+        )
+    else:
+        task, trainable = recognition(config, folder, clips, augmentation, settings)
     subtitled = [clip for clip in clips if clip.whole]
     uncued = known if len(known) == len(subtitled) else find_uncued(subtitled, world)
     held_out = [clip for manifest in manifests[len(settings.data) :] for clip in manifest.clips if clip.whole]
     in_turn = iter([*uncued, *find_uncued(held_out, world)])
-    task: Task
-    if labelled:
-        task = classification(clips, frontend, settings)
-        manifests = [in_windows(manifest, frontend.window, uncued=in_turn) for manifest in manifests]
-    else:
-        task = transcription(frontend, settings)
-        manifests = [in_windows(manifest, frontend.window, task.fits, in_turn) for manifest in manifests]
+    fits = (lambda *_: True) if isinstance(task, Classification) else task.fits
+    manifests = [in_windows(manifest, task.frontend.window, fits, in_turn) for manifest in manifests]
+    sets = manifests[: len(settings.data)], manifests[len(settings.data) :]
+    return SpeechDataset(config, task, labelled, *sets, trainable, "clips", task.frontend, uncued=uncued)
+
+
+def _whisper_task(
+    config: PreTrainedConfig,
+    folder: Path,
+    labelled: Sequence[Clip] | None,
+    augmentation: Augmentation,
+    settings: Settings,
+) -> tuple[Transcription | Classification, Trainable]:
+    if settings.drop_punctuation:
+        raise OptionError("--drop-punctuation is for a model that lacks some signs, and Whisper has all. Leave it out.")
+    frontend = AudioFrontend(config, folder, augmentation, settings.spec_augment)
+    task = transcription(frontend, settings) if labelled is None else classification(labelled, frontend, settings)
     _set_dropout(config, settings)
     stacks = "decoder" if settings.freeze_encoder else "(encoder|decoder)"
-    trainable = Trainable(
+    return task, Trainable(
         # The encoder's positions are a fixed table, which loading leaves trainable.
         frozen="*encoder.*" if settings.freeze_encoder else "*encoder.embed_positions.*",
         adapted=rf".*{stacks}\.layers\.\d+\.(\w+_attn\.(q|k|v|out)_proj|fc1|fc2)",
     )
-    sets = manifests[: len(settings.data)], manifests[len(settings.data) :]
-    return SpeechDataset(config, task, labelled, *sets, trainable, "clips", frontend, uncued=uncued)
 
 
 def _set_dropout(config: PreTrainedConfig, settings: Settings) -> None:
@@ -162,7 +204,7 @@ def _model_folder(name: str) -> Path:
     return folder
 
 
-def _suggest_merging(frontend: AudioFrontend, rows: Sequence[Clip]) -> None:
+def _suggest_merging(frontend: Frontend, rows: Sequence[Clip]) -> None:
     """Say what --merge-padding would save on these rows, if that is much."""
     policy = registered(frontend.config.model_type)
     padding = next((stack.padding for stack in policy.stacks if stack.padding), None) if policy else None
