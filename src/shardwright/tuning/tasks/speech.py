@@ -154,8 +154,6 @@ def _whisper_task(
     augmentation: Augmentation,
     settings: Settings,
 ) -> tuple[Transcription | Classification, Trainable]:
-    if settings.drop_punctuation:
-        raise OptionError("--drop-punctuation is for a model that lacks some signs, and Whisper has all. Leave it out.")
     frontend = AudioFrontend(config, folder, augmentation, settings.spec_augment)
     task = transcription(frontend, settings) if labelled is None else classification(labelled, frontend, settings)
     _set_dropout(config, settings)
