@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -133,7 +133,7 @@ class Pretrained:
             table = isinstance(module, nn.Embedding) and len(parameter) != getattr(model.config, "vocab_size", None)
             # A config may ask for fewer positions than were saved.
             shortened = table and shape[1:] == parameter.shape[1:] and shape[0] > len(parameter)
-            if shape != parameter.shape and not shortened:
+            if shape != parameter.shape and not shortened and not self._gains_tokens(shape, parameter.shape):
                 raise ModelError(
                     f"{path} has shape {list(shape)} in {self._name!r}, but {list(parameter.shape)} by the config."
                 )
@@ -151,16 +151,24 @@ class Pretrained:
         return found
 
     @cached_property
-    def _saved_classes(self) -> list[str]:
-        """The classes that the files' own config names. One that the caller gave may name the new class."""
+    def _saved_config(self) -> dict[str, Any]:
+        """The files' own config. One that the caller gave may name a new class, or more tokens."""
         file = cached_file(self._name, CONFIG, _raise_exceptions_for_missing_entries=False)
-        return (read_json(Path(file)).get("architectures") if file else None) or []
+        return read_json(Path(file)) if file else {}
+
+    def _gains_tokens(self, saved: Sequence[int], wanted: Sequence[int]) -> bool:
+        """Whether a tensor has a row for each token, and the caller's config has more of those."""
+        if not wanted or len(saved) != len(wanted) or saved[1:] != wanted[1:] or saved[0] >= wanted[0]:
+            return False
+        return (saved[0], wanted[0]) == (self._saved_config.get("vocab_size"), getattr(self._config, "vocab_size", 0))
 
     def _may_be_new(self, model: PreTrainedModel, path: str) -> bool:
         """Whether a parameter is one that its class does not save, or is in a head that was not the saved one."""
         if any(re.search(pattern, path) for pattern in getattr(model, _OPTIONAL, None) or ()):
             return True
-        if type(model).__name__ in self._saved_classes:
+        if path.endswith("masked_spec_embed"):  # Only SpecAugment reads it, and wav2vec2's releases leave it out.
+            return True
+        if type(model).__name__ in (self._saved_config.get("architectures") or ()):
             return False
         bodies = {name for name, child in model.named_children() if isinstance(child, transformers.PreTrainedModel)}
         if model.base_model is not model:
@@ -251,6 +259,11 @@ class Pretrained:
             name = placement.name
             own = local(shards.model.get_parameter(placement.name))
             whole = new.get(name)
+            source = self._sources.get(stock_name(name))
+            if source and self._gains_tokens(source.shape, placement.shape):
+                # A new token starts as the mean of the others, so it is never the likeliest.
+                rows = source.whole(source.shape)
+                whole = torch.cat([rows, rows.mean(0).expand(placement.shape[0] - len(rows), *rows.shape[1:])])
             if name in rules:
                 whole = self._sources[stock_name(name)].whole(placement.shape) if whole is None else whole
                 whole = converted_parameter(nn.Parameter(whole), name, rules[name])

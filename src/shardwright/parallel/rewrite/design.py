@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from shardwright.errors import OptionError, PolicyError
 from shardwright.parallel.comm.axes import Axes, axes_of
-from shardwright.parallel.layers.batch_norm import couples_rows
+from shardwright.parallel.layers.batch_norm import couples_rows, keeping_rows_together
 from shardwright.parallel.layout import Layout, Options, axis_sizes, microbatch_count, world_size
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.partition import Stages, find_stages
 from shardwright.parallel.rewrite.placement import Placement, Shard, Split
 from shardwright.parallel.rewrite.splits import Splits, find_splits, is_plain_linear, widest_tp
-from shardwright.parallel.rewrite.structure import ModelStructure, ancestors, find_structure
+from shardwright.parallel.rewrite.structure import ModelStructure, ancestors, find_structure, is_within
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -55,6 +56,8 @@ def make_design(
         count = processes or world_size(layout)
         fitting = "; ".join(_fitting_layouts(count, widest_tp(structure), len(structure.layers)))
         raise OptionError(f"{error} Layouts that fit this model on {count} process(es): {fitting}.") from None
+    stage_norms(model, structure, stages)
+    layout = keeping_rows_together(model, layout)
     wanted = microbatch_count(layout)
     refuse_coupled_rows(model, layout, wanted)
     if (usable := usable_microbatches(layout, wanted)) != wanted:
@@ -66,15 +69,34 @@ def make_design(
 
 
 def refuse_coupled_rows(model: PreTrainedModel, layout: Layout, microbatches: int) -> None:
-    """Refuse to run a batch norm on microbatches, or on every stage of a pipeline."""
-    if microbatches <= 1 and layout.pp == 1:
+    """Refuse to run a batch norm on microbatches."""
+    if microbatches <= 1:
         return
     for path, module in model.named_modules():
         if couples_rows(module):
             raise OptionError(
-                f"{path} is a batch norm, which needs all rows at once, so it cannot train in microbatches or under "
-                "pp. Use dp, which synchronises it, or put it in evaluation mode."
+                f"{path} is a batch norm, which needs all rows at once, so it cannot train in microbatches. Use dp, "
+                f"which synchronises it, {'or pp with one microbatch, ' if layout.pp > 1 else ''}"
+                "or put it in evaluation mode."
             )
+
+
+def stage_norms(model: PreTrainedModel, structure: ModelStructure, stages: Stages) -> dict[nn.Module, int]:
+    """Under pp, the rank that runs each batch norm that trains. Refuses one that every stage would run."""
+    if len(stages.layers) == 1:
+        return {}
+    places = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(structure.layers)}}
+    owners = {}
+    for path, module in model.named_modules():
+        if couples_rows(module):
+            stage = next((stage for place, stage in places.items() if is_within(path, place)), None)
+            if stage is None:
+                raise OptionError(
+                    f"{path} is a batch norm that every stage would run, so it cannot train under pp. Use dp, which "
+                    "synchronises it, or put it in evaluation mode."
+                )
+            owners[module] = stages.ranks[stage]
+    return owners
 
 
 def usable_microbatches(layout: Layout, most: int) -> int:

@@ -15,11 +15,12 @@ from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.checkpoint.shards import Shards
 from shardwright.parallel.comm import failures, random
 from shardwright.parallel.families.registry import is_shipped
+from shardwright.parallel.layers.batch_norm import share_statistics
 from shardwright.parallel.layers.calls import Forward, argument_names, cache_in, no_cache
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.pipeline.relay import has_plain_cache
 from shardwright.parallel.pipeline.runner import Work
-from shardwright.parallel.rewrite.design import refuse_coupled_rows
+from shardwright.parallel.rewrite.design import stage_norms
 from shardwright.parallel.step import batches, optimizers
 from shardwright.parallel.step.accumulation import Accumulation
 from shardwright.parallel.step.backward import Backward
@@ -179,7 +180,6 @@ class Executor:
             kwargs = (no_cache(model) if cache_in(args, kwargs) is None else {}) | kwargs
             kwargs |= {name: placed[name] for name in placed.keys() - named.keys()}
         moved = batches.fresh(batches.on_device({"args": args, "kwargs": kwargs}, self.mesh.device))
-        refuse_coupled_rows(self.rewritten.model, self.rewritten.design.layout, 1)
         if not search and (balance := self.rewritten.balance) and self.rewritten.pipeline and balance.is_on(kwargs):
             function = partial(balance.call_across_stages, function)
         run = self.sharding.run_gathered if search else self.sharding.run
@@ -235,6 +235,7 @@ class Executor:
             raise ModelError(f"{self._empty} is on the meta device. Load the model with ParallelModel.from_pretrained.")
         if not state.running:
             self.shards.require_unchanged()
+        norms = stage_norms(model, design.structure, design.stages)
         before = vars(state) | {"lengths": dict(state.lengths)}  # A loss_fn may run the model in the midst of a step.
         state.filler = False
         state.deferred = None
@@ -254,6 +255,7 @@ class Executor:
         try:
             with self.rewritten.hooks.guarding(self.shards, self.rewritten.owner):
                 yield
+            share_statistics(norms, self.mesh.pp)
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" in str(error):
                 raise reads_parameters("a parameter") from error

@@ -15,7 +15,6 @@ from torch import Tensor
 from shardwright.errors import OptionError
 from shardwright.parallel.comm import failures
 from shardwright.parallel.layers.balance import RouterBalance
-from shardwright.parallel.rewrite.design import refuse_coupled_rows
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.backward import Backward
 from shardwright.parallel.step.caller import CallerParameters
@@ -43,7 +42,6 @@ class OpenStep:
     def running(self) -> Iterator[OpenStep]:
         """Enclose the calls and `backward`."""
         executor = self._executor
-        refuse_coupled_rows(executor.rewritten.model, executor.rewritten.design.layout, 1)
         with contextlib.ExitStack() as stack:
             if self._training:
                 stack.enter_context(failures.shared(executor.mesh))

@@ -112,10 +112,11 @@ class SelfCheck:
 
     def _copy(self, seed: int) -> PreTrainedModel:
         model = self._miniature.copy(seed)
-        if self._layout.pp > 1 or self._layout.microbatches != 1:  # The real ones would be refused if they trained.
-            for module in model.modules():
-                if isinstance(module, BATCH_NORMS):
-                    module.eval()
+        norms = {path: module for path, module in model.named_modules() if isinstance(module, BATCH_NORMS)}
+        layers = find_structure(model, self._policy).layers if norms and self._layout.pp > 1 else None
+        for path, norm in norms.items():  # Only those train here that surely may in the real model.
+            if self._layout.microbatches != 1 or (layers and not any(is_within(path, layer) for layer in layers)):
+                norm.eval()
         return model
 
     def _stock(self, seed: int) -> PreTrainedModel:
