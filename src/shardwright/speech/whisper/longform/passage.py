@@ -18,6 +18,7 @@ from shardwright.speech.whisper.decoding.words import add_words, words_of
 from shardwright.speech.whisper.longform.evidence import holds_speech, leaves_speech_out
 from shardwright.speech.whisper.longform.language_check import LanguageCheck
 from shardwright.speech.whisper.longform.placement import rough_words
+from shardwright.speech.whisper.longform.scores import scored_segments
 from shardwright.speech.whisper.longform.searcher import SAMPLES_PER_TIMESTAMP, Found, Searcher, in_slot
 from shardwright.speech.whisper.model.features import HOP
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
@@ -102,6 +103,9 @@ class WhisperPassage:
             self._notices.append(
                 notice_on(written, "doubted", "The model was unsure of this text, or repeated itself.")
             )
+        if segments and context.scores_tokens:
+            found = yield from in_slot(found)
+            segments = scored_segments(segments, found)
         is_timed = self._options.word_timestamps or self._is_fragment
         if not segments or not (is_timed or _may_have_skipped(written, found.search, segments)):
             return Decoded(segments, language, seek, self._notices)

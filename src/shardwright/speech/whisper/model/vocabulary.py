@@ -147,9 +147,10 @@ class WhisperVocabulary:
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of `tokens`."""
-        return b"".join(map(self._bytes, self.text_tokens(tokens))).decode(errors="replace")
+        return b"".join(map(self.spelling, self.text_tokens(tokens))).decode(errors="replace")
 
-    def _bytes(self, token: int) -> bytes:
+    def spelling(self, token: int) -> bytes:
+        """The UTF-8 of a text token, which may be a part of a character."""
         if token in self._added:
             return self._added[token]["content"].encode()
         return self._spellings[self._offsets[token] : self._offsets[token + 1]].translate(_TO_BYTE).encode("latin-1")
@@ -164,7 +165,7 @@ class WhisperVocabulary:
         text = ""
         count = 0
         for index, token in enumerate(tokens, 1):
-            text += decoder.decode(self._bytes(token), final=index == len(tokens))
+            text += decoder.decode(self.spelling(token), final=index == len(tokens))
             count += 1
             if decoder.getstate()[0]:
                 continue
