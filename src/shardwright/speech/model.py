@@ -108,6 +108,7 @@ class Prior:
         on_language: To be called with a detected language that may speak for the recording, and the probabilities.
         segments: The last of the text that leads up to it, each with its language.
         opens_lane: The speech just before it has not been decoded yet, so `language` is that of an earlier part.
+        opens: No text comes before it, and its own is to start with the user's prefix.
         final: It ends at a pause, and no later window will hear its end again.
         again: It is a part of a window whose text left some speech out.
         alone: It is to be decoded with no text before it, and with none of the user's prompts.
@@ -119,6 +120,7 @@ class Prior:
     on_language: Callable[[str, Probabilities], None] = lambda language, probabilities: None
     segments: Sequence[Segment] = ()
     opens_lane: bool = False
+    opens: bool = False
     final: bool = False
     again: bool = False
     alone: bool = False
