@@ -37,7 +37,11 @@ class Update:
 
 
 class Stream:
-    """One live source, made by `SpeechEngine.stream`. One thread at a time feeds it, and any may close it."""
+    """One live source, made by `SpeechEngine.stream`. One thread at a time feeds it, and any may close it.
+
+    Attributes:
+        context: Its options, as they apply to the model.
+    """
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Stream:
         context: DecodeContext,
         language: str | None,
     ) -> None:
+        self.context = context
         self._submit = submit
         self._client = Client(live=True)
         self._resampler = Resampler(context.options.sample_rate)
@@ -83,11 +88,18 @@ class Stream:
         self._lag = max(self._lag + time.perf_counter() - began - seconds, 0)
         return update
 
+    def flush(self, samples: np.ndarray | Tensor | None = None) -> Update:
+        """Say that the speaker stops after these `samples`, and get all words so far. The stream goes on."""
+        self._require_open()
+        if samples is not None:
+            self._hold(self._resampler.feed(samples))
+        self._hold(self._resampler.finish())
+        self._resampler = Resampler(self.context.options.sample_rate)
+        return self._listen(last=True)
+
     def finish(self) -> Update:
         """Say that the audio is over, and get the last words. The stream is then closed."""
-        self._require_open()
-        self._hold(self._resampler.finish())
-        update = self._listen(last=True)
+        update = self.flush()
         self.close()
         return update
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.coverage import keep_out_of_pauses, span_of, word_key
-from shardwright.speech.model import DecodeContext, Steps
+from shardwright.speech.model import DecodeContext, ScoredWord, Steps
 from shardwright.speech.recognizer.hearing import hear
 from shardwright.speech.transcript.segment import Word
 from shardwright.speech.vad.energy import last_pause
@@ -42,6 +42,7 @@ class _Listener:
 
     def __init__(self, context: DecodeContext, language: str | None) -> None:
         self.language = language
+        self._context = context
         self._options = context.options
         self._step = min(context.window_size // 6, _LEAST_CONTEXT)
         self._audio = Window(0, np.zeros(0, np.float32), ())
@@ -52,7 +53,7 @@ class _Listener:
         return ""
 
     def hear(self, samples: np.ndarray, last: bool) -> Steps[list[Word]]:
-        """The words that `samples` make final. With `last`, no more will come."""
+        """The words that `samples` make final. With `last` that is all of them, and any later audio is new speech."""
         words: list[Word] = []
         steps = np.array_split(samples, len(samples) // self._step + 1)
         for count, step in enumerate(steps, 1):
@@ -72,6 +73,8 @@ class _Listener:
             return []
         audio = audio.part(audio.stretches[0].start - MARGIN, audio.end)
         words, _ = yield from hear(audio, self.language, self._options, since)
+        if self._context.scores_tokens:
+            return [ScoredWord(**vars(each.word), scores=each.scores) for each in words]
         return [each.word for each in words]
 
     def _let_go(self, sample: int) -> None:
@@ -130,6 +133,9 @@ class WordListener(_Listener):
                 self._final_until = span_of(words[-1])[1]
             if flush:
                 self._answered_until = audio.end
+        if last:
+            self._final = []
+            self._let_go(self._audio.end)
         self._trim()
         return words
 

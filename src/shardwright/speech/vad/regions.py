@@ -68,8 +68,7 @@ def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
     centred = frames - frames.mean(1, keepdims=True)
     power = np.einsum("ij,ij->i", centred, centred) / CHUNK
     nearby = sliding_window_view(np.pad(power, _SECOND), 2 * _SECOND + 1).max(1)
-    gains = np.sqrt(_LEVEL / nearby.clip(_LEVEL / _MOST_GAIN**2, _LEVEL))
-    probabilities = Silero().feed((centred * gains[:, None]).ravel())
+    probabilities = Silero().feed(raised(centred, nearby))
 
     voiced = probabilities >= _OFFSET
     found = []
@@ -83,6 +82,12 @@ def find_stretches(samples: np.ndarray, origin: int = 0) -> list[Stretch]:
         word = sure and len(heard) < _SECOND
         found.append(Stretch(*span, float(heard.mean()), sure, word, float(power[first:last].max())))
     return _linked(found)
+
+
+def raised(frames: np.ndarray, power: np.ndarray) -> np.ndarray:
+    """The samples of `frames` at a level that the detector hears, given the `power` of the loudest frame near each."""
+    gains = np.sqrt(_LEVEL / power.clip(_LEVEL / _MOST_GAIN**2, _LEVEL))
+    return (frames * gains[:, None]).ravel()
 
 
 def within(stretches: Iterable[Stretch], start: int, end: int) -> tuple[Stretch, ...]:

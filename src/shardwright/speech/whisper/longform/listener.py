@@ -32,6 +32,8 @@ from shardwright.speech.whisper.longform.language import (
     rivals_of,
     strays,
 )
+from shardwright.speech.whisper.longform.scores import scored_words
+from shardwright.speech.whisper.longform.searcher import Found
 
 # In seconds. A word is settled by the sound after it, and Whisper invents an ending for a word that is cut off.
 _SETTLED = 0.9
@@ -87,7 +89,7 @@ class WhisperListener:
         return "".join(heard.word.word for heard in self._guess)
 
     def hear(self, samples: np.ndarray, last: bool) -> Steps[list[Word]]:
-        """The words that `samples` make final. With `last`, no more will come."""
+        """The words that `samples` make final. With `last` that is all of them, and any later audio is new speech."""
         words: list[Word] = []
         steps = np.array_split(samples, len(samples) // self._most_held + 1)
         for count, step in enumerate(steps, 1):
@@ -106,8 +108,9 @@ class WhisperListener:
             words = yield from self._pass(flush)
             if flush:
                 self._answered_until = end
-        if quiet >= _BREAK:
-            self._let_go(len(self._final), max(end - _samples(_BREAK), stretches[-1].end if stretches else 0))
+        if last or quiet >= _BREAK:
+            cut = end if last else max(end - _samples(_BREAK), stretches[-1].end if stretches else 0)
+            self._let_go(len(self._final), cut)
             self._language_is_known &= not self._context.multilingual
         else:
             self._trim()
@@ -222,9 +225,10 @@ class WhisperListener:
         if not tokens or not (prefix or holds_speech(context, audio, result, language)):
             return []
         span = (_seconds(audio.start), _seconds(audio.end))
-        return self._fitted(
-            [_TimedWord(*pair) for pair in time_words(prefix, tokens, outcome.forced_pass, context, language, span)]
-        )
+        words = time_words(prefix, tokens, outcome.forced_pass, context, language, span)
+        if context.scores_tokens:
+            words = scored_words(words, Found(search, result, outcome))
+        return self._fitted([_TimedWord(*pair) for pair in words])
 
     def _fitted(self, found: list[_TimedWord]) -> list[_TimedWord]:
         """Keep the words after the final ones and within the speech, as the last takes in any silence after it."""
