@@ -8,7 +8,7 @@ import pytest
 from shardwright.errors import DataError
 from shardwright.tuning.data.checks import require_rows
 from shardwright.tuning.data.columns import Columns
-from shardwright.tuning.data.labels import label_doubts
+from shardwright.tuning.data.labels import ONE, SCORES, SEVERAL, LabelFormat, label_doubts
 from shardwright.tuning.data.texts import read_texts
 
 CHAT = [{"role": "user", "content": "Grüß dich"}, {"role": "assistant", "content": "007"}]
@@ -54,10 +54,12 @@ def test_the_columns_say_what_is_learned(tmp_path):
     ("content", "message"),
     [
         ("text,label,summary\na,b,c\n", "--label-column or --target-column"),
-        ("instruction,input,output\na,b,c\n", "'instruction' looks like part of the input"),
-        ("question,passage,label\na,b,c\n", "'passage' looks like part of the input"),
-        ("system_prompt,question,response\na,b,c\n", "'system_prompt' looks like part of the input"),
-        ("system,messages\na,[]\n", "'system' looks like part of the input"),
+        ("instruction,input,context,output\na,b,c,d\n", "'input' and 'context' could be the pair"),
+        ("instruction,input\na,b\n", "--target-column"),
+        ("sentence1,sentence2\na,b\n", "--label-column"),
+        ("text,passage,label\na,b,c\n", "'passage' looks like part of the input"),
+        ("system,text,label\na,b,c\n", "'system' looks like part of the input"),
+        ("text,score,language_score\na,1,2\n", "'score' and 'language_score' could be the score"),
         ("text,prompt\na,b\n", "--text-column"),
         ("file_name,text\na.wav,b\n", "lists recordings"),
         ("text,label\n", "no rows"),
@@ -84,7 +86,9 @@ def test_an_unclear_table_is_refused(tmp_path, content, message):
         ({"messages": "hello"}, "not a list"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[1]]}, "not text"),
         ({"text": " ", "label": "a"}, "no text"),
-        ({"text": "a", "label": None}, "no label"),
+        ({"text": ["a", "b"], "label": "c"}, "its text is a list"),
+        ({"messages": [{"from": "function_call", "value": "3"}]}, "the call in its message 1"),
+        ({"messages": [{"role": "system", "content": "a"}, *CHAT], "system": "b"}, "one system prompt in its column"),
         ({"text": "\ud83d", "label": "a"}, "surrogate"),
     ],
 )
@@ -97,8 +101,55 @@ def test_a_bad_row_is_named_and_the_others_are_kept(tmp_path, row, message):
 
 
 def test_naming_one_part_of_the_input_does_not_drop_the_other(tmp_path):
-    with pytest.raises(DataError, match="--ignore-column input"):
-        read(tmp_path, "a.csv", "instruction,input,output\na,b,c\n", text="instruction")
+    table = "instruction,input,output\na,b,c\n"
+    assert read(tmp_path, "a.csv", table, text="instruction").rows[0][:3] == ("a\n\nb", None, "c")
+    with pytest.raises(DataError, match="--ignore-column instruction"):
+        read(tmp_path, "a.csv", table, text="input")
+
+
+@pytest.mark.parametrize(
+    ("header", "named"),
+    [
+        ("sentence1,sentence2,label", {}),
+        ("Sentence 1,Sentence 2,Score", {}),
+        ("premise,hypothesis,label", {}),
+        ("question,sentence,label", {}),
+        ("sentence_A,sentence_B,relatedness_score", {}),
+        ("left,right,stars", {"text": "left", "pair": "right", "score": "stars"}),
+    ],
+)
+def test_a_pair_is_read_in_its_order(tmp_path, header, named):
+    found = read(tmp_path, "a.csv", f"{header}\na,b,1\nc,,0\n", **named)
+    assert [(row.text, row.pair, row.label) for row in found.rows] == [("a", "b", "1")]
+    assert [problem.cause for problem in found.problems] == ["it has no second text."]
+    assert not found.doubts
+
+
+def test_an_instruction_keeps_its_input_and_its_history(tmp_path):
+    rows = [
+        {"instruction": "a", "input": "b", "output": "c", "text": "### Instruction: a ### Input: b ### Response: c"},
+        {"instruction": "a", "context": "", "response": "c", "category": "d", "history": [["e", "f"]]},
+    ]
+    found = read(tmp_path, "a.jsonl", rows)
+    assert [[turn["content"] for turn in row.messages] for row in found.rows] == [["a\n\nb", "c"], list("efac")]
+    assert not found.doubts
+
+
+def test_sharegpt_has_tool_calls(tmp_path):
+    call = {"name": "add", "arguments": {"to": 1}}
+    said = {"human": "a", "function_call": json.dumps(call), "observation": "2", "gpt": "b"}
+    turns = [{"from": speaker, "value": value} for speaker, value in said.items()]
+    (row,) = read(tmp_path, "a.jsonl", [{"conversations": turns, "tools": '[{"name": "add"}]'}]).rows
+    assert [turn["role"] for turn in row.messages] == ["user", "assistant", "tool", "assistant"]
+    assert row.messages[1]["tool_calls"] == [{"type": "function", "function": call}]
+    assert row.tools == [{"name": "add"}]
+
+
+def test_a_target_in_json_stays_text_and_a_printed_chat_is_no_text(tmp_path):
+    (row,) = read(tmp_path, "a.jsonl", [{"prompt": "a", "completion": json.dumps(CHAT)}]).rows
+    assert row.target == json.dumps(CHAT)
+    (problem,) = read(tmp_path, "a.csv", f'prompt,completion\n"{CHAT[:1]}","{CHAT[1:]}"\n').problems
+    assert "not a list in JSON" in problem.cause
 
 
 def test_a_quote_that_a_later_row_closes_does_not_merge_rows(tmp_path):
@@ -126,7 +177,7 @@ def test_a_wrong_schema_is_told_once(tmp_path):
         read(tmp_path, "a.jsonl", [{"body": "a"}] * 20)
     assert str(refusal.value).count("'body'") == 1
     with pytest.raises(DataError, match="19 more rows") as refusal:
-        require_rows([read(tmp_path, "a.jsonl", [{"messages": [{"from": "human", "value": "a"}]}] * 20)])
+        require_rows([read(tmp_path, "a.jsonl", [{"messages": [{"speaker": "human", "value": "a"}]}] * 20)])
     assert str(refusal.value).count("is not like") == 1
     assert "--skip-bad-rows" not in str(refusal.value)
 
@@ -186,6 +237,8 @@ def test_every_column_is_used_or_ignored_or_metadata(tmp_path, rows, unused, suf
         ([str(7 * number) for number in range(12)] * 5, "scores"),
         ([f"It is {number}." for number in range(12)], "12 rows have 12 different labels"),
         (["joy", "fear", "joy|fear"], "looks like several"),
+        (["a|b", "b|c", "a|c"], "looks like several"),
+        (["Food, drink", "Food", "Travel"], None),
         (["-1", "0.0", "1"], None),
         (["C", "C++", "C#", "A-", "A"], None),
         ([str(number) for number in range(77)] * 2, None),
@@ -193,6 +246,49 @@ def test_every_column_is_used_or_ignored_or_metadata(tmp_path, rows, unused, suf
 )
 def test_labels_that_may_be_no_classes_are_doubted(labels, doubt):
     assert [doubt in each for each in label_doubts(labels)] == ([True] if doubt else [])
+
+
+@pytest.mark.parametrize(
+    ("labels", "role", "problem", "values"),
+    [
+        (["a", "b|a", "b"], "label:label", SEVERAL, [[1, 0], [1, 1], [0, 1]]),
+        (["a, b", "b", ""], "label:Tags", SEVERAL, [[1, 1], [0, 1], [0, 0]]),
+        (['["a, b"]', "[]", "c"], "label:label", SEVERAL, [[1, 0], [0, 0], [0, 1]]),
+        (["['a' 'b']", "['b', 'a']", "['b']"], "label:label", SEVERAL, [[1, 1], [1, 1], [0, 1]]),
+        (["[0, 1]", "[1]", "[2]"], "label:labels", SEVERAL, [[1, 1, 0], [0, 1, 0], [0, 0, 1]]),
+        (["[0, 1]", "[1.0, 0.0]", "[1. 1.]"], "label:labels", SEVERAL, [[0, 1], [1, 0], [1, 1]]),
+        (['{"b": "TRUE", "a": "0"}'], "label:b", SEVERAL, [[0, 1]]),
+        (["0.5", "-1", "2e1"], "label:label", SCORES, [[0.5], [-1], [20]]),
+        (["2,5", "2", "5"], "score:score", SCORES, [[2.5], [2], [5]]),
+        (["[0.5, 1]", "[2, 0.25]"], "label:label", SCORES, [[0.5, 1], [2, 0.25]]),
+        (["2,5", "2", "5"], "label:label", ONE, None),
+        (["1.1", "1.2"], "label:category", ONE, None),
+        (["1.0", "0.0"], "label:label", ONE, None),
+        (["[unknown]", "a", "b"], "label:label", ONE, None),
+    ],
+)
+def test_the_labels_show_whether_they_are_classes_or_several_or_scores(labels, role, problem, values):
+    found = LabelFormat.of(labels, role, None)
+    assert found.problem == problem
+    if values:
+        names = sorted(found.outputs(labels, role, []))
+        assert [found.values(label, names) for label in labels] == values
+
+
+@pytest.mark.parametrize(
+    ("labels", "role", "message"),
+    [
+        (["0.5", "1.5", "NA"], "label:label", "not a plain number"),
+        (["0.5", "nan"], "score:score", "not a plain number"),
+        (["0.5", "1,234"], "score:score", "decimal comma, or thousands"),
+        (["[0, 1, 1]", "[1, 0, 0]", "[1, 0]"], "label:labels", "has 2 values, and the model has 3"),
+        (['{"a": "1", "b": "0"}', '{"a": "1", "b": ""}'], "label:a", "where a label is 0 or 1"),
+    ],
+)
+def test_a_label_that_does_not_fit_the_others_is_refused(labels, role, message):
+    found = LabelFormat.of(labels, role, None)
+    with pytest.raises(DataError, match=message):
+        found.values(labels[-1], sorted(found.outputs(labels, role, [])))
 
 
 def test_a_long_cell_is_read(tmp_path):

@@ -183,13 +183,6 @@ def test_a_turn_of_weight_0_is_read_but_not_learned(tmp_path):
     assert example.labels == [-100] * 11 + [22, 1]
 
 
-def test_scores_are_no_classes_unless_the_user_says_so(tmp_path):
-    flags = flags_for("labels", tmp_path, [{"text": "w5", "label": label} for label in (0.25, 0.5, 1)])
-    with pytest.raises(sw.DataError, match=r"look like scores.*--labels-as-written"):
-        prepared(flags)
-    assert list(prepared(flags | {"labels_as_written": True}).config.label2id) == ["0.25", "0.5", "1"]
-
-
 def test_a_stray_training_row_is_not_scored_and_more_are_refused(tmp_path):
     flags = flags_for("plain", tmp_path, eval_data=tmp_path / "test.txt", allow_eval_overlap=False)
     flags["eval_data"].write_text(f"w30\n {TEXTS[0]}\n")
@@ -222,13 +215,65 @@ def test_evaluate_gives_the_runs_own_scores(kind, figure, tmp_path, command):  #
     assert report["baseline"]["after"] < report["baseline"]["before"]
 
 
-def test_a_long_row_is_a_bad_row_and_is_never_cut(tmp_path):
-    flags = flags_for("plain", tmp_path, [{"text": "w5 w6"}, {"text": "w5 " * 9}], max_length=9, steps=1)
+def test_a_long_chat_is_a_bad_row_and_is_never_cut(tmp_path):
+    flags = flags_for("chats", tmp_path, [{"messages": chat(text, "w6")} for text in ("w5", "w5 " * 5)], max_length=9)
     with pytest.raises(sw.DataError, match=r"2.* 10 tokens, and --max-length is 9"):
-        finetune(flags)
-    finetune(flags | {"skip_bad_rows": True})
-    alone = zoo.build("GPT2LMHeadModel").eval()(input_ids=(row := torch.tensor([[5, 6, 1]])), labels=row).loss
-    assert figures(flags["output"], "loss") == [pytest.approx(alone.item(), rel=1e-5)]
+        prepared(flags)
+    assert [row.row for row in prepared(flags | {"skip_bad_rows": True}).training[0].rows] == [1]
+
+
+def test_long_plain_text_is_cut_into_blocks_that_predict_each_token_once(tmp_path, command):  # noqa: F811
+    rows = [{"text": "w5 w6"}, {"text": "w10 w11 w12 w13 w14 w15 w16"}]
+    flags = flags_for("plain", tmp_path, rows, max_length=4, steps=1, batch_size=4)
+    finetune(flags)
+    stock = zoo.build("GPT2LMHeadModel").eval()
+    blocks = [torch.tensor([ids]) for ids in ([5, 6, 1], [10, 11, 12, 13], [13, 14, 15, 16], [16, 1])]
+    expected = sum(stock(input_ids=ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in blocks) / 9
+    assert figures(flags["output"], "loss") == [pytest.approx(expected, rel=1e-5)]
+    report = json.loads(command("evaluate", flags["data"], "--model", flags["model"], "--max-length=4", "--json")[1])
+    assert report["tokens"] == 9
+    assert report["loss"] == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(sw.OptionError, match="other blocks"):
+        finetune(bare(flags, steps=2, max_length=6))
+
+
+def test_each_block_starts_with_the_tokenizers_first_token():
+    tokenizer = runs.tokenizer()
+    tokenizer.bos_token = "w2"
+    assert Tokens(tokenizer, 3, "", 3).blocks([2, 5, 6, 7, 8, 1]) == [[2, 5, 6], [2, 7, 8], [2, 1]]
+
+
+def _sharegpt(messages):
+    speakers = {"user": "human", "assistant": "gpt", "system": "system"}
+    return [{"from": speakers[turn["role"]], "value": turn["content"]} for turn in messages]
+
+
+def test_one_chat_gives_the_same_losses_in_every_format(tmp_path):
+    system = [{"role": "system", "content": "w30"}]
+    formats = [
+        lambda text: {"messages": system + chat(f"w4\n\n{text}", "w20")},
+        lambda text: {"conversations": _sharegpt(system + chat(f"w4\n\n{text}", "w20"))},
+        lambda text: {"system": "w30", "conversations": _sharegpt(chat(f"w4\n\n{text}", "w20"))},
+        lambda text: {"prompt": system + chat(f"w4\n\n{text}"), "completion": chat("", "w20")[1:]},
+        lambda text: {"system": "w30", "instruction": "w4", "input": text, "output": "w20"},
+        lambda text: {"system_prompt": "w30", "question": f"w4\n\n{text}", "response": "w20"},
+    ]
+    jobs = [prepared(flags_for("chats", tmp_path, list(map(row, TEXTS)))) for row in formats]
+    expected = [([2, 30, 1, 2, 4, *ids(text), 1, 3, 20, 1], [-100] * (len(ids(text)) + 7) + [20, 1]) for text in TEXTS]
+    for job in jobs:
+        assert type(job.task) is type(jobs[0].task)
+        assert [job.task.example(row, None)[:2] for row in job.training[0].rows] == expected
+
+
+def test_of_a_prompt_and_its_completion_only_the_completion_is_learned(tmp_path):
+    turns = chat("w5", "w20 w21", "w4", "w22")
+    job = prepared(flags_for("chats", tmp_path, [{"prompt": turns[:3], "completion": turns[3:]}]))
+    assert job.task.example(job.training[0].rows[0], None).labels == [-100] * 11 + [22, 1]
+
+
+def test_a_model_that_takes_no_chats_learns_instructions_as_texts_with_targets(tmp_path):
+    job = prepared(flags_for("targets", tmp_path, [{"instruction": "w4", "input": "w5", "output": "w20"}]))
+    assert job.task.example(job.training[0].rows[0], None)[:2] == ([4, 5], [20, 1])
 
 
 @pytest.mark.parametrize(
@@ -241,6 +286,8 @@ def test_a_long_row_is_a_bad_row_and_is_never_cut(tmp_path):
             {"rows": [{"messages": [{"role": "asistant", "content": "w5"}, *chat("w5", "w6")]}]},
             "the role 'asistant'",
         ),
+        ("labels", {"pack": True}, "--pack is for a causal model"),
+        ("labels", {"rows": [{"text": "w5", "label": each} for each in ("a", None, "b")]}, "row 2: it has no label"),
         ("chats", {"language": "en"}, "--language is for recordings"),
     ],
 )

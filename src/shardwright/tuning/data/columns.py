@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, ClassVar
 
 from shardwright.errors import DataError
 
-_NAMEABLE = ("audio", "text", "label", "language", "target", "messages")
+_NAMEABLE = ("audio", "text", "label", "language", "target", "messages", "pair", "score")
 
 
 def _times(words: str, units: str) -> tuple[str, ...]:
@@ -60,7 +61,7 @@ class Columns:
         plain_text: Each line of a .txt file is a text, even if it looks like JSON or like a row of cells.
     """
 
-    nested: ClassVar[tuple[str, ...]] = ()  # The roles whose values are lists.
+    nested: ClassVar[bool] = False  # Whether a cell may be a list or an object.
 
     audio: str | None = None
     text: str | None = None
@@ -68,6 +69,8 @@ class Columns:
     language: str | None = None
     target: str | None = None
     messages: str | None = None
+    pair: str | None = None
+    score: str | None = None
     ignore: tuple[str, ...] = ()
     plain_text: bool = False
 
@@ -85,7 +88,7 @@ class Columns:
     @property
     def named(self) -> list[str]:
         """The keys of the columns that the user has given a role, or taken it from."""
-        names = (self.audio, self.text, self.label, self.language, self.target, self.messages, *self.ignore)
+        names = (*(getattr(self, role) for role in _NAMEABLE), *self.ignore)
         return [column_key(name) for name in names if name is not None]
 
     @property
@@ -144,69 +147,139 @@ class Columns:
 
 
 _OF_TEXT = {
-    "messages": ("messages", "conversation"),
+    "messages": ("messages", "conversation", "conversations"),
     "text": ("text", "sentence", "prompt", "input", "document", "article", "question"),
-    "label": ("label", "category", "class", "intent"),
+    "pair": (),
+    "label": ("label", "category", "class", "intent", "labels"),
+    "score": ("score", "scores", "similarity", "similarity_score", "relatedness_score"),
     "target": ("target", "summary", "completion", "response", "output", "answer", "highlights"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
     "tools": ("tools",),
 }
+# These are what is learned only if no other column is.
+LAST_RESORTS = ("labels", *_OF_TEXT["score"])
+# The name of a first text, and those of a second one beside it.
+_PAIRS = {
+    "instruction": ("input", "context"),
+    "premise": ("hypothesis",),
+    "question": ("sentence", "passage", "context"),
+    "query": ("passage", "document"),
+    "text": ("text_pair",),
+    **{
+        stem + one: (stem + two,)
+        for stem in ("sentence", "question", "text")
+        for one, two in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
+    },
+}
 _OF_RECORDINGS = ("file_name", "audio_filepath", "audio")
-# Beside a text, these are a second part of the model's input, which would be lost.
-_SYSTEM_PROMPTS = ("system", "system_prompt", "system_message")
-_SECOND_TEXTS = (
-    *("instruction", "context", "passage"),
-    *("text_pair", "sentence1", "sentence2", "question1", "question2", "premise", "hypothesis"),
-    *_SYSTEM_PROMPTS,
-    *_OF_TEXT["text"],
-)
+# Beside a text, these are a further part of the model's input, which would be lost.
+_INPUTS = {*_PAIRS, *itertools.chain(*_PAIRS.values()), *_OF_TEXT["text"], *_OF_TEXT["system"]} - {"query"}
 
 
 class TextColumns(Columns):
-    """The columns of rows without a recording: a chat, or a text with or without a label or a target."""
+    """The columns of rows without a recording: a chat, or one or two texts with or without what to learn of them.
 
-    nested = ("messages", "tools")
+    Beside those in `_OF_TEXT`, the role `instruction` marks a text as Alpaca's, and each column of labels or scores has
+    a role of its own, such as `label:topic` or `score:stars`.
+    """
+
+    nested = True
 
     @property
     def _usual(self) -> dict[str, tuple[str, ...]]:
         return _OF_TEXT
 
+    @property
+    def named(self) -> list[str]:
+        return [*super().named, *_listed(self.label), *_listed(self.score)]
+
     def recognised(self, cells: Sequence[str]) -> int:
         keys = set(map(column_key, cells))
-        return sum(not keys.isdisjoint(self.names(role)) for role in _OF_TEXT)
+        return sum(map(bool, self._candidates(list(keys)).values())) - len(keys & {"system", "history"})
 
     def positions(self, header: Sequence[str]) -> dict[str, int]:
         keys = [column_key(name) for name in header]
         unnamed = [key for key in keys if key not in self.named]
         if not self.text and (recordings := [key for key in unnamed if key in _OF_RECORDINGS]):
             raise DataError(
-                f"its column {recordings[0]!r} lists recordings, and this model takes text. Give --model a Whisper "
+                f"its column {recordings[0]!r} lists recordings, and this model takes text. Give --model a speech "
                 "model, or --text-column to train on the text alone."
             )
-        found = {role: [key for key in keys if key in self.names(role)] for role in _OF_TEXT}
+        found = self._candidates(keys)
         for role in _OF_TEXT:
             if getattr(self, role, None) is not None and not found[role]:
                 raise self._missing(role, header)
-        roles = ["messages", "tools"] if found["messages"] and not self.text else ["text", "label", "target"]
-        if "text" in roles and (self.label or self.target):  # The one that is named is the one that is meant.
-            roles = [role for role in roles if role == "text" or getattr(self, role)]
-        for role in roles:
-            if len(found[role]) > 1:
-                first, second = found[role][:2]
-                raise DataError(f"both {first!r} and {second!r} could be the {role}. Choose with --{role}-column.")
-        if not found[roles[0]]:
+        is_instruction = found["text"] == ["instruction"] and not self.text
+        if found["messages"] and not self.text:
+            roles = ["messages", "system", "tools"]
+        elif not found["text"]:
             raise self._missing("text", header)
-        if "label" in roles and "target" in roles and found["label"] and found["target"]:
+        else:
+            roles = ["text", "pair", *self._learned(found, is_instruction, unnamed)]
+            if len(roles) == 2 and (found["pair"] or is_instruction):
+                raise self._missing("target" if is_instruction else "label", header)
+        positions = {}
+        for role in (role for role in roles if found[role]):
+            own = found[role]
+            if len(own) > 1 and own != _listed(getattr(self, role, None)):
+                choose = f"Choose with --{role}-column." if role in _NAMEABLE else "Add --ignore-column for one."
+                raise DataError(f"both {own[0]!r} and {own[1]!r} could be the {role}. {choose}")
+            positions["label" if role == "score" else role] = keys.index(own[0])
+            if role in ("label", "score"):
+                positions |= {f"{role}:{header[keys.index(key)].strip()}": keys.index(key) for key in own}
+        lost = _INPUTS if "text" in roles else set()
+        if is_instruction and "target" in roles:
+            positions["instruction"] = positions["text"]
+            lost = lost - {"text", "prompt"}  # Corpora repeat the whole row there, in Alpaca's template.
+        if inputs := [key for key in unnamed if key in lost and keys.index(key) not in positions.values()]:
             raise DataError(
-                f"{found['label'][0]!r} could be a label and {found['target'][0]!r} a target. Choose one with "
-                "--label-column or --target-column."
+                f"its column {inputs[0]!r} looks like part of the input. Name it with --pair-column, join it to the "
+                f"text, or add --ignore-column {inputs[0]}."
             )
-        lost = set(_SECOND_TEXTS if "text" in roles else _SYSTEM_PROMPTS) - set(found["text"])
-        if second_texts := [key for key in unnamed if key in lost]:
+        return positions
+
+    def _candidates(self, keys: Sequence[str]) -> dict[str, list[str]]:
+        """The columns that could play each role."""
+        named = self.named
+        found = {role: [key for key in keys if key in names] for role in _OF_TEXT if (names := self.names(role))}
+        for role in ("label", "score"):
+            if not found.get(role) and set(several := _listed(getattr(self, role))) <= set(keys):
+                found[role] = several
+        unnamed = [key for key in keys if key not in named]
+        firsts = found.get("text", []) if self.text else unnamed
+        for first in (first for first in _PAIRS if first in firsts):
+            seconds = found.get("pair") or [key for key in unnamed if key in _PAIRS[first]]
+            if seconds or first == "instruction":
+                found |= {"text": [first], "pair": seconds}
+                break
+        return {role: found.get(role, []) for role in _OF_TEXT}
+
+    def _learned(self, found: dict[str, list[str]], is_instruction: bool, unnamed: Sequence[str]) -> list[str]:
+        """The role of what is to be learned of a text, if any, with the roles that go with it."""
+        roles = [role for role in ("label", "score", "target") if getattr(self, role)]
+        if not roles and is_instruction and found["target"]:
+            roles = ["target"]
+        if not roles:
+            sure = [key for key in found["label"] if key not in LAST_RESORTS]
+            found["label"] = sure if sure or found["target"] else found["label"]
+            roles = [role for role in ("label", "target") if found[role]]
+        if not roles and found["score"]:
+            # A corpus of plain text may have several, from the filters that it went through.
+            found["score"] += [key for key in unnamed if key.endswith("_score") and key not in found["score"]]
+            roles = ["score"]
+        if len(roles) > 1:
+            one, other = roles[:2]
             raise DataError(
-                f"its column {second_texts[0]!r} looks like part of the input, which is one column. Join them, or "
-                f"add --ignore-column {second_texts[0]}."
+                f"{found[one][0]!r} could be a {one} and {found[other][0]!r} a {other}. Choose one with "
+                f"--{one}-column or --{other}-column."
             )
-        return {role: keys.index(found[role][0]) for role in roles if found[role]}
+        return ["target", "system", "history", "tools"] if roles == ["target"] else roles
 
     def _missing(self, role: str, header: Sequence[str]) -> DataError:
         return DataError(str(super()._missing(role, header)).replace(" or --label-column", " or --messages-column"))
+
+
+def _listed(names: str | None) -> list[str]:
+    """The keys in a flag's value that names several columns."""
+    return list(map(column_key, names.split(","))) if names else []

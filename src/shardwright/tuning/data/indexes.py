@@ -13,16 +13,17 @@ from typing import TextIO
 from shardwright.common.text_files import open_text
 from shardwright.errors import DataError
 from shardwright.tuning.data.columns import Columns, TextColumns, column_key
-from shardwright.tuning.data.rows import RawRow
+from shardwright.tuning.data.rows import Nested, RawRow
 from shardwright.tuning.data.tables import RECORDING_SUFFIX, find_header, looks_like_table, read_cells
 from shardwright.tuning.data.unused import UnusedColumns
 
 _TITLE_LINES = 50
-_LONGEST_LINE = 1 << 20
+_LONGEST_LINE = 1 << 24  # A line may hold a book.
 _LARGEST_LIST = 1_000_000_000
 _NAMES_RECORDING = re.compile(rf"{RECORDING_SUFFIX}$", re.IGNORECASE)
 _STARTS_LIST = re.compile(r'\s*\[\s*\{\s*"')
 _STARTS_OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
+_NEEDED = ("audio", "text", "pair", "label", "score", "target", "messages")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
 
@@ -80,7 +81,7 @@ def _has_columns(index: Path, head: list[str], columns: Columns) -> bool:
     start = "".join(head)
     if Path(index.stem).suffix.lower() in _TABLE_SUFFIXES or _STARTS_LIST.match(start) or _STARTS_OBJECT.match(start):
         return True
-    return bool(columns.label or columns.target or columns.messages) or looks_like_table(head, columns)
+    return bool(columns.label or columns.score or columns.target or columns.messages) or looks_like_table(head, columns)
 
 
 def _short(lines: Iterable[str]) -> Iterator[str]:
@@ -172,7 +173,7 @@ def _json_rows(rows: Iterable[tuple[int, object]], columns: Columns, doubts: lis
         keys, unused = found
         if isinstance(audio := row.get(keys.get("audio")), dict) and audio.get("path"):
             row[keys["audio"]] = audio["path"]  # As `datasets` writes it.
-        if nested := [k for role, k in keys.items() if isinstance(row[k], list | dict) and role not in columns.nested]:
+        if nested := [key for key in keys.values() if isinstance(row[key], list | dict) and not columns.nested]:
             yield number, f"its {nested[0]!r} is a list or an object, not one value."
             continue
         fields = {role: _json_text(row[key]) for role, key in keys.items()}
@@ -185,7 +186,9 @@ def _json_rows(rows: Iterable[tuple[int, object]], columns: Columns, doubts: lis
 
 def _json_text(value: object) -> str:
     """A list is given as JSON, as a table's cell would hold it."""
-    return json.dumps(_with_numbers(value)) if isinstance(value, bool | list | dict) else str(value or "")
+    if isinstance(value, list | dict):
+        return Nested(json.dumps(_with_numbers(value)))
+    return json.dumps(value) if isinstance(value, bool) else str(value or "")
 
 
 def _with_numbers(value: object) -> object:
@@ -212,7 +215,7 @@ def _table(index: Path, head: list[str], lines: Iterator[str], columns: Columns,
     common_voice = audio_key == "path" and "sentence" in map(column_key, header)
     folder = "clips/" if audio_key == "path" and (index.parent / "clips").is_dir() else ""
     literal = common_voice and delimiter == "\t" and '"' not in head[first - 1]
-    needed = max(positions[role] for role in ("audio", "text", "label", "target", "messages") if role in positions) + 1
+    needed = max(at for role, at in positions.items() if role.partition(":")[0] in _NEEDED) + 1
     for number, cells in read_cells(lines, found, literal, spoken):
         if isinstance(cells, str):
             yield number, cells

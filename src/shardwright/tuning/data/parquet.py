@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwright.errors import DataError
 from shardwright.tuning.data.columns import Columns, TextColumns, column_key
-from shardwright.tuning.data.rows import RawRow
+from shardwright.tuning.data.rows import Nested, RawRow
 from shardwright.tuning.data.unused import OPAQUE, UnusedColumns
 
 if TYPE_CHECKING:
@@ -114,15 +114,15 @@ def _natural(path: Path) -> list[int | str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
-def read_rows(file: Path, columns: Columns, doubts: list[str], quiet: bool = False) -> Iterator[RawRow]:
-    """The rows of one shard. It adds to `doubts`. With `quiet`, the first shard's warning is not given again."""
+def read_rows(file: Path, columns: Columns, doubts: list[str], quiet: bool, name: Path) -> Iterator[RawRow]:
+    """The rows of the shard that the user knows as `name`. It adds to `doubts`. With `quiet`, it gives no warning."""
     with _errors(file):
         table = _open(file)
         schema = table.schema_arrow
         try:
             positions = _positions(schema, columns)
         except DataError as error:
-            raise DataError(f"{file}: {error}") from None
+            raise DataError(f"{name}: {error}") from None
         roles = {role: schema.names[position] for role, position in positions.items()}
         unused = UnusedColumns(columns, schema.names, positions, doubts)
         unused.see({at: OPAQUE for at in unused.watched if _is_opaque(schema.field(at))}, {})
@@ -147,8 +147,8 @@ def read_rows(file: Path, columns: Columns, doubts: list[str], quiet: bool = Fal
                 unused.see({at: _text(row[name], classes.get(name)) for at, name in watched.items()}, fields)
                 if audio:
                     cell = row[audio.name] if path_in else None
-                    name = (cell["path"] if isinstance(cell, dict) else cell) or ""
-                    fields["audio"] = Embedded(str(file), bytes_in, group, place, name) if bytes_in else name
+                    path = (cell["path"] if isinstance(cell, dict) else cell) or ""
+                    fields["audio"] = Embedded(str(file), bytes_in, group, place, path) if bytes_in else path
                 yield number, fields
 
 
@@ -174,7 +174,7 @@ def _positions(schema: pyarrow.Schema, columns: Columns) -> dict[str, int]:
                 f"its column {field.name!r} is a {field.type}, with neither a recording's bytes nor its path. "
                 "Cast it to datasets.Audio() and write it again, or name another with --audio-column."
             )
-        if role not in ("audio", *columns.nested) and pyarrow.types.is_nested(field.type):
+        if role != "audio" and not columns.nested and pyarrow.types.is_nested(field.type):
             raise DataError(f"its column {field.name!r} is a {field.type}, not one value. Add --ignore-column.")
     return positions
 
@@ -192,16 +192,17 @@ def _audio_columns(field: pyarrow.Field) -> tuple[str, str]:
 
 
 def _class_names(schema: pyarrow.Schema) -> dict[str, list[str]]:
-    """The names of each `ClassLabel` column's numbers."""
+    """The names of each `ClassLabel` column's numbers, or of those in its lists."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = described.get("info", {}).get("features") or {}
-    return {name: kind["names"] for name, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+    kinds = {name: kind.get("feature", kind) for name, kind in features.items() if isinstance(kind, dict)}
+    return {name: kind["names"] for name, kind in kinds.items() if "names" in kind}
 
 
 def _text(value: object, classes: Sequence[str] | None) -> str:
     """A cell as a CSV would have it."""
-    if isinstance(value, list):
-        return json.dumps(value, default=str)
+    if isinstance(value, list | dict):
+        return Nested(json.dumps([_text(each, classes) for each in value] if classes else value, default=str))
     if classes is not None and isinstance(value, int):
         return classes[value] if 0 <= value < len(classes) else ""  # -1 is how a test split hides its labels.
     if value is None or value != value:

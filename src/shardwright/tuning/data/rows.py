@@ -12,6 +12,10 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 RawRow: TypeAlias = tuple[int, dict[str, Any] | str]
 
 
+class Nested(str):
+    """A cell that was a list or an object, in JSON."""
+
+
 class Listed(Protocol):
     """A row, which knows where it stands."""
 

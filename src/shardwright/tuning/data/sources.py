@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shardwright.errors import DataError
-from shardwright.tuning.data import indexes, parquet, subtitles
-from shardwright.tuning.data.columns import Columns
+from shardwright.tuning.data import hub, indexes, parquet, subtitles
+from shardwright.tuning.data.columns import Columns, TextColumns
 from shardwright.tuning.data.rows import RawRow
 
 _FOLDER_INDEXES = ("metadata.csv", "metadata.jsonl", "metadata.tsv")
@@ -21,23 +21,25 @@ _NUMBERED = re.compile(r"(\D*)(0*\d{1,3})()()(\.parquet)")
 
 
 def read_rows(
-    path: Path, columns: Columns, doubts: list[str], language: str | None = None
+    path: Path, columns: Columns, doubts: list[str], language: str | None = None, split: str | None = None
 ) -> Iterator[tuple[Path, RawRow]]:
     """Each row of a data set, with the file that lists it. `language` chooses among a recording's subtitles.
 
-    It adds to `doubts` what may make the rows other than the user meant.
+    Of several splits it reads `split`. It adds to `doubts` what may make the rows other than the user meant.
 
     Raises:
         DataError: It lists no rows, several things could be meant, or its columns cannot be told.
     """
-    files = _files(path, language)
+    loaded = hub.files(path, split, folders=isinstance(columns, TextColumns))
+    files = list(loaded) or _files(path, language, split)
     if files[0].suffix.lower() in subtitles.SUFFIXES:
         yield from subtitles.read_rows(files)
         return
     own: list[str] = []
     for file in files:
         if file.suffix.lower() == parquet.SUFFIX:
-            yield from ((file, row) for row in parquet.read_rows(file, columns, own, quiet=file != files[0]))
+            rows = parquet.read_rows(file, columns, own, quiet=file != files[0], name=loaded.get(file, file))
+            yield from ((loaded.get(file, file), row) for row in rows)
         else:
             yield from ((file, row) for row in indexes.read_rows(file, columns, own))
     doubts += [f"{path}: {doubt}" for doubt in own]
@@ -74,7 +76,7 @@ def _shards(path: Path) -> list[Path]:
     return [shard for shards in parquet.splits(path).values() for shard in shards]
 
 
-def _files(path: Path, language: str | None) -> list[Path]:
+def _files(path: Path, language: str | None, split: str | None = None) -> list[Path]:
     if not path.is_dir():
         return [path] if path.exists() else _named_split(path) or [path]
     found = [path / name for name in _FOLDER_INDEXES if (path / name).is_file()]
@@ -83,7 +85,7 @@ def _files(path: Path, language: str | None) -> list[Path]:
     if not found and (chapters := sorted(path.rglob("[!.]*.trans.txt"))):
         return chapters
     if not found and (splits := parquet.splits(path)):
-        return _only_split(path, splits)
+        return _only_split(path, {at: each for at, each in splits.items() if at.name == split} or splits)
     # Such as Common Voice's train.tsv and test.tsv: a guess could score a model on its own training data.
     near = found or sorted(file for file in (*path.glob("*"), *path.glob("*/metadata.*")) if _is_index(file))
     # Downloaders and transcribers leave a .json or a .tsv of the same name beside subtitles.

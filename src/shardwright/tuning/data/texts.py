@@ -1,33 +1,43 @@
-"""Rows of data as texts: a chat, or a text with or without a label or a target."""
+"""Rows of data as texts: a chat, or one or two texts with or without a label or a target."""
 
 from __future__ import annotations
 
 import json
-import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from shardwright.errors import DataError, OptionError
+from shardwright.tuning.data import turns
 from shardwright.tuning.data.columns import Columns, TextColumns
-from shardwright.tuning.data.rows import Listing, Problem
+from shardwright.tuning.data.rows import Listing, Nested, Problem
 from shardwright.tuning.data.sources import read_rows
 
 Kind = Literal["chats", "plain text", "labels", "targets"]
 
-_SWITCHES = ("weight", "train", "training", "trainable")
-_LIKE_A_SWITCH = re.compile("weight|train|loss|mask|learn")
-
 
 class Text(NamedTuple):
-    """One row of text data. A field is None if the data has no column for it."""
+    """One row of text data. A field is None if the data has no column for it.
+
+    Attributes:
+        label: A class, several or a score, as written. Several columns of them are one object, in JSON.
+        messages: A chat. One that was an instruction has a `text` and a `target` too, for a model with no template.
+        pair: The second text of a labelled row.
+        label_role: The role of the label's first column, such as `label:topic` or `score:stars`.
+        ids: The tokens of a block that was cut from a longer text.
+    """
 
     text: str | None
     label: str | None
     target: str | None
-    messages: list[dict[str, Any]] | None
+    messages: list[turns.Message] | None
     tools: list[object] | None
     listed_in: str
     row: int
+    pair: str | None = None
+    label_role: str = ""
+    ids: Sequence[int] | None = None
 
     @property
     def kind(self) -> Kind:
@@ -40,11 +50,12 @@ class Text(NamedTuple):
     @property
     def content(self) -> str:
         """The row's fields as one text, without where it is listed. Stored digests depend on it."""
-        return json.dumps([self.text, self.label, self.target, self.messages, self.tools])
+        second = [] if self.pair is None else [self.pair]
+        return json.dumps([self.text, self.label, self.target, self.messages, self.tools, *second])
 
 
-def read_texts(path: Path, columns: Columns) -> Listing[Text]:
-    """Read a table, JSON, Parquet, or a text file with a row on each line."""
+def read_texts(path: Path, columns: Columns, split: str | None = None) -> Listing[Text]:
+    """Read a table, JSON, Parquet, a text file with a row on each line, or a hub data set, by default its `split`."""
     for role in ("audio", "language"):
         if getattr(columns, role) is not None:
             raise OptionError(f"--{role}-column is for recordings, and this model takes text.")
@@ -53,7 +64,7 @@ def read_texts(path: Path, columns: Columns) -> Listing[Text]:
     rows = []
     problems = []
     doubts: list[str] = []
-    for file, (number, fields) in read_rows(path, TextColumns(**vars(columns)), doubts):
+    for file, (number, fields) in read_rows(path, TextColumns(**vars(columns)), doubts, split=split):
         try:
             if isinstance(fields, str):
                 raise DataError(fields)
@@ -65,15 +76,6 @@ def read_texts(path: Path, columns: Columns) -> Listing[Text]:
     return Listing(path, rows, problems, doubts)
 
 
-def is_learned(message: dict[str, Any]) -> bool:
-    """Whether a message is the assistant's, and is not marked, as by a weight of 0, to be only read."""
-    return message["role"] == "assistant" and all(_switch(message.get(key, 1)) for key in _SWITCHES)
-
-
-def _switch(value: object) -> bool | None:
-    return {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}.get(str(value).lower())
-
-
 def _text(fields: dict[str, Any], file: str, number: int) -> Text:
     if "audio" in fields:
         raise DataError("it is a recording, and this model takes text.")
@@ -81,46 +83,69 @@ def _text(fields: dict[str, Any], file: str, number: int) -> Text:
         "".join(fields.values()).encode()
     except UnicodeEncodeError:
         raise DataError("it has half of a surrogate pair, which is no character.") from None
+    row = Text(None, None, None, None, None, file, number)
     if "messages" in fields:
-        messages = _messages(_listed(fields, "messages") or [])
-        return Text(None, None, None, messages, _listed(fields, "tools"), file, number)
-    for role in ("text", "label", "target"):
-        if not fields.get(role, "-").strip():
-            raise DataError(f"it has no {role}.")
-    label = fields["label"].strip() if "label" in fields else None
-    return Text(fields["text"], label, fields.get("target"), None, None, file, number)
+        return _with_chat(row, turns.listed(fields["messages"], "messages"), fields)
+    if "label" in fields:
+        return _labelled(row, fields)
+    if not fields.get("pair") and (turns.are_turns(fields["text"]) or _is_assistants(fields.get("target"))):
+        return _with_chat(row, _prompt_and_completion(fields), fields)
+    text = _one_text(fields, "text")
+    if "target" not in fields:
+        return row._replace(text=text)
+    if fields.get("pair", "").strip():
+        text += "\n\n" + _one_text(fields, "pair")
+    target = _one_text(fields, "target")
+    if "instruction" not in fields and not fields.keys() & {"system", "history", "tools"}:
+        return row._replace(text=text, target=target)
+    earlier = turns.from_history(fields.get("history", ""))
+    row = _with_chat(row, [*earlier, *turns.exchange(text, target)], fields)
+    if earlier or row.tools:
+        return row
+    return row._replace(text="\n\n".join(filter(str.strip, [fields.get("system", ""), text])), target=target)
 
 
-def _listed(fields: dict[str, Any], role: str) -> list[Any] | None:
-    try:
-        value = json.loads(fields[role]) if fields.get(role, "").strip() else None
-    except (ValueError, RecursionError):
-        value = ""
-    if value is not None and not isinstance(value, list):
-        raise DataError(f"its {role} are not a list in JSON.")
-    return value or None
+def _one_text(fields: dict[str, Any], role: str) -> str:
+    name = "second text" if role == "pair" else role
+    if isinstance(fields[role], Nested):
+        raise DataError(f"its {name} is a list or an object, not one value.")
+    if not fields[role].strip():
+        raise DataError(f"it has no {name}.")
+    return fields[role]
 
 
-def _messages(turns: list[Any]) -> list[dict[str, Any]]:
-    messages = []
-    for place, turn in enumerate(turns, 1):
-        if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
-            raise DataError(f'its message {place} is not like {{"role": "user", "content": "..."}}.')
-        content = turn.get("content")
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            content = "".join(str(part.get("text")) for part in content)
-        if isinstance(content, int | float):
-            content = json.dumps(content)
-        if not isinstance(content, str) and not (content is None and turn.get("tool_calls")):
-            raise DataError(f"the content of its message {place} is not text.")
-        given = {key: value for key, value in turn.items() if value is not None}
-        for key in filter(_LIKE_A_SWITCH.search, given):
-            if key not in _SWITCHES or _switch(given[key]) is None:
-                raise DataError(
-                    f"its message {place} has the {key} {json.dumps(given[key])[:40]}. A turn is learned or not: "
-                    'give it a "weight" of 1 or 0.'
-                )
-        messages.append(given | {"role": turn["role"].strip().lower(), "content": content or ""})
-    if not any(is_learned(m) and (m["content"].strip() or m.get("tool_calls")) for m in messages):
-        raise DataError("it has no message to learn from: one with the role 'assistant', whose weight is not 0.")
-    return messages
+def _labelled(row: Text, fields: dict[str, Any]) -> Text:
+    """A blank label is kept: among several, it means none."""
+    roles = [role for role in fields if ":" in role]
+    label = fields["label"].strip()
+    if len(roles) > 1:
+        label = json.dumps({role.partition(":")[2]: fields[role].strip() for role in roles})
+    pair = _one_text(fields, "pair") if "pair" in fields else None
+    return row._replace(text=_one_text(fields, "text"), label=label, pair=pair, label_role=sys.intern(roles[0]))
+
+
+def _is_assistants(target: str | None) -> bool:
+    """A target in a string may be JSON that the model is to write, so only a real list counts."""
+    return isinstance(target, Nested) and turns.are_turns(target)
+
+
+def _prompt_and_completion(fields: dict[str, Any]) -> list[Any]:
+    """The turns of a row where one or both are lists of them. Only those of a completion are learned."""
+    parts = []
+    for role, speaker in (("text", "user"), ("target", "assistant")):
+        if turns.are_turns(fields.get(role, "")):
+            parts.append(turns.listed(fields[role], "messages"))
+        elif role in fields:
+            parts.append([{"role": speaker, "content": _one_text(fields, role)}])
+    return [*map(turns.only_read, parts[0]), *parts[1]] if len(parts) > 1 else parts[0]
+
+
+def _with_chat(row: Text, given: list[Any], fields: dict[str, Any]) -> Text:
+    messages = turns.messages(given)
+    if fields.get("system", "").strip():
+        system = {"role": "system", "content": _one_text(fields, "system")}
+        if messages[0]["role"] != "system":
+            messages.insert(0, system)
+        elif messages[0]["content"].strip() != system["content"].strip():
+            raise DataError("it has one system prompt in its column, and another in its messages.")
+    return row._replace(messages=messages, tools=turns.listed(fields.get("tools", ""), "tools") or None)

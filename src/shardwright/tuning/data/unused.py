@@ -141,12 +141,16 @@ class UnusedColumns:
         if self._spoken or key == "source":
             return "If it is the text, name it with --text-column" if _SENTENCE.search(cell) else None
         if self._roles == {"text"}:
-            return "The rows would be learned as plain text: name it with --label-column or --target-column"
+            return "The rows would be plain text: name it with --label-column, --score-column or --target-column"
         if key == "label" and "label" not in self._roles and cell.lower() in ("false", "0", "-1"):
             return "It may mark answers as bad: remove those that are not to be learned"
         if _NUMBER_OR_TRUTH.fullmatch(cell) or _is_in_chat(cell, fields.get("messages", "")):
             return None
-        return "If the model is to read it, join it to the text"
+        if "instruction" in fields and all(fields.get(role, "").strip() in cell for role in ("text", "pair")):
+            return None  # It is the row again, in a template.
+        if self._roles & {"pair", "messages"}:
+            return "If the model is to read it, join it to the text"
+        return "If the model is to read it, name it with --pair-column"
 
 
 def _is_in_chat(cell: str, messages: str) -> bool:

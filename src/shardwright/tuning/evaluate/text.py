@@ -40,11 +40,11 @@ def score_texts(
     use_device(given.get("device"))
     use_threads(given.get("threads"))
     sizes = {name: given[name] for name in ("batch_size", "max_length") if name in given}
-    each_settings = [
-        Settings(data=data, model=model, output=Path(), columns=columns, skip_bad_rows=checks.skip_bad_rows, **sizes)
-        for model in models
-    ]
+    shared = {**columns.flags(), **sizes, "skip_bad_rows": checks.skip_bad_rows}
+    each_settings = [Settings(data=data, model=model, output=Path(), **shared) for model in models]
     datasets = [open_texts(settings, None, learns=False) for settings in each_settings]
+    if len({type(dataset.task) for dataset in datasets}) > 1:
+        raise OptionError(f"--baseline {models[1]} has another task than {models[0]}, so it cannot be compared.")
     listings = datasets[0].training
     checks.refuse_unclear(listings)
     problems = [problem for listing in listings for problem in listing.problems]
@@ -84,6 +84,7 @@ def _evaluated(
     dataset: TextDataset, settings: Settings, sets: Sequence[Subset], precision: Any, checks: Checks
 ) -> tuple[float, list[RowResult]]:
     task = dataset.task
+    sets = [Subset(each.name, [block for row in each.rows for block in task.blocks(row)]) for each in sets]
     rows = [row for each in sets for row in each.rows]
     kind = getattr(transformers, task.model_class)
     options = Options(precision=precision)

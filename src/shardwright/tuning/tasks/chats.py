@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shardwright.errors import DataError
-from shardwright.tuning.data.texts import is_learned
+from shardwright.tuning.data.turns import Message, is_learned
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Message = dict[str, Any]
 _MARK = "\ue000"  # A private character, to see where a template puts something.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")

@@ -78,14 +78,16 @@ def classification(clips: Sequence[Clip], frontend: AudioFrontend, settings: Set
     return Classification(frontend, config.label2id)
 
 
-def name_classes(config: PreTrainedConfig, labels: set[str], model_class: str, settings: Settings) -> None:
-    """Give `config` the labels to choose among. A classifier that knows them all keeps its own."""
+def name_classes(
+    config: PreTrainedConfig, labels: set[str], model_class: str, settings: Settings, least: int = 2
+) -> None:
+    """Give `config` the labels to choose among, at `least` so many. A classifier that knows them all keeps its own."""
     known = [str(config.id2label[number]) for number in sorted(config.id2label)]
     has_head = model_class in (config.architectures or ())
     in_order = sorted(labels, key=lambda name: (len(name) if name.isdecimal() else 0, name))
     names = known if has_head and labels <= set(known) else in_order
     data = ", ".join(map(str, settings.data))
-    if len(names) < 2:
+    if len(names) < least:
         advice = "To train on transcripts, name their column with --text-column."
         advice = advice if config.model_type == "whisper" else "To leave the column out, give --ignore-column."
         raise DataError(f"A classifier needs two labels or more, and {data} has {len(names)}. {advice}")

@@ -1,18 +1,20 @@
-"""What can be learned from texts: their next tokens, their labels, or their targets."""
+"""Learning to write: a text's next tokens, the assistant's turns of a chat, or a text's target."""
 
 from __future__ import annotations
 
+import array
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwright.errors import DataError
-from shardwright.tuning.data.checks import class_of
+from shardwright.errors import DataError, OptionError
+from shardwright.parallel.layout import microbatch_count
 from shardwright.tuning.data.texts import Text
-from shardwright.tuning.tasks.adapters import save_labels
-from shardwright.tuning.tasks.scores import Figures, RowResult, label_figures
+from shardwright.tuning.data.turns import exchange
+from shardwright.tuning.tasks.packed import packed_batch
+from shardwright.tuning.tasks.scores import Figures, RowResult
 from shardwright.tuning.tasks.task import IGNORED, Measure, RunStart, SampleSeed, Task
 from shardwright.tuning.tasks.tokens import TextExample, Tokens
 
@@ -20,22 +22,32 @@ if TYPE_CHECKING:
     from shardwright.parallel.api.model import ParallelModel
     from shardwright.parallel.step.batches import Batch
 
-_PARTS = 10_000  # A row's ROUGE is counted in these, as errors are whole numbers.
+PARTS = 10_000  # A row's score, such as its ROUGE, is counted in these.
 _MOST_NEW_TOKENS = 512
 # A character of a script without spaces is a word.
 _WORD = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]|[^\W_]+")
 
 
 @dataclass
-class _TextTask(Task[Text, TextExample]):
+class TextTask(Task[Text, TextExample]):
+    """What all tasks on texts share. With `pack`, a causal model's rows are packed, for so many `microbatches`."""
+
     tokens: Tokens
     model_class: str
     head: Sequence[str]
+    pack: bool = field(default=False, kw_only=True)
+    microbatches: int = field(default=1, kw_only=True)
+
+    def begin(self, start: RunStart[Text]) -> dict[str, Any]:
+        self.microbatches = microbatch_count(start.parallel._executor.rewritten.design.layout)
+        return {}
 
     def check(self, row: Text) -> None:
         self.tokens.require_short(self.example(row, None).ids)
 
     def batch(self, examples: Sequence[TextExample]) -> Batch:
+        if self.pack and examples:
+            return packed_batch(examples, self.tokens.padding, self.tokens.longest, self.microbatches)
         return self.tokens.batch(examples)
 
     def describe(self, folder: Path, trained: bool) -> None:
@@ -43,7 +55,7 @@ class _TextTask(Task[Text, TextExample]):
 
 
 @dataclass
-class NextTokens(_TextTask):
+class NextTokens(TextTask):
     """The task of going on with a text, or of writing the assistant's turns of a chat."""
 
     learning_rate = 5e-5
@@ -54,20 +66,40 @@ class NextTokens(_TextTask):
         if row.messages is not None:
             example = self.tokens.chat(row.messages, row.tools)
         else:
-            ids = self.tokens.ended(self.tokens.encode(row.text or ""))
+            ids = list(row.ids) if row.ids else self.tokens.ended(self.tokens.encode(row.text or ""))
             example = TextExample(ids, [IGNORED, *ids[1:]])
-        if isinstance(example.labels, list) and set(example.labels) == {IGNORED}:
+        if set(example.labels) == {IGNORED}:
             raise DataError("it has no token to predict.")
         return example
+
+    def check(self, row: Text) -> None:
+        example = self.example(row, None)
+        if row.messages is not None or self.tokens.block < 2:
+            self.tokens.require_short(example.ids)
+
+    def blocks(self, row: Text) -> Sequence[Text]:
+        tokens = self.tokens
+        if row.messages is not None or 2 * len((row.text or "").encode()) + 2 <= tokens.longest:
+            return (row,)
+        ids = self.example(row, None).ids
+        if len(ids) <= tokens.longest:
+            return (row,)
+        return [row._replace(text=tokens.decode(each), ids=array.array("i", each)) for each in tokens.blocks(ids)]
+
+    def begin(self, start: RunStart[Text]) -> dict[str, Any]:
+        """With other blocks, a checkpoint's step would be another place in the data."""
+        blocks = sum(row.ids is not None for data in start.training for row in data.rows)
+        if start.saved.get("blocks", blocks) != blocks:
+            raise OptionError("This --max-length cuts the texts into other blocks. Resume the run without it.")
+        return super().begin(start) | {"blocks": blocks}
 
     def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[RowResult]:
         """Rows go one at a time, as the logits are whole. All data-parallel ranks make as many calls."""
         results = []
         for place in range(max(parallel._executor.mesh.dp.all_gather_object(len(rows)))):
-            length = int(batch["attention_mask"][place % len(rows)].sum())
-            ids = batch["input_ids"][place % len(rows), :length]
-            chosen = parallel(input_ids=ids[None]).logits[0, :-1].argmax(-1).cpu()
-            wanted = batch["labels"][place % len(rows), 1:length]
+            alone = self.tokens.batch([self.example(rows[place % len(rows)], None)])
+            chosen = parallel(input_ids=alone["input_ids"]).logits[0, :-1].argmax(-1).cpu()
+            wanted = alone["labels"][0, 1:]
             counted = wanted != IGNORED
             results.append({"errors": int((chosen != wanted)[counted].sum()), "tokens": int(counted.sum())})
         return results[: len(rows)]
@@ -79,37 +111,7 @@ class NextTokens(_TextTask):
 
 
 @dataclass
-class Labels(_TextTask):
-    """The task of choosing each text's label among `classes`."""
-
-    learning_rate = 5e-5
-    hub_tag = "text-classification"
-    measure = Measure("accuracy", "Accuracy", "errors", "rows", falls=False)
-
-    classes: dict[str, int]
-
-    def example(self, row: Text, seed: SampleSeed | None) -> TextExample:
-        return TextExample(self.tokens.encode(row.text or ""), class_of(row, self.classes))
-
-    def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[RowResult]:
-        logits = parallel(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-        names = {number: name for name, number in self.classes.items()}
-        chosen = [names[number] for number in logits.argmax(-1).tolist()]
-        return [
-            {"reference": row.label, "hypothesis": name, "errors": int(name != row.label), "rows": 1}
-            for row, name in zip(rows, chosen, strict=True)
-        ]
-
-    def figures(self, results: Sequence[RowResult]) -> Figures:
-        return label_figures(results)
-
-    def describe(self, folder: Path, trained: bool) -> None:
-        super().describe(folder, trained)
-        save_labels(folder, self.model_class, self.classes)
-
-
-@dataclass
-class TextToText(_TextTask):
+class TextToText(TextTask):
     """The task of writing each text's target. A model without an encoder goes on from the text."""
 
     learning_rate = 1e-4
@@ -126,13 +128,13 @@ class TextToText(_TextTask):
         if self.has_encoder:
             return TextExample(tokens.encode(text), tokens.ended(tokens.encode(target, target=True)))
         if tokens.tokenizer.chat_template:
-            return tokens.chat([{"role": "user", "content": text}, {"role": "assistant", "content": target}])
+            return tokens.chat(exchange(text, target))
         prompt = tokens.encode(f"{text}\n")
         answer = tokens.ended(tokens.encode(target, special=False))
         return TextExample(prompt + answer, [IGNORED] * len(prompt) + answer)
 
     def check(self, row: Text) -> None:
-        ids, labels = self.example(row, None)
+        ids, labels, _ = self.example(row, None)
         self.tokens.require_short(ids)
         self.tokens.require_short(_learned(labels), "its target")
 
@@ -140,7 +142,7 @@ class TextToText(_TextTask):
         """A model that does not stop is given the length of the longest held-out target."""
         lengths = (len(_learned(self.example(row, None).labels)) for data in start.held_out for row in data.rows)
         self.most_new_tokens = min(max(lengths, default=1), _MOST_NEW_TOKENS)
-        return {}
+        return super().begin(start)
 
     def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[RowResult]:
         prompts = [self._prompt(self.example(row, None)) for row in rows]
@@ -152,21 +154,20 @@ class TextToText(_TextTask):
         results = []
         for row, ids in zip(rows, written.tolist(), strict=True):
             text = self.tokens.decode(ids)
-            errors = round(_PARTS * (1 - rouge_l(row.target or "", text)))
-            results.append({"reference": row.target, "hypothesis": text, "errors": errors, "parts": _PARTS})
+            errors = round(PARTS * (1 - rouge_l(row.target or "", text)))
+            results.append({"reference": row.target, "hypothesis": text, "errors": errors, "parts": PARTS})
         return results
 
     def _prompt(self, example: TextExample) -> list[int]:
-        assert isinstance(example.labels, list)
         first = next(place for place, label in enumerate(example.labels) if label != IGNORED)
         return example.ids if self.has_encoder else example.ids[:first]
 
     def figures(self, results: Sequence[RowResult]) -> Figures:
-        return {"rouge_l": 1 - sum(result["errors"] for result in results) / (_PARTS * len(results))}
+        return {"rouge_l": 1 - sum(result["errors"] for result in results) / (PARTS * len(results))}
 
 
-def _learned(labels: list[int] | int) -> list[int]:
-    return [label for label in (labels if isinstance(labels, list) else [labels]) if label != IGNORED]
+def _learned(labels: list[int]) -> list[int]:
+    return [label for label in labels if label != IGNORED]
 
 
 def rouge_l(reference: str, hypothesis: str) -> float:

@@ -1,17 +1,18 @@
-"""From texts to the tokens that a model takes, with no row ever cut short."""
+"""From texts to the tokens that a model takes, with no token ever dropped."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwright.errors import DataError
-from shardwright.tuning.tasks.chats import Message, written_chat
+from shardwright.tuning.data.turns import Message
+from shardwright.tuning.tasks.chats import written_chat
 from shardwright.tuning.tasks.task import IGNORED
 
 if TYPE_CHECKING:
@@ -19,23 +20,30 @@ if TYPE_CHECKING:
 
     from shardwright.parallel.step.batches import Batch
 
+BLOCK = 1024
 _LOCK = threading.Lock()  # A tokenizer keeps its settings for a call in itself.
 
 
 class TextExample(NamedTuple):
-    """A row's tokens and its labels: one for each token, those of a target, or a class."""
+    """A row's tokens and its labels: one for each token, those of a target, a class, or a value for each output.
+
+    Attributes:
+        types: Which text of a pair each token is from, if the model is told that.
+    """
 
     ids: list[int]
-    labels: list[int] | int
+    labels: Any
+    types: list[int] | None = None
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """A model's tokenizer, the most tokens in a row, and what set that limit."""
+    """A model's tokenizer, the most tokens in a row, what set that limit, and the length of a longer text's blocks."""
 
     tokenizer: PreTrainedTokenizerBase
     longest: int
     limited_by: str
+    block: int = BLOCK
 
     @property
     def padding(self) -> int:
@@ -47,6 +55,21 @@ class Tokens:
         with _LOCK:
             given = {"text_target" if target else "text": text}
             return self.tokenizer(**given, add_special_tokens=special, split_special_tokens=True)["input_ids"]
+
+    def pair(self, first: str, second: str) -> tuple[list[int], list[int] | None]:
+        """The tokens of two texts as the tokenizer joins them, and their types if it gives any."""
+        with _LOCK:
+            found = self.tokenizer(first, second, split_special_tokens=True)
+        return found["input_ids"], found.get("token_type_ids")
+
+    def blocks(self, ids: list[int]) -> list[list[int]]:
+        """Cut a text's tokens so that each is predicted once. A block starts with a token that is only read.
+
+        That is the tokenizer's first token, which some models cannot do without, or else the one before the block.
+        """
+        step = self.block - 1
+        has_start = ids[0] == self.tokenizer.bos_token_id
+        return [[ids[0 if has_start else at - 1], *ids[at : at + step]] for at in range(1, len(ids), step)]
 
     def ended(self, ids: list[int]) -> list[int]:
         """Add the token that ends a text, so that the model learns to stop."""
@@ -73,20 +96,19 @@ class Tokens:
         return TextExample(found["input_ids"], [IGNORED, *labels[1:]])
 
     def batch(self, examples: Sequence[TextExample]) -> Batch:
-        """The model's inputs and labels."""
-        labels = [example.labels for example in examples]
-        lists = [each for each in labels if isinstance(each, list)]
-        stacked = _padded(lists, IGNORED) if lists or not labels else torch.tensor(labels)
-        return self.inputs([example.ids for example in examples]) | {"labels": stacked}
+        """The model's inputs, and labels that are tokens."""
+        labels = padded([example.labels for example in examples], IGNORED)
+        return self.inputs([example.ids for example in examples]) | {"labels": labels}
 
     def inputs(self, rows: Sequence[Sequence[int]], left: bool = False) -> Batch:
         """The rows' ids and their mask, padded on the right or the `left`."""
         ones = [[1] * len(row) for row in rows]
-        return {"input_ids": _padded(rows, self.padding, left), "attention_mask": _padded(ones, 0, left)}
+        return {"input_ids": padded(rows, self.padding, left), "attention_mask": padded(ones, 0, left)}
 
 
-def _padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> Tensor:
+def padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> Tensor:
+    """The rows as one tensor, with `value` on the right or the `left` of the shorter ones."""
     length = max(map(len, rows), default=1)
     fills = [[value] * (length - len(row)) for row in rows]
-    padded = [[*fill, *row] if left else [*row, *fill] for row, fill in zip(rows, fills, strict=True)]
-    return torch.tensor(padded, dtype=torch.long).view(len(rows), length)
+    filled = [[*fill, *row] if left else [*row, *fill] for row, fill in zip(rows, fills, strict=True)]
+    return torch.tensor(filled, dtype=torch.long).view(len(rows), length)
