@@ -116,7 +116,7 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
             raise OptionError(f"{flag(setting)} is for recordings, and {name} takes text.")
     if not any(_class_for(config, task) for task in ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION")):
         raise ModelError(
-            f"This command takes Whisper or a text model, and {name} is a {config.model_type} model. "
+            f"This command takes a speech recogniser or a text model, and {name} is a {config.model_type} model. "
             "Train it in Python, with parallel_trainer or ParallelModel."
         )
     tokens = _tokens(config, settings)
