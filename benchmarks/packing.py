@@ -6,8 +6,8 @@
 For the speed, the two take turns on the same rows, in fp32 and from the same weights. Trainer pads each batch to its
 longest row. A step is the forward and backward pass, clipping and AdamW; the tokens are ready.
 
-`types` asks `--pack` about each causal model type. For those that it accepts, it compares the loss and every gradient of
-a shrunken copy on packed and on padded rows, with other weights and longer rows than the proof had.
+`types` asks `--pack` about each causal model type. For those that it accepts, it compares the loss and every gradient
+of a shrunken copy on packed and on padded rows, with other weights and longer rows than the proof had.
 """
 
 from __future__ import annotations
