@@ -11,6 +11,7 @@ for module in (
     "peft",
     "transformers.trainer_seq2seq",
     "trl.trainer.dpo_trainer",
+    "trl.trainer.grpo_trainer",
     "trl.trainer.sft_trainer",
     "shardwright.parallel.hf_trainer.subclass",
     "shardwright.parallel.api.functions",

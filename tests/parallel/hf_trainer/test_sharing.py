@@ -157,15 +157,17 @@ def test_hooks_that_no_loss_can_read_train_under_pp(tmp_path):
 
 
 def _refuse_trainers():
-    for name in ("GRPOTrainer", "RLOOTrainer"):
-        with pytest.raises(sw.OptionError, match=f"does not support TRL's {name}"):
-            sw.parallel_trainer(type("Mine", (getattr(trl, name),), {}))
+    from trl.experimental import bema_for_ref_model, gmpo
+
+    for cls in (trl.DistillationTrainer, gmpo.GMPOTrainer, bema_for_ref_model.DPOTrainer):
+        with pytest.raises(sw.OptionError, match=f"does not support TRL's {cls.__name__}, of {cls.__module__}"):
+            sw.parallel_trainer(type("Mine", (cls,), {}))
     trl.__version__ = "1.14.2"
     with pytest.raises(sw.OptionError, match=r"needs TRL 1\.15 or later, not 1\.14\.2"):
         sw.parallel_trainer(trl.SFTTrainer)
 
 
-def test_online_trainers_and_an_old_trl_are_refused_by_name():
+def test_other_trainers_and_an_old_trl_are_refused_by_name():
     run_ranks(1, _refuse_trainers)
 
 

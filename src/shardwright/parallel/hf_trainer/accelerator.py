@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +96,7 @@ class LayoutAccelerator(Accelerator):
             self.training_loaders.append(prepared)
         return prepared
 
-    def same_batch(self, batch: Mapping[str, object], on_host: bool = False) -> Mapping[str, object]:
+    def same_batch(self, batch: object, on_host: bool = False) -> Any:
         """A prepared loader's global batch, alike on all ranks even if the data is augmented at random. Collective."""
         if self._sharing.ranks == 1 or self._sharing.by_rank:
             return batch

@@ -29,9 +29,16 @@ _REFUSED = {
     "model_init": "Pass the model itself",
     "split_batches": "Batch sizes count each data-parallel rank's examples",
     "batch_rebalance": "Its batches depend on the number of processes",
+    "use_vllm": "The sharded model samples by itself",
+    "use_transformers_continuous_batching": "The sharded model samples by itself",
+    "cast_lm_head_to_fp32": "The head has the precision of training",
 }
 _OLDEST_TRL = (1, 15)
-_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "ORPOTrainer", "CPOTrainer", "GKDTrainer")
+_ONLINE_TRAINERS = ("GRPOTrainer", "RLOOTrainer")
+_TRL_TRAINERS = (
+    *("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "ORPOTrainer", "CPOTrainer", "GKDTrainer"),
+    *_ONLINE_TRAINERS,
+)
 _DPO_OVER_ROWS = {"sft", "aot", "aot_unpaired"}  # These losses sort the rows, or pool their tokens.
 _CHANGES_LOSS = re.compile("_?compute_loss|(training|prediction)_step|_prepare_inputs?|get_batch_samples")
 _ASKED = "_shardwright_recomputes"  # For another trainer that is given the same arguments.
@@ -77,17 +84,35 @@ def take_options(args: TrainingArguments, model: PreTrainedModel, options: Optio
 
 def refuse_trainer(cls: type) -> None:
     """Refuse an old release of TRL, and those of its trainers whose numbers would not be one process's."""
-    found = [each.__name__ for each in cls.__mro__ if _library(each) == "trl"]
+    found = trl_classes(cls)
     if not found:
         return
     release = sys.modules["trl"].__version__
     if tuple(map(int, release.split(".")[:2])) < _OLDEST_TRL:
         oldest = ".".join(map(str, _OLDEST_TRL))
         raise OptionError(f"parallel_trainer needs TRL {oldest} or later, not {release}: pip install 'trl>={oldest}'.")
-    if unknown := [name for name in found if name not in _TRL_TRAINERS and not name.endswith(("BaseTrainer", "Mixin"))]:
+    if unknown := next((each for each in found if not _is_supported(each)), None):
         raise OptionError(
-            f"parallel_trainer does not support TRL's {unknown[0]}. It supports {', '.join(_TRL_TRAINERS)}."
+            f"parallel_trainer does not support TRL's {unknown.__name__}, of {unknown.__module__}. It supports "
+            f"{', '.join(_TRL_TRAINERS)}."
         )
+
+
+def _is_supported(cls: type) -> bool:
+    """An experiment may give its trainer the name of the one that it changes."""
+    method = cls.__name__.removesuffix("Trainer").lower()
+    is_at_home = bool({method, f"{method}_trainer"}.intersection(cls.__module__.split(".")[:3]))
+    return (cls.__name__ in _TRL_TRAINERS and is_at_home) or cls.__name__.endswith(("BaseTrainer", "Mixin"))
+
+
+def trl_classes(cls: type) -> list[type]:
+    """Those of TRL's classes that `cls` is, or derives from."""
+    return [each for each in cls.__mro__ if _library(each) == "trl"]
+
+
+def is_online(cls: type) -> bool:
+    """Whether the trainer samples completions and rewards them."""
+    return any(each.__name__ in _ONLINE_TRAINERS for each in trl_classes(cls))
 
 
 def has_stock_loss(trainer: Trainer, *owners: str) -> bool:

@@ -174,7 +174,7 @@ class Checkpoints(SharedControl):
             shutil.copyfile(files[0], Path(folder, name))
             super()._load_rng_state(folder)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def _load_training_state(self, checkpoint: str | None) -> None:
         if checkpoint:
             state = self._sharded().parallel.load_checkpoint(Path(checkpoint, _STATE), unwrapped(self.optimizer))
             self.lr_scheduler.load_state_dict(state)

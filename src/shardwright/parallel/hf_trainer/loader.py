@@ -38,9 +38,12 @@ def global_batches(loader: DataLoader[object], ranks: int, unread: bool) -> Data
     return _rebuilt(loader, ranks, dataset, partial(_read_later, loader.dataset, loader.collate_fn), idle=True)
 
 
-def from_first_rank(batch: Mapping[str, object], mesh: Mesh, device: torch.device | None) -> dict[str, object]:
+def from_first_rank(batch: object, mesh: Mesh, device: torch.device | None) -> Any:
     """The first data-parallel rank's batch, on `device`. All take its random streams too, as a loss may draw."""
-    sent = (send_to_device(dict(batch), "cpu"), random.get_states(mesh.device)) if mesh.dp.rank == 0 else None
+    sent = None
+    if mesh.dp.rank == 0:
+        plain = dict(batch) if isinstance(batch, Mapping) else batch
+        sent = send_to_device(plain, "cpu"), random.get_states(mesh.device)
     first, states = mesh.dp.broadcast_object(sent)
     random.set_states(states, mesh.device)
     return first if device is None else send_to_device(first, device)
@@ -93,9 +96,9 @@ def _fetch(dataset: Any, indices: list[Any]) -> list[object]:
     return fetch(indices) if fetch else [dataset[index] for index in indices]
 
 
-def _collate(collate: Collate, examples: list[object]) -> MutableMapping[str, object]:
+def _collate(collate: Collate, examples: list[object]) -> Any:
     batch = collate(examples)
-    if not isinstance(batch, MutableMapping):
+    if not isinstance(batch, MutableMapping) and batch is not examples:  # Online trainers keep the examples' list.
         raise OptionError(f"data_collator must return a dict, not a {type(batch).__name__}.")
     return batch
 

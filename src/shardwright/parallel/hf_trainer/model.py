@@ -37,7 +37,7 @@ from shardwright.parallel.rewrite.skeleton import core_of
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.microbatches import ITEMS
 from shardwright.parallel.step.open_step import OpenStep
-from shardwright.parallel.trees import map_tensors
+from shardwright.parallel.trees import map_tensors, tensors_in
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -74,6 +74,7 @@ class TrainerModel:
         if trains and self.mesh.rank == 0:
             advise_on_precision(self.mesh.device, options.precision)
         self._sharing = sharing
+        self._trains = trains
         self._splitter = Splitter(core, self.mesh, sharing)
         self._open: OpenStep | None = None
         self._finish: Any = None
@@ -124,6 +125,16 @@ class TrainerModel:
             self._training = False
             self._plain = False
 
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """Enclose calls within a step that its loss does not differentiate."""
+        stack = self._stack
+        self._stack = None
+        try:
+            yield
+        finally:
+            self._stack = stack
+
     def term(self, loss: Tensor) -> Tensor:
         """This rank's term of the global batch's loss."""
         sharing = self._sharing
@@ -168,6 +179,7 @@ class TrainerModel:
             return generate(*args, **kwargs)
         if self._open is not None:
             raise ModelError("A sharded model cannot generate between a step's calls. Generate first.")
+        self._sharing.begin_call()
         given = dict(zip(inspect.signature(generate).parameters, args, strict=False)) | kwargs
         inputs = {name: value for name, value in given.items() if name not in (SHARE, "synced_gpus")}
         with self._entered():
@@ -191,12 +203,16 @@ class TrainerModel:
             return forward(*args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         inputs = {name: value for name, value in given.items() if name != SHARE and value is not None}
+        if not self._trains and torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(inputs)):
+            raise ModelError("A sharded reference, teacher or reward model passes no gradient back to its inputs.")
+        self._sharing.begin_call()
         with self._entered():
             if self._plain and self.has_known_loss:
                 return self._forward_backward(inputs)
             only_looks = self._has_gradients and self._open is None and not torch.is_grad_enabled()
             if self._stack is None or only_looks:
-                with OpenStep(self._executor, training=False, filler=False).running() as step:
+                step = OpenStep(self._executor, training=False, filler=False)
+                with torch.inference_mode(False), torch.no_grad(), step.running():  # FSDP reuses what it makes here.
                     return self._call(step, forward, inputs)
             if self._open is None:
                 step = OpenStep(self._executor, self._training, self._sharing.is_filler)

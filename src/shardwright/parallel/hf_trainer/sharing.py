@@ -9,7 +9,7 @@ model's calls are shared out, and their outputs gathered. So any loss and any me
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 SHARE = "shardwright_share"  # The key of a batch that holds its `Share`.
@@ -32,6 +32,7 @@ class Sharing:
         share: This rank's, if so.
         users_loss: Whether the loss has code of the user's, which may read what hooks and modules have kept.
         in_step: Whether all ranks are making the same calls of the models, as they do within a trainer's step.
+        summon: While the first rank runs a function alone, what makes the others run it too.
     """
 
     ranks: int
@@ -39,6 +40,7 @@ class Sharing:
     share: Share | None = None
     users_loss: bool = False
     in_step: bool = False
+    summon: Callable[[], object] | None = None
 
     @property
     def splits_calls(self) -> bool:
@@ -61,6 +63,12 @@ class Sharing:
     def fraction(self) -> float:
         """This rank's share of the global batch's examples."""
         return self.share.own / self.share.total if self.share else 1 / self.ranks
+
+    def begin_call(self) -> None:
+        """A model is to be called, which takes all ranks."""
+        if summon := self.summon:
+            self.summon = None
+            summon()
 
     @contextlib.contextmanager
     def changed(self, **fields: object) -> Iterator[None]:

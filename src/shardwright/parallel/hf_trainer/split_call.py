@@ -179,14 +179,15 @@ class Splitter:
         if cut.dim == 0 and any(_may_name_rows(value, cut.runs[-1].stop) for value in inputs.values()):
             cut = self._not_cut()
         if cut.dim == 0:
-            found = run(cut.take(inputs))
-            is_tokens = isinstance(found, Tensor) and found.ndim == 2
-            shapes: list[Any] = self._group.all_gather_object(found.shape if is_tokens else None)
+            found = _without_cache(run(cut.take(inputs)))
+            tokens: Any = found["sequences"] if isinstance(found, Mapping) and list(found) == ["sequences"] else found
+            is_tokens = isinstance(tokens, Tensor) and tokens.ndim == 2
+            shapes: list[Any] = self._group.all_gather_object(tokens.shape if is_tokens else None)
             if None not in shapes:
                 counts = [shape[0] if rows else 0 for shape, rows in zip(shapes, cut.runs, strict=True)]
-                missing = max(shape[1] for shape in shapes) - found.shape[1]
-                own = F.pad(found[: counts[self._group.rank]], (0, missing), value=self._padding(inputs))
-                return Parts(self._mesh, own, 0, counts).gather()
+                missing = max(shape[1] for shape in shapes) - tokens.shape[1]
+                own = F.pad(tokens[: counts[self._group.rank]], (0, missing), value=self._padding(inputs))
+                return with_tensors(found, [Parts(self._mesh, own, 0, counts).gather()])
             self._coupled.add(frozenset(inputs))
         found = self._group.broadcast_object(map_tensors(Tensor.cpu, _without_cache(run(inputs))))
         return map_tensors(lambda tensor: tensor.to(self._mesh.device), found)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -14,7 +17,7 @@ from torch import Tensor
 from transformers.trainer_pt_utils import find_batch_size
 
 from shardwright.common.processes import world_group
-from shardwright.errors import OptionError
+from shardwright.errors import ModelError, OptionError, PolicyError
 from shardwright.parallel.api.first_rank import first_on_meta, lacks_weights
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
@@ -23,16 +26,20 @@ from shardwright.parallel.comm.mesh import training_on
 from shardwright.parallel.hf_trainer.arguments import (
     has_stock_loss,
     has_users_loss,
+    is_online,
     loads_by_rank,
     refuse_arguments,
     refuse_trainer,
     take_options,
+    trl_classes,
 )
 from shardwright.parallel.hf_trainer.checkpoints import Checkpoints, unwrapped
 from shardwright.parallel.hf_trainer.model import TrainerModel
+from shardwright.parallel.hf_trainer.online import OnlineTrainer
 from shardwright.parallel.hf_trainer.own_gathers import RefusedGathers
-from shardwright.parallel.hf_trainer.sharing import SHARE, Sharing
+from shardwright.parallel.hf_trainer.sharing import SHARE, Share, Sharing
 from shardwright.parallel.hf_trainer.teacher import Teacher
+from shardwright.parallel.hf_trainer.unread import Reopened, following, open_model, opening_names
 from shardwright.parallel.layers.criterion import IGNORED
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
@@ -45,6 +52,8 @@ from shardwright.parallel.step.passes import MARK
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
+logger = logging.getLogger(__name__)
+
 _Trainer = TypeVar("_Trainer")
 
 
@@ -54,6 +63,8 @@ def parallel_trainer(cls: type[_Trainer]) -> type[_Trainer]:
     It also takes `layout`, `options` and `policy`. Start it on each rank, as torchrun does. Batch sizes count each
     data-parallel rank's examples, and training goes as it would in one process with the global batch. With
     `average_over_ranks=True`, each such rank computes the loss on its own examples instead, as under DDP.
+
+    The model may also be a folder, a hub name or a `ParallelModel`, and no process then holds all of it.
     """
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise OptionError(f"parallel_trainer takes a class of trainer, such as transformers.Trainer, not {cls!r}.")
@@ -64,23 +75,48 @@ def parallel_trainer(cls: type[_Trainer]) -> type[_Trainer]:
 
 @functools.cache
 def _subclass(cls: Any) -> Any:
-    return type(cls.__name__, (_ParallelTrainer, cls), {"__doc__": cls.__doc__})
+    before = (OnlineTrainer, _ParallelTrainer) if is_online(cls) else (_ParallelTrainer,)
+    own = () if cls is transformers.Trainer else (cls,)
+    return type(cls.__name__, (*before, *own, _Beneath), {"__doc__": cls.__doc__})
+
+
+class _Beneath(transformers.Trainer):
+    """A mixin that stands directly before `Trainer`, so that what a subclass adds to these methods still runs."""
+
+    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(open_model(model) if isinstance(model, str | os.PathLike) else model, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
+        self._load_training_state(checkpoint)
 
 
 class _ParallelTrainer(Checkpoints):
     def __init__(
         self,
-        *args: object,
+        *args: Any,
         layout: Layout | None = None,
         options: Options | None = None,
         policy: Policy | None = None,
         average_over_ranks: bool = False,
-        **kwargs: object,
+        **kwargs: Any,
     ) -> None:
-        self._layout, self._options = with_defaults(layout, options)
-        self._policy = policy
         if not isinstance(average_over_ranks, bool):
             raise OptionError(f"average_over_ranks must be True or False, not {average_over_ranks!r}.")
+        with_defaults(layout, options)
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, transformers.TrainingArguments):
+                refuse_arguments(given, kwargs.get("model_init"))
+        self._reopened: dict[torch.nn.Module, Reopened] = {}
+        optimizer = (kwargs.get("optimizers") or [None])[0]
+        args = tuple(self._as_stock(each, optimizer) for each in args)
+        kwargs = {name: self._as_stock(each, optimizer) for name, each in kwargs.items()}
+        model = kwargs.get("model", args[0] if args else None)
+        if earlier := next((each for each in self._reopened.values() if each.module is model), None):
+            layout = layout or earlier.layout
+            options = options or earlier.options
+            policy = policy or (earlier.policy if layout == earlier.layout else None)
+        self._layout, self._options = with_defaults(layout, options)
+        self._policy = policy
         self._averages = average_over_ranks
         self._sharing = Sharing(self._layout.dp, by_rank=average_over_ranks and self._layout.dp > 1)
         self._sharded_model: TrainerModel | None = None
@@ -88,48 +124,78 @@ class _ParallelTrainer(Checkpoints):
         self._has_prepared_data = False
         self._has_trained = False
         self._has_prepared_evaluation = False
+        self._has_global_sizes = False
         self._stays_on_host = False
-        for given in (*args, *kwargs.values()):
-            if isinstance(given, ParallelModel):
-                raise OptionError("parallel_trainer shards the model itself. Pass the plain model, and layout=.")
-            if isinstance(given, transformers.TrainingArguments):
-                refuse_arguments(given, kwargs.get("model_init"))
-            if isinstance(given, torch.nn.Module) and MARK in vars(core_of(given)):  # An earlier trainer's.
-                restore(given)
-        super().__init__(*args, **kwargs)
+        with opening_names(type(self)):
+            super().__init__(*args, **kwargs)
         self._sharded()
+        for each in list(self._reopened.values()):
+            self._add_teacher(each.module)
+
+    def _as_stock(self, given: Any, optimizer: torch.optim.Optimizer | None) -> Any:
+        """An argument with its models as the trainer expects them, though they are sharded or an earlier trainer's."""
+        if isinstance(given, ParallelModel):
+            core = core_of(given.module)
+            self._reopened[core] = self._reopened.get(core) or Reopened(given, optimizer)
+            return given.module
+        if isinstance(given, torch.nn.Module) and any(MARK in vars(each) for each in given.modules()):
+            restore(given)
+        if isinstance(given, list) and any(isinstance(each, ParallelModel | torch.nn.Module) for each in given):
+            return [self._as_stock(each, optimizer) for each in given]
+        return given
 
     def _sharded(self) -> TrainerModel:
         """The model is sharded as late as possible: a trainer may first add adapters or tokens to it, and copy it."""
         if self._sharded_model is None:
             refuse_arguments(self.args, self.model_init)
             self._parameter_count = self.model.num_parameters(exclude_embeddings=True)
-            names = {parameter: name for name, parameter in self.model.named_parameters() if self.optimizer}
-            self._sharded_model = self._shard(self.model, trains=True)
+            with following(self.optimizer, self.model):
+                self._sharded_model = self._shard(self.model, self._layout, self._options, self._policy, trains=True)
             self._choose_sharing()
             if isinstance(reference := getattr(self, "ref_model", None), torch.nn.Module):
-                self._shard(reference.requires_grad_(False), trains=False)
+                self._shard(reference.requires_grad_(False), self._layout, self._options, self._policy)
             while self._teachers:
                 self._add_teacher(self._teachers.pop())
-            if self.optimizer:
-                for group in self.optimizer.param_groups:
-                    group["params"] = [self.model.get_parameter(names[p]) if p in names else p for p in group["params"]]
         return self._sharded_model
 
-    def _shard(self, model: Any, trains: bool) -> TrainerModel:
-        options = take_options(self.args, model, self._options)
+    def _shard(
+        self, model: Any, layout: Layout, options: Options, policy: Policy | None, trains: bool = False
+    ) -> TrainerModel:
+        options = take_options(self.args, model, options)
         if absent := world_group().broadcast_object(first_on_meta(model)):
             raise lacks_weights(absent)
         with training_on(self.args.device):
-            return TrainerModel(model, self._layout, options, self._policy, self._sharing, trains)
+            sharded = TrainerModel(model, layout, options, policy, self._sharing, trains)
+        if earlier := self._reopened.pop(core_of(model), None):
+            earlier.become(sharded.parallel)
+        return sharded
 
     def _add_teacher(self, model: torch.nn.Module) -> None:
-        """The trainer has given its accelerator a model that it will only call."""
+        """The trainer has a model that it will only call. TRL reads no more than the outputs of such a one."""
         if self._sharded_model is None:
             self._teachers.append(model)
-        elif not any(MARK in vars(each) for each in model.modules()):
-            rewritten = self._sharded_model.parallel._executor.rewritten
-            Teacher(model, rewritten.state.mesh, self._sharing, rewritten.design.options.precision, rewritten.editor)
+            return
+        if any(MARK in vars(each) for each in model.modules()):
+            return
+        earlier = next((each for each in self._reopened.values() if each.module is model), None)
+        if earlier or trl_classes(type(self)):
+            try:
+                self._shard_teacher(model, earlier)
+                return
+            except (ModelError, OptionError, PolicyError) as error:
+                if self.args.process_index == 0:
+                    logger.warning("Every rank holds the whole of the %s. %s", type(model).__name__, error)
+        rewritten = self._sharded_model.parallel._executor.rewritten
+        Teacher(model, rewritten.state.mesh, self._sharing, rewritten.design.options.precision, rewritten.editor)
+
+    def _shard_teacher(self, model: Any, earlier: Reopened | None) -> None:
+        """It has the trained model's axes, with stages of its own, and keeps the values that it has."""
+        core = core_of(model)
+        own = self._layout
+        ep = own.ep if core.config.model_type == core_of(self.model).config.model_type else 1
+        layout = Layout(tp=own.tp, pp=own.pp, dp=own.dp, cp=own.cp, ep=ep, replicas=own.replicas, zero=own.zero)
+        options = earlier.options if earlier else replace(self._options, frozen_dtype=None, merge_padding=False)
+        self._shard(model.requires_grad_(False), layout, options, earlier.policy if earlier else None)
 
     def _choose_sharing(self) -> None:
         self._sharing.users_loss = has_users_loss(self)
@@ -171,9 +237,11 @@ class _ParallelTrainer(Checkpoints):
     def _global_sizes(self, *given: object) -> Iterator[None]:
         """Enclose code that goes by the batch sizes in `given`, to pair, group or weigh the examples."""
         editor = Editor()
+        factor = 1 if self._has_global_sizes else self._layout.dp
+        editor.set(self, "_has_global_sizes", True)
         for args in (each for each in given if isinstance(each, transformers.TrainingArguments)):
             for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-                editor.set(args, name, getattr(args, name) * self._layout.dp)
+                editor.set(args, name, getattr(args, name) * factor)
         try:
             yield
         finally:
@@ -238,9 +306,9 @@ class _ParallelTrainer(Checkpoints):
         plain = self._is_plain()
         self._stays_on_host = plain
         try:
-            with self._sharing.changed(share=inputs.get(SHARE)), sharded.batch(training=True, plain=plain):
+            with self._sharing.changed(share=_share_of(inputs)), sharded.batch(training=True, plain=plain):
                 sharded.counted = (args[0] if args else kwargs.get(ITEMS)) is not None
-                with self._watching_first_step(plain):
+                with self._watching_first_step():
                     loss = super().training_step(model, _without_share(inputs), *args, **kwargs)
         finally:
             self._stays_on_host = False
@@ -251,9 +319,9 @@ class _ParallelTrainer(Checkpoints):
             self._leave_to_count(inputs)
         return loss.to(self.args.device)
 
-    def _watching_first_step(self, plain: bool) -> contextlib.AbstractContextManager[object]:
+    def _watching_first_step(self) -> contextlib.AbstractContextManager[object]:
         compiles = self._options.compile or self.args.torch_compile  # The mode would be traced, and all compiled twice.
-        is_watched = self._sharing.splits_calls and not (plain or compiles or self._has_trained)
+        is_watched = self._sharing.splits_calls and self._sharing.users_loss and not (compiles or self._has_trained)
         self._has_trained = True
         return RefusedGathers() if is_watched else contextlib.nullcontext()
 
@@ -280,9 +348,13 @@ class _ParallelTrainer(Checkpoints):
         editor = Editor()
         sharded.counted = False
         if self._has_prepared_evaluation:
-            inputs.update(self.accelerator.same_batch(inputs))
+            same = self.accelerator.same_batch(inputs)
+            if isinstance(inputs, list):
+                inputs[:] = same
+            else:
+                inputs.update(same)
         self._note_last_batch(inputs)
-        self._sharing.share = inputs.get(SHARE)  # It holds while the loop gathers this step's results.
+        self._sharing.share = _share_of(inputs)  # It holds while the loop gathers this step's results.
         if self._sharing.by_rank and ITEMS in inspect.signature(self.compute_loss).parameters:
             editor.set(self, "compute_loss", functools.partial(self._counted_loss, self.compute_loss, inputs))
             editor.set(self, "current_gradient_accumulation_steps", 1)
@@ -299,7 +371,7 @@ class _ParallelTrainer(Checkpoints):
         """A stream's length is not known, so the loop would weigh its last batch as a full one."""
         state = self.accelerator.gradient_state
         if state.end_of_dataloader and state.remainder < 0:
-            share = inputs.get(SHARE)
+            share = _share_of(inputs)
             state.active_dataloader.remainder = share.total if share else find_batch_size(inputs) or -1
 
     def _counted_loss(
@@ -328,5 +400,11 @@ def _without_fillers_labels(batch: Any) -> Any:
     return {**batch, **{name: torch.full_like(batch[name], IGNORED) for name in blanks}}
 
 
-def _without_share(inputs: Any) -> dict[str, Any]:
+def _share_of(inputs: Any) -> Share | None:
+    return inputs.get(SHARE) if isinstance(inputs, Mapping) else None
+
+
+def _without_share(inputs: Any) -> Any:
+    if not isinstance(inputs, Mapping):  # An online trainer's examples.
+        return inputs
     return {name: value for name, value in inputs.items() if name != SHARE}

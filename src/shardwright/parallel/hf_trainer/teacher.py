@@ -1,4 +1,4 @@
-"""A model that a trainer only calls, such as the teacher in distillation. It is whole on every rank."""
+"""A model that a trainer only calls, and that stays whole on every rank, as its code may do anything with it."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class Teacher:
         editor.wrap(model, self._forward, argument_names(model))
 
     def _forward(self, names: list[str], forward: Forward, /, *args: object, **kwargs: object) -> object:
+        self._sharing.begin_call()
         if self._splitter is None or not self._sharing.splits_calls or kwargs.get("use_cache"):
             return self._cast(forward, *args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs

@@ -36,6 +36,8 @@ class TrlHead:
         found = inspect.getclosurevars(forward.__func__)
         if missing := [name for name in _SETTINGS if name not in found.nonlocals]:
             raise OptionError(f"This release of TRL fuses the head in a way that is not known: it has no {missing[0]}.")
+        if found.nonlocals.get("vocab_size") is not None:
+            raise OptionError("parallel_trainer cannot honour a config's unpadded_vocab_size in TRL's losses.")
         self._wanted, self._temperature, self._scale, self._cap = (found.nonlocals[name] for name in _SETTINGS)
         self._output = found.globals["FusedCausalLMOutput"]
 
