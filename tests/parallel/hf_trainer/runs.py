@@ -6,6 +6,7 @@ import os
 import datasets
 import filelock
 import peft
+import PIL.Image
 import tokenizers
 import torch
 import transformers
@@ -19,6 +20,7 @@ GLOBAL_BATCH = 4
 # With two batches a step, an epoch ends on a step of one batch, which has one row.
 TRAIN_ROWS = 9
 HELD_OUT_ROWS = 5
+IMAGE = f"w{zoo.VOCABULARY - 1}"
 MODELS = {
     "Trainer": "BertForSequenceClassification",
     "Seq2SeqTrainer": "T5ForConditionalGeneration",
@@ -37,6 +39,20 @@ def tokenizer():
     return made
 
 
+def vision_processor():
+    """For the zoo's Llava, whose last token stands for an image."""
+    made = tokenizer()
+    made.add_special_tokens({"additional_special_tokens": [IMAGE]})
+    parts = "{% for part in message.content %}{{ part.text if part.type == 'text' else '" + IMAGE + " ' }}{% endfor %}"
+    return transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8),
+        made,
+        patch_size=4,
+        image_token=IMAGE,
+        chat_template="{% for message in messages %}" + parts + "{% endfor %}",
+    )
+
+
 def rows_for(kind, count, seed):
     generator = torch.Generator().manual_seed(seed)
 
@@ -51,7 +67,14 @@ def rows_for(kind, count, seed):
     def pair():
         return {"prompt": text(), "chosen": text(), "rejected": text()}
 
+    def pictured():
+        """Up to two images, so that some rows, and some ranks' batches, have none."""
+        pixels = torch.randint(256, (ids()[0] % 3, 8, 8, 3), generator=generator, dtype=torch.uint8)
+        messages = [{"role": role, "content": text().replace(IMAGE, "w2")} for role in ("user", "assistant")]
+        return {"messages": messages, "images": [PIL.Image.fromarray(each.numpy()) for each in pixels]}
+
     row = {
+        "images": pictured,
         "tokens": lambda: {"input_ids": ids()},
         "Trainer": lambda: {"input_ids": ids(), "label": ids()[0] % 3},
         "Seq2SeqTrainer": lambda: {"input_ids": ids(), "labels": ids()},
@@ -138,7 +161,7 @@ def make(
         args=config(output_dir=str(folder), **defaults | settings),
         train_dataset=on_disk(rows_for(data or kind, TRAIN_ROWS, 0), folder / "train"),
         eval_dataset=held_out.to_iterable_dataset() if streams else held_out,
-        processing_class=tokenizer(),
+        processing_class=vision_processor() if data == "images" else tokenizer(),
         **keywords | given,
     )
 

@@ -6,8 +6,9 @@ import multiprocessing
 import pytest
 
 from shardwright import Layout
-from shardwright.parallel.hf_trainer import gathered, split_call
+from shardwright.parallel.hf_trainer import split_call
 from shardwright.parallel.layout import world_size
+from shardwright.parallel.step import gathered
 from tests import zoo
 from tests.marks import slow
 from tests.parallel.hf_trainer import losses, runs

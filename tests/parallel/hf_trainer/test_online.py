@@ -1,13 +1,9 @@
 """GRPO, RLOO and GKD: the stock trainer's run with fixed completions, and what happens when they sample."""
 
 import random
-import types
-from pathlib import Path
 
-import datasets
 import pytest
 import torch
-import transformers
 import trl
 
 import shardwright as sw
@@ -32,7 +28,9 @@ def _train_each(names, saved, folder, layout):
     if layout is None:
         runs.leave_process_group()
     cases = online.cases(saved)
-    return {name: runs.train(folder=folder / str(list(cases).index(name)), layout=layout, **cases[name]) for name in names}
+    return {
+        name: runs.train(folder=folder / str(list(cases).index(name)), layout=layout, **cases[name]) for name in names
+    }
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +96,9 @@ def _sample(saved, folder, layout):
             trained.extend((ids[mask == 1].tolist(), float(advantage)) for ids, mask, advantage in rows)
             return super().compute_loss(model, inputs, **kwargs)
 
-    trainer = _sampling(saved, folder, layout, [judge, saved["reward"]], Watched, reward_weights=[1, 0], scale_rewards="none")
+    trainer = _sampling(
+        saved, folder, layout, [judge, saved["reward"]], Watched, reward_weights=[1, 0], scale_rewards="none"
+    )
     trainer.train()
     teacher = runs.make(folder=folder / "gkd", layout=layout, **online.cases(saved)["GKD"]).teacher_model
     return judged, trained, [_size(each) for each in (trainer.ref_model, trainer.reward_funcs[1], teacher)]
@@ -117,9 +117,13 @@ def test_each_sample_is_drawn_apart_and_trained_with_its_own_reward(layout, save
         mean = sum(score for _, score in scored) / 8
         found = sorted(trained[8 * step : 8 * step + 8])
         assert [ids for ids, _ in found] == sorted(completions)
-        assert [advantage + mean for _, advantage in found] == pytest.approx([each[1] for each in sorted(scored)], abs=1e-6)
+        assert [advantage + mean for _, advantage in found] == pytest.approx(
+            [each[1] for each in sorted(scored)], abs=1e-6
+        )
     for size, role in zip(sizes, ("policy", "reward", "teacher"), strict=True):
-        assert size < 0.8 * sum(each.numel() for each in runs.load_file(f"{saved[role]}/model.safetensors").values()), role
+        assert size < 0.8 * sum(each.numel() for each in runs.load_file(f"{saved[role]}/model.safetensors").values()), (
+            role
+        )
 
 
 def _resume(saved, folder):
@@ -161,7 +165,9 @@ def _with_a_teacher_of_one_layer(saved, folder, layout):
     if layout is None:
         runs.leave_process_group()
     teacher = zoo.build("LlamaForCausalLM", num_hidden_layers=1)
-    return runs.train(folder=folder, layout=layout, **online.cases(saved)["GKD"] | {"keywords": {"teacher_model": teacher}})
+    return runs.train(
+        folder=folder, layout=layout, **online.cases(saved)["GKD"] | {"keywords": {"teacher_model": teacher}}
+    )
 
 
 @pytest.mark.slow

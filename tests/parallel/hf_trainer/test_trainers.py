@@ -64,6 +64,34 @@ def test_the_run_is_the_stock_trainers(kind, layout, lora, stock, tmp_path):
     assert_same_run(sharded(kind, tmp_path, layout, lora=lora), stock(kind, lora=lora))
 
 
+OTHERS = {
+    "KTO": dict(kind="KTOTrainer"),
+    "KTO, LoRA": dict(kind="KTOTrainer", lora=True),
+    "reward": dict(kind="RewardTrainer", learning_rate=0.03),
+    "images": dict(kind="SFTTrainer", name="LlavaForConditionalGeneration", data="images", max_length=None),
+}
+
+
+def _train_others(folder, layout):
+    if layout is None:
+        runs.leave_process_group()
+    short = dict(max_steps=2, save_strategy="no", load_best_model_at_end=False)
+    return {name: runs.train(folder=folder / name, layout=layout, **short | case) for name, case in OTHERS.items()}
+
+
+@pytest.fixture(scope="module")
+def stock_others(tmp_path_factory):
+    return run_ranks(1, _train_others, tmp_path_factory.mktemp("stock"), None)[0]
+
+
+@pytest.mark.parametrize("layout", TWO_RANKS, ids=label)
+@pytest.mark.slow
+@pytest.mark.parity
+def test_kto_reward_models_and_sft_on_images_are_the_stock_trainers(layout, stock_others, tmp_path):
+    for name, found in run_ranks(2, _train_others, tmp_path, layout)[0].items():
+        assert_same_run(found, stock_others[name])
+
+
 def _mean_loss(outputs, labels, num_items_in_batch=None):
     return torch.nn.functional.cross_entropy(outputs.logits, labels)
 

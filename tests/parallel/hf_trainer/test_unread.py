@@ -30,7 +30,12 @@ CASES = {
     "ORPO": ("ORPOTrainer", GPT2, False, dict(remove_unused_columns=False)),
     "a new head": ("RewardTrainer", LLAMA, False, dict(learning_rate=0.03)),
     "copied tables": ("SFTTrainer", LLAMA, False, dict(lora=True, saved=("lm_head", "embed_tokens"))),
-    "settings": ("SFTTrainer", LLAMA, False, dict(model_init_kwargs={"attn_implementation": "eager", "rms_norm_eps": 0.1})),
+    "settings": (
+        "SFTTrainer",
+        LLAMA,
+        False,
+        dict(model_init_kwargs={"attn_implementation": "eager", "rms_norm_eps": 0.1}),
+    ),
     "DoRA": ("SFTTrainer", LLAMA, False, dict(keywords={"peft_config": peft.LoraConfig(r=2, use_dora=True)})),
 }
 
@@ -73,7 +78,9 @@ def _train_each(names, saved, folder, layout):
             settings = settings | {"parallel": {"layout": None}}
         elif not layout and kind == "Trainer":
             given = getattr(transformers, model).from_pretrained(given)
-        found[name] = runs.train(kind, folder / str(number), layout, edit=lambda _, given=given: given, **online.SHORT | settings)
+        found[name] = runs.train(
+            kind, folder / str(number), layout, edit=lambda _, given=given: given, **online.SHORT | settings
+        )
         if layout and is_sharded:
             given.save_pretrained(folder / str(number) / "again", dtype="fp32")
             found[name] = found[name][0], runs.load_file(next(folder.glob(f"{number}/again/*.safetensors")))

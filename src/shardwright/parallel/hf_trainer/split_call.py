@@ -15,12 +15,12 @@ from shardwright.common.processes import Group
 from shardwright.common.ranges import even_ranges
 from shardwright.errors import DataError
 from shardwright.parallel.comm.mesh import Mesh
-from shardwright.parallel.hf_trainer.gathered import Parts, whole
 from shardwright.parallel.hf_trainer.sharing import Sharing
 from shardwright.parallel.layers.calls import cache_in
 from shardwright.parallel.layers.criterion import IGNORED
 from shardwright.parallel.layers.user_code import FORWARD_HOOKS, is_users_hook, name_of
 from shardwright.parallel.step import batches
+from shardwright.parallel.step.gathered import Parts, whole
 from shardwright.parallel.trees import Batch, map_tensors, tensors_in, with_tensors
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from shardwright import DataError, Layout
 from shardwright.parallel.comm.mesh import connect
-from shardwright.parallel.hf_trainer import gathered
+from shardwright.parallel.step import gathered
 from tests.ranks import run_ranks
 
 LABELS = torch.tensor([[1, 0, -100, 3, 2]] * 2 + [[4, -100, -100, 0, 1]] * 3)
