@@ -18,6 +18,7 @@ from shardwright.parallel.layout import Layout, Options, world_size
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.frozen import keeping_frozen_type
 from shardwright.parallel.rewrite.plan import Plan
+from shardwright.parallel.rewrite.quantised import with_plain_linears
 from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of, read_config
 from shardwright.parallel.step.passes import MARK, refuse_second_rewrite
 
@@ -49,7 +50,10 @@ def plan(
     """
     layout, options = with_defaults(layout, options)
     model = model_to_plan(model, model_class)
-    return Planner(model, policy, layout).plan(layout, keeping_frozen_type(model, options), processes)
+    with with_plain_linears(model) as editor:
+        found = Planner(model, policy, layout).plan(layout, keeping_frozen_type(model, options), processes)
+    editor.undo()
+    return found
 
 
 def model_to_plan(model: PreTrainedModel | PeftModel, model_class: type | None) -> PreTrainedModel:
@@ -87,7 +91,7 @@ def parallelize(
 ) -> ParallelModel:
     """Rewrite `model` in place, keeping only this rank's share of rank 0's weights. Every rank calls it.
 
-    Weights are held in fp32, but for frozen matrices that are in bf16.
+    Weights are held in fp32, but for frozen matrices that are in bf16 or in 4 bits.
 
     It joins the process group that exists, or starts one from torchrun's environment. Ranks other than 0 may have the
     model on the meta device. If all have, it stays there: its shards can be inspected, but it does not run.
@@ -98,8 +102,10 @@ def parallelize(
         refuse_second_rewrite(core)
         join(core.device)
         follow_first_rank(core, world_group())
-    options = keeping_frozen_type(core, options)
-    return ParallelModel(model, plan_and_rewrite(core, policy, layout, options, alone=False))
+    with with_plain_linears(core) as editor:
+        rewritten = plan_and_rewrite(core, policy, layout, keeping_frozen_type(core, options), alone=False)
+    rewritten.editor.follow(editor)
+    return ParallelModel(model, rewritten)
 
 
 def restore(model: Any) -> Any:

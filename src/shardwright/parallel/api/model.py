@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardwright.common.cuda import advise_on_precision
-from shardwright.errors import ModelError, OptionError
+from shardwright.errors import ModelError, OptionError, StorageError
 from shardwright.parallel.api.planning import plan_and_rewrite, with_defaults
 from shardwright.parallel.checkpoint import resume
 from shardwright.parallel.checkpoint.loading import Pretrained
@@ -25,12 +25,14 @@ from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.frozen import keeping_frozen_type
+from shardwright.parallel.rewrite.frozen import keeping_frozen_type, require_packable
 from shardwright.parallel.rewrite.skeleton import core_of
 from shardwright.parallel.step.executor import HALF_TYPES, Executor
 from shardwright.parallel.step.objective import LossFunction
 from shardwright.parallel.step.passes import Rewritten
 from shardwright.parallel.step.scaling import LossScale
+from shardwright.store.checkpoint_format import read_manifest
+from shardwright.store.four_bit import PACKED, Packing, packings_in
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -62,6 +64,11 @@ class ParallelModel:
     def __init__(
         self, module: nn.Module, rewritten: Rewritten, allocate: bool = False, new: Sequence[str] = ()
     ) -> None:
+        try:
+            require_packable(rewritten.design)
+        except OptionError:
+            rewritten.editor.undo()
+            raise
         mesh = rewritten.state.mesh
         self.module: Any = module
         self.device = mesh.device
@@ -159,12 +166,15 @@ class ParallelModel:
         matched = [p for p in shards.placements if any(fnmatchcase(path, pattern) for path in p.paths)]
         if not matched:
             raise OptionError(f"No parameter matches {pattern!r}. Their names are like {shards.placements[0].name}.")
+        newly_frozen = any(shards.model.get_parameter(p.name).requires_grad and len(p.shape) > 1 for p in matched)
         for placement in matched:
             parameter = shards.model.get_parameter(placement.name).requires_grad_(False)
             if placement.may_be_narrow and not placement.shard:
                 parameter.data = parameter.data.bfloat16()
                 parameter.grad = None
-        if any(p.may_be_narrow and p.shard and p.dtype != torch.bfloat16 for p in matched):
+        if self._executor.rewritten.design.options.frozen_dtype == "nf4" and newly_frozen:
+            logger.warning("%s is not quantised. For nf4, freeze it before parallelize.", pattern)
+        elif any(p.may_be_narrow and p.shard and p.dtype != torch.bfloat16 for p in matched):
             logger.warning("FSDP has sharded %s in fp32. For frozen_dtype, freeze it before parallelize.", pattern)
 
     def parameter_groups(self, weight_decay: float | None = None) -> list[dict[str, Any]]:
@@ -268,6 +278,8 @@ class ParallelModel:
         executor = self._executor
         scale = executor.scale and dataclasses.asdict(executor.scale)
         progress = {"seed": executor.seed, "draws": executor.draws, "loss_scale": scale}
+        if packings := self._packings:
+            progress[PACKED] = {name: dataclasses.asdict(packing) for name, packing in packings.items()}
         resume.save(Path(folder).expanduser(), executor.shards, optimizer, progress, extra)
 
     def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> Any:
@@ -276,12 +288,27 @@ class ParallelModel:
         As in torch, the optimiser's settings, such as its learning rate, become the saved ones.
         """
         executor = self._executor
-        progress, extra = resume.load(Path(folder).expanduser(), executor.shards, optimizer)
+        folder = Path(folder).expanduser()
+        with executor.shards.together(f"read the checkpoint {folder}"):
+            kinds = [_four_bit_kinds(each) for each in (packings_in(read_manifest(folder)), self._packings)]
+            if kinds[0] != kinds[1]:
+                raise StorageError(
+                    f"The frozen weights are {kinds[0]} in the checkpoint {folder}, but {kinds[1]} here."
+                )
+        progress, extra = resume.load(folder, executor.shards, optimizer)
         executor.seed = progress["seed"]
         executor.draws = progress["draws"]
         if executor.scale and progress["loss_scale"]:
             executor.scale = LossScale(**progress["loss_scale"])
         return extra
+
+    @property
+    def _packings(self) -> dict[str, Packing]:
+        return {each.name: each.packing for each in self._executor.shards.placements if each.packing}
+
+
+def _four_bit_kinds(packings: Mapping[str, Packing]) -> str:
+    return " and ".join(sorted({f"in {packing.kind}" for packing in packings.values()})) or "not in 4 bits"
 
 
 class _NoModule(ModelError, AttributeError):

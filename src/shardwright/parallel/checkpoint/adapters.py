@@ -164,5 +164,6 @@ def merged(shards: Shards, placement: Placement, gather: Callable[[Placement], A
         if whole is not None and down is not None and up is not None:
             delta = up.flatten(1).float() @ down.flatten(1).float() * layer.scaling[adapter]
             transposed = getattr(layer, "fan_in_fan_out", False) or "lora_embedding" in factors[0].name
+            transposed |= bool(placement.packing and placement.packing.transposed)  # PEFT saw a Linear4bit there.
             whole = whole + (delta.T if transposed else delta).reshape(whole.shape)
     return whole

@@ -8,7 +8,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +25,10 @@ from shardwright.parallel.checkpoint.weights import PretrainedWeights
 from shardwright.parallel.comm import random
 from shardwright.parallel.policy import ReplaceParameter
 from shardwright.parallel.rewrite.editor import parameter_paths, set_by_path
+from shardwright.parallel.rewrite.quantised import refuse_quantised
 from shardwright.parallel.rewrite.rules import converted_parameter
 from shardwright.parallel.rewrite.skeleton import build_skeleton, read_config
+from shardwright.store.checkpoint_format import Box
 from shardwright.store.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION, read_json
 
 if TYPE_CHECKING:
@@ -70,6 +72,7 @@ class Pretrained:
                 "itself, or one such as transformers.AutoModelForCausalLM."
             )
         model = build_skeleton(self._config, model_class)
+        refuse_quantised(model)
         model.name_or_path = model.config.name_or_path = self._name
         self._sources = self._match(model)
         self._initialise(model, [])
@@ -260,18 +263,35 @@ class Pretrained:
             own = local(shards.model.get_parameter(placement.name))
             whole = new.get(name)
             source = self._sources.get(stock_name(name))
-            if source and self._gains_tokens(source.shape, placement.shape):
+            shape = placement.unpacked.shape
+            if source and self._gains_tokens(source.shape, shape):
                 # A new token starts as the mean of the others, so it is never the likeliest.
                 rows = source.whole(source.shape)
-                whole = torch.cat([rows, rows.mean(0).expand(placement.shape[0] - len(rows), *rows.shape[1:])])
+                whole = torch.cat([rows, rows.mean(0).expand(shape[0] - len(rows), *rows.shape[1:])])
             if name in rules:
-                whole = self._sources[stock_name(name)].whole(placement.shape) if whole is None else whole
+                whole = self._sources[stock_name(name)].whole(shape) if whole is None else whole
                 whole = converted_parameter(nn.Parameter(whole), name, rules[name])
             for box in shards.boxes(placement):
-                if whole is None:
+                if placement.packing:
+                    placement.packing.pack(partial(_read_block, source if whole is None else whole), box, own)
+                elif whole is None:
                     self._sources[stock_name(name)].read(box, own)
                 else:
                     own[box.local] = whole[box.whole]
+
+
+def _read_block(source: Any, box: Box) -> Tensor:
+    if isinstance(source, Tensor):
+        return source[box.whole]
+    block = torch.empty(box.size)
+    source.read(box, block)
+    return block
+
+
+def not_finite(shards: Shards) -> list[str]:
+    """The parameters in which this rank holds NaN or infinity. Weights in 4 bits have that in their scales."""
+    held = zip(shards.held, map(local, shards.parameters()), strict=True)
+    return [each.name for each, own in held if not (own[..., -1] if each.packing else own).isfinite().all()]
 
 
 @torch.no_grad()
@@ -288,7 +308,7 @@ def read_into(shards: Shards, module: PreTrainedModel | PeftModel, folder: str) 
             parameter = model.get_parameter(placement.name)
             names = placement.paths
             source = next((sources[name] for name in names if name in sources), None)
-            if source is None and not parameter.requires_grad:
+            if placement.packing or (source is None and not parameter.requires_grad):
                 continue
             if source is None or source.shape != placement.shape:
                 raise ModelError(f"{folder} is of another model: it has no {names[0]} of {list(placement.shape)}.")

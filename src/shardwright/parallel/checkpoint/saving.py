@@ -25,7 +25,7 @@ from shardwright.parallel.checkpoint import adapters, processor
 from shardwright.parallel.checkpoint.conversions import as_saved
 from shardwright.parallel.checkpoint.lending import Lender
 from shardwright.parallel.checkpoint.rounding import DROPPED_BITS, round_stochastically
-from shardwright.parallel.checkpoint.shards import Shards, together
+from shardwright.parallel.checkpoint.shards import Fetch, Shards, together
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store import model_folder
 from shardwright.store.tensors import INDEX_SUFFIX
@@ -77,11 +77,16 @@ class Saver:
             group = self._shards.mesh.world if all_came else Group()
             if all_came or is_first:
                 with together(group, action):
-                    self._write(folder, merge_lora, dtype, partial(self._shards.gather, fetch=fetch), all_came)
+                    self._write(folder, merge_lora, dtype, partial(self._values, fetch), all_came)
         yield
         with together(group, action):
             if is_first:
                 processor.copy_processor(self._shards.model, folder)
+
+    def _values(self, fetch: Fetch | None, placement: Placement) -> Tensor | None:
+        """A whole parameter on rank 0, with the values that the model computes with."""
+        whole = self._shards.gather(placement, fetch=fetch)
+        return placement.packing.unpack(whole) if placement.packing and whole is not None else whole
 
     def rehearse(self, folder: Path) -> int:
         """Write the model's settings, which can fail as its tensors cannot. Returns the bytes that those will take."""
@@ -94,7 +99,7 @@ class Saver:
                 config.save_pretrained(str(folder))
         else:
             _write_configs(shards.model, folder, torch.float32)
-        return sum(math.prod(placement.shape) * self._types[placement.name].itemsize for placement in kept)
+        return sum(math.prod(placement.unpacked.shape) * self._types[placement.name].itemsize for placement in kept)
 
     def _write(
         self, folder: Path, merge_lora: bool, dtype: torch.dtype | None, gather: Callable[..., Any], all_came: bool
@@ -169,7 +174,7 @@ def _write_model(
     # A weight that only the user has tied is saved under each of its names, as loading would not tie it again.
     names = [[p.name, *(at for at in p.paths[1:] if at not in ties and at not in ties.values())] for p in kept]
     blanks = {
-        adapters.stock_name(name): torch.empty(placement.shape, dtype=types[placement.name], device="meta")
+        adapters.stock_name(name): torch.empty(placement.unpacked.shape, dtype=types[placement.name], device="meta")
         for placement, own in zip(kept, names, strict=True)
         for name in own
     }

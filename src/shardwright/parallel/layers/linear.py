@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +20,23 @@ class DeferringLinear(nn.Linear):
     state: RunState
     transposed: bool  # The weight is [in, out], as in transformers' Conv1D.
     defers = True
+    unpack: widening.Widen | None = None  # For a weight in 4 bits.
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.bias)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.unpack is not None:
+            return widening.frozen_linear(x, cast(Tensor, self._parameters["weight"]), bias, self._unpacked)
         queue = self.state.deferred
         if queue is not None and self.defers and self.weight.requires_grad and torch.is_grad_enabled():
             return _deferring_product(x, self.weight, bias, self.transposed, queue)
         return widening.linear(x, self.weight.T if self.transposed else self.weight, bias)
+
+    def _unpacked(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        assert self.unpack is not None
+        weight = self.unpack(packed, dtype)
+        return weight.T if self.transposed else weight
 
 
 class ColumnLinear(DeferringLinear):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from shardwright.parallel.layers.batch_norm import couples_rows, keeping_rows_to
 from shardwright.parallel.layout import Layout, Options, axis_sizes, microbatch_count, world_size
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.editor import parameter_paths
+from shardwright.parallel.rewrite.packing import find_packings, packed_split
 from shardwright.parallel.rewrite.partition import Stages, find_stages
 from shardwright.parallel.rewrite.placement import Placement, Shard, Split
 from shardwright.parallel.rewrite.splits import Splits, find_splits, is_plain_linear, widest_tp
@@ -121,6 +123,7 @@ def _place(
 ) -> tuple[Placement, ...]:
     owners = {**stages.units, **{path: stages.stage_of(index) for index, path in enumerate(structure.layers)}}
     axes = axes_of(layout)
+    packings = find_packings(model, structure, options)
     placements = []
     for parameter, paths in parameter_paths(model).items():
         cuts = {splits.parameters[path] for path in paths if path in splits.parameters}
@@ -129,20 +132,41 @@ def _place(
         homes = [next((owners[above] for above in ancestors(path) if above in owners), None) for path in paths]
         # What hangs directly on a module that every stage runs is held by every stage.
         ranks = {rank for at in homes for rank in (range(layout.pp) if at is None else [stages.ranks[at]])}
-        split = next(iter(cuts), None)
-        shape = tuple(parameter.shape)
+        cut = next(iter(cuts), None)
+        packing = packings.get(paths[0])
+        split = packed_split(packing, cut) if packing else cut
+        shape = packing.packed_shape if packing else tuple(parameter.shape)
         prefix = "expert_" if split and split.axis == "experts" and layout.ep > 1 else ""
-        shard = _shard(shape, split, axes, f"{prefix}shard")
+        shard = _shard(shape, split, axes, f"{prefix}shard", stacked=parameter.ndim == 3)
         replicas = f"{prefix}replicas" if shard else f"{prefix}loss"
         summed = ["tp"] if any(path in splits.partial for path in paths) else []
         if shard is None and axes[replicas].size > 1:
             summed.append(replicas)
-        narrow = bool(options.frozen_dtype) and may_be_narrow(model, structure, paths)
+        narrow = packing is None and _is_narrow_if_frozen(model, structure, paths, options)
         dtype = torch.bfloat16 if narrow and not parameter.requires_grad else torch.float32
-        placements.append(
-            Placement(tuple(paths), shape, split, shard, replicas, tuple(summed), tuple(sorted(ranks)), narrow, dtype)
-        )
+        where = (split, shard, replicas, tuple(summed), tuple(sorted(ranks)))
+        placements.append(Placement(tuple(paths), shape, *where, narrow, dtype, packing, cut if packing else None))
     return tuple(placements)
+
+
+def bytes_per_weight(model: PreTrainedModel, structure: ModelStructure, options: Options) -> dict[str, float]:
+    """The bytes that each number of a parameter is stored in, by the parameter's first path."""
+    packings = find_packings(model, structure, options)
+    sizes = {}
+    for parameter, paths in parameter_paths(model).items():
+        if packing := packings.get(paths[0]):
+            sizes[paths[0]] = torch.float32.itemsize * math.prod(packing.packed_shape) / parameter.numel()
+        else:
+            narrow = not parameter.requires_grad and _is_narrow_if_frozen(model, structure, paths, options)
+            sizes[paths[0]] = (torch.bfloat16 if narrow else torch.float32).itemsize
+    return sizes
+
+
+def _is_narrow_if_frozen(model: PreTrainedModel, structure: ModelStructure, paths: list[str], options: Options) -> bool:
+    """What nf4 does not quantise keeps its values, as in transformers: it is in bf16 only if it came so."""
+    if options.frozen_dtype == "nf4" and model.get_parameter(paths[0]).dtype != torch.bfloat16:
+        return False
+    return bool(options.frozen_dtype) and may_be_narrow(model, structure, paths)
 
 
 def may_be_narrow(model: PreTrainedModel, structure: ModelStructure, paths: list[str]) -> bool:
@@ -157,11 +181,11 @@ def _can_widen(model: PreTrainedModel, structure: ModelStructure, path: str) -> 
     return known or (is_plain_linear(model.get_submodule(owner)) and ".lora_" not in path)
 
 
-def _shard(shape: tuple[int, ...], split: Split | None, axes: Axes, axis: str) -> Shard | None:
+def _shard(shape: tuple[int, ...], split: Split | None, axes: Axes, axis: str, stacked: bool) -> Shard | None:
     """FSDP takes no scalars. It pads the rows that it cuts, so a few large experts go by their second dimension."""
     if axes["shard"].size == 1 or not shape:
         return None
     count = axes[axis].size
     rows = split.size(0) if split and split.dim == 0 else shape[0]
-    by_second = len(shape) == 3 and rows % count and shape[1] % count == 0 and not (split and split.dim == 1)
+    by_second = stacked and rows % count and shape[1] % count == 0 and not (split and split.dim == 1)
     return Shard(axis, count, 1 if by_second else 0)

@@ -59,6 +59,14 @@ class Editor:
         self._undo.append(partial(_exchange, parent, name, old))
         _exchange(parent, name, new)
 
+    def on_undo(self, action: Callable[[], None]) -> None:
+        """Log how to undo a change that was made otherwise."""
+        self._undo.append(action)
+
+    def follow(self, earlier: Editor) -> None:
+        """Take over the log of an editor whose changes came before this one's."""
+        self._undo.insert(0, earlier.undo)
+
     def undo(self) -> None:
         """Undo all changes, the last one first."""
         while self._undo:

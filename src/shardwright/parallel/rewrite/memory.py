@@ -49,7 +49,8 @@ def parameter_counts(model: PreTrainedModel, design: Design) -> list[list[int]]:
         for rank, count in enumerate(counts):
             if axes["pp"].coordinate(rank) in placement.pp_ranks:
                 size = times * math.prod(placement.local_shape(*placement.at(axes, rank)))
-                count[0] += size
+                packing = placement.packing
+                count[0] += size * math.prod(packing.shape) // math.prod(placement.shape) if packing else size
                 count[1] += size * trains
                 count[2] += size * placement.dtype.itemsize
     return counts

@@ -28,6 +28,8 @@ def about(model: PreTrainedModel, design: Design) -> list[str]:
     if layout.dp > 1 and layout.zero == 3 and structure.towers:
         paths = dict.fromkeys(without_numbers(tower.path) for tower in structure.towers)
         notes.append(f"Gathered whole during a step, and not layer by layer: {', '.join(paths)}.")
+    if design.options.frozen_dtype == "nf4" and not any(placement.packing for placement in design.placements):
+        notes.append("Nothing is stored in 4 bits, as no linear layer is frozen. nf4 needs LoRA.")
     if not structure.loss:
         whole_logits = ", and the logits are whole" if structure.head else ""
         notes.append(f"The policy has no Loss for {type(model).__name__}: training needs a loss_fn{whole_logits}.")

@@ -25,6 +25,7 @@ def layer_groups(design: Design, pp_rank: int) -> list[ParamGroup]:
     """The groups in a pipeline rank's layers. Linears are gathered in bf16 if autocast would round them anyway."""
     # A queued weight gradient is added up in the parameter's own type.
     rounds = design.options.precision == "bf16" and design.layout.schedule != "zbv"
+    rounds &= not any(placement.packing for placement in design.placements)  # Rounding would spoil their codes.
     linears = {linear.path for block in design.structure.blocks for linear in (*block.columns, block.row) if rounds}
     layers = {path: index for index, path in enumerate(design.structure.layers)}
     by_key: dict[tuple[int, str, bool], list[Placement]] = defaultdict(list)

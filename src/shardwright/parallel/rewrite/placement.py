@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwright.parallel.comm.axes import Axes
 from shardwright.store.checkpoint_format import Box
+from shardwright.store.four_bit import Packing
 
 Ranges = tuple[range, ...]
 
@@ -61,6 +62,8 @@ class Placement:
         pp_ranks: The pipeline ranks that hold it. Each has a term of its gradient.
         may_be_narrow: Whether it is stored in bf16 when it is frozen.
         dtype: What it is stored in at the start.
+        packing: How it is stored in 4 bits, if it is. `shape`, `split` and `shard` are then the packed tensor's.
+        cut: The split of the matrix that is packed.
     """
 
     paths: tuple[str, ...]
@@ -72,6 +75,15 @@ class Placement:
     pp_ranks: tuple[int, ...] = (0,)
     may_be_narrow: bool = False
     dtype: torch.dtype = torch.float32
+    packing: Packing | None = None
+    cut: Split | None = None
+
+    @property
+    def unpacked(self) -> Placement:
+        """The parameter as the model computes with it, where no FSDP unit holds it in 4 bits."""
+        if self.packing is None:
+            return self
+        return replace(self, shape=self.packing.shape, split=self.cut, shard=None, packing=None, cut=None)
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from shardwright.errors import ModelError, PolicyError
+from shardwright.errors import PolicyError
 from shardwright.parallel.comm.axes import uses_fsdp
 from shardwright.parallel.comm.mesh import Mesh, offline_mesh
 from shardwright.parallel.families.registry import is_shipped
@@ -36,6 +36,7 @@ from shardwright.parallel.rewrite import context, frozen, fusion, merging, notes
 from shardwright.parallel.rewrite.design import Design, make_design
 from shardwright.parallel.rewrite.editor import Editor, set_by_path
 from shardwright.parallel.rewrite.param_groups import ParamGroup, layer_groups
+from shardwright.parallel.rewrite.quantised import refuse_quantised
 from shardwright.parallel.rewrite.rules import apply_rules, converted_parameter
 from shardwright.parallel.rewrite.skeleton import skeleton_of, without_hub_kernels
 from shardwright.parallel.rewrite.structure import Layers, ModelStructure
@@ -104,11 +105,8 @@ def rewrite(
     alone: bool,
 ) -> Rewritten:
     """Rewrite the modules of `model` and leave its parameters whole, or fail and leave it as it was."""
-    if not alone and getattr(model.config, "quantization_config", None):
-        raise ModelError(
-            f"This {type(model).__name__} is quantised, and its codes cannot be cut and trained as fp32 weights. Use "
-            "the model's unquantised release."
-        )
+    if not alone:
+        refuse_quantised(model)
     editor = Editor()
     try:
         without_hub_kernels(model, editor)
@@ -164,8 +162,7 @@ def _apply_passes(r: Rewritten) -> None:
             fusion.slice_loss(r.model, r.criterion, r.editor)
     if options.precision == "bf16":
         apply_experts_precision(r)
-    if options.frozen_dtype:
-        frozen.widen_modules(r.model, design, r.state, r.editor)
+    frozen.widen_modules(r.model, design, r.state, r.editor)
     if options.compile:
         fusion.compile_layers(r.model, structure, r.editor)
     else:
@@ -194,7 +191,7 @@ def make_stubs(model: PreTrainedModel, design: Design, mesh: Mesh) -> MetaStubs:
     if design.layout.tp > 1:
         state = RunState(offline_mesh(design.layout, mesh.tp.rank))
         tensor.split_modules(twin, design.structure, design.splits, state, Editor())
-        for placement in (placement for placement in design.placements if placement.split_axis == "tp"):
+        for placement in (placement.unpacked for placement in design.placements if placement.split_axis == "tp"):
             own = nn.Parameter(twin.get_parameter(placement.name).new_empty(placement.local_shape(mesh.tp.rank)))
             for path in placement.paths:
                 set_by_path(twin, path, own)
