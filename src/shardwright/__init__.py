@@ -55,6 +55,7 @@ if TYPE_CHECKING:
         Turn as Turn,
         Word as Word,
     )
+    from shardwright.tuning.run.api import finetune as finetune
 
 __version__ = "0.2.0"
 
@@ -68,6 +69,7 @@ _LAZY = {
     "parallel.hf_trainer.subclass": ["parallel_trainer"],
     "parallel.api.functions": ["accelerate", "parallelize", "plan", "restore"],
     "parallel.api.model": ["ParallelModel"],
+    "tuning.run.api": ["finetune"],
 }
 
 _EAGER = [name for name, value in globals().items() if getattr(value, "__module__", "").startswith("shardwright.")]

@@ -101,11 +101,14 @@ def _checks(own: Given, progress: Progress) -> Checks:
 
 def _score_texts(data: list[Path], own: Given, columns: Given, flags: Given) -> dict[str, Any]:
     from shardwright.tuning.evaluate.text import score_texts
+    from shardwright.tuning.tasks.adapters import find_start
 
     if output := own.get("output"):
         output.check(data)
     quiet_transformers()
-    models = [flags.pop("model"), *filter(None, [own.get("baseline")])]
+    models = [find_start(flags.pop("model"), flags.pop("revision", None)).source]
+    if "baseline" in own:
+        models.append(find_start(own["baseline"]).source)
     if "max_length" in own:
         flags["max_length"] = own["max_length"]
     with progress_bar() as progress:
@@ -139,7 +142,9 @@ def _score_recordings(data: list[Path], own: Given, columns: Given, model: Given
         models.append(
             {key: model[key] for key in model.keys() - {"revision", "subfolder"}} | {"model": own["baseline"]}
         )
-    with engine_memory_advice(), progress_bar() as progress:
+    with engine_memory_advice(), progress_bar() as progress, contextlib.ExitStack() as stack:
+        models = [_readable(flags, stack) for flags in models]
+        model = models[0]
         checks = _checks(own, progress)
         if labelled or "label_column" in columns or is_classifier(model_name(model)):
             quiet_transformers()
@@ -147,6 +152,21 @@ def _score_recordings(data: list[Path], own: Given, columns: Given, model: Given
             return score_labels(sets, list(map(model_name, models)), given, checks)
         engines = [functools.partial(load_engine, flags) for flags in models]
         return score_transcripts(lambda added: read(frozenset(added)), engines, decoding, checks)
+
+
+def _readable(flags: Given, stack: contextlib.ExitStack) -> Given:
+    """The flags of a speech model, with a plain model in place of an adapter or a checkpoint that needs one."""
+    from shardwright.store.model_folder import ADAPTER_CONFIG, is_training_checkpoint, model_type
+
+    folder = Path(model_name(flags), flags.get("subfolder") or "")
+    is_adapter = (folder / ADAPTER_CONFIG).exists() and model_type(folder) is None
+    if not is_adapter and not (is_training_checkpoint(folder) and model_type(folder) not in (None, "whisper")):
+        return flags
+    from shardwright.tuning.evaluate.plain import plain_folder
+
+    quiet_transformers()
+    plain = stack.enter_context(plain_folder(str(folder)))
+    return {name: value for name, value in flags.items() if name != "subfolder"} | {"model": plain}
 
 
 def _summary(report: dict[str, Any]) -> str:

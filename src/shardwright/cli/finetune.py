@@ -6,14 +6,13 @@ import datetime
 import itertools
 import math
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SETTINGS, quiet_transformers, row_counter
-from shardwright.cli.flags import FlagGroup, Given, with_flags
+from shardwright.cli.flags import PATH, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import LAYOUT, OPTIONS
 from shardwright.cli.terminal import console, emit, is_first_rank, memory_advice, progress_bar, say, show_log
 from shardwright.parallel.layout import world_size
@@ -30,8 +29,8 @@ _COMMON = "model output steps epochs batch_size learning_rate lora language eval
 _TRAINING = FlagGroup(
     "Training",
     *SETTINGS.values(),
-    replace(SETTINGS["output"], required=True),
-    common=[*_COMMON.split(), "processes", "memory"],
+    Flag("config", PATH, "A YAML file of settings, under these flags' names. Flags win over it."),
+    common=[*_COMMON.split(), "config", "processes", "memory"],
 )
 
 
@@ -44,15 +43,16 @@ def finetune(
     layout: Given,
     options: Given,
 ) -> None:
-    """Fine-tune Whisper on recordings, or a text model on chats, texts, labels or targets, on any devices."""
-    from shardwright.tuning.run.recipe import resolve
+    """Fine-tune a speech model on recordings, or a text model on chats, texts, labels or targets, on any devices."""
+    from shardwright.tuning.run.recipe import recipe_for
 
-    settings = training | columns
+    config = training.pop("config", None)
+    settings = training | columns | layout | options
     if data:
         settings["data"] = data
     if "borrow_language" in settings:
         settings["borrow_language"] = dict(itertools.chain(*settings["borrow_language"]))
-    _run(resolve(settings, layout, options))
+    _run(recipe_for(settings, config))
 
 
 def _run(recipe: Recipe) -> None:

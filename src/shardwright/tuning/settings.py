@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from shardwright.common.options import check_options, flag, option
 from shardwright.errors import OptionError
@@ -26,7 +27,8 @@ class Settings:
     data: Sequence[Path] = option(
         MISSING, "Data sets: each an index such as metadata.csv, Parquet, subtitles beside recordings, or texts."
     )
-    model: str = option(MISSING, "Whisper or a text model: a hub name, a short name such as small, or a folder.")
+    model: str = option(MISSING, "A hub name, a short name such as small, or a model, adapter or checkpoint folder.")
+    revision: str | None = option(None, "The branch, tag or commit of a model on the hub. Default: main.")
     output: Path = option(MISSING, "The folder for the model, its metrics and its checkpoints.")
     columns: Columns = field(default_factory=Columns)
     weights: Sequence[float] = option((), "Each DATA's share. Default: its size.", low=1e-6, high=1e6, example=(9, 1))
@@ -60,12 +62,18 @@ class Settings:
     learning_rate: float | None = option(None, "The peak. Default: 1e-5 to 1e-4, by task; 5e-4 with --lora.", high=1)
     warmup_steps: int | None = option(None, "Steps to reach the peak. Default: a tenth of the run, at most 500.")
     decay: str = option("linear", "How the rate falls after the peak.", choices=("linear", "cosine", "none"))
-    weight_decay: float = option(0.0, "AdamW's weight decay, which spares biases and norms.", high=10)
+    optimizer: Literal["adamw", "adamw_8bit", "adafactor"] = option("adamw", "What turns gradients into steps.")
+    weight_decay: float = option(0.0, "The optimiser's weight decay, which spares biases and norms.", high=10)
     max_grad_norm: float = option(1.0, "Clip gradients to this norm. 0 is off.")
     seed: int = option(0, "Seeds the order of clips, dropout, masks and new weights.", high=2**32)
 
     freeze_encoder: bool = option(False, "Leave the encoder as it is.")
     lora: int | None = option(None, "Train adapters of this rank only.", low=1)
+    lora_alpha: float | None = option(None, "LoRA's alpha. Default: twice the rank.", low=1e-6, high=1e6)
+    lora_dropout: float | None = option(None, "Dropout on the adapters' inputs. Default: 0.", high=0.9)
+    lora_targets: Sequence[str] = option(
+        (), "The linear layers to adapt. Default: all in attention and MLPs.", example=("q_proj", "v_proj")
+    )
     spec_augment: bool = option(False, "Mask random bands and spans of the features.")
     augment: Sequence[str] = option(
         (), "Any of speed,noise,telephone; or none.", choices=("speed", "noise", "telephone")
@@ -80,10 +88,14 @@ class Settings:
     early_stopping: int = option(0, "End the run after this many scores in a row that are no better. 0 is never.")
     save_every: int = option(500, "Steps between checkpoints. 0: only if stopped.")
     keep_checkpoints: int = option(2, "The newest checkpoints to keep.", low=1)
+    save_dtype: Literal["fp32", "bf16", "fp16"] | None = option(None, "The saved model's type. Default: as it came.")
     resume: bool = option(False, "Continue the run in --output, if any, with its own settings unless told others.")
     same_data: bool = option(False, "With --resume: the data is the run's own, which an earlier release misread.")
     overwrite: bool = option(False, "Discard the run in --output.")
-    tensorboard: bool = option(False, "Also write the metrics for TensorBoard.")
+    report_to: Sequence[Literal["tensorboard", "wandb", "mlflow"]] = option(
+        (), "Also send the metrics to any of tensorboard,wandb,mlflow; or none."
+    )
+    tensorboard: bool = option(False, "Add tensorboard to --report-to.")
     workers: int = option(2, "Threads on each rank that load clips.", low=1, high=256)
     device: str | None = option(None, "cpu, cuda, or cuda:N for the GPUs from N on. Default: the GPUs if any.")
     processes: int | None = option(None, "Run on so many, under the layout that fits and should be fastest.", low=1)
@@ -95,6 +107,11 @@ class Settings:
             object.__setattr__(self, "columns", Columns.from_flags(vars(self)))
         self._check_pairs()
         self._settle_languages()
+
+    @property
+    def trackers(self) -> list[str]:
+        """The services that get the run's metrics."""
+        return sorted({*self.report_to, "tensorboard"} if self.tensorboard else set(self.report_to))
 
     def _check_pairs(self) -> None:
         if self.weights and len(self.weights) != len(self.data):
@@ -114,6 +131,8 @@ class Settings:
             raise OptionError("--resume continues the run in --output, and --overwrite discards it. Give one.")
 
     def _settle_languages(self) -> None:
+        if not isinstance(self.borrow_language, Mapping) or not all(self.borrow_language.values()):
+            raise OptionError(f"--borrow-language takes pairs such as {{'ga': 'cy'}}, not {self.borrow_language!r}.")
         borrowed = {code.lower(): language_code(lender) for code, lender in self.borrow_language.items()}
         for code, lender in borrowed.items():
             if code in LANGUAGES:

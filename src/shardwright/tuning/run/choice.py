@@ -18,9 +18,8 @@ from shardwright.parallel.autolayout.search import Budget, LayoutSearch
 from shardwright.parallel.layout import world_size
 from shardwright.parallel.rewrite.plan import size_text
 from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of
-from shardwright.store.model_folder import LORA_SCALE
 from shardwright.tuning.run.recipe import Recipe
-from shardwright.tuning.tasks.task import Dataset, Task, Trainable
+from shardwright.tuning.tasks.task import Dataset
 from shardwright.tuning.tasks.texts import TextDataset
 
 if TYPE_CHECKING:
@@ -31,24 +30,17 @@ logger = logging.getLogger(__name__)
 _LONGEST_ROWS = 200  # By their characters: those whose tokens are counted.
 
 
-def lora_config(rank: int, task: Task, trainable: Trainable) -> LoraConfig:
-    from peft import LoraConfig
-
-    heads = [*task.head, "pooler"] if task.head else None  # A masked language model is saved without its pooler.
-    return LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=trainable.adapted, modules_to_save=heads)
-
-
-def with_chosen_layout(recipe: Recipe, dataset: Dataset) -> Recipe:
+def with_chosen_layout(recipe: Recipe, dataset: Dataset, lora: LoraConfig | None) -> Recipe:
     """Choose the recipe's layout. A run uses the model's own loss, so its microbatches may be chosen too."""
     settings = recipe.settings
     processes = world_size(recipe.layout)
     is_text = isinstance(dataset, TextDataset)
     model = build_skeleton(copy.deepcopy(dataset.config), getattr(transformers, dataset.task.model_class))
-    if settings.lora:
+    if lora:
         import peft
 
         with torch.device("meta"):
-            model = core_of(peft.get_peft_model(model, lora_config(settings.lora, dataset.task, dataset.trainable)))
+            model = core_of(peft.get_peft_model(model, copy.deepcopy(lora)))
     for name, parameter in model.named_parameters():
         if dataset.trainable.frozen and fnmatchcase(name, dataset.trainable.frozen):
             parameter.requires_grad_(False)

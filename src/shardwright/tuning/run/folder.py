@@ -16,6 +16,7 @@ from typing import Any
 
 import filelock
 
+from shardwright.common.files import write_whole
 from shardwright.errors import OptionError, StorageError
 from shardwright.store.model_folder import (
     ADAPTER_CONFIG,
@@ -27,6 +28,7 @@ from shardwright.store.model_folder import (
     TRAINING_CHECKPOINT,
 )
 from shardwright.store.tensors import INDEX_SUFFIX
+from shardwright.tuning.run.config_file import config_text, is_unedited
 from shardwright.tuning.run.record import RunRecord, damaged, parse, read_fields
 from shardwright.tuning.tasks.pretrained import SIDE_FILES
 
@@ -37,6 +39,7 @@ EVENTS_SUFFIX = ".shardwright"
 _LOCK_SECONDS = 5
 _CHECKPOINT = re.compile(r"step-(\d{6,})")
 _SPARE_CARD = "model_card.md"
+_CONFIG_FILES = ("run.yaml", "run.repeat.yaml")
 _MODEL = (SAFETENSORS, CONFIG, *SIDE_FILES)
 _ADAPTER = tuple(f"adapter/{name}" for name in (ADAPTER_CONFIG, ADAPTER_SAFETENSORS, *SIDE_FILES))
 # No run writes these, and a loader could take them in place of what it does write.
@@ -142,6 +145,12 @@ class RunFolder:
         edited = card.is_file() and zlib.crc32(card.read_bytes()) != fields.get("card")
         return [name for name in names if name != CARD or not edited]
 
+    def may_replace(self, folder: Path) -> bool:
+        """Whether a run here could change or remove the model in `folder`."""
+        here = self.path.resolve()
+        there = folder.resolve()
+        return there in (here, here / "adapter") or there.parent == here / self._checkpoints.name
+
     def has_model(self) -> bool:
         """Whether a finished model is here, be it an earlier run's."""
         return (self.path / SAFETENSORS).exists()
@@ -179,10 +188,20 @@ class RunFolder:
         """Keep the recipe that a resumed run follows from here on. Returns it as it is stored."""
         with writing(self.path):
             self._move_model_in()
-            step = (read_fields(self.record) or {}).get("model_step")
+            earlier = read_fields(self.record) or {}
+            same_type = earlier.get("settings", {}).get("save_dtype") == record.settings["save_dtype"]
+            step = earlier.get("model_step") if same_type else None
             record = dataclasses.replace(record, **self._ownership(), model_step=step)
             self._write_record(record)
+            self._write_config(record.settings | record.layout | record.options)
         return record
+
+    def _write_config(self, settings: Mapping[str, Any]) -> None:
+        """Write the config file that repeats the run. One that the user wrote or edited stays."""
+        for path in (self.path / name for name in _CONFIG_FILES):
+            if not path.exists() or (path.is_file() and is_unedited(path.read_bytes())):
+                write_whole(path, config_text(settings))
+                return
 
     def _ownership(self) -> dict[str, Any]:
         there = [name for name in self._model_files() if (self.path / name).exists()]

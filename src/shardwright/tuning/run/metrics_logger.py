@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import logging
 import statistics
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from shardwright.tuning.run.folder import EVENTS_SUFFIX, RunFolder, writing
-
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+from shardwright.tuning.run.folder import RunFolder
+from shardwright.tuning.run.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -46,35 +43,32 @@ class Divergence:
 
 
 class MetricsLogger:
-    """Sends each step's metrics to metrics.jsonl, TensorBoard and the display."""
+    """Sends each step's metrics to metrics.jsonl, the trackers and the display."""
 
     def __init__(self, folder: RunFolder, total: int, on_step: OnStep | None) -> None:
+        self.trackers = Trackers(folder)
         self._folder = folder
         self._total = total
         self._on_step = on_step
-        self._board: SummaryWriter | None = None
         self._divergence = Divergence()
 
-    def start(self, step: int, board: contextlib.ExitStack | None) -> None:
-        """Go on after `step`. With a `board` to close it, also write for TensorBoard."""
+    def start(self) -> None:
+        """Go on after the steps that metrics.jsonl has."""
         for line in self._folder.logged():
             self._divergence.watch(line)
-        if board is not None:
-            from torch.utils.tensorboard import SummaryWriter
 
-            with writing(self._folder.tensorboard):
-                writer = SummaryWriter(self._folder.tensorboard, purge_step=step + 1, filename_suffix=EVENTS_SUFFIX)
-            self._board = board.enter_context(writer)
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add a score that came late to the last step's metrics."""
+        self._folder.amend(step, metrics)
+        self.trackers.log(metrics, step)
 
     def add(self, metrics: dict[str, Any], durable: bool, shown: bool = True) -> None:
         """Log one step's metrics. After a hang-up they are not `shown`, as the display's reader may be gone."""
         self._folder.log(metrics, durable)
-        if self._board is not None:
-            with writing(self._folder.tensorboard):
-                for name, value in metrics.items():
-                    if name != "step":
-                        step = 0 if name.startswith("initial_") else metrics["step"]
-                        self._board.add_scalar(name.removeprefix("initial_"), float(value), step)
+        initial = {name for name in metrics if name.startswith("initial_")}
+        if initial:
+            self.trackers.log({name.removeprefix("initial_"): metrics[name] for name in initial}, 0)
+        self.trackers.log({name: metrics[name] for name in metrics.keys() - initial - {"step"}}, metrics["step"])
         if self._divergence.watch(metrics):
             logger.warning("%s", self._divergence.warning)
         if shown and self._on_step is not None:

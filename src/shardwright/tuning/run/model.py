@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 from pathlib import Path
 
 import torch
@@ -12,29 +11,34 @@ import transformers
 from shardwright.common.processes import Group
 from shardwright.errors import ModelError
 from shardwright.parallel.api.model import ParallelModel
-from shardwright.parallel.checkpoint.loading import spare_weights
+from shardwright.parallel.checkpoint.loading import read_into
 from shardwright.parallel.checkpoint.shards import local
 from shardwright.parallel.rewrite.skeleton import core_of
-from shardwright.tuning.run.choice import lora_config
+from shardwright.store.model_folder import CONFIG
 from shardwright.tuning.run.folder import writing
 from shardwright.tuning.run.prepare import Job
+from shardwright.tuning.tasks.adapters import TUNED_CONFIG, replacing_head
 
 
 def load_model(job: Job) -> ParallelModel:
     """This rank's share of the model. Collective."""
     settings = job.settings
     torch.manual_seed(settings.seed)
-    if job.task.head:  # It takes the place of the saved one, whose weights are then spare.
-        spare_weights.setLevel(logging.ERROR)
-    parallel = ParallelModel.from_pretrained(
-        settings.model,
-        job.recipe.layout,
-        job.recipe.options,
-        model_class=getattr(transformers, job.task.model_class),
-        config=job.config,
-        lora=lora_config(settings.lora, job.task, job.trainable) if settings.lora else None,
-    )
-    spare_weights.setLevel(logging.NOTSET)
+    with replacing_head(job.start, bool(job.task.head)):
+        parallel = ParallelModel.from_pretrained(
+            job.start.weights,
+            job.recipe.layout,
+            job.recipe.options,
+            model_class=getattr(transformers, job.task.model_class),
+            config=job.config,
+            lora=copy.deepcopy(job.lora),
+        )
+    if job.start.is_adapter:
+        read_into(parallel._executor.shards, parallel.module, job.start.source)
+    if job.lora:  # PEFT has noted the folder in the cache that a revision was read from.
+        adapter = parallel.module.active_peft_config
+        adapter.base_model_name_or_path = job.start.base
+        adapter.revision = job.start.revision
     if job.trainable.frozen:
         parallel.freeze(job.trainable.frozen)
     return parallel
@@ -49,21 +53,23 @@ def require_finite(parallel: ParallelModel, world: Group, name: str) -> None:
         raise ModelError(f"{name} has weights that are not finite: {bad[0]}{more}. Copy or download it again.")
 
 
-def describe(job: Job, folder: Path, trained: bool) -> None:
-    """Write all of a saved model but its weights."""
-    config = copy.deepcopy(job.config)
-    config.dtype = torch.float32
-    with writing(folder):
-        config.save_pretrained(folder)
-        job.task.describe(folder, trained)
+def describe(job: Job, parallel: ParallelModel, folder: Path, trained: bool, first_rank: bool) -> None:
+    """Write all of a model but its whole weights: its config, its processor and any adapter. Collective."""
+    if job.lora:
+        parallel.save_pretrained(folder)
+    if first_rank:
+        config = copy.deepcopy(job.config)
+        config.dtype = torch.float32
+        with writing(folder):
+            config.to_json_file(folder / (TUNED_CONFIG if job.lora else CONFIG))
+            job.task.describe(folder, trained)
 
 
 def save_model(job: Job, parallel: ParallelModel, folder: Path, trained: bool, first_rank: bool) -> None:
     """Write a plain model to `folder` and, with LoRA, its adapter within. Collective."""
-    folders = [folder, folder / "adapter"] if job.settings.lora else [folder]
-    for each in folders:
-        parallel.save_pretrained(each, merge_lora=bool(job.settings.lora) and each == folder)
+    parallel.save_pretrained(folder, merge_lora=bool(job.lora), dtype=job.settings.save_dtype)
+    if job.lora:
+        describe(job, parallel, folder / "adapter", trained, first_rank)
     if first_rank:
-        for each in folders:
-            with writing(each):
-                job.task.describe(each, trained)
+        with writing(folder):
+            job.task.describe(folder, trained)

@@ -15,7 +15,7 @@ from shardwright.common.processes import Group, join_processes, world_group
 from shardwright.errors import DataError, OptionError
 from shardwright.parallel.api.functions import plan
 from shardwright.parallel.comm.launch import joins_group
-from shardwright.parallel.layout import world_size
+from shardwright.parallel.layout import Options, world_size
 from shardwright.store.names import full_model_name
 from shardwright.tuning.data import digests
 from shardwright.tuning.data.checks import OnProgress, refuse_doubts, refuse_or_skip, set_names, usable_rows
@@ -24,14 +24,17 @@ from shardwright.tuning.data.sources import shard_doubts
 from shardwright.tuning.run import same_data
 from shardwright.tuning.run.choice import with_chosen_layout
 from shardwright.tuning.run.folder import RunFolder
+from shardwright.tuning.run.lora import lora_config, with_lora_of
 from shardwright.tuning.run.recipe import Recipe, compare
 from shardwright.tuning.run.record import VERSION, RunRecord
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
+from shardwright.tuning.tasks.adapters import Start, find_start
 from shardwright.tuning.tasks.speech import open_speech
 from shardwright.tuning.tasks.task import Dataset, Subset, Task, Trainable
 from shardwright.tuning.tasks.texts import open_texts, takes_text
 
 if TYPE_CHECKING:
+    from peft import LoraConfig
     from transformers import PreTrainedConfig
 
 logger = logging.getLogger(__name__)
@@ -51,6 +54,8 @@ class Job:
     record: RunRecord
     trainable: Trainable
     unit: str
+    start: Start
+    lora: LoraConfig | None
 
     @property
     def settings(self) -> Settings:
@@ -60,9 +65,9 @@ class Job:
 def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     """Check the output folder, the model, the layout and every row. Under torchrun it is collective."""
     in_group = joins_group(world_size(recipe.layout))
-    settings = _with_full_model_name(recipe.settings)
+    settings, start = _with_start(recipe.settings)
     recipe = recipe._replace(settings=settings)
-    _require_extras(settings)
+    _require_extras(settings, recipe.options)
     names = set_names(settings.data)
     held_out_names = set_names(settings.eval_data)
     folder = RunFolder(settings.output)
@@ -71,15 +76,16 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     if in_group:
         join_processes()
     world = world_group() if in_group else Group()
-    dataset = _open_dataset(settings, earlier, world)
+    dataset = _open_dataset(dataclasses.replace(settings, model=start.source), earlier, world)
     # A run's doubts were settled when it began, and its digest holds it to the same rows.
     new_held_out = not earlier or not same_data.has_same_names(earlier, "eval_data", settings)
     refuse_doubts(_doubts(dataset, settings, not earlier, new_held_out))
     config = dataset.config
     task = dataset.task
     config.architectures = [task.model_class]
+    lora = lora_config(settings, start, dataset)
     if recipe.open:
-        recipe = with_chosen_layout(recipe, dataset)
+        recipe = with_chosen_layout(recipe, dataset, lora)
         if earlier:
             compare(earlier, recipe, folder)
     plan(config, recipe.layout, recipe.options, model_class=getattr(transformers, task.model_class))
@@ -123,7 +129,7 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     if earlier:
         same_data.require_same(earlier, record, dataset, training, settings)
     dataset.advise(rows, recipe.options)
-    return Job(recipe, config, task, training, held_out, record, dataset.trainable, dataset.unit)
+    return Job(recipe, config, task, training, held_out, record, dataset.trainable, dataset.unit, start, lora)
 
 
 def _open_dataset(settings: Settings, earlier: RunRecord | None, world: Group) -> Dataset:
@@ -133,18 +139,34 @@ def _open_dataset(settings: Settings, earlier: RunRecord | None, world: Group) -
     return open_speech(settings, was_labelled, earlier.uncued if earlier else (), world)
 
 
-def _with_full_model_name(settings: Settings) -> Settings:
+def _with_start(settings: Settings) -> tuple[Settings, Start]:
+    """The settings with the model's full name and an adapter's own, and where that model is."""
     model = full_model_name(settings.model)
-    model = Path(model).resolve() if Path(model).is_dir() else model
-    if model == settings.output.resolve():
-        raise OptionError("--output is the folder of --model, which a resumed run needs unchanged. Choose another.")
-    return dataclasses.replace(settings, model=str(model))
+    model = str(Path(model).resolve() if Path(model).is_dir() else model)
+    start = find_start(model, settings.revision)
+    for folder in (start.source, start.weights):
+        if RunFolder(settings.output).may_replace(Path(folder)):
+            raise OptionError(
+                f"--output holds {folder}, which the run starts from and needs unchanged. Choose another."
+            )
+    return with_lora_of(start, dataclasses.replace(settings, model=model)), start
 
 
-def _require_extras(settings: Settings) -> None:
-    for name, package in (("lora", "peft"), ("tensorboard", "tensorboard")):
-        if getattr(settings, name) and importlib.util.find_spec(package) is None:
-            raise OptionError(f"{flag(name)} needs the {package} package: pip install {package}")
+def _require_extras(settings: Settings, options: Options) -> None:
+    needs = {name: f"--report-to {name}" for name in settings.trackers}
+    if settings.trackers:
+        needs["accelerate"] = "--report-to"
+    if settings.lora:
+        needs["peft"] = "--lora"
+    if settings.optimizer == "adamw_8bit":
+        needs["bitsandbytes"] = "--optimizer adamw_8bit"
+    if options.frozen_dtype == "nf4":
+        if not settings.lora:
+            raise OptionError("--frozen-dtype nf4 keeps a model in 4 bits under its adapters. Add --lora, such as 8.")
+        needs["bitsandbytes"] = "--frozen-dtype nf4"
+    for package, asked in needs.items():
+        if importlib.util.find_spec(package) is None:
+            raise OptionError(f"{asked} needs the {package} package: pip install {package}")
 
 
 def _rows(sets: Sequence[Listing[Row] | Subset[Row]]) -> list[Row]:

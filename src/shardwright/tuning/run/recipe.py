@@ -7,19 +7,26 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwright.common.files import expand_home
+from shardwright.common.options import declared
 from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.parallel.comm.devices import can_place, use_device
 from shardwright.parallel.layout import Layout, Options, world_size
 from shardwright.tuning.data.hub import is_hub_name
 from shardwright.tuning.run import first_release
+from shardwright.tuning.run.config_file import DECLARED, PARTS, read_config_file, setting_named
 from shardwright.tuning.run.folder import RunFolder
 from shardwright.tuning.run.record import FIXED, RunRecord, damaged
 from shardwright.tuning.settings import Settings, flag
 
 logger = logging.getLogger(__name__)
+
+# Each pair has two ways to say one thing. A flag of one kind puts a config file's keys of the other out of use.
+_RIVALS = (({"steps"}, {"epochs"}), ({"resume"}, {"overwrite"}), ({"processes", "memory"}, set(declared(Layout))))
 
 
 class Recipe(NamedTuple):
@@ -40,6 +47,46 @@ class Recipe(NamedTuple):
             settings[name] = [path.as_posix() if is_hub_name(path) else path for path in settings[name]]
         parts = {"settings": settings, "layout": vars(self.layout), "options": vars(self.options)}
         return json.loads(json.dumps(parts, default=os.path.abspath))
+
+    def flat(self) -> dict[str, Any]:
+        """The `stored` parts as one mapping, which is how a config file has them."""
+        return {name: value for part in self.stored().values() for name, value in part.items()}
+
+
+_PLAIN = Recipe(Settings(data=(), model="", output=Path()), Layout(), Options()).flat()
+DEFAULTS = {name: value for name, value in _PLAIN.items() if name not in ("data", "model")}
+
+
+def recipe_for(given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> Recipe:
+    """The recipe for the flags or keywords that were `given`, and for a config file's other settings."""
+    given = {setting_named(name): _expanded(name, value) for name, value in given.items()}
+    filed = read_config_file(expand_home(config)) if config is not None else {}
+    told = {name for name, value in given.items() if value}
+    for pair in _RIVALS:
+        for ours, theirs in (pair, pair[::-1]):
+            if told & ours:
+                filed = {name: value for name, value in filed.items() if name not in theirs}
+    chosen = {}
+    for name, value in (filed | given).items():
+        if value is not None:
+            chosen[name] = value
+        elif name in DEFAULTS:
+            chosen[name] = DEFAULTS[name]
+    if "output" not in chosen:
+        raise OptionError("finetune needs --output, the folder for the model.")
+    chosen["output"] = DECLARED["output"].accept("--output", chosen["output"])
+    return resolve(*({name: chosen[name] for name in chosen.keys() & declared(kind).keys()} for kind in PARTS))
+
+
+def _expanded(name: str, value: object) -> object:
+    """A keyword's value as a shell would hand it over, with its home folder written out."""
+    if name != "model" and (name not in DECLARED or DECLARED[name].item is not Path):
+        return value
+    if isinstance(value, list | tuple):
+        return [_expanded(name, each) for each in value]
+    if isinstance(value, str | os.PathLike):
+        return str(expand_home(value)) if os.fspath(value).startswith("~") else os.fspath(value)
+    return value
 
 
 def resolve(settings: Mapping[str, Any], layout: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe:
@@ -110,11 +157,12 @@ def _settings(flags: Mapping[str, Any]) -> Settings:
 
 def compare(record: RunRecord, recipe: Recipe, folder: RunFolder) -> None:
     """Refuse a resume that changes what cannot change, and name every other change."""
-    then: dict[str, Any] = {"weights": [], "borrow_language": {}}
+    then = {name: DEFAULTS[name] for name in FIXED if name in DEFAULTS}
     then |= known_settings(record, folder) | record.layout | record.options
-    now = {name: value for part in recipe.stored().values() for name, value in part.items()}
+    now = recipe.flat()
     changed = [name for name in then if name in now and then[name] != now[name]]
-    if name := next((name for name in changed if name in FIXED), None):
+    fixed = (*FIXED, "frozen_dtype") if "nf4" in (then.get("frozen_dtype"), now["frozen_dtype"]) else FIXED
+    if name := next((name for name in changed if name in fixed), None):
         was = f"without {flag(name)}" if _is_off(then[name]) else f"with {flag(name)} {_shown(then[name])}"
         raise OptionError(
             f"The run in {folder.path} was started {was.removesuffix(' on')}, and must resume so. {start_anew(folder)}"

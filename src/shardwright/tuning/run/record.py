@@ -12,7 +12,8 @@ from shardwright.errors import StorageError
 VERSION = 3
 # With another value of one of these, a checkpoint's weights or its place in the data would mean something else.
 FIRST_FIXED = ("model", "batch_size", "seed", "lora", "freeze_encoder", "window", "task", "language")
-FIXED = (*FIRST_FIXED, "weights", "borrow_language")
+_RECORDED = (*FIRST_FIXED, "weights", "borrow_language")
+FIXED = (*_RECORDED, "revision", "optimizer", "lora_alpha", "lora_targets")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ def parse(fields: dict[str, Any], path: Path) -> RunRecord:
     if version not in (1, 2):
         kinds |= {"uncued": list}
     lacks = [name for name, kind in kinds.items() if not isinstance(fields.get(name), kind)]
-    lacks = lacks or [name for name in (FIRST_FIXED if version == 1 else FIXED) if name not in fields["settings"]]
+    lacks = lacks or [name for name in (FIRST_FIXED if version == 1 else _RECORDED) if name not in fields["settings"]]
     if lacks:
         raise damaged(path, f"it lacks {', '.join(lacks)}")
     try:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ from shardwright.tuning.run.held_out import History, Score
 from shardwright.tuning.run.metrics_logger import Divergence
 from shardwright.tuning.run.plot import save_curves
 from shardwright.tuning.run.prepare import Job
-from shardwright.tuning.run.recipe import Recipe
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.run.recipe import DEFAULTS, Recipe
+from shardwright.tuning.settings import flag
 from shardwright.tuning.tasks.scores import paired_change
 
 _DETECTION_DROP = 0.05
 # Where the data lay and how the run was watched say nothing about the model.
-_NOT_ON_CARD = "data eval_data model noise device workers tensorboard save_every keep_checkpoints eval_every"
+_NOT_ON_CARD = "data eval_data model noise device workers tensorboard report_to save_every keep_checkpoints eval_every"
 
 
 def stopped(folder: RunFolder, step: int, total: int, model_step: int | None) -> list[str]:
@@ -35,17 +35,48 @@ def stopped(folder: RunFolder, step: int, total: int, model_step: int | None) ->
 
 @dataclass(frozen=True)
 class RunSummary:
+    """What a finished run came to. As text, it is the command's closing lines.
+
+    Attributes:
+        output: The folder that holds the model.
+        steps: The steps that the run has taken in all.
+        model_step: The step whose weights the model has. With `keep_best`, it may be an earlier one.
+        before: The starting model's held-out figures, such as "loss" and "wer". Empty without `eval_data`.
+        after: The saved model's held-out figures.
+        metrics: The lines of metrics.jsonl.
+    """
+
+    output: Path
+    steps: int
+    model_step: int
+    before: dict[str, float]
+    after: dict[str, float]
+    metrics: list[dict[str, Any]] = field(repr=False)
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Report:
     """A run that went from step `first` to `last`, of a planned `total`, and leaves the model of step `chosen`."""
 
     job: Job
     history: History
-    lines: Sequence[Mapping[str, Any]]
+    lines: list[dict[str, Any]]
     first: int
     last: int
     total: int
     chosen: int
 
-    def summary(self) -> list[str]:
+    def summary(self) -> RunSummary:
+        """The run's summary."""
+        before, after = (score.figures if (score := self.history.at(step)) else {} for step in (0, self.chosen))
+        text = "\n".join(self._closing_lines())
+        return RunSummary(self.job.settings.output, self.last, self.chosen, before, after, self.lines, text)
+
+    def _closing_lines(self) -> list[str]:
         """The closing lines: the scores before and after, then warnings, and last what happened."""
         settings = self.job.settings
         skipped = self.job.record.skipped_rows
@@ -142,10 +173,8 @@ def _section(title: str, lines: Sequence[str]) -> list[str]:
 
 
 def _unusual_settings(recipe: Recipe) -> list[str]:
-    plain = Recipe(Settings(data=(), model="", output=Path()), type(recipe.layout)(), type(recipe.options)()).stored()
     return [
         f"{flag(name)} {json.dumps(value, ensure_ascii=False)}"
-        for part, values in recipe.stored().items()
-        for name, value in values.items()
-        if value != plain[part][name] and name not in _NOT_ON_CARD.split()
+        for name, value in recipe.flat().items()
+        if name not in _NOT_ON_CARD.split() and value != DEFAULTS[name]
     ]

@@ -12,8 +12,6 @@ from pathlib import Path
 from signal import SIGHUP
 from typing import Any
 
-import torch
-
 from shardwright.common.processes import Group, world_group
 from shardwright.errors import JobError, OptionError, StorageError
 from shardwright.parallel.comm.signals import StopRequest, deferred_stop
@@ -24,6 +22,7 @@ from shardwright.tuning.run.figures import one_line
 from shardwright.tuning.run.folder import RunFolder, writing
 from shardwright.tuning.run.metrics_logger import MetricsLogger, OnStep
 from shardwright.tuning.run.model import describe, load_model, require_finite, save_model
+from shardwright.tuning.run.optimizers import build_optimizers
 from shardwright.tuning.run.prepare import Job
 from shardwright.tuning.tasks.task import RunStart
 
@@ -36,12 +35,13 @@ _MOST_SKIPPED_IN_A_ROW = 25
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Where a run ended, the signal that stopped it early (0 if none did), and on rank 0 what to tell the user."""
+    """Where a run ended, the signal that stopped it early (0 if none did), what to tell the user, and its result."""
 
     step: int
     total: int
     signal: int
     summary: Sequence[str]
+    result: report.RunSummary | None = None
 
 
 def train(job: Job, on_step: OnStep | None = None) -> Outcome:
@@ -67,8 +67,7 @@ class _Run:
         self.world = world_group() if world_size(job.recipe.layout) > 1 else Group()
         self.first_rank = self.world.rank == 0
         require_finite(self.parallel, self.world, settings.model)
-        groups = self.parallel.parameter_groups(weight_decay=settings.weight_decay)
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+        self.optimizers = build_optimizers(settings.optimizer, self.parallel, settings.weight_decay)
         self.metrics_logger = MetricsLogger(self.folder, self.total, on_step) if self.first_rank else None
         self.history = held_out.History(job.record.held_out)
         self.step = 0
@@ -98,19 +97,25 @@ class _Run:
                 self.folder.begin(job.record)
             self.model_step = self.folder.go_on(job.record).model_step
             self.folder.rewind(self.step)
-            self.metrics_logger.start(self.step, self.stack if settings.tensorboard else None)
+            self.metrics_logger.start()
+            trackers = self.metrics_logger.trackers
+            trackers.ids |= extra.get("trackers", {})
+            self.stack.enter_context(trackers.running(settings.trackers, job.recipe.flat(), self.step))
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def _load_newest(self, checkpoints: list[Path]) -> dict[str, Any]:
-        decays = [group["weight_decay"] for group in self.optimizer.param_groups]
+        decays = [group["weight_decay"] for group in self._groups()]
         for path in checkpoints:
             try:
-                extra = self.parallel.load_checkpoint(path, self.optimizer)
+                extra = self.parallel.load_checkpoint(path, *self.optimizers)
             except StorageError as error:
                 if path == checkpoints[-1]:
                     raise StorageError(f"{error} No checkpoint of this run loads; --overwrite starts again.") from None
                 logger.warning("%s Trying the checkpoint before it.", error)
                 continue
-            for group, decay in zip(self.optimizer.param_groups, decays, strict=True):
+            for group, decay in zip(self._groups(), decays, strict=True):
                 group["weight_decay"] = decay  # Loading put the checkpoint's in place of the flag's.
             self.step = extra["step"]
             self.saved_step = self.step
@@ -132,7 +137,7 @@ class _Run:
         self.stack.enter_context(contextlib.closing(batches))
         # The starting model's score, or one that a signal cut short.
         if (late := self._score(stop)) and first and self.metrics_logger:
-            self.folder.amend(first, late)
+            self.metrics_logger.amend(first, late)
         if settings.keep_best and self.history.keep_if_best(first):
             self._save_checkpoint()
         signal = self._agreed_signal(stop) if self._score_is_owed() else 0
@@ -156,7 +161,8 @@ class _Run:
         if not self._is_over():
             summary = report.stopped(self.folder, self.step, self.total, self.model_step)
             return Outcome(self.step, self.total, signal, summary)
-        return Outcome(self.step, self.total, 0, self._finish(first))
+        result = self._finish(first)
+        return Outcome(self.step, self.total, 0, result.text.split("\n"), result)
 
     def _is_over(self) -> bool:
         stalled = 0 < self.settings.early_stopping <= self.history.stale
@@ -169,7 +175,7 @@ class _Run:
         fp16 = self.job.recipe.options.precision == "fp16"
         peak = _ADAPTER_LEARNING_RATE if settings.lora else self.job.task.learning_rate
         rate = settings.rate_at(self.step, self.total, peak)
-        for group in self.optimizer.param_groups:
+        for group in self._groups():
             group["lr"] = rate
         parallel.train()
         loss = float(parallel.forward_backward(batch.inputs))
@@ -179,8 +185,10 @@ class _Run:
             level = logging.DEBUG if fp16 and math.isfinite(loss) else logging.WARNING  # The loss scale adapts.
             logger.log(level, "step %d is skipped: its loss or gradients are not finite.", self.step)
         else:
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            for optimizer in self.optimizers:
+                optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         epoch = self.step / self.order.steps_per_epoch
         metrics = {"step": self.step, "loss": loss, "grad_norm": norm, "learning_rate": rate, "epoch": epoch}
@@ -223,31 +231,33 @@ class _Run:
             return
         # The step is also the schedule's state and the position in the data.
         extra = {**self.task_state, "step": self.step, "total": self.total, "history": dataclasses.asdict(self.history)}
+        if self.metrics_logger:
+            extra["trackers"] = self.metrics_logger.trackers.ids
         path = self.folder.checkpoint(self.step)
-        self.parallel.save_checkpoint(path.with_suffix(".new"), self.optimizer, extra=extra)
+        self.parallel.save_checkpoint(path.with_suffix(".new"), *self.optimizers, extra=extra)
         self.saved_step = self.step
+        describe(self.job, self.parallel, path.with_suffix(".new"), self.step > 0, self.first_rank)
         if self.first_rank:
-            describe(self.job, path.with_suffix(".new"), trained=self.step > 0)
             with writing(path):
                 path.with_suffix(".new").rename(path)
             self.folder.prune(self.settings.keep_checkpoints, self.history.bests)
 
-    def _finish(self, first: int) -> list[str]:
+    def _finish(self, first: int) -> report.RunSummary:
         """Put the last or the best model in the folder, with its card and its plot. Returns the summary."""
-        # AdamW has state from its first step on, and a checkpoint keeps that.
-        if not any(self.world.all_gather_object(bool(self.optimizer.state))):
+        # An optimiser has state from its first step on, and a checkpoint keeps that.
+        if not any(self.world.all_gather_object(any(optimizer.state for optimizer in self.optimizers))):
             raise JobError(
                 f"None of the {self.step} steps counted: the loss or its gradients were never finite, so no model is "
                 "written. Use --precision bf16 or fp32, and start again with --overwrite."
             )
         chosen = self.history.bests[-1] if self.history.bests else self.step
-        result = report.RunSummary(self.job, self.history, self.folder.logged(), first, self.step, self.total, chosen)
+        result = report.Report(self.job, self.history, self.folder.logged(), first, self.step, self.total, chosen)
         published = self.model_step == chosen and first == self.step and self.folder.has_model()
         if not self.world.broadcast_object(published):
             if chosen != self.step:
-                self.parallel.load_checkpoint(self.folder.checkpoint(chosen), self.optimizer)
+                self.parallel.load_checkpoint(self.folder.checkpoint(chosen), *self.optimizers)
             save_model(self.job, self.parallel, self.folder.staging, chosen > 0, self.first_rank)
             if self.first_rank:
                 result.write_card(self.folder.staging)
                 self.folder.publish(chosen)
-        return result.summary() if self.first_rank else []
+        return self.world.broadcast_object(result.summary() if self.first_rank else None)

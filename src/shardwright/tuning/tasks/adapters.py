@@ -1,65 +1,143 @@
-"""The adapter of a text model, as a model to score."""
+"""What `--model` may name beside a plain model: an adapter, a checkpoint, or a revision on the hub."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
-import json
+import logging
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
+from transformers.utils import cached_file
 
 from shardwright.errors import ModelError
+from shardwright.parallel.api.functions import restore
+from shardwright.parallel.api.model import ParallelModel
+from shardwright.parallel.checkpoint import loading
+from shardwright.parallel.layout import Options
 from shardwright.parallel.rewrite.skeleton import read_config
-from shardwright.store.model_folder import ADAPTER_CONFIG, CONFIG, read_json
-from shardwright.tuning.tasks.pretrained import load_part
+from shardwright.store import hub
+from shardwright.store.model_folder import ADAPTER_CONFIG, CONFIG, GENERATION, is_training_checkpoint, read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-# What a classifier's config has beyond its base model's. Under its own name, a config would hide the base model.
-_CLASSIFIER = "classifier.json"
+# The config of the tuned model, in its adapter's folder. Under its own name, it would hide the base model.
+TUNED_CONFIG = "tuned_config.json"
+
+
+class Start(NamedTuple):
+    """A model to start from.
+
+    Attributes:
+        source: Its folder, or a hub name that needs no revision.
+        weights: That of the whole model: `source`, or the model that `source` adapts.
+        base: The name of the whole model, as an adapter should give it.
+        revision: The revision of `base`.
+    """
+
+    source: str
+    weights: str
+    base: str
+    revision: str | None
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.source != self.weights
+
+
+def find_start(name: str, revision: str | None = None) -> Start:
+    """Find a model, an adapter or a checkpoint, and fetch it if it cannot be loaded by its name alone."""
+    source = _located(name, revision)
+    if is_training_checkpoint(Path(source)) and not Path(source, CONFIG).exists():
+        raise ModelError(f"{name} is a checkpoint with no {CONFIG}. Finish its run with --resume, and use that model.")
+    if not Path(source, ADAPTER_CONFIG).exists() or Path(source, CONFIG).exists():
+        return Start(source, source, name, revision)
+    adapter = read_json(Path(source, ADAPTER_CONFIG))
+    if not (base := adapter.get("base_model_name_or_path")):
+        raise ModelError(f"{name} is an adapter, and its {ADAPTER_CONFIG} names no base_model_name_or_path.")
+    if hub.is_local(base) and not os.path.isdir(base):
+        raise ModelError(f"{name} adapts {base}, which is gone. Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
+    if importlib.util.find_spec("peft") is None:
+        raise ModelError(f"{name} is an adapter, which needs the peft package: pip install peft")
+    return Start(source, _located(base, adapter.get("revision")), base, adapter.get("revision"))
+
+
+def _located(name: str, revision: str | None) -> str:
+    is_adapter = False
+    if revision is None and not hub.is_local(name):
+        with contextlib.suppress(OSError, ValueError):  # Why a model cannot be read is for its loader to say.
+            is_model = isinstance(try_to_load_from_cache(name, CONFIG), str) or _on_hub(name, CONFIG)
+            is_adapter = not is_model and _on_hub(name, ADAPTER_CONFIG)
+    return str(hub.find_folder(name, revision)) if revision is not None or is_adapter else name
+
+
+def _on_hub(name: str, file: str) -> bool:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
 
 
 def base_of(name: str) -> str | None:
-    """The model that the folder `name` adapts, if it holds only an adapter."""
-    if not Path(name, ADAPTER_CONFIG).exists() or Path(name, CONFIG).exists():
-        return None
-    if not (base := read_json(Path(name, ADAPTER_CONFIG)).get("base_model_name_or_path")):
-        raise ModelError(f"{name} is an adapter, and its {ADAPTER_CONFIG} names no base_model_name_or_path.")
-    return str(base)
+    """The model that `name` adapts, if it is an adapter."""
+    start = find_start(name)
+    return start.weights if start.is_adapter else None
+
+
+def described_in(name: str) -> str:
+    """Where a model's processor and generation config are. Other programs' adapters leave them to their base."""
+    has_own = any(Path(name, file).exists() for file in (TUNED_CONFIG, GENERATION))
+    return name if has_own else base_of(name) or name
 
 
 def adapted_config(name: str) -> PreTrainedConfig:
-    """The config of a model, or of an adapter's base with the adapter's labels."""
-    base = base_of(name)
-    config = read_config(base or name)
-    if base and read_json(Path(name, ADAPTER_CONFIG)).get("modules_to_save"):
-        run = Path(name).resolve().parent
-        sources = [Path(name, _CLASSIFIER), *([run / CONFIG] if (run / "run.json").exists() else [])]
-        described = next((read_json(path) for path in sources if path.exists()), {})
-        if "id2label" in described:
-            config.architectures = described["architectures"]
-            config.id2label = {int(number): label for number, label in described["id2label"].items()}
-            config.label2id = {label: number for number, label in config.id2label.items()}
-    return config
+    """The config of a model or, for an adapter, that of the model that merging it gives."""
+    start = find_start(name)
+    folder = Path(start.source)
+    if not start.is_adapter:
+        return read_config(start.source)
+    if (folder / TUNED_CONFIG).exists():
+        return read_config(folder / TUNED_CONFIG)
+    run = folder.resolve().parent  # Up to 0.2.0, only the merged model beside an adapter had its labels.
+    in_run = folder.resolve().name == "adapter" and all((run / file).exists() for file in ("run.json", CONFIG))
+    return read_config(run if in_run else start.weights)
 
 
-def save_labels(folder: Path, model_class: str, classes: dict[str, int]) -> None:
-    """Write a classifier's labels beside its adapter, if `folder` holds one."""
-    if (folder / ADAPTER_CONFIG).exists():
-        described = {"architectures": [model_class], "id2label": {number: name for name, number in classes.items()}}
-        (folder / _CLASSIFIER).write_text(json.dumps(described, indent=2) + "\n")
+@contextlib.contextmanager
+def replacing_head(start: Start, is_new: bool) -> Iterator[None]:
+    """Around loading: no word of the weights that a new head leaves spare, or of those that our adapter will fill."""
+    is_ours = Path(start.source, TUNED_CONFIG).exists()
+    quiet = loading.logger if is_ours else loading.spare_weights
+    level = quiet.level
+    if is_ours or is_new:
+        quiet.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        quiet.setLevel(level)
+
+
+def load_whole(name: str, kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    """A plain model in fp32, from a checkpoint or with an adapter merged in. Its base is read as training read it."""
+    start = find_start(name)
+    with replacing_head(start, False):
+        parallel = ParallelModel.from_pretrained(start.weights, None, Options(self_check=False), kind, config=config)
+    model = restore(parallel)
+    if not start.is_adapter:
+        return model.float()
+    import peft
+
+    try:
+        return peft.PeftModel.from_pretrained(model.float(), start.source).merge_and_unload()
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ModelError(f"Cannot apply the adapter {name} to {start.base}: {str(error).splitlines()[0]}") from None
 
 
 def load_merged(name: str, base: str, kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
-    """The model `base`, with the adapter in the folder `name` merged into it."""
-    if importlib.util.find_spec("peft") is None:
-        raise ModelError(f"{name} is an adapter, which needs the peft package: pip install peft")
-    import peft
+    return load_whole(name, kind, config)
 
-    model = load_part(kind, base, config=config, dtype="float32")
-    try:
-        return peft.PeftModel.from_pretrained(model, name).merge_and_unload()
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise ModelError(f"Cannot apply the adapter {name} to {base}: {str(error).splitlines()[0]}") from None
+
+def save_labels(folder: Path, model_class: str, classes: dict[str, int]) -> None:
+    return None

@@ -1,0 +1,109 @@
+"""A run's LoRA: new adapters as its settings ask, or the adapter that it starts from."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from shardwright.errors import ModelError, OptionError
+from shardwright.parallel.rewrite.editor import parameter_paths
+from shardwright.parallel.rewrite.skeleton import build_skeleton
+from shardwright.store.model_folder import LORA_SCALE
+from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.adapters import Start
+from shardwright.tuning.tasks.task import Dataset
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+_MERGED = "Give the model with the adapter merged into it."
+# These only draw the factors. Others, such as PiSSA, change the base model too.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def with_lora_of(start: Start, settings: Settings) -> Settings:
+    """The settings, with the rank and the alpha of an adapter that the run goes on training."""
+    if not start.is_adapter:
+        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+            if getattr(settings, name) and not settings.lora:
+                raise OptionError(f"{flag(name)} is for adapters. Add --lora with their rank, such as --lora 8.")
+        return settings
+    saved = _saved(start)
+    own = {"lora": saved.r, "lora_alpha": saved.lora_alpha, "lora_targets": ()}
+    for name, value in own.items():
+        if getattr(settings, name) and getattr(settings, name) != value:
+            raise OptionError(
+                f"{settings.model} is an adapter of rank {saved.r} and alpha {saved.lora_alpha:g}, which goes on "
+                f"training as it is. Leave out {flag(name)} or, for a new adapter, give the merged model."
+            )
+    return dataclasses.replace(settings, **own)
+
+
+def _saved(start: Start) -> LoraConfig:
+    import peft
+
+    try:
+        saved = peft.PeftConfig.from_pretrained(start.source)
+    except (ValueError, TypeError, KeyError) as error:
+        raise ModelError(f"Cannot read the config of the adapter {start.source}: {error!r}") from None
+    if type(saved) is not peft.LoraConfig or saved.use_dora or saved.init_lora_weights not in _PLAIN_INITS:
+        raise ModelError(f"{start.source} is not plain LoRA, so it cannot be trained further here. {_MERGED}")
+    return saved
+
+
+def lora_config(settings: Settings, start: Start, dataset: Dataset) -> LoraConfig | None:
+    """PEFT's config for the run, if it trains adapters."""
+    if not settings.lora:
+        return None
+    from peft import LoraConfig
+
+    head = dataset.task.head
+    if start.is_adapter:
+        config = _saved(start)
+        if new := set(head) - set(config.modules_to_save or ()):
+            raise ModelError(f"The data needs a {min(new)}, which the adapter {settings.model} lacks. {_MERGED}")
+        config.inference_mode = False
+        config.init_lora_weights = True
+    else:
+        named = settings.lora_targets not in ((), ("all-linear",))
+        alpha = settings.lora_alpha or LORA_SCALE * settings.lora
+        config = LoraConfig(
+            r=settings.lora,
+            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # Some readers take only a whole number.
+            target_modules=_targets(settings.lora_targets, dataset) if named else dataset.trainable.adapted,
+            modules_to_save=[*head, "pooler"] if head else None,  # A masked language model is saved without its pooler.
+        )
+    if settings.lora_dropout is not None:
+        config.lora_dropout = settings.lora_dropout
+    return config
+
+
+def _targets(names: Sequence[str], dataset: Dataset) -> list[str]:
+    """The paths of the linear layers that end in one of `names`. PEFT would pass over a name that matches none."""
+    model = build_skeleton(dataset.config, getattr(transformers, dataset.task.model_class))
+    paths = parameter_paths(model)
+    whole = {*dataset.task.head, "pooler"}
+    usable = [
+        path
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and len(paths[module.weight]) == 1  # A tied one cannot be merged.
+        if whole.isdisjoint(path.split(".")) and not fnmatchcase(f"{path}.weight", dataset.trainable.frozen or "")
+    ]
+    found = []
+    for name in names:
+        if not (matched := [path for path in usable if fnmatchcase(f".{path}", f"*.{name}")]):
+            known = list(dict.fromkeys(path.rpartition(".")[2] for path in usable))
+            hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1, 0.75))
+            raise OptionError(
+                f"--lora-targets has {name!r}, which is no linear layer that can take an adapter.{hint} Those that "
+                f"are not frozen, tied or in a new head are: {', '.join(known)}."
+            )
+        found += matched
+    return list(dict.fromkeys(found))
