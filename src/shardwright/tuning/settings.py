@@ -34,6 +34,7 @@ class Settings:
     weights: Sequence[float] = option((), "Each DATA's share. Default: its size.", low=1e-6, high=1e6, example=(9, 1))
     skip_bad_rows: bool = option(False, "Leave out rows that cannot be used, and count them.")
     allow_empty_text: bool = option(False, "An empty transcript means no speech.")
+    drop_punctuation: bool = option(False, "Leave out of transcripts the signs that the model's vocabulary lacks.")
     allow_missing_shards: bool = option(False, "Use the shards that are given, though their names count more.")
     labels_as_written: bool = option(False, "Each label is a class, even if it looks like a score or a misspelling.")
     language: str | None = option(None, "The language of rows that have none. Default: detected.")
@@ -68,6 +69,7 @@ class Settings:
     seed: int = option(0, "Seeds the order of clips, dropout, masks and new weights.", high=2**32)
 
     freeze_encoder: bool = option(False, "Leave the encoder as it is.")
+    train_batch_norm: bool = option(False, "Batch norms use each batch's statistics, and not their saved ones.")
     lora: int | None = option(None, "Train adapters of this rank only.", low=1)
     lora_alpha: float | None = option(None, "LoRA's alpha. Default: twice the rank.", low=1e-6, high=1e6)
     lora_dropout: float | None = option(None, "Dropout on the adapters' inputs. Default: 0.", high=0.9)

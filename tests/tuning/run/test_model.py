@@ -5,6 +5,7 @@ import pickle
 import shutil
 import zlib
 
+import peft
 import pytest
 import torch
 import transformers
@@ -98,9 +99,13 @@ def test_more_dropout_than_the_model_knew_gets_a_warning(flags, caplog):
 
 @pytest.mark.parametrize("lora", [None, 2])
 def test_a_checkpoint_is_the_model_of_its_step(flags, tmp_path, lora):
-    finetune(flags | {"steps": 2, "lora": lora, "language": "de", "learning_rate": 1e-2})
+    finetune(flags | {"steps": 2, "lora": lora, "lora_alpha": lora and 9, "language": "de", "learning_rate": 1e-2})
     checkpoint = shutil.copytree(flags["output"] / "checkpoints" / "step-000002", tmp_path / "elsewhere")
-    weights, _ = open_checkpoint(checkpoint, "it")
+    if lora:
+        base = transformers.WhisperForConditionalGeneration.from_pretrained(flags["model"])
+        weights = dict(peft.PeftModel.from_pretrained(base, checkpoint).merge_and_unload().named_parameters())
+    else:
+        weights, _ = open_checkpoint(checkpoint, "it")
     torch.testing.assert_close(weights, load_file(flags["output"] / "model.safetensors"))
     clip, options = flags["data"] / "clip-1.flac", {"temperature": 0, "max_new_tokens": 8}
     engines = [WhisperEngine.from_pretrained(folder, "cpu", "fp32") for folder in (flags["output"], checkpoint)]

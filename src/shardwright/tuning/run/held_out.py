@@ -15,7 +15,7 @@ from shardwright.tuning.data.rows import Row
 from shardwright.tuning.run.batches import load_ahead
 from shardwright.tuning.run.prepare import Job
 from shardwright.tuning.tasks.scores import RowResult, by_group
-from shardwright.tuning.tasks.task import IGNORED, Example, Subset, Task
+from shardwright.tuning.tasks.task import Example, Subset, Task
 
 
 @dataclass(frozen=True)
@@ -102,10 +102,11 @@ def evaluate_sets(
             if interrupted(number * size):
                 return None
             losses.append(float(parallel.loss(batch.inputs)))
-            terms.append(int((batch.inputs["labels"] != IGNORED).sum()))
+            terms.append(task.terms(batch.inputs))
             # A rank with no rows still has to take part, so it evaluates one that is not its own.
             own = batch.rows or batch.all_rows[:1]
-            inputs = batch.inputs if batch.rows else task.batch([task.example(own[0], None)])
+            all_have_rows = len(batch.all_rows) >= parallel.dp_size
+            inputs = batch.inputs if all_have_rows else task.batch([task.example(own[0], None)])
             places = range(number * size + parallel.dp_rank, number * size + len(batch.all_rows), parallel.dp_size)
             by_place.update(zip(places, task.evaluate(parallel, inputs, own), strict=False))
     shares = dict(world.all_gather_object((parallel.dp_rank, (terms, by_place)))).values()

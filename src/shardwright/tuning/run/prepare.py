@@ -16,6 +16,7 @@ from shardwright.errors import DataError, OptionError
 from shardwright.parallel.api.functions import plan
 from shardwright.parallel.comm.launch import joins_group
 from shardwright.parallel.layout import Options, world_size
+from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.store.names import full_model_name
 from shardwright.tuning.data import digests
 from shardwright.tuning.data.checks import OnProgress, refuse_doubts, refuse_or_skip, set_names, usable_rows
@@ -29,7 +30,7 @@ from shardwright.tuning.run.recipe import Recipe, compare
 from shardwright.tuning.run.record import VERSION, RunRecord
 from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import Start, find_start
-from shardwright.tuning.tasks.speech import open_speech
+from shardwright.tuning.tasks.speech import open_speech, recognises
 from shardwright.tuning.tasks.task import Dataset, Subset, Task, Trainable
 from shardwright.tuning.tasks.texts import open_texts, takes_text
 
@@ -88,7 +89,8 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
         recipe = with_chosen_layout(recipe, dataset, lora)
         if earlier:
             compare(earlier, recipe, folder)
-    plan(config, recipe.layout, recipe.options, model_class=getattr(transformers, task.model_class))
+    skeleton = build_skeleton(config, getattr(transformers, task.model_class))
+    plan(skeleton.train(settings.train_batch_norm), recipe.layout, recipe.options)
 
     listed = _rows(dataset.training)
     known = same_data.skipped_rows(earlier, dataset, settings) if earlier else None
@@ -134,7 +136,7 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
 
 def _open_dataset(settings: Settings, earlier: RunRecord | None, world: Group) -> Dataset:
     was_labelled = earlier.classifier if earlier else None
-    if takes_text(settings.model):
+    if takes_text(settings.model) and not recognises(settings):
         return open_texts(settings, was_labelled)
     return open_speech(settings, was_labelled, earlier.uncued if earlier else (), world)
 

@@ -13,7 +13,7 @@ VERSION = 3
 # With another value of one of these, a checkpoint's weights or its place in the data would mean something else.
 FIRST_FIXED = ("model", "batch_size", "seed", "lora", "freeze_encoder", "window", "task", "language")
 _RECORDED = (*FIRST_FIXED, "weights", "borrow_language")
-FIXED = (*_RECORDED, "revision", "optimizer", "lora_alpha", "lora_targets")
+FIXED = (*_RECORDED, "revision", "optimizer", "lora_alpha", "lora_targets", "drop_punctuation")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -100,7 +100,11 @@ class Task(abc.ABC, Generic[Row, Example]):
 
     @abc.abstractmethod
     def batch(self, examples: Sequence[Example]) -> Batch:
-        """The model's inputs and `labels`, for any number of examples."""
+        """The model's inputs and `labels`, for any number of examples. All ranks call it in step."""
+
+    def terms(self, batch: Batch) -> int:
+        """The weight of a batch's loss in the mean over all held-out rows."""
+        return int((batch["labels"] != IGNORED).sum())
 
     @abc.abstractmethod
     def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Row]) -> list[RowResult]:
