@@ -124,7 +124,7 @@ def test_every_field_is_declared_and_has_its_flag(name, kinds):
     parameters = typer.main.get_command(main.app).commands[name].params
     spellings = {spelling for parameter in parameters for spelling in parameter.opts}
     for kind in kinds:
-        assert {field.name for field in dataclasses.fields(kind)} - {"columns"} == declared(kind).keys()
+        assert {field.name for field in dataclasses.fields(kind)} == declared(kind).keys()
         assert {flag(field) for field in declared(kind).keys() - {"data"}} <= spellings
 
 

@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -30,7 +30,6 @@ class Settings:
     model: str = option(MISSING, "A hub name, a short name such as small, or a model, adapter or checkpoint folder.")
     revision: str | None = option(None, "The branch, tag or commit of a model on the hub. Default: main.")
     output: Path = option(MISSING, "The folder for the model, its metrics and its checkpoints.")
-    columns: Columns = field(default_factory=Columns)
     weights: Sequence[float] = option((), "Each DATA's share. Default: its size.", low=1e-6, high=1e6, example=(9, 1))
     skip_bad_rows: bool = option(False, "Leave out rows that cannot be used, and count them.")
     allow_empty_text: bool = option(False, "An empty transcript means no speech.")
@@ -105,10 +104,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_options(self, spell=flag)
-        if self.columns == Columns():
-            object.__setattr__(self, "columns", Columns.from_flags(vars(self)))
         self._check_pairs()
         self._settle_languages()
+
+    @property
+    def columns(self) -> Columns:
+        """The columns that the settings name."""
+        return Columns.from_flags(vars(self))
 
     @property
     def trackers(self) -> list[str]:

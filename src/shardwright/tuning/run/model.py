@@ -11,9 +11,7 @@ import transformers
 from shardwright.common.processes import Group
 from shardwright.errors import ModelError
 from shardwright.parallel.api.model import ParallelModel
-from shardwright.parallel.checkpoint.loading import read_into
-from shardwright.parallel.checkpoint.shards import local
-from shardwright.parallel.rewrite.skeleton import core_of
+from shardwright.parallel.checkpoint.loading import not_finite, read_into
 from shardwright.store.model_folder import CONFIG
 from shardwright.tuning.run.folder import writing
 from shardwright.tuning.run.prepare import Job
@@ -46,8 +44,7 @@ def load_model(job: Job) -> ParallelModel:
 
 def require_finite(parallel: ParallelModel, world: Group, name: str) -> None:
     """Refuse a model with a weight that is NaN or infinite, which no step could train. Collective."""
-    held = ((path, local(p)) for path, p in core_of(parallel.module).named_parameters() if not p.is_meta)
-    own = [path for path, values in held if not values.isfinite().all()]
+    own = not_finite(parallel._executor.shards)
     if bad := list(dict.fromkeys(path for found in world.all_gather_object(own) for path in found)):
         more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
         raise ModelError(f"{name} has weights that are not finite: {bad[0]}{more}. Copy or download it again.")

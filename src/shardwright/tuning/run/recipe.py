@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
     def stored(self) -> dict[str, Any]:
         """Each part as JSON has it, under its flags' names, and with paths that hold from any working folder."""
         settings = dataclasses.asdict(self.settings)
-        for name in ("columns", "output", "resume", "same_data", "overwrite", "processes", "memory"):
+        for name in ("output", "resume", "same_data", "overwrite", "processes", "memory"):
             del settings[name]
         for name in ("data", "eval_data"):
             settings[name] = [path.as_posix() if is_hub_name(path) else path for path in settings[name]]
