@@ -73,6 +73,8 @@ class StockFrontend(Frontend):
         samples = self.augmented(samples, seed, speed)
         made = self._processor.run(np.pad(samples, (0, max(_SHORTEST - len(samples), 0))), language)
         inputs = {name: value[0] for name, value in made.items() if isinstance(value, Tensor)}
+        if "input_features" in inputs:  # Only some models of waveforms were trained without a mask.
+            inputs.setdefault("attention_mask", torch.ones(len(inputs["input_features"]), dtype=torch.long))
         if seed and self.masks:
             name = next(name for name, tensor in inputs.items() if tensor.is_floating_point())
             inputs[name] = inputs[name].clone()
@@ -95,12 +97,8 @@ def _open(folder: Path, name: str, kind: Kind) -> _Processor:
     is_usual = all(saved.get(key, value) == value for key, value in SETTINGS.items())
     if saved.get("feature_extractor_type") == "GraniteSpeech5FeatureExtractor" and is_usual:  # It needs torchaudio.
         features = GraniteFeatures(saved.get("num_mel_bins", 80), torch.device("cpu"))
-        return _Processor(lambda samples, _: _unpadded(features(torch.tensor(samples))))
+        return _Processor(lambda samples, _: {"input_features": features(torch.tensor(samples))[None]})
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
     return _Processor(
         lambda samples, _: extractor([samples], sampling_rate=SAMPLE_RATE, return_tensors="pt"), extractor.padding_value
     )
-
-
-def _unpadded(features: Tensor) -> Inputs:
-    return {"input_features": features[None], "attention_mask": torch.ones(1, len(features), dtype=torch.long)}
