@@ -37,6 +37,7 @@ from transformers.models.auto import modeling_auto
 import shardwright as sw
 from shardwright.parallel.api.planning import Planner
 from shardwright.parallel.comm.mesh import connect
+from shardwright.parallel.layers.batch_norm import keeping_rows_together
 from shardwright.parallel.miniature.comparison import TOLERANCE
 from shardwright.parallel.miniature.miniature import Miniature
 from shardwright.parallel.rewrite.skeleton import build_skeleton
@@ -44,8 +45,8 @@ from shardwright.parallel.rewrite.structure import find_structure
 from shardwright.parallel.verify.edited import GivenModel
 from shardwright.parallel.verify.self_check import SelfCheck
 
-TASKS = ["CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CTC", "AUDIO_CLASSIFICATION"]
-TASKS += ["IMAGE_CLASSIFICATION"]
+TASKS = ["CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CTC", "TDT"]
+TASKS += ["AUDIO_CLASSIFICATION", "IMAGE_CLASSIFICATION"]
 # Not counted in the shares, as they belong to none of those tasks.
 OTHERS = {"sam": "SamModel", "blip-2": "Blip2ForConditionalGeneration", "llava": "LlavaForConditionalGeneration"}
 LAYOUTS = {"dp": sw.Layout(dp=2), "pp": sw.Layout(pp=2), "tp": sw.Layout(tp=2), "ep": sw.Layout(dp=2, ep=2)}
@@ -67,7 +68,7 @@ def model_types() -> dict[str, str]:
     """The class that stands for each type."""
     found: dict[str, str] = {}
     for task in TASKS:
-        for name, kind in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
+        for name, kind in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {}).items():
             found.setdefault(name, kind if isinstance(kind, str) else kind[0])
     return found
 
@@ -128,6 +129,7 @@ def compare(planner: Planner, layout: sw.Layout) -> Cell:
     policy = planner.policy(layout)
     if not isinstance(miniature, Miniature):
         return Cell("FAILS", f"It is accepted unchecked. {miniature}")
+    layout = keeping_rows_together(miniature.model, layout)
     with tempfile.TemporaryDirectory() as folder:
         ranks = [lambda r=rank: compare_on_rank(r, f"{folder}/store", miniature, policy, layout) for rank in range(2)]
         cell = next(in_processes(ranks, 2, SECONDS / 4))[1]  # After an error, the other rank may wait for ever.

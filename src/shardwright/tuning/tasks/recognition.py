@@ -163,10 +163,12 @@ class Ctc(Recognition):
 
     Attributes:
         shortest: The length of the shortest input that gives one frame, two frames, and so on.
+        blank: The token of a frame that writes nothing.
         no_label: What pads the labels.
     """
 
     shortest: Sequence[int]
+    blank: int
     no_label: int
 
     def check_length(self, row: Clip, samples: int) -> None:
@@ -190,7 +192,7 @@ class Ctc(Recognition):
 
     def _write(self, parallel: ParallelModel, batch: Batch, seconds: float) -> list[int]:
         path = parallel(**batch).logits[0].argmax(-1).unique_consecutive()
-        return path[path != self.frontend.config.pad_token_id].tolist()
+        return path[path != self.blank].tolist()
 
 
 @dataclass

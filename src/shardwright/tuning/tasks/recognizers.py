@@ -76,8 +76,9 @@ def recognition(
     task: Recognition
     if kind == "ctc":
         # In transformers 5.0 Parakeet's loss takes only the blank for padding, and wav2vec2's only -100.
-        no_label = config.pad_token_id if hasattr(skeleton, "ctc_head") else IGNORED
-        task = Ctc(*parts, _shortest_inputs(skeleton, frontend), no_label)
+        blank = getattr(config, "blank_token_id", config.pad_token_id)
+        no_label = blank if hasattr(skeleton, "ctc_head") else IGNORED
+        task = Ctc(*parts, _shortest_inputs(skeleton, frontend), blank, no_label)
     elif kind == "transducer":
         task = Transducer(*parts)
     else:

@@ -17,7 +17,6 @@ from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.parallel.families.registry import registered
 from shardwright.parallel.layers.padding import grouping_of
 from shardwright.parallel.layout import Options
-from shardwright.parallel.rewrite.skeleton import read_config
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.recognizer.languages import known_languages
 from shardwright.speech.stock.loading import transcribes
@@ -33,7 +32,7 @@ from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.data.uncued import Uncued, find_uncued
 from shardwright.tuning.settings import Settings
-from shardwright.tuning.tasks.adapters import adapted_config
+from shardwright.tuning.tasks.adapters import adapted_config, base_of, described_in
 from shardwright.tuning.tasks.classification import Classification, classification
 from shardwright.tuning.tasks.frontend import AudioFrontend, Frontend
 from shardwright.tuning.tasks.pretrained import POSITIONS_PER_SECOND, SIDE_FILES
@@ -113,10 +112,11 @@ def open_speech(settings: Settings, was_labelled: bool | None, known: Sequence[U
     manifests = _read(settings, added)  # Before the weights are fetched.
     noises = find_noises(settings.noise) if settings.noise and "noise" in settings.augment else []
     folder = _model_folder(settings.model)
-    listed = model_folder.ModelFiles(folder).generation().get("lang_to_id") or ()
-    config = read_config(settings.model)
+    files = model_folder.ModelFiles(folder)
+    listed = files.generation().get("lang_to_id", {}) if files.has_generation_config else {}
+    config = adapted_config(settings.model)
     is_whisper = config.model_type == "whisper"
-    codes = map(bare_name, listed) if is_whisper else known_languages(folder) or ()
+    codes = map(bare_name, listed or ()) if is_whisper else known_languages(folder) or ()
     if own := set(codes) - LANGUAGES.keys() - added:
         manifests = _read(settings, added | own)
     require_rows(manifests[: len(settings.data)])
@@ -154,6 +154,9 @@ def _whisper_task(
     augmentation: Augmentation,
     settings: Settings,
 ) -> tuple[Transcription | Classification, Trainable]:
+    if settings.drop_punctuation or settings.train_batch_norm:
+        given = "--drop-punctuation" if settings.drop_punctuation else "--train-batch-norm"
+        raise OptionError(f"{given} is for other speech models: Whisper has every sign, and no batch norm.")
     frontend = AudioFrontend(config, folder, augmentation, settings.spec_augment)
     task = transcription(frontend, settings) if labelled is None else classification(labelled, frontend, settings)
     _set_dropout(config, settings)
@@ -188,14 +191,11 @@ def _read(settings: Settings, added: Collection[str]) -> list[Manifest]:
 
 def _model_folder(name: str) -> Path:
     """Where the starting model lies. Refuses what is no whole model, or has a damaged file that ours would copy."""
-    folder = hub.find_folder(name)
+    folder = hub.find_folder(described_in(name))
     if (folder / model_folder.MANIFEST).exists():
         raise ModelError(f"{name} is an export, which holds weights for transcribing. Give the model it was made from.")
-    if model_folder.is_training_checkpoint(folder):
-        raise ModelError(f"{name} is a checkpoint. Go on from it with --resume, or give the run's finished model.")
-    if (folder / model_folder.ADAPTER_CONFIG).exists():
-        raise ModelError(f"{name} holds an adapter. Give the model with the adapter merged into it.")
-    model_folder.require_checkpoint(folder, name)
+    if not model_folder.is_training_checkpoint(folder) and not base_of(name):
+        model_folder.require_checkpoint(folder, name)
     for file in SIDE_FILES:
         if file.endswith(".json") and (folder / file).exists():
             model_folder.read_json(folder / file)

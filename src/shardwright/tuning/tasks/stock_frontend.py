@@ -64,7 +64,7 @@ class StockFrontend(Frontend):
     def length(self, samples: int) -> int:
         """The length of the input that so many `samples` become."""
         inputs = self.inputs(np.zeros(samples, np.float32), None)
-        return int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else len(next(iter(inputs.values())))
+        return min(int(tensor.sum()) if name.endswith("mask") else len(tensor) for name, tensor in inputs.items())
 
     def inputs(
         self, samples: np.ndarray, language: str | None, seed: SampleSeed | None = None, speed: float = 1.0
