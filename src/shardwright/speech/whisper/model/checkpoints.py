@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 from torch import Tensor
 
 from shardwright.errors import ModelError
 from shardwright.store import hub, model_folder
-from shardwright.store.checkpoint_format import read_weights
+from shardwright.store.checkpoint_tensors import CheckpointTensors
 from shardwright.store.model_folder import ModelFiles
-
-_WRAPPED = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
 
 
 def open_checkpoint(folder: Path, name: str) -> tuple[dict[str, Tensor], ModelFiles]:
     """A checkpoint's weights, under the stock names and with any adapter merged in, and the files that describe it."""
     described = ModelFiles(folder) if (folder / model_folder.CONFIG).exists() else _from_run(folder, name)
-    saved = read_weights(folder)
-    weights = {_WRAPPED.sub("", key): saved[key] for key in saved if not re.search(r"\.(lora_|original_module)", key)}
-    for key, down in saved.items():
-        if found := re.fullmatch(r"(.+)\.lora_A\.(.+)", key):
-            weights[f"{found[1]}.weight"] += saved[f"{found[1]}.lora_B.{found[2]}"] @ down * model_folder.LORA_SCALE
-    return weights, described
+    return dict(CheckpointTensors(folder)), described
 
 
 def _from_run(folder: Path, name: str) -> ModelFiles:
