@@ -178,7 +178,7 @@ class ParallelModel:
             logger.warning("FSDP has sharded %s in fp32. For frozen_dtype, freeze it before parallelize.", pattern)
 
     def parameter_groups(self, weight_decay: float | None = None) -> list[dict[str, Any]]:
-        """This rank's trainable parameters, for an optimiser that treats each number alone, such as AdamW or SGD.
+        """This rank's trainable parameters, for an optimiser.
 
         With `weight_decay`, matrices get it, and biases and norms go in a second group that does not. Those of other
         pipeline stages are in the groups, empty, so that a norm over a group is the whole model's.
@@ -269,10 +269,11 @@ class ParallelModel:
         raise ModelError(f"A ParallelModel has no state_dict. {NOT_WHOLE}")
 
     def save_checkpoint(
-        self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer, extra: object = None
+        self, folder: str | os.PathLike[str], optimizer: resume.Optimizers, extra: object = None
     ) -> None:
         """Write all that training needs to go on, to a new folder that all ranks see.
 
+        `optimizer` may be a list of several, such as Muon and AdamW.
         Rank 0's `extra` is kept with it: numbers, text and tensors, in any nesting of lists, tuples and dicts.
         """
         executor = self._executor
@@ -282,7 +283,7 @@ class ParallelModel:
             progress[PACKED] = {name: dataclasses.asdict(packing) for name, packing in packings.items()}
         resume.save(Path(folder).expanduser(), executor.shards, optimizer, progress, extra)
 
-    def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer) -> Any:
+    def load_checkpoint(self, folder: str | os.PathLike[str], optimizer: resume.Optimizers) -> Any:
         """Read a checkpoint that was written under any layout. Returns its `extra`.
 
         As in torch, the optimiser's settings, such as its learning rate, become the saved ones.
