@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 from transformers.utils import cached_file
@@ -9,14 +11,15 @@ from transformers.utils import cached_file
 from shardwright.common.ranges import even_ranges
 from shardwright.errors import ModelError
 from shardwright.store.checkpoint_format import Box
-from shardwright.store.model_folder import PICKLED, SAFETENSORS
+from shardwright.store.checkpoint_tensors import CheckpointTensors
+from shardwright.store.model_folder import CONFIG, PICKLED, SAFETENSORS, is_training_checkpoint
 from shardwright.store.tensors import INDEX_SUFFIX, WeightFiles, shard_names
 
 _PIECE = 2**22  # Elements read at once.
 
 
 class PretrainedWeights:
-    """A model's safetensors files, or else its `pytorch_model.bin`."""
+    """A model's safetensors files, or else its `pytorch_model.bin`, or a checkpoint of `finetune`."""
 
     def __init__(self, name: str, file_name: str = SAFETENSORS) -> None:
         self.name = name
@@ -24,9 +27,10 @@ class PretrainedWeights:
             paths = self._find(file_name) or self._find(PICKLED)
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read the weights of {name!r}: {error}") from error
-        if not paths:
+        is_checkpoint = is_training_checkpoint(Path(name)) and Path(name, CONFIG).exists()
+        if not paths and not is_checkpoint:
             raise ModelError(f"Cannot read the weights of {name!r}: it has neither {file_name} nor {PICKLED}.")
-        self._tensors = WeightFiles(paths)
+        self._tensors = WeightFiles(paths) if paths else CheckpointTensors(Path(name))
         self.shapes = self._tensors.shapes
 
     def _find(self, file: str) -> list[str]:
