@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -118,13 +117,13 @@ def _widen_thawed(
 
 
 @torch.no_grad()
-def pack_parameters(model: nn.Module, design: Design, device: torch.device, editor: Editor) -> None:
-    """Put whole packed tensors in place of the matrices that are stored in 4 bits. `device` quantises them."""
-    for placement in design.placements:
-        if packing := placement.packing:
-            matrix = model.get_parameter(placement.name)
-            set_by_path(model, placement.name, nn.Parameter(_packed(matrix, packing, device), False))
-            editor.on_undo(partial(_unpack_parameter, model, placement.name, packing, matrix.dtype))
+def as_stored(model: nn.Module, placement: Placement, device: torch.device, editor: Editor) -> nn.Parameter:
+    """A whole parameter. One that is stored in 4 bits is first quantised on `device`, and replaced in the model."""
+    matrix = model.get_parameter(placement.name)
+    if placement.packing and matrix.shape != placement.shape:
+        set_by_path(model, placement.name, nn.Parameter(_packed(matrix, placement.packing, device), False))
+        editor.on_undo(partial(_unpack_parameter, model, placement.name, placement.packing, matrix.dtype))
+    return model.get_parameter(placement.name)
 
 
 def _packed(matrix: Tensor, packing: Packing, device: torch.device) -> Tensor:
@@ -139,7 +138,9 @@ def _packed(matrix: Tensor, packing: Packing, device: torch.device) -> Tensor:
 
 def _unpack_parameter(model: nn.Module, name: str, packing: Packing, dtype: torch.dtype) -> None:
     """A linear that came from bitsandbytes goes back to it. Any other matrix gets the values of its codes."""
-    packed: Any = model.get_parameter(name).detach()
+    if model.get_parameter(name).shape == packing.shape:  # The caller has seen to it.
+        return
+    packed = model.get_parameter(name).detach()
     if LOADED in vars(model.get_submodule(ancestors(name)[0])):
         set_by_path(model, name, packing.to_bitsandbytes(packed, dtype))
     else:
