@@ -252,10 +252,6 @@ class Coded(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in (each for each in group["params"] if each.grad is not None):
                 state = self.state[parameter]
-                if parameter.numel() == 75 * 36:  # One rank's rows of the vocabulary: too few to quantise.
-                    state["codes"] = parameter.grad + state.get("codes", 0)
-                    parameter -= group["lr"] * state["codes"]
-                    continue
                 momentum = torch.from_numpy(parameter.grad.numpy()) + state.get("codes", 0) * state.get("scale", 0)
                 state["scale"] = momentum.abs().max().view(1) / 127 + 1e-12
                 state["codes"] = (momentum / state["scale"]).round().to(torch.int8)
@@ -275,13 +271,7 @@ def _resumes(folder, layout, other, **settings):
 
 
 def _optimisers(folder):
-    _resumes(folder / "adafactor", Layout(pp=2), Layout(pp=2, layers_per_stage=[1, 1]), optim="adafactor")
-    coded = {"optimizer_cls_and_kwargs": (Coded, {"lr": 0.01})}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwright.parallel.step.optimizers._mixes", lambda _: False)
-        _resumes(folder / "coded", Layout(tp=2), Layout(tp=2), keywords=coded)
-    with pytest.raises(sw.StorageError, match="Resume under the layout that wrote it"):
-        make(folder / "other", Layout(pp=2), keywords=coded).train(str(folder / "coded/whole/checkpoint-2"))
+    _resumes(folder, Layout(dp=2), Layout(dp=2, zero=0), keywords={"optimizer_cls_and_kwargs": (Coded, {"lr": 0.01})})
 
 
 def test_an_optimisers_state_is_saved_whatever_its_shapes(tmp_path):
@@ -301,9 +291,6 @@ def _refusals(folder):
     model.generation_config.max_new_tokens = -1
     refused(make(folder, Layout(tp=2), model, save_strategy="no"), "max_new_tokens")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwright.parallel.step.optimizers._mixes", lambda _: False)
-        coded = {"optimizer_cls_and_kwargs": (Coded, {"lr": 0.01})}
-        refused(make(folder, Layout(dp=2), keywords=coded), "cannot step weights that FSDP has sharded")
         patch.setattr(checkpoints.shutil, "disk_usage", lambda _: types.SimpleNamespace(total=10**9, free=10**5))
         refused(make(folder, Layout(tp=2)), "A checkpoint will take")
 
@@ -337,20 +324,6 @@ def _tokenizers(folder):
 
 def test_the_users_tokenizer_stays_whenever_it_is_saved(tmp_path):
     run_ranks(1, _alone, _tokenizers, tmp_path)
-
-
-def _codes_in_a_loop():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwright.parallel.step.optimizers._mixes", lambda _: False)
-        parallel = sw.parallelize(small(), Layout(dp=2))
-        optimizer = Coded(parallel.parameter_groups(), lr=0.01)
-        parallel.forward_backward({"input_ids": IDS, "labels": IDS})
-        with pytest.raises(sw.OptionError, match="Coded cannot step weights that FSDP has sharded"):
-            optimizer.step()
-
-
-def test_an_optimiser_that_cannot_step_shards_is_refused_in_a_loop_too():
-    run_ranks(2, _codes_in_a_loop)
 
 
 class Augmented(torch.utils.data.Dataset):

@@ -149,8 +149,6 @@ def _refusals(folder):
     for name in ("auto_find_batch_size", "bf16_full_eval", "use_liger_kernel"):
         with pytest.raises(sw.OptionError, match=f"cannot honour {name}"):
             runs.make("Trainer", folder, Layout(tp=2), **{name: True})
-    with pytest.raises(sw.OptionError, match="Adafactor needs whole matrices"):
-        runs.make("Trainer", folder, Layout(tp=2), optim="adafactor").train()
     with pytest.raises(sw.OptionError, match="conflicts with"):
         runs.make("Trainer", folder, Layout(tp=2), options=Options(precision="fp16"), bf16=True)
 

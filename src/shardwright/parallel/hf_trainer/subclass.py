@@ -46,7 +46,7 @@ from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.skeleton import core_of
 from shardwright.parallel.step.microbatches import ITEMS
-from shardwright.parallel.step.optimizers import require_elementwise
+from shardwright.parallel.step.optimizers import require_supported
 from shardwright.parallel.step.passes import MARK
 
 if TYPE_CHECKING:
@@ -230,7 +230,7 @@ class _ParallelTrainer(Checkpoints):
         finally:
             for parameter in absent:
                 parameter.requires_grad_(True)
-        require_elementwise(unwrapped(self.optimizer))
+        require_supported(unwrapped(self.optimizer))
         return optimizer
 
     @contextlib.contextmanager
