@@ -7,23 +7,26 @@ import json
 import os
 import pickle
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
-from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from shardwright.common.files import file_checksum
 from shardwright.errors import StorageError
 from shardwright.parallel.checkpoint.shards import Shards, local
-from shardwright.parallel.checkpoint.trial import trial_step
+from shardwright.parallel.checkpoint.stewards import stewards_of
+from shardwright.parallel.checkpoint.trial import SIDE, is_elementwise, sample_state
+from shardwright.parallel.checkpoint.twins import inner_optimizers, parameters_of
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store.checkpoint_format import (
     FORMAT_VERSION,
     MANIFEST,
+    Box,
     LocalShard,
     PartLoader,
     PartSaver,
@@ -38,10 +41,62 @@ _EXTRA = "extra.pt"
 _SHARDED = "sharded"  # In the manifest: a value of the optimiser's state that is cut like its parameter.
 _BY_BLOCK = "by block"  # And one that is not. It has a shape and a type for each rank's blocks of the parameter.
 
+Optimizers = Optimizer | Sequence[Optimizer]
 
-def save(
-    folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, progress: dict[str, Any], extra: object
-) -> None:
+
+class _Stepped(NamedTuple):
+    """What this rank's optimiser keeps state for, of one parameter: the rank's part, or as its steward the whole."""
+
+    optimizer: Optimizer
+    placement: Placement
+    parameter: Tensor
+    is_whole: bool
+    boxes: list[Box]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.optimizer.state.get(self.parameter, {})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.placement.shape if self.is_whole else tuple(self.parameter.shape)
+
+
+def _listed(optimizers: Optimizers) -> list[Optimizer]:
+    return list(optimizers) if isinstance(optimizers, Sequence) else [optimizers]
+
+
+def _inner(optimizers: Optimizers) -> list[Optimizer]:
+    return [inner for each in _listed(optimizers) for inner in inner_optimizers(each)]
+
+
+def _kind(optimizers: Optimizers) -> str:
+    return " and ".join(type(each).__name__ for each in _listed(optimizers))
+
+
+def _stepped(optimizers: Optimizers, shards: Shards) -> list[_Stepped]:
+    found = []
+    seen: set[Tensor] = set()
+    for optimizer in _inner(optimizers):
+        ranks = stewards_of(optimizer, shards).ranks
+        parameters = set(parameters_of(optimizer))
+        if parameters & seen:
+            raise StorageError(f"{_kind(optimizers)} share a parameter. A checkpoint has one state for each.")
+        seen |= parameters
+        for placement, parameter in zip(shards.held, shards.parameters(), strict=True):
+            if parameter in parameters and ranks.get(placement.name, shards.mesh.rank) == shards.mesh.rank:
+                is_whole = placement.name in ranks
+                boxes = [_whole_box(placement)] if is_whole else shards.boxes(placement)
+                found.append(_Stepped(optimizer, placement, parameter, is_whole, boxes))
+    return found
+
+
+def _whole_box(placement: Placement) -> Box:
+    origin = (0,) * len(placement.shape)
+    return Box(origin, origin, placement.shape)
+
+
+def save(folder: Path, shards: Shards, optimizer: Optimizers, progress: dict[str, Any], extra: object) -> None:
     """Write under another name and then rename, so that `folder` appears whole or not at all. Collective."""
     world = shards.mesh.world
     action = f"write the checkpoint {folder}"
@@ -49,25 +104,34 @@ def save(
     staging = folder.with_name(f".{folder.name}.partial")
     parts: dict[str, LocalShard] = {}
     states: dict[str, Any] = {}
-    held = zip(shards.held, shards.parameters(), strict=True)
-    uneven = {placement.name for placement, each in held if not _is_elementwise(optimizer.state.get(each, {}), each)}
-    by_block = uneven.union(*world.all_gather_object(uneven))  # A rank's part may be too small to be quantised.
     with shards.together(action):
         groups = _settings(optimizer)
+        stepped = _stepped(optimizer, shards)
+        _require_no_outer_state(optimizer)
+    uneven = {each.placement.name for each in stepped if not is_elementwise(each.state, each.shape)}
+    by_block = uneven.union(*world.all_gather_object(uneven))  # A rank's part may be too small to be quantised.
+    with shards.together(action):
         for placement in filter(shards.is_owner, shards.held):
-            parameter = shards.model.get_parameter(placement.name)
-            boxes = shards.owned_boxes(placement)
-            parts[f"model/{placement.name}"] = LocalShard(local(parameter), placement.shape, boxes)
-            state = optimizer.state.get(parameter, {})
-            described = _describe(state, parameter, placement.name in by_block, _blocks(shards, placement))
-            for key, value in state.items():
+            values = local(shards.model.get_parameter(placement.name))
+            parts[f"model/{placement.name}"] = LocalShard(values, placement.shape, shards.owned_boxes(placement))
+        for each in stepped:
+            placement = each.placement
+            writes = placement.pp_ranks[0] == shards.mesh.pp.rank if each.is_whole else shards.is_owner(placement)
+            if not writes or not each.state:
+                continue
+            if placement.name in by_block and placement.shard and not each.is_whole:
+                raise StorageError(
+                    "The optimiser's state is not one number a weight, so it cannot be saved under FSDP."
+                )
+            blocks = _blocks(each.boxes)
+            states[placement.name] = _describe(each.state, placement.name in by_block, blocks)
+            boxes = each.boxes if each.is_whole else shards.owned_boxes(placement)
+            for key, described in states[placement.name].items():
                 name = f"optimizer/{placement.name}/{key}"
-                if described[key] == _SHARDED:
-                    parts[name] = LocalShard(local(value), placement.shape, boxes)
-                elif _is_by_block(described[key]):
-                    parts[f"{name}/{_blocks(shards, placement)}"] = LocalShard.whole(value)
-            if described:
-                states[placement.name] = described
+                if described == _SHARDED:
+                    parts[name] = LocalShard(local(each.state[key]), placement.shape, boxes)
+                elif _is_by_block(described):
+                    parts[f"{name}/{blocks}"] = LocalShard.whole(each.state[key])
         if world.rank == 0:
             parts |= {f"model/{name}": LocalShard.whole(buffer) for name, buffer in shards.buffers().items()}
             if folder.exists() and any(folder.iterdir()):
@@ -91,7 +155,7 @@ def save(
                 manifest = {
                     "format_version": FORMAT_VERSION,
                     "shapes": {placement.name: placement.shape for placement in shards.placements},
-                    "optimizer": type(optimizer).__name__,
+                    "optimizer": _kind(optimizer),
                     "groups": _as_json(groups, "The optimiser's settings"),
                     "state": _joined([own for own, _ in reports]),
                     "files": {name: checksum for _, own in reports for name, checksum in own.items()},
@@ -106,13 +170,16 @@ def save(
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _is_elementwise(state: Mapping[str, Any], parameter: Tensor) -> bool:
-    """Whether the state can be cut like its parameter. Codes cannot, as they mean nothing without their scales."""
-    tensors = (value for value in state.values() if isinstance(value, Tensor) and value.ndim > 0)
-    return all(value.shape == parameter.shape and value.is_floating_point() for value in tensors)
+def _require_no_outer_state(optimizers: Optimizers) -> None:
+    saved = {id(state) for inner in _inner(optimizers) for state in inner.state.values()}
+    for outer in _listed(optimizers):
+        if any(state and id(state) not in saved for state in getattr(outer, "state", {}).values()):
+            raise StorageError(
+                f"{_kind(outer)} keeps state of its own around another optimiser, which cannot be saved."
+            )
 
 
-def _describe(state: Mapping[str, Any], parameter: Tensor, by_block: bool, blocks: str) -> dict[str, Any]:
+def _describe(state: Mapping[str, Any], by_block: bool, blocks: str) -> dict[str, Any]:
     """What the manifest says of each value of a parameter's state."""
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim > 0}
     if odd := [key for key, value in tensors.items() if type(local(value)) is not Tensor]:
@@ -120,15 +187,13 @@ def _describe(state: Mapping[str, Any], parameter: Tensor, by_block: bool, block
     described = {key: _as_json(value, f"The optimiser's {key!r}") for key, value in state.items() if key not in tensors}
     if not by_block:
         return described | dict.fromkeys(tensors, _SHARDED)
-    if isinstance(parameter, DTensor):
-        raise StorageError("The optimiser's state is not one number a weight, so it cannot be saved under FSDP.")
     kinds = {key: [list(value.shape), str(value.dtype).removeprefix("torch.")] for key, value in tensors.items()}
     return described | {key: {_BY_BLOCK: {blocks: kind}} for key, kind in kinds.items()}
 
 
-def _blocks(shards: Shards, placement: Placement) -> str:
-    """A name for what this rank holds of a parameter."""
-    return ",".join(f"{list(box.start)}+{list(box.size)}".replace(" ", "") for box in shards.boxes(placement))
+def _blocks(boxes: Sequence[Box]) -> str:
+    """A name for a part of a parameter."""
+    return ",".join(f"{list(box.start)}+{list(box.size)}".replace(" ", "") for box in boxes)
 
 
 def _is_by_block(value: object) -> bool:
@@ -147,7 +212,7 @@ def _joined(reports: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any
     return joined
 
 
-def rehearse(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, extra: object) -> int:
+def rehearse(folder: Path, shards: Shards, optimizer: Optimizers, extra: object) -> int:
     """Meet now what `save` would refuse, but for a full disk. Returns the least bytes that it will write.
 
     `folder` has been made by rank 0. The optimiser's state is that of a step on a stand-in for a parameter.
@@ -156,17 +221,19 @@ def rehearse(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer, ext
     if shards.mesh.world.rank == 0:
         _write_extra(folder / _EXTRA, extra)
     _as_json(_settings(optimizer), "The optimiser's settings")
-    ratio = 0.0
-    if trial := trial_step(optimizer):
-        _describe(trial.state, trial.parameter, not _is_elementwise(trial.state, trial.parameter), "")
-        ratio = sum(v.nbytes for v in trial.state.values() if isinstance(v, Tensor)) / trial.parameter.nbytes
-    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    ratios = {}
+    for inner in _inner(optimizer):
+        state = sample_state(inner)
+        _describe(state, False, "")
+        ratio = sum(value.nbytes for value in state.values() if isinstance(value, Tensor)) / (4 * SIDE**2)
+        ratios |= {parameter: ratio for parameter in parameters_of(inner) if parameter.requires_grad}
     owned = [shards.model.get_parameter(placement.name) for placement in filter(shards.is_owner, shards.held)]
-    return int(sum(local(each).nbytes * (1 + ratio * (each in held and each.requires_grad)) for each in owned))
+    return int(sum(local(each).nbytes * (1 + ratios.get(each, 0)) for each in owned))
 
 
-def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    return [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups]
+def _settings(optimizers: Optimizers) -> list[dict[str, Any]]:
+    groups = [group for inner in _inner(optimizers) for group in inner.param_groups]
+    return [{key: value for key, value in group.items() if key not in ("params", "param_names")} for group in groups]
 
 
 def load_weights(folder: Path, shards: Shards) -> None:
@@ -175,7 +242,7 @@ def load_weights(folder: Path, shards: Shards) -> None:
     _read(folder, shards, {})
 
 
-def _check(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
+def _check(folder: Path, shards: Shards, optimizer: Optimizers | None) -> dict[str, Any]:
     """Refuse a checkpoint that is damaged or does not fit. Returns its manifest."""
     world = shards.mesh.world
     with shards.together(f"read the checkpoint {folder}"):
@@ -197,38 +264,53 @@ def _read(folder: Path, shards: Shards, others: Mapping[str, LocalShard]) -> Non
         dcp.load({}, storage_reader=SafeReader(folder), planner=PartLoader({**parts, **others}), no_dist=True)
 
 
-def load(folder: Path, shards: Shards, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], Any]:
+def load(folder: Path, shards: Shards, optimizer: Optimizers) -> tuple[dict[str, Any], Any]:
     """Check the whole checkpoint, and only then read it. Returns its manifest and `extra`. Collective."""
     manifest = _check(folder, shards, optimizer)
     parts = {}
-    indices = {p: index for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
-    states: dict[int, dict[str, Any]] = {}
-    optimizer.state.clear()
-    for placement in shards.held:
-        parameter = shards.model.get_parameter(placement.name)
-        boxes = shards.boxes(placement)
-        if parameter not in indices:
-            continue
-        for key, value in manifest["state"].get(placement.name, {}).items():
-            name = f"optimizer/{placement.name}/{key}"
+    states: dict[Tensor, dict[str, Any]] = {}
+    for inner in _inner(optimizer):
+        stewards = stewards_of(inner, shards)
+        for placement in shards.held:
+            if _was_stepped_in_parts(manifest, placement):
+                stewards.ranks.pop(placement.name, None)
+        inner.state.clear()
+    for each in _stepped(optimizer, shards):
+        blocks = _blocks(each.boxes)
+        for key, value in manifest["state"].get(each.placement.name, {}).items():
+            name = f"optimizer/{each.placement.name}/{key}"
             if value == _SHARDED:
-                value = torch.zeros_like(parameter)
-                parts[name] = LocalShard(local(value), placement.shape, boxes)
+                value = (
+                    local(each.parameter).new_zeros(each.shape) if each.is_whole else torch.zeros_like(each.parameter)
+                )
+                parts[name] = LocalShard(local(value), each.placement.shape, each.boxes)
             elif _is_by_block(value):
-                if _blocks(shards, placement) not in value[_BY_BLOCK]:
+                if blocks not in value[_BY_BLOCK]:
                     continue
-                shape, dtype = value[_BY_BLOCK][_blocks(shards, placement)]
-                value = torch.zeros(shape, dtype=getattr(torch, dtype), device=parameter.device)
-                parts[f"{name}/{_blocks(shards, placement)}"] = LocalShard.whole(value)
-            states.setdefault(indices[parameter], {})[key] = torch.tensor(value) if isinstance(value, float) else value
+                shape, dtype = value[_BY_BLOCK][blocks]
+                value = torch.zeros(shape, dtype=getattr(torch, dtype), device=each.parameter.device)
+                parts[f"{name}/{blocks}"] = LocalShard.whole(value)
+            states.setdefault(each.parameter, {})[key] = torch.tensor(value) if isinstance(value, float) else value
     _read(folder, shards, parts)
+    settings = iter(manifest["groups"])
+    for inner in _inner(optimizer):
+        _fill(inner, states, [next(settings) for _ in inner.param_groups])
+    return manifest, torch.load(folder / _EXTRA, map_location="cpu", weights_only=True)
+
+
+def _fill(optimizer: Optimizer, states: Mapping[Tensor, dict[str, Any]], settings: list[dict[str, Any]]) -> None:
     groups = optimizer.state_dict()["param_groups"]
-    for group, saved in zip(groups, manifest["groups"], strict=True):
+    for group, saved in zip(groups, settings, strict=True):
         # How the optimiser runs suits this machine, and may not be how it ran before.
         kept = {key: value for key, value in saved.items() if key not in ("fused", "foreach", "capturable")}
         group.update({key: tuple(value) if isinstance(value, list) else value for key, value in kept.items()})
-    optimizer.load_state_dict({"state": states, "param_groups": groups})
-    return manifest, torch.load(folder / _EXTRA, map_location="cpu", weights_only=True)
+    numbered = {index: states[each] for index, each in enumerate(parameters_of(optimizer)) if each in states}
+    before = list(optimizer.param_groups)
+    optimizer.load_state_dict({"state": numbered, "param_groups": groups})
+    # torch makes new dicts, but an optimiser that wraps this one, and so its schedule, still has the old ones.
+    for old, new in zip(before, optimizer.param_groups, strict=True):
+        old |= new
+    optimizer.param_groups[:] = before
 
 
 def _write_extra(path: Path, extra: object) -> None:
@@ -255,19 +337,31 @@ def _check_model(folder: Path, manifest: dict[str, Any], shards: Shards) -> None
             )
 
 
-def _check_optimizer(folder: Path, manifest: dict[str, Any], shards: Shards, optimizer: torch.optim.Optimizer) -> None:
-    kinds = (manifest["optimizer"], len(manifest["groups"])), (type(optimizer).__name__, len(optimizer.param_groups))
+def _check_optimizer(folder: Path, manifest: dict[str, Any], shards: Shards, optimizer: Optimizers) -> None:
+    kinds = (manifest["optimizer"], len(manifest["groups"])), (_kind(optimizer), len(_settings(optimizer)))
     if kinds[0] != kinds[1]:
         there, here = (f"{name} with {groups} parameter group(s)" for name, groups in kinds)
         raise StorageError(f"The checkpoint {folder} was written by {there}, and cannot be read into {here}.")
+    with_steward = {name for inner in _inner(optimizer) for name in stewards_of(inner, shards).ranks}
     for placement in shards.held:
-        values = filter(_is_by_block, manifest["state"].get(placement.name, {}).values())
-        known = {blocks for value in values for blocks in value[_BY_BLOCK]}
-        if known and (placement.shard or _blocks(shards, placement) not in known):
+        known = _saved_blocks(manifest, placement)
+        if placement.name in with_steward and not _was_stepped_in_parts(manifest, placement):
+            continue
+        if known and (placement.shard or _blocks(shards.boxes(placement)) not in known):
             raise StorageError(
                 f"{manifest['optimizer']}'s state in {folder} is not one number a weight, so it cannot be cut anew, "
                 f"and this layout cuts {placement.name} otherwise. Resume under the layout that wrote it."
             )
+
+
+def _saved_blocks(manifest: dict[str, Any], placement: Placement) -> set[str]:
+    values = filter(_is_by_block, manifest["state"].get(placement.name, {}).values())
+    return {blocks for value in values for blocks in value[_BY_BLOCK]}
+
+
+def _was_stepped_in_parts(manifest: dict[str, Any], placement: Placement) -> bool:
+    """Whether each rank had a state of its own for its part, which it must then go on with."""
+    return bool(_saved_blocks(manifest, placement) - {_blocks([_whole_box(placement)])})
 
 
 def _as_json(value: object, what: str) -> Any:

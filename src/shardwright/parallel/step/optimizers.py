@@ -1,10 +1,9 @@
-"""Seeing what optimisers do, and refusing those whose steps would be wrong in silence."""
+"""Seeing what optimisers do, and handing the steps of those that need whole matrices to `whole_steps`."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,23 +11,25 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from shardwright.errors import OptionError
-from shardwright.parallel.checkpoint.trial import trial_step
-from shardwright.parallel.comm import random
+from shardwright.parallel.checkpoint import twins
+from shardwright.parallel.checkpoint.shards import Shards
+from shardwright.parallel.checkpoint.stewards import stewards_of
+from shardwright.parallel.step import whole_steps
 
-_MARK = "shardwright_part"  # On a parameter: "rows" if it is part of a matrix, and "model" if others are elsewhere.
-# These behave otherwise on a small matrix, or cannot be tried on one.
-_BY_MATRIX = re.compile("Muon|Adafactor|Shampoo|SOAP|Galore|Apollo|Lamb|Lars|StableAdam", re.IGNORECASE)
-_BY_MODEL = re.compile("LBFGS|Prodigy|DAdapt", re.IGNORECASE)
-_passed: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-_whole_groups = weakref.WeakKeyDictionary[torch.optim.Optimizer, list[tuple[dict[str, Any], list[Tensor]]]]()
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # Those of a step. The first is the optimiser.
+_whole_groups = weakref.WeakKeyDictionary[Optimizer, list[tuple[dict[str, Any], list[Tensor]]]]()
+_last_hooks = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
 
 
 class StepListener(Protocol):
     """What is told of the steps of optimisers that hold any of its parameters."""
+
+    shards: Shards
 
     def parameters(self) -> Iterable[Tensor]: ...
 
@@ -46,117 +47,87 @@ def listen(listener: StepListener) -> None:
     _listeners.add(listener)
 
 
-def guard(parameter: nn.Parameter, is_cut: bool) -> None:
-    """Make the step of an optimiser fail if it needs more than this rank has of `parameter`, or of the model."""
-    _install_hooks()
-    setattr(parameter, _MARK, "rows" if is_cut else "model")
-
-
 @functools.cache
 def _install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
 
-def _listeners_of(optimizer: torch.optim.Optimizer) -> list[StepListener]:
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    return [listener for listener in _listeners if not held.isdisjoint(map(id, listener.parameters()))]
+def _listeners_of(optimizer: Optimizer) -> list[StepListener]:
+    """They are in the same order on every rank."""
+    held = set() if twins.is_twin(optimizer) else set(map(id, twins.parameters_of(optimizer)))
+    found = [listener for listener in _listeners if not held.isdisjoint(map(id, listener.parameters()))]
+    return sorted(found, key=lambda listener: listener.shards.mesh.name)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    require_elementwise(optimizer)
-    listeners = _listeners_of(optimizer)
+def require_supported(optimizer: Optimizer) -> None:
+    """Refuse an optimiser whose steps would be wrong under the layout."""
+    for each in {optimizer, *twins.inner_optimizers(optimizer)}:
+        for listener in _listeners_of(each):
+            stewards_of(each, listener.shards)
+
+
+require_elementwise = require_supported
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
+    if not (listeners := _listeners_of(optimizer)):
+        return None
+    in_turns = any([stewards_of(optimizer, listener.shards).in_turns for listener in listeners])
+    if optimizer in _last_hooks:
+        _last_hooks.pop(optimizer).remove()
+    if in_turns:  # A user's own hooks come first.
+        _last_hooks[optimizer] = optimizer.register_step_pre_hook(_step_whole)
 
     def tell(loss: object = None) -> object:
         for listener in listeners:
             listener.before_step()
-        _leave_out_other_stages(optimizer)
+            if not in_turns:
+                _leave_out_other_stages(optimizer, listener.shards)
         return loss
 
-    # A closure computes the gradients inside the step. The first argument is the optimiser.
-    if listeners and callable(closure := kwargs.get("closure")):
-        return args, kwargs | {"closure": lambda: tell(closure())}
-    if listeners and len(args) > 1 and callable(args[1]):
-        return (args[0], lambda: tell(args[1]()), *args[2:]), kwargs
+    if closure := _closure_in(args, kwargs):  # It computes the gradients inside the step.
+        return _with_closure(args, kwargs, lambda: tell(closure()))
     tell()
+    return None
+
+
+def _step_whole(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Arguments:
+    """Take the step, and leave the call that was made to a twin with no parameters."""
+    if closure := _closure_in(args, kwargs):
+        with torch.enable_grad():
+            loss = closure()
+        args, kwargs = _with_closure(args, kwargs, lambda: loss)
+    if listeners := _listeners_of(optimizer):
+        whole_steps.step(optimizer, [listener.shards for listener in listeners])
+        args = (twins.twin_of(optimizer, {}), *args[1:])
     return args, kwargs
 
 
-def _leave_out_other_stages(optimizer: torch.optim.Optimizer) -> None:
+def _closure_in(args: Any, kwargs: dict[str, Any]) -> Callable[[], object] | None:
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+def _with_closure(args: Any, kwargs: dict[str, Any], closure: Callable[[], object]) -> Arguments:
+    return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": closure})
+
+
+def _leave_out_other_stages(optimizer: Optimizer, shards: Shards) -> None:
     """Their empty parameters are in the groups for clipping, and not every optimiser could step one."""
+    absent = {shards.model.get_parameter(p.name) for p in shards.placements if shards.mesh.pp.rank not in p.pp_ranks}
     for group in optimizer.param_groups:
-        held = [parameter for parameter in group["params"] if parameter.numel() or not hasattr(parameter, _MARK)]
+        held = [parameter for parameter in group["params"] if parameter not in absent]
         if len(held) < len(group["params"]):
             _whole_groups.setdefault(optimizer, []).append((group, group["params"]))
             group["params"] = held
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for group, parameters in _whole_groups.pop(optimizer, []):
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for group, parameters in reversed(_whole_groups.pop(optimizer, [])):
         group["params"] = parameters
     for listener in _listeners_of(optimizer):
         listener.after_step()
-
-
-def require_elementwise(optimizer: torch.optim.Optimizer) -> None:
-    """Refuse an optimiser that does not treat each number alone, if it holds parts, or cannot step FSDP's."""
-    if optimizer in _passed:
-        return
-    marks = {getattr(p, _MARK, None) for group in optimizer.param_groups for p in group["params"]} - {None}
-    name = type(optimizer).__name__
-    needs_model = marks and (_BY_MODEL.search(name) or _couples(optimizer))
-    if needs_model or ("rows" in marks and (_BY_MATRIX.search(name) or _mixes(optimizer))):
-        raise OptionError(
-            f"{name} needs whole matrices, or the whole model, and this rank holds only parts, so its steps would be "
-            "wrong. Use one that treats each number alone, such as AdamW or SGD, and clip outside it. "
-            "Or use dp with zero=0, which cuts nothing."
-        )
-    if marks and any(isinstance(p, DTensor) for group in optimizer.param_groups for p in group["params"]):
-        trial_step(optimizer)
-    _passed.add(optimizer)
-
-
-def _mixes(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a new one of its class steps a small matrix otherwise than its four quarters."""
-    whole = _trial(optimizer, lambda matrix: [matrix])
-    quarters = _trial(optimizer, _quarters)
-    if whole is None or quarters is None:
-        return False
-    return not torch.allclose(whole.sort().values, quarters.sort().values, rtol=1e-3, atol=1e-6)
-
-
-def _couples(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a parameter's step depends on another's gradient, as it does if the optimiser clips by their norm."""
-    calm = _trial(optimizer, _quarters)
-    spiked = _trial(optimizer, _quarters, spike=1000.0)
-    if calm is None or spiked is None:
-        return False
-    return not torch.allclose(calm[16:], spiked[16:], rtol=1e-3, atol=1e-7, equal_nan=True)
-
-
-def _quarters(matrix: Tensor) -> list[Tensor]:
-    return [each for half in matrix.chunk(2) for each in half.chunk(2, 1)]
-
-
-def _trial(
-    optimizer: torch.optim.Optimizer, cut: Callable[[Tensor], list[Tensor]], spike: float = 1.0
-) -> Tensor | None:
-    """How a new one of its class moves the parts of a matrix. The first quarter's last gradient is times `spike`."""
-    accepted = inspect.signature(type(optimizer)).parameters.keys() - {"fused", "foreach", "capturable"}
-    settings = {name: value for name, value in optimizer.defaults.items() if name in accepted}
-    start, *gradients = torch.linspace(1, 900, 3 * 64, device="cpu").sin().view(3, 8, 8)
-    gradients[-1][:4, :4] *= spike
-    parts = [nn.Parameter(part.clone()) for part in cut(start)]
-    try:
-        with random.seeded(0, torch.device("cpu")):
-            trial = type(optimizer)(parts, **settings)
-            for gradient in gradients:
-                for part, own in zip(parts, cut(gradient * torch.arange(1, 9)), strict=True):
-                    part.grad = own.clone()
-                trial.step()
-    except Exception:  # It is not made as torch's are, so nothing can be said of it.
-        return None
-    return torch.cat([(part.detach() - was).flatten() for part, was in zip(parts, cut(start), strict=True)])
 
 
 def _with_grad_hook(parameter: Tensor, on_read: Callable[[], None], on_write: Callable[[], None] | None = None) -> None:

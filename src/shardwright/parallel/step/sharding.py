@@ -22,7 +22,7 @@ from shardwright.parallel.rewrite.param_groups import ParamGroup, root_group
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.parallel.rewrite.structure import ancestors
 from shardwright.parallel.step import fsdp_state
-from shardwright.parallel.step.optimizers import guard, retire
+from shardwright.parallel.step.optimizers import retire
 from shardwright.parallel.step.passes import Rewritten
 from shardwright.parallel.trees import map_tensors, tensors_in
 
@@ -56,10 +56,6 @@ class Sharding:
         if uses_fsdp(self._layout):
             self._shard_fully(rewritten, pending)
         self._cut(list(pending), pending)
-        if self._mesh.world.size > 1:
-            for placement in rewritten.design.placements:
-                if placement.split or placement.shard or self._layout.pp > 1:
-                    guard(self._model.get_parameter(placement.name), is_cut=bool(placement.split or placement.shard))
 
     def _cut(self, parameters: list[Any], pending: dict[Any, Placement]) -> None:
         mesh = self._mesh
