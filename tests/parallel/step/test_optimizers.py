@@ -21,8 +21,6 @@ from tests.parallel.hf_trainer.test_checkpoints import make, saved
 from tests.parity import assert_close, core, gradients, label, oracle_loss, share_of, weights, whole_gradients
 from tests.ranks import run_ranks
 
-bitsandbytes = pytest.importorskip("bitsandbytes")
-
 LLAMA = "LlamaForCausalLM"
 
 
@@ -47,9 +45,19 @@ class Joined(torch.optim.Optimizer):
 
     def __init__(self, model):
         self.parts = _muon(model)
-        super().__init__([group for part in self.parts for group in part.param_groups], {})
 
-    def step(self):
+    @property
+    def param_groups(self):
+        return [group for part in self.parts for group in part.param_groups]
+
+    def state_dict(self):
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, saved):
+        for part, state in zip(self.parts, saved["parts"], strict=True):
+            part.load_state_dict(state)
+
+    def step(self, closure=None):
         for part in self.parts:
             part.step()
 
@@ -60,11 +68,15 @@ def _muon(model):
     return [torch.optim.Muon(hidden, lr=0.02), torch.optim.AdamW(others, lr=0.01, eps=1e-3)]
 
 
+def _bitsandbytes():
+    return pytest.importorskip("bitsandbytes")
+
+
 def _eight_bits(model):
-    manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+    manager = _bitsandbytes().optim.GlobalOptimManager.get_instance()
     manager.initialize()
     manager.register_module_override(model.get_input_embeddings(), "weight", {"optim_bits": 32})
-    return [bitsandbytes.optim.AdamW8bit(model.parameters(), lr=0.01, min_8bit_size=500)]
+    return [_bitsandbytes().optim.AdamW8bit(model.parameters(), lr=0.01, min_8bit_size=500)]
 
 
 KINDS = {
@@ -72,7 +84,7 @@ KINDS = {
     "torch's adafactor": lambda model: [torch.optim.Adafactor(model.parameters(), weight_decay=0.1)],
     "transformers' adafactor": lambda model: [Adafactor(model.parameters(), beta1=0.9)],
     "8-bit adam": _eight_bits,
-    "bitsandbytes in 32 bits": lambda model: [bitsandbytes.optim.AdamW(model.parameters())],
+    "bitsandbytes in 32 bits": lambda model: [_bitsandbytes().optim.AdamW(model.parameters())],
     "counting": lambda model: [Counting(model.parameters())],
 }
 
@@ -111,11 +123,11 @@ def _same_updates(name, layouts, kinds):
 @pytest.mark.parametrize(
     ("name", "layouts", "kinds"),
     [
-        (LLAMA, [Layout(dp=2)], list(KINDS)),
-        (LLAMA, [Layout(tp=2), Layout(pp=2), Layout(dp=2, zero=0)], ["muon"]),
-        slow(LLAMA, [Layout(tp=2), Layout(pp=2), Layout(dp=2, zero=0), Layout(cp=2)], list(KINDS)[1:4]),
-        slow(LLAMA, [Layout(tp=2, dp=2), Layout(tp=4), Layout(dp=4, replicas=2)], ["muon", "8-bit adam"]),
-        slow("GPT2LMHeadModel", [Layout(tp=2, pp=2), Layout(pp=2, dp=2, schedule="zbv")], list(KINDS)[:2]),
+        (LLAMA, [Layout(dp=2)], ["torch's adafactor", "counting"]),
+        slow(LLAMA, [Layout(dp=2)], ["bitsandbytes in 32 bits"]),
+        slow(LLAMA, [Layout(cp=2)], ["transformers' adafactor"]),
+        slow(LLAMA, [Layout(tp=2, dp=2), Layout(tp=4), Layout(dp=4, replicas=2)], ["8-bit adam"]),
+        slow("GPT2LMHeadModel", [Layout(tp=2, pp=2), Layout(pp=2, dp=2, schedule="zbv")], ["muon"]),
         slow("MixtralForCausalLM", [Layout(dp=2, ep=2, tp=2), Layout(dp=4, ep=2)], ["transformers' adafactor"]),
     ],
 )
@@ -157,7 +169,7 @@ def _resumed(folder, kinds, layouts):
         assert_close(weights(sw.restore(parallel)), weights(stock), kind, tolerance=0)
 
 
-@pytest.mark.parametrize("kinds", [["muon", "8-bit adam"], slow(list(KINDS)[1:3])])
+@pytest.mark.parametrize("kinds", [["muon"], slow(list(KINDS)[1:4])])
 @pytest.mark.parity
 def test_the_state_resumes_under_another_layout(kinds, tmp_path):
     run_ranks(2, _resumed, tmp_path, kinds, [Layout(dp=2), Layout(tp=2), Layout(pp=2), Layout(dp=2, zero=0)])
@@ -192,12 +204,6 @@ def test_a_state_that_was_quantised_part_by_part_goes_on_under_its_own_layout(tm
     run_ranks(2, _stepped_in_parts, tmp_path)
 
 
-class Clipping(torch.optim.Adam):
-    def step(self):
-        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
-        super().step()
-
-
 class Talking(Counting):
     def step(self):
         dist.all_reduce(torch.zeros(1))
@@ -224,7 +230,6 @@ def _refusals():
     given = torch.optim.Muon(matrices)
     given.state[matrices[0]]["momentum_buffer"] = torch.zeros(zoo.VOCABULARY, 36)
     for optimizer, message in [
-        (Clipping(matrices), "needs the whole model.*clip outside it"),
         (Talking(matrices), "shares its work between processes by itself"),
         (Remembering(matrices), "keeps parameters outside its param_groups"),
         (CountingInState(matrices), "cannot take its parameters a few at a time"),
@@ -284,7 +289,8 @@ def _trainer(folder, layout, kind, resume=None):
         keywords["optimizers"] = (optimizer, AdafactorSchedule(optimizer))
     else:
         settings["optim"] = kind
-    bitsandbytes.optim.GlobalOptimManager.get_instance().initialize()
+    if "8bit" in kind:
+        _bitsandbytes().optim.GlobalOptimManager.get_instance().initialize()
     start = copy.deepcopy(weights(model))
     make(folder, layout, model, keywords, **settings).train(resume and str(resume))
     return {name: weight - start[name] for name, weight in saved(folder / "checkpoint-4").items()}

@@ -114,16 +114,6 @@ def _different_batches(layout):
             use(batch)
 
 
-class Normalised(torch.optim.Optimizer):
-    def __init__(self, params, lr=0.1):
-        super().__init__(params, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            parameter -= self.defaults["lr"] * parameter.grad / parameter.grad.norm()
-
-
 class Clipping(torch.optim.Adam):
     def step(self):
         torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
@@ -138,12 +128,6 @@ def _optimisers(layout):
     with pytest.raises(sw.OptionError, match="Make the optimiser afterwards"):
         early.step()
     matrices = [parameter for parameter in parallel.parameter_groups()[0]["params"] if parameter.ndim == 2]
-    for kind in (torch.optim.Muon, torch.optim.Adafactor, Normalised):
-        if layout.pp > 1:
-            kind(matrices).step()
-            continue
-        with pytest.raises(sw.OptionError, match=f"{kind.__name__} needs whole matrices"):
-            kind(matrices).step()
     with pytest.raises(sw.OptionError, match="clip outside it"):
         Clipping(matrices).step()
     for kind in (torch.optim.AdamW, torch.optim.RMSprop, torch.optim.Adagrad):

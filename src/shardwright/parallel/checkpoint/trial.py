@@ -166,7 +166,8 @@ def _trials(optimizer: Optimizer) -> list[_Trial]:
     trials = {}
     for group in optimizer.param_groups:
         for parameter in sorted(group["params"], key=lambda each: (not each.numel(), each.numel()), reverse=True):
-            tags = [_tags(each) for each in (group, vars(parameter), optimizer.state.get(parameter, {}))]
+            state = {} if wraps else optimizer.state.get(parameter, {})
+            tags = [_tags(each) for each in (group, vars(parameter), state)]
             trials[repr((list(group), tags, type(parameter)))] = _Trial(optimizer, group, parameter, wraps)
     for trial in trials.values():
         trial.builds = wraps or trial.run(_whole) is None
