@@ -11,9 +11,9 @@ from transformers.optimization import Adafactor, AdafactorSchedule
 
 import shardwright as sw
 from shardwright import Layout
-from shardwright.parallel.checkpoint import stewards
-from shardwright.parallel.checkpoint.trial import Needs
 from shardwright.parallel.layout import world_size
+from shardwright.parallel.optim import stewards
+from shardwright.parallel.optim.trial import Needs
 from shardwright.parallel.step import overlap
 from tests import zoo
 from tests.marks import slow

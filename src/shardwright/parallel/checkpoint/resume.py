@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 from shardwright.common.files import file_checksum
 from shardwright.errors import StorageError
 from shardwright.parallel.checkpoint.shards import Shards, local
-from shardwright.parallel.checkpoint.stewards import stewards_of
-from shardwright.parallel.checkpoint.trial import SIDE, is_elementwise, sample_state
-from shardwright.parallel.checkpoint.twins import inner_optimizers, parameters_of
+from shardwright.parallel.optim.stewards import stewards_of
+from shardwright.parallel.optim.trial import SIDE, is_elementwise, sample_state
+from shardwright.parallel.optim.twins import inner_optimizers, parameters_of
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store.checkpoint_format import (
     FORMAT_VERSION,

@@ -16,9 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from shardwright.errors import OptionError
-from shardwright.parallel.checkpoint import twins
 from shardwright.parallel.checkpoint.shards import Shards
-from shardwright.parallel.checkpoint.stewards import stewards_of
+from shardwright.parallel.optim import twins
+from shardwright.parallel.optim.stewards import stewards_of
 from shardwright.parallel.step import whole_steps
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # Those of a step. The first is the optimiser.

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwright.errors import OptionError
-from shardwright.parallel.checkpoint import twins
 from shardwright.parallel.checkpoint.shards import Shards, local
-from shardwright.parallel.checkpoint.stewards import stage_ranks, stewards_of
 from shardwright.parallel.comm import failures
+from shardwright.parallel.optim import twins
+from shardwright.parallel.optim.stewards import stage_ranks, stewards_of
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.parallel.step.overlap import in_buckets
 from shardwright.store.checkpoint_format import Box

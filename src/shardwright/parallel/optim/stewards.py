@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
 from shardwright.errors import OptionError
-from shardwright.parallel.checkpoint.shards import Shards
-from shardwright.parallel.checkpoint.trial import Needs, needs_of
-from shardwright.parallel.checkpoint.twins import parameters_of
+from shardwright.parallel.comm.mesh import Mesh
+from shardwright.parallel.optim.trial import Needs, needs_of
+from shardwright.parallel.optim.twins import parameters_of
+from shardwright.parallel.rewrite.placement import Placement
+
+
+class Shards(Protocol):
+    """A model whose parameters are cut as `placements` say. This rank has some of those that are `held`."""
+
+    model: Any
+    placements: Sequence[Placement]
+    held: list[Placement]
+    mesh: Mesh
 
 
 @dataclass
@@ -40,7 +52,7 @@ def stewards_of(optimizer: Optimizer, shards: Shards) -> Stewards:
         return stewards
     ours = [p for p in shards.placements if shards.model.get_parameter(p.name) in parameters]
     needs = needs_of(optimizer) if ours else Needs()
-    _refuse(type(optimizer).__name__, needs, any(p.split or p.shard for p in ours), shards.layout.pp > 1)
+    _refuse(type(optimizer).__name__, needs, any(p.split or p.shard for p in ours), shards.mesh.pp.size > 1)
     stewards.size = len(parameters)
     stewards.in_turns = needs.matrices and not needs.model and not needs.obstacle
     if stewards.in_turns:

@@ -1,0 +1,1 @@
+"""What an optimiser needs, and which rank steps each parameter for one that needs it whole."""
