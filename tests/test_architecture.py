@@ -18,8 +18,8 @@ ORDER = {
     "speech": "text notice audio options kernels devices vad transcript speakers coverage word_edges script model "
     "whisper|recognizer conformer|stock engine server",
     "speech.whisper": "model decoding longform family hf_adapter",
-    "parallel": "trees layout policy comm families layers rewrite pipeline optim checkpoint miniature derive step verify api "
-    "autolayout hf_trainer",
+    "parallel": "trees layout policy comm families layers rewrite pipeline optim checkpoint miniature derive step "
+    "verify api autolayout hf_trainer",
     "tuning": "data settings tasks run evaluate",
 }
 
