@@ -153,7 +153,7 @@ class Recognition(Task[Clip, Inputs]):
         for name in {*ALL_PROCESSOR_FILES, GENERATION, *tokenizer.vocab_files_names.values()}:
             if (self.frontend.folder / name).exists():
                 shutil.copyfile(self.frontend.folder / name, folder / name)
-        if self.alphabet.added:
+        if self.alphabet.of_letters:
             tokenizer.save_pretrained(folder)
 
 

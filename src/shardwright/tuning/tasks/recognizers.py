@@ -25,10 +25,11 @@ from shardwright.parallel.rewrite.structure import find_structure
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.recognizer.languages import known_languages
 from shardwright.speech.stock.loading import Kind, explained, load_processor, recogniser_class
-from shardwright.store import model_folder
+from shardwright.store import hub, model_folder
 from shardwright.tuning.data.augment import Augmentation
 from shardwright.tuning.data.clips import Clip
 from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.tasks.adapters import base_of
 from shardwright.tuning.tasks.alphabet import Alphabet, new_tokenizer
 from shardwright.tuning.tasks.recognition import Ctc, EncoderDecoder, Framing, Recognition, Transducer
 from shardwright.tuning.tasks.stock_frontend import StockFrontend
@@ -51,6 +52,9 @@ def recognition(
         raise OptionError(f"{given[0]} is for Whisper, and {name} is a {config.model_type} model. Leave it out.")
     if settings.task != "transcribe":
         raise OptionError(f"--task translate is for Whisper, and {name} is a {config.model_type} model.")
+    own = folder
+    if base := base_of(name):  # transformers needs a config beside a processor, and an adapter changes only letters.
+        folder = hub.find_folder(base)
     known = known_languages(folder) or ()
     language = settings.language or (next(iter(known)) if len(known) == 1 else None)
     with explained(name):
@@ -58,7 +62,10 @@ def recognition(
         if kind == "generative" and not config.is_encoder_decoder:
             raise _untunable(config, name, "it is a language model that reads the sound in its prompt")
         is_new = kind == "ctc" and not set(config.architectures or ()) <= {model_class.__name__}
-        tokenizer = new_tokenizer() if is_new else _tokenizer(folder, name, kind)
+        if kind != "ctc":
+            tokenizer = load_processor(folder, name, kind).tokenizer
+        else:
+            tokenizer = new_tokenizer() if is_new else transformers.AutoTokenizer.from_pretrained(own, config=config)
         frontend = StockFrontend(config, folder, augmentation, settings.spec_augment, name, kind)
         frontend.inputs(np.zeros(1, np.float32), "en" if frontend.needs_language else None)
     vars(config).pop("gradient_checkpointing", None)  # Old configs switch it on, and that is for --recompute to do.
@@ -89,9 +96,7 @@ def recognition(
 
 
 def _untunable(config: PreTrainedConfig, name: str, reason: str) -> ModelError:
-    return ModelError(
-        f"{name} is a {config.model_type} model, which can transcribe but not be tuned: {reason}. {_OTHERS}"
-    )
+    return ModelError(f"{name} can transcribe, but its type, {config.model_type}, cannot be tuned: {reason}. {_OTHERS}")
 
 
 def _class_of(config: PreTrainedConfig, folder: Path, name: str) -> tuple[Any, Kind]:
@@ -99,12 +104,6 @@ def _class_of(config: PreTrainedConfig, folder: Path, name: str) -> tuple[Any, K
     if type(config) in transformers.MODEL_FOR_CTC_MAPPING and hasattr(config, "mask_time_prob"):
         return transformers.MODEL_FOR_CTC_MAPPING[type(config)], "ctc"
     return recogniser_class(folder, name)
-
-
-def _tokenizer(folder: Path, name: str, kind: Kind) -> Any:
-    if kind == "ctc":
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return load_processor(folder, name, kind).tokenizer
 
 
 def _settle_chance(config: PreTrainedConfig, folder: Path, dropout: float | None) -> None:
