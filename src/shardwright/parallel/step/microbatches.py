@@ -58,7 +58,7 @@ def agree(rewritten: Rewritten, batch: object, own_loss: bool) -> Microbatches:
     """This is collective, so a bad share fails on every rank. `own_loss` is false if there is a `loss_fn`."""
     mesh = rewritten.state.mesh
     layout = keeping_rows_together(rewritten.model, rewritten.design.layout)
-    config = rewritten.model.config
+    config = getattr(rewritten.model, "config", None)
     given: list[Batch] = []
     report: _BatchSummary | ShardwrightError
     try:
@@ -136,7 +136,7 @@ def _inspect(rewritten: Rewritten, batch: Any, own_loss: bool) -> tuple[list[Bat
     rows = list(map(batches.count_rows, given))
     # A loss_fn may compare the rows, so it sees them all unless the layout says otherwise.
     may_cut = not listed and (own_loss or layout.microbatches is not None)
-    if may_cut and given and not batches.can_cut(given[0], model.config):
+    if may_cut and given and not batches.can_cut(given[0], getattr(model, "config", None)):
         if min(layout.microbatches or 1, rows[0]) > 1:
             raise DataError(
                 "A batch that is cut into microbatches needs tensors that all have the same number of rows, but has "
