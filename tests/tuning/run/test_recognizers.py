@@ -117,13 +117,24 @@ def test_batch_norms_train_in_microbatches_only_with_their_saved_statistics(run)
         prepared(run("parakeet_ctc", train_batch_norm=True), Layout(microbatches=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("wav2vec2", "BÄR 7"), *(slow(name, "ba de") for name in (*TYPES[1:], "canary", "cohere_asr", "speecht5"))],
+    [("wav2vec2", "BÄR 7"), *((name, "ba de") for name in (*TYPES[1:], "canary", "cohere_asr", "speecht5"))],
 )
 def test_a_learned_clip_comes_back_from_the_engine(run, tmp_path, name, text):
     data = write_clips(tmp_path / "one", [text.lower()])
-    flags = held_out(run(name, data=data, steps=80, learning_rate=5e-3, keep_best=True, eval_every=40, language="de"))
+    steps = 200 if name == "wav2vec2" else 80  # It has 49 frames in which to place its letters.
+    flags = held_out(
+        run(
+            name,
+            data=data,
+            steps=steps,
+            learning_rate=2e-3 if name == "wav2vec2" else 5e-3,
+            keep_best=True,
+            language="de",
+        )
+    )
     finetune(flags)
     assert metrics(flags["output"])[-1]["eval_wer"] == 0
     samples = load_audio(data / "0.wav")
