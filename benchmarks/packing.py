@@ -110,10 +110,11 @@ def compare(model_type: str) -> str:
     miniature = make_miniature(skeleton, Needs())
     tokens = miniature.inputs[0]["input_ids"].flatten()
     rows = [tokens[torch.randint(len(tokens), (length,))].tolist() for length in LENGTHS]
-    packed = packed_batch([TextExample(ids, [IGNORED, *ids[1:]]) for ids in rows], 0, 128, 1)
+    labels = [[IGNORED, *ids[1:]] for ids in rows]
+    packed = packed_batch(list(map(TextExample, rows, labels)), 0, 128, 1)
     apart = {"input_ids": padded(rows, 0), "attention_mask": padded([[1] * len(ids) for ids in rows], 0)}
     results = []
-    for batch in (packed, apart | {"labels": padded(rows, IGNORED)}):
+    for batch in (packed, apart | {"labels": padded(labels, IGNORED)}):
         model = miniature.copy(seed=1)
         loss = run(model, batch).loss
         loss.backward()

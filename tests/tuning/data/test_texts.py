@@ -135,6 +135,15 @@ def test_an_instruction_keeps_its_input_and_its_history(tmp_path):
     assert not found.doubts
 
 
+@pytest.mark.parametrize(
+    "row", [{"instruction": "a", "input": "b", "output": "c"}, {"question": "a", "sentence": "b", "label": "c"}]
+)
+def test_a_row_that_lacks_its_first_text_is_bad(tmp_path, row):
+    found = read(tmp_path, "a.jsonl", [dict(list(row.items())[1:]), row])
+    assert [each.row for each in found.rows] == [2]
+    assert [each.row for each in found.problems] == [1]
+
+
 def test_sharegpt_has_tool_calls(tmp_path):
     call = {"name": "add", "arguments": {"to": 1}}
     said = {"human": "a", "function_call": json.dumps(call), "observation": "2", "gpt": "b"}
@@ -259,7 +268,7 @@ def test_labels_that_may_be_no_classes_are_doubted(labels, doubt):
         (["[0, 1]", "[1.0, 0.0]", "[1. 1.]"], "label:labels", SEVERAL, [[0, 1], [1, 0], [1, 1]]),
         (['{"b": "TRUE", "a": "0"}'], "label:b", SEVERAL, [[0, 1]]),
         (["0.5", "-1", "2e1"], "label:label", SCORES, [[0.5], [-1], [20]]),
-        (["2,5", "2", "5"], "score:score", SCORES, [[2.5], [2], [5]]),
+        (["2,5", "2", "5", "4,125"], "score:score", SCORES, [[2.5], [2], [5], [4.125]]),
         (["[0.5, 1]", "[2, 0.25]"], "label:label", SCORES, [[0.5, 1], [2, 0.25]]),
         (["2,5", "2", "5"], "label:label", ONE, None),
         (["1.1", "1.2"], "label:category", ONE, None),

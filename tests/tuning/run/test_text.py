@@ -164,13 +164,11 @@ def test_evaluate_scores_an_adapter_as_the_model_that_it_was_merged_into(kind, t
     flags = flags_for(kind, tmp_path, lora=2)
     finetune(flags)
     adapters = [shutil.copytree(flags["output"] / "adapter", tmp_path / "moved"), flags["output"] / "adapter"]
-    (adapters[1] / "classifier.json").unlink(missing_ok=True)  # 0.2.0 wrote none.
+    (adapters[1] / "tuned_config.json").unlink()  # 0.2.0 wrote none.
     for adapter in adapters:
         status, output, messages = command("evaluate", flags["data"], "--model", adapter, "--json")
         assert status in (0, None), messages
         assert json.loads(output)["loss"] == pytest.approx(figures(flags["output"], "eval_loss")[-1], rel=1e-5)
-    with pytest.raises(sw.ModelError, match="is an adapter"):
-        prepared(flags | {"model": str(adapters[0]), "output": tmp_path / "next"})
 
 
 def test_a_turn_of_weight_0_is_read_but_not_learned(tmp_path):

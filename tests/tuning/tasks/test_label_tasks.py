@@ -66,7 +66,7 @@ def test_several_labels_of_pairs(tmp_path, command):  # noqa: F811
     expected = {name: f1_score(MARKS, outputs.logits > 0, average=of, zero_division=1) for name, of in averages.items()}
     expected["loss"] = float(outputs.loss)
     assert 0 < expected["micro_f1"] < 1
-    for model in (flags["output"],):
+    for model in (flags["output"], flags["output"] / "adapter"):
         report = report_of(command, flags, model)
         assert {name: report[name] for name in expected} == pytest.approx(expected, rel=1e-3)
 

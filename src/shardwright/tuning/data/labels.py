@@ -24,7 +24,7 @@ _FLAG = "add --labels-as-written to take each as a class of its own."
 _DELIMITERS = "|;,"
 _OF_SEVERAL = ("labels", "tags", "topics", "categories", "genres", "classes", "intents")
 _OF_CLASSES = ("category", "class", "intent")
-_TRUTHS = {"0": 0.0, "false": 0.0, "no": 0.0, "1": 1.0, "true": 1.0, "yes": 1.0}
+_TRUTHS: dict[object, float] = {0: 0.0, "false": 0.0, "no": 0.0, 1: 1.0, "true": 1.0, "yes": 1.0}
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -37,12 +37,14 @@ class LabelFormat:
         delimiter: What divides the labels in a cell that is no list.
         places: The length of lists that have a value for each label, as [0, 1, 1] does, and not the labels' names.
         listed: Whether the labels are in lists, so that a blank one is missing and does not mean none.
+        decimal_comma: Whether some score shows that 1,234 is not over a thousand.
     """
 
     problem: str
     delimiter: str = "|"
     places: int = 0
     listed: bool = False
+    decimal_comma: bool = False
 
     @classmethod
     def of(cls, labels: Sequence[str], role: str, problem: str | None) -> LabelFormat:
@@ -58,7 +60,8 @@ class LabelFormat:
             if isinstance(items, list) and (problem == SCORES or (len(items) > 1 and None not in map(_truth, items))):
                 lengths[len(items)] += counts[label]
         places = lengths.most_common(1)[0][0] if 2 * lengths.total() > counts.total() else 0
-        return cls(problem, delimiter, places, bool(lists))
+        commas = (label for label in counts if "," in label and isinstance(_meaning(label), float))
+        return cls(problem, delimiter, places, bool(lists), not all(map(_THOUSANDS.fullmatch, commas)))
 
     @property
     def allows_none(self) -> bool:
@@ -96,7 +99,7 @@ class LabelFormat:
             if unknown := [name for name in own if name not in names]:
                 raise DataError(f"its label {unknown[0]!r} is not one that the model is trained on: {_shown(names)}.")
             return [float(name in own) for name in names]
-        return list(map(_score if self.problem == SCORES else _flag, cells))
+        return [_score(cell, self.decimal_comma) if self.problem == SCORES else _flag(cell) for cell in cells]
 
 
 def _problem(
@@ -134,7 +137,7 @@ def _items(label: str) -> list[str] | dict[str, str] | None:
 
 
 def _truth(cell: str) -> float | None:
-    return _TRUTHS.get(re.sub(r"[.,]0*$", "", cell.strip().lower()))
+    return _TRUTHS.get(_meaning(cell.strip()))
 
 
 def _flag(cell: str) -> float:
@@ -143,8 +146,8 @@ def _flag(cell: str) -> float:
     return value
 
 
-def _score(cell: str) -> float:
-    if _THOUSANDS.fullmatch(cell):
+def _score(cell: str, decimal_comma: bool) -> float:
+    if _THOUSANDS.fullmatch(cell) and not decimal_comma:
         raise DataError(f"its score {cell!r} may have a decimal comma, or thousands. Write it with a point, or none.")
     if "%" in cell or not isinstance(number := _meaning(cell.replace("\N{MINUS SIGN}", "-")), float):
         raise DataError(f"its score {cell[:40]!r} is not a plain number.")
@@ -157,13 +160,14 @@ def _shown(names: Sequence[str]) -> str:
     return ", ".join([*map(repr, names[:12]), *(["..."] if len(names) > 12 else [])])
 
 
-def spelling_doubts(labels: Sequence[str]) -> list[str]:
-    """Why two of the `labels` may be meant as one."""
+def spelling_doubts(labels: Sequence[str], several: bool = False) -> list[str]:
+    """Why two of the `labels`, of which a row may have `several`, may be meant as one."""
+    keep = "add --multi-label and --labels-as-written to keep them apart." if several else _FLAG
     spellings: dict[object, str] = {}
     for name in labels:
         if (other := spellings.setdefault(_meaning(name), name)) != name:
             show = ascii if unicodedata.normalize("NFC", other) == unicodedata.normalize("NFC", name) else repr
-            return [f"The labels {show(other)} and {show(name)} differ only in spelling. Spell them alike, or {_FLAG}"]
+            return [f"The labels {show(other)} and {show(name)} differ only in spelling. Spell them alike, or {keep}"]
     return []
 
 

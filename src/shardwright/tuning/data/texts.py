@@ -64,19 +64,27 @@ def read_texts(path: Path, columns: Columns, split: str | None = None) -> Listin
     rows = []
     problems = []
     doubts: list[str] = []
+    marked = set()
     for file, (number, fields) in read_rows(path, TextColumns(**vars(columns)), doubts, split=split):
         try:
             if isinstance(fields, str):
                 raise DataError(fields)
-            rows.append(_text(fields, str(file), number))
+            rows.append(_text(fields, str(file), number, columns.plain_text))
+            if "instruction" in fields or rows[-1].pair is not None:
+                marked.add(len(rows) - 1)
         except DataError as error:
             problems.append(Problem(str(file), number, str(error)))
     if not rows and not problems:
         raise DataError(f"{path} has no rows.")
+    if marked:  # A row of JSON that lacks one of its two texts would pass for a row of another kind.
+        halves = {place for place, row in enumerate(rows) if row.text is not None} - marked
+        cause = "it lacks the instruction, or one of the two texts, that other rows have."
+        problems += [Problem(rows[place].listed_in, rows[place].row, cause) for place in sorted(halves)]
+        rows = [row for place, row in enumerate(rows) if place not in halves]
     return Listing(path, rows, problems, doubts)
 
 
-def _text(fields: dict[str, Any], file: str, number: int) -> Text:
+def _text(fields: dict[str, Any], file: str, number: int, as_written: bool) -> Text:
     if "audio" in fields:
         raise DataError("it is a recording, and this model takes text.")
     try:
@@ -88,7 +96,8 @@ def _text(fields: dict[str, Any], file: str, number: int) -> Text:
         return _with_chat(row, turns.listed(fields["messages"], "messages"), fields)
     if "label" in fields:
         return _labelled(row, fields)
-    if not fields.get("pair") and (turns.are_turns(fields["text"]) or _is_assistants(fields.get("target"))):
+    has_turns = turns.are_turns(fields["text"]) or _is_assistants(fields.get("target"))
+    if has_turns and not as_written and not fields.get("pair"):
         return _with_chat(row, _prompt_and_completion(fields), fields)
     text = _one_text(fields, "text")
     if "target" not in fields:

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from shardwright.errors import DataError
+from shardwright.tuning.data.rows import Nested
 
 Message = dict[str, Any]
 
@@ -15,15 +16,16 @@ _LIKE_A_SWITCH = re.compile("weight|train|loss|mask|learn")
 # ShareGPT's names for the speakers.
 _SPEAKERS = {"human": "user", "function_response": "tool"}
 _SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+_LISTED_TURNS = re.compile(r'\[\{.*?"(role|from)": ')
 _TURNS = re.compile(
-    rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["'](system|user|assistant|{"|".join(_SPEAKERS)})["']""",
+    rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']\s*(system|user|assistant|{"|".join(_SPEAKERS)})\b""",
     re.DOTALL | re.IGNORECASE,
 )
 
 
 def are_turns(cell: str) -> bool:
     """Whether a cell is meant as a list of turns."""
-    return bool(_TURNS.match(cell))
+    return bool((_LISTED_TURNS if isinstance(cell, Nested) else _TURNS).match(cell))
 
 
 def listed(cell: str, what: str) -> list[Any]:

@@ -22,7 +22,7 @@ from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.evaluate.speech import Checks
 from shardwright.tuning.run.held_out import evaluate_sets
 from shardwright.tuning.settings import Settings, flag
-from shardwright.tuning.tasks.adapters import base_of, load_merged
+from shardwright.tuning.tasks.adapters import base_of, load_whole
 from shardwright.tuning.tasks.scores import RowResult, by_group, paired_change
 from shardwright.tuning.tasks.task import RunStart, Subset
 from shardwright.tuning.tasks.texts import TextDataset, open_texts
@@ -88,8 +88,8 @@ def _evaluated(
     rows = [row for each in sets for row in each.rows]
     kind = getattr(transformers, task.model_class)
     options = Options(precision=precision)
-    if base := base_of(settings.model):
-        parallel = parallelize(load_merged(settings.model, base, kind, dataset.config), None, options).eval()
+    if base_of(settings.model):
+        parallel = parallelize(load_whole(settings.model, kind, dataset.config), None, options).eval()
     else:
         parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=dataset.config)
     task.begin(RunStart(parallel, Group(), (), sets, {}))

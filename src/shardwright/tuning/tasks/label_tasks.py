@@ -6,7 +6,6 @@ import abc
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch import Tensor
 from shardwright.tuning.data.checks import class_of
 from shardwright.tuning.data.labels import ONE, SCORES, SEVERAL, LabelFormat
 from shardwright.tuning.data.texts import Text
-from shardwright.tuning.tasks.adapters import save_labels
 from shardwright.tuning.tasks.scores import Figures, RowResult, label_figures
 from shardwright.tuning.tasks.task import Measure, RunStart, SampleSeed
 from shardwright.tuning.tasks.text_tasks import PARTS, TextTask
@@ -58,10 +56,6 @@ class LabelTask(TextTask):
 
     @abc.abstractmethod
     def _result(self, row: Text, logits: Tensor) -> RowResult: ...
-
-    def describe(self, folder: Path, trained: bool) -> None:
-        super().describe(folder, trained)
-        save_labels(folder, self.model_class, self.classes)
 
 
 @dataclass

@@ -105,5 +105,5 @@ def _difference(model: PreTrainedModel, tokens: torch.Tensor) -> str | None:
     if outputs.get("aux_loss") is not None and torch.is_tensor(outputs["aux_loss"]):
         return "its routers' loss would count the padding, as output_router_logits is on"
     if not all(is_close(found[: len(wanted)], wanted) for found, wanted in zip(outputs.logits, alone, strict=True)):
-        return f"a {model.config.model_type} model does not keep packed rows apart"
+        return f"its type, {model.config.model_type}, does not keep packed rows apart"
     return None

@@ -21,7 +21,6 @@ from shardwright.parallel.derive.regions import is_expert
 from shardwright.parallel.miniature.shrink import configs_in
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.parallel.rewrite.structure import without_numbers
-from shardwright.store import model_folder
 from shardwright.tuning.data.checks import OnProgress, require_rows
 from shardwright.tuning.data.columns import LAST_RESORTS
 from shardwright.tuning.data.labels import ONE, SCORES, SEVERAL, LabelFormat, label_doubts, spelling_doubts
@@ -45,7 +44,10 @@ logger = logging.getLogger(__name__)
 
 _UNLIMITED = 8192  # Tokens in a row, for a model that has no limit of its own.
 _CHUNK = 256
-_OF_SPEECH = "language borrow_language timestamps window spec_augment augment noise allow_empty_text"
+_OF_SPEECH = (
+    "language borrow_language timestamps window spec_augment augment noise allow_empty_text drop_punctuation "
+    "train_batch_norm"
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class TextDataset(Dataset[Text]):
         if settings.labels_as_written or not isinstance(self.task, LabelTask):
             return []
         if self.task.format.problem != ONE:
-            return spelling_doubts(list(self.task.classes))
+            return spelling_doubts(list(self.task.classes), several=True)
         return label_doubts([row.label for each in self.training for row in each.rows if row.label], of_texts=True)
 
 
@@ -106,10 +108,6 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
     """Read the rows and the model's description. Unless it `learns`, a classifier keeps the labels that it has."""
     name = settings.model
     config = adapted_config(name)
-    if learns and base_of(name):
-        raise ModelError(f"{name} is an adapter. Give the model with the adapter merged into it.")
-    if model_folder.is_training_checkpoint(Path(name)):
-        raise ModelError(f"{name} is a checkpoint. Give the run's finished model, or go on from it with --resume.")
     for setting in (*_OF_SPEECH.split(), "task"):
         given = settings.task != "transcribe" if setting == "task" else getattr(settings, setting)
         if given:
