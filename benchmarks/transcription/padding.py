@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import csv
+import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ import shardwright as sw
 from shardwright.common.merged_padding import Grouping
 from shardwright.speech.audio import SAMPLE_RATE, load_audio
 from shardwright.speech.vad.windows import Window
+from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.words import add_words
 
 KL_TARGET = 0.005
@@ -54,19 +56,18 @@ def read(engine: sw.WhisperEngine, grouping: Grouping | None, samples: np.ndarra
     slots = runtime.slots()
     slot = slots.add([encoded])
 
-    def forced_pass(tokens: list[int], heads: list[tuple[int, int]], _: bool = True) -> tuple[Tensor, Tensor | None]:
-        slots.truncate(slot)
-        logits, scores = slots.feed(slot, torch.tensor([tokens]), heads)
-        return logits[0], None if scores is None else scores[0]
-
     segments = [segment for segment in text.segments if segment.seek == text.segments[0].seek]
     tokens = [token for segment in segments for token in segment.tokens]
     logprobs = []
     for timestamps in (True, False):
         prompt = vocabulary.prompt(language, "transcribe", timestamps)
-        logits, _ = forced_pass(prompt + (tokens if timestamps else vocabulary.text_tokens(tokens)), [])
+        slots.truncate(slot)
+        text = tokens if timestamps else vocabulary.text_tokens(tokens)
+        (logits,), _ = slots.feed(slot, torch.tensor([prompt + text]))
         logprobs.append(logits[len(prompt) - 1 :].log_softmax(1))
-    timed = add_words(segments, forced_pass, context, language, Window(0, samples)) if segments else []
+    search = Search(context=context, features=lambda: context.features(samples), language=language, encoded=encoded)
+    forced_pass = functools.partial(slots.queries, slot.start, context.heads_by_layer)
+    timed = add_words(segments, [0.0] * len(tokens), None, search, forced_pass, Window(0, samples)) if segments else []
     times = np.array([time for segment in timed for word in segment.words for time in (word.start, word.end)])
     detected = int(logits[0, list(vocabulary.languages.values())].argmax())
     return Reading(len(encoded.states), tuple(logprobs), detected, times)

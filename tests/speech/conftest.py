@@ -50,7 +50,8 @@ def scripted(monkeypatch, instant_audio):
             create(search, **fields)
             answer = next(answers)
             sure = {"temperature": 0.0, "avg_logprob": -0.1, "compression_ratio": 1.0, "no_speech_prob": 0.0}
-            search.result = lambda *_: Result(**sure | (answer if isinstance(answer, dict) else {"tokens": answer}))
+            given = answer if isinstance(answer, dict) else {"tokens": answer}
+            search.result = lambda *_: Result(logprobs=[0.0] * len(given["tokens"]), **sure | given)
             searches.append(search)
 
         monkeypatch.setattr(Search, "__init__", create_answered)

@@ -13,7 +13,8 @@ from shardwright.speech.vad.pauses import Loudness, Pause
 from shardwright.speech.vad.windows import Window
 
 # In seconds.
-_REACH = 0.5  # An edge moves no further out than this. More sound between two words is something unwritten.
+_REACH = 0.5  # An end moves no further out than this. More sound between two words is something unwritten.
+_LEAD = 0.25  # Words are drawn out at their ends, so a start moves less.
 _LONG_PAUSE = 0.25  # A shorter one may lie within a word, so it counts only if it is near the words' own edges.
 _NEAR = 0.1
 _PUNCTUATION = 0.3  # A word within a pause leans so far to the earlier side if a mark ends it, and else to the later.
@@ -61,9 +62,9 @@ def _gap(end: float, start: float, pauses: Sequence[Pause], earliest: float, lat
     parting = [(a, b) for a, b in between if b - a >= _LONG_PAUSE or (a <= start + _NEAR and b >= end - _NEAR)]
     if parting:
         end = parting[0][0] if parting[0][0] < end + _REACH else end
-        start = parting[-1][1] if parting[-1][1] > start - _REACH else start
+        start = parting[-1][1] if parting[-1][1] > start - _LEAD else start
     elif start - end < _REACH:
-        end = start = (end + start) / 2
+        end = start = max((end + start) / 2, start - _NEAR)
     return min(max(end, earliest), latest), min(max(start, earliest), latest)
 
 

@@ -18,4 +18,4 @@ def window(*stretches, seconds=30):
 
 def result(tokens, **measures):
     usual = {"temperature": 0.0, "avg_logprob": -0.3, "compression_ratio": 1.0, "no_speech_prob": 0.1}
-    return Result(tokens=tokens, **usual | measures)
+    return Result(tokens=tokens, logprobs=[0.0] * len(tokens), **usual | measures)

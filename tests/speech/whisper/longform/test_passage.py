@@ -96,8 +96,10 @@ def answered(heard, tokens, before=(), **options):
     (search,) = next(steps)
     search.result = lambda *_: result(tokens)
 
-    def forced_pass(read, heads, logits):
-        return torch.zeros(len(read), toy.SIZE), torch.zeros(len(heads), len(read), 150)
+    (search.encoded,) = model.runtime.encode(search.features()[None])
+
+    def forced_pass(read):
+        return torch.zeros(len(search.context.heads_by_layer), len(read), model.runtime.shape.width)
 
     with pytest.raises(StopIteration) as ended:
         steps.send([Outcome([], 0.0, forced_pass, None)])

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from shardwright.speech.whisper.decoding.batch import SearchBatch
 from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.longform import passage
+from shardwright.speech.whisper.model.slots import Slots
 from tests.speech.sounds import SECOND, hush, joined
 
 
@@ -16,9 +16,9 @@ def seen(monkeypatch):
     """Each window's rough words, and None for each forced pass."""
     events = []
     place = passage.rough_words
-    force = SearchBatch.forced_pass
+    force = Slots.queries
     monkeypatch.setattr(passage, "rough_words", lambda *a: events.append(place(*a) or "none") or place(*a))
-    monkeypatch.setattr(SearchBatch, "forced_pass", lambda *a: events.append(None) or force(*a))
+    monkeypatch.setattr(Slots, "queries", lambda *a: events.append(None) or force(*a))
     return events
 
 

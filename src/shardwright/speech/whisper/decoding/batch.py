@@ -117,6 +117,7 @@ class SearchBatch:
         (logits,) = self._slots.prefill(slots, [[self._vocabulary.start]] * len(searches))
         for search, probabilities in zip(searches, self._probabilities(logits), strict=True):
             if search.language is None:
+                probabilities = search.context.narrowed(probabilities)
                 search.language = likeliest(probabilities)
                 search.on_language(probabilities)
 
@@ -144,25 +145,18 @@ class SearchBatch:
         state = self._state[slot]
         decoder = BeamSearchDecoder if self._uses_beams else GreedyDecoder
         hypotheses = decoder.hypotheses(state, self._vocabulary.end)
-        forced_pass = functools.partial(self.forced_pass, slot)
+        forced_pass = functools.partial(self._slots.queries, slot, self.searches[slot].context.heads_by_layer)
         return Outcome(hypotheses, float(state.no_speech_prob), forced_pass, functools.partial(self.languages_of, slot))
 
     def languages_of(self, slot: int, parts: Sequence[tuple[int, int]]) -> list[Probabilities]:
         """The probabilities of the languages for each range of a finished slot's audio positions."""
-        return self._probabilities(self._slots.hear_parts(slot, self._vocabulary.start, parts))
+        heard = self._probabilities(self._slots.hear_parts(slot, self._vocabulary.start, parts))
+        return list(map(self.searches[slot].context.narrowed, heard))
 
     def _probabilities(self, logits: Tensor) -> list[Probabilities]:
         languages = self._vocabulary.languages
         rows = logits[:, list(languages.values())].softmax(1).tolist()
         return [dict(zip(languages, row, strict=True)) for row in rows]
-
-    def forced_pass(
-        self, slot: int, tokens: list[int], heads: Sequence[tuple[int, int]], logits: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Read `tokens` in a finished slot. Gives logits `[n, vocab_size]` and scores `[heads, n, audio_positions]`."""
-        self._slots.truncate(slice(slot, slot + 1))
-        predicted, scores = self._slots.feed(slice(slot, slot + 1), torch.tensor([tokens]), heads, logits)
-        return predicted[0], predicted.new_empty(0) if scores is None else scores[0]
 
     def free(self, slot: int) -> None:
         """Let a search leave. The last one moves into its slot."""

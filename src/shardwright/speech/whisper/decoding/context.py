@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from shardwright.speech.whisper.decoding.filters import suppression_table
 from shardwright.speech.whisper.model import Runtime
 from shardwright.speech.whisper.model.assets import Assets
 from shardwright.speech.whisper.model.features import HOP, log_mel
+from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 BatchKind = tuple[int, bool]
 """The rows of a search, and whether they are beams."""
@@ -28,16 +30,22 @@ BatchKind = tuple[int, bool]
 class Result:
     """What a window decoded to, and the measures that say whether to believe it.
 
-    `ended` says that the model wrote its end token, and `overflowed` that it ran out of room but did not loop.
+    `logprobs` has one for each token. `ended` says that the model wrote its end token, and `overflowed` that it ran
+    out of room but did not loop.
     """
 
     tokens: list[int]
+    logprobs: Sequence[float]
     ended: bool = True
     overflowed: bool = False
     temperature: float
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+
+    def text_logprobs(self, vocabulary: WhisperVocabulary) -> list[float]:
+        """The log-probabilities of the text tokens alone."""
+        return [logprob for token, logprob in zip(self.tokens, self.logprobs, strict=True) if vocabulary.is_text(token)]
 
 
 class WhisperContext(DecodeContext):

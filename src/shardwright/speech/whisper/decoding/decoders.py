@@ -7,6 +7,7 @@ the host, so a CUDA graph can replay it. The host reads a slot's notes once, whe
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,10 +19,11 @@ from shardwright.speech.whisper.decoding.state import SearchState
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """A sequence without its end token, and its summed log-probability with it."""
+    """A sequence without its end token, its summed log-probability with it, and that of each of its tokens."""
 
     tokens: list[int]
     logprob: float
+    logprobs: Sequence[float] = ()
 
 
 class TokenDecoder:
@@ -73,7 +75,7 @@ class GreedyDecoder(TokenDecoder):
         found = []
         for tokens, logprobs in zip(state.tokens[:, :steps].tolist(), state.logprobs[:, :steps].tolist(), strict=True):
             length = [*tokens, end].index(end)
-            found.append(Hypothesis(tokens[:length], sum(logprobs[: length + 1])))
+            found.append(Hypothesis(tokens[:length], sum(logprobs[: length + 1]), logprobs[:length]))
         return found
 
 
@@ -121,15 +123,18 @@ class BeamSearchDecoder(TokenDecoder):
         notes = (state.tokens, state.parents, state.logprobs, state.ended_logprobs)
         tokens, parents, sums, endings = (column[:, :steps].T.tolist() for column in notes)
 
-        def sequence(length: int, beam: int) -> list[int]:
-            backwards = []
+        def sequence(length: int, beam: int, logprob: float) -> Hypothesis:
+            own = [0] * length
+            logprobs = [0.0] * length
             for step in reversed(range(length)):
-                backwards.append(tokens[step][beam])
-                beam = parents[step][beam]
-            return backwards[::-1]
+                parent = parents[step][beam]
+                own[step] = tokens[step][beam]
+                logprobs[step] = sums[step][beam] - (sums[step - 1][parent] if step else 0.0)
+                beam = parent
+            return Hypothesis(own, logprob, logprobs)
 
         found: list[Hypothesis] = []
         for step, ending in enumerate(endings):
             beams = sorted((beam for beam in range(width) if ending[beam] > -math.inf), key=lambda beam: -ending[beam])
-            found += [Hypothesis(sequence(step, beam), ending[beam]) for beam in beams[: wanted - len(found)]]
-        return found + [Hypothesis(sequence(steps, beam), sums[-1][beam]) for beam in range(width - len(found))]
+            found += [sequence(step, beam, ending[beam]) for beam in beams[: wanted - len(found)]]
+        return found + [sequence(steps, beam, sums[-1][beam]) for beam in range(width - len(found))]

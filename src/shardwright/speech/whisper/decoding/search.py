@@ -24,8 +24,8 @@ from shardwright.speech.whisper.model import Encoded
 _WINDOW_TOKENS = 224
 _ONE_THING_OFTEN = re.compile(r"(.+?)\1{3,}")
 
-ForcedPass = Callable[[list[int], Sequence[tuple[int, int]], bool], tuple[Tensor, Tensor]]
-"""A teacher-forced pass over a window that is still in its slot. Gives logits if asked, and some heads' scores."""
+ForcedPass = Callable[[list[int]], Tensor]
+"""Reads tokens in a window's slot, and gives the alignment layers' queries `[layers, n, width]` after each."""
 
 
 class Outcome(NamedTuple):
@@ -49,7 +49,7 @@ class Search:
         features: Makes its log-mel `[mel_bins, frames]`, when its turn comes.
         language: Its code. If it is None, it is detected and `on_language` gets the probabilities.
         previous: The earlier text that it reads.
-        prefix: The text that it must start with, which its result leaves out. Only without timestamps.
+        prefix: The text that it must start with, which its result leaves out. With timestamps, one opens it.
         draft: A guess at what it will write. The result is the same, but comes sooner if the guess starts right.
         token_limit: The most that it writes, if the options allow more.
         seed: Its random draws follow from this, so they do not depend on the rest of the batch.
@@ -126,7 +126,8 @@ class Search:
         """Whether its words may have to be placed, and one row's queries can do that on a CPU."""
         options = self.context.options
         on_cpu = self.context.runtime.device.type == "cpu"
-        return on_cpu and self.width == 1 and bool(options.timestamps) and options.detects_voice
+        is_placed = options.detects_voice or options.word_timestamps
+        return on_cpu and self.width == 1 and bool(options.timestamps) and is_placed
 
     @property
     def kind(self) -> BatchKind:
@@ -164,6 +165,8 @@ class Search:
         state.max_finished.fill_(round(self.width * options.patience))
         for column in (state.step, state.finished, state.earliest_timestamp, state.matches):
             column.zero_()
+        if self.prefix and options.timestamps:
+            state.earliest_timestamp.fill_(self.prefix[0] + 1)
         state.phase.fill_(TEXT if self.prefix else START)
         state.running.fill_(True)
         state.history.fill_(self.context.vocabulary.size)
@@ -182,6 +185,7 @@ class Search:
         text = context.vocabulary.decode(best.tokens).strip().encode()
         result = Result(
             tokens=best.tokens,
+            logprobs=best.logprobs,
             ended=len(best.tokens) < self.max_tokens,
             temperature=self.temperature,
             avg_logprob=best.logprob / (len(best.tokens) + 1),

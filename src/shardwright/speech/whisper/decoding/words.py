@@ -11,13 +11,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Segment, Word
 from shardwright.speech.vad.windows import Window
-from shardwright.speech.whisper.decoding.context import WhisperContext
+from shardwright.speech.whisper.decoding.attention import attention, standardised
+from shardwright.speech.whisper.decoding.context import Result
 from shardwright.speech.whisper.decoding.dtw import dtw_onsets
-from shardwright.speech.whisper.decoding.letters import time_letters
-from shardwright.speech.whisper.decoding.search import ForcedPass
+from shardwright.speech.whisper.decoding.letters import frames_of, time_letters
+from shardwright.speech.whisper.decoding.search import ForcedPass, Search
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
 
 _SENTENCE_ENDS = frozenset(".。!！?？")
@@ -40,18 +42,24 @@ class _Span:
 
 
 def add_words(
-    segments: list[Segment], forced_pass: ForcedPass, context: WhisperContext, language: str, window: Window
+    segments: list[Segment],
+    logprobs: list[float],
+    queries: Tensor | None,
+    search: Search,
+    forced_pass: ForcedPass,
+    window: Window,
 ) -> list[Segment]:
-    """The `segments` of `window`, which each have text, with their words and with their ends moved to their words'."""
-    texts = [context.vocabulary.text_tokens(segment.tokens) for segment in segments]
-    tokens = list(itertools.chain(*texts))
-    prompt = context.vocabulary.prompt(language, str(context.options.task), timestamps=False)
-    logits, _ = forced_pass([*prompt, *tokens[:-1]], (), True)
-    probabilities = _probabilities(logits[len(prompt) - 1 :], tokens, context)
-    split = _split(texts, [0.0] * (len(tokens) + 1), probabilities, context, language)
-    groups = [_attach_punctuation(group, context, language) for group in split]
+    """The `segments` of `window`, which each have text, with their words and with their ends moved to their words'.
+
+    `logprobs` are their text tokens', and `queries` are those that chose them, if `search` kept them.
+    """
+    texts = [search.context.vocabulary.text_tokens(segment.tokens) for segment in segments]
+    groups = [_attach_punctuation(group, search) for group in _split(texts, logprobs, search)]
     spans = list(itertools.chain(*groups))
-    times = time_letters([(span.text, span.tokens) for span in spans], prompt, forced_pass, context, window)
+    prompt = _prompt(search)
+    if queries is None:
+        queries = forced_pass([*prompt, *itertools.chain(*texts)])[:, len(prompt) - 1 :]
+    times = time_letters([(span.text, span.tokens) for span in spans], queries, prompt, search, forced_pass, window)
     for span, (start, end) in zip(spans, times, strict=True):
         span.start = round(start, 2)
         span.end = round(end, 2)
@@ -62,55 +70,42 @@ def add_words(
 
 
 def words_of(
-    segments: list[Segment],
-    forced_pass: ForcedPass,
-    context: WhisperContext,
-    language: str,
-    window: tuple[float, float],
+    segments: list[Segment], logprobs: list[float], search: Search, forced_pass: ForcedPass, window: Window
 ) -> list[list[Word]]:
-    """The words of each of a window's `segments` where the alignment puts them, whatever the segments' own times.
-
-    They have no probabilities, which would cost a third of the pass.
-    """
-    texts = [context.vocabulary.text_tokens(segment.tokens) for segment in segments]
-    groups = _spans(texts, forced_pass, context, language, window, scored=False)
-    return [[span.as_word() for span in _attach_punctuation(group, context, language)] for group in groups]
+    """The words of each of a window's `segments` where the alignment puts them, whatever the segments' own times."""
+    texts = [search.context.vocabulary.text_tokens(segment.tokens) for segment in segments]
+    groups = _spans(texts, logprobs, search, forced_pass, window)
+    return [[span.as_word() for span in _attach_punctuation(group, search)] for group in groups]
 
 
-def time_words(
-    prefix: list[int],
-    tokens: list[int],
-    forced_pass: ForcedPass,
-    context: WhisperContext,
-    language: str,
-    window: tuple[float, float],
-) -> list[tuple[Word, list[int]]]:
-    """The words of the text `tokens`, each with its own tokens. In the window they come after those of `prefix`."""
-    _, group = _spans([prefix, tokens], forced_pass, context, language, window)
-    return [(span.as_word(), span.tokens) for span in _attach_punctuation(group, context, language)]
+def time_words(result: Result, search: Search, forced_pass: ForcedPass, window: Window) -> list[tuple[Word, list[int]]]:
+    """The words of `result`, each with its own tokens. In the window they come after those of the search's prefix."""
+    vocabulary = search.context.vocabulary
+    logprobs = [0.0] * len(search.prefix) + result.text_logprobs(vocabulary)
+    _, group = _spans([search.prefix, vocabulary.text_tokens(result.tokens)], logprobs, search, forced_pass, window)
+    return [(span.as_word(), span.tokens) for span in _attach_punctuation(group, search)]
+
+
+def _prompt(search: Search) -> list[int]:
+    """What a forced pass reads before the text."""
+    return search.context.vocabulary.prompt(str(search.language), str(search.context.options.task), timestamps=False)
 
 
 def _spans(
-    texts: list[list[int]],
-    forced_pass: ForcedPass,
-    context: WhisperContext,
-    language: str,
-    window: tuple[float, float],
-    scored: bool = True,
+    texts: list[list[int]], logprobs: list[float], search: Search, forced_pass: ForcedPass, window: Window
 ) -> list[list[_Span]]:
     """The words and marks of each of a window's `texts`, timed roughly by their own tokens."""
-    vocabulary = context.vocabulary
-    task = str(context.options.task)
-    tokens = list(itertools.chain(*texts))
-    prompt = vocabulary.prompt(language, task, timestamps=False)
-    frames = max(1, int((window[1] - window[0]) / SECONDS_PER_TIMESTAMP + 1e-6))
-    onsets, probabilities = _align(forced_pass, context, prompt, tokens, frames, scored)
-    times = [window[0] + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
-    groups = _split(texts, times, probabilities, context, language)
+    onsets = _align(list(itertools.chain(*texts)), search, forced_pass, frames_of(window))
+    times = [window.start / SAMPLE_RATE + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
+    groups = _split(texts, logprobs, search)
+    spans = list(itertools.chain(*groups))
+    edges = itertools.accumulate((len(span.tokens) for span in spans), initial=0)
+    for span, (first, last) in zip(spans, itertools.pairwise(edges), strict=True):
+        span.start = times[first]
+        span.end = times[last]
 
     # Alignment gives every frame to some token, so the words beside a pause swallow it. They are cut back to twice
     # the length of a typical word.
-    spans = list(itertools.chain(*groups))
     typical = min(0.7, statistics.median([span.end - span.start for span in spans if span.end > span.start] or [0.0]))
     for before, span in itertools.pairwise(spans):
         if span.text in _SENTENCE_ENDS:
@@ -120,53 +115,32 @@ def _spans(
     return groups
 
 
-def _split(
-    texts: list[list[int]], times: list[float], probabilities: list[float], context: WhisperContext, language: str
-) -> list[list[_Span]]:
-    """The words and marks of each of `texts`, from each token's time and probability."""
+def _split(texts: list[list[int]], logprobs: list[float], search: Search) -> list[list[_Span]]:
+    """The words and marks of each of `texts`, which have no times yet."""
+    context = search.context
+    language = str(search.language) if context.options.task == "transcribe" else "en"
     tokens = list(itertools.chain(*texts))
     groups = []
     first = 0
     for text in texts:
         groups.append(list[_Span]())
-        for word, count in context.vocabulary.split_words(
-            text, language if context.options.task == "transcribe" else "en"
-        ):
-            mean = statistics.fmean(probabilities[first : first + count])
-            groups[-1].append(_Span(word, tokens[first : first + count], times[first], times[first + count], mean))
+        for word, count in context.vocabulary.split_words(text, language):
+            probability = statistics.fmean(map(math.exp, logprobs[first : first + count]))
+            groups[-1].append(_Span(word, tokens[first : first + count], 0.0, 0.0, min(probability, 1.0)))
             first += count
     return groups
 
 
-def _align(
-    forced_pass: ForcedPass, context: WhisperContext, prompt: list[int], tokens: list[int], frames: int, scored: bool
-) -> tuple[list[int], list[float]]:
-    """The frame at which each token starts, the end token included, and each token's probability."""
-    vocabulary = context.vocabulary
+def _align(tokens: list[int], search: Search, forced_pass: ForcedPass, frames: int) -> list[int]:
+    """The frame at which each token starts, the end token included."""
+    context = search.context
+    prompt = _prompt(search)
     # Nothing is predicted from the end token, so it is left out where the text fills the decoder.
-    logits, scores = forced_pass(
-        [*prompt, *tokens, vocabulary.end][: context.runtime.shape.text_positions], context.heads, scored
-    )
+    queries = forced_pass([*prompt, *tokens, context.vocabulary.end][: context.runtime.shape.text_positions])
     predicting = slice(len(prompt) - 1, len(prompt) + len(tokens))
-    probabilities = _probabilities(logits[predicting][:-1], tokens, context) if scored else [math.nan] * len(tokens)
-    affinity = scores.new_zeros(len(tokens) + 1, min(frames, scores.shape[-1]))
-    for head in scores:
-        attention = head[:, :frames].softmax(1)
-        centred = attention - attention.mean(0)
-        spread = centred.square().mean(0).sqrt().clamp_(min=1e-30)
-        affinity += median_of_seven(centred[predicting] / spread)
-    return dtw_onsets(-affinity.cpu().double().numpy()), probabilities
-
-
-def _probabilities(logits: Tensor, tokens: list[int], context: WhisperContext) -> list[float]:
-    """The probability of each of `tokens`, among the text tokens."""
-    vocabulary = context.vocabulary
-    chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
-    text_logits = logits[:, : vocabulary.end]
-    if vocabulary.added_text:
-        text_logits = torch.cat([text_logits, logits[:, vocabulary.added_text]], 1)
-    peak = text_logits.amax(1)
-    return ((chosen - peak).exp() / text_logits.sub_(peak[:, None]).exp_().sum(1)).tolist()
+    heads = [head for layer in attention(search, queries, frames) for head in standardised(layer)]
+    affinity = torch.stack([median_of_seven(head[predicting]) for head in heads]).sum(0)
+    return dtw_onsets(-affinity.cpu().double().numpy())
 
 
 def median_of_seven(rows: Tensor) -> Tensor:
@@ -180,12 +154,13 @@ def median_of_seven(rows: Tensor) -> Tensor:
     return values[3]
 
 
-def _attach_punctuation(spans: list[_Span], context: WhisperContext, language: str) -> list[_Span]:
+def _attach_punctuation(spans: list[_Span], search: Search) -> list[_Span]:
     """Join opening marks to the next word and closing marks to the last one. A word keeps its own times.
 
     Where words have spaces, what follows an apostrophe or a hyphen is part of the word before.
     """
-    spaced = context.second_thoughts and (language not in UNSPACED or context.options.task == "translate")
+    context = search.context
+    spaced = context.second_thoughts and (search.language not in UNSPACED or context.options.task == "translate")
     words: list[_Span] = []
     opening = ""
     opening_tokens: list[int] = []

@@ -33,7 +33,6 @@ from shardwright.speech.whisper.longform.language import (
     strays,
 )
 from shardwright.speech.whisper.longform.scores import scored_words
-from shardwright.speech.whisper.longform.searcher import Found
 
 # In seconds. A word is settled by the sound after it, and Whisper invents an ending for a word that is cut off.
 _SETTLED = 0.9
@@ -224,10 +223,9 @@ class WhisperListener:
         tokens = context.vocabulary.text_tokens(result.tokens)
         if not tokens or not (prefix or holds_speech(context, audio, result, language)):
             return []
-        span = (_seconds(audio.start), _seconds(audio.end))
-        words = time_words(prefix, tokens, outcome.forced_pass, context, language, span)
+        words = time_words(result, search, outcome.forced_pass, audio)
         if context.scores_tokens:
-            words = scored_words(words, Found(search, result, outcome))
+            words = scored_words(words, result, context.vocabulary)
         return self._fitted([_TimedWord(*pair) for pair in words])
 
     def _fitted(self, found: list[_TimedWord]) -> list[_TimedWord]:

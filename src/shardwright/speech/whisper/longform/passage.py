@@ -12,6 +12,7 @@ from shardwright.speech.transcript.transcript import Segment
 from shardwright.speech.vad.energy import last_pause
 from shardwright.speech.vad.regions import MARGIN, within
 from shardwright.speech.vad.windows import Window
+from shardwright.speech.whisper.decoding.attention import kept_queries
 from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.words import add_words, words_of
@@ -95,32 +96,36 @@ class WhisperPassage:
     def _accept(self, window: Window, found: Found, parts: list[list[int]], resume: int | None) -> Steps[Decoded]:
         context = self._context
         language = str(found.search.language)
-        segments = [self._segment(window, found.result, tokens) for tokens in parts]
-        segments = [segment for segment in segments if segment.text.strip()]
+        segments = []
+        places = []  # Where their text tokens are in the result.
+        for tokens, first in zip(parts, itertools.accumulate(map(len, parts), initial=0), strict=False):
+            segment = self._segment(window, found.result, tokens)
+            if segment.text.strip():
+                segments.append(segment)
+                places += [index for index, token in enumerate(tokens, first) if self._vocabulary.is_text(token)]
         seek = window.end if resume is None else min(window.start + resume * SAMPLES_PER_TIMESTAMP, window.end)
         written = window.part(window.start, seek)
         if segments and context.is_doubtful(found.result):
             self._notices.append(
                 notice_on(written, "doubted", "The model was unsure of this text, or repeated itself.")
             )
-        if segments and context.scores_tokens:
-            found = yield from in_slot(found)
-            segments = scored_segments(segments, found)
+        logprobs = [found.result.logprobs[index] for index in places]
+        if context.scores_tokens:
+            segments = scored_segments(segments, logprobs, self._vocabulary)
         is_timed = self._options.word_timestamps or self._is_fragment
         if not segments or not (is_timed or _may_have_skipped(written, found.search, segments)):
             return Decoded(segments, language, seek, self._notices)
-        rough = None if is_timed else rough_words(window, found.search, found.result.tokens, segments)
+        rough = None if is_timed else rough_words(window, found.search, places, segments)
         if rough and not any(unwritten(written, written_spans(itertools.chain(*rough)))):
             return Decoded(segments, language, seek, self._notices, rough)
         outcome = (yield from in_slot(found)).outcome
         assert outcome is not None
-        span = (window.start / SAMPLE_RATE, window.end / SAMPLE_RATE)
         if not self._options.word_timestamps:
-            words = words_of(segments, outcome.forced_pass, context, language, span)
+            words = words_of(segments, logprobs, found.search, outcome.forced_pass, window)
             return Decoded(segments, language, seek, self._notices, words)
-        return Decoded(
-            add_words(segments, outcome.forced_pass, context, language, written), language, seek, self._notices
-        )
+        queries = kept_queries(found.search, places)
+        timed = add_words(segments, logprobs, queries, found.search, outcome.forced_pass, written)
+        return Decoded(timed, language, seek, self._notices)
 
     def _early_end(self, window: Window, tokens: list[int]) -> int | None:
         """The closing timestamp, if Whisper stopped there with speech still to come."""

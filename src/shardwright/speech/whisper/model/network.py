@@ -16,6 +16,9 @@ from shardwright.speech.kernels.reference import Activation, Kernels, MergedKeys
 from shardwright.speech.whisper.model.ranks import Ranks
 from shardwright.speech.whisper.model.shape import Shape
 
+Watch = Callable[[int, Tensor], None]
+"""Sees each decoder layer's number and its cross-attention queries."""
+
 
 @dataclass(frozen=True)
 class Caches:
@@ -111,8 +114,8 @@ class Decoder(_Stack):
             kv = self.kernels.linear(encoded, self.weights[f"{layer}.cross_kv"])
             self.kernels.fill_cross_cache(kv, cache, len(self.heads))
 
-    def __call__(self, tokens: Tensor, caches: Caches, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
-        """Decode tokens `[rows, n]` to states `[rows, n, width]`. `watch` sees each layer's cross-attention queries."""
+    def __call__(self, tokens: Tensor, caches: Caches, watch: Watch | None = None, until: int | None = None) -> Tensor:
+        """Decode tokens `[rows, n]` to states `[rows, n, width]`, or stop once `watch` has seen the layer `until`."""
         kernels = self.kernels
         heads = len(self.heads)
         positions = self.shape.audio_positions
@@ -123,6 +126,8 @@ class Decoder(_Stack):
             q = self._project(x, layer, "cross", "q")
             if watch is not None:
                 watch(layer, q)
+            if layer == until:
+                break
             attended = kernels.cross_attention(q, cross_kv, heads, positions, caches.active, caches.merged)
             x = self._mlp(self._add(x, attended, f"{layer}.cross_out"), layer)
         return x
@@ -148,12 +153,14 @@ class Decoder(_Stack):
 
     def cross_scores(self, layer: int, q: Tensor, states: Tensor, heads: Sequence[int]) -> Tensor:
         """One window's scaled scores before the softmax and any bias, fp32 `[rows, len(heads), n, len(states)]`."""
-        scores = q.new_zeros(len(q), len(heads), q.shape[1], len(states), dtype=torch.float32)
+        new = q.new_empty if self.ranks.size == 1 else q.new_zeros
+        scores = new(len(q), len(heads), q.shape[1], len(states), dtype=torch.float32)
         if ours := {head - self.heads.start: index for index, head in enumerate(heads) if head in self.heads}:
             keys = self.kernels.linear(states.to(q), self._key_weight(layer, tuple(ours))).chunk(len(ours), 1)
             queries = q.chunk(len(self.heads), 2)
             for (head, index), key in zip(ours.items(), keys, strict=True):
-                scores[:, index] = queries[head].float() * key.shape[1] ** -0.5 @ key.float().T
+                for row, own in zip(scores, queries[head].float() * key.shape[1] ** -0.5, strict=True):
+                    torch.mm(own, key.float().T, out=row[index])
         return self.ranks.all_reduce(scores)
 
     def _key_weight(self, layer: int, heads: tuple[int, ...]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from shardwright.common.cuda import upload, varying_attention
 from shardwright.errors import DataError
 from shardwright.speech.kernels.reference import MergedKeys
 from shardwright.speech.whisper.model.graphs import CudaGraphs, bucket_size
-from shardwright.speech.whisper.model.network import Caches, Decoder
+from shardwright.speech.whisper.model.network import Caches, Decoder, Watch
 from shardwright.speech.whisper.model.padding import Encoded
 from shardwright.speech.whisper.model.table import Table
 
@@ -206,9 +206,9 @@ class Slots:
             self._steps[size] = self._record(slice(0, size))
         return self._steps[size]
 
-    def _decode(self, tokens: Tensor, caches: Caches, watch: Callable[[int, Tensor], None] | None = None) -> Tensor:
+    def _decode(self, tokens: Tensor, caches: Caches, watch: Watch | None = None, until: int | None = None) -> Tensor:
         with varying_attention(self.device):
-            return self._decoder(tokens, caches, watch)
+            return self._decoder(tokens, caches, watch, until)
 
     @torch.inference_mode()
     def reorder(self, slots: slice, parents: Tensor) -> None:
@@ -218,15 +218,12 @@ class Slots:
         rows.origins.copy_(torch.where(self._filled(rows), inherited, rows.origins))
 
     @torch.inference_mode()
-    def feed(
-        self, slots: slice, tokens: Tensor, heads: Sequence[tuple[int, int]] = (), logits: bool = True
-    ) -> tuple[Tensor, Tensor | None]:
+    def feed(self, slots: slice, tokens: Tensor, heads: Sequence[tuple[int, int]] = ()) -> tuple[Tensor, Tensor | None]:
         """Add given `tokens [rows, n]` in one pass: to each row of all slots, or to each slot's first row alone.
 
         Returns:
             The logits `[rows, n, vocab_size]` after each token and, for the `(layer, head)` pairs in `heads`, the
-            cross-attention scores before the softmax, `[rows, len(heads), n, audio_positions]`. Without `logits`,
-            the first is empty.
+            cross-attention scores before the softmax, `[rows, len(heads), n, audio_positions]`.
         """
         windows = self._windows[slots]
         starts = self._buffers.rows.starts[slots]
@@ -244,8 +241,18 @@ class Slots:
 
         x = self._decode(upload(tokens.long(), self.device), self._caches(slots, first_beams), watch)
         starts += tokens.shape[1]
-        predicted = self._decoder.logits(x) if logits else x[..., :0]
-        return predicted, torch.stack([scores[pair] for pair in heads], 1) if heads else None
+        return self._decoder.logits(x), torch.stack([scores[pair] for pair in heads], 1) if heads else None
+
+    @torch.inference_mode()
+    def queries(self, slot: int, layers: Collection[int], tokens: list[int]) -> Tensor:
+        """Read `tokens` in place of a slot's text. Gives some layers' cross-attention queries `[layers, n, width]`."""
+        slots = slice(slot, slot + 1)
+        read = torch.tensor([tokens])
+        self._check(read, 0)
+        self.truncate(slots)
+        queries: dict[int, Tensor] = {}
+        self._decode(upload(read, self.device), self._caches(slots, True), queries.__setitem__, max(layers))
+        return torch.cat([queries[layer] for layer in layers])
 
     @torch.inference_mode()
     def hear_parts(self, slot: int, token: int, parts: Sequence[tuple[int, int]]) -> Tensor:
