@@ -16,18 +16,18 @@ from trl import GRPOConfig, GRPOTrainer
 import shardwright as sw  # 1
 
 
-def right(completions, answer, **kwargs):
+def right(completions: list, answer: list[str], **kwargs: object) -> list[float]:
     """The last number in the reply is the sum."""
     numbers = [re.findall(r"\d+", reply[0]["content"]) for reply in completions]
     return [float(found[-1:] == [wanted]) for found, wanted in zip(numbers, answer, strict=True)]
 
 
-def short(completion_ids, **kwargs):
+def short(completion_ids: list[list[int]], **kwargs: object) -> list[float]:
     """Each token costs a little."""
     return [1 - len(ids) / 12 for ids in completion_ids]
 
 
-def question(a, b):
+def question(a: int, b: int) -> dict:
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} + {b}?"}]
     return {"prompt": chat, "answer": str(a + b)}
 
@@ -45,7 +45,9 @@ args = GRPOConfig(
     use_cpu=not torch.cuda.is_available(),
 )
 rows = datasets.Dataset.from_list([question(a, b) for a in range(1, 8) for b in range(1, 8)])
-given = dict(args=args, train_dataset=rows, peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+given = dict(
+    args=args, train_dataset=rows, peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+)
 
 trainer = sw.parallel_trainer(GRPOTrainer)(model, [right, short], **given, layout=sw.Layout(dp=2))  # 2
 trainer.train()

@@ -1,9 +1,12 @@
 """GRPO, RLOO and GKD: the stock trainer's run with fixed completions, and what happens when they sample."""
 
 import random
+from pathlib import Path
 
+import datasets
 import pytest
 import torch
+import transformers
 import trl
 
 import shardwright as sw
@@ -124,6 +127,57 @@ def test_each_sample_is_drawn_apart_and_trained_with_its_own_reward(layout, save
         assert size < 0.8 * sum(each.numel() for each in runs.load_file(f"{saved[role]}/model.safetensors").values()), (
             role
         )
+
+
+def _with_tools(folder):
+    called = []
+    trained = []
+
+    def chance(what):
+        called.append(what)
+        return str(random.SystemRandom().randrange(10**9))
+
+    class Dice:
+        def reset(self, **kwargs):
+            return chance("reset")
+
+        async def roll(self) -> str:
+            """Roll the dice."""
+            return chance("roll")
+
+        def get_reward(self):
+            return int(chance("reward")) % 100
+
+    class Rolling(trl.GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            completions, *rest = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+            call = tokenizer.encode('<tool_call>\n{"name": "roll", "arguments": {}}\n</tool_call><|im_end|>')
+            is_first = "</tool_response>" not in tokenizer.decode(prompt_ids[0])
+            return [call] * len(completions) if is_first else completions, *rest
+
+        def compute_loss(self, model, inputs, **kwargs):
+            trained.append([inputs[name].tolist() for name in ("prompt_ids", "completion_ids", "advantages")])
+            return super().compute_loss(model, inputs, **kwargs)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.chat_template = Path(trl.__file__).with_name("chat_templates").joinpath("qwen3.jinja").read_text()
+    model = zoo.build("LlamaForCausalLM", vocab_size=len(tokenizer), max_position_embeddings=1024)
+    args = trl.GRPOConfig(
+        str(folder), use_cpu=True, bf16=False, max_steps=1, per_device_train_batch_size=2, num_generations=2,
+        max_completion_length=128, generation_kwargs={"max_new_tokens": 3}, save_strategy="no",
+    )  # fmt: skip
+    rows = datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": "Roll. "}]] * 2})
+    given = dict(args=args, train_dataset=rows, processing_class=tokenizer, environment_factory=Dice)
+    sw.parallel_trainer(Rolling)(model, **given, layout=Layout(dp=2)).train()
+    return called, trained
+
+
+@pytest.mark.slow
+def test_the_first_rank_alone_calls_environments_and_tools(tmp_path):
+    first, second = run_ranks(2, _with_tools, tmp_path)
+    assert first[0] == ["reset"] * 4 + ["roll"] * 4 + ["reward"] * 4
+    assert second[0] == []
+    assert first[1] == second[1]
 
 
 def _resume(saved, folder):

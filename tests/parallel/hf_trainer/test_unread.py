@@ -105,6 +105,32 @@ def test_the_run_is_that_of_the_whole_model(names, layout, saved, tmp_path):
         assert_close(weights, expected[name][1], f"the weights after {name}")
 
 
+def _in_four_bits(saved, folder):
+    """Each way to give a 4-bit base, with a copy of its adapter as the reference."""
+    layout = Layout(tp=2)
+    options = sw.Options(frozen_dtype="nf4")
+    adapter = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    sharded = sw.ParallelModel.from_pretrained(saved / GPT2, layout, options, lora=adapter)
+    sharded.save_pretrained(folder / "adapter")
+    whole = transformers.GPT2LMHeadModel.from_pretrained(saved / GPT2)
+    whole = peft.PeftModel.from_pretrained(whole, folder / "adapter", is_trainable=True)
+    unread_base = peft.PeftModel.from_pretrained(unread.open_model(saved / GPT2), folder / "adapter", is_trainable=True)
+    found = []
+    for number, (model, given) in enumerate([(whole, options), (unread_base, options), (sharded, None)]):
+        settings = dict(edit=lambda _, model=model: model, options=given, keywords={"ref_model": None})
+        found.append(runs.train("DPOTrainer", folder / str(number), layout, **online.SHORT | settings))
+    assert any(placement.packing for placement in sharded._executor.shards.placements)
+    return found
+
+
+@pytest.mark.slow
+def test_a_base_in_four_bits_is_the_same_however_it_is_given(saved, tmp_path):
+    expected, *others = run_ranks(2, _in_four_bits, saved, tmp_path)[0]
+    for logged, weights in others:
+        assert logged == pytest.approx(expected[0], rel=2e-4, abs=2e-5)
+        assert_close(weights, expected[1], "the adapter")
+
+
 def _most_at_once(saved, folder):
     totals = _watch_reading()
     runs.make("DPOTrainer", folder, Layout(dp=2), edit=lambda _: str(saved / LLAMA), keywords={"ref_model": None})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import logging
 import os
@@ -110,6 +111,8 @@ class _ParallelTrainer(Checkpoints):
         optimizer = (kwargs.get("optimizers") or [None])[0]
         args = tuple(self._as_stock(each, optimizer) for each in args)
         kwargs = {name: self._as_stock(each, optimizer) for name, each in kwargs.items()}
+        if self._reopened:
+            gc.collect()  # Or FSDP's former state would keep the old shares until all the new ones are made.
         model = kwargs.get("model", args[0] if args else None)
         if earlier := next((each for each in self._reopened.values() if each.module is model), None):
             layout = layout or earlier.layout

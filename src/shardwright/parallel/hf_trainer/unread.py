@@ -28,6 +28,7 @@ from shardwright.parallel.checkpoint.shards import Shards
 from shardwright.parallel.families.registry import is_shipped
 from shardwright.parallel.hf_trainer.arguments import trl_classes
 from shardwright.parallel.rewrite.editor import Editor, parameter_paths, set_by_path
+from shardwright.parallel.rewrite.packing import LOADED
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.parallel.trees import tensors_in
 
@@ -50,7 +51,9 @@ class UnreadParameter(nn.Parameter):
     read: Callable[[], Tensor]
 
     @classmethod
-    def like(cls, shape: tuple[int, ...], dtype: torch.dtype, trains: bool, read: Callable[[], Tensor]) -> Any:
+    def like(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, trains: bool, read: Callable[[], Tensor]
+    ) -> UnreadParameter:
         """`read` is to return the values."""
         parameter = cls(torch.empty((), dtype=dtype, device="cpu").expand(shape), trains)
         parameter.read = read
@@ -174,9 +177,7 @@ class Reopened:
         executor.gradients.whole.forget()
         with following(optimizer, shards.model):
             for placement in shards.placements:
-                own = shards.model.get_parameter(placement.name)
-                read = partial(_gather, shards, placement, own)
-                unread = UnreadParameter.like(placement.shape, own.dtype, own.requires_grad, read)
+                unread = _unread_whole(shards, placement)
                 for path in placement.paths:
                     set_by_path(shards.model, path, unread)
         rewritten.hooks.gradients.hand_over()
@@ -207,7 +208,16 @@ def following(optimizer: torch.optim.Optimizer | None, model: nn.Module) -> Iter
             group["params"] = [model.get_parameter(each) if isinstance(each, str) else each for each in group["params"]]
 
 
-def _gather(shards: Shards, placement: Placement, own: Tensor) -> Tensor:
-    whole = shards.gather(placement, own)
-    empty = torch.empty(placement.shape, device=shards.mesh.device)
-    return shards.mesh.world.broadcast(empty if whole is None else whole.float())
+def _unread_whole(shards: Shards, placement: Placement) -> UnreadParameter:
+    """A matrix in 4 bits gives its values, which quantise to the same codes. One from bitsandbytes gives the codes."""
+    own = shards.model.get_parameter(placement.name)
+    is_loaded = LOADED in vars(shards.model.get_submodule(placement.name.rpartition(".")[0]))
+    packing = None if is_loaded else placement.packing
+
+    def gather() -> Tensor:
+        whole = shards.gather(placement, own)
+        whole = torch.empty(placement.shape, device=shards.mesh.device) if whole is None else whole.float()
+        whole = shards.mesh.world.broadcast(whole)
+        return packing.unpack(whole).contiguous() if packing else whole
+
+    return UnreadParameter.like(packing.shape if packing else placement.shape, own.dtype, own.requires_grad, gather)
