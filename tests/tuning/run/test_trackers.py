@@ -64,6 +64,16 @@ def test_mlflow_has_one_run_with_its_settings(flags):
     assert {each.step: each.value for each in client.get_metric_history(run.info.run_id, "eval_loss")} == held_out
 
 
+@pytest.mark.slow
+def test_a_resume_starts_a_new_run_in_a_store_that_lacks_its_own(flags, tmp_path, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    finetune(flags | {"steps": 1, "report_to": ["mlflow"]})
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "other").as_uri())
+    finetune(bare(flags, steps=2))
+    (run,) = mlflow.search_runs(experiment_names=["shardwright"], output_format="list")
+    assert run.data.metrics["loss"] == pytest.approx(metrics(flags["output"])[1]["loss"])
+
+
 def wandb_records(path):
     """The records of an offline run's file: after 7 bytes, blocks of 32 KiB that hold pieces with 7-byte headers."""
     from wandb.proto.wandb_internal_pb2 import Record

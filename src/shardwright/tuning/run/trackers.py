@@ -66,6 +66,7 @@ class Trackers:
             resumed = {"id": known, "resume": "allow"} if known else {}
             tracker = tracking.WandBTracker(chosen.pop("project"), **chosen, **resumed)
         else:
+            known = known if known and _mlflow_has(known) else None
             tracker = tracking.MLflowTracker(_PROJECT, run_id=known, run_name=title)
         tracker.start()
         self._open.append(tracker)
@@ -90,6 +91,16 @@ class Trackers:
             if tracker.name not in self._failing:
                 logger.warning("%s is missing metrics, which metrics.jsonl has: %s", tracker.name, error)
             self._failing.add(tracker.name)
+
+
+def _mlflow_has(run: str) -> bool:
+    """A run may resume with another store: by default, each working folder has its own."""
+    import mlflow
+
+    try:
+        return mlflow.get_run(run).info.lifecycle_stage == "active"
+    except mlflow.MlflowException:
+        return False
 
 
 def _end(tracker: Any, failed: bool) -> None:
