@@ -62,7 +62,7 @@ class Settings:
     learning_rate: float | None = option(None, "The peak. Default: 1e-5 to 1e-4, by task; 5e-4 with --lora.", high=1)
     warmup_steps: int | None = option(None, "Steps to reach the peak. Default: a tenth of the run, at most 500.")
     decay: str = option("linear", "How the rate falls after the peak.", choices=("linear", "cosine", "none"))
-    optimizer: Literal["adamw", "adamw_8bit", "adafactor"] = option("adamw", "What turns gradients into steps.")
+    optimizer: Literal["adamw", "adamw_8bit", "adafactor", "muon"] = option("adamw", "What turns gradients into steps.")
     weight_decay: float = option(0.0, "The optimiser's weight decay, which spares biases and norms.", high=10)
     max_grad_norm: float = option(1.0, "Clip gradients to this norm. 0 is off.")
     seed: int = option(0, "Seeds the order of clips, dropout, masks and new weights.", high=2**32)

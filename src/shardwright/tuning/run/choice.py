@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 import transformers
 
+from shardwright.common.adapting import ready_for_peft
 from shardwright.errors import DataError
 from shardwright.parallel.autolayout import hardware, report
 from shardwright.parallel.autolayout.search import Budget, LayoutSearch
@@ -39,7 +40,7 @@ def with_chosen_layout(recipe: Recipe, dataset: Dataset, lora: LoraConfig | None
     if lora:
         import peft
 
-        with torch.device("meta"):
+        with torch.device("meta"), ready_for_peft(model):
             model = core_of(peft.get_peft_model(model, copy.deepcopy(lora)))
     for name, parameter in model.named_parameters():
         if dataset.trainable.frozen and fnmatchcase(name, dataset.trainable.frozen):

@@ -71,6 +71,7 @@ def lora_config(settings: Settings, start: Start, dataset: Dataset) -> LoraConfi
             raise ModelError(f"The data needs a {min(new)}, which the adapter {settings.model} lacks. {_MERGED}")
         config.inference_mode = False
         config.init_lora_weights = True
+        config.base_model_name_or_path = None  # PEFT would warn that it finds the model under another name.
     else:
         named = settings.lora_targets not in ((), ("all-linear",))
         alpha = settings.lora_alpha or LORA_SCALE * settings.lora

@@ -109,7 +109,7 @@ class _Run:
         decays = [group["weight_decay"] for group in self._groups()]
         for path in checkpoints:
             try:
-                extra = self.parallel.load_checkpoint(path, *self.optimizers)
+                extra = self.parallel.load_checkpoint(path, self.optimizers)
             except StorageError as error:
                 if path == checkpoints[-1]:
                     raise StorageError(f"{error} No checkpoint of this run loads; --overwrite starts again.") from None
@@ -234,7 +234,7 @@ class _Run:
         if self.metrics_logger:
             extra["trackers"] = self.metrics_logger.trackers.ids
         path = self.folder.checkpoint(self.step)
-        self.parallel.save_checkpoint(path.with_suffix(".new"), *self.optimizers, extra=extra)
+        self.parallel.save_checkpoint(path.with_suffix(".new"), self.optimizers, extra=extra)
         self.saved_step = self.step
         describe(self.job, self.parallel, path.with_suffix(".new"), self.step > 0, self.first_rank)
         if self.first_rank:
@@ -255,7 +255,7 @@ class _Run:
         published = self.model_step == chosen and first == self.step and self.folder.has_model()
         if not self.world.broadcast_object(published):
             if chosen != self.step:
-                self.parallel.load_checkpoint(self.folder.checkpoint(chosen), *self.optimizers)
+                self.parallel.load_checkpoint(self.folder.checkpoint(chosen), self.optimizers)
             save_model(self.job, self.parallel, self.folder.staging, chosen > 0, self.first_rank)
             if self.first_rank:
                 result.write_card(self.folder.staging)

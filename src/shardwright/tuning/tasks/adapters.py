@@ -14,6 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 
+from shardwright.common.adapting import ready_for_peft
 from shardwright.errors import ModelError
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
@@ -130,14 +131,7 @@ def load_whole(name: str, kind: Any, config: PreTrainedConfig) -> PreTrainedMode
     import peft
 
     try:
-        return peft.PeftModel.from_pretrained(model.float(), start.source).merge_and_unload()
+        with ready_for_peft(model):
+            return peft.PeftModel.from_pretrained(model.float(), start.source).merge_and_unload()
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ModelError(f"Cannot apply the adapter {name} to {start.base}: {str(error).splitlines()[0]}") from None
-
-
-def load_merged(name: str, base: str, kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
-    return load_whole(name, kind, config)
-
-
-def save_labels(folder: Path, model_class: str, classes: dict[str, int]) -> None:
-    return None
