@@ -20,6 +20,16 @@ def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
+def map_leaves(function: Callable[[Any], object], tree: object) -> Any:
+    """`tree` with each leaf, of whatever type, replaced by `function(leaf)`."""
+    return _pytree.tree_map(function, tree)
+
+
+def leaves_in(tree: object, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """The leaves of `tree`, of whatever type, in order."""
+    return _pytree.tree_leaves(tree, is_leaf)
+
+
 def tensors_in(tree: object) -> list[Tensor]:
     """The tensors of `tree`, in order."""
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -13,7 +13,6 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardwright.errors import ModelError, OptionError
-from shardwright.store.checkpoint_format import Box, read_manifest, read_weights
+from shardwright.store.checkpoint_format import Box
 
 PACKED = "packed"  # In a checkpoint's manifest: the fields of each packed parameter's `Packing`.
 _AT_ONCE = 2**23  # Values that are quantised at once.
@@ -155,14 +154,6 @@ class Packing:
 def packings_in(manifest: Mapping[str, Any]) -> dict[str, Packing]:
     """How a checkpoint's parameters are packed, for those that are."""
     return {name: Packing(**each | {"shape": tuple(each["shape"])}) for name, each in manifest.get(PACKED, {}).items()}
-
-
-def read_values(folder: Path) -> dict[str, Tensor]:
-    """A checkpoint's whole parameters, with those in 4 bits unpacked."""
-    packings = packings_in(read_manifest(folder))
-    return {
-        name: packings[name].unpack(each) if name in packings else each for name, each in read_weights(folder).items()
-    }
 
 
 def _take(values: Tensor, dim: int, runs: Sequence[range]) -> Tensor:

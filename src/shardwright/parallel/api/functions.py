@@ -9,13 +9,15 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from shardwright.common.processes import process_count, world_group
-from shardwright.errors import OptionError, PolicyError
+from shardwright.errors import ModelError, OptionError, PolicyError
+from shardwright.parallel.api.any_module import device_of, plan_module, rewrite_module
 from shardwright.parallel.api.first_rank import follow_first_rank
 from shardwright.parallel.api.model import ParallelModel, take_apart
 from shardwright.parallel.api.planning import Planner, plan_and_rewrite, with_defaults
 from shardwright.parallel.comm.mesh import join
 from shardwright.parallel.layout import Layout, Options, world_size
 from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.rewrite.frozen import keeping_frozen_type
 from shardwright.parallel.rewrite.plan import Plan
 from shardwright.parallel.rewrite.quantised import with_plain_linears
@@ -49,9 +51,14 @@ def plan(
         processes: The number of processes that the layout has to fit.
     """
     layout, options = with_defaults(layout, options)
-    model = model_to_plan(model, model_class)
+    is_given = isinstance(model, nn.Module) and model_class is None
+    model = core_of(model) if is_given else model_to_plan(model, model_class)
     with with_plain_linears(model) as editor:
-        found = Planner(model, policy, layout).plan(layout, keeping_frozen_type(model, options), processes)
+        options = keeping_frozen_type(model, options)
+        if is_any_module(model):
+            found = plan_module(model, policy, layout, options, processes)
+        else:
+            found = Planner(model, policy, layout).plan(layout, options, processes)
     editor.undo()
     return found
 
@@ -64,7 +71,13 @@ def model_to_plan(model: PreTrainedModel | PeftModel, model_class: type | None) 
         model = build_skeleton(model, model_class)
     elif model_class is not None:
         raise OptionError("model_class is for a config or a name; a model already has its class.")
-    return core_of(model)
+    return _transformers_model(model)
+
+
+def _transformers_model(model: nn.Module) -> PreTrainedModel:
+    if is_any_module(core := core_of(model)):
+        raise ModelError(f"{type(core).__name__} is not a transformers model. It takes parallelize, with dp alone.")
+    return core
 
 
 def accelerate(model: _Model, options: Options | None = None, *, policy: Policy | None = None) -> _Model:
@@ -82,7 +95,7 @@ def accelerate(model: _Model, options: Options | None = None, *, policy: Policy 
         raise OptionError("accelerate leaves the weights' type to its caller. For frozen_dtype, use parallelize.")
     if options.merge_padding:
         raise OptionError("merge_padding needs to see each batch. Use parallelize, and its forward_backward.")
-    plan_and_rewrite(core_of(model), policy, layout, options, alone=True)
+    plan_and_rewrite(_transformers_model(model), policy, layout, options, alone=True)
     return model
 
 
@@ -91,6 +104,7 @@ def parallelize(
 ) -> ParallelModel:
     """Rewrite `model` in place, keeping only this rank's share of rank 0's weights. Every rank calls it.
 
+    A module that is no transformers model takes `dp` alone.
     Weights are held in fp32, but for frozen matrices that are in bf16 or in 4 bits.
 
     It joins the process group that exists, or starts one from torchrun's environment. Ranks other than 0 may have the
@@ -100,10 +114,14 @@ def parallelize(
     core = core_of(model)
     if world_size(layout) == process_count() > 1:
         refuse_second_rewrite(core)
-        join(core.device)
+        join(device_of(core))
         follow_first_rank(core, world_group())
     with with_plain_linears(core) as editor:
-        rewritten = plan_and_rewrite(core, policy, layout, keeping_frozen_type(core, options), alone=False)
+        options = keeping_frozen_type(core, options)
+        if is_any_module(core):
+            rewritten = rewrite_module(core, policy, layout, options)
+        else:
+            rewritten = plan_and_rewrite(core, policy, layout, options, alone=False)
     rewritten.editor.follow(editor)
     return ParallelModel(model, rewritten)
 

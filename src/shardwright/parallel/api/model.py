@@ -25,6 +25,7 @@ from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.rewrite.frozen import keeping_frozen_type, require_packable
 from shardwright.parallel.rewrite.skeleton import core_of
 from shardwright.parallel.step.executor import HALF_TYPES, Executor
@@ -77,14 +78,14 @@ class ParallelModel:
         self._skipped = False
         types = {name: parameter.dtype for name, parameter in rewritten.model.named_parameters()}
         self._running: Executor | None = Executor(rewritten, allocate)
-        self._saving: Saver | None = Saver(module, self._running.shards, types, new)
+        self._saving: Saver | None = Saver(module, self._running.shards, rewritten.editor, types, new)
         self._running.shards.guard_state_dicts(rewritten.editor)
         rewritten.owner = self
-        for each in {rewritten.model, rewritten.model.base_model}:
+        for each in (each for each in rewritten.model.modules() if isinstance(each, PreTrainedModel)):
             rewritten.editor.set(each, "resize_token_embeddings", _refuse_resizing)
         if mesh.world.size > 1:
             rewritten.editor.wrap(rewritten.model, _refuse_own_training, rewritten.state)
-            for each in {module, rewritten.model}:
+            for each in (each for each in {module, rewritten.model} if hasattr(each, "save_pretrained")):
                 rewritten.editor.set(each, "save_pretrained", _refuse_own_saving)
 
     @classmethod
@@ -203,7 +204,8 @@ class ParallelModel:
                 all the step's calls, the loss is the batch's sum over that count.
             loss_fn: `loss_fn(outputs, microbatch)` returns a sum and a count. The loss is then the sum of all the
                 sums over that of all the counts. It sees this rank's whole batch, unless
-                the layout sets `microbatches`.
+                the layout sets `microbatches`. For a module that is no transformers model it sees the global batch,
+                and may be left out if the module returns its loss.
         """
         if self._executor.mesh.rank == 0:
             advise_on_precision(self.device, self._executor.rewritten.design.options.precision)
@@ -232,7 +234,7 @@ class ParallelModel:
     def generate(self, *args: object, **inputs: object) -> Any:
         """transformers' `generate`, with whole results for this rank's inputs."""
         model = self._executor.rewritten.model
-        if not model.can_generate():
+        if is_any_module(model) or not model.can_generate():
             raise ModelError(f"{type(model).__name__} does not generate.")
         mesh = self._executor.mesh
         settings = (model.generation_config, inputs.get("generation_config"))

@@ -21,11 +21,13 @@ from transformers import PreTrainedConfig
 
 from shardwright.common.processes import Group
 from shardwright.errors import OptionError, StorageError
-from shardwright.parallel.checkpoint import adapters, processor
+from shardwright.parallel.checkpoint import adapters, any_module, processor
 from shardwright.parallel.checkpoint.conversions import as_saved
 from shardwright.parallel.checkpoint.lending import Lender
 from shardwright.parallel.checkpoint.rounding import DROPPED_BITS, round_stochastically
 from shardwright.parallel.checkpoint.shards import Fetch, Shards, together
+from shardwright.parallel.rewrite.any_module import is_any_module
+from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store import model_folder
 from shardwright.store.tensors import INDEX_SUFFIX
@@ -49,8 +51,14 @@ class Saver:
     """
 
     def __init__(
-        self, module: nn.Module, shards: Shards, types: Mapping[str, torch.dtype], new: Collection[str] = ()
+        self,
+        module: nn.Module,
+        shards: Shards,
+        editor: Editor,
+        types: Mapping[str, torch.dtype],
+        new: Collection[str] = (),
     ) -> None:
+        self._editor = editor
         self._module = module
         self._shards = shards
         self._types = {name: dtype if dtype in DROPPED_BITS else torch.float32 for name, dtype in types.items()}
@@ -62,12 +70,21 @@ class Saver:
         return {path for path, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad}
 
     @contextlib.contextmanager
-    def saving(self, folder: Path, merge_lora: bool = False, dtype: torch.dtype | None = None) -> Iterator[None]:
+    def saving(
+        self,
+        folder: Path,
+        merge_lora: bool = False,
+        dtype: torch.dtype | None = None,
+        write: any_module.Write | None = None,
+    ) -> Iterator[None]:
         """Write the model from rank 0, and then run the enclosed block, which may write a tokenizer beside it.
 
         All ranks call it, or rank 0 alone. Files that are there stay as they are until all the new ones are whole.
+        `write` saves a module that is no transformers model, in place of its own way.
         """
         self._shards.require_unchanged()
+        if merge_lora and is_any_module(self._shards.model):
+            raise OptionError("merge_lora needs a transformers model. Restore this module, and merge it in PEFT.")
         if merge_lora and not adapters.has_adapters(self._module):
             raise OptionError("merge_lora needs a PEFT model, and this one has no adapter.")
         action = f"write the model to {folder}"
@@ -77,10 +94,10 @@ class Saver:
             group = self._shards.mesh.world if all_came else Group()
             if all_came or is_first:
                 with together(group, action):
-                    self._write(folder, merge_lora, dtype, partial(self._values, fetch), all_came)
+                    self._write(folder, merge_lora, dtype, partial(self._values, fetch), all_came, write)
         yield
         with together(group, action):
-            if is_first:
+            if is_first and not is_any_module(self._shards.model):
                 processor.copy_processor(self._shards.model, folder)
 
     def _values(self, fetch: Fetch | None, placement: Placement) -> Tensor | None:
@@ -93,6 +110,8 @@ class Saver:
         shards = self._shards
         shards.require_unchanged()
         kept = list(shards.placements)
+        if is_any_module(shards.model):
+            return sum(math.prod(each.unpacked.shape) * self._types[each.name].itemsize for each in kept)
         if adapters.has_adapters(self._module):
             kept = adapters.Adapters(self._module, shards).needed(self._changed)
             for config in self._module.peft_config.values():  # type: ignore[operator]
@@ -102,15 +121,26 @@ class Saver:
         return sum(math.prod(placement.unpacked.shape) * self._types[placement.name].itemsize for placement in kept)
 
     def _write(
-        self, folder: Path, merge_lora: bool, dtype: torch.dtype | None, gather: Callable[..., Any], all_came: bool
+        self,
+        folder: Path,
+        merge_lora: bool,
+        dtype: torch.dtype | None,
+        gather: Callable[..., Any],
+        all_came: bool,
+        own_way: any_module.Write | None,
     ) -> None:
         shards = self._shards
         types = {name: dtype or own for name, own in self._types.items()}
-        if adapters.has_adapters(self._module) and not merge_lora:
+        tensors: Iterator[Any]
+        if is_any_module(shards.model):
+            kept = list(shards.placements)
+            tensors = map(gather, kept)
+            write = partial(self._write_module, own_way or partial(any_module.save_own_way, self._module))
+        elif adapters.has_adapters(self._module) and not merge_lora:
             found = adapters.Adapters(self._module, shards)
             self._changed |= self._training()
             kept = found.needed({*self._changed, *_token_tables(shards)})
-            tensors: Iterator[Any] = map(gather, kept)
+            tensors = map(gather, kept)
             write = partial(self._write_adapters, found)
         else:
             kept = adapters.stock_placements(shards)
@@ -137,6 +167,13 @@ class Saver:
         if (rounded.isinf() & tensor.isfinite()).any():
             raise StorageError(f"{placement.name} has values beyond the range of {dtype}. Save in bf16 or fp32.")
         return rounded
+
+    def _write_module(
+        self, write: any_module.Write, kept: list[Placement], tensors: Iterator[Tensor], folder: Path
+    ) -> None:
+        knows_ties = hasattr(self._module, "save_pretrained")
+        with any_module.as_stock(self._shards.model, self._editor, kept, tensors, knows_ties):
+            write(folder)
 
     def _write_adapters(
         self, found: adapters.Adapters, kept: list[Placement], tensors: Iterator[Tensor], folder: Path
@@ -229,7 +266,7 @@ def _stream_safetensors(path: Path, blanks: Mapping[str, Tensor], tensors: Itera
 def _move_in(staging: Path, folder: Path) -> None:
     written = [file.relative_to(staging) for file in staging.rglob("*") if file.is_file()]
     for name in written:
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(folder / name)
     if Path(model_folder.SAFETENSORS) in written:
         for file in (file for pattern in _STALE_FILES for file in folder.glob(pattern)):

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 Forward = Callable[..., Any]
 CallArgs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -57,8 +55,10 @@ def map_hidden_output(function: Callable[[Tensor], Tensor], output: Any) -> Any:
     return (function(output[0]), *output[1:]) if isinstance(output, tuple) else function(output)
 
 
-def no_cache(model: PreTrainedModel) -> dict[str, bool]:
+def no_cache(model: nn.Module) -> dict[str, bool]:
     """The argument that stops a model from making a key/value cache, if it has one."""
+    if not isinstance(model, PreTrainedModel):
+        return {}
     taken = inspect.signature(model.forward).parameters
     passes_on = "kwargs" in taken and "use_cache" in vars(model.config) and model.can_generate()
     return {"use_cache": False} if "use_cache" in taken or passes_on else {}

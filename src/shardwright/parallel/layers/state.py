@@ -28,6 +28,7 @@ class RunState:
         lengths: The positions of the running microbatch that each list of layers, and the `cp` ranks, share out.
         chain: If plain calls through a pipeline are to be differentiated, what ties their broadcasts in order.
         filler: The running microbatch only keeps this rank in step with the others, and must not count.
+        global_batch: Every dp rank calls a module that is no transformers model with all the rows.
         hooked: A user's hooks are on the modules.
         head_hooked: One is on the head on some `tp` rank, so all of them must form the logits.
         unpadded: The running microbatch's positions that its MLPs compute, if not all.
@@ -46,6 +47,7 @@ class RunState:
     lengths: dict[object, int] = field(default_factory=dict)
     chain: Tensor | None = None
     filler: bool = False
+    global_batch: bool = False
     hooked: bool = False
     head_hooked: bool = False
     unpadded: Tensor | None = None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ class Editor:
     def __init__(self) -> None:
         self.changes: Counter[tuple[str, str]] = Counter()
         self._undo: list[Callable[[], None]] = []
+        self._sets: list[tuple[object, str, Callable[[], None]]] = []
 
     def note(self, old: str, new: str) -> None:
         """Count a change for the plan's table."""
@@ -27,7 +29,21 @@ class Editor:
             self._undo.append(partial(setattr, owner, name, getattr(owner, name)))
         else:
             self._undo.append(partial(_forget, owner, name))
+        self._sets.append((owner, name, self._undo[-1]))
         setattr(owner, name, value)
+
+    @contextlib.contextmanager
+    def lifted(self, names: Collection[str]) -> Iterator[None]:
+        """Undo for a while what has been `set` under these names."""
+        sets = [(owner, name, undo) for owner, name, undo in self._sets if name in names and name in vars(owner)]
+        now = [(owner, name, vars(owner)[name]) for owner, name, _ in sets]
+        for _, _, undo in reversed(sets):
+            undo()
+        try:
+            yield
+        finally:
+            for owner, name, value in now:
+                setattr(owner, name, value)
 
     def unset(self, owner: object, name: str) -> None:
         """Remove a plain attribute of one instance."""
@@ -69,6 +85,7 @@ class Editor:
 
     def undo(self) -> None:
         """Undo all changes, the last one first."""
+        self._sets.clear()
         while self._undo:
             self._undo.pop()()
 

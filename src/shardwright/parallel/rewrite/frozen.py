@@ -25,6 +25,7 @@ from shardwright.parallel.rewrite.editor import Editor, set_by_path
 from shardwright.parallel.rewrite.packing import LOADED, window_of
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.parallel.rewrite.quantised import CODES
+from shardwright.parallel.rewrite.skeleton import body_of
 from shardwright.parallel.rewrite.structure import ancestors
 from shardwright.store.checkpoint_format import Box
 from shardwright.store.four_bit import Packing, bitsandbytes
@@ -68,7 +69,7 @@ def widen_modules(model: PreTrainedModel, design: Design, state: RunState, edito
         elif isinstance(module, DeferringLinear) and (reader := _reader_of(model, path, bool(own))):
             editor.wrap(reader, showing_values, module, own)
     if placements:
-        editor.wrap(model.base_model if isinstance(model, PreTrainedModel) else model, _widen_thawed, model, placements)
+        editor.wrap(body_of(model), _widen_thawed, model, placements)
 
 
 def _widen(module: nn.Module, packed: dict[str, Widen], state: RunState, editor: Editor) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.rewrite.design import Design
 from shardwright.parallel.rewrite.structure import ancestors, is_within, without_numbers
 
@@ -28,9 +29,12 @@ def about(model: PreTrainedModel, design: Design) -> list[str]:
     if layout.dp > 1 and layout.zero == 3 and structure.towers:
         paths = dict.fromkeys(without_numbers(tower.path) for tower in structure.towers)
         notes.append(f"Gathered whole during a step, and not layer by layer: {', '.join(paths)}.")
+    if is_any_module(model) and layout.dp > 1 and layout.zero == 3:
+        paths = dict.fromkeys(stack.path or type(model).__name__ for stack in structure.stacks)
+        notes.append(f"Gathered layer by layer: {', '.join(paths) or 'nothing'}. The rest is whole during a step.")
     if design.options.frozen_dtype == "nf4" and not any(placement.packing for placement in design.placements):
         notes.append("Nothing is stored in 4 bits, as no linear layer is frozen. nf4 needs LoRA.")
-    if not structure.loss:
+    if not structure.loss and not is_any_module(model):
         whole_logits = ", and the logits are whole" if structure.head else ""
         notes.append(f"The policy has no Loss for {type(model).__name__}: training needs a loss_fn{whole_logits}.")
     return notes

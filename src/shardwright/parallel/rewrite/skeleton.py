@@ -124,11 +124,20 @@ def read_config(name: str | os.PathLike[str]) -> PreTrainedConfig:
 
 
 def core_of(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    """The transformers model itself: `model`, or the one inside a PEFT model."""
+    """The module that is rewritten: `model`, or the one inside a PEFT model."""
     if isinstance(model, transformers.PreTrainedModel):
         return model
     if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
             raise ModelError(f"{type(model).__name__} learns prompts, which is not supported. LoRA is.")
         return model.get_base_model()
-    raise ModelError(f"{type(model).__name__} is not a transformers model, nor a PEFT model around one.")
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"{type(model).__name__} is not a transformers model, nor any other torch module.")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
+        raise ModelError(f"{type(model).__name__} is one of torch's wrappers. Pass the model that is inside it.")
+    return model
+
+
+def body_of(model: nn.Module) -> nn.Module:
+    """A transformers model's base model, or any other module itself."""
+    return model.base_model if isinstance(model, transformers.PreTrainedModel) else model

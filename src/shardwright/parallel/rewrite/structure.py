@@ -74,7 +74,7 @@ class Layers:
     kinds: tuple[int, ...]
 
     def layer_path(self, index: int) -> str:
-        return f"{self.path}.{index - self.indices.start}"
+        return join(self.path, str(index - self.indices.start))
 
 
 @dataclass(frozen=True)
@@ -152,8 +152,9 @@ def find_structure(model: PreTrainedModel, policy: Policy) -> ModelStructure:
     """Match `policy` against `model`, and refuse what does not fit."""
     finder = _Finder(model)
     stacks: list[Layers] = []
+    lists = nn.ModuleList if isinstance(model, PreTrainedModel) else nn.Module
     for stack in sorted(policy.stacks, key=lambda stack: stack.tower):
-        for path in finder.matches(stack.path, nn.ModuleList):
+        for path in finder.matches(stack.path, lists):
             stacks.append(finder.layers(stack, path, stacks[-1].indices.stop if stacks else 0))
     if policy.stacks and not stacks:
         raise finder.misfit(f"it has no list of layers at {' or '.join(stack.path for stack in policy.stacks)}")
@@ -260,7 +261,7 @@ class _Finder:
         layers = self.modules[path]
         if len(set(layers)) != len(layers) or not layers:
             raise self.misfit(f"{path} is empty, or has one layer in it several times")
-        home = next(above for above in ancestors(path) if isinstance(self.modules[above], PreTrainedModel))
+        home = next((above for above in ancestors(path) if isinstance(self.modules[above], PreTrainedModel)), "")
         # Under tp, the gradient of what the stack attends to is summed at this argument.
         if role.reads and role.memory and role.memory not in inspect.signature(self.modules[home].forward).parameters:
             raise self.misfit(f"{home or 'it'} takes no argument {role.memory!r}, the `memory` of the stack {path}")

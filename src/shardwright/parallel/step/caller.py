@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwright.errors import DataError
+from shardwright.parallel.layers.lockstep import ADVICE
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.step.passes import Rewritten
 from shardwright.parallel.trees import leaves_behind, map_tensors, tensors_in
 
@@ -86,17 +88,21 @@ class CallerParameters:
 
     def _note(self, results: object, known: object) -> list[Tensor]:
         made = {tensor.grad_fn for tensor in tensors_in(known)} | self.hooks.seen
+        if is_any_module(self._rewritten.model):  # No check has seen what its code reads.
+            made = set()
         found = [leaf for leaf in leaves_behind(results, made) if leaf not in self._earlier]
         found = [leaf for leaf in found if leaf not in self._stand_ins]
+        if is_any_module(self._rewritten.model):
+            found = [leaf for leaf in found if not vars(leaf).get("is_watched")]  # FSDP has gathered those.
         own = {p: name for name, p in self._rewritten.model.named_parameters()} if found else {}
         for leaf in found:
             if isinstance(leaf, DTensor):
-                raise reads_parameters(own.get(leaf, "a parameter"))
+                raise reads_parameters(own.get(leaf, "a parameter"), self._rewritten.model)
             if leaf not in own:
                 self._earlier[leaf] = leaf.grad
                 leaf.grad = None
             elif self._mesh.world.size > self._mesh.dp.size // self._mesh.ep.size:
-                raise reads_parameters(own[leaf])
+                raise reads_parameters(own[leaf], self._rewritten.model)
         return [leaf for leaf in found if leaf not in own]
 
     def find_on_earlier_stages(self, loss_fn: Callable[..., object]) -> None:
@@ -132,8 +138,12 @@ class CallerParameters:
             leaf.grad = sum(kept[1:], kept[0]) if kept else None
 
 
-def reads_parameters(name: str) -> DataError:
+def reads_parameters(name: str, model: nn.Module) -> DataError:
     """The refusal of a loss that uses the model's parameter `name`."""
+    if is_any_module(model):
+        return DataError(
+            f"The module or its loss reads {name} outside the call of its layer, where it is cut. {ADVICE}"
+        )
     return DataError(
         f"The loss reads {name} itself, and ranks may hold only parts of it. Compute the loss from the model's "
         "outputs, and leave weight decay to the optimiser."

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shardwright.errors import ModelError, OptionError
+from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.parallel.checkpoint.shards import Shards
 from shardwright.parallel.comm import failures, random
 from shardwright.parallel.families.registry import is_shipped
@@ -20,14 +20,15 @@ from shardwright.parallel.layers.calls import Forward, argument_names, cache_in,
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.pipeline.relay import has_plain_cache
 from shardwright.parallel.pipeline.runner import Work
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.rewrite.design import stage_norms
 from shardwright.parallel.rewrite.frozen import as_stored
-from shardwright.parallel.step import batches, optimizers
+from shardwright.parallel.step import batches, global_batch, optimizers
 from shardwright.parallel.step.accumulation import Accumulation
 from shardwright.parallel.step.backward import Backward
 from shardwright.parallel.step.caller import reads_parameters
 from shardwright.parallel.step.gradients import Gradients
-from shardwright.parallel.step.microbatches import own_digest, require_one_batch
+from shardwright.parallel.step.microbatches import ITEMS, own_digest, require_one_batch
 from shardwright.parallel.step.objective import LossFunction, Objective
 from shardwright.parallel.step.passes import Rewritten
 from shardwright.parallel.step.scaling import LossScale
@@ -90,12 +91,31 @@ class Executor:
             raise OptionError("A loss_fn cannot call forward_backward. Return the whole loss from it.")
         with failures.shared(self.mesh):
             self.accumulation.begin_call()
-            objective, backward = self.differentiate(batch, loss_fn)
+            with self._as_one_process(batch, loss_fn) as (batch, loss_fn):
+                objective, backward = self.differentiate(batch, loss_fn)
             loss, factor = objective.finish()
             admits = partial(self.accumulation.admits, items=objective.items, counts=objective.counts)
             kept = backward.finish(loss, factor, loss_fn is not None, admits)
         self.accumulation.end_call(self.shards.parameters())
         return loss, kept
+
+    @contextlib.contextmanager
+    def _as_one_process(self, batch: Any, loss_fn: LossFunction | None) -> Iterator[tuple[object, LossFunction | None]]:
+        """Any module, and its loss, get the global batch, unless the caller has microbatches. Yields both anew."""
+        state = self.rewritten.state
+        has_parts = isinstance(batch, list | tuple) or self.rewritten.design.layout.microbatches is not None
+        if has_parts or state.global_batch or not is_any_module(self.rewritten.model):
+            yield batch, loss_fn
+            return
+        batch = global_batch.joined(batch, self.mesh)
+        if loss_fn is None and ITEMS in batch:
+            raise DataError(f"{ITEMS} divides a sum, but it is not known what the module's loss is. Pass a loss_fn.")
+        state.global_batch = True
+        try:
+            with random.seeded(random.mix(self.seed, self.draws), self.mesh.device):
+                yield batch, partial(global_batch.as_term, loss_fn or global_batch.own_loss, self.mesh.dp.size)
+        finally:
+            state.global_batch = False
 
     def differentiate(self, batch: object, loss_fn: LossFunction | None) -> tuple[Objective, Backward]:
         """Run the forward and backward passes. Both results have still to be finished."""
@@ -146,7 +166,7 @@ class Executor:
     @torch.no_grad()
     def evaluate(self, batch: object, loss_fn: LossFunction | None) -> Tensor:
         self._refuse_within_pipelined_step()
-        with failures.shared(self.mesh):
+        with failures.shared(self.mesh), self._as_one_process(batch, loss_fn) as (batch, loss_fn):
             objective = Objective(self.rewritten, batch, loss_fn, lossy=self.rewritten.model.training)
             with self.running(objective.batch, step=True), objective.running():
                 self._forward(Work(objective.shapes, objective.loss, self.around))
@@ -209,6 +229,8 @@ class Executor:
             return self.sharding.run(function)
 
     def _seeded(self, microbatch: int) -> contextlib.AbstractContextManager[None]:
+        if self.rewritten.state.global_batch:  # All ranks draw alike, but within the calls that they share out.
+            return contextlib.nullcontext()
         seed = random.mix(self.seed, self.draws, self.mesh.dp.rank, microbatch)
         self.rewritten.state.replica_seeds = seed, Counter()
         return self._streams.from_seed(seed) if self.rewritten.model.training else contextlib.nullcontext()
@@ -221,6 +243,8 @@ class Executor:
         """See whether a call with `inputs` reads every layer's output."""
         model = self.rewritten.model
         stacks = self.rewritten.design.structure.stacks
+        if is_any_module(model):
+            return
         settings = [model.config, getattr(model, "generation_config", None), inputs.get("generation_config")]
         self.rewritten.state.every_layer = (
             inputs.get("output_hidden_states") not in (None, False)
@@ -248,7 +272,7 @@ class Executor:
         state.by_position = step and design.layout.sequence_parallel
         state.by_context = step and design.layout.cp > 1
         state.lossy = step and design.layout.fp8_communication
-        if model.training:
+        if model.training or (step and state.global_batch):
             self.draws += 1
             # As in the stock model, one draw decides for the whole batch.
             chances = [(i, p) for i, p in self.rewritten.layerdrop.items() if self.rewritten.layer(i).training]
@@ -261,7 +285,7 @@ class Executor:
             share_statistics(norms, self.mesh.pp)
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" in str(error):
-                raise reads_parameters("a parameter") from error
+                raise reads_parameters("a parameter", model) from error
             raise
         finally:
             vars(state).update(before)

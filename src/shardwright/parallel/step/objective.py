@@ -16,8 +16,10 @@ from shardwright.parallel.layers.calls import no_cache
 from shardwright.parallel.layers.context import own_labels
 from shardwright.parallel.layers.unpadding import unpadded_positions
 from shardwright.parallel.policy import Term
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.caller import CallerParameters
+from shardwright.parallel.step.global_batch import arguments_of
 from shardwright.parallel.step.microbatches import ITEMS, agree
 from shardwright.parallel.step.passes import Rewritten
 from shardwright.parallel.trees import tensors_in
@@ -141,7 +143,7 @@ class Objective:
 
     def _callers_loss(self, inputs: batches.Batch, microbatch: batches.Batch) -> tuple[Tensor, Tensor]:
         assert self._loss_fn is not None
-        outputs = self._model(**inputs)
+        outputs = self._model(**arguments_of(self._model, inputs) if is_any_module(self._model) else inputs)
         result = self.caller.call(self._loss_fn, outputs, microbatch)
         is_pair = isinstance(result, tuple) and len(result) == 2
         if not (is_pair and torch.is_tensor(result[0]) and result[0].numel() == 1):

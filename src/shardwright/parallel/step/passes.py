@@ -14,7 +14,7 @@ from shardwright.errors import PolicyError
 from shardwright.parallel.comm.axes import uses_fsdp
 from shardwright.parallel.comm.mesh import Mesh, offline_mesh
 from shardwright.parallel.families.registry import is_shipped
-from shardwright.parallel.layers import widening, wrappers
+from shardwright.parallel.layers import lockstep, widening, wrappers
 from shardwright.parallel.layers.balance import RouterBalance
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS, synchronised
 from shardwright.parallel.layers.calls import argument_names
@@ -33,14 +33,16 @@ from shardwright.parallel.pipeline.runner import Pipeline
 from shardwright.parallel.pipeline.stubs import MetaStubs
 from shardwright.parallel.policy import Mlp, Policy, ReplaceParameter, RouterLoss
 from shardwright.parallel.rewrite import context, frozen, fusion, merging, notes, tensor
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.rewrite.design import Design, make_design
 from shardwright.parallel.rewrite.editor import Editor, set_by_path
 from shardwright.parallel.rewrite.param_groups import ParamGroup, layer_groups
 from shardwright.parallel.rewrite.quantised import refuse_quantised
 from shardwright.parallel.rewrite.rules import apply_rules, converted_parameter
-from shardwright.parallel.rewrite.skeleton import skeleton_of, without_hub_kernels
+from shardwright.parallel.rewrite.skeleton import body_of, skeleton_of, without_hub_kernels
 from shardwright.parallel.rewrite.structure import Layers, ModelStructure
 from shardwright.parallel.step.hooks import Hooks, run_within
+from shardwright.parallel.step.row_sharing import RowSharing
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -126,7 +128,7 @@ def rewrite(
         if placement.name in converted:
             for path in placement.paths:
                 set_by_path(model, path, converted[placement.name])
-    for module in {model, *(model.get_submodule(stack.home) for stack in design.structure.stacks), model.base_model}:
+    for module in {model, *(model.get_submodule(stack.home) for stack in design.structure.stacks), body_of(model)}:
         editor.set(module, MARK, rewritten)
     if not alone:
         hooks.note_model(fused_attention=fusion.FUSED_ATTENTION in editor.changes)
@@ -152,7 +154,7 @@ def _apply_passes(r: Rewritten) -> None:
     tensor.split_experts(r.model, structure, design.splits, regions, r.state, r.editor)
     if structure.loss and structure.loss.router and not r.alone:
         r.balance = apply_router_balance(r, structure.loss.router)
-    if layout.dp > 1:
+    if layout.dp > 1 and not is_any_module(r.model):
         apply_sync_batch_norm(r)
     fusion.convert_head(r.model, structure, design.splits, options, r.state, r.editor)
     if options.fuse:
@@ -174,6 +176,9 @@ def _apply_passes(r: Rewritten) -> None:
         r.merger = merging.weigh_keys(r.model, structure, r.state, r.editor)
     if stubs or uses_fsdp(layout):
         apply_hook_routes(r)
+    if is_any_module(r.model):
+        apply_any_module(r)
+        return
     r.fsdp_units = apply_fsdp(r)
     if stubs:
         r.layerdrop = apply_layerdrop(r, chances, stubs)
@@ -260,6 +265,8 @@ def apply_tp_seeds(r: Rewritten, regions: dict[Layers, Regions]) -> None:
 def apply_activation_checkpointing(r: Rewritten) -> None:
     for index in sorted(fusion.recomputed_layers(r.design.structure, r.design.options.recompute)):
         layer = r.layer(index)
+        if next(layer.parameters(), None) is None:  # Such as an activation, which may write to its input.
+            continue
         r.editor.note(type(layer).__name__, "recomputed")
         r.editor.wrap(layer, wrappers.recompute, r.state, layer)
 
@@ -280,6 +287,23 @@ def apply_fsdp(r: Rewritten) -> dict[FsdpUnit, ParamGroup]:
         r.editor.wrap(r.layer(group.layer), unit.run)
         units[unit] = group
     return units
+
+
+def apply_any_module(r: Rewritten) -> None:
+    """Ranks share out the rows of what calls they can. Only with zero=3 must they run the same layers."""
+    layout = r.design.layout
+    layers = [r.layer(index) for index in range(len(r.design.structure.layers))]
+    if layout.zero == 3 and uses_fsdp(layout):
+        for index in {group.layer for group in layer_groups(r.design, 0) if group.layer is not None}:
+            r.editor.wrap(layers[index], lockstep.with_own_outputs)
+        r.fsdp_units = apply_fsdp(r)
+    for unit, group in r.fsdp_units.items():
+        assert group.layer is not None
+        r.editor.wrap(layers[group.layer], lockstep.in_lockstep, r.state, unit, group.layer)
+    if r.fsdp_units:
+        r.editor.wrap(r.model, lockstep.in_lockstep, r.state, next(iter(r.fsdp_units)), lockstep.END)
+    if layout.dp > 1:
+        RowSharing(r.model, set(layers), r.state, r.editor)
 
 
 def apply_layerdrop(r: Rewritten, chances: dict[Layers, float], stubs: MetaStubs) -> dict[int, float]:
