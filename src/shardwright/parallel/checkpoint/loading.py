@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
+from shardwright.common.adapting import ready_for_peft
 from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.checkpoint.adapters import Adapters, has_adapters, stock_name
 from shardwright.parallel.checkpoint.conversions import StoredTensor, sources_of
@@ -228,7 +229,7 @@ class Pretrained:
         if copies or self._lora.init_lora_weights not in (True, "gaussian"):
             raise OptionError("This LoRA starts from the whole weights. Load the model, add it, and use parallelize.")
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), ready_for_peft(model):
                 return peft.get_peft_model(model, self._lora)
         except ValueError as error:
             raise OptionError(f"lora does not fit {type(model).__name__}: {error}") from error
