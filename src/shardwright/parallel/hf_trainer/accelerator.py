@@ -25,12 +25,14 @@ class LayoutAccelerator(Accelerator):
 
     Attributes:
         training_loaders: While the trainer makes its training data, the loaders that have been prepared for that.
+        has_global_samplers: Whether the trainer's batch samplers draw global batches already.
     """
 
     _sharing: Sharing
     _model: Callable[[], TrainerModel]
     _add_teacher: Callable[[torch.nn.Module], None]
     training_loaders: list[Any] | None = None
+    has_global_samplers = False
 
     @classmethod
     def adopt(
@@ -76,6 +78,8 @@ class LayoutAccelerator(Accelerator):
         loader.seed_workers(data_loader, group.rank)
         if self._sharing.by_rank:
             data_loader = loader.own_examples(data_loader, group.rank, group.size)
+        elif self.has_global_samplers and data_loader.batch_size is None:
+            unread = False
         elif group.size > 1:
             data_loader = loader.global_batches(data_loader, group.size, unread)
         settings = self.dataloader_config

@@ -33,7 +33,8 @@ from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.miniature.dummy_inputs import with_labels
 from shardwright.parallel.miniature.miniature import make_miniature, needs_of, undisturbed
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.skeleton import core_of
+from shardwright.parallel.rewrite.any_module import is_any_module
+from shardwright.parallel.rewrite.skeleton import body_of, core_of
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.microbatches import ITEMS
 from shardwright.parallel.step.open_step import OpenStep
@@ -66,7 +67,7 @@ class TrainerModel:
     ) -> None:
         core = core_of(module)
         self._head = TrlHead.take_from(core)
-        self._divides_by_items = _divides_by_items(core, layout) if trains else None
+        self._divides_by_items = _divides_by_items(core, layout) if trains and not is_any_module(core) else None
         self.parallel = parallelize(module, layout, options, policy=policy)
         self._executor = self.parallel._executor
         self._rewritten = self._executor.rewritten
@@ -87,9 +88,9 @@ class TrainerModel:
         self._plain = False
         self._spoiled = False
         self.overflowed = False
-        for each in {core, core.base_model}:  # A loss on the hidden states may leave out the head.
+        for each in {core, body_of(core)}:  # A loss on the hidden states may leave out the head.
             self._rewritten.editor.wrap(each, self._forward, argument_names(each))
-        if core.can_generate():
+        if not is_any_module(core) and core.can_generate():
             self._rewritten.editor.set(core, "generate", partial(self._generate, core.generate))
 
     @property

@@ -24,6 +24,7 @@ from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.api.planning import with_defaults
 from shardwright.parallel.comm.mesh import training_on
+from shardwright.parallel.hf_trainer.any_module import ModuleModel, ModuleTrainer
 from shardwright.parallel.hf_trainer.arguments import (
     has_stock_loss,
     has_users_loss,
@@ -44,6 +45,7 @@ from shardwright.parallel.hf_trainer.unread import Reopened, following, open_mod
 from shardwright.parallel.layers.criterion import IGNORED
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.skeleton import core_of
 from shardwright.parallel.step.microbatches import ITEMS
@@ -76,7 +78,7 @@ def parallel_trainer(cls: type[_Trainer]) -> type[_Trainer]:
 
 @functools.cache
 def _subclass(cls: Any) -> Any:
-    before = (OnlineTrainer, _ParallelTrainer) if is_online(cls) else (_ParallelTrainer,)
+    before = (OnlineTrainer, _ParallelTrainer) if is_online(cls) else (ModuleTrainer, _ParallelTrainer)
     own = () if cls is transformers.Trainer else (cls,)
     return type(cls.__name__, (*before, *own, _Beneath), {"__doc__": cls.__doc__})
 
@@ -151,7 +153,7 @@ class _ParallelTrainer(Checkpoints):
         """The model is sharded as late as possible: a trainer may first add adapters or tokens to it, and copy it."""
         if self._sharded_model is None:
             refuse_arguments(self.args, self.model_init)
-            self._parameter_count = self.model.num_parameters(exclude_embeddings=True)
+            self._parameter_count = _count_parameters(self.model)
             with following(self.optimizer, self.model):
                 self._sharded_model = self._shard(self.model, self._layout, self._options, self._policy, trains=True)
             self._choose_sharing()
@@ -168,7 +170,8 @@ class _ParallelTrainer(Checkpoints):
         if absent := world_group().broadcast_object(first_on_meta(model)):
             raise lacks_weights(absent)
         with training_on(self.args.device):
-            sharded = TrainerModel(model, layout, options, policy, self._sharing, trains)
+            kind = ModuleModel if is_any_module(core_of(model)) else TrainerModel
+            sharded = kind(model, layout, options, policy, self._sharing, trains)
         if earlier := self._reopened.pop(core_of(model), None):
             earlier.become(sharded.parallel)
         return sharded
@@ -181,7 +184,7 @@ class _ParallelTrainer(Checkpoints):
         if any(MARK in vars(each) for each in model.modules()):
             return
         earlier = next((each for each in self._reopened.values() if each.module is model), None)
-        if earlier or trl_classes(type(self)):
+        if earlier or (trl_classes(type(self)) and not is_any_module(core_of(model))):
             try:
                 self._shard_teacher(model, earlier)
                 return
@@ -195,7 +198,7 @@ class _ParallelTrainer(Checkpoints):
         """It has the trained model's axes, with stages of its own, and keeps the values that it has."""
         core = core_of(model)
         own = self._layout
-        ep = own.ep if core.config.model_type == core_of(self.model).config.model_type else 1
+        ep = own.ep if own.ep > 1 and core.config.model_type == core_of(self.model).config.model_type else 1
         layout = Layout(tp=own.tp, pp=own.pp, dp=own.dp, cp=own.cp, ep=ep, replicas=own.replicas, zero=own.zero)
         options = earlier.options if earlier else replace(self._options, frozen_dtype=None, merge_padding=False)
         self._shard(model.requires_grad_(False), layout, options, earlier.policy if earlier else None)
@@ -340,7 +343,7 @@ class _ParallelTrainer(Checkpoints):
 
     def store_flos(self) -> None:
         """The trainer adds up all ranks' operations, which each has counted from the parameters that it holds."""
-        held = self.model.num_parameters(exclude_embeddings=True)
+        held = _count_parameters(self.model)
         copies = self._sharded().mesh.world.size / (self._layout.dp if self._sharing.by_rank else 1)
         self.current_flos *= self._parameter_count / max(held, 1) / copies
         super().store_flos()
@@ -393,6 +396,11 @@ class _ParallelTrainer(Checkpoints):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             editor.undo()
+
+
+def _count_parameters(model: Any) -> int:
+    """What the trainer counts operations by. It counts none for a module without this method."""
+    return model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
 
 
 def _without_fillers_labels(batch: Any) -> Any:
