@@ -221,8 +221,8 @@ def _sounds(model: PreTrainedModel, accepted: Collection[str], name: str, rows: 
             yield batch | {masks[0]: torch.ones(rows, shape[shape[0] == bins], dtype=torch.long)}
         elif "attention_mask" in accepted and "input_ids" not in accepted and shape[0] not in (1, bins):
             yield batch | {"attention_mask": _padding(rows, shape[0])}
-        elif "padding_mask" in accepted and "input_ids" not in accepted and len(shape) == 1:
-            yield batch | {"padding_mask": _padding(rows, shape[0])}
+        elif "padding_mask" in accepted and "input_ids" not in accepted and name == "input_values":
+            yield batch | {"padding_mask": _padding(rows, shape[-1])}
         yield batch
 
 

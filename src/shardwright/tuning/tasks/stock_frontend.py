@@ -64,12 +64,13 @@ class StockFrontend(Frontend):
     def length(self, samples: int) -> int:
         """The length of the input that so many `samples` become."""
         inputs = self.inputs(np.zeros(samples, np.float32), None)
-        return min(int(tensor.sum()) if name.endswith("mask") else len(tensor) for name, tensor in inputs.items())
+        masks = [tensor for name, tensor in inputs.items() if name.endswith("mask")]
+        return int(masks[0].sum()) if masks else len(inputs["input_values"])
 
     def inputs(
         self, samples: np.ndarray, language: str | None, seed: SampleSeed | None = None, speed: float = 1.0
     ) -> Inputs:
-        """The model's arguments for one sound, with time as their first dimension. A `seed` augments them."""
+        """The model's arguments for one sound. A `seed` augments them."""
         samples = self.augmented(samples, seed, speed)
         made = self._processor.run(np.pad(samples, (0, max(_SHORTEST - len(samples), 0))), language)
         inputs = {name: value[0] for name, value in made.items() if isinstance(value, Tensor)}
@@ -78,7 +79,7 @@ class StockFrontend(Frontend):
         if seed and self.masks:
             name = next(name for name, tensor in inputs.items() if tensor.is_floating_point())
             inputs[name] = inputs[name].clone()
-            blank_out(inputs[name].view(len(inputs[name]), -1).T, seed)
+            blank_out(inputs[name].view(1, -1) if name == "input_values" else inputs[name].T, seed)
         return inputs
 
 
