@@ -37,6 +37,10 @@ def _narrow(fields):
             narrow[key] = _narrow(value)
         elif key.endswith("layers") and type(value) is int and "feat" not in key and "conv" not in key:
             narrow[key] = 2
+        elif key == "conv_dim":
+            narrow[key] = [12] * len(value)
+        elif key == "max_symbols_per_step":  # A random transducer writes as many as it may.
+            narrow[key] = 1
         elif key not in stock.DERIVED:
             narrow[key] = _NARROW.get(value, value) if type(value) is int else value
     return narrow
@@ -48,7 +52,7 @@ def save_recognizer(model_type, folder):
         pytest.skip(f"transformers {tf.__version__} has no {model_type}")
     folder.mkdir()
     if model_type == "granite_speech5_ctc":
-        conformers.save(conformers.random_model("granite"), folder)
+        conformers.save(conformers.random_model("granite", max_position_embeddings=20, conv_expansion_factor=1), folder)
         tf.ParakeetTokenizer(tokenizer_object=conformers.tokenizer(), pad_token="<blank>").save_pretrained(folder)
         extractor = '{"feature_extractor": {"feature_extractor_type": "GraniteSpeech5FeatureExtractor"}}'
         (folder / "processor_config.json").write_text(extractor)
