@@ -24,3 +24,9 @@ class Notice:
     end: float
     message: str
     channel: int | None = None
+
+
+def excerpt(text: str, longest: int = 80) -> str:
+    """The start of `text` on one line, for a message to quote."""
+    line = " ".join(text.split())
+    return line if len(line) <= longest else f"{line[:longest]}…"

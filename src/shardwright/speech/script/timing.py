@@ -12,11 +12,12 @@ from typing import Literal
 
 from shardwright.errors import DataError
 from shardwright.speech.coverage import USUAL_RATE, bare_words, letters, word_key
-from shardwright.speech.notice import Notice
+from shardwright.speech.notice import Notice, excerpt
 from shardwright.speech.script.matching import Side, are_related, match
 from shardwright.speech.script.reading import Script
 from shardwright.speech.text.graphemes import is_unspaced, line_breaks
 from shardwright.speech.transcript.broadcast import ends_sentence
+from shardwright.speech.transcript.edits import spread
 from shardwright.speech.transcript.transcript import Segment, Transcript, Word
 
 _PAUSE_SECONDS = 0.5
@@ -68,9 +69,9 @@ class _Timer:
         spoken = Side([_key(word.word) for word in heard], [True, *pauses, True])
         pairs = match(text, spoken)
         if not are_related(text, spoken, pairs):
-            says = f'says "{_excerpt(_text(heard))}"' if heard else "seems to have no speech"
+            says = f'says "{excerpt(_text(heard))}"' if heard else "seems to have no speech"
             raise DataError(
-                f'This is not the text of this recording. The text reads "{_excerpt("".join(self._texts))}", and the '
+                f'This is not the text of this recording. The text reads "{excerpt("".join(self._texts))}", and the '
                 f"recording {says}. Check the two files and the language."
             )
         unmatched = 0
@@ -108,7 +109,7 @@ class _Timer:
         if least and (most - least <= _MISHEARD or most <= _MISHEARD_RATIO * least):
             self._share(texts, heard)
             if middle or least >= _REWORDED:
-                message = f'The text has "{_excerpt("".join(texts))}", but "{_excerpt(_text(heard))}" was heard.'
+                message = f'The text has "{excerpt("".join(texts))}", but "{excerpt(_text(heard))}" was heard.'
                 self._note("doubted", heard, message)
         elif spoken > written and not middle:
             after_head = _count_within(heard, head)
@@ -119,12 +120,12 @@ class _Timer:
         elif texts:
             self._squeeze(head, middle, tail, latest)
             if written > _SLIP or (written and middle):
-                self._note("doubted", self._words[first:], f'This text was not heard: "{_excerpt("".join(texts))}"')
+                self._note("doubted", self._words[first:], f'This text was not heard: "{excerpt("".join(texts))}"')
             self._drop(heard)
 
     def _drop(self, heard: Sequence[Word]) -> None:
         if _size(_text(heard)) > _SLIP:
-            self._note("dropped", heard, f'This speech is not in the text: "{_excerpt(_text(heard))}"')
+            self._note("dropped", heard, f'This speech is not in the text: "{excerpt(_text(heard))}"')
 
     def _share(self, texts: Sequence[str], heard: Sequence[Word]) -> None:
         """Lay `texts` over other words by their letters."""
@@ -171,11 +172,7 @@ class _Timer:
 def _parts(word: Word) -> list[Word]:
     """A heard word, cut as a script's would be. Marks alone are left out."""
     cuts = [0, *sorted(line_breaks(word.word) if is_unspaced(word.word) else ()), len(word.word)]
-    times = [round(word.start + (word.end - word.start) * cut / max(len(word.word), 1), 3) for cut in cuts]
-    parts = [
-        replace(word, word=word.word[start:end], start=times[index], end=times[index + 1])
-        for index, (start, end) in enumerate(itertools.pairwise(cuts))
-    ]
+    parts = spread([word.word[start:end] for start, end in itertools.pairwise(cuts)], word)
     return [part for part in parts if _key(part.word)]
 
 
@@ -195,8 +192,3 @@ def _size(text: str) -> int:
 
 def _text(words: Sequence[Word]) -> str:
     return "".join(word.word for word in words)
-
-
-def _excerpt(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= 80 else f"{line[:77]}..."

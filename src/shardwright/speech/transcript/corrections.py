@@ -10,13 +10,13 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from shardwright.speech.notice import excerpt
 from shardwright.speech.text import graphemes
 from shardwright.speech.transcript import edits
 from shardwright.speech.transcript.labels import split_by_speaker, with_speaker
 from shardwright.speech.transcript.segment import Segment, Turn
 
 _MOST_QUOTED = 3
-_LONGEST_QUOTE = 60
 
 
 def checksum(text: str) -> str:
@@ -90,17 +90,12 @@ def _with_fitting_words(segment: Segment, sums: Sequence[object]) -> Segment:
 
 
 def _passed_over(place: str, changes: Sequence[tuple[str, str]]) -> str:
-    quoted = [f'"{_shortened(used)}" and not "{_shortened(other)}"' for used, other in changes[:_MOST_QUOTED]]
+    quoted = [f'"{excerpt(used)}" and not "{excerpt(other)}"' for used, other in changes[:_MOST_QUOTED]]
     more = f", and {len(changes) - len(quoted):,} more" if len(changes) > len(quoted) else ""
     return (
         f"The segments differ from the {place}, and they are what counts: {'; '.join(quoted)}{more}. "
         'If that is wrong, make the correction in the segment\'s "text".'
     )
-
-
-def _shortened(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}…"
 
 
 def corrected_speakers(segments: Sequence[Segment], turns: Sequence[Turn]) -> tuple[list[Segment], list[Turn]]:

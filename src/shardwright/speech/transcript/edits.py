@@ -62,7 +62,7 @@ def with_fitting_words(segment: Segment) -> Segment:
     """`segment` with words that say what its text says. New ones are certain, and share the time that they replace."""
     if not segment.words or same_text(words_text(segment), segment.text):
         return segment
-    before = [(unit, word) for word in segment.words for unit in _spread(_UNIT.findall(word.word), word)]
+    before = [(unit, word) for word in segment.words for unit in spread(_UNIT.findall(word.word), word)]
     after = _UNIT.findall(segment.text)
     ends = [segment.start, *(unit.end for unit, _ in before)]
     starts = [*(unit.start for unit, _ in before), segment.end]
@@ -78,7 +78,7 @@ def with_fitting_words(segment: Segment) -> Segment:
             continue
         start, end = sorted((starts[was.start], ends[was.stop]))  # For added words, those of the pause that they fill.
         neighbour = before[min(was.start, len(before) - 1)][1] if before else segment.words[0]
-        words += _spread(after[now], replace(neighbour, start=start, end=end, probability=1.0))
+        words += spread(after[now], replace(neighbour, start=start, end=end, probability=1.0))
     return replace(segment, words=tuple(words))
 
 
@@ -107,7 +107,7 @@ def _compare(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[bool
         yield tag == "equal", slice(*edges[:2]), slice(*edges[2:])
 
 
-def _spread(texts: Sequence[str], whole: Word) -> list[Word]:
+def spread(texts: Sequence[str], whole: Word) -> list[Word]:
     """Words that share the time of `whole` by their lengths."""
     offsets = list(itertools.accumulate(map(len, texts), initial=0))
     times = [round(whole.start + (whole.end - whole.start) * offset / (offsets[-1] or 1), 3) for offset in offsets]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from shardwright.errors import DataError
-from shardwright.speech.notice import Notice
+from shardwright.speech.notice import Notice, excerpt
 from shardwright.speech.transcript import edits
 from shardwright.speech.transcript.corrections import corrected_speakers, corrected_texts
 from shardwright.speech.transcript.segment import Segment, Turn, Word
@@ -193,5 +193,4 @@ def _spaced(segment: Segment) -> Segment:
 
 
 def _quoted(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 40 else f"{text[:40]}…"
+    return excerpt(json.dumps(value, ensure_ascii=False), 40)
