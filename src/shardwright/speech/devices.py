@@ -15,8 +15,8 @@ from shardwright.common.cuda import warn_of_slow_bf16
 from shardwright.common.limits import usable_memory
 from shardwright.errors import ModelError, OptionError
 from shardwright.speech.kernels.eager import EagerKernels
-from shardwright.speech.kernels.native.backend import NativeKernels
-from shardwright.speech.kernels.native.library import Unavailable, library_path
+from shardwright.speech.kernels.native.check import checked_kernels
+from shardwright.speech.kernels.native.library import Unavailable
 from shardwright.speech.kernels.reference import Kernels
 from shardwright.speech.kernels.weight import DTYPES
 from shardwright.speech.options import RuntimeOptions
@@ -78,7 +78,7 @@ def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:
     if options.compile is not False and dtype != torch.float16:
         try:
             int8_attention = (options.quantize, options.quantize_scope) == ("int8", "all")
-            return NativeKernels(dtype, library_path(), int8_attention)
+            return checked_kernels(dtype, int8_attention)
         except Unavailable as reason:
             _say_why_slower(str(reason))
     return EagerKernels(dtype)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from shardwright.speech.kernels.native.backend import NativeKernels
-from shardwright.speech.kernels.native.library import Unavailable, library_path
+from shardwright.speech.kernels.native.check import checked_kernels
+from shardwright.speech.kernels.native.library import Unavailable
 from shardwright.speech.kernels.reference import Kernels
 from shardwright.speech.kernels.weight import Weight
 
@@ -35,7 +35,7 @@ class _Network:
         weights = load_file(str(package.locate_file("silero_vad/data/silero_vad_16k.safetensors")))
         self._window = weights["stft_conv.weight"][0, 0]  # Its rows are this times a Fourier basis.
         try:
-            self._kernels: Kernels = NativeKernels(torch.float32, library_path())
+            self._kernels: Kernels = checked_kernels(torch.float32)
         except Unavailable:
             self._kernels = Kernels(torch.float32)
         self._layers = []

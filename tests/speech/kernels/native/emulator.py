@@ -72,7 +72,7 @@ def cross_compile(folder):
         ["cmake", "-S", Path(__file__).parents[4], "-B", folder, "-DREQUIRE_KERNELS=ON", *target], check=True
     )
     subprocess.run(["cmake", "--build", folder], check=True)
-    subprocess.run([COMPILER, *program, "-Wl,--no-as-needed", "-lgomp"], check=True)  # As torch brings OpenMP.
+    subprocess.run([COMPILER, *program], check=True)
     return next(folder.glob("neon_dot-*.so"))
 
 

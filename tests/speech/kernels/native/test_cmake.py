@@ -42,7 +42,7 @@ def test_with_no_compiler_the_build_succeeds_unless_kernels_are_required(project
     assert "Cannot build the kernels" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize(("flag", "levels"), [("-mavx512bf16", ["avx2", "avx512", "avx512_vnni"]), ("-fopenmp", [])])
+@pytest.mark.parametrize(("flag", "levels"), [("-mavx512bf16", ["avx2", "avx512", "avx512_vnni"]), ("-mavx2", [])])
 def test_a_compiler_builds_the_levels_that_it_can(project, flag, levels):
     assert [name.split("-")[0] for name in build(project, compiler=compiler_without(project, flag))] == levels
 

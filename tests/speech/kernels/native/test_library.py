@@ -1,13 +1,16 @@
+import functools
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from shardwright.common import cpu
-from shardwright.speech.kernels.native import library
+from shardwright.speech import devices
+from shardwright.speech.kernels.eager import EagerKernels
+from shardwright.speech.kernels.native import backend, check, library
 from shardwright.speech.kernels.native.library import Unavailable, library_path, load
+from shardwright.speech.options import RuntimeOptions
+from tests.speech.kernels.native.levels import LEVELS, native_kernels
 
 needs_kernels = pytest.mark.skipif(cpu.instruction_set() is None, reason="this processor has no kernels")
 
@@ -54,12 +57,6 @@ def test_a_processor_without_the_instructions_gets_no_library(pretend, machine):
         library_path()
 
 
-def test_another_system_is_not_told_to_find_a_compiler(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(Unavailable, match="Linux only"):
-        library_path()
-
-
 @needs_kernels
 def test_a_library_is_refused_once_its_source_changes(monkeypatch, tmp_path):
     built = library_path()
@@ -78,24 +75,29 @@ def test_a_damaged_library_is_unavailable(tmp_path):
         load(tmp_path / "avx2.so")
 
 
-COUNT_POOLS = """
-import os, re, torch
-from shardwright.speech.kernels.native.backend import NativeKernels
-from shardwright.speech.kernels.native.library import library_path
-from shardwright.speech.kernels.weight import Weight
-
-def threads_and_runtimes():
-    return len(os.listdir("/proc/self/task")), set(re.findall(r"\\S*/lib[gi]?omp\\S*", open("/proc/self/maps").read()))
-
-torch.set_num_threads(3)
-x = torch.ones(1000, 1000).exp()
-before = threads_and_runtimes()
-NativeKernels(torch.float32, library_path()).norm(x, Weight(x[0], x[0]))
-assert threads_and_runtimes() == before and len(before[1]) == 1, (before, threads_and_runtimes())
-"""
-
-
 @needs_kernels
-def test_the_kernels_bring_no_threads_and_no_openmp_of_their_own():
-    result = subprocess.run([sys.executable, "-c", COUNT_POOLS], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("operation", backend._Operation, ids=lambda operation: operation.name)
+def test_a_library_with_one_wrong_kernel_gives_way_to_torch_with_one_warning(operation, monkeypatch, caplog):
+    def spoiled(self, tape):
+        run(self, tape)
+        if tape.words[0] == operation:
+            written = tape.tensors[-1]
+            written.copy_(written.roll(1, -1))
+
+    run = backend.NativeKernels._run
+    monkeypatch.setattr(backend.NativeKernels, "_run", spoiled)
+    monkeypatch.setattr(check, "_wrong_kernel", functools.cache(check._wrong_kernel.__wrapped__))
+    devices._say_why_slower.cache_clear()
+    options = devices.settle(RuntimeOptions(device="cpu"))
+    chosen = [devices.choose_kernels(options, torch.device("cpu")) for _ in range(2)]
+    assert [type(each) for each in chosen] == [EagerKernels] * 2
+    (warning,) = caplog.messages
+    assert "differs from the reference" in warning
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_sound_library_passes_its_check_and_draws_no_random_numbers(level, monkeypatch):
+    monkeypatch.setattr(check, "NativeKernels", lambda dtype, _, **options: native_kernels(level, dtype, **options))
+    before = torch.get_rng_state()
+    assert check._wrong_kernel.__wrapped__(None) is None
+    assert torch.equal(torch.get_rng_state(), before)

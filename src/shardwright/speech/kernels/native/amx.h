@@ -6,7 +6,6 @@
 constexpr int MATRIX_ROWS = 32;
 
 #ifdef HAS_AMX
-#include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 

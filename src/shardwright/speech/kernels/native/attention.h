@@ -79,22 +79,18 @@ struct PackHeads {
 
   template <class T>
   void run() const {
-#pragma omp for collapse(3)
-    for (i64 window = 0; window < windows; window++) {
-      for (i64 panel = 0; panel < ceil_div(positions, PANEL); panel++) {
-        for (i64 head = 0; head < heads; head++) pack_panel<T>(window, panel, head);
-      }
-    }
+    const i64 panels = ceil_div(positions, PANEL);
+    const i64 count = windows * panels * heads;
+    for_each(count, [&](i64 i) { pack_panel<T>(i / heads / panels, i / heads % panels, i % heads); });
   }
 
   void run_bytes() const {
     const ByteHead layout(positions, width);
-#pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < 2 * windows * heads; task++) {
+    for_tasks(2 * windows * heads, [&](i64 task) {
       const float* keys = kv + task / 2 / heads * positions * stride + task / 2 % heads * width;
       Word* to = cache + task / 2 * head_stride;
       task % 2 ? layout.pack_values(keys + heads * width, stride, to) : layout.pack_keys(keys, stride, to);
-    }
+    });
   }
 
   void operator()() const { kind == FP32 ? run<float>() : kind == BF16 ? run<Half>() : run_bytes(); }
@@ -191,8 +187,7 @@ struct Attend {
   void run() const {
     constexpr i64 ROWS = tile_rows(kind_of<T>);
     const i64 blocks = ceil_div(queries, BLOCK);
-#pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < windows * heads * blocks; task++) {
+    for_tasks(windows * heads * blocks, [&](i64 task) {
       const i64 window = task / blocks / heads, head = task / blocks % heads;
       const i64 first = task % blocks * BLOCK, end = std::min(first + BLOCK, queries);
       if (!active || active[window]) {
@@ -205,7 +200,7 @@ struct Attend {
       } else {
         for (i64 i = first; i < end; i++) std::fill_n(out + ((window * queries + i) * heads + head) * width, width, 0);
       }
-    }
+    });
   }
 
   void operator()() const { kind == FP32 ? run<float>() : kind == BF16 ? run<Half>() : run<uint8_t>(); }
@@ -221,57 +216,61 @@ struct SelfAttend {
   const i64 *starts, *origins;
   float* out;
 
+  i64 slot_of(i64 token) const { return std::min(starts[token / count] + token % count, slots - 1); }
+
   // A head's width is WIDTH, if that is not 0. Knowing it keeps the query in registers.
   template <class T, int WIDTH>
-  void run() const {
+  void keep(i64 head, i64 token) const {
     const i64 width = WIDTH ? WIDTH : this->width;
     const i64 model = heads * width, values_at = heads * slots * width;
-    const auto slot_of = [&](i64 token) { return std::min(starts[token / count] + token % count, slots - 1); };
-#pragma omp for collapse(2)
-    for (i64 head = 0; head < heads; head++) {
-      for (i64 token = 0; token < rows * count; token++) {
-        const float* key = qkv + (3 * token + 1) * model + head * width;
-        T* to = (T*)cache + token / count * row_stride + (head * slots + slot_of(token)) * width;
-        for (i64 c = 0; c < width; c += LANES) {
-          store(to + c, load(key + c, width - c), width - c);
-          store(to + values_at + c, load(key + model + c, width - c), width - c);
-        }
-      }
+    const float* key = qkv + (3 * token + 1) * model + head * width;
+    T* to = (T*)cache + token / count * row_stride + (head * slots + slot_of(token)) * width;
+    for (i64 c = 0; c < width; c += LANES) {
+      store(to + c, load(key + c, width - c), width - c);
+      store(to + values_at + c, load(key + model + c, width - c), width - c);
     }
+  }
+
+  template <class T, int WIDTH>
+  void attend(i64 head, i64 token) const {
+    const i64 width = WIDTH ? WIDTH : this->width;
+    const i64 model = heads * width, values_at = heads * slots * width;
     float* __restrict scores = scratch(round_up(slots, PANEL));
     const float scale = LOG2_E / std::sqrt((float)width);
-#pragma omp for collapse(2)
-    for (i64 head = 0; head < heads; head++) {
-      for (i64 token = 0; token < rows * count; token++) {
-        const i64 row = token / count, seen = slot_of(token) + 1;
-        const float* query = qkv + 3 * token * model + head * width;
-        const T* keys = (const T*)cache + head * slots * width;
-        const i64* owners = origins ? origins + row * slots : nullptr;
-        const auto key = [=, stride = row_stride](i64 slot) {
-          return keys + (owners ? owners[slot] : row) * stride + slot * width;
-        };
-        const bool cold = count == 1;  // A step finds no key in the processor's caches.
-        for (i64 slot = 0; slot < seen; slot++) {
-          const T *from = key(slot), *later = key(std::min(slot + 16, seen - 1));
-          for (i64 c = 0; cold && c < width; c += 64 / sizeof(T)) {
-            __builtin_prefetch(later + c), __builtin_prefetch(from + values_at + c, 0, 2);
-          }
-          Floats sum = {};
-          UNROLL for (i64 c = 0; c < width; c += LANES) sum += load(query + c, width - c) * load(from + c, width - c);
-          scores[slot] = sum_of(sum) * scale;
-        }
-        const float inverse = 1 / exponentiate(scores, seen, scores);
-        for (i64 c = 0; c < width; c += 4 * LANES) {
-          Floats sums[4] = {};
-          for (i64 slot = 0; slot < seen; slot++) {
-            const T* from = key(slot) + values_at + c;
-            UNROLL for (int v = 0; v < 4; v++) sums[v] += scores[slot] * load(from + v * LANES, width - c - v * LANES);
-          }
-          float* to = out + token * model + head * width + c;
-          UNROLL for (int v = 0; v < 4; v++) store(to + v * LANES, sums[v] * inverse, width - c - v * LANES);
-        }
+    const i64 row = token / count, seen = slot_of(token) + 1;
+    const float* query = qkv + 3 * token * model + head * width;
+    const T* keys = (const T*)cache + head * slots * width;
+    const i64* owners = origins ? origins + row * slots : nullptr;
+    const auto key = [=, stride = row_stride](i64 slot) {
+      return keys + (owners ? owners[slot] : row) * stride + slot * width;
+    };
+    const bool cold = count == 1;  // A step finds no key in the processor's caches.
+    for (i64 slot = 0; slot < seen; slot++) {
+      const T *from = key(slot), *later = key(std::min(slot + 16, seen - 1));
+      for (i64 c = 0; cold && c < width; c += 64 / sizeof(T)) {
+        __builtin_prefetch(later + c), __builtin_prefetch(from + values_at + c, 0, 2);
       }
+      Floats sum = {};
+      UNROLL for (i64 c = 0; c < width; c += LANES) sum += load(query + c, width - c) * load(from + c, width - c);
+      scores[slot] = sum_of(sum) * scale;
     }
+    const float inverse = 1 / exponentiate(scores, seen, scores);
+    for (i64 c = 0; c < width; c += 4 * LANES) {
+      Floats sums[4] = {};
+      for (i64 slot = 0; slot < seen; slot++) {
+        const T* from = key(slot) + values_at + c;
+        UNROLL for (int v = 0; v < 4; v++) sums[v] += scores[slot] * load(from + v * LANES, width - c - v * LANES);
+      }
+      float* to = out + token * model + head * width + c;
+      UNROLL for (int v = 0; v < 4; v++) store(to + v * LANES, sums[v] * inverse, width - c - v * LANES);
+    }
+  }
+
+  template <class T, int WIDTH>
+  void run() const {
+    const i64 tokens = rows * count;
+    for_each(heads * tokens, [&](i64 i) { keep<T, WIDTH>(i / tokens, i % tokens); });
+    for_each(heads * tokens, [&](i64 i) { attend<T, WIDTH>(i / tokens, i % tokens); });
   }
 
   void operator()() const {

@@ -1,6 +1,6 @@
 // x86-64 with AVX2 and FMA. simd.h lists what belongs here.
 #pragma once
-#include <immintrin.h>
+#include "x86.h"
 
 constexpr int LANES = 8;
 constexpr int VECTORS = 2;
@@ -35,7 +35,6 @@ INLINE Ints dot_bytes(Ints sum, Ints activations, Ints weights) {
   asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
   return sum;
 }
-INLINE bool streams_past_caches() { return __builtin_cpu_is("amd"); }
 INLINE void evens_first(uint8_t* bytes) {
   const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
   write(bytes, _mm_shuffle_epi8(read<__m128i>(bytes), order));

@@ -1,6 +1,6 @@
 // x86-64 with AVX-512, and with VNNI and bf16 products where the build allows them. simd.h lists what belongs here.
 #pragma once
-#include <immintrin.h>
+#include "x86.h"
 
 constexpr int LANES = 16;
 constexpr int VECTORS = 4;
@@ -33,7 +33,6 @@ INLINE Ints dot_bytes(Ints sum, Ints activations, Ints weights) {
 #endif
   return sum;
 }
-INLINE bool streams_past_caches() { return __builtin_cpu_is("amd"); }
 INLINE void evens_first(uint8_t* bytes) {
   const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
   write(bytes, _mm_shuffle_epi8(read<__m128i>(bytes), order));

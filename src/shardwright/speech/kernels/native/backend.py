@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwright.speech.kernels.native.library import load
+from shardwright.speech.kernels.native.library import load, torchs_threads
 from shardwright.speech.kernels.native.memory import Arena, Pool, allocate
 from shardwright.speech.kernels.native.panels import KINDS, ROTATED_RUN, Panels, pack, rotate, unpack
 from shardwright.speech.kernels.packing import Packing
@@ -224,7 +224,7 @@ class NativeKernels(Kernels):
 
     def _run(self, tape: _Tape) -> None:
         address, length = tape.words.buffer_info()
-        self._library.run_tape(address, length // _WORDS_PER_CALL, torch.get_num_threads())
+        self._library.run_tape(address, length // _WORDS_PER_CALL, torch.get_num_threads(), torchs_threads())
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -66,7 +66,6 @@ struct BestTokens {
   }
 
   void operator()() const {
-#pragma omp for
-    for (i64 row = 0; row < slots * width; row++) choose(row / width, row);
+    for_each(slots * width, [&](i64 row) { choose(row / width, row); });
   }
 };

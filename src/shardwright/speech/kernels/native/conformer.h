@@ -15,9 +15,8 @@ struct RelativeAttend {
   void run() const {
     static thread_local std::vector<Ints> packed;
     constexpr i64 ROWS = tile_rows(kind_of<T>);
-    const i64 model = heads * width, parts = ceil_div(omp_get_num_threads(), sequences * heads);
-#pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < sequences * heads * parts; task++) {
+    const i64 model = heads * width, parts = ceil_div(thread_count(), sequences * heads);
+    for_tasks(sequences * heads * parts, [&](i64 task) {
       const i64 sequence = task / parts / heads, head = task / parts % heads;
       const i64 first = bounds[sequence], count = bounds[sequence + 1] - first;
       const HeadLayout<T> layout(count, width);
@@ -30,7 +29,7 @@ struct RelativeAttend {
       for (i64 i = task % parts * ROWS; i < count; i += parts * ROWS) {
         attend.tile<T>(0, head, i, std::min(ROWS, count - i), &distances);
       }
-    }
+    });
   }
 
   void operator()() const { kind == FP32 ? run<float>() : run<Half>(); }
@@ -48,8 +47,7 @@ struct GatedConvolve {
 
   void operator()() const {
     const i64 blocks = ceil_div(channels, BLOCK), reach = taps / 2;
-#pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < sequences * blocks; task++) {
+    for_tasks(sequences * blocks, [&](i64 task) {
       const i64 first = bounds[task / blocks], count = bounds[task / blocks + 1] - first;
       const i64 start = task % blocks * BLOCK, left = channels - start;
       float *weights = scratch((count + 2 * reach + taps) * BLOCK), *gated = weights + taps * BLOCK;
@@ -78,7 +76,7 @@ struct GatedConvolve {
           UNROLL for (int v = 0; v < 4; v++) store(to + v * LANES, sums[v] * sigmoid(sums[v]), left - c - v * LANES);
         }
       }
-    }
+    });
   }
 };
 
@@ -108,8 +106,8 @@ struct Subsample {
     }
   }
 
-  void operator()() const {
-    const i64 count = opening ? ceil_div(frames, 2) : frames, width = opening ? ceil_div(bins, 2) : bins;
+  void run(i64 first, i64 end, i64 count) const {
+    const i64 width = opening ? ceil_div(bins, 2) : bins;
     float* held = scratch(3 * width * channels);
     i64 holds[3] = {-1, -1, -1};
     const auto input = [&](i64 t, i64 size) { return t < 0 || t >= frames ? nullptr : x + t * size; };
@@ -122,10 +120,14 @@ struct Subsample {
       }
       return to;
     };
-#pragma omp for
-    for (i64 t = 0; t < count; t += 2) {
+    for (i64 t = 2 * first; t < 2 * end; t += 2) {
       convolve<false>({frame(t - 1), frame(t), frame(t + 1)}, width, out + t / 2 * ceil_div(width, 2) * channels);
     }
+  }
+
+  void operator()() const {
+    const i64 count = opening ? ceil_div(frames, 2) : frames;
+    for_shares(ceil_div(count, 2), [&](i64 first, i64 end) { run(first, end, count); });
   }
 };
 
@@ -137,8 +139,7 @@ struct LstmCell {
   INLINE Floats hyperbolic_tangent(Floats x) { return 2 * sigmoid(2 * x) - 1; }
 
   void operator()() const {
-#pragma omp for
-    for (i64 row = 0; row < rows; row++) {
+    for_each(rows, [&](i64 row) {
       for (i64 c = 0, left = width; c < width; c += LANES, left -= LANES) {
         const auto gate = [&](int number) { return load(gates + (4 * row + number) * width + c, left); };
         const Floats kept = sigmoid(gate(1)) * load(cell + row * cell_stride + c, left);
@@ -146,6 +147,6 @@ struct LstmCell {
         store(out + 2 * row * width + c, sigmoid(gate(3)) * hyperbolic_tangent(next), left);
         store(out + (2 * row + 1) * width + c, next, left);
       }
-    }
+    });
   }
 };

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import sys
+import os
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from shardwright.common.cpu import INSTRUCTION_SETS, can_run, instruction_set
 
 _SOURCES = Path(__file__).parent
 _BUILT = _SOURCES / "lib"
+_SUFFIX = ".dll" if os.name == "nt" else ".so"
 
 
 class Unavailable(Exception):
@@ -25,30 +26,27 @@ def library_path(level: str | None = None) -> Path:
 
     The kernels take weights, sizes and types as arguments, so one library serves every model and option.
     """
-    if sys.platform != "linux":
-        raise Unavailable("the kernels are built for Linux only")
     if level is None and instruction_set() is None:
         raise Unavailable("the kernels need an x86-64 processor with AVX2, or an ARM one with dot products")
     levels = [level] if level else [name for name in reversed(INSTRUCTION_SETS) if can_run(name)]
     for name in levels:
-        if (path := _BUILT / f"{name}-{_source_digest()}.so").is_file():
+        if (path := _BUILT / f"{name}-{_source_digest()}{_SUFFIX}").is_file():
             return path
-    if any(any(_BUILT.glob(f"{name}-*.so")) for name in levels):
+    if any(any(_BUILT.glob(f"{name}-*{_SUFFIX}")) for name in levels):
         raise Unavailable(f"the source in {_SOURCES} has changed since the kernels were built; run `make kernels`")
     raise Unavailable(
         f"this installation has no {levels[-1]} kernels, as happens when it is built without a C++ compiler; "
-        "install g++ 9 or newer, and then install Shardwright again with pip's --no-cache-dir"
+        "install g++ or clang, and then install Shardwright again with pip's --no-cache-dir"
     )
 
 
 def load(path: Path) -> ctypes.CDLL:
-    """Load a library. It runs on torch's threads."""
+    """Load a library."""
     try:
-        _share_torchs_openmp()
         library = ctypes.CDLL(str(path.resolve()))
     except OSError as error:
         raise Unavailable(f"the kernels do not load ({error})") from error
-    library.run_tape.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
+    library.run_tape.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p]
     library.run_tape.restype = None
     library.head_words.argtypes = [ctypes.c_int64] * 3
     library.head_words.restype = ctypes.c_int64
@@ -57,32 +55,15 @@ def load(path: Path) -> ctypes.CDLL:
 
 
 @functools.cache
+def torchs_threads() -> int:
+    """The address of the call that lends torch's threads to the kernels. If it is 0, they start their own."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
+
+
+@functools.cache
 def _source_digest() -> str:
     """Identifies the kernels' source, and so the layout of their arguments. CMakeLists.txt computes the same."""
     sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
     hashes = "".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
     return hashlib.sha256(hashes.encode()).hexdigest()[:16]
-
-
-class _Symbol(ctypes.Structure):
-    """C's `Dl_info`."""
-
-    _fields_ = (
-        ("file", ctypes.c_char_p),
-        ("base", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_void_p),
-    )
-
-
-def _share_torchs_openmp() -> None:
-    """Let the libraries' OpenMP calls find torch's runtime, as a second pool of threads would compete with torch's.
-
-    They name no runtime, because torch's builds differ: a renamed libgomp, or LLVM's or Intel's with libgomp's calls.
-    """
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if entry is None:
-        raise Unavailable("this build of torch has no OpenMP threads for the kernels to share")
-    symbol = _Symbol()
-    ctypes.CDLL(None).dladdr(entry, ctypes.byref(symbol))
-    ctypes.CDLL(symbol.file.decode(errors="surrogateescape"), ctypes.RTLD_GLOBAL)

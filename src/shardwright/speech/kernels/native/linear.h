@@ -168,21 +168,18 @@ struct Linear {
 
   template <Kind KIND, int TERMS = 1>
   void run() const {
-    const i64 threads = omp_get_num_threads(), panels = ceil_div(matrix.outputs, PANEL);
+    const i64 threads = thread_count(), panels = ceil_div(matrix.outputs, PANEL);
     if (rows >= std::min<i64>(48 * threads, 512)) {  // Bound by arithmetic: threads take rows.
       const i64 blocks = round_up(ceil_div(rows, BLOCK), threads);
       const i64 unit = (KIND == INT8 || KIND == BF16) && has_matrix_unit() ? 16 : tile_rows(KIND);
       const i64 height = round_up(ceil_div(rows, blocks), unit / TERMS);
-#pragma omp for schedule(dynamic)
-      for (i64 row = 0; row < rows; row += height) {
-        block<KIND, TERMS>(row, std::min(height, rows - row), 0, panels);
-      }
+      for_tasks(ceil_div(rows, height), [&](i64 i) {
+        block<KIND, TERMS>(i * height, std::min(height, rows - i * height), 0, panels);
+      });
     } else {  // Bound by memory: threads take weights.
-      const i64 thread = omp_get_thread_num(), first = panels * thread / threads, end = panels * (thread + 1) / threads;
-      for (i64 row = 0; row < rows && first < end; row += BLOCK) {
-        block<KIND, TERMS>(row, std::min(BLOCK, rows - row), first, end);
-      }
-#pragma omp barrier
+      for_shares(panels, [&](i64 first, i64 end) {
+        for (i64 row = 0; row < rows; row += BLOCK) block<KIND, TERMS>(row, std::min(BLOCK, rows - row), first, end);
+      });
     }
   }
 
@@ -202,14 +199,13 @@ struct SumWeights {
 
   void operator()() const {
     const i64 words = row_words(matrix.kind, matrix.inputs);
-    Word* ones = (Word*)scratch(words);
+    Word* ones = (Word*)scratch(words);  // The caller's, which all threads read.
     memset(ones, 1, 4 * words);
-#pragma omp for
-    for (i64 panel = 0; panel < ceil_div(matrix.outputs, PANEL); panel++) {
+    for_each(ceil_div(matrix.outputs, PANEL), [&](i64 panel) {
       float* sums = const_cast<float*>(matrix.sums) + panel * PANEL;
       const Tile tile{ones, 0, matrix.panels + panel * matrix.panel_words, words, sums, 0, matrix.group_size / 4};
       matrix.kind == INT8 ? multiply<INT8>(tile, 1) : multiply<INT4>(tile, 1);
-    }
+    });
   }
 };
 
@@ -220,8 +216,7 @@ struct Norm {
   float* out;
 
   void operator()() const {
-#pragma omp for
-    for (i64 row = 0; row < rows; row++) normalize(x + row * width, width, gain, bias, out + row * width);
+    for_each(rows, [&](i64 row) { normalize(x + row * width, width, gain, bias, out + row * width); });
   }
 };
 
@@ -248,12 +243,11 @@ struct Embed {
   }
 
   void operator()() const {
-#pragma omp for
-    for (i64 i = 0; i < rows * count; i++) {
+    for_each(rows * count, [&](i64 i) {
       // A step cannot report a bad token without a wait, but it must not read outside the table.
       const i64 token = std::clamp<i64>(tokens[i], 0, table.outputs - 1);
       const float* position = positions + std::min(starts[i / count] + i % count, slots - 1) * table.inputs;
       for (i64 k = 0; k < table.inputs; k++) out[i * table.inputs + k] = value(token, k) + position[k];
-    }
+    });
   }
 };

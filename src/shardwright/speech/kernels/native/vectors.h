@@ -1,14 +1,14 @@
 // Vector types, and what the compiler can do with them on any architecture. An architecture's file sets LANES and
 // VECTORS, and then includes this.
 #pragma once
-#include <omp.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <utility>
 #include <vector>
+
+#include "threads.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 8")
