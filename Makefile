@@ -4,12 +4,13 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+TOOLS := build/tools/bin/python-zig
 WORKERS ?= 2
 # Workers share the cores, so each has one thread. Where a test asks for more, idle ones must sleep and not spin.
 PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
 
-.PHONY: setup kernels wheel demo test test-slow test-parity test-arm lint test-oldest test-triton matrix census gpu-check
+.PHONY: setup kernels wheel wheels demo test test-slow test-parity test-arm lint test-oldest test-triton matrix census gpu-check
 
 setup: $(READY)
 	@$(MAKE) --no-print-directory kernels
@@ -21,12 +22,23 @@ kernels:
 	@$(CMAKE) --install build/kernels >/dev/null
 
 # From the source package, so that a file missing there shows. auditwheel gives it the oldest tag that it has earned.
-wheel:
-	test -x build/tools/bin/auditwheel || \
-		{ $(PYTHON) -m venv build/tools && build/tools/bin/pip install --quiet build auditwheel patchelf; }
+wheel: $(TOOLS)
 	rm -rf build/wheel
 	SKBUILD_CMAKE_DEFINE=REQUIRE_KERNELS=ON build/tools/bin/python -m build --outdir build/wheel
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+
+wheels: wheel wheel-macos wheel-windows
+
+# These are cross-compiled, so one Linux machine builds all three.
+wheel-macos: TAG = macosx-14.0-arm64
+wheel-windows: TAG = win-amd64
+wheel-%: $(TOOLS)
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" _PYTHON_HOST_PLATFORM=$(TAG) python -m build --wheel --outdir dist \
+		-Ccmake.define.REQUIRE_KERNELS=ON -Ccmake.define.CMAKE_TOOLCHAIN_FILE=$(CURDIR)/cmake/$*.cmake
+
+$(TOOLS):
+	$(PYTHON) -m venv build/tools
+	build/tools/bin/pip install --quiet build auditwheel patchelf ziglang
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -58,6 +70,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 
 census: $(READY)
 	$(BIN)/python benchmarks/census.py --workers $(WORKERS) --table docs/model-types.md
