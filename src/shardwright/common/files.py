@@ -8,6 +8,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 import zlib
 from pathlib import Path
@@ -50,6 +51,18 @@ def file_digest(path: str | os.PathLike[str]) -> str:
         while block := file.read(_CHECKSUM_BLOCK):
             digest.update(block)
     return digest.hexdigest()
+
+
+def sync(*paths: Path) -> None:
+    """Wait until these files, and the lists of these folders, are on the disk."""
+    for path in paths:
+        if sys.platform == "win32" and path.is_dir():
+            continue  # Windows cannot open a folder, and its file system journals the list.
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def make_writable_folder(folder: Path) -> None:

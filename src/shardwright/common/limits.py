@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 _PROC = Path("/proc/self")
 
 
@@ -26,7 +28,7 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """The bytes of the host's memory, or the least limit of a control group above this process."""
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")] if hasattr(os, "sysconf") else [1 << 62]
+    sizes = [psutil.virtual_memory().total]
     for group in _groups("memory"):
         sizes += _numbers(group / "memory.max", group / "memory.limit_in_bytes")
     return min(sizes)

@@ -8,7 +8,6 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -27,6 +27,7 @@ from shardwright.parallel.comm.signals import StopRequest, deferred_stop, handli
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.2
+_KILLED = 9  # SIGKILL, which Windows does not name.
 _EXIT_SECONDS = 20
 
 
@@ -65,7 +66,8 @@ def _run_local_ranks(call: bytes, world_size: int) -> Any:
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    interfaces = psutil.net_if_addrs().items()
+    loopback = next(name for name, addresses in interfaces if any(each.address == "127.0.0.1" for each in addresses))
     use_threads()
     environment = {
         "MASTER_ADDR": "127.0.0.1",
@@ -138,7 +140,7 @@ def _raise_if_dead(processes: list[BaseProcess], stop: StopRequest) -> None:
             raise SystemExit(128 + stop.signal)
         if status >= 0:
             raise JobError(f"Rank {rank} exited with status {status} before its work was done.")
-        hint = " The usual cause is that the machine ran out of memory." if status == -signal.SIGKILL else ""
+        hint = " The usual cause is that the machine ran out of memory." if status == -_KILLED else ""
         raise JobError(f"Rank {rank} was ended by signal {-status} ({signal.strsignal(-status)}).{hint}")
 
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 
 # Wrappers such as `timeout` deliver one signal twice, to the process and to its group.
 _ECHO_SECONDS = 1.0
+HANG_UP = 1
+"""SIGHUP, which Windows neither names nor sends."""
 
 
 @dataclass
@@ -39,13 +42,18 @@ def deferred_stop() -> Iterator[StopRequest]:
         record(number, frame)
         _close_lost_outputs()
 
-    on_hangup = signal.SIG_IGN if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else hang_up  # As under nohup.
-    with handling(signal.SIGINT, record), handling(signal.SIGTERM, record), handling(signal.SIGHUP, on_hangup):
+    with contextlib.ExitStack() as handlers:
+        handlers.enter_context(handling(signal.SIGINT, record))
+        handlers.enter_context(handling(signal.SIGTERM, record))
+        if HANG_UP in signal.valid_signals() and signal.getsignal(HANG_UP) != signal.SIG_IGN:  # nohup ignores it.
+            handlers.enter_context(handling(HANG_UP, hang_up))
         yield request
 
 
 def _close_lost_outputs() -> None:
     """Send to nowhere what would go to a terminal or a pipe that is gone. The failure would end the job unsaved."""
+    if sys.platform == "win32":
+        return
     outputs = select.poll()
     for descriptor in (1, 2):
         outputs.register(descriptor, select.POLLERR | select.POLLHUP)

@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import select
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -32,7 +33,7 @@ class Reader:
 
     def __init__(self, file: BinaryIO) -> None:
         self._read: Callable[[int], bytes] = getattr(file, "read1", file.read)
-        if isinstance(getattr(file, "raw", file), io.FileIO) and not file.seekable() and hasattr(select, "poll"):
+        if isinstance(getattr(file, "raw", file), io.FileIO) and not file.seekable():
             self._read = functools.partial(_read_when_ready, file, self._read)
         self._ahead = b""
         self.position = 0
@@ -97,6 +98,8 @@ def _read_when_ready(file: BinaryIO, read: Callable[[int], bytes], size: int) ->
 
     A pipe that was left non-blocking would also seem to end at its first pause.
     """
+    if sys.platform == "win32":  # Only sockets can be waited for there.
+        return read(size)
     poll = select.poll()
     poll.register(file, select.POLLIN)
     while not poll.poll(_POLL_MILLISECONDS):
