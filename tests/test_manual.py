@@ -14,7 +14,7 @@ import torch
 import transformers
 import typer
 
-from shardwright import Layout, Options
+from shardwright import Layout, Options, finetune
 from shardwright.cli.main import app
 from shardwright.common.options import declared, flag
 from shardwright.parallel.api.verify import Check, run_check
@@ -43,6 +43,17 @@ def test_the_readme_transcribes_and_trains(monkeypatch, capsys):
     names = run(*blocks("README.md"))
     assert "late again" in capsys.readouterr().out
     assert names["optimizer"].state
+
+
+@pytest.mark.slow
+def test_the_runs_page_tunes_from_its_file_and_from_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "run.yaml").write_text(*blocks("docs/runs.md", "yaml"))
+    said = str(finetune(config="run.yaml", lora_alpha=32, output="first")).splitlines()
+    stated = blocks("docs/runs.md", "console")[0].splitlines()[1:]
+    assert [line for line in stated if line not in said] == ["..."]
+    assert run(*blocks("docs/runs.md"))["summary"].after["wer"] < 0.1
 
 
 def _train_in_python():
@@ -156,7 +167,7 @@ def spellings(default):
         ("subtitles.md", [RenderOptions], set()),
         ("serving.md", [Limits], set()),
         ("layouts.md", [Layout, Options], set()),
-        ("finetuning.md", [Settings], set()),
+        ("runs.md", [Settings], set()),
     ],
 )
 def test_the_tables_have_each_options_name_default_and_choices(page, kinds, others):
@@ -165,7 +176,9 @@ def test_the_tables_have_each_options_name_default_and_choices(page, kinds, othe
     assert rows.keys() - options.keys() == others
     for name, option in options.items():
         if Settings in kinds and name not in rows:  # Flags about data and scores are explained in paragraphs.
-            prose = "".join((ROOT / "docs" / each).read_text(encoding="utf-8") for each in (page, "text.md"))
+            prose = "".join(
+                (ROOT / "docs" / each).read_text(encoding="utf-8") for each in (page, "finetuning.md", "text.md")
+            )
             assert name == "data" or re.search(rf"{flag(name)}(?![\w-])", prose), name
             continue
         assert name in rows
