@@ -9,12 +9,11 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from signal import SIGHUP
 from typing import Any
 
 from shardwright.common.processes import Group, world_group
 from shardwright.errors import JobError, OptionError, StorageError
-from shardwright.parallel.comm.signals import StopRequest, deferred_stop
+from shardwright.parallel.comm.signals import HANG_UP, StopRequest, deferred_stop
 from shardwright.parallel.layout import world_size
 from shardwright.tuning.run import held_out, report
 from shardwright.tuning.run.batches import RowOrder, StepBatch, load_ahead
@@ -154,7 +153,7 @@ class _Run:
             due = settings.keep_best and (self.history.keep_if_best(self.step) or self._is_over())
             due |= bool(settings.save_every) and (self._is_over() or self.step % settings.save_every == 0)
             if self.metrics_logger:
-                self.metrics_logger.add(metrics, durable=due or bool(signal), shown=signal != SIGHUP)
+                self.metrics_logger.add(metrics, durable=due or bool(signal), shown=signal != HANG_UP)
             self._require_progress()
             if due or signal:
                 self._save_checkpoint()
