@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from shardwright.speech.server import process
+from shardwright.speech.server.decoding import Defaults
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +22,15 @@ def test_by_default_a_cpu_serves_base_on_loopback(command, calls, monkeypatch):
     assert addresses[0][0] == "127.0.0.1"
 
 
+def test_the_flags_of_transcribe_become_the_defaults(command, calls, monkeypatch):
+    served = []
+    monkeypatch.setattr(process, "serve", lambda *arguments: served.extend(arguments))
+    origins = ["--allow-origin=http://a.example,http://b.example", "--allow-origin=http://c.example"]
+    assert command("serve", "--port=0", "--language=German", "--beam-size=3", "--broadcast", *origins)[0] == 0
+    assert served[-1] == Defaults(language="de", options={"beam_size": 3}, cues={"broadcast": True})
+    assert served[3].origins == ("http://a.example", "http://b.example", "http://c.example")
+
+
 @pytest.mark.parametrize(
     ("flags", "environment", "cause"),
     [
@@ -31,6 +41,9 @@ def test_by_default_a_cpu_serves_base_on_loopback(command, calls, monkeypatch):
         ([], {"WORLD_SIZE": "2"}, "torchrun"),
         (["--port=70000"], {}, "65535"),
         (["--max-requests=0"], {}, "at least 1"),
+        (["--allow-origin=*"], {}, "no wildcard"),
+        (["--patience=2"], {}, "beam search"),
+        (["--max-line-width=0"], {}, "at least 1"),
     ],
 )
 def test_it_refuses_before_it_listens_or_loads(command, calls, monkeypatch, flags, environment, cause):

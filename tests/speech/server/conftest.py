@@ -1,7 +1,7 @@
 import pytest
 
 from shardwright import WhisperEngine
-from tests.speech.server.running import KEY, MODEL, running
+from tests.speech.server.running import KEY, MODEL, PAGE, running
 
 
 @pytest.fixture(scope="package")
@@ -13,9 +13,10 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def strict(tmp_path_factory):
-    """With a key, and limits that are soon reached."""
+    """With a key, one page that may call, and limits that are soon reached."""
     limits = ["--max-upload-mb=2", "--max-audio-seconds=20", "--max-requests=2", "--max-streams=1", "--idle-seconds=4"]
-    with running(tmp_path_factory.mktemp("strict"), *limits, key=KEY) as server:
+    flags = [*limits, "--session-idle-seconds=2", f"--allow-origin={PAGE}"]
+    with running(tmp_path_factory.mktemp("strict"), *flags, key=KEY) as server:
         yield server
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 import wave
 from dataclasses import dataclass
@@ -15,13 +16,20 @@ from pathlib import Path
 
 import av
 import openai
+from starlette.testclient import TestClient
 from websockets.sync.client import connect
 
 from shardwright.speech.audio import load_audio
+from shardwright.speech.server.access import Access
+from shardwright.speech.server.app import make_app
+from shardwright.speech.server.limits import Limits
+from shardwright.speech.server.live import LiveStreams
+from shardwright.speech.server.worker import Worker
 
 CLIPS = Path(__file__).parents[3] / "examples" / "speech"
 CLIP = CLIPS / "clip-1.flac"
 KEY = "open-sesame"
+PAGE = "http://localhost:5173"
 MODEL = {"device": "cpu", "quantize": "int8"}
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
 FORM = {"Content-Type": "multipart/form-data; boundary=edge"}
@@ -67,9 +75,9 @@ class Server:
         with self.begin(headers, method="GET", path=path) as connection:
             return answer(connection)
 
-    def live(self, query="language=en", **keywords):
+    def live(self, query="language=en", path="/v1/audio/live", **keywords):
         keywords.setdefault("additional_headers", self.authorization)
-        return connect(f"ws://127.0.0.1:{self.port}/v1/audio/live?{query}", proxy=None, **keywords)
+        return connect(f"ws://127.0.0.1:{self.port}{path}?{query}", proxy=None, **keywords)
 
     def wait_for(self, requests=0, streams=0):
         until(lambda: self.get("/health")[1] == {"status": "ok", "requests": requests, "streams": streams})
@@ -94,6 +102,21 @@ def running(folder, *flags, key=None):
         finally:
             process.kill()
     assert "Traceback" not in server.log, server.log
+
+
+@contextlib.contextmanager
+def in_process(engine, **keywords):
+    """A client of the app for `engine`, with no socket. The `keywords` are the worker's."""
+    limits = Limits()
+    worker = Worker(engine, limits, **keywords)
+    app = make_app(worker, LiveStreams(worker, limits), "model", Access(None), limits)
+    thread = threading.Thread(target=worker.run)
+    thread.start()
+    try:
+        yield TestClient(app, "http://127.0.0.1", headers={"Host": "127.0.0.1"})
+    finally:
+        worker.stop()
+        thread.join()
 
 
 def until(condition):

@@ -48,7 +48,9 @@ def test_the_sample_rate_is_honoured(server):
     assert max(word["end"] for message in messages for word in message["words"]) <= len(pcm(1)) / 32000 + 0.01
 
 
-@pytest.mark.parametrize("query", ["language=klingon", "sample_rate=fast", "sample_rate=7", "beam_size=5"])
+@pytest.mark.parametrize(
+    "query", ["language=klingon", "sample_rate=fast", "sample_rate=7", "beam_size=500", "mode=lanes"]
+)
 def test_a_bad_query_fails_the_handshake_with_its_cause(server, query):
     with pytest.raises(InvalidStatus, match="400") as raised:
         server.live(query).__enter__()

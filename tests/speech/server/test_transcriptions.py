@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 from openai.types import Model
 from openai.types.audio import Transcription, TranscriptionVerbose, TranslationVerbose
 from openai.types.shared import ErrorObject
+from websockets.exceptions import InvalidStatus
 
 from tests.speech.server.running import CLIP, CLIPS, FORM, answer, pcm, wav
 
@@ -70,14 +72,61 @@ def test_silence_has_no_text_and_no_language(server):
         ({"keywords": ["New York"]}, {"hotwords": "New York,"}),
         ({"temperature": 0.3}, {"temperature": 0.3}),
         ({"temperature": 1e-44, "chunking_strategy": "auto"}, {}),
+        ({"chunking_strategy": {"type": "server_vad"}}, {}),
+        ({"extra_body": {"beam_size": 2, "timestamps": False}}, {"beam_size": 2, "timestamps": False}),
+        ({"extra_body": {"suppress_tokens": [-1, 11]}}, {"suppress_tokens": [-1, 11]}),
+        ({"extra_body": {"clip_timestamps": "1,2.5", "logprob_threshold": "none"}}, {"clip_timestamps": [1, 2.5]}),
     ],
-    ids=["language", "languages", "prompt", "long prompt", "keywords", "one phrase", "temperature", "next to none"],
+    ids=lambda fields: " ".join(fields),
 )
 def test_fields_reach_the_model(server, engine, fields, options):
     found = server.transcribe(response_format="verbose_json", **fields).segments[0]
     expected = engine.transcribe(CLIP, **options).segments[0]
     assert (found.text, found.temperature) == (expected.text, expected.temperature)
     assert found.avg_logprob == pytest.approx(expected.avg_logprob, abs=1e-4)
+
+
+def test_the_language_is_detected_among_those_that_are_possible(server, expected):
+    found = strictly(Transcription, server.transcribe(languages=["de", "en-GB", "fr"]))
+    assert (found.text, [each.code for each in found.languages]) == (expected.text, ["en"])
+    (other,) = server.transcribe(languages=["de", "fr"], extra_body={"temperature": [0]}).languages
+    assert other.code in ("de", "fr")
+    assert server.transcribe(wav(bytes(32000))).languages == []
+
+
+def test_logprobs_are_those_that_the_search_summed(server):
+    fields = {"language": "en", "extra_body": {"timestamps": False, "suppress_tokens": "[]", "suppress_blank": False}}
+    (segment,) = server.transcribe(response_format="verbose_json", **fields).segments
+    found = strictly(Transcription, server.transcribe(include=["logprobs"], **fields))
+    assert bytes(int(byte) for each in found.logprobs for byte in each.bytes).decode() == found.text
+    assert len(found.logprobs) == len(segment.tokens)
+    # The search's sum also has the end token's, which is nearly certain.
+    total = segment.avg_logprob * (len(segment.tokens) + 1)
+    assert sum(each.logprob for each in found.logprobs) == pytest.approx(total, abs=0.1)
+
+
+def test_streamed_logprobs_spell_their_deltas(server, expected):
+    with server.client() as client:
+        *deltas, done = client.audio.transcriptions.create(model="any", file=CLIP, stream=True, include=["logprobs"])
+    assert ["".join(each.token for each in event.logprobs) for event in deltas] == [event.delta for event in deltas]
+    assert "".join(each.token for each in done.logprobs) == done.text == expected.text
+    assert [each.code for each in done.languages] == ["en"]
+
+
+@pytest.mark.parametrize(("pause", "chunks"), [(400, 2), (3000, 1)])
+def test_server_vad_cuts_at_the_pauses_that_it_is_given(server, pause, chunks):
+    samples = pcm(3) + bytes(32000) + pcm(5) + bytes(4 * 32000)
+    strategy = {"type": "server_vad", "silence_duration_ms": pause}
+    found = server.transcribe(wav(samples), response_format="verbose_json", chunking_strategy=strategy)
+    assert len({segment.seek for segment in found.segments}) == chunks
+    assert "small boat" in found.text
+    assert "after lunch" in found.text
+    assert found.duration == len(samples) / 32000
+
+
+def test_server_vad_gives_no_text_where_it_finds_no_turn(server):
+    found = server.transcribe(wav(bytes(32000)), chunking_strategy={"type": "server_vad", "threshold": 0.6})
+    assert (found.text, found.usage.seconds) == ("", 1)
 
 
 def test_translations_translate(server, engine):
@@ -109,14 +158,21 @@ def test_every_model_name_stands_for_the_one_that_is_loaded(server, expected):
     ("fields", "param", "words"),
     [
         ({"response_format": "docx"}, "response_format", "diarized_json"),
-        ({"include": ["logprobs"]}, "include", "does not support"),
-        ({"extra_body": {"beam_size": 5}}, "beam_size", "does not support"),
-        ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy[type]", "does not support"),
+        ({"include": ["logprobs"], "response_format": "srt"}, "include", "json"),
+        ({"known_speaker_names": ["Ann"]}, "known_speaker_names", "does not support"),
+        ({"extra_body": {"beamsize": 5}}, "beamsize", "Did you mean 'beam_size'"),
+        ({"extra_body": {"beam_size": 11}}, "beam_size", "limit of 10"),
+        ({"extra_body": {"check_every": 99}}, "check_every", "does not support"),
+        ({"extra_body": {"vad_filter": "maybe"}}, "vad_filter", "true or false"),
+        ({"extra_body": {"max_line_width": 20}}, "max_line_width", "srt or vtt"),
+        ({"keywords": ["ferry"], "extra_body": {"hotwords": "noon"}}, "keywords", "not both"),
+        ({"chunking_strategy": {"type": "server_vad", "threshold": 2}}, "chunking_strategy[threshold]", "0 to 1"),
         ({"temperature": 1.5}, "temperature", "0 to 1"),
-        ({"temperature": "nan"}, "temperature", "0 to 1"),
+        ({"temperature": "nan"}, "temperature", "not nan"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),
         ({"stream": True, "response_format": "srt"}, "response_format", "stream"),
-        ({"languages": ["de", "fr"]}, "language", "one language"),
+        ({"languages": ["de", "fr"], "language": "de"}, "languages", "not both"),
+        ({"languages": ["de", "klingon"]}, None, "klingon"),
         ({"language": "klingon"}, None, "klingon"),
         ({"extra_body": {"track": "first"}}, "track", "whole number"),
         ({"extra_body": {"track": 1}}, "file", "no sound track 1"),
@@ -159,6 +215,15 @@ def test_a_wrong_route_or_method_gets_the_same_kind_of_error(server):
         status, body = server.get(path)
         assert status == expected
         assert ErrorObject.model_validate(body["error"]).message
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/realtime", "/v1/audio/transcriptions"])
+def test_an_unknown_websocket_is_a_404_that_names_it_and_the_routes(server, path):
+    with pytest.raises(InvalidStatus, match="404") as raised:
+        server.live(path=path).__enter__()
+    message = json.loads(raised.value.response.body)["error"]["message"]
+    assert message.startswith(f"This server has no WebSocket route {path}.")
+    assert "/v1/realtime" in message
 
 
 def test_a_playlist_opens_no_file_and_no_url(server):

@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
+from shardwright.speech.server.decoding import Decoding
 from shardwright.speech.server.limits import Limits, Refusal
-from shardwright.speech.server.worker import Decoding, Worker
+from shardwright.speech.server.worker import Worker
 from shardwright.speech.whisper.decoding.batch import SearchBatch
 from tests.speech.recognizer.pitches import Pitches, pitch_engine
 from tests.speech.server.running import pcm, until, wav
@@ -22,7 +23,7 @@ def worker(engine):
 
 
 async def first_segment(worker, samples):
-    async with contextlib.aclosing(worker.transcribe(io.BytesIO(wav(samples)), Decoding("en", "", {}))) as results:
+    async with contextlib.aclosing(worker.transcribe(io.BytesIO(wav(samples)), Decoding(languages=["en"]))) as results:
         return await anext(results)
 
 
@@ -66,5 +67,5 @@ def test_a_model_that_needs_a_language_passes_its_trial_after_a_failure(pitch_wo
 
 def test_a_field_that_the_model_cannot_honour_is_refused_by_its_own_name(pitch_worker):
     with pytest.raises(Refusal, match=r"^prompt='Dear all' cannot be honoured.* takes .*keywords") as refusal:
-        asyncio.run(pitch_worker.stream(Decoding("en", "Dear all", {})))
+        asyncio.run(pitch_worker.stream(Decoding(languages=["en"], prompt="Dear all")))
     assert refusal.value.param == "prompt"

@@ -5,18 +5,21 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Sequence
 from string import ascii_uppercase
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from shardwright.errors import AudioError, OptionError
+from shardwright.speech.model import ScoredSegment, ScoredWord
 from shardwright.speech.notice import Notice
 from shardwright.speech.server.fields import HttpRequest
 from shardwright.speech.server.limits import Refusal
 from shardwright.speech.text.languages import LANGUAGES
-from shardwright.speech.transcript.transcript import Segment, Transcript
+from shardwright.speech.transcript.transcript import Segment, Transcript, Word
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +34,9 @@ _SEGMENT_FIELDS = (
     "avg_logprob",
     "compression_ratio",
     "no_speech_prob",
+    "channel",
 )
+NOTICE_HEADERS = ("Shardwright-Notice-Count", "Shardwright-Notices")
 _NOTICE_HEADER_BYTES = 3000  # Proxies commonly refuse an answer with more than 4 kB of headers.
 _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
@@ -43,8 +48,8 @@ def transcript_response(transcript: Transcript, request: HttpRequest) -> Respons
     if request.format == "text":
         return PlainTextResponse(transcript.text + "\n", headers=headers)
     if request.format in ("srt", "vtt"):
-        return PlainTextResponse(transcript.render(request.format), headers=headers)
-    body: dict[str, object] = {"text": transcript.text}
+        return PlainTextResponse(transcript.render(request.format, **request.cues), headers=headers)
+    body = _whole_text(transcript, request)
     if request.format == "verbose_json":
         body |= _details(transcript, request)
     if request.format == "diarized_json":
@@ -54,6 +59,33 @@ def transcript_response(transcript: Transcript, request: HttpRequest) -> Respons
     if request.task == "transcribe":
         body["usage"] = {"type": "duration", "seconds": transcript.duration}
     return JSONResponse(body | _notice_field(transcript.notices), headers=headers)
+
+
+def _whole_text(transcript: Transcript, request: HttpRequest) -> dict[str, object]:
+    spoken = Counter[str | None]()
+    for segment in transcript.segments:
+        spoken[segment.language or transcript.language] += max(round(1000 * (segment.end - segment.start)), 1)
+    scores = logprobs_field(transcript.segments, opens=True) if request.decoding.scores_tokens else {}
+    return {"text": transcript.text, **languages_field(spoken), **scores}
+
+
+def languages_field(spoken: Counter[str | None]) -> dict[str, object]:
+    """The languages that are known to have been `spoken`, the most spoken first."""
+    return {"languages": [{"code": code} for code, amount in spoken.most_common() if code and amount]}
+
+
+def logprobs_field(parts: Iterable[Segment | Word], opens: bool) -> dict[str, object]:
+    """The tokens of `parts`, whose bytes join into their text. If that `opens` a transcript, it has no space first."""
+    entries: list[dict[str, object]] = []
+    for part in parts:
+        text = part.text if isinstance(part, Segment) else part.word
+        scores = part.scores if isinstance(part, ScoredSegment | ScoredWord) else ()
+        for index, (spelling, logprob) in enumerate(scores):
+            if index == 0:  # The engine settles the space before a word, whatever the model wrote.
+                space = "" if opens and not entries else text.removesuffix(text.lstrip())
+                spelling = space.encode() + spelling.lstrip()
+            entries.append({"token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob})
+    return {"logprobs": entries}
 
 
 def _notice_field(notices: Sequence[Notice]) -> dict[str, object]:
@@ -71,7 +103,7 @@ def _notice_headers(notices: Sequence[Notice]) -> dict[str, str]:
         if size + len(item) <= _NOTICE_HEADER_BYTES:
             items.append(item)
             size += len(item) + 1
-    return {"Shardwright-Notice-Count": str(len(notices)), "Shardwright-Notices": f"[{','.join(items)}]"}
+    return dict(zip(NOTICE_HEADERS, (str(len(notices)), f"[{','.join(items)}]"), strict=True))
 
 
 def _notice(notice: Notice) -> dict[str, object]:
@@ -117,7 +149,7 @@ def _diarized(segment: Segment, letters: _Letters) -> dict[str, object]:
 
 
 async def server_sent_events(
-    first: Segment | Transcript, rest: AsyncIterator[Segment | Transcript]
+    first: Segment | Transcript, rest: AsyncIterator[Segment | Transcript], request: HttpRequest
 ) -> AsyncIterator[str]:
     """An event for each segment, and then the whole text. The status has been sent, so an error is an event too."""
     result = first
@@ -126,9 +158,11 @@ async def server_sent_events(
         while isinstance(result, Segment):
             delta = result.text.lstrip() if result is first else result.text
             plain: dict[str, object] = {"type": "transcript.text.delta", "delta": delta}
+            if request.decoding.scores_tokens:
+                plain |= logprobs_field([result], opens=result is first)
             yield _event(_diarized(result, letters) if result.speaker else plain)
             result = await anext(rest)
-        yield _event({"type": "transcript.text.done", "text": result.text, **_notice_field(result.notices)})
+        yield _event({"type": "transcript.text.done", **_whole_text(result, request), **_notice_field(result.notices)})
     except Exception as error:
         yield _event(error_body(as_refusal(error)))
 
@@ -151,7 +185,7 @@ def as_refusal(error: Exception) -> Refusal:
     return Refusal(500, "The server failed on this request. Its log has the cause.")
 
 
-def error_body(refusal: Refusal) -> dict[str, object]:
+def error_body(refusal: Refusal) -> dict[str, Any]:
     """An error, which is the same in a response, an event and a WebSocket's message."""
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
     error = {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}

@@ -11,10 +11,10 @@ from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from shardwright.speech.server.fields import FIELDS, check_size, no_file, refuse_unknown
+from shardwright.speech.server.fields import FIELDS, no_file
 from shardwright.speech.server.limits import Refusal
+from shardwright.speech.server.values import PART_BYTES, check_size, refuse_unknown
 
-_PART_BYTES = 64  # What a value counts for beside its text, so that empty ones have a limit too.
 _MAX_HEADER_BYTES = 1 << 13
 
 
@@ -66,7 +66,7 @@ class _Parser(MultiPartParser):
         elif file is not None:
             raise Refusal(400, f"{name} must be text, not a file.", param=name.removesuffix("[]"))
         else:
-            self._count_text(_PART_BYTES)
+            self._count_text(PART_BYTES)
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
         if self._current_part.file is None:

@@ -30,8 +30,10 @@ class Limits:
     max_upload_mb: int = option(500, "The largest upload.", low=1)
     max_audio_seconds: int = option(4 * 3600, "The longest uploaded recording.", low=1)
     max_requests: int = option(64, "Requests that are uploading, waiting or running.", low=1)
-    max_streams: int = option(8, "Live streams at a time.", low=1)
+    max_streams: int = option(8, "Live streams and realtime sessions at a time.", low=1)
+    max_beams: int = option(10, "The largest beam_size or best_of that a client may ask for.", low=1)
     idle_seconds: int = option(60, "How long a connection, an upload or a live stream may stall.", low=1)
+    session_idle_seconds: int = option(900, "How long a realtime session may send nothing.", low=1)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -48,9 +50,10 @@ class Limits:
             message = f"The recording is over this server's limit of {self.max_audio_seconds} seconds. Split it."
             raise Refusal(413, message, code="audio_too_long", param="file")
 
-    def idle(self) -> Refusal:
-        """Return the refusal for a client that has stalled."""
-        return Refusal(408, f"The client was idle for {self.idle_seconds} seconds.", code="idle")
+    def check_beams(self, name: str, count: int, default: int) -> None:
+        """Refuse a search of this many rows, if that is too many and more than the server's own `default`."""
+        if count > (most := max(self.max_beams, default)):
+            raise Refusal(400, f"{name} is over this server's limit of {most}.", param=name)
 
     def slow(self) -> Refusal:
         """Return the refusal for an upload that has stalled, or trickles."""

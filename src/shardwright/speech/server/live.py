@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -11,19 +13,18 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.engine.live import Stream, Update
 from shardwright.speech.server.answers import as_refusal, error_body
-from shardwright.speech.server.fields import refuse_unknown
+from shardwright.speech.server.decoding import HINTS, LIVE_OPTIONS, read_decoding
 from shardwright.speech.server.limits import Limits, Places, Refusal
+from shardwright.speech.server.realtime.session import RealtimeSession
 from shardwright.speech.server.samples import SampleCheck
-from shardwright.speech.server.waiting import first_of, unless_idle
-from shardwright.speech.server.worker import Decoding, Worker
+from shardwright.speech.server.sockets import Peer
+from shardwright.speech.server.values import Values, refuse_unknown
+from shardwright.speech.server.waiting import first_of
+from shardwright.speech.server.worker import Worker
 from shardwright.speech.transcript.writers import live_fields
 
-MAX_MESSAGE_BYTES = 1 << 24
 _BACKLOG_BYTES = 1 << 20  # Half a minute at 16 kHz. Past it nothing is read, so TCP holds the sender back.
 _SAMPLE_BYTES = 2
-_CLOSE_CODES = {500: 1011, 503: 1012}  # An internal error, and a restart. Any other is the client's fault:
-_POLICY_VIOLATION = 1008
-_REASON_BYTES = 123
 
 
 class LiveStreams:
@@ -36,20 +37,26 @@ class LiveStreams:
         self._stopping = asyncio.Event()
 
     async def serve(self, socket: WebSocket) -> None:
-        """One stream, from its handshake to its close."""
-        query = socket.query_params
-        refuse_unknown(query, ("language", "prompt", "sample_rate", "model"))
-        rate = query.get("sample_rate", str(SAMPLE_RATE))
-        options = {"sample_rate": int(rate) if rate.isdecimal() and len(rate) < 10 else rate}
-        decoding = Decoding(query.get("language") or None, query.get("prompt", ""), options)
-        with (
-            self.places.take(),
-            contextlib.closing(await self._worker.stream(decoding)) as stream,
-            contextlib.suppress(WebSocketDisconnect),
-        ):
-            await socket.accept()
-            check = SampleCheck(options["sample_rate"])
-            await _Session(socket, stream, check, self._limits, self._worker).run(self._stopping)
+        """One stream of bare samples, from its handshake to its close."""
+        refuse_unknown(socket.query_params, ("sample_rate", *HINTS, *LIVE_OPTIONS))
+        values = Values(socket.query_params.multi_items())
+        text = values.single("sample_rate") or str(SAMPLE_RATE)
+        rate = int(text) if text.isdecimal() and len(text) < 10 else text
+        decoding = read_decoding(values, self._worker.defaults, self._limits, live=True)
+        decoding = replace(decoding, options=decoding.options | {"sample_rate": rate})
+        with self._admit(socket) as peer, contextlib.closing(await self._worker.stream(decoding)) as stream:
+            await peer.accept()
+            await _Session(peer, stream, SampleCheck(rate), self._limits, self._worker).run()
+
+    async def serve_realtime(self, socket: WebSocket) -> None:
+        """One of OpenAI's transcription sessions."""
+        refuse_unknown(socket.query_params, ("model", "intent"))
+        values = Values(socket.query_params.multi_items())
+        values.choice("intent", ("transcription",))
+        with self._admit(socket) as peer:
+            session = RealtimeSession(peer, self._worker, self._limits, values.single("model"))
+            await peer.accept()
+            await session.run()
 
     async def finish(self) -> None:
         """Read no more, and return when every stream has been sent the words of what was read."""
@@ -57,12 +64,17 @@ class LiveStreams:
         while self.places.taken:
             await asyncio.sleep(0.05)
 
+    @contextlib.contextmanager
+    def _admit(self, socket: WebSocket) -> Iterator[Peer]:
+        with self.places.take(), contextlib.suppress(WebSocketDisconnect):
+            yield Peer(socket, self._limits, self._stopping)
+
 
 class _Session:
     """Reads on while the model works, so that a stream that falls behind catches up in one larger step."""
 
-    def __init__(self, socket: WebSocket, stream: Stream, check: SampleCheck, limits: Limits, worker: Worker) -> None:
-        self._socket = socket
+    def __init__(self, peer: Peer, stream: Stream, check: SampleCheck, limits: Limits, worker: Worker) -> None:
+        self._peer = peer
         self._stream = stream
         self._limits = limits
         self._worker = worker
@@ -73,34 +85,29 @@ class _Session:
         self._ended = False
         self._refusal: Refusal | None = None
 
-    async def run(self, stopping: asyncio.Event) -> None:
+    async def run(self) -> None:
         try:
-            await first_of(self._listen(stopping), self._transcribe())
+            await first_of(self._listen(), self._transcribe())
         except WebSocketDisconnect:
             return
         except Exception as error:
             self._refusal = as_refusal(error)
-        if self._refusal is None:
-            return await self._socket.close()
-        with contextlib.suppress(Refusal):  # It does not read either.
-            await self._send(error_body(self._refusal))
-            # A client that is still sending sees only this.
-            reason = str(self._refusal).encode()[:_REASON_BYTES].decode(errors="ignore")
-            await self._socket.close(_CLOSE_CODES.get(self._refusal.status, _POLICY_VIOLATION), reason)
+        if self._refusal is not None:
+            await self._peer.send(error_body(self._refusal))
+        await self._peer.close(self._refusal)
 
-    async def _listen(self, stopping: asyncio.Event) -> None:
+    async def _listen(self) -> None:
         """It ends only if the client leaves. However the audio ends, what came of it is transcribed."""
         try:
-            await first_of(self._read_audio(), _refuse_when(stopping))
+            await self._read_audio()
         except Refusal as refusal:
             self._refusal = refusal
         self._ended = True
         self._arrived.set()
-        while True:
-            await self._receive()
+        await self._peer.departure()
 
     async def _read_audio(self) -> None:
-        while isinstance(message := await unless_idle(self._receive(), self._limits), bytes):
+        while isinstance(message := await self._peer.receive(self._limits.idle_seconds), bytes):
             self._backlog += message
             self._arrived.set()
             while len(self._backlog) >= _BACKLOG_BYTES:
@@ -108,12 +115,6 @@ class _Session:
                 await self._taken.wait()
         if message != "end":
             raise Refusal(400, "Send 16-bit samples in binary messages, and then the text message 'end'.")
-
-    async def _receive(self) -> bytes | str:
-        message = await self._socket.receive()
-        if message["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
-        return message["text"] if message.get("bytes") is None else message["bytes"]
 
     async def _transcribe(self) -> None:
         pending = ""
@@ -151,12 +152,4 @@ class _Session:
         return samples
 
     async def _tell(self, kind: str, update: Update) -> None:
-        await self._send({"type": kind, "words": list(map(live_fields, update.words)), "pending": update.pending})
-
-    async def _send(self, body: dict[str, object]) -> None:
-        await unless_idle(self._socket.send_json(body), self._limits)
-
-
-async def _refuse_when(stopping: asyncio.Event) -> None:
-    await stopping.wait()
-    raise Refusal(503, "The server is shutting down.", code="shutting_down")
+        await self._peer.send({"type": kind, "words": list(map(live_fields, update.words)), "pending": update.pending})

@@ -15,8 +15,10 @@ from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.server.access import Access
 from shardwright.speech.server.app import make_app
 from shardwright.speech.server.connections import timed_protocol
+from shardwright.speech.server.decoding import Defaults
 from shardwright.speech.server.limits import Limits
-from shardwright.speech.server.live import MAX_MESSAGE_BYTES, LiveStreams
+from shardwright.speech.server.live import LiveStreams
+from shardwright.speech.server.sockets import MAX_MESSAGE_BYTES
 from shardwright.speech.server.worker import Worker
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -45,10 +47,11 @@ def serve(
     access: Access,
     limits: Limits,
     say: Callable[[str], None],
-    speaker_model: str | None = None,
+    speaker_model: str | None,
+    defaults: Defaults,
 ) -> None:
     """Run the model in this thread, the main one, and HTTP in another, until a signal has come and all is answered."""
-    worker = Worker(engine, limits, speaker_model)
+    worker = Worker(engine, limits, speaker_model, defaults)
     live = LiveStreams(worker, limits)
     config = uvicorn.Config(
         make_app(worker, live, model, access, limits),

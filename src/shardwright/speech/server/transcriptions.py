@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, replace
 from typing import BinaryIO, cast
 
 from starlette.requests import ClientDisconnect, Request
@@ -17,10 +18,10 @@ from shardwright.speech.server.answers import server_sent_events, transcript_res
 from shardwright.speech.server.fields import HttpRequest, read_request
 from shardwright.speech.server.form import read_form
 from shardwright.speech.server.limits import SLOWEST_UPLOAD, Limits, Places
-from shardwright.speech.server.upload import Upload, check_length
+from shardwright.speech.server.upload import Upload, check_length, find_chunks
 from shardwright.speech.server.waiting import first_of, unless_idle
 from shardwright.speech.server.worker import Worker
-from shardwright.speech.transcript.transcript import Transcript
+from shardwright.speech.transcript.transcript import Segment, Transcript
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Transcriptions:
         self.limits.check_upload(int(request.headers.get("content-length", 0)))
         with self.places.take(), contextlib.suppress(ClientDisconnect):
             async with read_form(request) as form:
-                asked = read_request(form, self.task)
+                asked = read_request(form, self.task, self.worker.defaults, self.limits)
                 with Upload(asked.file) as upload:
                     answer = self._answer(asked, cast(BinaryIO, upload), scope, receive, send)
                     await first_of(answer, _departure(receive))
@@ -63,17 +64,30 @@ class Transcriptions:
         return counted
 
     async def _answer(self, asked: HttpRequest, audio: BinaryIO, scope: Scope, receive: Receive, send: Send) -> None:
-        seconds = await self.worker.in_thread(check_length, audio, asked.decoding.options["track"], self.limits)
-        async with contextlib.aclosing(self.worker.transcribe(audio, asked.decoding, seconds)) as results:
+        async with contextlib.aclosing(self._results(asked, audio)) as results:
             result = await anext(results)  # Until there is one, an error can still have its status.
             response: Response
             if asked.stream:
-                response = StreamingResponse(server_sent_events(result, results), media_type="text/event-stream")
+                response = StreamingResponse(server_sent_events(result, results, asked), media_type="text/event-stream")
             else:
                 while not isinstance(result, Transcript):
                     result = await anext(results)
-                response = transcript_response(result, asked)
-            await response(scope, receive, lambda message: unless_idle(send(message), self.limits))
+                response = await self.worker.in_thread(transcript_response, result, asked)
+            await response(scope, receive, lambda message: unless_idle(send(message), self.limits.idle_seconds))
+
+    async def _results(self, asked: HttpRequest, audio: BinaryIO) -> AsyncGenerator[Segment | Transcript, None]:
+        decoding = asked.decoding
+        seconds = await self.worker.in_thread(check_length, audio, decoding.options.get("track"), self.limits)
+        chunks = None
+        if asked.turns is not None:
+            chunks = await self.worker.in_thread(find_chunks, audio, asked.turns, decoding.options, self.limits)
+            decoding = replace(decoding, options=decoding.options | {"clip_timestamps": chunks.clips})
+        async with contextlib.aclosing(self.worker.transcribe(audio, decoding, seconds)) as results:
+            async for result in results:
+                if chunks is not None and isinstance(result, Transcript):  # The engine stopped at the last turn's end.
+                    notices = sorted(dict.fromkeys([*result.notices, *chunks.notices]), key=lambda each: each.start)
+                    result = replace(result, duration=chunks.duration, notices=tuple(notices))
+                yield result
 
 
 async def _departure(receive: Receive) -> None:

@@ -5,12 +5,18 @@ from __future__ import annotations
 import contextlib
 import io
 import threading
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
+from shardwright.speech.audio import SAMPLE_RATE, stream_audio
 from shardwright.speech.audio.container import open_track
 from shardwright.speech.audio.packets import NextLinkError, demux
 from shardwright.speech.audio.source import ReadOptions
+from shardwright.speech.notice import Notice
 from shardwright.speech.server.limits import Limits
+from shardwright.speech.vad.turns import TurnOptions, find_turns
 
 _PADDING_SECONDS = 1.0  # Packets also hold an encoder's padding, which the decoder drops.
 
@@ -60,3 +66,28 @@ def check_length(upload: BinaryIO, track_number: int | None, limits: Limits) -> 
             limits.check_audio(seconds - _PADDING_SECONDS)
     upload.seek(0)
     return seconds
+
+
+class Chunks(NamedTuple):
+    """A recording's turns as `clip_timestamps`, and what only a reading of all of it shows."""
+
+    clips: list[float]
+    duration: float
+    notices: list[Notice]
+
+
+def find_chunks(upload: BinaryIO, turns: TurnOptions, options: Mapping[str, Any], limits: Limits) -> Chunks:
+    """Read the recording once, as the keywords of `transcribe` say, to find its turns."""
+    notices: list[Notice] = []
+    reading = {name: options[name] for name in ("track", "allow_damage") if name in options}
+
+    def blocks() -> Iterator[np.ndarray]:
+        length = 0
+        for block in stream_audio(upload, block_seconds=10, on_notice=notices.append, **reading):
+            length += len(block)
+            limits.check_audio(length / SAMPLE_RATE)
+            yield block
+
+    clips, duration = find_turns(blocks(), turns)
+    upload.seek(0)
+    return Chunks(clips or [0, 0], duration, notices)

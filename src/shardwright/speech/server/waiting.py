@@ -6,21 +6,21 @@ import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from shardwright.speech.server.limits import Limits
+from shardwright.speech.server.limits import Refusal
 
 T = TypeVar("T")
 
 
-async def unless_idle(transfer: Awaitable[T], limits: Limits) -> T:
+async def unless_idle(transfer: Awaitable[T], seconds: int) -> T:
     """One read from a client or write to it. One that stalled would hold its place for good."""
     try:
-        return await asyncio.wait_for(transfer, limits.idle_seconds)
+        return await asyncio.wait_for(transfer, seconds)
     except asyncio.TimeoutError:
-        raise limits.idle() from None
+        raise Refusal(408, f"The client was idle for {seconds} seconds.", code="idle") from None
 
 
-async def first_of(*work: Awaitable[object]) -> None:
-    """Run until one ends, and raise its error if it has one. The others are cancelled, and have ended too."""
+async def first_of(*work: Awaitable[T]) -> T:
+    """Run until one ends, and give its result or raise its error. The others are cancelled, and have ended too."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -28,5 +28,5 @@ async def first_of(*work: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
+    results = [task.result() for task in done]
+    return results[0]

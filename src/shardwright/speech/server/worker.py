@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import re
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -24,7 +23,10 @@ from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.engine.live import Stream
 from shardwright.speech.engine.recording import Recording
 from shardwright.speech.engine.request import Client, InStep
+from shardwright.speech.model import DecodeContext
+from shardwright.speech.server.decoding import Decoding, Defaults
 from shardwright.speech.server.limits import Limits, Refusal
+from shardwright.speech.transcript.cue_limits import CueLimits
 from shardwright.speech.transcript.transcript import Segment, Transcript
 
 logger = logging.getLogger(__name__)
@@ -41,25 +43,26 @@ _FIELDS = {
 _OPTION = re.compile(rf"\b(?:{'|'.join(_FIELDS)})\b")
 
 
-@dataclasses.dataclass(frozen=True)
-class Decoding:
-    """What a client asks of the model: a language, a prompt of any length, and other keywords of `transcribe`."""
-
-    language: str | None
-    prompt: str
-    options: dict[str, Any]
-
-
 class Worker:
-    """`run` is for the model's thread, and the coroutines are for the event loop."""
+    """`run` is for the model's thread, and the coroutines are for the event loop.
 
-    def __init__(self, engine: SpeechEngine, limits: Limits, speaker_model: str | None = None) -> None:
+    Raises:
+        OptionError: The model cannot honour one of the `defaults`.
+    """
+
+    def __init__(
+        self, engine: SpeechEngine, limits: Limits, speaker_model: str | None = None, defaults: Defaults | None = None
+    ) -> None:
+        self.defaults = defaults = defaults or Defaults()
         self._engine = engine
         self._speaker_model = speaker_model
         self._limits = limits
-        engine.reserve(engine.model.context({}))
-        # A thread for each client, so that none waits behind another's long file or pass.
-        clients = limits.max_requests + limits.max_streams
+        if defaults.language is not None:
+            engine.model.language(defaults.language)
+        timed = {"word_timestamps": True} if CueLimits(**defaults.cues).need_words else {}
+        engine.reserve(engine.model.context({**defaults.options, **timed}))
+        # No client is to wait behind another's long file or pass, and a session reads while it makes its own.
+        clients = limits.max_requests + 2 * limits.max_streams
         self._threads = ThreadPoolExecutor(clients + 1, "shardwright-client", torch.set_num_threads, (1,))
         self._stopping = False
         self._in_doubt = False
@@ -90,8 +93,10 @@ class Worker:
         """Each segment of a recording of about `seconds`, and then the transcript. Closing it frees its slot."""
         model = self._engine.model
         with _as_sent():
-            language = self._language = model.language(decoding.language)
+            given, possible = self._languages(decoding)
+            language = model.language(given)
             context = await self.in_thread(lambda: model.context(self._options(decoding)))
+        _extend(context, decoding, possible)
         changed = _Signal()
         with _speaker_models_at_hand():  # The first request for speakers loads their models.
             recording = await self.in_thread(
@@ -113,8 +118,10 @@ class Worker:
     async def stream(self, decoding: Decoding) -> Stream:
         """A new live stream."""
         with _as_sent():
-            self._language = self._engine.model.language(decoding.language)
-            return await self.in_thread(lambda: self._engine.stream(decoding.language, **self._options(decoding)))
+            given, possible = self._languages(decoding)
+            stream = await self.in_thread(lambda: self._engine.stream(given, **self._options(decoding)))
+        _extend(stream.context, decoding, possible)
+        return stream
 
     async def works(self) -> bool:
         """Whether the model can transcribe. After a failure it is tried, as some errors stay with a GPU for good."""
@@ -127,8 +134,9 @@ class Worker:
     async def _try_model(self) -> bool:
         tone = np.sin(np.arange(SAMPLE_RATE, dtype=np.float32) / 10) / 10
         options = {"vad_filter": False, "energy_gate": False, "temperature": 0.0}
+        languages = [self._language] if self._language else []
         try:
-            async for _ in self.transcribe(tone, Decoding(self._language, "", options), 1.0):
+            async for _ in self.transcribe(tone, Decoding(languages=languages, options=options), 1.0):
                 pass
         except Exception as error:
             logger.warning("The model fails on a test tone, so the server needs a restart: %r", error)
@@ -146,12 +154,29 @@ class Worker:
             self._in_doubt = True
             raise
 
+    def _languages(self, decoding: Decoding) -> tuple[str | None, list[str]]:
+        """The `language` for the engine and, if that is to be detected among a few, their codes."""
+        model = self._engine.model
+        names: list[str | None] = [*decoding.languages] or [None]
+        codes = list(dict.fromkeys(map(model.language, names)))
+        self._language = codes[0]
+        if len(codes) == 1:
+            return names[0], []
+        return "auto", [] if None in codes else list(map(str, codes))
+
     def _options(self, decoding: Decoding) -> dict[str, Any]:
         """Programs pass all their earlier text as the prompt, since OpenAI's server reads only its end."""
         options = decoding.options | ({"speaker_model": self._speaker_model} if "diarize" in decoding.options else {})
         if not (prompt := decoding.prompt.strip()[-_PROMPT_CHARACTERS:].lstrip()):
             return options
-        return options | {"initial_prompt": self._engine.model.context(options).prompt_tail(prompt)}
+        unprompted = self._engine.model.context(options | {"carry_initial_prompt": False})
+        return options | {"initial_prompt": unprompted.prompt_tail(prompt)}
+
+
+def _extend(context: DecodeContext, decoding: Decoding, languages: list[str]) -> None:
+    """Give a new context what OpenAI's API asks for beyond the keywords of `transcribe`."""
+    context.languages = languages
+    context.scores_tokens = decoding.scores_tokens
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The transcription sessions of OpenAI's realtime API, on a live stream."""
