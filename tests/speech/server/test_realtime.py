@@ -13,6 +13,7 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
+from shardwright.speech.audio import load_audio
 from shardwright.speech.coverage import bare_words
 from shardwright.speech.server.decoding import Defaults
 from tests.speech.engine.beeps import beeps
@@ -125,6 +126,18 @@ def test_deltas_come_before_the_commit_and_cleared_audio_leaves_no_trace(server)
         session.commit()
         assert bare_words(session.until("completed")["transcript"]) == LUNCH
         assert cleared not in [event.get("item_id") for event in session.events]
+
+
+def test_each_turn_has_its_own_language(session, real_speech):
+    german = (load_audio(real_speech / "fleurs" / "fleurs-de-001.ogg")[:96000] * 32767).astype("<i2").tobytes()
+    session.update(format=AT_16K, turn_detection=None, transcription={"languages": ["en", "de"]})
+    for samples in (pcm(1), german, pcm(5)):
+        session.append(samples)
+        session.commit()
+    turns = [session.until("completed") for _ in range(3)]
+    assert [turn["languages"] for turn in turns] == [[{"code": code}] for code in ("en", "de", "en")]
+    assert "Wasser" in turns[1]["transcript"]
+    assert bare_words(turns[2]["transcript"]) == LUNCH
 
 
 def test_an_update_changes_only_what_it_names(session):

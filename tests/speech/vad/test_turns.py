@@ -37,3 +37,10 @@ def test_padding_reaches_back_but_not_into_the_turn_before(talk):
 def test_noise_has_no_turn():
     noise = np.random.default_rng(0).normal(0, 0.003, 5 * 16000).astype(np.float32)
     assert find_turns([noise], TurnOptions())[0] == []
+
+
+def test_every_lone_word_is_a_turn(real_speech):
+    words = [load_audio(path) for path in sorted((real_speech / "fsdd").glob("*.wav"))[::4]]
+    edges, _ = find_turns((np.pad(word, (16000, 32000 - len(word))) for word in words), TurnOptions())
+    assert len(words) > 50
+    assert {start // 3 for start in edges[::2]} == set(range(len(words)))

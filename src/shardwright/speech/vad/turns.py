@@ -55,24 +55,32 @@ class TurnDetector:
     def feed(self, samples: np.ndarray) -> list[int]:
         """The samples at which turns have been found to start and to end, in order."""
         edges = []
-        for probability in self._probabilities(samples):
-            self.position += CHUNK
-            if (edge := self._judge(probability)) is not None:
+        origin = self.position
+        levelled = self._levelled(samples)
+        while len(rest := levelled[self.position - origin :]):
+            for probability in self._silero.feed(rest).tolist():
+                self.position += CHUNK
+                if (edge := self._judge(probability)) is None:
+                    continue
                 self.speaking = not self.speaking
                 self._earliest = edge
                 edges.append(edge)
+                if not self.speaking:  # With what it remembers of one turn, the detector misses some lone words.
+                    self._silero = Silero()
+                    break
         return edges
 
-    def _probabilities(self, samples: np.ndarray) -> list[float]:
+    def _levelled(self, samples: np.ndarray) -> np.ndarray:
+        """The whole frames that `samples` complete, with quiet sound raised."""
         held = np.concatenate([self._held, samples])
         whole, self._held = np.split(held, [len(held) // CHUNK * CHUNK])
         if not len(whole):
-            return []
+            return whole
         frames = whole.reshape(-1, CHUNK)
         centred = frames - frames.mean(1, keepdims=True)
         power = np.concatenate([self._power, np.square(centred).mean(1)])
         self._power = power[-_LEVEL_FRAMES:]
-        return self._silero.feed(raised(centred, sliding_window_view(power, _LEVEL_FRAMES + 1).max(1))).tolist()
+        return raised(centred, sliding_window_view(power, _LEVEL_FRAMES + 1).max(1))
 
     def _judge(self, probability: float) -> int | None:
         """The start or the end of a turn, if the frame before `position` settles one."""

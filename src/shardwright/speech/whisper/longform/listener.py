@@ -72,6 +72,8 @@ class WhisperListener:
         self._language_is_known = language is not None
         self._follows_language = language is None
         self._astray = False  # The phrase that is being spoken may be in another language.
+        self._turn_before: str | None = None  # The language of the last turn, until this one has a final word.
+        self._may_differ = False  # This turn sounds like another.
         self._cleared = -1  # The start of the last such phrase that was not.
         self._alone = False  # The audio that is held gets no prompt, as the model passed over it with one.
         self._audio = Window(0, np.zeros(0, np.float32))
@@ -113,6 +115,8 @@ class WhisperListener:
             self._language_is_known &= not self._context.multilingual
         else:
             self._trim()
+        if last and self._follows_language:
+            self._turn_before = self._turn_before or self.language
         return words
 
     def _pass(self, flush: bool) -> Steps[list[Word]]:
@@ -137,6 +141,9 @@ class WhisperListener:
         if count:
             self._final_until = found[count - 1].word.end
             self._language_is_known |= self._spoken() >= _TELLING
+            if self._turn_before not in (None, self.language):
+                self._previous = []
+            self._turn_before = None
         return [heard.word for heard in found[:count]]
 
     def _skipped(self, found: list[_TimedWord], flush: bool) -> int | None:
@@ -167,7 +174,7 @@ class WhisperListener:
         return words + (yield from self._pass(flush))
 
     def _count_final(self, found: list[_TimedWord]) -> int:
-        opening = not self._language_is_known or not (self._final or self._previous)
+        opening = self._may_differ or not self._language_is_known or not (self._final or self._previous)
         if opening and self._spoken() < _TELLING and len(self._audio.samples) < self._most_held:
             return 0
         if self._astray:
@@ -191,19 +198,25 @@ class WhisperListener:
         context = self._context
         audio = self._audio
         self._astray = False
+        self._may_differ = False
         if not audio.stretches:
             return []
         if not self._final:
             audio = audio.part(audio.stretches[0].start - MARGIN, audio.end)
         prefix = [token for heard in self._final for token in heard.tokens]
         open_seconds = _seconds(audio.end - max(audio.start, _samples(self._final_until)))
-        known = self.language if self._language_is_known or self._final else None
+        known = self.language if (self._language_is_known and not self._turn_before) or self._final else None
         detected: Probabilities = {}
+
+        def note_language(probabilities: Probabilities) -> None:
+            detected.update(probabilities)
+            self._follow_turn(search, probabilities)
+
         search = Search(
             context=context,
             features=functools.partial(context.features, audio.samples),
             language=known,
-            on_language=detected.update,
+            on_language=note_language,
             previous=[] if self._alone else context.standing_prompt + self._previous,
             prefix=prefix,
             draft=[token for heard in self._guess for token in heard.tokens],
@@ -227,6 +240,17 @@ class WhisperListener:
         if context.scores_tokens:
             words = scored_words(words, result, context.vocabulary)
         return self._fitted([_TimedWord(*pair) for pair in words])
+
+    def _follow_turn(self, search: Search, probabilities: Probabilities) -> None:
+        """A turn keeps the last one's language unless it is sure to have another, in which it reads no earlier text."""
+        if self._turn_before in (None, search.language):
+            return
+        self._may_differ = True
+        is_sure = max(probabilities.values()) >= SURE_CHANGE and self._spoken() >= _PAUSE
+        if is_sure or not self._language_is_known:
+            search.previous = [] if self._alone else self._context.standing_prompt
+        else:
+            search.language = self._turn_before
 
     def _fitted(self, found: list[_TimedWord]) -> list[_TimedWord]:
         """Keep the words after the final ones and within the speech, as the last takes in any silence after it."""
