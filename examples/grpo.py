@@ -1,4 +1,4 @@
-"""Reinforcement learning with TRL's GRPO, on two processes: a model learns to answer a sum with the number alone.
+"""Reinforcement learning with TRL's GRPO, on two processes: a model learns to answer sums rightly and briefly.
 
 The two marked lines differ from the stock script.
 
