@@ -18,6 +18,7 @@ from shardwright.speech.options import RuntimeOptions, TranscribeOptions
 from shardwright.speech.recognizer.protocol import Utterance
 from shardwright.tuning.data.clips import read_manifest
 from shardwright.tuning.run.batches import RowOrder
+from shardwright.tuning.run.train import train
 from tests.marks import slow, slow_but
 from tests.parity import label
 from tests.ranks import run_ranks
@@ -78,6 +79,17 @@ def assert_stock_curve(flags, curve, model):
 def test_the_curve_is_that_of_a_plain_loop_on_the_stock_model(run, name):
     flags = run(name)
     finetune(flags)
+    assert_stock_curve(flags, *stock_curve(flags))
+
+
+@pytest.mark.slow
+@pytest.mark.parity
+def test_a_transducer_cuts_a_large_batch_and_keeps_its_loss(run, monkeypatch):
+    monkeypatch.setattr("shardwright.tuning.tasks.recognition._MOST_LOGITS", 1)
+    flags = held_out(run("parakeet_tdt"))
+    job = prepared(flags)
+    train(job)
+    assert len(job.task.batch([job.task.example(row, None) for row in job.training[0].rows])) == len(TEXTS)
     assert_stock_curve(flags, *stock_curve(flags))
 
 

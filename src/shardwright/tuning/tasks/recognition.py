@@ -20,6 +20,7 @@ from shardwright.common.processes import Group
 from shardwright.errors import DataError
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS
 from shardwright.parallel.rewrite.skeleton import core_of
+from shardwright.parallel.step.batches import Batch, split
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.text.languages import looks_english
 from shardwright.store.model_folder import ALL_PROCESSOR_FILES, GENERATION
@@ -32,20 +33,16 @@ from shardwright.tuning.tasks.task import IGNORED, Measure, RunStart, SampleSeed
 
 if TYPE_CHECKING:
     from shardwright.parallel.api.model import ParallelModel
-    from shardwright.parallel.step.batches import Batch
     from shardwright.tuning.settings import Settings
 
 _TOKENS_A_SECOND = 20  # With the spare ones, the engine's bound on a loop.
 _SPARE_TOKENS = 32
+_MOST_LOGITS = 2**27  # Half a gigabyte, of which the loss and its gradient make several copies.
 
 
 @dataclass
 class Recognition(Task[Clip, Inputs]):
-    """What the tasks share. An example is the model's arguments for one row, without the dimension of rows.
-
-    Attributes:
-        language: The language of rows that name none, if it is known.
-    """
+    """What the tasks share. An example is the model's arguments for one row, without the dimension of rows."""
 
     learning_rate = 1e-5
     hub_tag = "automatic-speech-recognition"
@@ -56,7 +53,6 @@ class Recognition(Task[Clip, Inputs]):
     frontend: StockFrontend
     alphabet: Alphabet
     settings: Settings
-    language: str | None
     _world: Group = field(default_factory=Group, init=False)
     _padding: Inputs = field(default_factory=dict, init=False)
     _scored_as: str | None = field(default=None, init=False)
@@ -90,7 +86,7 @@ class Recognition(Task[Clip, Inputs]):
         """Raise `DataError` if a row's text cannot be learned from so many `samples`."""
 
     def _spoken(self, row: Clip) -> str | None:
-        return row.language or self.language
+        return row.language or self.settings.language
 
     def _ids(self, row: Clip) -> list[int]:
         return self.alphabet.encode(row.reference(self._spoken(row)))
@@ -204,8 +200,18 @@ class Transducer(Recognition):
         if not row.text:
             raise DataError("it has no text, and a transducer's loss is divided by the length of that.")
 
-    def terms(self, batch: Batch) -> int:
-        return len(batch["labels"])
+    def batch(self, examples: Sequence[Inputs]) -> Any:
+        """The model scores every token for each pair of a frame and a label, so long clips go in microbatches."""
+        whole = super().batch(examples)
+        config = self.frontend.config
+        frames = whole["input_features"].shape[1] / config.encoder_config.subsampling_factor
+        rows = max(int(_MOST_LOGITS / (frames * whole["decoder_input_ids"].shape[1] * config.vocab_size)), 1)
+        if rows >= len(examples) or self.settings.train_batch_norm:
+            return whole
+        return split(whole, len(examples), math.ceil(len(examples) / rows))
+
+    def terms(self, batch: Any) -> int:
+        return sum(len(part["labels"]) for part in (batch if isinstance(batch, list) else [batch]))
 
     def _targets(self, inputs: Inputs, ids: list[int]) -> Inputs:
         read = torch.tensor([self.frontend.config.blank_token_id, *ids])

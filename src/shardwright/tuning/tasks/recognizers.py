@@ -23,7 +23,6 @@ from shardwright.parallel.policy import Loss
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.parallel.rewrite.structure import find_structure
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.recognizer.languages import known_languages
 from shardwright.speech.stock.loading import Kind, explained, load_processor, recogniser_class
 from shardwright.store import hub, model_folder
 from shardwright.tuning.data.augment import Augmentation
@@ -55,8 +54,6 @@ def recognition(
     own = folder
     if base := base_of(name):  # transformers needs a config beside a processor, and an adapter changes only letters.
         folder = hub.find_folder(base)
-    known = known_languages(folder) or ()
-    language = settings.language or (next(iter(known)) if len(known) == 1 else None)
     with explained(name):
         model_class, kind = _class_of(config, folder, name)
         if kind == "generative" and not config.is_encoder_decoder:
@@ -79,7 +76,7 @@ def recognition(
     skeleton = build_skeleton(config, model_class)
     loss = _loss_of(skeleton, kind, name)
     head = ("lm_head",) if is_new or alphabet.added else ()
-    parts = (model_class.__name__, head, frontend, alphabet, settings, language)
+    parts = (model_class.__name__, head, frontend, alphabet, settings)
     task: Recognition
     if kind == "ctc":
         # In transformers 5.0 Parakeet's loss takes only the blank for padding, and wav2vec2's only -100.
