@@ -167,6 +167,8 @@ def test_every_model_name_stands_for_the_one_that_is_loaded(server, expected):
         ({"extra_body": {"max_line_width": 20}}, "max_line_width", "srt or vtt"),
         ({"keywords": ["ferry"], "extra_body": {"hotwords": "noon"}}, "keywords", "not both"),
         ({"chunking_strategy": {"type": "server_vad", "threshold": 2}}, "chunking_strategy[threshold]", "0 to 1"),
+        ({"chunking_strategy": '{"type": "server_vad", "threshold": 2}'}, "chunking_strategy[threshold]", "0 to 1"),
+        ({"chunking_strategy": "{type: server_vad}"}, "chunking_strategy", "JSON"),
         ({"temperature": 1.5}, "temperature", "0 to 1"),
         ({"temperature": "nan"}, "temperature", "not nan"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -12,7 +13,7 @@ from shardwright.common.options import declared
 from shardwright.speech.options import SpeakerFields, WhisperTask
 from shardwright.speech.server.decoding import FILE_OPTIONS, HINTS, Decoding, Defaults, read_decoding
 from shardwright.speech.server.limits import Limits, Refusal
-from shardwright.speech.server.values import Values
+from shardwright.speech.server.values import Values, refuse_unknown
 from shardwright.speech.transcript.cue_limits import CueLimits
 from shardwright.speech.vad.turns import TurnOptions
 
@@ -67,6 +68,8 @@ def read_request(form: FormData, route: WhisperTask, defaults: Defaults, limits:
         raise Refusal(400, "Word timestamps need the response_format verbose_json.", param="timestamp_granularities")
     if scores_tokens and format != "json" and not (stream and format == "text"):
         raise Refusal(400, "logprobs need the response_format json.", param="include")
+    if (turns := _turns(values)) and values.texts("clip_timestamps"):
+        raise Refusal(400, "Give clip_timestamps or a server_vad chunking_strategy, not both.", param="clip_timestamps")
     if route == "translate":
         values.choice("task", ("translate",))
     task = route if route == "translate" else decoding.options.get("task", route)
@@ -84,7 +87,7 @@ def read_request(form: FormData, route: WhisperTask, defaults: Defaults, limits:
         granularities=granularities,
         stream=stream,
         cues=cues,
-        turns=_turns(values),
+        turns=turns,
     )
 
 
@@ -114,10 +117,18 @@ def _speakers(values: Values, format: str, task: WhisperTask) -> dict[str, Any]:
 
 def _turns(values: Values) -> TurnOptions | None:
     """A voice detector always places the windows, so `server_vad` differs from `auto` only once it is adjusted."""
+    if (text := values.single("chunking_strategy") or "").startswith("{"):  # As typed by hand, and not in brackets.
+        values = _chunking_fields(text)
     values.choice("chunking_strategy", ("auto", "server_vad"))
     values.choice(_CHUNKING.format("type"), ("server_vad",))
-    if not (adjusted := values.options(declared(TurnOptions), _CHUNKING)):
-        return None
-    if values.texts("clip_timestamps"):
-        raise Refusal(400, "Give clip_timestamps or a server_vad chunking_strategy, not both.", param="clip_timestamps")
-    return TurnOptions(**adjusted)
+    adjusted = values.options(declared(TurnOptions), _CHUNKING)
+    return TurnOptions(**adjusted) if adjusted else None
+
+
+def _chunking_fields(text: str) -> Values:
+    try:
+        fields = {_CHUNKING.format(name): value for name, value in json.loads(text).items()}
+    except (ValueError, RecursionError):
+        raise Refusal(400, "chunking_strategy is not valid JSON.", param="chunking_strategy") from None
+    refuse_unknown(fields, FIELDS)
+    return Values.from_json(fields)
