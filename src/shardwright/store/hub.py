@@ -13,6 +13,7 @@ from shardwright.errors import ModelError, OptionError
 from shardwright.store import model_folder
 from shardwright.store.tensors import INDEX_SUFFIX, shard_names
 
+_TOP = PurePosixPath()
 _PROCESSOR = list(model_folder.ALL_PROCESSOR_FILES)
 _MODEL = [
     *_PROCESSOR,
@@ -25,6 +26,7 @@ _MODEL = [
     model_folder.ADAPTER_SAFETENSORS,
     model_folder.MANIFEST,
     model_folder.WEIGHTS,
+    *model_folder.CONVERTED_VOCABULARIES,
 ]
 _PICKLED = [model_folder.PICKLED, model_folder.PICKLED + INDEX_SUFFIX, "pytorch_model-*.bin"]
 # A model is whole with one file of each list.
@@ -68,7 +70,7 @@ def _fetch_card(name: str, revision: str | None, inner: PurePosixPath) -> None:
 
 
 def _fetched(name: str, revision: str | None, inner: PurePosixPath, access: HubKeywords) -> Path:
-    if not access.get("local_dir") and (folder := _cached(name, revision, inner, access.get("cache_dir"))):
+    if not access.get("local_dir") and (folder := cached_folder(name, revision, inner, access.get("cache_dir"))):
         return folder
     # A Trainer leaves the tokenizer in the folder above its checkpoints.
     folder = _download(name, revision, [*_within(inner, _MODEL), *_within(inner.parent, _PROCESSOR)], access) / inner
@@ -77,6 +79,8 @@ def _fetched(name: str, revision: str | None, inner: PurePosixPath, access: HubK
         older += _PICKLED
     if older:
         _download(name, revision, _within(inner, older), access)
+    if _lacks_conversion(folder):
+        _download(name, revision, _within(inner, [model_folder.CONVERTED]), access)
     if inner.parts and not folder.is_dir():
         raise ModelError(f"{name} has no model in a subfolder {str(inner)!r}.")
     return folder
@@ -120,7 +124,9 @@ def _local_folder(source: str | Path, revision: str | None, inner: PurePosixPath
     return (folder / inner).absolute()
 
 
-def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: str | None = None) -> Path | None:
+def cached_folder(
+    name: str, revision: str | None = None, inner: PurePosixPath = _TOP, cache_dir: str | None = None
+) -> Path | None:
     """The folder of a model that is whole in the cache. Such a model starts without a request to the hub."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -131,6 +137,8 @@ def _cached(name: str, revision: str | None, inner: PurePosixPath, cache_dir: st
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
+    if model_folder.is_conversion(folder):
+        return folder if _has_vocabulary(folder) else None
     whole = _WHOLE_WHISPER if model_folder.model_type(folder) == "whisper" else _WHOLE_OTHER
     described = all(model_folder.first_with([folder], names) for names in whole)
     return folder if described and _has_weights(folder) and not _lacks_adapter(folder) else None
@@ -143,6 +151,16 @@ def _has_weights(folder: Path) -> bool:
             shards = shard_names(folder / name) if name.endswith(INDEX_SUFFIX) else []
             return all((folder / shard).exists() for shard in shards)
     return (folder / model_folder.MANIFEST).exists() and (folder / model_folder.WEIGHTS).exists()
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    """Whether it has a conversion's vocabulary, which serves as its tokenizer if there is no other."""
+    return model_folder.first_with([folder], model_folder.CONVERTED_VOCABULARIES) is not None
+
+
+def _lacks_conversion(folder: Path) -> bool:
+    """Whether the small files show a conversion for CTranslate2, and no model that would be read in its place."""
+    return _has_vocabulary(folder) and not (_has_weights(folder) and model_folder.model_type(folder))
 
 
 def _lacks_adapter(folder: Path) -> bool:

@@ -50,12 +50,16 @@ ADAPTER_PICKLED = "adapter_model.bin"
 MANIFEST = "shardwright.json"
 WEIGHTS = "weights.safetensors"
 
+# A conversion for CTranslate2, as faster-whisper uses. Older ones have their vocabulary as lines of text.
+CONVERTED = "model.bin"
+CONVERTED_VOCABULARIES = ("vocabulary.json", "vocabulary.txt")
+
 TRAINING_CHECKPOINT = "checkpoint.json"
 LORA_SCALE = 2  # Alpha over the rank, in every run of `finetune`. Its checkpoints do not state it.
 
 OTHER_FORMATS = (
-    "Models for CTranslate2 (faster-whisper), whisper.cpp, openai-whisper and MLX are not read: give the model in "
-    "transformers' format, such as openai/whisper-small or the one that yours was converted from."
+    "Models for whisper.cpp, openai-whisper and MLX are not read: give the model in transformers' format or "
+    "CTranslate2's, such as openai/whisper-small or the one that yours was converted from."
 )
 
 
@@ -128,11 +132,18 @@ def is_training_checkpoint(folder: Path) -> bool:
     return (folder / TRAINING_CHECKPOINT).exists() and not first_with([folder], [*CHECKPOINT_FILES, ADAPTER_CONFIG])
 
 
+def is_conversion(folder: Path) -> bool:
+    """Whether `folder` holds a model for CTranslate2. One in `transformers`' format beside it comes first."""
+    if not (folder / CONVERTED).exists() or (folder / MANIFEST).exists():
+        return False
+    return not (first_with([folder], CHECKPOINT_FILES) and model_type(folder))  # The converter writes its own config.
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in one of a model's JSON files."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"Cannot read {path}: {error}. A model's folder is what save_pretrained writes.") from error
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object.")
@@ -158,6 +169,11 @@ def checkpoint_tensors(folder: Path) -> WeightFiles:
 
 def require_checkpoint(folder: Path, source: str) -> None:
     """Refuse a folder without a config and weights, and say what it lacks."""
+    if is_conversion(folder):
+        raise ModelError(
+            f"{source} is a conversion for CTranslate2, which serves only to transcribe with a Whisper. "
+            "Give the model that it was converted from."
+        )
     lacks = [] if (folder / CONFIG).exists() else [CONFIG]
     if not first_with([folder], CHECKPOINT_FILES):
         lacks.append(f"{SAFETENSORS} (nor {PICKLED})")

@@ -19,7 +19,7 @@ from torch import Tensor
 from shardwright.errors import ModelError
 
 INDEX_SUFFIX = ".index.json"
-_DTYPES = {
+STORED_DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
     "C64": torch.complex64,
@@ -44,7 +44,7 @@ class WeightFiles(Mapping[str, Tensor]):
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, _Place] = {}
+        self._places: dict[str, TensorPlace] = {}
         self._pickled: dict[str, Tensor] = {}
         for path in map(Path, paths):
             if path.suffix == ".bin":
@@ -80,11 +80,11 @@ class WeightFiles(Mapping[str, Tensor]):
         return self._places[name].read(rows)[(slice(None), *index[1:])]
 
 
-class _Place(NamedTuple):
-    """Where a tensor lies in a safetensors file.
+class TensorPlace(NamedTuple):
+    """Where a tensor lies in a file. `dtype` is named as in safetensors.
 
-    That library maps the whole file for each tensor, and each map counts in full against a limit on memory. One map
-    for all would keep every page that was read. So a tensor is read into memory of its own.
+    The safetensors library maps the whole file for each tensor, and each map counts in full against a limit on
+    memory. One map for all would keep every page that was read. So a tensor is read into memory of its own.
     """
 
     path: Path
@@ -94,34 +94,35 @@ class _Place(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self, rows: range | None = None) -> Tensor:
-        if self.dtype not in _DTYPES:
+        if self.dtype not in STORED_DTYPES:
             raise ModelError(f"{self.path} has weights of the type {self.dtype}, which cannot be read.")
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
-        dtype = _DTYPES[self.dtype]
+        dtype = STORED_DTYPES[self.dtype]
         content = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
         if not content.size:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        with _reading(self.path), self.path.open("rb") as file:
+        with reading_weights(self.path), self.path.open("rb") as file:
             file.seek(self.start + (rows.start * self.size // self.shape[0] if rows else 0))
             if file.readinto(content.data) != content.size:
                 raise OSError("it is cut short")
         return torch.from_numpy(content).view(dtype).view(shape)
 
 
-def _places(path: Path) -> dict[str, _Place]:
-    with _reading(path), safe_open(path, "np"), path.open("rb") as file:  # The library checks the header.
+def _places(path: Path) -> dict[str, TensorPlace]:
+    with reading_weights(path), safe_open(path, "np"), path.open("rb") as file:  # The library checks the header.
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     header.pop("__metadata__", None)
     places = {}
     for name, entry in sorted(header.items()):
         start, end = entry["data_offsets"]
-        places[name] = _Place(path, 8 + size + start, end - start, entry["dtype"], tuple(entry["shape"]))
+        places[name] = TensorPlace(path, 8 + size + start, end - start, entry["dtype"], tuple(entry["shape"]))
     return places
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading_weights(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into the error that users see."""
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -80,15 +80,6 @@ def test_an_adapter_brings_the_revision_of_its_base_model_that_it_names(model, h
     assert search_error(load("me/lora", revision="new", subfolder="de"), adapted, steps=1) < 1e-5
 
 
-def test_a_ctranslate2_model_is_refused_before_its_weights_are_fetched(hub):
-    (folder := hub.repository("them/faster-whisper-base")).mkdir(parents=True)
-    for name in ("config.json", "model.bin", "vocabulary.txt"):
-        (folder / name).write_text("{}")
-    with pytest.raises(ModelError, match=r"no model\.safetensors.*CTranslate2"):
-        load("them/faster-whisper-base")
-    assert "model.bin" not in hub.fetched
-
-
 def test_an_exports_code_is_never_fetched(model, hub):
     folder = shutil.copytree(EXPORT, hub.repository("me/both", "v2") / "int8")
     (folder / "kernels.so").write_text("")

@@ -120,7 +120,6 @@ def test_a_model_that_cannot_fit_in_the_container_is_refused_before_it_is_read(m
 @pytest.mark.parametrize(
     ("held", "named", "message"),
     [
-        (["ct2/model.bin", "ct2/config.json"], "ct2", "no model.safetensors.*CTranslate2.*converted from"),
         (["ct2/model.bin"], "ct2/model.bin", "not a folder.*CTranslate2"),
         (["ggml-tiny.bin"], "ggml-tiny.bin", r"not a folder.*whisper\.cpp"),
         (["models/ggml-tiny.bin"], "models", r"no config.json.*whisper\.cpp"),

@@ -12,6 +12,7 @@ from shardwright.speech.devices import settle
 from shardwright.speech.kernels.weight import Weight
 from shardwright.speech.options import RuntimeOptions
 from shardwright.speech.whisper.model import weights
+from shardwright.speech.whisper.model.conversion import ConvertedFiles, ConvertedWeights
 from shardwright.speech.whisper.model.export_reader import Export
 from shardwright.speech.whisper.model.lora import Adapter, MergedWeights
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec
@@ -24,6 +25,7 @@ from shardwright.store.model_folder import (
     ModelFiles,
     checkpoint_tensors,
     first_with,
+    is_conversion,
     is_training_checkpoint,
     require_checkpoint,
 )
@@ -55,7 +57,7 @@ class Source:
 
 
 def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
-    """Open a model, a checkpoint, an adapter or an export, by hub name or folder, without `transformers`."""
+    """Open a model, a checkpoint, an adapter, an export or a conversion, by hub name or folder."""
     settled = settle(options)  # A mistake is refused before anything is fetched.
     folder = hub.find_folder(source, options.revision, options.subfolder)
     name = f"{source}/{options.subfolder}" if options.subfolder else str(source)
@@ -64,6 +66,10 @@ def open_saved(source: str | Path, options: RuntimeOptions) -> Source:
         settled = export.settle(options)
         export.verify()
         return Source(export.shape, export.weight, settled, ModelFiles(folder), export.batch_size)
+    if is_conversion(folder) and not (folder / ADAPTER_CONFIG).exists():
+        converted = ConvertedWeights(folder)
+        described = ConvertedFiles.of(folder, converted)
+        return _converting(Shape.from_config(described.config(), name), converted, settled, name, described)
     if is_training_checkpoint(folder):
         # This import is late, as it brings in torch's distributed package.
         from shardwright.speech.whisper.model.checkpoints import open_checkpoint

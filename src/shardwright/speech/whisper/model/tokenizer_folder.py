@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwright.errors import ModelError
+from shardwright.speech.whisper.model.conversion import ConvertedFiles, rebuilt_tokenizer
 from shardwright.speech.whisper.model.vocabulary import TIMESTAMPS
 from shardwright.store import hub
-from shardwright.store.model_folder import TOKENIZER, ModelFiles, first_with, read_json
+from shardwright.store.model_folder import TOKENIZER, ModelFiles, first_with, is_conversion, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ _STOCK = {
 
 def find_tokenizer(files: ModelFiles, config: Mapping[str, Any], generation: Mapping[str, Any]) -> Path:
     """The folder of the model's own tokenizer, else of the folder above, else of the stock model with its tokens."""
+    if isinstance(files, ConvertedFiles):
+        return files.folder
     own = files.folders if files.vocab_size is None else [files.folder]
     if (folder := first_with(own, [TOKENIZER, "vocab.json"])) is not None:
         return folder
@@ -59,6 +62,8 @@ def tokenizer_reader(folder: Path) -> Callable[[], dict[str, Any]]:
     """A function that reads a tokenizer.json. Only a folder from before that file needs `transformers`."""
     if (folder / TOKENIZER).exists():
         return functools.partial(read_json, folder.resolve() / TOKENIZER)
+    if is_conversion(folder):
+        return functools.partial(rebuilt_tokenizer, folder.resolve())
     if not (folder / "merges.txt").exists():
         raise ModelError(f"{folder} has no {TOKENIZER}, and no merges.txt beside its vocab.json. {_ADD_IT}")
     from transformers import WhisperTokenizer
