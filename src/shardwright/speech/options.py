@@ -36,6 +36,7 @@ class RecordingFields:
     initial_prompt: str | None = option(None, "Text that the model reads first, for names, spelling and style.")
     carry_initial_prompt: bool = option(False, "Give the initial prompt to every window.")
     hotwords: str | None = option(None, "Names and terms that the model reads before every window.")
+    prefix: str | None = option(None, "The first words that are said. The transcript starts with them, as given.")
     word_timestamps: bool = option(False, "Time each word.")
     timestamps: bool | None = option(None, "Have the model time its segments. Default: on, unless tuned without.")
     clip_timestamps: Sequence[float] = option((), "Only these parts: start,end,...", high=1e9, example=(30, 90))
@@ -145,6 +146,8 @@ class TranscribeOptions(SpeakerFields, SearchFields, RecordingFields):
             )
         if self.patience != 1 and self.beam_size == 1:
             raise OptionError(f"patience={self.patience} applies to beam search, but beam_size is 1. Use beam_size=5.")
+        if self.prefix and self.channels == "split":
+            raise OptionError("prefix starts one text, and channels='split' gives several. Leave one of them out.")
         if self.carry_initial_prompt and not self.initial_prompt:
             raise OptionError("carry_initial_prompt repeats initial_prompt, but there is none. Give one.")
 
@@ -265,6 +268,7 @@ class SoundKeywords(TypedDict, total=False):
 class TranscribeKeywords(SearchKeywords, StreamKeywords, total=False):
     """The keywords of `transcribe`, `transcribe_many` and `segments`."""
 
+    prefix: str | None
     mode: Mode | None
     word_timestamps: bool
     logprob_threshold: float | None

@@ -65,6 +65,8 @@ class Channel:
         self._cut_to = 0
         self._detecting = False
         self._in_pieces = context.chunked
+        # The prefix belongs to the first window that gives any text, so until then they are decoded in turn.
+        self._opening = bool((context.options.prefix or "").strip())
 
     @property
     def reached(self) -> int:
@@ -85,7 +87,7 @@ class Channel:
         """How many of `wanted` new windows it can take now."""
         if self.length is not None or self._detecting:
             return 0
-        return wanted if self._in_pieces else int(not any(lane.cuts for lane in self._lanes))
+        return wanted if self._in_pieces and not self._opening else int(not any(lane.cuts for lane in self._lanes))
 
     def receive(self, cut: Cut) -> Steps[None]:
         """Transcribe what was cut, or leave it to its lane if that is busy."""
@@ -126,8 +128,9 @@ class Channel:
         while rest is not None:
             window = rest.part(rest.start, rest.start + self._context.window_size)
             is_cut_off = len(window.samples) == self._context.window_size and window.end < cut.window.end
-            prior = replace(prior, final=self._in_pieces and not is_cut_off)
+            prior = replace(prior, opens=self._opening, final=self._in_pieces and not is_cut_off)
             decoded = yield from transcribe_checked(self._model, self._context, window, prior)
+            self._opening = self._opening and not decoded.segments
             lane.seek = decoded.seek
             lane.segments += decoded.segments
             self.notices += decoded.notices

@@ -69,8 +69,10 @@ def transcribe_checked(
         hear = functools.partial(_hear_again, model, context, depth + 1)
         new, said = yield from hear(_pieces(phrase, window, old) if prior.alone else [phrase], replace(own, alone=True))
         reached = phrase.end
+        opens = prior.opens and first == 0 and bool(segments)
+        before: list[Segment] = []
         if any(bare_words(segment.text) for segment in new):  # An "um" is not worth the risk.
-            before, said_before = yield from hear([heard.part(start, phrase.start)], own)
+            before, said_before = yield from hear([heard.part(start, phrase.start)], replace(own, opens=opens))
             after, said_after = yield from hear([heard.part(phrase.end, end)], own)
             new = [*before, *new, *after]
             said = [*said_before, *said, *said_after]
@@ -79,7 +81,9 @@ def transcribe_checked(
             continue
         seconds = speech_in(phrase, phrase.start, phrase.end) / SAMPLE_RATE
         is_better = _says_more(new, old, seconds) or (not said and _contradicts(new, old))
-        if is_better and _length(new) <= _FASTEST * (reached - start) / SAMPLE_RATE:
+        if is_better and opens and not before:  # The text would no longer start with the prefix.
+            notices.append(notice_on(phrase, "doubted", "The prefix does not seem to fit, so speech may be missing."))
+        elif is_better and _length(new) <= _FASTEST * (reached - start) / SAMPLE_RATE:
             segments[first:last] = new
             segments = list(itertools.accumulate(segments, _after))
             notices = [notice for notice in notices if notice.kind != "dropped"] + said
@@ -98,6 +102,7 @@ def _hear_again(
     for part in parts:
         while speech_in(part, part.start, part.end) > _SLACK // 2:
             found = yield from transcribe_checked(model, context, part, prior, depth)
+            prior = replace(prior, opens=prior.opens and not found.segments)
             segments += found.segments
             notices += found.notices
             part = part.part(found.seek, part.end)

@@ -19,6 +19,7 @@ _OF_THE_MODEL: Mapping[str, tuple[object, ...]] = {
     "initial_prompt": ("",),
     "carry_initial_prompt": (),
     "hotwords": ("",),
+    "prefix": ("",),
     "diarize": (),
     "word_timestamps": (),
     "timestamps": (False,),

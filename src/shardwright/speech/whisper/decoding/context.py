@@ -57,6 +57,8 @@ class WhisperContext(DecodeContext):
         suppressed: The tokens that may not come, by phase.
         standing_prompt: The tokens that every window reads first: the hotwords, and an initial prompt that is carried.
         opening_prompt: Those of an initial prompt that is not.
+        prefix: The tokens that the recording's text starts with.
+        before_prefix: The earlier text of the window that has them.
         max_context: The most tokens of earlier text that a window may read.
         trusted_temperature: Text that was sampled above it is too doubtful to lead the next window.
         second_thoughts: The language, style and word breaks that Whisper gives are checked, and not just taken.
@@ -83,6 +85,8 @@ class WhisperContext(DecodeContext):
         prompt = self._encode("initial_prompt", options.initial_prompt, self.max_context - len(hotwords))
         self.standing_prompt = hotwords + prompt if options.carry_initial_prompt else hotwords
         self.opening_prompt = [] if options.carry_initial_prompt else prompt
+        self.before_prefix = hotwords + prompt
+        self.prefix = self._encode("prefix", options.prefix, self.max_context - len(self.before_prefix))
 
     @functools.cached_property
     def heads_by_layer(self) -> dict[int, list[int]]:

@@ -67,7 +67,9 @@ class WhisperPassage:
                     message = f'The sound does not seem to be speech, so "{text}" was left out.'
                     self._notices.append(notice_on(window, "dropped", message))
                 return Decoded([], language, window.end, self._notices)
-            if not window.doubtful:
+            if self._prior.opens:
+                found = yield from self._searcher.with_prefix(found)
+            elif not window.doubtful:
                 found = yield from self._searcher.with_punctuation(found)
             parts, resume = self._split(window, found.result)
             cut_short = found.result.overflowed and resume is None and len(window.samples) > _SHORTEST_SPLIT

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardwright.speech.audio import SAMPLE_RATE
@@ -46,7 +47,7 @@ class Searcher:
     def search(self, window: Window, language: str | None) -> Search:
         """The search of `window` in `language`, or in the one that it detects."""
         context = self._context
-        return Search(
+        search = Search(
             context=context.one_pass if window.doubtful else context,
             features=functools.partial(context.features, window.samples),
             language=language,
@@ -55,6 +56,25 @@ class Searcher:
             min_end_timestamp=self.min_end_timestamp(window),
             divisible=context.second_thoughts and _is_divisible(window),
         )
+        return self._prefixed(search) if self._prior.opens and not context.second_thoughts else search
+
+    def _prefixed(self, search: Search) -> Search:
+        context = self._context
+        opening = [self._vocabulary.first_timestamp] if self._options.timestamps else []
+        prefix = opening + context.prefix
+        return search.again(context=context, previous=context.before_prefix, prefix=prefix, divisible=False)
+
+    def with_prefix(self, found: Found) -> Steps[Found]:
+        """The window's text, starting with the user's prefix.
+
+        Forced words would sway the checks of a window's language and of its speech, so those are made without them.
+        """
+        search, result, outcome = found
+        if not search.prefix:
+            search = self._prefixed(search)
+            result, outcome = yield from search.run()
+        whole = replace(result, tokens=search.prefix + result.tokens)
+        return Found(replace(search, prefix=[], queries=[]), whole, outcome)  # The prefix's tokens have no queries.
 
     def run(self, window: Window, search: Search) -> Steps[Found]:
         """Run a search of `window`. Doubtful sound gets one cheap pass, unless that finds words."""
