@@ -32,3 +32,13 @@ def searches(monkeypatch):
     admit = SearchBatch.admit
     monkeypatch.setattr(SearchBatch, "admit", lambda batch, new: (seen.extend(new), admit(batch, new)))
     return seen
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """whisper-tiny as an int8 conversion with no tokenizer, which is how Home Assistant's models come."""
+    from ctranslate2.converters import TransformersConverter
+
+    folder = tmp_path_factory.mktemp("converted") / "tiny-int8"
+    TransformersConverter("openai/whisper-tiny").convert(str(folder), quantization="int8")
+    return folder

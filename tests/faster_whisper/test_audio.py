@@ -5,8 +5,9 @@ import faster_whisper as theirs
 import numpy as np
 import pytest
 
-from shardwright.errors import AudioError, OptionError
+from shardwright.errors import AudioError
 from shardwright.faster_whisper import decode_audio
+from shardwright.faster_whisper.audio import pad_or_trim
 
 
 def write(path, channels):
@@ -26,10 +27,20 @@ def test_samples_are_theirs(tmp_path, channels, split):
     np.testing.assert_allclose(found, theirs.decode_audio(path, split_stereo=split), atol=1e-4)
 
 
-def test_another_rate_and_a_split_of_surround_sound_are_refused(tmp_path):
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_another_rate_gives_their_samples(tmp_path, rate):
+    path = write(tmp_path / "tones.wav", 1)
+    np.testing.assert_allclose(decode_audio(path, rate)[200:-200], theirs.decode_audio(path, rate)[200:-200], atol=1e-3)
+
+
+@pytest.mark.parametrize(("length", "axis"), [(2, 0), (5, 0), (2, -1), (5, -1)])
+def test_arrays_are_padded_and_trimmed_as_theirs(length, axis):
+    array = np.arange(12.0).reshape(3, 4)
+    assert pad_or_trim(array, length, axis=axis).tolist() == theirs.audio.pad_or_trim(array, length, axis=axis).tolist()
+
+
+def test_a_split_of_surround_sound_is_refused(tmp_path):
     path = write(tmp_path / "tones.wav", 6)
-    with pytest.raises(OptionError, match="sampling_rate=8000"):
-        decode_audio(path, 8000)
     with pytest.raises(AudioError, match=r"split_stereo .* has 6"):
         decode_audio(path, split_stereo=True)
 

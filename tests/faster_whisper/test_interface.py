@@ -27,6 +27,7 @@ def parameters(function):
         *("WhisperModel", "WhisperModel.transcribe", "WhisperModel.detect_language"),
         *("BatchedInferencePipeline", "BatchedInferencePipeline.transcribe"),
         *("decode_audio", "available_models", "download_model", "format_timestamp", "utils.get_logger"),
+        *("tokenizer.Tokenizer", "feature_extractor.FeatureExtractor", "audio.pad_or_trim"),
         *("vad.VadOptions", "vad.get_speech_timestamps", "vad.collect_chunks"),
         *("transcribe.Segment", "transcribe.Word", "transcribe.TranscriptionInfo", "transcribe.TranscriptionOptions"),
     ],
@@ -44,7 +45,7 @@ def test_the_package_exports_their_names_and_models():
 
 def test_every_name_on_the_page_is_in_both():
     rows = re.findall(r"^\| `(faster_whisper[.\w]*)` \| (.*) \|$", PAGE, re.MULTILINE)
-    assert len(rows) == 5
+    assert len(rows) == 8
     for module, names in rows:
         for package in (module, f"shardwright.{module}"):
             assert set(re.findall(r"`(\w+)`", names)) <= set(dir(importlib.import_module(package)))

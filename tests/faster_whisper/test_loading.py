@@ -1,5 +1,11 @@
+import io
+import json
+import shutil
+
+import numpy as np
 import pytest
 import torch
+from faster_whisper.tokenizer import Tokenizer as TheirTokenizer
 from faster_whisper.utils import _MODELS as THEIR_MODELS
 
 from shardwright.errors import ModelError, OptionError
@@ -7,6 +13,14 @@ from shardwright.faster_whisper import WhisperModel, download_model
 from shardwright.faster_whisper.devices import runtime_options
 from shardwright.speech.devices import settle
 from tests.speech.whisper.model.mock_hub import MockHub
+
+CONVERSION = ["config.json", "model.bin", "vocabulary.txt"]
+
+
+def publish(folder, names):
+    folder.mkdir(parents=True)
+    for name in names:
+        (folder / name).write_text('{"model_type": "whisper"}')
 
 
 @pytest.fixture
@@ -20,17 +34,53 @@ def fetches(monkeypatch, tmp_path):
     return calls
 
 
-def test_each_short_name_and_its_conversion_fetch_one_original(fetches):
-    originals = {}
+def test_each_short_name_fetches_what_faster_whisper_does(fetches):
     for short, conversion in THEIR_MODELS.items():
         download_model(short)
-        download_model(conversion)
-        (originals[short], _), (other, _) = fetches[-2:]
-        assert other == originals[short]
-    assert originals["small.en"] == "openai/whisper-small.en"
-    assert (originals["large-v1"], originals["large"]) == ("openai/whisper-large", "openai/whisper-large-v3")
-    assert originals["turbo"] == "openai/whisper-large-v3-turbo"
-    assert originals["distil-large-v3"] == "distil-whisper/distil-large-v3"
+        assert fetches[-1][0] == conversion
+
+
+@pytest.mark.parametrize(
+    ("name", "original"),
+    [
+        ("small.en", "openai/whisper-small.en"),
+        ("large-v1", "openai/whisper-large"),
+        ("large", "openai/whisper-large-v3"),
+        ("turbo", "openai/whisper-large-v3-turbo"),
+        ("distil-large-v3.5", "distil-whisper/distil-large-v3.5"),
+        ("systran/faster-whisper-base", "openai/whisper-base"),
+    ],
+)
+def test_the_original_serves_if_it_alone_can_be_fetched_or_is_here(name, original, tmp_path, monkeypatch):
+    hub = MockHub(tmp_path, monkeypatch)
+    files = ["config.json", "model.safetensors", "tokenizer.json", "generation_config.json", "processor_config.json"]
+    publish(hub.repository(original), files)
+    folder = download_model(name)
+    assert folder.endswith(f"{original}/main")
+    publish(hub.repository(THEIR_MODELS.get(name, name)), CONVERSION)
+    hub.calls = 0
+    assert download_model(name) == folder
+    assert hub.calls == 0
+
+
+def test_what_faster_whisper_has_cached_is_used_as_it_is(converted, clip, tmp_path, monkeypatch):
+    repository = tmp_path / "models--Systran--faster-whisper-tiny"
+    shutil.copytree(converted, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    model = WhisperModel("tiny", device="cpu", download_root=str(tmp_path))
+    assert model.model.compute_type.startswith("int8")
+    (segment,), info = model.transcribe(clip, initial_prompt="Hello.", beam_size=1)
+    assert "late again" in segment.text
+    assert info.language == "en"
+
+
+def test_files_in_memory_make_a_model_and_signs_stay_banned_in_a_tuned_one(converted, model):
+    files = {path.name: path.read_bytes() for path in converted.iterdir()}
+    files["config.json"] = io.BytesIO(json.dumps(json.loads(files["config.json"]) | {"suppress_ids": []}).encode())
+    tuned = WhisperModel("any name", device="cpu", files=files, cpu_threads=np.int64(0))
+    assert tuned._non_speech == TheirTokenizer(model.hf_tokenizer, False).non_speech_tokens
 
 
 def test_the_cache_token_and_revision_reach_the_hub(fetches):
@@ -43,26 +93,9 @@ def test_the_cache_token_and_revision_reach_the_hub(fetches):
 
 @pytest.mark.usefixtures("model")
 def test_local_files_only_looks_in_download_root_alone(tmp_path):
-    with pytest.raises(ModelError, match="openai/whisper-tiny"):
+    with pytest.raises(OSError, match="faster-whisper-tiny"):  # Programs catch this, and then allow a download.
         WhisperModel("tiny", download_root=str(tmp_path), local_files_only=True)
     assert WhisperModel(download_model("tiny", local_files_only=True)).model.is_multilingual
-
-
-def test_a_ctranslate2_folder_is_told_which_model_to_name(tmp_path):
-    for name in ("model.bin", "config.json"):
-        (tmp_path / name).write_text("{}")
-    with pytest.raises(ModelError, match=r"CTranslate2.*the one that yours was converted from"):
-        WhisperModel(tmp_path)
-
-
-def test_a_ctranslate2_repository_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
-    hub = MockHub(tmp_path, monkeypatch)
-    (folder := hub.repository("them/whisper-small-ct2")).mkdir(parents=True)
-    for name in ("model.bin", "config.json", "vocabulary.json"):
-        (folder / name).write_text("{}")
-    with pytest.raises(ModelError, match=r"them/whisper-small-ct2 has no model\.safetensors.*CTranslate2"):
-        WhisperModel("them/whisper-small-ct2")
-    assert "model.bin" not in hub.fetched
 
 
 @pytest.mark.parametrize(
@@ -71,11 +104,8 @@ def test_a_ctranslate2_repository_is_refused_before_its_weights_are_fetched(tmp_
         {"device": "mps"},
         {"compute_type": "int4"},
         {"compute_type": "float16", "device": "cpu"},
-        {"device_index": [0, 1], "device": "cuda"},
-        {"files": {"model.bin": b""}},
         {"tensor_parallel": True},
-        {"revision": "0a1b"},
-        {"num_workers": 0},
+        {"num_workers": -1},
         {"inter_threads": 2},
     ],
 )
@@ -87,7 +117,7 @@ def test_what_cannot_be_honoured_is_named_before_any_download(keywords, fetches)
 
 @pytest.mark.parametrize(
     ("compute_type", "expected"),
-    [("default", (None, None)), ("auto", (None, "int8")), ("int8_float32", ("fp32", "int8"))],
+    [("default", (None, None)), ("auto", (None, "int8")), ({"cpu": "int8_float32"}, ("fp32", "int8"))],
 )
 def test_a_compute_type_sets_dtype_and_quantisation(compute_type, expected):
     options = runtime_options("cpu", 0, compute_type)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from faster_whisper.feature_extractor import FeatureExtractor as TheirFeatureExtractor
 from faster_whisper.tokenizer import _LANGUAGE_CODES
 
 from shardwright.errors import AudioError, OptionError
@@ -121,6 +122,51 @@ def test_a_long_prompt_of_ids_keeps_its_end(model, clip, searches, caplog):
     assert "initial_prompt has 300 tokens" in caplog.text
 
 
+@pytest.mark.parametrize(("words", "kept"), [(150, 200), (223, 195)])
+def test_hotwords_and_the_prompt_each_have_a_budget(model, clip, searches, words, kept):
+    prompt = [50361, *range(1000, 1200), 50257]
+    segments_of(model, clip, hotwords="boat " * words, initial_prompt=prompt, max_new_tokens=1, temperature=0)
+    assert searches[0].previous == model.hf_tokenizer.encode(" boat" * words, add_special_tokens=False).ids + list(
+        range(1200 - kept, 1200)
+    )
+
+
+@pytest.mark.parametrize("without_timestamps", [False, True])
+def test_the_prefix_starts_the_first_window_alone(model, gapped, searches, without_timestamps):
+    options = {"clip_timestamps": [0, 8, 11.5], "without_timestamps": without_timestamps, "temperature": 0}
+    text = text_of(model, gapped, prefix="The Morning", hotwords="Oslo", **options)
+    assert text.startswith(" The Morning ")
+    assert "lunch" in text.lower()
+    assert [(bool(search.prefix), bool(search.previous)) for search in searches] == [(True, False), (False, True)]
+
+
+def test_the_silence_threshold_keeps_speech_and_drops_what_noise_gave(model, gapped):
+    options = {"word_timestamps": True, "hallucination_silence_threshold": 1, "temperature": 0}
+    assert text_of(model, gapped, **options) == text_of(model, gapped, temperature=0)
+    noise = np.random.default_rng(0).normal(0, 0.01, 3 * 16000).astype(np.float32)
+    options |= {"no_speech_threshold": None, "max_new_tokens": 8}
+    assert text_of(model, noise, **options | {"hallucination_silence_threshold": None})
+    assert not text_of(model, noise, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"beam_size": np.int64(2), "best_of": None, "max_new_tokens": np.int32(30), "patience": np.float32(0.1)},
+        {"temperature": [np.float32(0.1)], "beam_size": None, "best_of": 0, "hotwords": False, "prefix": ""},
+        {"temperature": -1, "chunk_length": 60, "max_initial_timestamp": 99, "suppress_tokens": np.array([-1, -2])},
+        {"clip_timestamps": np.array([-1, np.inf]), "language": None, "language_detection_segments": np.int64(2)},
+    ],
+)
+def test_loose_values_are_taken(model, clip, options):
+    assert "late again" in text_of(model, clip, **options)
+
+
+def test_clips_may_go_back(model, gapped):
+    found = segments_of(model, gapped, clip_timestamps=[12, 16, 3, 8], condition_on_previous_text=False)
+    assert [(segment.start, "train" in segment.text) for segment in found] == [(12, False), (3, True)]
+
+
 @pytest.mark.parametrize(("reset_above", "carried"), [(0.5, True), (0.05, False)])
 def test_text_sampled_above_the_reset_temperature_leads_no_window(model, clip, searches, reset_above, carried):
     options = {"temperature": 0.1, "best_of": 1, "beam_size": 5, "patience": 2, "clip_timestamps": [0, 2, 2, 3]}
@@ -156,12 +202,11 @@ def test_thresholds_that_nothing_passes_use_every_temperature(model, clip, searc
 @pytest.mark.parametrize(
     "option",
     [
-        {"prefix": "The"},
-        {"hallucination_silence_threshold": 2, "word_timestamps": True},
-        {"chunk_length": 31},
+        {"hallucination_silence_threshold": "2", "word_timestamps": True},
+        {"chunk_length": -1},
         {"clip_timestamps": "a,b"},
         {"clip_timestamps": [{"start": 0, "end": 1}]},
-        {"initial_prompt": [50258]},
+        {"initial_prompt": [60000]},
         {"initial_prompt": 5},
         {"suppress_tokens": "-1"},
         {"vad_parameters": 500, "vad_filter": True},
@@ -186,8 +231,14 @@ def test_detect_language_ranks_the_supported_ones(model, gapped):
     assert (language, probability) == ranked[0]
     assert language == "en"
     assert sorted(dict(ranked)) == sorted(model.supported_languages) == sorted(set(_LANGUAGE_CODES) - {"yue"})
-    with pytest.raises(OptionError, match="features"):
-        model.detect_language(features=np.zeros((80, 3000)))
+
+
+def test_features_are_theirs_and_tell_the_language(model, clip):
+    features = model.feature_extractor(clip)
+    np.testing.assert_allclose(features, TheirFeatureExtractor()(clip), atol=1e-3)
+    assert model.detect_language(features=features)[0] == "en"
+    with pytest.raises(OptionError, match=r"features of the shape \[80, frames\]"):
+        model.detect_language(features=features.T)
 
 
 @pytest.mark.parametrize(("threshold", "expected"), [(0.5, ("de", 0.6)), (0.65, ("fr", 0.7)), (0.9, ("fr", 0.7))])

@@ -3,8 +3,7 @@
 from shardwright.faster_whisper.audio import decode_audio
 from shardwright.faster_whisper.transcribe import BatchedInferencePipeline, WhisperModel
 from shardwright.faster_whisper.utils import available_models, download_model, format_timestamp
-
-__version__ = "1.2.1"  # Programs read it to learn which options there are, so it is that of the interface.
+from shardwright.faster_whisper.version import __version__
 
 __all__ = [
     "BatchedInferencePipeline",

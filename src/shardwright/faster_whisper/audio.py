@@ -6,8 +6,9 @@ from typing import Literal, overload
 
 import numpy as np
 
-from shardwright.errors import AudioError, OptionError
+from shardwright.errors import AudioError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, load_audio, source_name, stream_channels
+from shardwright.speech.audio.arrays import checked_rate
 
 
 @overload
@@ -25,16 +26,15 @@ def decode_audio(
 def decode_audio(
     input_file: AudioSource, sampling_rate: int = SAMPLE_RATE, split_stereo: bool = False
 ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-    """A recording as float32 mono at 16 kHz, or with `split_stereo` as its left and right channels."""
-    if sampling_rate != SAMPLE_RATE:
-        raise OptionError(
-            f"sampling_rate={sampling_rate!r} is not supported: recordings are read at Whisper's {SAMPLE_RATE} Hz. "
-            "Leave sampling_rate out."
-        )
+    """A recording as float32 mono, or with `split_stereo` as its left and right channels.
+
+    It is read at 16 kHz and then converted, so a higher `sampling_rate` has no sound above 8 kHz.
+    """
+    rate = checked_rate(sampling_rate)
     if not split_stereo:
         if isinstance(input_file, np.ndarray) and not input_file.size:  # Programs that listen pass empty buffers.
             return np.zeros(0, np.float32)
-        return load_audio(input_file)
+        return _at_rate(load_audio(input_file), rate)
     planes = np.concatenate(list(stream_channels(input_file)), axis=1)
     if len(planes) > 2:
         raise AudioError(
@@ -43,4 +43,23 @@ def decode_audio(
         )
     if len(planes) == 1:  # Each side gets half of the power, as FFmpeg spreads mono.
         planes = planes.repeat(2, axis=0) * np.float32(0.5**0.5)
-    return planes[0], planes[1]
+    return _at_rate(planes[0], rate), _at_rate(planes[1], rate)
+
+
+def _at_rate(samples: np.ndarray, rate: int) -> np.ndarray:
+    if rate == SAMPLE_RATE:
+        return samples
+    import av
+
+    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.sample_rate = SAMPLE_RATE
+    resampler = av.AudioResampler("flt", "mono", rate)
+    parts = [*resampler.resample(frame), *resampler.resample(None)]
+    return np.concatenate([samples[:0], *(part.to_ndarray()[0] for part in parts)])
+
+
+def pad_or_trim(array: np.ndarray, length: int = 3000, *, axis: int = -1) -> np.ndarray:
+    """`array` cut to `length` along `axis`, or filled up to it with zeros."""
+    kept = np.moveaxis(array, axis, 0)[:length]
+    padding = np.zeros((length - len(kept), *kept.shape[1:]), array.dtype)
+    return np.moveaxis(np.concatenate([kept, padding]), 0, axis)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import cast
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from shardwright.faster_whisper.results import Segment
@@ -15,23 +16,29 @@ from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.engine.recording import Recording
 from shardwright.speech.engine.request import Client, Task
-from shardwright.speech.model import DecodeContext, Probabilities, likeliest
+from shardwright.speech.model import DecodeContext, Probabilities, Steps, likeliest
+from shardwright.speech.whisper.decoding.context import WhisperContext
+from shardwright.speech.whisper.decoding.search import Search
 
 
-def detect(
-    engine: SpeechEngine, context: DecodeContext, samples: np.ndarray, windows: int, threshold: float
-) -> Probabilities:
+def detect(engine: SpeechEngine, windows: Iterable[Steps[Probabilities]], threshold: float) -> Probabilities:
     """The probabilities of the first of `windows` that passes `threshold`, else of the majority's surest window."""
     votes = defaultdict[str, list[Probabilities]](list)
-    samples = samples if len(samples) else np.zeros(SAMPLE_RATE, np.float32)
-    for start in range(0, len(samples), context.window_size)[:windows]:
-        steps = engine.model.detect_language(context, samples[start : start + context.window_size])
+    for steps in windows:
         (found,) = engine.submit(Task(steps)).result()
         if max(found.values()) > threshold:
             return found
         votes[likeliest(found)].append(found)
     majority = max(votes.values(), key=len)
     return max(majority, key=lambda found: max(found.values()))
+
+
+def language_of_features(context: WhisperContext, features: np.ndarray) -> Steps[Probabilities]:
+    """Find the language of one window's log-mel features."""
+    window = torch.tensor(features, dtype=torch.float32, device=context.runtime.encoder_device)
+    found: Probabilities = {}
+    yield from Search(context=context.one_token, features=lambda: window, on_language=found.update).run()
+    return found
 
 
 def transcribe(

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from shardwright.errors import OptionError
 from shardwright.faster_whisper.vad import Span
 from shardwright.speech.audio import SAMPLE_RATE
 
+_LATEST = 1e9  # Seconds. The engine takes no later time, and programs give infinity for the end.
+
 
 def edges_of(clips: str | Sequence[float]) -> list[float]:
     """The seconds in a list, or in text such as "0,10,20". Empty if they stand for the whole recording."""
     try:
-        edges = [float(edge) for edge in (clips.split(",") if clips and isinstance(clips, str) else clips)]
+        edges = [float(edge) for edge in (clips.split(",") if isinstance(clips, str) and clips else clips)]
     except (TypeError, ValueError):
         raise OptionError(f"clip_timestamps must be seconds, such as '30,90' or [30, 90], not {clips!r}.") from None
+    edges = [min(max(edge, 0), _LATEST) for edge in edges]
     return [] if edges == [0] else edges
+
+
+def as_clips(edges: Sequence[float]) -> list[dict[str, float]]:
+    """The parts that start and end at `edges`, in turn. The last may lack its end."""
+    pairs = zip(edges[::2], [*edges[1::2], math.inf], strict=False)
+    return [{"start": start, "end": end} for start, end in pairs if start < end]
 
 
 def spans_of(clips: Sequence[Mapping[str, float]], length: int) -> list[Span]:

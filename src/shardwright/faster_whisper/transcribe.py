@@ -4,34 +4,42 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from tokenizers import Tokenizer
+import tokenizers
 
 from shardwright.common.cpu import use_threads
 from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.faster_whisper import client, clips
-from shardwright.faster_whisper.audio import decode_audio
+from shardwright.faster_whisper.audio import decode_audio, pad_or_trim
 from shardwright.faster_whisper.context import FasterWhisperContext, window_samples
-from shardwright.faster_whisper.devices import refuse_ctranslate2_keywords, runtime_options
+from shardwright.faster_whisper.devices import compute_type_of, refuse_ctranslate2_keywords, runtime_options
+from shardwright.faster_whisper.family import FasterWhisper
+from shardwright.faster_whisper.feature_extractor import FeatureExtractor
 from shardwright.faster_whisper.results import Segment, TranscriptionInfo, TranscriptionOptions, Word
 from shardwright.faster_whisper.splice import Splice
+from shardwright.faster_whisper.tokenizer import Tokenizer
 from shardwright.faster_whisper.utils import download_model, format_timestamp, get_logger
 from shardwright.faster_whisper.vad import VadOptions, VadParameters, as_options, get_speech_timestamps, pack
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource
 from shardwright.speech.engine.engine import SpeechEngine
 from shardwright.speech.model import Probabilities
 from shardwright.speech.whisper.decoding.context import WhisperContext
-from shardwright.speech.whisper.family import Whisper
+from shardwright.speech.whisper.model.conversion import ConvertedFiles
 from shardwright.speech.whisper.model.features import HOP
 from shardwright.speech.whisper.model.tokenizer_folder import find_tokenizer, tokenizer_reader
+from shardwright.store.ctranslate2 import Variables
+from shardwright.store.model_folder import CONVERTED, is_conversion
 
 __all__ = [
     "BatchedInferencePipeline",
@@ -65,48 +73,60 @@ class WhisperModel:
     """A Whisper model that any number of threads may use at once.
 
     Args:
-        model_size_or_path: One of `available_models`, a hub name, a saved model's folder or an export.
+        model_size_or_path: One of `available_models`, a hub name, or the folder of any Whisper that the engine loads.
         device: "cpu", "cuda", or "auto" for the GPU if there is one.
-        device_index: Which GPU.
+        device_index: Which GPU. Of several, the first is used.
         compute_type: Such as "int8" or "float16".
         cpu_threads: For the whole process. 0 leaves torch's setting.
         num_workers: At least so many threads' windows are decoded together.
         download_root: In place of the hub's own cache.
         local_files_only: Use what was fetched before, and never ask the hub.
-        files: Refused: it would hold a CTranslate2 model.
+        files: A model's files by name, as bytes or file objects. They take the place of `model_size_or_path`.
         revision: A hub model's branch, tag or commit.
         use_auth_token: The hub's token, or True for the stored one.
         model_kwargs: CTranslate2's own.
 
     Attributes:
         model: Facts of the model, which programs read from CTranslate2's object.
-        feature_extractor: The sizes of its input.
+        feature_extractor: Makes its input, and has the sizes of that.
     """
+
+    input_stride = 2
+    num_samples_per_token = input_stride * HOP
+    frames_per_second = SAMPLE_RATE // HOP
+    tokens_per_second = SAMPLE_RATE // num_samples_per_token
+    time_precision = 1 / tokens_per_second
 
     def __init__(
         self,
         model_size_or_path: str | os.PathLike[str],
         device: str = "auto",
         device_index: int | Sequence[int] = 0,
-        compute_type: str = "default",
+        compute_type: str | Mapping[str, str] = "default",
         cpu_threads: int = 0,
         num_workers: int = 1,
         download_root: str | None = None,
         local_files_only: bool = False,
-        files: Mapping[str, object] | None = None,
+        files: Mapping[str, bytes | BinaryIO] | None = None,
         revision: str | None = None,
         use_auth_token: str | bool | None = None,
         **model_kwargs: object,
     ) -> None:
-        refuse_ctranslate2_keywords({"files": files, **model_kwargs})
+        refuse_ctranslate2_keywords(model_kwargs)
+        cpu_threads = _plain(cpu_threads)
+        num_workers = _plain(num_workers)
         require_count("cpu_threads", cpu_threads, 0)
-        require_count("num_workers", num_workers)
-        options = runtime_options(device, device_index, compute_type)
+        require_count("num_workers", num_workers, 0)
+        runtime_options(device, device_index, compute_type)  # A mistake is refused before a model is fetched.
         source = os.fspath(model_size_or_path)
-        if not os.path.isdir(source):
+        if files:
+            source = self._unpack(files)
+        elif not os.path.isdir(source):
             source = download_model(source, None, local_files_only, download_root, revision, use_auth_token)
+        folder = Path(source)
+        saved_as_int8 = is_conversion(folder) and Variables(folder / CONVERTED).has_int8
         use_threads(cpu_threads)
-        whisper = Whisper.load(Path(source), options)
+        whisper = FasterWhisper.load(folder, runtime_options(device, device_index, compute_type, saved_as_int8))
         runtime = whisper.runtime
         self._whisper = whisper
         self._assets = whisper.assets
@@ -118,16 +138,21 @@ class WhisperModel:
             n_mels=runtime.shape.mel_bins,
             device=runtime.device.type,
             device_index=[runtime.device.index or 0],
+            compute_type=compute_type_of(runtime.options),
+            num_languages=len(self._assets.vocabulary.languages),
+            num_workers=num_workers,
         )
-        frames = 2 * runtime.shape.audio_positions
-        self.feature_extractor = SimpleNamespace(
-            sampling_rate=SAMPLE_RATE,
-            hop_length=HOP,
-            time_per_frame=HOP / SAMPLE_RATE,
-            nb_max_frames=frames,
-            n_samples=frames * HOP,
-            chunk_length=frames * HOP // SAMPLE_RATE,
-        )
+        seconds = 2 * runtime.shape.audio_positions * HOP // SAMPLE_RATE
+        self.feature_extractor = FeatureExtractor(runtime.shape.mel_bins, chunk_length=seconds)
+        self.max_length = runtime.shape.text_positions
+
+    def _unpack(self, files: Mapping[str, bytes | BinaryIO]) -> str:
+        """Write `files` to a folder that lasts as long as the model, whose tokenizer is read only when needed."""
+        self._unpacked = tempfile.TemporaryDirectory()
+        for name, content in files.items():
+            with Path(self._unpacked.name, Path(name).name).open("wb") as file:
+                shutil.copyfileobj(content if hasattr(content, "read") else io.BytesIO(content), file)
+        return self._unpacked.name
 
     @property
     def supported_languages(self) -> list[str]:
@@ -135,11 +160,11 @@ class WhisperModel:
         return list(self._assets.vocabulary.languages) if self.model.is_multilingual else ["en"]
 
     @functools.cached_property
-    def hf_tokenizer(self) -> Tokenizer:
+    def hf_tokenizer(self) -> tokenizers.Tokenizer:
         """The model's tokenizer, as for finding the ids to give `suppress_tokens`."""
         assert self._whisper.runtime.files is not None
         folder = find_tokenizer(self._whisper.runtime.files, self._assets.config, self._assets.generation)
-        return Tokenizer.from_str(json.dumps(tokenizer_reader(folder)()))
+        return tokenizers.Tokenizer.from_str(json.dumps(tokenizer_reader(folder)()))
 
     def transcribe(
         self,
@@ -181,15 +206,19 @@ class WhisperModel:
     ) -> Transcription:
         """Read `audio` and find its language now, and decode it window after window as the segments are asked for.
 
-        The arguments mean what they do in faster-whisper. docs/faster-whisper.md lists those that are refused.
+        The arguments mean what they do in faster-whisper. docs/faster-whisper.md says what differs.
         """
         given = _Arguments.of(locals())
         edges = clips.edges_of(clip_timestamps)
         window_size = window_samples(chunk_length, self.feature_extractor.chunk_length)
-        context = self._context(given, edges, window_size, batched=False)
-        vad = as_options(vad_parameters) if vad_filter and clip_timestamps == "0" else None
+        filters = vad_filter and isinstance(clip_timestamps, str) and clip_timestamps == "0"
+        vad = as_options(vad_parameters) if filters else None
         samples = decode_audio(audio)
-        return self._start(given, context, Splice(samples, get_speech_timestamps(samples, vad) if vad else None), vad)
+        spans = get_speech_timestamps(samples, vad) if vad else None
+        if edges != sorted(edges):  # The engine reads a recording once, from its start.
+            spans = clips.spans_of(clips.as_clips(edges), len(samples))
+            edges = clips.edges_between([[span] for span in spans])
+        return self._start(given, self._context(given, edges, window_size, batched=False), Splice(samples, spans), vad)
 
     def detect_language(
         self,
@@ -204,21 +233,43 @@ class WhisperModel:
 
         Up to `language_detection_segments` windows are heard, until one passes `language_detection_threshold`.
         """
-        if audio is None:
-            raise OptionError("detect_language needs audio. features is not supported: give the samples.")
-        samples = decode_audio(audio)
-        spans = get_speech_timestamps(samples, as_options(vad_parameters)) if vad_filter else None
-        speech = Splice(samples, spans).samples
+        if audio is not None:
+            samples = decode_audio(audio)
+            spans = get_speech_timestamps(samples, as_options(vad_parameters)) if vad_filter else None
+            speech = Splice(samples, spans).samples
+        elif features is not None and features.ndim == 2 and len(features) == self.model.n_mels and features.size:
+            speech = features
+        else:
+            raise OptionError(f"detect_language needs audio, or features of the shape [{self.model.n_mels}, frames].")
         ranked = _ranked(self._detect(speech, language_detection_segments, language_detection_threshold))
         return *ranked[0], ranked
 
-    def _detect(self, samples: np.ndarray, windows: int, threshold: float | None) -> Probabilities:
-        require_count("language_detection_segments", windows)
+    def _detect(self, sound: np.ndarray, count: int, threshold: float | None) -> Probabilities:
+        """Find the language in the first `count` windows of `sound`, which is samples or features."""
+        require_count("language_detection_segments", _plain(count))
         if not self.model.is_multilingual:
             return {"en": 1.0}
-        return client.detect(self._engine, self._whisper.context({}), samples, windows, threshold or 0)
+        context = self._whisper.context({})
+        sound = sound if sound.size else np.zeros(SAMPLE_RATE, np.float32)
+        size = context.window_size if sound.ndim == 1 else context.window_size // HOP
+        parts = [sound[..., start : start + size] for start in range(0, sound.shape[-1], size)[:count]]
+        if sound.ndim == 1:
+            windows = (self._whisper.detect_language(context, part) for part in parts)
+        else:
+            windows = (client.language_of_features(context, pad_or_trim(part, size)) for part in parts)
+        return client.detect(self._engine, windows, threshold or 0)
 
-    def _context(self, given: _Arguments, edges: Sequence[float], window_size: int, batched: bool) -> WhisperContext:
+    @functools.cached_property
+    def _non_speech(self) -> Sequence[int]:
+        """The model's own list. Tuning often empties that, and faster-whisper still bans the signs in a conversion."""
+        listed = self._assets.vocabulary.non_speech
+        if listed or not isinstance(self._whisper.runtime.files, ConvertedFiles):
+            return listed
+        return Tokenizer(self.hf_tokenizer, multilingual=False).non_speech_tokens
+
+    def _context(
+        self, given: _Arguments, edges: Sequence[float], window_size: int, batched: bool
+    ) -> FasterWhisperContext:
         return FasterWhisperContext(
             self._whisper.runtime,
             self._assets,
@@ -227,6 +278,7 @@ class WhisperModel:
             clips=edges,
             window_size=window_size,
             batched=batched,
+            non_speech=lambda: self._non_speech,
         )
 
     def _language(self, given: str | None) -> str | None:
@@ -237,10 +289,11 @@ class WhisperModel:
         return "en"
 
     def _start(
-        self, given: _Arguments, context: WhisperContext, splice: Splice, vad: VadOptions | None
+        self, given: _Arguments, context: FasterWhisperContext, splice: Splice, vad: VadOptions | None
     ) -> Transcription:
         language = self._language(given.language)
         kept = len(splice.samples) / SAMPLE_RATE
+        context.duration = kept
         self.logger.info("Transcribing %s of %s.", format_timestamp(kept), format_timestamp(splice.duration))
         detected = None
         edges = context.options.clip_timestamps
@@ -308,6 +361,7 @@ class BatchedInferencePipeline:
         """
         given = _Arguments.of(locals() | _FIXED_IN_BATCHES)
         del given.options.temperatures[1:]
+        batch_size = _plain(batch_size)
         require_count("batch_size", batch_size)
         model = self.model
         window_size = window_samples(chunk_length, model.feature_extractor.chunk_length)
@@ -337,8 +391,9 @@ class _Arguments:
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> _Arguments:
-        temperature = arguments["temperature"]
-        named = {**arguments, "temperatures": list(temperature) if np.ndim(temperature) else [temperature]}
+        named = {name: _plain(value) for name, value in arguments.items() if name != "audio"}
+        temperature = named["temperature"]
+        named["temperatures"] = list(map(_plain, temperature)) if np.ndim(temperature) else [temperature]
         return cls(
             TranscriptionOptions(*(named[field.name] for field in dataclasses.fields(TranscriptionOptions))),
             named["language"],
@@ -347,6 +402,11 @@ class _Arguments:
             named["language_detection_segments"],
             named["language_detection_threshold"],
         )
+
+
+def _plain(value: Any) -> Any:
+    """`value`, with NumPy's numbers and arrays as Python's."""
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
 def _batched_vad(parameters: VadParameters, window_size: int) -> VadOptions:

@@ -1,34 +1,34 @@
-"""faster-whisper's model names, as the models that they were converted from, and its small helpers."""
+"""faster-whisper's model names, their download, and its small helpers."""
 
 from __future__ import annotations
 
 import logging
 import os
 
-from shardwright.errors import OptionError
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from shardwright.errors import ModelError, OptionError
 from shardwright.store import hub, model_folder
-from shardwright.store.model_folder import ADAPTER_CONFIG, MANIFEST, TRAINING_CHECKPOINT
+from shardwright.store.model_folder import ADAPTER_CONFIG, CONVERTED, MANIFEST, TRAINING_CHECKPOINT
 
 _SIZES = [size + suffix for size in ("tiny", "base", "small", "medium") for suffix in (".en", "")]
 _SIZES += ["large-v1", "large-v2", "large-v3"]
-_DISTILLED = ["large-v2", "medium.en", "small.en", "large-v3", "large-v3.5"]
-_TURBO = "openai/whisper-large-v3-turbo"
+_DISTILLED = ["large-v2", "medium.en", "small.en", "large-v3"]
+_TURBO = "mobiuslabsgmbh/faster-whisper-large-v3-turbo"
 
+# Programs read this table, by this name.
 _MODELS = {
-    **{size: f"openai/whisper-{size.removesuffix('-v1')}" for size in _SIZES},
-    "large": "openai/whisper-large-v3",
-    **{f"distil-{size}": f"distil-whisper/distil-{size}" for size in _DISTILLED},
+    **{size: f"Systran/faster-whisper-{size}" for size in _SIZES},
+    "large": "Systran/faster-whisper-large-v3",
+    **{f"distil-{size}": f"Systran/faster-distil-whisper-{size}" for size in _DISTILLED},
+    "distil-large-v3.5": "distil-whisper/distil-large-v3.5-ct2",
     "large-v3-turbo": _TURBO,
     "turbo": _TURBO,
 }
-# These names are in lower case, as the hub does not tell cases apart.
-_CONVERSIONS = {
-    **{f"{owner}/faster-whisper-{size}": _MODELS[size] for owner in ("systran", "guillaumekln") for size in _SIZES},
-    **{f"systran/faster-distil-whisper-{size}": _MODELS[f"distil-{size}"] for size in _DISTILLED},
-    "distil-whisper/distil-large-v3.5-ct2": _MODELS["distil-large-v3.5"],
-    "mobiuslabsgmbh/faster-whisper-large-v3-turbo": _TURBO,
-    "deepdml/faster-whisper-large-v3-turbo-ct2": _TURBO,
-}
+
+
+class NotFetchedError(ModelError, LocalEntryNotFoundError):
+    """A model is not on this machine. Programs catch the hub's error, or `OSError`, and then allow a download."""
 
 
 def available_models() -> list[str]:
@@ -58,7 +58,10 @@ def download_model(
     revision: str | None = None,
     use_auth_token: str | bool | None = None,
 ) -> str:
-    """Fetch a model, and give a folder that `WhisperModel` loads. A conversion's name fetches its original.
+    """Fetch a model, and give a folder that `WhisperModel` loads.
+
+    For the models of `available_models`, the original serves if it is here and its conversion is not, or if only the
+    original can be fetched.
 
     Args:
         size_or_id: One of `available_models`, or a hub name.
@@ -68,18 +71,31 @@ def download_model(
         revision: A branch, tag or commit.
         use_auth_token: The hub's token, or True for the stored one.
     """
-    original = _MODELS.get(size_or_id) or _CONVERSIONS.get(size_or_id.lower())
-    if original is None and "/" not in size_or_id:
+    name = _MODELS.get(size_or_id, size_or_id)
+    if "/" not in name:
         raise OptionError(f"{size_or_id!r} is not a folder, a hub name, or one of {', '.join(_MODELS)}.")
-    if original and revision not in (None, "main"):
-        raise OptionError(
-            f"revision={revision!r} belongs to a CTranslate2 conversion, and {size_or_id} loads {original}. "
-            f"Leave revision out, or name {original} and one of its revisions."
-        )
+    names = [name, *_original(name)] if revision in (None, "main") else [name]
+    if len(names) > 1 and not output_dir:
+        names.sort(key=lambda each: hub.cached_folder(each, revision, cache_dir=cache_dir) is None)
     access = hub.HubKeywords(
         cache_dir=cache_dir, local_dir=output_dir, local_files_only=local_files_only, token=use_auth_token
     )
-    folder = hub.find_folder(original or size_or_id, revision, access=access)
-    if not model_folder.first_with([folder], [MANIFEST, ADAPTER_CONFIG, TRAINING_CHECKPOINT]):
-        model_folder.require_checkpoint(folder, size_or_id)
-    return os.fspath(folder)
+    faults = []
+    for each in names:
+        try:
+            folder = hub.find_folder(each, revision, access=access)
+            if not model_folder.first_with([folder], [CONVERTED, MANIFEST, ADAPTER_CONFIG, TRAINING_CHECKPOINT]):
+                model_folder.require_checkpoint(folder, each)
+            return os.fspath(folder)
+        except ModelError as error:
+            faults.append(error)
+    raise NotFetchedError(str(faults[0])) from faults[0]
+
+
+def _original(conversion: str) -> list[str]:
+    """The model that a conversion was made from, if it is one of those with a short name."""
+    for short, name in _MODELS.items():
+        if name.lower() == conversion.lower():
+            is_distilled = short.startswith("distil")
+            return [f"distil-whisper/{short}" if is_distilled else f"openai/whisper-{short.removesuffix('-v1')}"]
+    return []

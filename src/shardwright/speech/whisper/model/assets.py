@@ -92,6 +92,12 @@ class Assets:
         return given or ("translate" if self._tuned_for.task == "translate" else "transcribe")
 
     @property
+    def can_translate(self) -> bool:
+        """Whether it was trained or tuned to translate."""
+        is_turbo = all(self.config[key] == value for key, value in _TURBO.items())
+        return self.task(None) == "translate" or (self.vocabulary.multilingual and not is_turbo)
+
+    @property
     def defaults(self) -> dict[str, Any]:
         """The options that this model has its own defaults for.
 
@@ -102,13 +108,12 @@ class Assets:
 
     def settle(self, options: TranscribeOptions) -> TranscribeOptions:
         """`options` with this model's `task`, `timestamps` and `mode` where open. Refuses what it cannot do."""
-        if options.task == "translate" and self.task(None) != "translate":
-            turbo = all(self.config[key] == value for key, value in _TURBO.items())
-            if turbo or not self.vocabulary.multilingual:
-                raise OptionError(
-                    f"task='translate' does not work with {'large-v3-turbo' if turbo else 'an English-only model'}, "
-                    "which was not trained for it. Use openai/whisper-large-v3 or openai/whisper-medium."
-                )
+        if options.task == "translate" and not self.can_translate:
+            model = "large-v3-turbo" if self.vocabulary.multilingual else "an English-only model"
+            raise OptionError(
+                f"task='translate' does not work with {model}, which was not trained for it. "
+                "Use openai/whisper-large-v3 or openai/whisper-medium."
+            )
         timestamps = options.timestamps
         has_timestamps = self.vocabulary.is_timestamp(self.vocabulary.first_timestamp)
         if timestamps is None:
