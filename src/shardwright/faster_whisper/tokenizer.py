@@ -6,6 +6,7 @@ import functools
 import itertools
 import string
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import tokenizers
 
@@ -36,7 +37,7 @@ class Tokenizer:
         self, tokenizer: tokenizers.Tokenizer, multilingual: bool, task: str | None = None, language: str | None = None
     ) -> None:
         def control(name: str | None) -> int:
-            return tokenizer.token_to_id(f"<|{name}|>")
+            return cast(int, tokenizer.token_to_id(f"<|{name}|>"))
 
         if multilingual:
             require_choice("task", task, _TASKS)

@@ -73,7 +73,8 @@ class Searcher:
         if not search.prefix:
             search = self._prefixed(search)
             result, outcome = yield from search.run()
-        whole = replace(result, tokens=search.prefix + result.tokens)
+        logprobs = [0.0] * len(search.prefix) + list(result.logprobs)
+        whole = replace(result, tokens=search.prefix + result.tokens, logprobs=logprobs)
         return Found(replace(search, prefix=[], queries=[]), whole, outcome)  # The prefix's tokens have no queries.
 
     def run(self, window: Window, search: Search) -> Steps[Found]:
