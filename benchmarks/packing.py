@@ -47,9 +47,14 @@ LENGTHS = (70, 41, 17, 9, 5, 66)
 def speed(arguments: argparse.Namespace, scratch: Path) -> None:
     flags = {"data": arguments.data, "model": arguments.model, "output": scratch / "unused", "pack": True}
     job = prepare(resolve(flags, {}, {}))
-    order = RowOrder([job.training[0].rows], (), arguments.batch_size, 0)
-    steps = [[job.task.example(row, None) for row in order.rows(step + 1)] for step in range(arguments.steps)]
-    steps.insert(0, steps[0][:1])  # To warm up.
+    order = RowOrder([job.training[0].rows], (), arguments.batch_size, arguments.seed)
+    epoch = [[job.task.example(row, None) for row in order.rows(step + 1)] for step in range(order.steps_per_epoch)]
+    for name, some in (("An epoch", epoch), ("The timed steps", epoch[: arguments.steps])):
+        sizes = [
+            sum(make(rows)["input_ids"].numel() for rows in some) for make in (job.task.tokens.batch, job.task.batch)
+        ]
+        print(f"{name}: {sizes[0]:,} positions with padding, and {sizes[1]:,} packed", flush=True)
+    steps = [[min(epoch[0], key=lambda example: len(example.ids))], *epoch[: arguments.steps]]  # The first warms up.
     ours = load_model(job).train()
     optimizer = torch.optim.AdamW(ours.parameter_groups(), RATE, weight_decay=0, fused=True)
     waiting = collections.deque(steps)
@@ -67,6 +72,12 @@ def speed(arguments: argparse.Namespace, scratch: Path) -> None:
             optimizer.step()
             optimizer.zero_grad()
             times.append((between - self.started, time.perf_counter() - between))
+
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs and len(times) > 1:
+                theirs, packed = times[-1]
+                line = f"Trainer {theirs:.1f} s, loss {logs['loss']:.5f}; --pack {packed:.1f} s, loss {losses[-1]:.5f}"
+                print(line, flush=True)
 
     class InOrder(transformers.Trainer):
         def _get_train_sampler(self, *_: Any) -> Any:
@@ -89,9 +100,6 @@ def speed(arguments: argparse.Namespace, scratch: Path) -> None:
     trainer = InOrder(stock, settings, lambda items: job.task.tokens.batch(items[0]), steps, callbacks=[Turns()])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    logged = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    for (theirs, packed), their_loss, loss in list(zip(times, logged, losses, strict=True))[1:]:
-        print(f"Trainer {theirs:.1f} s, loss {their_loss:.5f}; --pack {packed:.1f} s, loss {loss:.5f}")
     theirs, packed = map(sum, zip(*times[1:], strict=True))
     verdict("--pack, times as fast as Trainer", theirs / packed, 1.5, at_least=True)
 
@@ -143,6 +151,7 @@ def main() -> bool:
     timed.add_argument("data", type=Path)
     timed.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     timed.add_argument("--steps", type=int, default=8)
+    timed.add_argument("--seed", type=int, default=0)
     timed.add_argument("--batch-size", type=int, default=8)
     parts.add_parser("types").add_argument("names", nargs="*", help="Default: all.")
     arguments = parser.parse_args()

@@ -67,7 +67,7 @@ def test_rows_fit_the_model_and_fill_the_microbatches(lengths, longest, microbat
     ("model_type", "changes", "reason"),
     [
         ("mistral", {}, None),
-        ("bloom", {}, "does not keep packed rows apart|cannot be given each token's position"),
+        ("bloom", {}, "does not keep packed rows apart|fails on packed rows"),
         ("mamba", {}, "does not keep packed rows apart"),
         ("mixtral", {"output_router_logits": True}, "would count the padding"),
         ("llama", {"attn_implementation": "flash_attention_2"}, "is given no mask"),

@@ -246,6 +246,8 @@ class TextColumns(Columns):
         for role in ("label", "score"):
             if not found.get(role) and set(several := _listed(getattr(self, role))) <= set(keys):
                 found[role] = several
+        if "messages" in found.get("messages", ()):  # Data that was converted keeps ShareGPT's column too.
+            found["messages"] = [key for key in found["messages"] if key != "conversations"]
         unnamed = [key for key in keys if key not in named]
         firsts = found.get("text", []) if self.text else unnamed
         for first in (first for first in _PAIRS if first in firsts):

@@ -46,7 +46,7 @@ def exchange(question: object, answer: object) -> list[Message]:
 
 def from_history(cell: str) -> list[Any]:
     """The turns before an instruction, which are pairs of a question and its answer."""
-    turns = []
+    turns: list[Any] = []
     for each in listed(cell, "earlier turns"):
         turns += exchange(*each) if isinstance(each, list) and len(each) == 2 else [each]
     return turns

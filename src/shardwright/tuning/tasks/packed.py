@@ -80,7 +80,8 @@ def require_packable(config: PreTrainedConfig, model_class: str, name: str) -> N
     if config._attn_implementation not in (None, "eager", "sdpa"):
         refuse(f"its attention is {config._attn_implementation}, which is given no mask")
     config = copy.deepcopy(config)
-    for fields in map(vars, configs_in(config)):
+    for each in configs_in(config):
+        fields = vars(each)
         spans = {key: value for key, value in fields.items() if type(value) is int and _SPANS.search(key)}
         fields.update({key: min(value, _SHORT_SPAN) for key, value in spans.items()})
     try:
@@ -95,14 +96,12 @@ def require_packable(config: PreTrainedConfig, model_class: str, name: str) -> N
 def _difference(model: PreTrainedModel, tokens: torch.Tensor) -> str | None:
     texts = [tokens[row, :length].tolist() for row, length in _TRIED]
     rows = [[TextExample(ids, ids) for ids in row] for row in (texts[:3], texts[3:])]
-    inputs = _joined(rows, 0)
-    del inputs["labels"]
     try:
         alone = [torch.cat([run(model, {"input_ids": torch.tensor([e.ids])}).logits[0] for e in row]) for row in rows]
-        outputs = run(model, inputs)
+        outputs = run(model, _joined(rows, 0))
     except Exception as error:  # A model raises what it likes.
-        return f"it cannot be given each token's position ({type(error).__name__})"
-    if outputs.get("aux_loss") is not None and torch.is_tensor(outputs["aux_loss"]):
+        return f"it fails on packed rows ({type(error).__name__})"
+    if torch.is_tensor(outputs.get("aux_loss")):
         return "its routers' loss would count the padding, as output_router_logits is on"
     if not all(is_close(found[: len(wanted)], wanted) for found, wanted in zip(outputs.logits, alone, strict=True)):
         return f"its type, {model.config.model_type}, does not keep packed rows apart"
