@@ -22,8 +22,8 @@ def examples(*lengths):
 
 def _compare(layouts):
     for layout in layouts:
-        for name in ("LlamaForCausalLM", "GPT2LMHeadModel"):
-            stock = zoo.build(name)
+        for name in ["OlmoeForCausalLM"] if layout.ep > 1 else ["LlamaForCausalLM", "GPT2LMHeadModel"]:
+            stock = zoo.build(name, **{"output_router_logits": False} if layout.ep > 1 else {})
             parallel = sw.parallelize(copy.deepcopy(stock), layout)
             for rows in (examples(9, 2, 4, 3, 5, 2, 3, 7, 2), examples(6, 3)):
                 ids = padded([row.ids for row in rows], 0)
@@ -47,7 +47,8 @@ def test_packed_rows_have_the_loss_and_gradients_of_padded_ones():
 @pytest.mark.slow
 def test_they_have_them_under_every_layout():
     layouts = [sw.Layout(**{axis: 2}) for axis in ("dp", "tp", "pp", "cp")]
-    run_ranks(2, _compare, [*layouts, sw.Layout(tp=2, sequence_parallel=True), sw.Layout(pp=2, schedule="zbv")])
+    layouts += [sw.Layout(dp=2, ep=2), sw.Layout(tp=2, sequence_parallel=True), sw.Layout(pp=2, schedule="zbv")]
+    run_ranks(2, _compare, layouts)
 
 
 @pytest.mark.parametrize(
