@@ -17,6 +17,7 @@ from shardwright.parallel.comm.axes import uses_fsdp
 from shardwright.parallel.families.registry import is_shipped
 from shardwright.parallel.layers.fsdp_unit import FsdpUnit
 from shardwright.parallel.rewrite.editor import set_by_path
+from shardwright.parallel.rewrite.frozen import as_stored
 from shardwright.parallel.rewrite.memory import FLOAT, device_memory, has_room_for, sums_once_a_step
 from shardwright.parallel.rewrite.param_groups import ParamGroup, root_group
 from shardwright.parallel.rewrite.placement import Placement
@@ -43,6 +44,7 @@ class Sharding:
     def __init__(self, rewritten: Rewritten, allocate: bool) -> None:
         self._allocate = allocate
         self._model = rewritten.model
+        self._editor = rewritten.editor
         self._mesh = rewritten.state.mesh
         self._layout = rewritten.design.layout
         self._units: list[Any] = []
@@ -63,6 +65,7 @@ class Sharding:
             whole = parameters.pop(0)
             if (placement := pending.pop(whole, None)) is None:
                 continue
+            whole = as_stored(self._model, placement, mesh.device, self._editor)
             held = mesh.pp.rank in placement.pp_ranks
             part = mesh[placement.split_axis].rank
             # Other stages' parameters stay, empty: they still tell the model its device and us whether they train.
