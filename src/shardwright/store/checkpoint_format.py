@@ -10,7 +10,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from shardwright.common.files import file_checksum
 from shardwright.errors import StorageError
 
-FORMAT_VERSION = 2  # Version 1 is the same, but has no optimiser state that is kept by block.
+# Version 2 is the same, but has no 4-bit weights and no pickled state. Version 1 also has no state kept by block.
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 
 _PICKLED = {
@@ -31,8 +32,6 @@ _PICKLED = {
     "TensorProperties ChunkStorageMetadata _MEM_FORMAT_ENCODING",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.serialization": "_get_layout",
-    "pathlib": "PosixPath",
-    "pathlib._local": "PosixPath",
 }
 
 
@@ -133,6 +132,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return getattr(torch, name)
+        if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
+            return PurePath  # It says where the checkpoint was written, perhaps on another system.
         if name not in _PICKLED.get(module, "").split():
             raise pickle.UnpicklingError(f".metadata names {module}.{name}, which no checkpoint holds")
         return super().find_class(module, name)

@@ -87,7 +87,7 @@ def _flip(path):
 
 
 def _from_the_future(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def _from_the_future(path):
         (".metadata", lambda path: path.unlink(), "damaged: .metadata"),
         ("checkpoint.json", _flip, "damaged: checkpoint.json"),
         ("checkpoint.json", lambda path: path.unlink(), "not a checkpoint"),
-        ("checkpoint.json", _from_the_future, "format version 3"),
+        ("checkpoint.json", _from_the_future, "format version 4"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_before_anything_is_read(saved, file, damage, message):

@@ -40,6 +40,20 @@ class Counting(torch.optim.Optimizer):
                 parameter -= group["lr"] * parameter.grad / parameter.grad.norm() / (group["steps"] + self.calls)
 
 
+class Listing(torch.optim.Optimizer):
+    """Its state is a list of tensors, as Shampoo's is."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            recent = self.state[parameter].setdefault("recent", [])
+            recent[:] = [*recent[-1:], parameter.grad.clone()]
+            parameter -= self.param_groups[0]["lr"] * sum(recent)
+
+
 class Joined(torch.optim.Optimizer):
     """Muon and AdamW as one optimiser, as a Trainer needs."""
 
@@ -85,6 +99,7 @@ KINDS = {
     "transformers' adafactor": lambda model: [Adafactor(model.parameters(), beta1=0.9)],
     "8-bit adam": _eight_bits,
     "bitsandbytes in 32 bits": lambda model: [_bitsandbytes().optim.AdamW(model.parameters())],
+    "listing": lambda model: [Listing(model.parameters())],
     "counting": lambda model: [Counting(model.parameters())],
 }
 
@@ -169,7 +184,7 @@ def _resumed(folder, kinds, layouts):
         assert_close(weights(sw.restore(parallel)), weights(stock), kind, tolerance=0)
 
 
-@pytest.mark.parametrize("kinds", [["muon"], slow(list(KINDS)[1:4])])
+@pytest.mark.parametrize("kinds", [["muon"], slow([*list(KINDS)[1:4], "listing"])])
 @pytest.mark.parity
 def test_the_state_resumes_under_another_layout(kinds, tmp_path):
     run_ranks(2, _resumed, tmp_path, kinds, [Layout(dp=2), Layout(tp=2), Layout(pp=2), Layout(dp=2, zero=0)])

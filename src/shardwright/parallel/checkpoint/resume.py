@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import os
 import pickle
 import shutil
 from collections.abc import Mapping, Sequence
@@ -16,11 +15,11 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.optim import Optimizer
 
-from shardwright.common.files import file_checksum
+from shardwright.common.files import file_checksum, sync
 from shardwright.errors import StorageError
 from shardwright.parallel.checkpoint.shards import Shards, local
 from shardwright.parallel.optim.stewards import stewards_of
-from shardwright.parallel.optim.trial import SIDE, is_elementwise, sample_state
+from shardwright.parallel.optim.trial import SIDE, is_elementwise, is_plain_data, is_plain_tensor, sample_state
 from shardwright.parallel.optim.twins import inner_optimizers, parameters_of
 from shardwright.parallel.rewrite.placement import Placement
 from shardwright.store.checkpoint_format import (
@@ -41,6 +40,7 @@ _EXTRA = "extra.pt"
 _SHARDED = "sharded"  # In the manifest: a value of the optimiser's state that is cut like its parameter.
 _BY_BLOCK = "by block"  # And one that is not. It has a shape and a type for each rank's blocks of the parameter.
 
+_PICKLED = "pickled"  # Such a type, for a value that is no plain tensor, and is stored as the bytes of torch.save.
 Optimizers = Optimizer | Sequence[Optimizer]
 
 
@@ -123,15 +123,19 @@ def save(folder: Path, shards: Shards, optimizer: Optimizers, progress: dict[str
                 raise StorageError(
                     "The optimiser's state is not one number a weight, so it cannot be saved under FSDP."
                 )
-            blocks = _blocks(each.boxes)
-            states[placement.name] = _describe(each.state, placement.name in by_block, blocks)
-            boxes = each.boxes if each.is_whole else shards.owned_boxes(placement)
-            for key, described in states[placement.name].items():
+            states[placement.name] = described = {}
+            for key, value in each.state.items():
                 name = f"optimizer/{placement.name}/{key}"
-                if described == _SHARDED:
-                    parts[name] = LocalShard(local(each.state[key]), placement.shape, boxes)
-                elif _is_by_block(described):
-                    parts[f"{name}/{blocks}"] = LocalShard.whole(each.state[key])
+                if is_plain_data(value):
+                    described[key] = _as_json(value, f"The optimiser's {key!r}")
+                elif placement.name in by_block:
+                    tensor, kind = _as_tensor(key, value)
+                    described[key] = {_BY_BLOCK: {_blocks(each.boxes): [list(tensor.shape), kind]}}
+                    parts[f"{name}/{_blocks(each.boxes)}"] = LocalShard.whole(tensor)
+                else:
+                    described[key] = _SHARDED
+                    boxes = each.boxes if each.is_whole else shards.owned_boxes(placement)
+                    parts[name] = LocalShard(local(value), placement.shape, boxes)
         if world.rank == 0:
             parts |= {f"model/{name}": LocalShard.whole(buffer) for name, buffer in shards.buffers().items()}
             if folder.exists() and any(folder.iterdir()):
@@ -163,7 +167,9 @@ def save(folder: Path, shards: Shards, optimizer: Optimizers, progress: dict[str
                 }
                 (staging / MANIFEST).write_text(json.dumps({**manifest, "checksum": manifest_checksum(manifest)}))
                 sync(staging / MANIFEST, staging)
-                staging.replace(folder)
+                if folder.exists():
+                    folder.rmdir()  # It is empty. Windows would not replace it.
+                staging.rename(folder)
                 sync(folder.parent)
     finally:
         if world.rank == 0:
@@ -179,16 +185,12 @@ def _require_no_outer_state(optimizers: Optimizers) -> None:
             )
 
 
-def _describe(state: Mapping[str, Any], by_block: bool, blocks: str) -> dict[str, Any]:
-    """What the manifest says of each value of a parameter's state."""
-    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim > 0}
-    if odd := [key for key, value in tensors.items() if type(local(value)) is not Tensor]:
-        raise StorageError(f"The optimiser's {odd[0]!r} is a {type(tensors[odd[0]]).__name__}, which cannot be saved.")
-    described = {key: _as_json(value, f"The optimiser's {key!r}") for key, value in state.items() if key not in tensors}
-    if not by_block:
-        return described | dict.fromkeys(tensors, _SHARDED)
-    kinds = {key: [list(value.shape), str(value.dtype).removeprefix("torch.")] for key, value in tensors.items()}
-    return described | {key: {_BY_BLOCK: {blocks: kind}} for key, kind in kinds.items()}
+def _as_tensor(key: str, value: Any) -> tuple[Tensor, str]:
+    """A value of the state as a tensor to store, and the name of its type."""
+    if is_plain_tensor(value):
+        return value, str(value.dtype).removeprefix("torch.")
+    data = _pickled(value, f"The optimiser's {key!r}")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8), _PICKLED
 
 
 def _blocks(boxes: Sequence[Box]) -> str:
@@ -224,8 +226,8 @@ def rehearse(folder: Path, shards: Shards, optimizer: Optimizers, extra: object)
     ratios = {}
     for inner in _inner(optimizer):
         state = sample_state(inner)
-        _describe(state, False, "")
-        ratio = sum(value.nbytes for value in state.values() if isinstance(value, Tensor)) / (4 * SIDE**2)
+        stored = [_as_tensor(key, value)[0] for key, value in state.items() if not is_plain_data(value)]
+        ratio = sum(tensor.nbytes for tensor in stored) / (4 * SIDE**2)
         ratios |= {parameter: ratio for parameter in parameters_of(inner) if parameter.requires_grad}
     owned = [shards.model.get_parameter(placement.name) for placement in filter(shards.is_owner, shards.held)]
     return int(sum(local(each).nbytes * (1 + ratios.get(each, 0)) for each in owned))
@@ -268,6 +270,7 @@ def load(folder: Path, shards: Shards, optimizer: Optimizers) -> tuple[dict[str,
     """Check the whole checkpoint, and only then read it. Returns its manifest and `extra`. Collective."""
     manifest = _check(folder, shards, optimizer)
     parts = {}
+    pickled = []
     states: dict[Tensor, dict[str, Any]] = {}
     for inner in _inner(optimizer):
         stewards = stewards_of(inner, shards)
@@ -288,10 +291,16 @@ def load(folder: Path, shards: Shards, optimizer: Optimizers) -> tuple[dict[str,
                 if blocks not in value[_BY_BLOCK]:
                     continue
                 shape, dtype = value[_BY_BLOCK][blocks]
+                if dtype == _PICKLED:
+                    pickled.append((each.parameter, key))
+                    dtype = "uint8"
                 value = torch.zeros(shape, dtype=getattr(torch, dtype), device=each.parameter.device)
                 parts[f"{name}/{blocks}"] = LocalShard.whole(value)
             states.setdefault(each.parameter, {})[key] = torch.tensor(value) if isinstance(value, float) else value
     _read(folder, shards, parts)
+    for parameter, key in pickled:
+        data = io.BytesIO(states[parameter][key].cpu().numpy().tobytes())
+        states[parameter][key] = torch.load(data, map_location=parameter.device, weights_only=True)
     settings = iter(manifest["groups"])
     for inner in _inner(optimizer):
         _fill(inner, states, [next(settings) for _ in inner.param_groups])
@@ -313,16 +322,21 @@ def _fill(optimizer: Optimizer, states: Mapping[Tensor, dict[str, Any]], setting
     optimizer.param_groups[:] = before
 
 
-def _write_extra(path: Path, extra: object) -> None:
+def _pickled(value: object, what: str) -> bytes:
+    """The bytes of a value that can be read back without running any code."""
     data = io.BytesIO()
     try:
-        torch.save(extra, data)
+        torch.save(value, data)
         torch.load(io.BytesIO(data.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise StorageError(
-            "extra may hold only numbers, text, tensors, and lists, tuples and dicts of them."
+            f"{what} may hold only numbers, text, tensors, and lists, tuples and dicts of them."
         ) from error
-    path.write_bytes(data.getvalue())
+    return data.getvalue()
+
+
+def _write_extra(path: Path, extra: object) -> None:
+    path.write_bytes(_pickled(extra, "extra"))
     sync(path)
 
 
@@ -381,12 +395,3 @@ def _require_shared(staging: Path) -> None:
         raise StorageError(
             f"Not every rank sees {staging.parent}. Checkpoints need a file system that all hosts share."
         )
-
-
-def sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -182,8 +182,19 @@ def sample_state(optimizer: Optimizer) -> dict[str, Any]:
 
 def is_elementwise(state: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
     """Whether the state can be cut like its parameter. Codes cannot, as they mean nothing without their scales."""
-    tensors = (value for value in state.values() if isinstance(value, Tensor) and value.ndim > 0)
-    return all(value.shape == shape and value.is_floating_point() for value in tensors)
+    arrays = [value for value in state.values() if not is_plain_data(value)]
+    return all(is_plain_tensor(each) and each.shape == shape and each.is_floating_point() for each in arrays)
+
+
+def is_plain_data(value: object) -> bool:
+    """Whether JSON can hold a value of the state."""
+    if isinstance(value, list | tuple):
+        return all(isinstance(each, int | float) for each in value)
+    return value is None or isinstance(value, str) or twins.is_number(value)
+
+
+def is_plain_tensor(value: object) -> bool:
+    return type(value.to_local() if isinstance(value, DTensor) else value) is Tensor
 
 
 def _tags(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,9 +67,6 @@ def require_supported(optimizer: Optimizer) -> None:
             stewards_of(each, listener.shards)
 
 
-require_elementwise = require_supported
-
-
 def _before_step(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Arguments | None:
     if not (listeners := _listeners_of(optimizer)):
         return None
