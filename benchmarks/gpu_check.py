@@ -36,6 +36,7 @@ def parts(smoke: bool) -> dict[str, list[str]]:
     """Each part's arguments to Python, in order."""
     transcription, training = "benchmarks/gpu/transcription.py", "benchmarks/gpu/training.py"
     conformer = "benchmarks/gpu/conformer.py"
+    methods = {name: f"benchmarks/gpu/{name}.py" for name in ("grpo", "qlora")}
     if smoke:
         measures = ["single", "static", "batch", "static_batch", "beams", "quantized", "ready"]
         return {
@@ -43,6 +44,7 @@ def parts(smoke: bool) -> dict[str, list[str]]:
             "smoke-conformer": [conformer, "smoke"],
             "smoke-whisper": [training, "smoke"],
             "smoke-llama": [training, "smoke-llama"],
+            **{f"smoke-{name}": [script, "smoke"] for name, script in methods.items()},
         }
     found = {
         "smoke": [*PYTEST, "tests/test_walk_through.py"],
@@ -64,7 +66,7 @@ def parts(smoke: bool) -> dict[str, list[str]]:
     for size in ("large-v3", "llama-1b"):
         found[f"train-{size}"] = [training, size]
         found[f"train-{size}-compile"] = [training, size, "--compile"]
-    return found
+    return found | {name: [script, "llama-1b"] for name, script in methods.items()}
 
 
 def stamp(cards: list[str]) -> str:

@@ -137,7 +137,7 @@ class Packing:
     def from_bitsandbytes(self, weight: Any) -> Tensor:
         """A `Params4bit`, packed. It keeps its values: scales that were quantised too are only written out."""
         state = weight.quant_state
-        scales = state.absmax
+        scales = state.absmax.t().flatten()  # Inference on some CPUs leaves them as a transposed matrix.
         if state.nested:
             scales = bitsandbytes().functional.dequantize_blockwise(scales, state.state2) + state.offset
         return self._words(weight.data.as_subclass(Tensor), scales, self.packed_shape[0])

@@ -153,6 +153,18 @@ def test_a_model_that_came_in_four_bits_keeps_its_codes(name, layouts, quantisat
     run_ranks(2, _check_loaded, name, tmp_path, layouts, quantisation)
 
 
+def test_a_model_that_has_been_called_for_inference_keeps_its_weights(tmp_path):
+    """On a CPU with bf16 products, bitsandbytes then rearranges the codes, and rounds the scales to bf16."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 1}
+    zoo.build(LLAMA, **sizes).save_pretrained(tmp_path)
+    model = _oracle(LLAMA, tmp_path)
+    batch = zoo.batch_for(LLAMA)
+    expected = model(**batch).logits.detach()
+    with torch.no_grad():
+        model.eval()(**batch)
+    assert_close({"logits": sw.parallelize(model)(**batch).logits}, {"logits": expected}, "after inference", 0.05)
+
+
 def _check_saving(folder):
     batch = zoo.batch_for(LLAMA)
 
