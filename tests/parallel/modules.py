@@ -9,6 +9,7 @@ from torch import nn
 from tests import zoo
 
 WIDTH = 12
+BOARD = {}
 
 
 class Block(nn.Module):
@@ -94,6 +95,16 @@ class Coupled(nn.Module):
             self.penalty = x.square().mean()
             return x
 
+    class Noting(Block):
+        def forward(self, x, notes):
+            notes.append(self.inner(x).square().mean())
+            return x * 2
+
+    class Posting(Block):
+        def forward(self, x):
+            BOARD["last"] = self.inner(x)
+            return x * 2
+
     class Memory(Block):
         def __init__(self):
             super().__init__()
@@ -112,10 +123,17 @@ class Coupled(nn.Module):
             {kind.__name__: kind() for kind in (self.Centre, self.Positions, self.Penalty, self.Memory)}
         )
         self.plain = Block()
+        self.noting = self.Noting()
+        self.posting = self.Posting()
+        self.hooked = Block()
+        self.hooked.register_forward_hook(lambda _, args, output: BOARD.update(hooked=output))
 
     def forward(self, x, y):
         loss = sum(F.mse_loss(self.plain(part(x)), y) for part in self.parts.values())
-        return loss + self.parts["Penalty"].penalty
+        notes = []
+        self.hooked(self.posting(self.noting(x, notes)))
+        kept = [self.parts["Penalty"].penalty, *notes, BOARD["last"].std(), BOARD["hooked"].std()]
+        return loss + sum(kept)
 
 
 class Routed(nn.Module):

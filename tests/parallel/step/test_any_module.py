@@ -172,13 +172,21 @@ class _Either(nn.Module):
         return self.tower(x) if dist.get_rank() else x * self.tower.norm.weight
 
 
+class _Collecting(modules.Block):
+    def forward(self, x):
+        modules.BOARD.setdefault("penalties", []).append(x.mean())
+        return super().forward(x)
+
+
 def _check_refusals():
     parallel = sw.parallelize(modules.build(modules.Pairs), DP)
     with pytest.raises(DataError, match=r"'x' cannot be joined: it is \[2, 12\], \[2, 11\]"):
         parallel.forward_backward({"x": torch.ones(2, 12 - dist.get_rank())}, _squares)
+    with pytest.raises(ModelError, match="_Collecting collects tensors outside the module"):
+        sw.parallelize(_Collecting(), DP).forward_backward(modules.pairs(4, 0), _squares)
 
 
-def test_rows_of_other_lengths_are_refused():
+def test_rows_of_other_lengths_and_tensors_that_pile_up_elsewhere_are_refused():
     run_ranks(2, _check_refusals)
 
 
@@ -197,3 +205,9 @@ def test_ranks_that_run_different_layers_are_refused_and_the_advice_works():
 def test_other_axes_are_refused(axis):
     with pytest.raises(PolicyError, match=f"Wrapper is not a transformers model, so it cannot be cut by {axis}=2"):
         sw.parallelize(modules.Wrapper(), Layout(**{axis: 2}))
+
+
+def test_a_module_in_bf16_trains_in_fp32():
+    parallel = sw.parallelize(modules.build(modules.Contrastive).bfloat16())
+    expected = modules.build(modules.Contrastive).bfloat16().float()(**modules.pairs(4, 0))["loss"].detach()
+    assert_close({"loss": parallel.forward_backward(modules.pairs(4, 0))}, {"loss": expected}, "the loss")

@@ -145,7 +145,9 @@ def _check_loaded(name, folder, layouts, quantisation):
     [
         (LLAMA, [Layout(dp=2)], {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}),
         slow(GPT2, [Layout(pp=2), Layout(tp=2)], {"bnb_4bit_quant_type": "fp4"}),
-        slow(LLAMA, [Layout(pp=2)], {"bnb_4bit_quant_type": "nf4", "bnb_4bit_quant_storage": torch.bfloat16}),
+        slow(
+            "Qwen2ForCausalLM", [Layout(pp=2)], {"bnb_4bit_quant_type": "nf4", "bnb_4bit_quant_storage": torch.bfloat16}
+        ),
     ],
 )
 def test_a_model_that_came_in_four_bits_keeps_its_codes(name, layouts, quantisation, tmp_path):
@@ -156,6 +158,7 @@ def test_a_model_that_came_in_four_bits_keeps_its_codes(name, layouts, quantisat
 def test_a_model_that_has_been_called_for_inference_keeps_its_weights(tmp_path):
     """On a CPU with bf16 products, bitsandbytes then rearranges the codes, and rounds the scales to bf16."""
     sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
     zoo.build(LLAMA, **sizes).save_pretrained(tmp_path)
     model = _oracle(LLAMA, tmp_path)
     batch = zoo.batch_for(LLAMA)

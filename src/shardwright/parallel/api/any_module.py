@@ -36,6 +36,9 @@ def rewrite_module(model: nn.Module, policy: Policy | None, layout: Layout, opti
     plan = plan_module(model, policy, layout, options, process_count())
     mesh = connect(layout, device_of(model))
     rewritten = rewrite(model, module_policy(model, policy, layout, options), layout, options, mesh, None, alone=False)
+    for buffer in model.buffers():  # The weights go to fp32, and a batch norm's statistics must have their type.
+        if buffer.dtype in (torch.bfloat16, torch.float16):
+            buffer.data = buffer.data.float()
     if process_rank() == 0:
         logger.info("Rewrote %s. %s", plan.model, " ".join(plan.notes))
     return rewritten

@@ -26,7 +26,9 @@ _ADAPTERS = (".lora_", ".modules_to_save.", ".original_module.")
 
 def find_packings(model: nn.Module, structure: ModelStructure, options: Options) -> dict[str, Packing]:
     """The packing of each parameter that has one: those that came in 4 bits, and those that nf4 applies to."""
-    found = {f"{path}.weight": vars(each)[LOADED] for path, each in model.named_modules() if LOADED in vars(each)}
+    loaded = {f"{path}.weight": vars(each)[LOADED] for path, each in model.named_modules() if LOADED in vars(each)}
+    # A miniature of the model has the same attributes, but weights of its own, which train.
+    found = {path: packing for path, packing in loaded.items() if not model.get_parameter(path).requires_grad}
     if options.frozen_dtype != "nf4":
         return found
     spared = _spared_modules(model)

@@ -23,7 +23,9 @@ def joined(batch: Any, mesh: Mesh) -> Batch:
     group = mesh.dp
     report: Any
     try:
-        batch = dict(sorted(batches.on_device(batch, mesh.device).items()))
+        given = sorted(batches.in_fp32(batch).items())
+        batch = {name: dict(value) if isinstance(value, Mapping) else value for name, value in given}
+        batch = batches.on_device(batch, mesh.device)
         rows = batches.count_rows(batch)
         lists = {name: each for name, each in batch.items() if isinstance(each, list) and not tensors_in(each)}
         report = rows, {name: [each.shape for each in tensors_in(value)] for name, value in batch.items()}, lists

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from shardwright.errors import ModelError
 from shardwright.parallel.comm import random
 from shardwright.parallel.layers.batch_norm import BATCH_NORMS
 from shardwright.parallel.layers.user_code import package_of
@@ -17,10 +21,31 @@ from shardwright.parallel.miniature.comparison import TOLERANCE, is_close
 from shardwright.parallel.trees import tensors_in
 
 ROWS = 4
+_TORCHS = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"_buffers"}  # FSDP and hooks change these.
 _ROUNDED = 2e-2  # The tolerance for products in half precision or TF32.
 
-# It calls the module on the rows at these places, and returns its tensors. They all have as many rows.
-Run = Callable[[list[int]], list[Tensor]]
+
+class Watch(TorchFunctionMode):
+    """This mode follows what one call computes from its rows, to see if any of it outlives the call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def follow(self, tensor: Tensor) -> Tensor:
+        self.made[id(tensor)] = tensor
+        return tensor
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = set(map(id, tensors_in((args, kwargs))))
+        if any(each in self.made for each in given):
+            self.made.update({id(tensor): tensor for tensor in tensors_in(result) if id(tensor) not in given})
+        return result
+
+
+# It calls the module on the rows at these places, within the watch. It returns no tensors unless they go by row.
+Run = Callable[[list[int], Watch], list[Tensor]]
 
 
 @torch.no_grad()
@@ -34,14 +59,17 @@ def treats_rows_alone(module: nn.Module, run: Run, rows: int, seed: int, device:
     rounds = device.type == "cuda" and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
     tolerance = _ROUNDED if torch.is_autocast_enabled(device.type) else 10 * TOLERANCE if rounds else TOLERANCE
 
+    watches: list[Watch] = []
+
     def seeded(places: list[int]) -> list[Tensor]:
+        watches.append(Watch())
         with random.seeded(seed, device):
-            return [tensor.double().nan_to_num(0, 0, 0) for tensor in run(places)]
+            return [tensor.double().nan_to_num(0, 0, 0) for tensor in run(places, watches[-1])]
 
     def agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-        return all(is_close(one, other, tolerance) for one, other in zip(ours, theirs, strict=True))
+        return bool(ours) and all(is_close(one, other, tolerance) for one, other in zip(ours, theirs, strict=True))
 
-    with _as_found(module) as has_kept:
+    with _as_found(module) as has_kept, torch.compiler.set_stance("force_eager"):
         try:
             for each in module.modules():
                 each.training &= not isinstance(each, BATCH_NORMS)  # They couple rows in a way that is dealt with.
@@ -50,16 +78,32 @@ def treats_rows_alone(module: nn.Module, run: Run, rows: int, seed: int, device:
                 each.training = False
             parts = [torch.cat(pair) for pair in zip(seeded(places[:half]), seeded(places[half:]), strict=True)]
             first, again = ([tensor[:half] for tensor in found] for found in beside)
-            return agree(first, again) and agree(parts, seeded(places)) and not has_kept()
+            is_alone = agree(first, again) and agree(parts, seeded(places)) and not has_kept()
         except Exception:  # Such as a module that was given a mask for all the rows.
-            return False
+            is_alone = False
+        is_alone = is_alone and not _outlived(watches)
+    # The real call replaces one trial's tensors, but several trials' have been collected somewhere.
+    if _outlived(watches, beyond=1):
+        raise ModelError(
+            f"{type(module).__name__} collects tensors outside the module, so it cannot be tried on a few rows. Return "
+            "them, or keep them in an attribute. Or let each rank have only its own rows: pass [batch] to "
+            "forward_backward, or average_over_ranks=True to a trainer."
+        )
+    return is_alone
+
+
+def _outlived(watches: list[Watch], beyond: int = 0) -> bool:
+    """Whether more than so many calls have left tensors behind."""
+    if sum(bool(watch.made) for watch in watches) > beyond:
+        gc.collect()
+    return sum(bool(watch.made) for watch in watches) > beyond
 
 
 @contextlib.contextmanager
 def _as_found(module: nn.Module) -> Iterator[Callable[[], bool]]:
     """Put the modules' attributes and buffers back afterwards. Yields a test for whether any has taken new values."""
     members = {each: dict(vars(each)) for each in module.modules()}
-    tables = (table for own in members.values() for name, table in own.items() if name == "_buffers" or name[0] != "_")
+    tables = (table for own in members.values() for name, table in own.items() if name not in _TORCHS)
     contents = [(table, copy.copy(table)) for table in tables if type(table) in (list, dict)]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
 
@@ -69,7 +113,7 @@ def _as_found(module: nn.Module) -> Iterator[Callable[[], bool]]:
         ]
         refilled = any(list(map(id, _values(table))) != list(map(id, _values(before))) for table, before in contents)
         written = any(not torch.equal(buffer, before) for buffer, before in buffers)
-        return refilled or written or any(map(_holds_numbers, new))
+        return refilled or written or any(isinstance(value, float) for value in new)
 
     try:
         yield has_kept
@@ -88,7 +132,3 @@ def _as_found(module: nn.Module) -> Iterator[Callable[[], bool]]:
 
 def _values(table: Any) -> Any:
     return table.values() if isinstance(table, dict) else table
-
-
-def _holds_numbers(value: object) -> bool:
-    return isinstance(value, float) or any(not isinstance(each, nn.Parameter) for each in tensors_in(value))

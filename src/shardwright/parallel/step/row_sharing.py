@@ -102,17 +102,19 @@ class RowSharing:
             return False
         self._calls[key] += 1
         count = self._calls[key]
-        is_hooked = any(map(has_users_hooks, list(module.modules())[1:]))  # A loss may read what a hook has kept.
+        is_hooked = any(map(has_users_hooks, module.modules()))  # A loss may read what a hook has kept.
         if count.bit_count() > 1 or is_hooked:
             return not is_hooked
         rows = min(call.rows, row_probe.ROWS)
         first = call.map_rows(lambda tensor: whole(tensor[:rows]).detach())
 
-        def run(places: list[int]) -> list[Tensor]:
-            outputs = first.map_rows(lambda tensor: tensor[places]).run()
-            if _row_forms(outputs, len(places)) is None:
-                raise ValueError("The outputs do not go by row.")
-            return tensors_in(outputs)
+        def run(places: list[int], watch: row_probe.Watch) -> list[Tensor]:
+            part = first.map_rows(lambda tensor: watch.follow(tensor[places]))
+            before = part.contents()
+            with watch:
+                outputs = part.run()
+            is_unchanged = part.contents() == before or part.place_of(outputs) is not None
+            return tensors_in(outputs) if is_unchanged and _row_forms(outputs, len(places)) else []
 
         with self._in_part(is_filler=False):
             proved = row_probe.treats_rows_alone(module, run, rows, count, self._state.mesh.device)
@@ -139,7 +141,8 @@ class RowSharing:
             seed = random.mix(_draw(), self._group.rank)
         with random.seeded(seed, mesh.device), self._in_part(is_filler=not counts[self._group.rank]):
             before = pickle.dumps(random.get_states(mesh.device))
-            outputs = call.map_rows(lambda tensor: whole(tensor)[run.start : run.stop].clone()).run()
+            part = call.map_rows(lambda tensor: whole(tensor)[run.start : run.stop].clone())
+            outputs = part.run()
             has_drawn = pickle.dumps(random.get_states(mesh.device)) != before
         lockstep.require_same_layer(self._state, lockstep.END)
         forms, draws = zip(*self._group.all_gather_object((_row_forms(outputs, len(run)), has_drawn)), strict=True)
@@ -148,7 +151,10 @@ class RowSharing:
         if forms[0] is None or len(set(forms)) > 1:
             return None
         joined = [Parts(mesh, each[: counts[self._group.rank]], 0, counts).as_tensor() for each in tensors_in(outputs)]
-        return map_leaves(lambda leaf: _NoCache() if isinstance(leaf, Cache) else leaf, with_tensors(outputs, joined))
+        found = map_leaves(lambda leaf: _NoCache() if isinstance(leaf, Cache) else leaf, with_tensors(outputs, joined))
+        if isinstance(outputs, dict) and (place := part.place_of(outputs)) is not None:
+            call.arguments[place].update(found)  # As sentence-transformers does, it has added to its argument.
+        return found
 
 
 class _Call:
@@ -158,6 +164,7 @@ class _Call:
         self._forward = forward
         self._args = args
         self._kwargs = kwargs
+        self.arguments: list[Any] = [*args, *kwargs.values()]
         leaves = leaves_in((args, kwargs))
         tensors = tensors_in(leaves)
         self.rows = next((len(tensor) for tensor in tensors if tensor.ndim), 0)
@@ -175,6 +182,14 @@ class _Call:
         """The call, with `function` applied to each tensor that goes by row."""
         given = (self._args, self._kwargs)
         return _Call(self._forward, *map_tensors(lambda t: function(t) if self._goes_by_row(t) else whole(t), given))
+
+    def contents(self) -> list[tuple[int, int]]:
+        """What changes if the module writes to an argument."""
+        return [(id(leaf), getattr(leaf, "_version", 0)) for leaf in leaves_in(self.arguments)]
+
+    def place_of(self, outputs: object) -> int | None:
+        """Which argument the module has returned, if it has."""
+        return next((place for place, each in enumerate(self.arguments) if each is outputs), None)
 
     def run(self) -> object:
         return self._forward(*self._args, **self._kwargs)
