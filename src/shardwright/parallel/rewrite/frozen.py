@@ -121,7 +121,7 @@ def _widen_thawed(
 def as_stored(model: nn.Module, placement: Placement, device: torch.device, editor: Editor) -> nn.Parameter:
     """A whole parameter. One that is stored in 4 bits is first quantised on `device`, and replaced in the model."""
     matrix = model.get_parameter(placement.name)
-    if placement.packing and matrix.shape != placement.shape:
+    if placement.packing:
         set_by_path(model, placement.name, nn.Parameter(_packed(matrix, placement.packing, device), False))
         editor.on_undo(partial(_unpack_parameter, model, placement.name, placement.packing, matrix.dtype))
     return model.get_parameter(placement.name)

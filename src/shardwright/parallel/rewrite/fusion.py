@@ -11,7 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from shardwright.parallel.layers.criterion import Criterion
+from shardwright.parallel.layers.heap import Heap, can_trim
 from shardwright.parallel.layers.norm import FusedRmsNorm
+from shardwright.parallel.layers.remaking import keep_less, runs_known_code
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layers.user_code import has_users_hooks
 from shardwright.parallel.layers.vocabulary import VocabularyHead
@@ -52,6 +54,16 @@ def fuse_norms(model: PreTrainedModel, structure: ModelStructure, editor: Editor
         if "forward" in vars(norm := model.get_submodule(path)):  # It spans ranks.
             continue
         editor.become(norm, FusedRmsNorm, epsilon=getattr(norm, role.eps), offset=role.offset)
+
+
+def save_memory(model: PreTrainedModel, structure: ModelStructure, state: RunState, editor: Editor) -> None:
+    """Layers keep less for the backward pass, and on a CPU what they free goes back to the system."""
+    heap = Heap() if state.mesh.device.type == "cpu" and can_trim() else None
+    for layer in map(model.get_submodule, structure.layers):
+        if runs_known_code(layer):
+            editor.wrap(layer, keep_less, state)
+        if heap:
+            editor.wrap(layer, heap.watch)
 
 
 def convert_head(

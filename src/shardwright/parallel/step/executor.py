@@ -22,7 +22,6 @@ from shardwright.parallel.pipeline.relay import has_plain_cache
 from shardwright.parallel.pipeline.runner import Work
 from shardwright.parallel.rewrite.any_module import is_any_module
 from shardwright.parallel.rewrite.design import stage_norms
-from shardwright.parallel.rewrite.frozen import as_stored
 from shardwright.parallel.step import batches, global_batch, optimizers
 from shardwright.parallel.step.accumulation import Accumulation
 from shardwright.parallel.step.backward import Backward
@@ -46,8 +45,6 @@ class Executor:
         self.rewritten = rewritten
         self.mesh = rewritten.state.mesh
         design = rewritten.design
-        for placement in design.placements:
-            as_stored(rewritten.model, placement, self.mesh.device, rewritten.editor)
         self.sharding = Sharding(rewritten, allocate)
         self.shards = Shards(rewritten.model, design.placements, design.layout, self.mesh)
         self.gradients = Gradients(self.shards, always_used(rewritten))

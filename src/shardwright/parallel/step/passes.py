@@ -170,6 +170,8 @@ def _apply_passes(r: Rewritten) -> None:
     else:
         apply_attention_plans(r)
         r.skips_padding = apply_unpadding(r)
+        if options.fuse and not r.alone:
+            fusion.save_memory(r.model, structure, r.state, r.editor)
     apply_tp_seeds(r, regions)
     apply_activation_checkpointing(r)
     if options.merge_padding:
