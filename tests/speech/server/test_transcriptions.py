@@ -105,6 +105,12 @@ def test_logprobs_are_those_that_the_search_summed(server):
     assert sum(each.logprob for each in found.logprobs) == pytest.approx(total, abs=0.1)
 
 
+def test_logprobs_spell_a_prefix_too(server):
+    found = server.transcribe(include=["logprobs"], extra_body={"prefix": "The Morning Train"})
+    assert found.text.startswith("The Morning Train ")
+    assert "".join(each.token for each in found.logprobs) == found.text
+
+
 def test_streamed_logprobs_spell_their_deltas(server, expected):
     with server.client() as client:
         *deltas, done = client.audio.transcriptions.create(model="any", file=CLIP, stream=True, include=["logprobs"])
