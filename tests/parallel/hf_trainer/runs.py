@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+import trl.trainer.utils
 from safetensors.torch import load_file
 
 import shardwright as sw
@@ -180,8 +181,22 @@ def train(kind, folder, layout=None, resume=None, **settings):
     return logged, load_file(next(folder.glob("final/*.safetensors")))
 
 
+class _PlainScores:
+    """What TRL 1.15 computes only with Triton, from the whole logits."""
+
+    @staticmethod
+    def apply(hidden, weight, bias, labels, temperature, chunk, cap, scale, outputs):
+        logits = torch.nn.functional.linear(hidden, weight, bias).float() * scale
+        logits = (logits if cap is None else cap * (logits / cap).tanh()) / temperature
+        logs = logits.log_softmax(1)
+        picked = logs.gather(1, labels[:, None])[:, 0]
+        return picked, -(logs.exp() * logs).sum(1), (2 * logs).logsumexp(1), logits.mean(1), logs.argmax(1) == labels
+
+
 def leave_process_group():
     """Become the one process that a stock trainer runs in."""
+    if trl.trainer.utils._ChunkedLogProbFunction is None:
+        trl.trainer.utils._ChunkedLogProbFunction = _PlainScores
     torch.distributed.destroy_process_group()
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
