@@ -261,7 +261,7 @@ class Coded(torch.optim.Optimizer):
 class Listing(torch.optim.SGD):
     def step(self, closure=None):
         for parameter in self.param_groups[0]["params"]:
-            self.state[parameter]["history"] = [parameter.detach().clone()]
+            self.state[parameter]["history"] = [types.SimpleNamespace()]
 
 
 def _resumes(folder, layout, other, **settings):
@@ -285,7 +285,7 @@ def _refusals(folder):
         assert trainer.state.global_step == 0
 
     listing = {"optimizer_cls_and_kwargs": (Listing, {"lr": 0.01})}
-    refused(make(folder, Layout(pp=2), keywords=listing), "'history' must be JSON data")
+    refused(make(folder, Layout(pp=2), keywords=listing), "'history' may hold only numbers")
     refused(make(folder / str(dist.get_rank()), Layout(tp=2)), "Not every rank sees")
     model = small()
     model.generation_config.max_new_tokens = -1
