@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 import statistics
 import time
@@ -10,21 +11,23 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import peft
 import torch
 import transformers
 
 import shardwright as sw
 from benchmarks.training_tools import MEGABYTE, in_processes, memory_bytes, seconds, start_measuring_memory, verdict
 from shardwright.parallel.autolayout.report import flags_of
-from shardwright.parallel.autolayout.search import Budget, LayoutSearch
+from shardwright.parallel.autolayout.search import ANY_COUNT, Budget, LayoutSearch
 from shardwright.parallel.layout import world_size
-from shardwright.parallel.rewrite.skeleton import build_skeleton
+from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of
 
 _TEXT = dict(hidden_size=384, num_hidden_layers=4, num_attention_heads=6, vocab_size=16384, eos_token_id=0)
 _SIZES = {"layers": 2, "attention_heads": 6, "ffn_dim": 1536}
 # Random weights. The widths are whisper-tiny's.
 MODELS = {
     "Llama": ("LlamaForCausalLM", _TEXT | dict(intermediate_size=1024, num_key_value_heads=2)),
+    "wide Llama": ("LlamaForCausalLM", _TEXT | dict(hidden_size=1152, intermediate_size=3072, num_key_value_heads=2)),
     "OLMoE": ("OlmoeForCausalLM", _TEXT | dict(intermediate_size=192, num_experts=32, num_experts_per_tok=4)),
     "Whisper": (
         "WhisperForConditionalGeneration",
@@ -34,20 +37,28 @@ MODELS = {
     "BERT": ("BertForMaskedLM", _TEXT | dict(intermediate_size=1536)),
 }
 L = sw.Layout
-# The model, the rows, their tokens, the layout and the recomputation.
+# The model, the rows, their tokens, the layout and the options. A frozen_dtype brings LoRA.
 RUNS = [
-    ("Llama", 4, 512, L(), 0),
-    ("Llama", 2, 2048, L(tp=2, sequence_parallel=True), 0),
-    ("Llama", 1, 4096, L(cp=2), 0),
-    ("Llama", 4, 1024, L(dp=2), 1),
-    ("Llama", 8, 256, L(pp=2, microbatches=4), 0),
-    ("OLMoE", 4, 512, L(dp=2, ep=2), 0),
-    ("OLMoE", 4, 256, L(dp=2, zero=2), 0),
-    ("Whisper", 2, 96, L(tp=2), 0),
-    ("Whisper", 4, 96, L(pp=2), 0),
-    ("Whisper", 2, 96, L(dp=2, zero=0), 0),
-    ("GPT-2", 4, 256, L(dp=2), 0),
-    ("BERT", 4, 512, L(tp=2), 0.5),
+    ("Llama", 4, 512, L(), {}),
+    ("Llama", 2, 2048, L(tp=2, sequence_parallel=True), {}),
+    ("Llama", 2, 1024, L(tp=2), {}),
+    ("Llama", 1, 4096, L(cp=2), {}),
+    ("Llama", 4, 1024, L(dp=2), {"recompute": 1}),
+    ("Llama", 8, 256, L(pp=2, microbatches=4), {}),
+    ("OLMoE", 4, 512, L(dp=2, ep=2), {}),
+    ("OLMoE", 4, 256, L(dp=2, zero=2), {}),
+    ("Whisper", 2, 96, L(tp=2), {}),
+    ("Whisper", 4, 96, L(pp=2), {}),
+    ("Whisper", 2, 96, L(dp=2, zero=0), {}),
+    ("GPT-2", 4, 256, L(dp=2), {}),
+    ("BERT", 4, 512, L(tp=2), {"recompute": 0.5}),
+    ("Llama", 8, 256, L(dp=2, microbatches=4), {}),
+    ("wide Llama", 2, 128, L(), {"frozen_dtype": "nf4"}),
+    ("wide Llama", 4, 256, L(dp=2, microbatches=2), {"frozen_dtype": "nf4", "precision": "bf16"}),
+    ("wide Llama", 2, 256, L(pp=2), {"frozen_dtype": "nf4", "recompute": 1}),
+    ("wide Llama", 1, 256, L(tp=2), {"frozen_dtype": "bf16"}),
+    ("wide Llama", 2, 256, L(dp=2), {"frozen_dtype": "bf16", "precision": "bf16"}),
+    ("OLMoE", 1, 256, L(), {"frozen_dtype": "nf4"}),
 ]
 PAIRS = [L(dp=2, zero=0), L(dp=2), L(tp=2), L(tp=2, sequence_parallel=True), L(pp=2)]
 RACES = [
@@ -74,14 +85,25 @@ def large_config(name: str) -> Any:
     )
 
 
-def _search(name: str, processes: int, rows: int, length: int) -> LayoutSearch:
+def _adapted(model: Any, options: sw.Options) -> Any:
+    if not options.frozen_dtype:
+        return model
+    names = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    names += ["gate_proj", "up_proj", "down_proj"] if model.config.model_type == "llama" else []
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=names))
+
+
+def _search(name: str, processes: int, rows: int, length: int, options: sw.Options) -> LayoutSearch:
     budget = Budget(processes=processes, memory="8GB", batch_size=rows, sequence_length=length, device="cpu")
-    return LayoutSearch(build_skeleton(*config_of(name)), budget, sw.Options())
+    with torch.device("meta"):
+        model = core_of(_adapted(build_skeleton(*config_of(name)), options))
+    return LayoutSearch(model, budget, options)
 
 
-def _stepper(name: str, layout: sw.Layout, recompute: float, **changes: Any) -> Any:
+def _stepper(name: str, layout: sw.Layout, options: sw.Options, **changes: Any) -> Any:
     config, kind = config_of(name, **changes)
-    parallel = sw.parallelize(kind(config), layout, sw.Options(recompute=recompute, self_check=False)).train()
+    model = _adapted(kind(config), options)
+    parallel = sw.parallelize(model, layout, dataclasses.replace(options, self_check=False)).train()
     optimizer = torch.optim.AdamW(parallel.parameter_groups(), lr=1e-5, fused=True)
 
     def step(rows: int, length: int) -> None:
@@ -95,16 +117,16 @@ def _stepper(name: str, layout: sw.Layout, recompute: float, **changes: Any) -> 
     return step
 
 
-def _warm_up(layout: sw.Layout, recompute: float) -> None:
+def _warm_up(layout: sw.Layout, options: sw.Options) -> None:
     """Make the code, the collectives' buffers and the BLAS's resident before the clock starts."""
     name = "OLMoE" if layout.ep > 1 else "Llama"
-    _stepper(name, layout, recompute, num_hidden_layers=2, vocab_size=256, num_experts=4)(4, 64)
+    _stepper(name, layout, options, num_hidden_layers=2, vocab_size=256, num_experts=4)(4, 64)
 
 
-def _peak(name: str, rows: int, length: int, layout: sw.Layout, recompute: float) -> int:
-    _warm_up(layout, recompute)
+def _peak(name: str, rows: int, length: int, layout: sw.Layout, options: sw.Options) -> int:
+    _warm_up(layout, options)
     before = start_measuring_memory()
-    step = _stepper(name, layout, recompute)
+    step = _stepper(name, layout, options)
     step(layout.dp, 8)  # AdamW makes its state.
     start_measuring_memory()
     step(rows, length)
@@ -114,24 +136,26 @@ def _peak(name: str, rows: int, length: int, layout: sw.Layout, recompute: float
 def memory() -> None:
     """The peak of the fullest rank in a step, above what it held before it had a model."""
     worst = 0.0
-    for name, rows, length, layout, recompute in RUNS:
-        found = _search(name, world_size(layout), rows, length).estimate(layout, sw.Options(recompute=recompute))
-        peak = max(in_processes(world_size(layout), _peak, name, rows, length, layout, recompute))
+    for name, rows, length, layout, changes in RUNS:
+        options = sw.Options(**changes)
+        found = _search(name, world_size(layout), rows, length, options).estimate(layout, options)
+        peak = max(in_processes(world_size(layout), _peak, name, rows, length, layout, options))
         worst = max(worst, abs(found.memory / peak - 1))
         sizes = f"{found.memory / MEGABYTE:,.0f} MB estimated, {peak / MEGABYTE:,.0f} measured"
-        print(f"{name}, {rows} x {length}, {flags_of(found)}: {sizes} ({found.memory / peak - 1:+.0%})", flush=True)
+        run = ", ".join(filter(None, [name, options.frozen_dtype, options.precision, f"{rows} x {length}"]))
+        print(f"{run}, {flags_of(found)}: {sizes} ({found.memory / peak - 1:+.0%})", flush=True)
     verdict("worst error", worst, 0.15, at_least=False)
 
 
 def _times(name: str, rows: int, length: int, layouts: Sequence[sw.Layout]) -> list[float]:
-    steps = [partial(_stepper(name, layout, 0), rows, length) for layout in layouts]
+    steps = [partial(_stepper(name, layout, sw.Options()), rows, length) for layout in layouts]
     return [statistics.median(each) for each in zip(*[list(map(seconds, steps)) for _ in range(10)][1:], strict=True)]
 
 
 def speed() -> None:
     """The choice for two processes, beside the others in turns."""
     for name, rows, length, layouts in RACES:
-        search = _search(name, 2, rows, length)
+        search = _search(name, 2, rows, length, sw.Options())
         layouts = list(dict.fromkeys([search.best(1)[0].layout, *layouts]))
         times = in_processes(2, _times, name, rows, length, layouts)[0]
         for layout, taken in zip(layouts, times, strict=True):
@@ -141,8 +165,8 @@ def speed() -> None:
 
 
 def _activations(layout: sw.Layout) -> int:
-    _warm_up(layout, 0)
-    step = _stepper("Llama", layout, 0, num_hidden_layers=8, vocab_size=2048)
+    _warm_up(layout, sw.Options())
+    step = _stepper("Llama", layout, sw.Options(), num_hidden_layers=8, vocab_size=2048)
     step(1, 8)
     before = start_measuring_memory()
     step(1, 8192)
@@ -160,7 +184,14 @@ def large() -> None:
     """Calculated choices for Llama 3.1 on H100s, in bf16, with rows of 8,192 tokens."""
     for name, processes, rows in [*((name, *sizes[4:]) for name, sizes in LARGE.items()), ("405B", 1024, 256)]:
         start = time.perf_counter()
-        budget = Budget(processes=processes, memory="80GiB", batch_size=rows, sequence_length=8192, device="cuda")
+        budget = Budget(
+            processes=processes,
+            memory="80GiB",
+            batch_size=rows,
+            sequence_length=8192,
+            device="cuda",
+            microbatches=ANY_COUNT,
+        )
         best = LayoutSearch(build_skeleton(large_config(name)), budget, sw.Options(precision="bf16")).best(1)[0]
         taken = time.perf_counter() - start
         print(f"{name} on {processes}, {rows} rows: {flags_of(best)}; {best.memory / 1e9:.0f} GB, {best.seconds:.1f} s")

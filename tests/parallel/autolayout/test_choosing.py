@@ -7,9 +7,11 @@ import transformers
 
 import shardwright as sw
 from shardwright.parallel.api.planning import Planner
+from shardwright.parallel.autolayout import hardware
 from shardwright.parallel.autolayout.hardware import bytes_of
 from shardwright.parallel.autolayout.search import MARGIN, Budget, LayoutSearch
 from shardwright.parallel.autolayout.usage import Usage, trace
+from shardwright.parallel.layers import remaking
 from shardwright.parallel.layout import world_size
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.tuning.run.prepare import prepare
@@ -30,32 +32,30 @@ def llama(**sizes):
 @pytest.mark.parametrize(
     "name", ["LlamaForCausalLM", "GPT2LMHeadModel", zoo.WHISPER, "MixtralForCausalLM", "BloomForCausalLM"]
 )
-def test_the_trace_counts_what_a_real_run_keeps_in_its_layers(name):
+def test_the_trace_counts_what_a_real_run_keeps_in_its_layers(name, monkeypatch):
     model = zoo.build(name, **{"output_router_logits": False} if "Mixtral" in name else {})
     length = 16
     kept = {}
     policy = Planner(model, None, sw.Layout()).policy(sw.Layout())
     total = sum(trace(model, policy, sw.Options(), length, "cpu", False).layers, Usage())
-    sw.accelerate(model, sw.Options(self_check=False))
+    sw.parallelize(model, options=sw.Options(self_check=False))
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-    inside = []
+    pack = remaking._pack
 
     def keep(tensor):
-        if inside and (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            kept[storage.data_ptr()] = storage
-        return tensor
+        packed = pack(tensor)
+        if not isinstance(packed, remaking._Remade) and tensor.untyped_storage().data_ptr() not in weights:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return packed
 
-    for path in model._shardwright.design.structure.layers:
-        model.get_submodule(path).register_forward_pre_hook(lambda *_: inside.append(1))
-        model.get_submodule(path).register_forward_hook(lambda *_: inside.clear())
+    monkeypatch.setattr(remaking, "_pack", keep)
     ids = torch.arange(length)[None]
     inputs = (
         {"input_features": torch.randn(1, 8, 22), "decoder_input_ids": ids}
         if name == zoo.WHISPER
         else {"input_ids": ids}
     )
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        model(**inputs, use_cache=False)
+    model(**inputs, use_cache=False)
     real = sum(storage.nbytes() for storage in kept.values())
     assert total.split + total.entering + total.between + total.masks == pytest.approx(real, rel=0.05)
 
@@ -153,7 +153,7 @@ def test_finetune_chooses_for_its_processes_and_a_resume_keeps_the_choice(lora, 
 
 def test_a_frozen_base_in_bf16_is_counted_in_bf16():
     def memory(dtype, options):
-        model = build_skeleton(llama(num_hidden_layers=2)).to(dtype).requires_grad_(False)
+        model = build_skeleton(llama(num_hidden_layers=4, vocab_size=1024)).to(dtype).requires_grad_(False)
         model.model.norm.requires_grad_(True)
         budget = Budget(processes=1, memory="80GB", batch_size=1, sequence_length=8)
         return LayoutSearch(model, budget, options).best(1)[0].memory
@@ -161,3 +161,69 @@ def test_a_frozen_base_in_bf16_is_counted_in_bf16():
     narrow = memory(torch.bfloat16, sw.Options())
     assert narrow == memory(torch.float32, sw.Options(frozen_dtype="bf16"))
     assert narrow < 0.6 * memory(torch.float32, sw.Options())
+
+
+def llama_8b():
+    sizes = dict(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+    return llama(**sizes, dtype=torch.bfloat16)
+
+
+def test_the_same_tokens_take_less_time_in_shorter_rows():
+    def seconds(length):
+        budget = Budget(processes=8, memory="80GB", batch_size=2**17 // length, sequence_length=length, device="cuda")
+        return LayoutSearch(build_skeleton(llama_8b()), budget, BF16).estimate(sw.Layout(cp=8), BF16).seconds
+
+    assert seconds(512) < seconds(2048) < seconds(8192)
+
+
+def test_on_gpus_plan_takes_bf16_and_accumulates_before_it_recomputes(command, tmp_path):  # noqa: F811
+    llama_8b().save_pretrained(tmp_path)
+    given = ("plan", tmp_path, "--processes", 8, "--memory", "80GB", "--batch-size", 64, "--sequence-length", 4096)
+
+    def best(*flags):
+        return json.loads(command(*given, "--device", "cuda", "--json", *flags)[1])["choices"][0]
+
+    usual = best()
+    assert usual["options"] == vars(BF16)
+    assert usual["layout"]["dp"] == 8
+    assert "accumulates" in usual["reason"]
+    fixed = best("--microbatches", 1, "--precision", "fp16")
+    assert fixed["options"]["precision"] == "fp16"
+    assert fixed["options"]["recompute"] > 0
+
+
+@pytest.mark.parametrize(("half", "expected"), [("bf16", True), ("fp16", False)])
+def test_bf16_is_for_a_gpu_that_has_it(half, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(hardware, "half_precision", lambda _: half)
+    assert hardware.has_bf16("cuda") == expected
+    assert not hardware.has_bf16("cpu")
+
+
+def test_in_python_microbatches_are_chosen_only_if_asked_for_and_may_have_one_row_each():
+    given = dict(processes=1, memory="80GB", batch_size=6, sequence_length=8192, device="cuda")
+    config = llama(num_hidden_layers=8)
+    assert sw.choose_layout(config, **given)[0].microbatches is None
+    layout, options = sw.choose_layout(config, **given, microbatches="auto")
+    assert (layout.microbatches, options.recompute) == (6, 0)
+
+
+def test_plan_counts_adapters_and_a_base_in_4_bits(command, tmp_path):  # noqa: F811
+    config = llama(hidden_size=512, intermediate_size=1024, num_hidden_layers=2, num_attention_heads=8, vocab_size=64)
+    config.save_pretrained(tmp_path)
+    matrices = 2 * (4 * 512 * 512 + 3 * 512 * 1024)
+    others = 2 * 64 * 512 + 5 * 512
+
+    def rank(*flags):
+        return json.loads(command("plan", tmp_path, "--lora", 4, "--json", *flags)[1])["ranks"][0]
+
+    def memory(*flags):
+        budget = ("--processes", 1, "--memory", "1GB", "--batch-size", 1, "--sequence-length", 2, "--device", "cpu")
+        return json.loads(command("plan", tmp_path, "--lora", 4, "--json", *budget, *flags)[1])["choices"][0]["memory"]
+
+    adapters = 2 * 4 * (4 * 1024 + 3 * 1536)
+    assert rank("--frozen-dtype", "nf4")["parameter_bytes"] == matrices * 9 / 16 + 4 * (others + adapters)
+    assert rank("--lora-targets", "q_proj")["optimizer_bytes"] == 8 * 2 * 4 * 1024
+    assert memory("--frozen-dtype", "nf4") < memory("--frozen-dtype", "bf16") < memory()
+    assert "Add --lora" in command("plan", tmp_path, "--frozen-dtype", "nf4")[2]
+    assert "The model's are: q_proj," in command("plan", tmp_path, "--lora", 4, "--lora-targets", "query")[2]

@@ -70,6 +70,7 @@ class _StageCosts:
         share = self.sums.share
         cp = self.layout.cp
         own = (usage.split + usage.attended * (cp > 1)) * share + usage.entering + usage.between / self.by_position
+        own += usage.gathered * self.layout.sequence_parallel
         return self.rows * (own / cp + usage.masks) + (0 if self.gathers_half else usage.copies * share)
 
     def memory(self) -> float:
@@ -83,7 +84,7 @@ class _StageCosts:
         weights = (sums.dense + sums.root).weights / self.shards + sums.experts.weights / self.expert_shards
         gradients = (sums.dense + sums.root).gradients / self.shards + sums.experts.gradients / self.expert_shards
         state = weights + 2 * gradients + sums.root.weights * sharded
-        gathered = layers.weights * (0.5 if self.gathers_half else 1) * sharded
+        gathered = (layers.halved if self.gathers_half else layers.weights) * sharded
         layer_weights = gathered / count
         layer_gradients = layers.gradients / count
         late = self.whole_gradients if self.sums_once and sharded else gradients
@@ -98,10 +99,11 @@ class _StageCosts:
         predictions = math.ceil(self.rows * trace.predictions / layout.cp) * self.is_last
         logits = min(predictions * sums.tokens, LOGITS_AT_ONCE[self.work.hardware.device]) * FLOAT
         logits += 3 * self.rows * trace.logits * self.is_last
-        in_loss = full + sums.head + max(logits * (1.5 if self.half else 1) + self.half * sums.head, sums.head)
+        rounded = logits / 2 + sums.head / 2 if self.half else 0
+        in_loss = full + sums.head + max(logits + rounded + sums.table, sums.head)
         recomputed = self.kept(sums.widest) if sums.again.hidden else 0
         in_layer = recomputed + 2 * self.rows * sums.widest.largest * sums.share / layout.cp
-        in_layer += layer_gradients * (3 if sharded else 1) + layer_weights
+        in_layer += layer_gradients * (3 if sharded else 1) + layer_weights + layers.largest
         first = full + sums.head * (not earlier) + in_layer
         done = state + late + (in_flight - 1) * one
         last = done + in_layer + (sums.head if sharded else 0)
@@ -112,7 +114,8 @@ class _StageCosts:
             )
         elif self.axes["loss"].size > 1:
             summing = max(summing, min(FLOAT * BUCKET, gradients))
-        return max(in_loss, first, last, done + summing)
+        # With no pipeline, the last backward pass has summed the layers' gradients by then.
+        return max(in_loss, first, last, (state + gradients if layout.pp == 1 else done) + summing)
 
     def sending(self, axis: str, size: float, calls: float) -> float:
         """The seconds for `calls` gathers, scatters or all-to-alls along `axis`, of `size` bytes in all."""
@@ -136,7 +139,8 @@ class _StageCosts:
         products = (usage.products - usage.unsplit_products) * share + usage.unsplit_products / by_position
         written = (usage.written - usage.unsplit_written) * share + usage.unsplit_written / by_position
         rate = hardware.half_products if self.half else hardware.products
-        return self.rows * (products / rate + written / hardware.memory)
+        attention = usage.attention * share / (hardware.attention if self.half else hardware.products)
+        return self.rows * (products / rate + attention + written / hardware.memory)
 
     def exchanging(self, usage: Usage) -> float:
         """The seconds that a forward pass sends for. Tokens for split experts are also copied, in both directions."""
@@ -166,14 +170,18 @@ class _StageCosts:
         head = Usage(
             products=2 * logits * (sums.head / FLOAT / sums.tokens if sums.head else width), written=FLOAT * logits
         )
-        busy += 3 * (self.computing(sums.ends, 1, 1) + self.computing(head, 1, 1))
+        busy += 3 * self.computing(sums.ends, 1, 1) + (3 if sums.head else 2) * self.computing(head, 1, 1)
+        # However few its rows, a microbatch converts the weights, and adds to all the gradients.
+        rewritten = 2 * (held + sums.experts).widened + self.whole_gradients * (self.microbatches > 1)
+        rewritten += 0 if self.gathers_half else sums.passes * layers.copies * sums.share
+        busy = max(busy + rewritten / hardware.memory, sums.layers * hardware.launch)
         each = busy + 2 * self.exchanging(layers) + self.exchanging(sums.again)
         each += 2 * self.sending("pp", self.rows * sums.widest.hidden / layout.cp / self.by_position, 1 / layout.pp)
 
         calls = sums.layers + 1
-        half = 0.5 if self.gathers_half else 1
+        dense = sums.dense.halved if self.gathers_half else sums.dense.weights
         gathers = 2 if layout.zero == 3 else 1 / self.microbatches if self.sums_once else 1
-        fsdp = gathers * self.gathering("shard", sums.dense.weights * half + sums.root.weights / gathers, calls)
+        fsdp = gathers * self.gathering("shard", dense + sums.root.weights / gathers, calls)
         fsdp += gathers * self.gathering("expert_shard", sums.experts.weights, calls)
         summing = self.gathering("shard", held.gradients, calls)
         summing += self.gathering("expert_shard", sums.experts.gradients, calls)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwright.common.cuda import half_precision
 from shardwright.common.limits import visible_cores
 from shardwright.errors import OptionError
 from shardwright.parallel.rewrite.memory import device_memory
@@ -18,6 +19,7 @@ class Hardware:
 
     Attributes:
         products: Operations in fp32 products, and `half_products` in bf16 or fp16.
+        attention: Operations in fused attention in bf16 or fp16, and `launch` the least time for a layer's passes.
         memory: The bytes that other operators write.
         stepping: The bytes of weights that fused AdamW updates.
         near: The bytes that it sends within a host, and `far` to another.
@@ -29,6 +31,8 @@ class Hardware:
     device: str
     products: float
     half_products: float
+    attention: float
+    launch: float
     memory: float
     stepping: float
     near: float
@@ -39,16 +43,22 @@ class Hardware:
 
 
 HARDWARE = {
-    # An H100 with NVLink and a 400 Gb/s network card of its own, from the data sheets. Not measured.
-    "cuda": Hardware("cuda", 45e12, 600e12, 1e12, 0.5e12, 300e9, 40e9, 5e-6, overlaps=True, copies=0),
+    # An H100 with NVLink and a 400 Gb/s network card of its own: a share of the data sheets' rates that comes close
+    # to torchtitan's published runs. Not measured here.
+    "cuda": Hardware("cuda", 45e12, 550e12, 250e12, 1.5e-3, 1e12, 0.5e12, 300e9, 40e9, 5e-6, overlaps=True, copies=0),
     # One core with gloo.
-    "cpu": Hardware("cpu", 60e9, 60e9, 1.5e9, 4e9, 1e9, 1e9, 1e-3, overlaps=False, copies=3),
+    "cpu": Hardware("cpu", 60e9, 60e9, 60e9, 0, 1.5e9, 4e9, 1e9, 1e9, 1e-3, overlaps=False, copies=3),
 }
 
 
 def usual_device(processes: int) -> str:
     """The default device is the CPU only if this machine has no GPU, and could run so many processes itself."""
     return "cuda" if torch.cuda.is_available() or processes > visible_cores() else "cpu"
+
+
+def has_bf16(device: str) -> bool:
+    """Whether such a device has instructions for bf16. A machine with no GPU plans for H100s."""
+    return device == "cuda" and (not torch.cuda.is_available() or half_precision(torch.device("cuda", 0)) == "bf16")
 
 
 def memory_of_each(processes: int) -> int:

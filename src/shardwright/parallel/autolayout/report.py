@@ -24,6 +24,8 @@ def reason(found: Estimate, best: Estimate) -> str:
     causes = [f"waits for other ranks {found.waiting:.0%} of the time"] if found.waiting >= 0.005 else []
     if found.options.recompute:
         causes.append("must recompute to fit")
+    if found.layout.pp == 1 and (count := found.layout.microbatches or 1) > 1:
+        causes.insert(0, f"accumulates gradients over {count} microbatches")
     slower = found.seconds / best.seconds - 1
     rank = "The fastest, and the simplest of its equals" if found is best else f"{slower:.0%} slower"
     return "; ".join([rank if found is best or slower > 0.005 else "As fast, but less simple", *causes])
@@ -31,10 +33,11 @@ def reason(found: Estimate, best: Estimate) -> str:
 
 def as_text(model: str, work: Workload, best: Sequence[Estimate]) -> str:
     rows = [(flags_of(each), size_text(each.memory), f"{each.seconds:.3g} s", reason(each, best[0])) for each in best]
+    batch = "1 row" if work.batch_size == 1 else f"{work.batch_size:,} rows"
     machine = "H100s" if work.hardware.device == "cuda" else "CPU cores"
     return "\n\n".join(
         [
-            f"{model}, on {work.batch_size:,} rows of {work.trace.length:,} tokens, in {best[0].options.precision}",
+            f"{model}, on {batch} of {work.trace.length:,} tokens, in {best[0].options.precision}",
             table_text(("Layout", "Memory", "Step", "Why"), rows),
             f"Memory is the fullest rank's, with AdamW. Times are calculated, for {machine}.",
         ]

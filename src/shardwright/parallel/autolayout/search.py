@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from shardwright.common.validation import require_choice, require_count
 from shardwright.errors import OptionError, ShardwrightError
@@ -19,7 +19,7 @@ from shardwright.parallel.autolayout.estimates import Estimate, Workload, estima
 from shardwright.parallel.autolayout.report import advice
 from shardwright.parallel.autolayout.stages import Sums
 from shardwright.parallel.autolayout.usage import trace
-from shardwright.parallel.layout import Layout, Options
+from shardwright.parallel.layout import Layout, Options, microbatch_count
 from shardwright.parallel.policy import Policy
 from shardwright.parallel.rewrite.design import refuse_coupled_rows
 from shardwright.parallel.rewrite.frozen import keeping_frozen_type
@@ -36,6 +36,7 @@ _FRACTIONS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _MOST_PROCESSES = 2**16
 _MOST_CP = 16
 _MOST_PP = 32
+ANY_COUNT = (None, *(2**power for power in range(1, 17)))  # Of microbatches.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +44,7 @@ class Budget:
     """The machines and the batch. See `choose_layout`.
 
     Attributes:
-        microbatches: The counts to choose among.
+        microbatches: The counts to choose among. Of several, none is taken past one for each row.
         padded: Whether rows of text differ in length, so that attention needs a mask.
     """
 
@@ -75,7 +76,7 @@ def choose_layout(
     batch_size: int,
     sequence_length: int | None = None,
     options: Options | None = None,
-    microbatches: int | None = None,
+    microbatches: int | Literal["auto"] | None = None,
     device: str | None = None,
     processes_per_host: int = 8,
     policy: Policy | None = None,
@@ -90,7 +91,7 @@ def choose_layout(
         batch_size: The rows of one `forward_backward`, over all ranks.
         sequence_length: The tokens in a row. By default, the policy's usual length.
         options: Those to keep, such as a precision. Only `recompute` is chosen, and only if it is 0.
-        microbatches: The layout's. It is never chosen, as it changes what a `loss_fn` sees.
+        microbatches: The layout's. They change what a `loss_fn` sees, so they are chosen only for "auto".
         device: "cuda" or "cpu". By default "cuda", unless this machine has no GPU and a core for each process.
         processes_per_host: `tp` stays within them.
         policy: A policy to use in place of the registered one.
@@ -103,7 +104,7 @@ def choose_layout(
         sequence_length=sequence_length,
         device=device,
         processes_per_host=processes_per_host,
-        microbatches=[microbatches],
+        microbatches=ANY_COUNT if microbatches == "auto" else [microbatches],
     )
     best = LayoutSearch(model_to_plan(model, model_class), budget, with_defaults(None, options)[1], policy).best(1)[0]
     return best.layout, best.options
@@ -118,12 +119,13 @@ class LayoutSearch:
         self._model = model
         self.budget = budget
         self._options = options
+        self._stored = keeping_frozen_type(model, options)
         self._planner = Planner(model, policy, Layout())
         self.memory = machines.bytes_of(budget.memory)
         alone = self._planner.policy(Layout())
         self._structure = find_structure(model, alone)
         device = budget.device or machines.usual_device(budget.processes)
-        traced = trace(model, alone, options, budget.sequence_length, device, budget.padded)
+        traced = trace(model, alone, self._stored, budget.sequence_length, device, budget.padded)
         self.work = Workload(
             traced, budget.batch_size, machines.HARDWARE[device], budget.processes_per_host, self.memory
         )
@@ -152,7 +154,7 @@ class LayoutSearch:
 
     def _sums_for(self, pipeline: bool) -> Sums:
         policy = self._planner.policy(Layout(pp=1 + pipeline))
-        return Sums(self._model, policy, keeping_frozen_type(self._model, self._options), self.work.trace)
+        return Sums(self._model, policy, self._stored, self.work.trace)
 
     def _fits(self, found: Estimate) -> bool:
         return found.memory * MARGIN <= self.memory
@@ -187,14 +189,21 @@ class LayoutSearch:
                     sharing = [(0, 1), (2, 1), (3, 1)] if dp * cp > 1 else [(3, 1)]
                     if dp > in_host and dp % in_host == 0 and in_host * cp > 1:
                         sharing += [(2, dp // in_host), (3, dp // in_host)]
-                    choices = (_divisors(dp, experts // tp), sharing, {False, tp > 1}, microbatches)
+                    counts = self._counts(microbatches, pp, dp)
+                    choices = (_divisors(dp, experts // tp), sharing, {False, tp > 1}, counts)
                     for ep, (zero, replicas), by_position, count in itertools.product(*choices):
-                        if count is None or len(microbatches) == 1 or pp < count <= -(-self.budget.batch_size // dp):
-                            split = Layout(tp=tp, pp=pp, dp=dp, cp=cp, ep=ep, replicas=replicas, zero=zero)
-                            yield dataclasses.replace(split, sequence_parallel=by_position, microbatches=count)
+                        split = Layout(tp=tp, pp=pp, dp=dp, cp=cp, ep=ep, replicas=replicas, zero=zero)
+                        yield dataclasses.replace(split, sequence_parallel=by_position, microbatches=count)
+
+    def _counts(self, microbatches: Sequence[int | None], pp: int, dp: int) -> Sequence[int | None]:
+        if len(microbatches) == 1:
+            return microbatches
+        rows = math.ceil(self.budget.batch_size / dp)
+        counts = dict.fromkeys(count and min(count, rows) for count in microbatches)
+        return [count for count in counts if count is None or count > pp]
 
     def _is_accepted(self, layout: Layout) -> bool:
-        several = (layout.microbatches or 1) > 1
+        several = microbatch_count(layout) > 1
         return not (
             (layout.tp > 1 and self._refusal(Layout(tp=layout.tp, sequence_parallel=layout.sequence_parallel)))
             or (layout.pp > 1 and self._refusal(Layout(pp=2)))

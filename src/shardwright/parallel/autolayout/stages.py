@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from shardwright.parallel.autolayout.usage import ModelUsage, Usage
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.policy import Policy
-from shardwright.parallel.rewrite.design import may_be_narrow
+from shardwright.parallel.rewrite.design import bytes_per_weight
 from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.fusion import recomputed_layers
 from shardwright.parallel.rewrite.memory import FLOAT
@@ -25,13 +25,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ParameterBytes:
-    """The bytes of some parameters, and of their gradients, on the first `tp` and `ep` rank, which has the most."""
+    """The bytes of some parameters on the first `tp` and `ep` rank, which has the most.
+
+    Attributes:
+        weights: As they are stored, `halved` with none wider than bf16, and `wide` all in fp32.
+        widened: In the step's type, those that are stored in a narrower one. `largest` is the largest of them.
+    """
 
     weights: float = 0
     gradients: float = 0
+    halved: float = 0
+    wide: float = 0
+    widened: float = 0
+    largest: float = 0
 
     def __add__(self, other: ParameterBytes) -> ParameterBytes:
-        return ParameterBytes(self.weights + other.weights, self.gradients + other.gradients)
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        return ParameterBytes(**sums | {"largest": max(self.largest, other.largest)})
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class StageSums:
         share: The part of a block that the first `tp` rank has.
         embedding: The bytes of the embedding's gradient, and `head` of the head's, if the stage has them.
         tokens: The head's rows.
+        table: The bytes of the copy of the head that the loss makes, if the step's type is not the head's.
     """
 
     number: int
@@ -64,6 +75,7 @@ class StageSums:
     embedding: float
     head: float
     tokens: int
+    table: float
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,8 @@ class Sums:
         self._trace = trace
         self._structure = find_structure(model, policy)
         self._paths = parameter_paths(model)
+        self._sizes = bytes_per_weight(model, self._structure, options)
+        self._step_size = FLOAT if options.precision == "fp32" else 2
         self._cut = functools.cache(self._find_cut)
         self._stages = functools.cache(self._find_stages)
         self._usage = functools.cache(self._sum_usage)
@@ -105,11 +119,13 @@ class Sums:
             shape = list(parameter.shape)
             if split := splits.get(paths[0]):
                 shape[split.dim] = split.size(0)
-            narrow = (
-                self._options.frozen_dtype and not parameter.requires_grad and may_be_narrow(model, structure, paths)
+            count = math.prod(shape)
+            size = FLOAT * count
+            each = self._sizes[paths[0]]
+            widened = count * self._step_size * (each < self._step_size)
+            held = ParameterBytes(
+                count * each, size * parameter.requires_grad, count * min(each, 2), size, widened, widened
             )
-            size = FLOAT * math.prod(shape)
-            held = ParameterBytes(size / 2 if narrow else size, size * parameter.requires_grad)
             layer = next((layers[above] for above in ancestors(paths[0]) if above in layers), None)
             if layer is None:
                 others.append((paths, held, tuple(shape)))
@@ -138,18 +154,20 @@ class Sums:
         stages = self._stages(pp)
         cut = self._cut(tp, ep)
         roots: dict[int, ParameterBytes] = defaultdict(ParameterBytes)
-        tables: dict[tuple[int, str], tuple[float, int]] = defaultdict(lambda: (0, 0))
+        tables: dict[tuple[int, str], tuple[float, int, float]] = defaultdict(lambda: (0, 0, 0))
         for paths, held, shape in cut.others:
             homes = [next((stages.units[at] for at in ancestors(path) if at in stages.units), None) for path in paths]
             for number in range(pp) if None in homes else set(homes):
                 roots[number or 0] += held
             for path, home in zip(paths, homes, strict=True):
                 if len(shape) == 2 and (module := ancestors(path)[0]) in (*structure.embeddings, structure.head):
-                    tables[home or 0, "head" if module == structure.head else "embedding"] = held.gradients, shape[0]
+                    in_step = held.wide / FLOAT * self._step_size
+                    table = (held.gradients, shape[0], in_step * (in_step != held.weights))
+                    tables[home or 0, "head" if module == structure.head else "embedding"] = table
         found: dict[str, StageSums] = {}
         for number, (run, usage) in enumerate(zip(stages.layers, self._usage(pp, recompute), strict=True)):
             dense, experts = (sum(each[run.start : run.stop], ParameterBytes()) for each in (cut.dense, cut.experts))
-            trained = (dense + experts).gradients / ((dense + experts).weights or 1)
+            trained = (dense + experts).gradients / ((dense + experts).wide or 1)
             differentiated = sum(self._trace.layers[index].split > 0 for index in run) / (len(run) or 1)
             passes = 1 + max(differentiated, trained) + trained
             rest = (passes, dense, experts, roots[number], cut.share, tables[number, "embedding"][0])

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.comm.mesh import offline_mesh
 from shardwright.parallel.layers.calls import Forward, hidden_input, map_hidden_output, no_cache
+from shardwright.parallel.layers.remaking import can_be_remade, runs_known_code
 from shardwright.parallel.layers.vocabulary import VocabularyHead
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.miniature.miniature import undisturbed
@@ -45,6 +46,7 @@ class Usage:
     Attributes:
         split: What is kept between column and row linears, or by experts. `tp` divides it.
         entering: The column linears' input, which every `tp` rank keeps.
+        gathered: Such input that is made again, except under sequence parallelism, where it comes from other ranks.
         between: What is kept between blocks. Sequence parallelism divides it.
         masks: What attention keeps for all pairs of positions. Nothing divides it.
         copies: The weights that autocast has rounded, however many rows there are.
@@ -54,11 +56,13 @@ class Usage:
         routed: The states that go to experts.
         regions: How often `tp` ranks sum their results.
         products: Operations in products, and `unsplit_products` those of them that `tp` does not divide.
+        attention: Operations in fused attention.
         written: The bytes that other operators write, and `unsplit_written` likewise.
     """
 
     split: float = 0
     entering: float = 0
+    gathered: float = 0
     between: float = 0
     masks: float = 0
     copies: float = 0
@@ -70,6 +74,7 @@ class Usage:
     regions: float = 0
     products: float = 0
     unsplit_products: float = 0
+    attention: float = 0
     written: float = 0
     unsplit_written: float = 0
 
@@ -96,6 +101,7 @@ def trace(
     model: PreTrainedModel, policy: Policy, options: Options, length: int | None, device: str, padded: bool
 ) -> ModelUsage:
     """Measure the usage on rows of `length` tokens, which may be `padded`, with the kernels of a `device`."""
+    is_narrow = bool(options.frozen_dtype)
     options = dataclasses.replace(options, recompute=0.0, compile=False, merge_padding=False, frozen_dtype=None)
     with undisturbed():
         done = rewrite(skeleton_of(model).float(), policy, Layout(), options, offline_mesh(Layout()), None, alone=False)
@@ -107,8 +113,8 @@ def trace(
         sliced = options.fuse and structure.loss and any(term.kind == "tokens" for term in structure.loss.terms)
         with contextlib.ExitStack() as stack:
             held = stack.enter_context(head.holding()) if sliced and isinstance(head, VocabularyHead) else []
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(recorder.keep, lambda tensor: tensor))
-            stack.enter_context(_Kernels(recorder, device, options.precision != "fp32", padded))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(recorder.save, lambda tensor: tensor))
+            stack.enter_context(_Kernels(recorder, device, options.precision != "fp32", padded, is_narrow))
             stack.enter_context(_Operators(recorder))
             try:
                 logits = done.model.train()(**inputs, **no_cache(done.model), return_dict=True).get("logits")
@@ -150,6 +156,7 @@ class _Recorder:
         self.before: list[Usage] = []
         self.usage = Usage()
         self.place = "between"
+        self._remakes = False
         self._kinds: dict[Hashable, tuple[Usage, object]] = {}
         # By storage, whose Python object lasts as long as it is held.
         self._seen = {id(storage): storage for storage in (p.untyped_storage() for p in model.parameters())}
@@ -159,7 +166,8 @@ class _Recorder:
                 setattr(model.get_submodule(stack.home), stack.role.layerdrop, 0.0)
             for index, kind in zip(stack.indices, stack.kinds, strict=True):
                 trained = tuple(parameter.requires_grad for parameter in done.layer(index).parameters())
-                editor.wrap(done.layer(index), self._layer, (kind, trained))
+                remakes = done.design.options.fuse and runs_known_code(done.layer(index))
+                editor.wrap(done.layer(index), self._layer, (kind, trained), remakes)
         for block in structure.blocks:
             for column in block.columns:
                 editor.wrap(model.get_submodule(column.path), self._moves, "entering", "split")
@@ -167,8 +175,20 @@ class _Recorder:
         for mixture in structure.mixtures:
             editor.wrap(model.get_submodule(mixture.path), self._experts)
 
+    def save(self, tensor: Tensor) -> Tensor:
+        """Count a tensor that autograd saves, unless the backward pass will make it again."""
+        if not (self._remakes and can_be_remade(tensor)):
+            return self.keep(tensor)
+        self.work("written", tensor.nbytes / 3)  # It is written once, and a step counts as three forward passes.
+        return self.keep(tensor, "gathered") if self.place == "entering" else tensor
+
+    def overlook(self, tensor: Tensor) -> Tensor:
+        """Never count `tensor`."""
+        self._seen[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return tensor
+
     def keep(self, tensor: Tensor, place: str | None = None) -> Tensor:
-        """Count a tensor that autograd saves, unless it shares its memory with one that has been counted."""
+        """Count a tensor, unless it shares its memory with one that has been counted."""
         if id(storage := tensor.untyped_storage()) not in self._seen:
             self._seen[id(storage)] = storage
             vars(self.usage)[place or self.place] += storage.nbytes()
@@ -181,14 +201,16 @@ class _Recorder:
         vars(self.usage)[name] += amount
         vars(self.usage)[f"unsplit_{name}"] += amount * (self.place == "between")
 
-    def _layer(self, kind: Hashable, forward: Forward, /, *args: object, **kwargs: object) -> object:
+    def _layer(self, kind: Hashable, remakes: bool, forward: Forward, /, *args: object, **kwargs: object) -> object:
         hidden = hidden_input(args, kwargs)
         for shared in (each for each in tensors_in((args, kwargs)) if each is not hidden):
             self.keep(shared, "entering")  # Such as an encoder's result, which all layers keep one copy of.
         self.before.append(self.usage)
         if (key := (kind, hidden.requires_grad)) not in self._kinds:
             self.usage = Usage(hidden=hidden.nbytes)
+            self._remakes = remakes
             self._kinds[key] = self.usage, forward(*args, **kwargs)
+            self._remakes = False
         usage, output = self._kinds[key]
         self.layers.append(usage)
         self.usage = Usage()
@@ -210,12 +232,13 @@ class _Recorder:
 class _Kernels(TorchFunctionMode):
     """The meta device has no autocast and no fused kernels. This stands in for those of the real device."""
 
-    def __init__(self, recorder: _Recorder, device: str, half: bool, padded: bool) -> None:
+    def __init__(self, recorder: _Recorder, device: str, half: bool, padded: bool, narrow: bool) -> None:
         super().__init__()
         self._recorder = recorder
         self._on_gpu = device == "cuda"
         self._half = half
         self._padded = padded
+        self._narrow = narrow
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
@@ -230,8 +253,11 @@ class _Kernels(TorchFunctionMode):
     def _rounded(self, tensor: Tensor) -> Tensor:
         if tensor.dtype != torch.float32:
             return tensor
-        is_weight = id(tensor.untyped_storage()) in self._recorder.weights
-        return self._recorder.keep(tensor.bfloat16(), "copies") if is_weight else tensor.bfloat16()
+        if id(tensor.untyped_storage()) not in self._recorder.weights:
+            return tensor.bfloat16()
+        if self._narrow and not tensor.requires_grad:  # It is widened for each pass, and no copy is kept.
+            return self._recorder.overlook(tensor.bfloat16())
+        return self._recorder.keep(tensor.bfloat16(), "copies")
 
     def _attention(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **settings: Any
@@ -242,7 +268,7 @@ class _Kernels(TorchFunctionMode):
         skipped = 0.5 if settings.get("is_causal") and not self._padded else 0
         if not self._on_gpu and (settings.get("dropout_p") or query.shape[-1] != value.shape[-1]):
             return F.scaled_dot_product_attention(query, key, value, attn_mask, **settings)  # A CPU does not fuse it.
-        recorder.work("products", 2 * query.shape[:-1].numel() * pairs[1] * widths * (1 - skipped))
+        recorder.usage.attention += 2 * query.shape[:-1].numel() * pairs[1] * widths * (1 - skipped)
         attended = _Fused.apply(query, key, value)
         recorder.usage.attended += attended.nbytes
         recorder.usage.exchanged += sum(each.nbytes for each in (query, key, value, attended))
@@ -284,6 +310,8 @@ class _Operators(TorchDispatchMode):
             work("products", 2 * result.numel() * args[_LEFT_FACTOR[operator]].shape[-1])
         elif operator is aten.convolution:
             work("products", 2 * result.numel() * args[1][0].numel())
+        elif operator is aten._to_copy and id(args[0].untyped_storage()) in self._recorder.weights:
+            pass  # A weight is rounded once, however many rows there are.
         elif not function.is_view and "empty" not in operator.__name__ and operator is not aten._unsafe_view:
             work("written", sum(tensor.nbytes for tensor in tensors_in(result)))
         return result
