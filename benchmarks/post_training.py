@@ -3,8 +3,8 @@
     python -m benchmarks.post_training grpo       at dp=2, beside TRL's trainer with torch's FSDP2
     python -m benchmarks.post_training loading    a trainer that is given a whole model, a name, or a ParallelModel
 
-In `grpo`, both sides sample the same number of tokens. The stock side keeps its layers gathered after a forward pass,
-which is its fastest setting: by default it would gather them again for each token.
+In `grpo`, both sides sample the same number of tokens. By default FSDP2 gathers each layer again for each token. With
+--keep, both sides keep their layers gathered after a forward pass, which takes more memory.
 """
 
 from __future__ import annotations
@@ -33,11 +33,12 @@ LAYOUTS = {"dp": sw.Layout(dp=2), "tp": sw.Layout(tp=2), "pp": sw.Layout(pp=2)}
 class ShardedGRPO(trl.GRPOTrainer):
     """Accelerate starts FSDP only on a GPU, so this does what it would: it shards each layer, and then the model."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, keep: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         mesh = init_device_mesh("cpu", (2,))
-        for module in (*self.model.model.layers, self.model):
-            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        for layer in self.model.model.layers:
+            fully_shard(layer, mesh=mesh, reshard_after_forward=not keep)
+        fully_shard(self.model, mesh=mesh)
         self.accelerator.prepare_model = lambda model, *args, **kwargs: model
 
 
@@ -45,7 +46,7 @@ def _distinct_tokens(completion_ids: list[list[int]], **kwargs: object) -> list[
     return [len(set(ids)) + ids[0] % 5 for ids in completion_ids]
 
 
-def _grpo_step(ours: bool, steps: int) -> tuple[float, float]:
+def _grpo_step(ours: bool, steps: int, layers: int, keep: bool) -> tuple[float, float]:
     """The seconds of a step, and the tokens that it has in its prompts and completions."""
     rows = datasets.Dataset.from_dict({"prompt": [f"Question: what is {n} times 3? Answer:" for n in range(10, 50)]})
     clock = Clock()
@@ -60,12 +61,13 @@ def _grpo_step(ours: bool, steps: int) -> tuple[float, float]:
             num_generations=ROWS_A_RANK,
             max_completion_length=NEW_TOKENS,
             generation_kwargs={"min_new_tokens": NEW_TOKENS},
+            model_init_kwargs={"num_hidden_layers": layers},
             save_strategy="no",
             disable_tqdm=True,
         )
         kind = sw.parallel_trainer(trl.GRPOTrainer) if ours else ShardedGRPO
-        layout = {"layout": LAYOUTS["dp"]} if ours else {}
-        trainer = kind(MODEL, _distinct_tokens, args, rows, callbacks=[clock], **layout)
+        given = {"layout": sw.Layout(dp=2, zero=2 if keep else 3)} if ours else {"keep": keep}
+        trainer = kind(MODEL, _distinct_tokens, args, rows, callbacks=[clock], **given)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     return (clock.times[-1] - clock.times[0]) / (steps - 1), trainer.state.num_input_tokens_seen / steps
@@ -75,7 +77,7 @@ def grpo(arguments: argparse.Namespace) -> None:
     times: dict[bool, list[float]] = {False: [], True: []}
     for _ in range(arguments.rounds):
         for ours, found in times.items():
-            taken, tokens = in_processes(2, _grpo_step, ours, arguments.steps)[0]
+            taken, tokens = in_processes(2, _grpo_step, ours, arguments.steps, arguments.layers, arguments.keep)[0]
             found.append(taken)
             print(f"{'ours' if ours else 'stock with FSDP2'}: {taken:.2f} s a step of {tokens:.0f} tokens", flush=True)
     verdict("steps a second over stock", statistics.median(times[False]) / statistics.median(times[True]), 1, True)
@@ -109,6 +111,8 @@ def main() -> None:
     parser.add_argument("measure", choices=["grpo", "loading"])
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--rounds", type=int, default=2, help="times that the contenders take turns")
+    parser.add_argument("--layers", type=int, default=30, help="of the model's 30, for a shorter run of grpo")
+    parser.add_argument("--keep", action="store_true")
     arguments = parser.parse_args()
     {"grpo": grpo, "loading": loading}[arguments.measure](arguments)
 
