@@ -15,10 +15,10 @@ import shardwright as sw
 model, data, output = sys.argv[1:]
 args = SFTConfig(
     output,
-    max_steps=10,
+    max_steps=6,
     learning_rate=5e-4,
     per_device_train_batch_size=2,
-    max_length=128,
+    max_length=64,
     logging_steps=1,
     gradient_checkpointing=False,
     bf16=False,

@@ -95,6 +95,10 @@ class Coupled(nn.Module):
             self.penalty = x.square().mean()
             return x
 
+    class NormAndActivation(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
     class Noting(Block):
         def forward(self, x, notes):
             notes.append(self.inner(x).square().mean())
@@ -122,6 +126,7 @@ class Coupled(nn.Module):
         self.parts = nn.ModuleDict(
             {kind.__name__: kind() for kind in (self.Centre, self.Positions, self.Penalty, self.Memory)}
         )
+        self.parts["norm"] = nn.Sequential(Block(), self.NormAndActivation(WIDTH))
         self.plain = Block()
         self.noting = self.Noting()
         self.posting = self.Posting()

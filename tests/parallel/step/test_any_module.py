@@ -1,5 +1,7 @@
 """Modules that are no transformers models, under dp. The oracle is the module in one process, on the global batch."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -182,6 +184,9 @@ def _check_refusals():
     parallel = sw.parallelize(modules.build(modules.Pairs), DP)
     with pytest.raises(DataError, match=r"'x' cannot be joined: it is \[2, 12\], \[2, 11\]"):
         parallel.forward_backward({"x": torch.ones(2, 12 - dist.get_rank())}, _squares)
+    for value in (0.3 * dist.get_rank(), torch.tensor(dist.get_rank())):
+        with pytest.raises(DataError, match="'mix' does not go by row"):
+            parallel.forward_backward({**modules.pairs(2, 0), "mix": value}, _squares)
     with pytest.raises(ModelError, match="_Collecting collects tensors outside the module"):
         sw.parallelize(_Collecting(), DP).forward_backward(modules.pairs(4, 0), _squares)
 
@@ -211,3 +216,39 @@ def test_a_module_in_bf16_trains_in_fp32():
     parallel = sw.parallelize(modules.build(modules.Contrastive).bfloat16())
     expected = modules.build(modules.Contrastive).bfloat16().float()(**modules.pairs(4, 0))["loss"].detach()
     assert_close({"loss": parallel.forward_backward(modules.pairs(4, 0))}, {"loss": expected}, "the loss")
+
+
+def _run_example(code):
+    exec(code, names := {})
+    torch.manual_seed(0)
+    return float(names["loss"]), float(names["Pairs"]()(*torch.randn(2, 16, 8)).detach())
+
+
+def test_the_manuals_example_has_the_loss_that_it_states():
+    page = (Path(__file__).parents[3] / "docs/modules.md").read_text(encoding="utf-8")
+    code = page.split("```python\n")[1].partition("```")[0]
+    for found, expected in run_ranks(2, _run_example, code):
+        assert found == pytest.approx(expected)
+        assert f"# {found:.4f} on both ranks" in code
+
+
+class _Counting(modules.Block):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+def test_a_checkpoint_has_a_modules_extra_state(tmp_path):
+    first, second = sw.parallelize(_Counting()), sw.parallelize(_Counting())
+    first.forward_backward(modules.pairs(4, 0), _squares)
+    first.save_checkpoint(tmp_path / "checkpoint", torch.optim.SGD(first.parameter_groups()), "mine")
+    assert second.load_checkpoint(tmp_path / "checkpoint", torch.optim.SGD(second.parameter_groups())) == "mine"
+    assert second.module.calls == 1

@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 Batches = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 _RESTORED = "This ParallelModel has been restored. Use the model that restore returned."
+_EXTRA_STATES = "extra_states"  # In a manifest: the caller's `extra` is paired with the modules' own extra state.
 _SAVED_TYPES: dict[object, torch.dtype] = {
     name: dtype
     for short, dtype in {"fp32": torch.float32, **HALF_TYPES}.items()
@@ -280,7 +281,11 @@ class ParallelModel:
         """
         executor = self._executor
         scale = executor.scale and dataclasses.asdict(executor.scale)
-        progress = {"seed": executor.seed, "draws": executor.draws, "loss_scale": scale}
+        progress: dict[str, Any] = {"seed": executor.seed, "draws": executor.draws, "loss_scale": scale}
+        modules = executor.shards.model.named_modules()
+        if states := {path: each.get_extra_state() for path, each in modules if _has_extra_state(each)}:
+            progress[_EXTRA_STATES] = True
+            extra = (extra, states)
         if packings := self._packings:
             progress[PACKED] = {name: dataclasses.asdict(packing) for name, packing in packings.items()}
         resume.save(Path(folder).expanduser(), executor.shards, optimizer, progress, extra)
@@ -299,6 +304,10 @@ class ParallelModel:
                     f"The frozen weights are {kinds[0]} in the checkpoint {folder}, but {kinds[1]} here."
                 )
         progress, extra = resume.load(folder, executor.shards, optimizer)
+        if progress.get(_EXTRA_STATES):
+            extra, states = extra
+            for path, state in states.items():
+                executor.shards.model.get_submodule(path).set_extra_state(state)
         executor.seed = progress["seed"]
         executor.draws = progress["draws"]
         if executor.scale and progress["loss_scale"]:
@@ -308,6 +317,10 @@ class ParallelModel:
     @property
     def _packings(self) -> dict[str, Packing]:
         return {each.name: each.packing for each in self._executor.shards.placements if each.packing}
+
+
+def _has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
 
 
 def _four_bit_kinds(packings: Mapping[str, Packing]) -> str:

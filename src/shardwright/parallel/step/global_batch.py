@@ -13,7 +13,7 @@ from shardwright.errors import DataError, PolicyError
 from shardwright.parallel.comm.mesh import Mesh
 from shardwright.parallel.step import batches
 from shardwright.parallel.step.gathered import Parts
-from shardwright.parallel.trees import Batch, tensors_in, with_tensors
+from shardwright.parallel.trees import Batch, leaves_in, tensors_in, with_tensors
 
 _ALONE = "If the loss treats each row alone, pass [batch] with a loss_fn, and each rank keeps its own rows."
 
@@ -56,7 +56,24 @@ def joined(batch: Any, mesh: Mesh) -> Batch:
         whole[name] = with_tensors(value, parts)
         if all(name in each and len(each[name]) == count for each, count in zip(all_lists, counts, strict=True)):
             whole[name] = [item for each in all_lists for item in each[name]]
+    _require_alike(whole, batch, mesh)
     return whole
+
+
+def _require_alike(whole: Batch, own: Batch, mesh: Mesh) -> None:
+    """Refuse a value that was not joined and differs between ranks: each would apply its own to all the rows."""
+    kept = {}
+    for name, value in whole.items():
+        leaves = leaves_in(value)
+        given = set(map(id, leaves_in(own[name])))
+        tensors = [leaf for leaf in tensors_in(leaves) if id(leaf) in given]
+        kept[name] = (
+            batches.digest([{name: tensors}]),
+            repr([leaf for leaf in leaves if isinstance(leaf, int | float | str)]),
+        )
+    everyones = mesh.dp.all_gather_object(kept)
+    if odd := next((name for name in kept if any(each[name] != everyones[0][name] for each in everyones)), None):
+        raise DataError(f"The batch's {odd!r} does not go by row, so all dp ranks must have the same. {_ALONE}")
 
 
 def as_term(loss_fn: Callable[..., Any], ranks: int, outputs: object, batch: Batch) -> Any:

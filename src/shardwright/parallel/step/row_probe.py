@@ -25,6 +25,11 @@ _TORCHS = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"_buffer
 _ROUNDED = 2e-2  # The tolerance for products in half precision or TF32.
 
 
+def is_plain_norm(module: nn.Module) -> bool:
+    """Whether `module` is a batch norm that does no more than torch's, so that ranks can synchronise it."""
+    return isinstance(module, BATCH_NORMS) and package_of(type(module).forward) == "torch"
+
+
 class Watch(TorchFunctionMode):
     """This mode follows what one call computes from its rows, to see if any of it outlives the call."""
 
@@ -72,7 +77,7 @@ def treats_rows_alone(module: nn.Module, run: Run, rows: int, seed: int, device:
     with _as_found(module) as has_kept, torch.compiler.set_stance("force_eager"):
         try:
             for each in module.modules():
-                each.training &= not isinstance(each, BATCH_NORMS)  # They couple rows in a way that is dealt with.
+                each.training &= not is_plain_norm(each)  # They couple rows in a way that is dealt with.
             beside = [seeded(places[:half] + others) for others in (places[half:], [0] * (rows - half))]
             for each in module.modules():
                 each.training = False

@@ -22,7 +22,7 @@ from shardwright.common.ranges import even_ranges
 from shardwright.errors import ModelError
 from shardwright.parallel.comm import random
 from shardwright.parallel.layers import lockstep
-from shardwright.parallel.layers.batch_norm import BATCH_NORMS, synchronised
+from shardwright.parallel.layers.batch_norm import synchronised
 from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.layers.state import RunState
 from shardwright.parallel.layers.user_code import has_users_hooks
@@ -52,7 +52,7 @@ class RowSharing:
         total = _size(model)
         inner = {module for layer in layers for module in list(layer.modules())[1:]}
         for module in model.modules():
-            if isinstance(module, BATCH_NORMS):
+            if row_probe.is_plain_norm(module):
                 editor.note(type(module).__name__, "synchronised")
                 editor.wrap(module, self._normalise, module)
             elif module not in inner and type(module).forward is not nn.Module.forward:
