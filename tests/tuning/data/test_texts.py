@@ -301,4 +301,4 @@ def test_a_label_that_does_not_fit_the_others_is_refused(labels, role, message):
 
 
 def test_a_long_cell_is_read(tmp_path):
-    assert len(read(tmp_path, "a.csv", f'text,label\n"{"a" * 150_000}",b\n').rows[0].text) == 150_000
+    assert len(read(tmp_path, "a.csv", f'text,label\n"{"a" * 1_500_000}",b\n').rows[0].text) == 1_500_000

@@ -18,7 +18,8 @@ from shardwright.tuning.data.tables import RECORDING_SUFFIX, find_header, looks_
 from shardwright.tuning.data.unused import UnusedColumns
 
 _TITLE_LINES = 50
-_LONGEST_LINE = 1 << 24  # A line may hold a book.
+_LONGEST_LINE = 1 << 20
+_LONGEST_TEXT_LINE = 1 << 24  # It may hold a book.
 _LARGEST_LIST = 1_000_000_000
 _NAMES_RECORDING = re.compile(rf"{RECORDING_SUFFIX}$", re.IGNORECASE)
 _STARTS_LIST = re.compile(r'\s*\[\s*\{\s*"')
@@ -50,10 +51,11 @@ def read_rows(index: Path, columns: Columns, doubts: list[str]) -> Iterator[RawR
 
 def _rows(index: Path, file: TextIO, columns: Columns, doubts: list[str]) -> Iterator[RawRow]:
     is_txt = isinstance(columns, TextColumns) and index.suffix.lower() == ".txt"
-    lines = iter(functools.partial(file.readline, _LONGEST_LINE + 1), "")
+    longest = _LONGEST_TEXT_LINE if isinstance(columns, TextColumns) else _LONGEST_LINE
+    lines = iter(functools.partial(file.readline, longest + 1), "")
     head = list(itertools.islice(lines, _TITLE_LINES))
     start = "".join(head).lstrip()
-    lines = _short(itertools.chain(head, lines))
+    lines = _short(itertools.chain(head, lines), longest)
     if is_txt and (columns.plain_text or not _has_columns(index, head, columns)):
         yield from ((n, {"text": line.rstrip("\n")}) for n, line in enumerate(lines, 1) if line.strip())
     elif index.name.endswith(".trans.txt"):
@@ -68,7 +70,7 @@ def _rows(index: Path, file: TextIO, columns: Columns, doubts: list[str]) -> Ite
             if is_json:
                 yield from _json_rows(_json_lines(lines), columns, doubts)
             elif start:
-                yield from _table(index, list(_short(head)), lines, columns, doubts)
+                yield from _table(index, list(_short(head, longest)), lines, columns, doubts)
         except DataError as error:
             if not is_txt:
                 raise
@@ -84,10 +86,10 @@ def _has_columns(index: Path, head: list[str], columns: Columns) -> bool:
     return bool(columns.label or columns.score or columns.target or columns.messages) or looks_like_table(head, columns)
 
 
-def _short(lines: Iterable[str]) -> Iterator[str]:
+def _short(lines: Iterable[str], longest: int) -> Iterator[str]:
     for line in lines:
-        if len(line) > _LONGEST_LINE:
-            raise DataError(f"a line has over {_LONGEST_LINE:,} characters. Give each row a line of its own.")
+        if len(line) > longest:
+            raise DataError(f"a line has over {longest:,} characters. Give each row a line of its own.")
         yield line
 
 
