@@ -39,6 +39,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC OR CMAKE_CXX_COMPILER_V
 endif()
 set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
+set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)  # To link, zig would build its C++ library for each instruction set.
 
 # A library's name holds the digest of its source, as library.py computes it, so a stale one is never found.
 file(GLOB sources CONFIGURE_DEPENDS "${native}/*.h" "${native}/*.cpp")

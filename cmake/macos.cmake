@@ -2,4 +2,4 @@
 set(CMAKE_SYSTEM_NAME Darwin)
 set(CMAKE_SYSTEM_PROCESSOR arm64)
 set(CMAKE_CXX_COMPILER python-zig c++ -target aarch64-macos.14.0)
-set(CMAKE_INSTALL_NAME_TOOL false CACHE FILEPATH "CMake insists on one, and never calls it")
+set(CMAKE_INSTALL_NAME_TOOL true CACHE FILEPATH "CMake insists on one, and never calls it")
