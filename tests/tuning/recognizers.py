@@ -61,6 +61,8 @@ def save_recognizer(model_type, folder):
     config = stock.config_of(model_type)
     if model_type != "speech-encoder-decoder":
         config = type(config)(**_narrow(config.to_dict()))
+    if model_type == "moonshine":  # A random decoder seldom ends its text.
+        config.max_position_embeddings = 8
     if isinstance(processor.tokenizer, tf.Wav2Vec2CTCTokenizer):
         letters = [*stock.SPECIAL[:4], "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
         processor.tokenizer.encoder.clear()

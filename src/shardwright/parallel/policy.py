@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 TermKind = Literal["tokens", "classes", "position", "problem_type", "own"]
-Divisor = Literal["label", "attended label", "spoken label", "row", "nothing"]
+Divisor = Literal["label", "attended label", "row", "nothing"]
 
 
 class _Frozen:
@@ -235,7 +235,7 @@ class Term:
         weight: The term's factor in the loss.
         output: The field of the model's output that the term adds to.
         per: What the model divides an "own" loss by: the labels that are not ignored, those of them that the
-            attention mask keeps, those that are no transducer's blank, the rows, or nothing.
+            attention mask keeps, the rows, or nothing.
     """
 
     kind: TermKind

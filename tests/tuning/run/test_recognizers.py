@@ -136,7 +136,7 @@ def test_batch_norms_train_in_microbatches_only_with_their_saved_statistics(run)
 )
 def test_a_learned_clip_comes_back_from_the_engine(run, tmp_path, name, text):
     data = write_clips(tmp_path / "one", [text.lower()])
-    steps = 200 if name == "wav2vec2" else 80  # It has 49 frames in which to place its letters.
+    steps = 180 if name == "wav2vec2" else 80  # It has 49 frames in which to place its letters.
     flags = held_out(
         run(
             name,
@@ -235,12 +235,25 @@ def test_what_a_model_cannot_honour_is_refused(run, others, message):
         prepared(run("wav2vec2", **others))
 
 
+def test_no_layer_is_skipped(run, saved, tmp_path):
+    folder = shutil.copytree(saved("parakeet_ctc"), tmp_path / "skipping")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.encoder_config.layerdrop = 0.1
+    config.save_pretrained(folder)
+    tuned = prepared(run("parakeet_ctc", model=str(folder), dropout=0.2)).config.encoder_config
+    assert tuned.layerdrop == 0
+    assert tuned.attention_dropout == 0.2
+
+
 def test_labels_are_refused(run, tones):
     with pytest.raises(sw.ModelError, match="only Whisper becomes a classifier"):
         prepared(run("wav2vec2", data=tones))
 
 
-@pytest.mark.parametrize(("name", "reason"), [("glmasr", "language model"), slow("seamless_m4t_v2", "translator")])
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("glmasr", "language model"), slow("seamless_m4t_v2", "translator"), slow("parakeet_rnnt", "transducer")],
+)
 def test_a_recogniser_that_cannot_be_tuned_is_refused(run, tmp_path, name, reason):
     stock.save_small(name, tmp_path / name)
     with pytest.raises(sw.ModelError, match=f"{name}, cannot be tuned: it is a {reason}"):

@@ -111,7 +111,6 @@ def _guesses(trace: Trace, head: str | None, by_problem: bool) -> Iterator[list[
     yield [Term("own", shift=True, per="attended label")]
     yield [Term("own", per="row")]
     yield [Term("own", per="nothing")]
-    yield [Term("own", per="spoken label")]
 
 
 def _adds_up(criterion: Criterion, batch: Batch, expected: torch.Tensor) -> bool:

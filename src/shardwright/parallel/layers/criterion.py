@@ -171,8 +171,6 @@ class Criterion:
             return labels.clamp(min=0).masked_fill(labels >= length, IGNORED)
         if term.kind == "own" and term.per == "attended label" and batch.get("attention_mask") is not None:
             labels = labels.masked_fill(batch["attention_mask"].to(labels.device) == 0, IGNORED)
-        if term.kind == "own" and term.per == "spoken label":
-            labels = labels.masked_fill(labels == config.blank_token_id, IGNORED)
         if self.loss.loss_kwargs and batch.get("shift_labels") is not None:
             labels = batch["shift_labels"]
         elif term.shift:

@@ -132,11 +132,10 @@ def _label_forms(
     if "CTC" in type(model).__name__:  # A transcript is shorter than its sound.
         yield {"labels": _labels(model, logits[:, :4], prompt=False)}
         return
-    if logits.ndim == 4 and (blank := getattr(model.config, "blank_token_id", None)) is not None:
-        # A transducer scores each frame after each number of tokens, and is told the rows' lengths by a token.
+    if logits.ndim == 4 and hasattr(model.config, "durations"):
+        # A TDT scores each frame after each number of tokens, and is told the rows' lengths by a token.
         labels = _labels(model, logits[:, 0, 1:, : model.config.vocab_size], prompt=False)
-        padding = model.config.pad_token_id if hasattr(model.config, "durations") else blank
-        yield {"labels": labels.masked_fill(labels == IGNORED, padding)}
+        yield {"labels": labels.masked_fill(labels == IGNORED, model.config.pad_token_id)}
         return
     yield {"labels": _labels(model, logits, real=True, prompt="decoder_input_ids" not in inputs)}
     if "input_ids" in inputs and logits.ndim == 3:

@@ -102,7 +102,7 @@ class Recognition(Task[Clip, Inputs]):
         if not self.settings.train_batch_norm:
             for module in model.modules():
                 if isinstance(module, BATCH_NORMS):
-                    module.eval().train = lambda mode=True, norm=module: norm  # type: ignore[method-assign, misc]
+                    module.eval().train = lambda mode=True, norm=module: norm  # type: ignore[method-assign]
         return {}
 
     def example(self, row: Clip, seed: SampleSeed | None) -> Inputs:
@@ -125,7 +125,7 @@ class Recognition(Task[Clip, Inputs]):
             value = self.frontend.padding if like.is_floating_point() else self._pad_value(name)
             batch[name] = like.new_full((len(examples), *shape), value)
             for place, example in enumerate(examples):
-                batch[name][(place, *map(slice, example[name].shape))] = example[name]
+                batch[name][place][tuple(slice(size) for size in example[name].shape)] = example[name]
         return batch
 
     def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Clip]) -> list[RowResult]:
@@ -219,10 +219,7 @@ class Transducer(Recognition):
 
     def _pad_value(self, name: str) -> float:
         """The loss finds the length of a row's text from a token that pads it."""
-        config = self.frontend.config
-        if name != "labels":
-            return 0
-        return config.pad_token_id if hasattr(config, "durations") else config.blank_token_id
+        return self.frontend.config.pad_token_id if name == "labels" else 0
 
     def _write(self, parallel: ParallelModel, batch: Batch, seconds: float) -> list[int]:
         config = self.frontend.config

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 import re
 from collections.abc import Sequence
@@ -104,7 +103,11 @@ def _class_of(config: PreTrainedConfig, folder: Path, name: str) -> tuple[Any, K
 
 
 def _settle_chance(config: PreTrainedConfig, folder: Path, dropout: float | None) -> None:
-    """A model's own SpecAugment differs under each layout, fails on short clips, and hides most of a single word."""
+    """Set the dropout, and switch off LayerDrop and the model's own SpecAugment.
+
+    That differs under each layout, fails on short clips, and hides most of a single word. Parakeet's config asks for
+    LayerDrop, which its weights do not survive.
+    """
     for each in configs_in(config):
         fields = vars(each)
         if "mask_time_prob" in fields:
@@ -112,8 +115,9 @@ def _settle_chance(config: PreTrainedConfig, folder: Path, dropout: float | None
             has_weights = model_folder.first_with([folder], model_folder.CHECKPOINT_FILES)
             if has_weights and not any("masked_spec" in key for key in model_folder.checkpoint_tensors(folder).shapes):
                 each.update({"mask_time_prob": 0.0, "mask_feature_prob": 0.0})
+        rates = [key for key, value in fields.items() if "drop" in key and type(value) is float]
+        each.update({key: 0.0 for key in rates if key.endswith("layerdrop")})
         if dropout is not None:
-            rates = [key for key, value in fields.items() if "drop" in key and type(value) is float]
             each.update({key: dropout if _is_usual_dropout(key) else min(fields[key], dropout) for key in rates})
 
 
@@ -123,8 +127,8 @@ def _is_usual_dropout(name: str) -> bool:
 
 def _loss_of(skeleton: PreTrainedModel, kind: Kind, name: str) -> Loss:
     config = skeleton.config
-    if kind == "transducer" and not hasattr(config, "durations") and not importlib.util.find_spec("torchaudio"):
-        raise ModelError(f"The loss of {name} needs the torchaudio package: pip install torchaudio")
+    if kind == "transducer" and not hasattr(config, "durations"):
+        raise _untunable(config, name, "it is a transducer without durations, and only TDT's loss can be split")
     loss = find_structure(skeleton, Planner(skeleton, None, Layout()).policy(Layout())).loss
     if loss is None:
         raise _untunable(config, name, f"transformers {transformers.__version__} has no loss for it that we can use")
