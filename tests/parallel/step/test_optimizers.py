@@ -40,6 +40,20 @@ class Counting(torch.optim.Optimizer):
                 parameter -= group["lr"] * parameter.grad / parameter.grad.norm() / (group["steps"] + self.calls)
 
 
+class Hybrid(torch.optim.Optimizer):
+    """A word in each group says whether it normalises the gradients. Its last group does not."""
+
+    def __init__(self, model):
+        first, *rest = model.parameters()
+        super().__init__([{"params": rest, "rule": "normalised"}, {"params": [first], "rule": "plain"}], {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * parameter.grad / (1 if group["rule"] == "plain" else parameter.grad.norm())
+
+
 class Listing(torch.optim.Optimizer):
     """Its state is a list of tensors, as Shampoo's is."""
 
@@ -100,6 +114,7 @@ KINDS = {
     "8-bit adam": _eight_bits,
     "bitsandbytes in 32 bits": lambda model: [_bitsandbytes().optim.AdamW(model.parameters())],
     "listing": lambda model: [Listing(model.parameters())],
+    "hybrid": lambda model: [Hybrid(model)],
     "counting": lambda model: [Counting(model.parameters())],
 }
 
@@ -139,6 +154,7 @@ def _same_updates(name, layouts, kinds):
     ("name", "layouts", "kinds"),
     [
         (LLAMA, [Layout(dp=2)], ["torch's adafactor", "counting"]),
+        (LLAMA, [Layout(tp=2)], ["hybrid"]),
         slow(LLAMA, [Layout(dp=2)], ["bitsandbytes in 32 bits"]),
         slow(LLAMA, [Layout(cp=2)], ["transformers' adafactor"]),
         slow(LLAMA, [Layout(tp=2, dp=2), Layout(tp=4), Layout(dp=4, replicas=2)], ["8-bit adam"]),
@@ -237,6 +253,21 @@ class CountingInState(Counting):
         super().step()
 
 
+class Untriable(Counting):
+    def step(self, closure=None):
+        closure()
+
+
+def test_the_state_of_another_librarys_optimiser_of_that_name_is_refused(tmp_path):
+    parallel = sw.parallelize(zoo.build(LLAMA))
+    optimizer = Adafactor(parallel.parameter_groups())
+    parallel.forward_backward(zoo.batch_for(LLAMA))
+    optimizer.step()
+    parallel.save_checkpoint(tmp_path / "saved", optimizer)
+    with pytest.raises(sw.StorageError, match="another kind of Adafactor"):
+        parallel.load_checkpoint(tmp_path / "saved", torch.optim.Adafactor(parallel.parameter_groups()))
+
+
 def _refusals():
     parallel = sw.parallelize(zoo.build(LLAMA), Layout(tp=2))
     parallel.forward_backward(zoo.batch_for(LLAMA))
@@ -245,6 +276,7 @@ def _refusals():
     given = torch.optim.Muon(matrices)
     given.state[matrices[0]]["momentum_buffer"] = torch.zeros(zoo.VOCABULARY, 36)
     for optimizer, message in [
+        (Untriable(matrices), "a copy of it could not take a step"),
         (Talking(matrices), "shares its work between processes by itself"),
         (Remembering(matrices), "keeps parameters outside its param_groups"),
         (CountingInState(matrices), "cannot take its parameters a few at a time"),

@@ -356,6 +356,14 @@ def _check_optimizer(folder: Path, manifest: dict[str, Any], shards: Shards, opt
     if kinds[0] != kinds[1]:
         there, here = (f"{name} with {groups} parameter group(s)" for name, groups in kinds)
         raise StorageError(f"The checkpoint {folder} was written by {there}, and cannot be read into {here}.")
+    of_matrices = (state for name, state in manifest["state"].items() if len(manifest["shapes"][name]) == 2)
+    saved = {key for state in of_matrices for key in state} - {"step"}
+    ours = {key for inner in _inner(optimizer) for key in sample_state(inner)} - {"step"}
+    if saved and ours and saved.isdisjoint(ours):  # Several libraries have an AdamW, and an Adafactor.
+        raise StorageError(
+            f"The checkpoint {folder} was written by another kind of {manifest['optimizer']}, whose state has "
+            f"{min(saved)!r} where this one's has {min(ours)!r}. Resume with the optimiser that wrote it."
+        )
     with_steward = {name for inner in _inner(optimizer) for name in stewards_of(inner, shards).ranks}
     for placement in shards.held:
         known = _saved_blocks(manifest, placement)

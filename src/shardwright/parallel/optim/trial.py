@@ -63,7 +63,7 @@ class _Trial:
         gradients[-1][: SIDE // 2, : SIDE // 2] *= spike
         parts = [twins.stand_in_for(self.parameter, part.clone()) for part in cut(start)]
         try:
-            with random.seeded(0, device), _NoCollectives(self.collectives):
+            with random.seeded(0, device), torch.compiler.set_stance("force_eager"), _NoCollectives(self.collectives):
                 trial = self.holding(parts)
                 for gradient in gradients:
                     for part, own in zip(parts, cut(gradient * torch.linspace(1, 8, SIDE, device=device)), strict=True):
@@ -83,7 +83,8 @@ class _Trial:
         if self.builds:
             accepted = inspect.signature(type(self.optimizer)).parameters.keys() - {"fused", "foreach", "capturable"}
             settings = {name: value for name, value in (self.optimizer.defaults | rate).items() if name in accepted}
-            return type(self.optimizer)(parts, **settings)
+            group = {name: value for name, value in self.group.items() if name != "param_names"}
+            return type(self.optimizer)([group | rate | {"params": parts}], **settings)
         trial = twins.twin_of(self.optimizer, {})
         settings = next(
             ours
@@ -100,7 +101,7 @@ class _Trial:
         stand_in = twins.stand_in_for(self.parameter, torch.ones_like(self.parameter))
         stand_in.grad = torch.ones_like(self.parameter)
         try:
-            with random.seeded(0, stand_in.device):
+            with random.seeded(0, stand_in.device), torch.compiler.set_stance("force_eager"):
                 self.holding([stand_in]).step()
         except Exception:
             return False
@@ -147,6 +148,7 @@ def _examine(trial: _Trial, needs: Needs) -> None:
         needs.obstacle = "it shares its work between processes by itself"
         return
     if whole is None or quarters is None or spiked is None:
+        needs.matrices |= twins.inner_optimizers(trial.optimizer) == [trial.optimizer]  # Nothing says that it does not.
         needs.obstacle = "a copy of it could not take a step"
         return
     rest = slice(SIDE**2 // 4, None)
@@ -167,8 +169,9 @@ def _trials(optimizer: Optimizer) -> list[_Trial]:
     for group in optimizer.param_groups:
         for parameter in sorted(group["params"], key=lambda each: (not each.numel(), each.numel()), reverse=True):
             state = {} if wraps else optimizer.state.get(parameter, {})
-            tags = [_tags(each) for each in (group, vars(parameter), state)]
-            trials[repr((list(group), tags, type(parameter)))] = _Trial(optimizer, group, parameter, wraps)
+            trials[repr((_switches(group), _tags(vars(parameter)), _tags(state), type(parameter)))] = _Trial(
+                optimizer, group, parameter, wraps
+            )
     for trial in trials.values():
         trial.builds = wraps or trial.run(_whole) is None
     return list(trials.values())
@@ -200,6 +203,15 @@ def is_plain_tensor(value: object) -> bool:
 def _tags(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values by which an optimiser may choose what to do, such as `use_muon`."""
     return {name: value for name, value in values.items() if isinstance(value, bool)}
+
+
+def _switches(group: Mapping[str, Any]) -> dict[str, object]:
+    """Of a group's settings, what may choose between rules: a word, or whether a number is 0."""
+    settings = {name: value for name, value in group.items() if name not in ("params", "name", "lr", "initial_lr")}
+    return {
+        name: value == 0 if isinstance(value, int | float) else value if isinstance(value, str) else type(value)
+        for name, value in settings.items()
+    }
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
