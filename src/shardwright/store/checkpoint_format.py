@@ -139,17 +139,6 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    """The whole parameters of a checkpoint, by their names in the model that was trained."""
-    manifest = read_manifest(folder)
-    check_files(folder, sorted(manifest["files"].items()))
-    weights = {name: torch.empty(shape) for name, shape in manifest["shapes"].items()}
-    parts = {f"model/{name}": LocalShard.whole(weight) for name, weight in weights.items()}
-    with plain_errors(f"read the checkpoint {folder}", folder):
-        dcp.load({}, storage_reader=SafeReader(folder), planner=PartLoader(parts), no_dist=True)
-    return weights
-
-
 def check_files(folder: Path, checksums: list[tuple[str, int]]) -> None:
     for name, checksum in checksums:
         if not (folder / name).is_file() or file_checksum(folder / name) != checksum:

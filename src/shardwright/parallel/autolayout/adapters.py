@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwright.common.adapting import ready_for_peft
 from shardwright.errors import OptionError
 from shardwright.parallel.derive.regions import is_expert
+from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.skeleton import build_skeleton, core_of
 from shardwright.parallel.rewrite.structure import without_numbers
 
@@ -39,6 +40,8 @@ def adapted_skeleton(
 
 def _paths(model: nn.Module, targets: Sequence[str]) -> list[str]:
     linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    places = parameter_paths(model)
+    linears = [path for path in linears if len(places[model.get_parameter(f"{path}.weight")]) == 1]
     if list(targets) in ([], ["all-linear"]):
         in_layers = (path for path in linears if "*" in without_numbers(path) and not is_expert(path))
         if found := [path for path in in_layers if not path.endswith((".gate", ".router"))]:
@@ -47,5 +50,7 @@ def _paths(model: nn.Module, targets: Sequence[str]) -> list[str]:
     matches = {name: [path for path in linears if fnmatchcase(f".{path}", f"*.{name}")] for name in targets}
     if missing := [name for name, paths in matches.items() if not paths]:
         known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linears))
-        raise OptionError(f"--lora-targets has {missing[0]!r}, which is no linear layer. The model's are: {known}.")
+        raise OptionError(
+            f"--lora-targets has {missing[0]!r}, which is no untied linear layer. The model's are: {known}."
+        )
     return list(dict.fromkeys(path for paths in matches.values() for path in paths))

@@ -223,7 +223,7 @@ def rehearse(folder: Path, shards: Shards, optimizer: Optimizers, extra: object)
     if shards.mesh.world.rank == 0:
         _write_extra(folder / _EXTRA, extra)
     _as_json(_settings(optimizer), "The optimiser's settings")
-    ratios = {}
+    ratios: dict[Tensor, float] = {}
     for inner in _inner(optimizer):
         state = sample_state(inner)
         stored = [_as_tensor(key, value)[0] for key, value in state.items() if not is_plain_data(value)]
@@ -312,7 +312,10 @@ def _fill(optimizer: Optimizer, states: Mapping[Tensor, dict[str, Any]], setting
     for group, saved in zip(groups, settings, strict=True):
         # How the optimiser runs suits this machine, and may not be how it ran before.
         kept = {key: value for key, value in saved.items() if key not in ("fused", "foreach", "capturable")}
-        group.update({key: tuple(value) if isinstance(value, list) else value for key, value in kept.items()})
+        for key, value in kept.items():
+            if isinstance(group.get(key), Tensor):  # As torchao's learning rate must be.
+                value = group[key].new_tensor(value)
+            group[key] = tuple(value) if isinstance(value, list) else value
     numbered = {index: states[each] for index, each in enumerate(parameters_of(optimizer)) if each in states}
     before = list(optimizer.param_groups)
     optimizer.load_state_dict({"state": numbered, "param_groups": groups})

@@ -79,12 +79,14 @@ class _Trial:
 
     def holding(self, parts: list[Any]) -> Optimizer:
         """A new optimiser of this kind. Its learning rate is not the group's, which a warm-up starts at 0."""
-        rate = {} if self.group.get("lr") is None else {"lr": 0.01}
+        given = self.group.get("lr")
+        rate: dict[str, Any] = {} if given is None else {"lr": given * 0 + 0.01}  # It stays a tensor if it is one.
         if self.builds:
             accepted = inspect.signature(type(self.optimizer)).parameters.keys() - {"fused", "foreach", "capturable"}
             settings = {name: value for name, value in (self.optimizer.defaults | rate).items() if name in accepted}
             group = {name: value for name, value in self.group.items() if name != "param_names"}
-            return type(self.optimizer)([group | rate | {"params": parts}], **settings)
+            kind: Any = type(self.optimizer)
+            return kind([group | rate | {"params": parts}], **settings)
         trial = twins.twin_of(self.optimizer, {})
         settings = next(
             ours
