@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from rich.progress import Progress, TaskID
 
@@ -16,8 +17,11 @@ def _loan(text: str) -> tuple[str, str]:
     return code, lender
 
 
-_LOANS = Kind("NEW=KNOWN", "pairs such as ga=cy", list_of(_loan), repeatable=True)
+_LOANS = Kind("NEW=KNOWN", "pairs such as ga=cy", list_of(_loan))
 SETTINGS = flags_of(Settings, device=NAME, borrow_language=_LOANS)
+# Each of these takes a list and may be repeated too, so that a second flag does not replace the first.
+JOINED = ("borrow_language", "lora_targets", "report_to")
+SETTINGS |= {name: replace(SETTINGS[name], kind=replace(SETTINGS[name].kind, repeatable=True)) for name in JOINED}
 DATA_HELP = SETTINGS.pop("data").help
 
 COLUMNS = FlagGroup("Columns", *map(SETTINGS.pop, Columns().flags()))

@@ -73,7 +73,7 @@ def evaluate(
 
 def _takes_text(model: Given) -> bool:
     """Whether the model reads text. The usual speech models are recognised without the slow import of transformers."""
-    from shardwright.store.model_folder import model_type
+    from shardwright.store.model_folder import is_training_checkpoint, model_type
     from shardwright.store.names import full_model_name
 
     name = str(full_model_name(model_name(model)))
@@ -81,9 +81,11 @@ def _takes_text(model: Given) -> bool:
         if name != model_name(model) or name.startswith("openai/whisper") or model_type(Path(name)) == "whisper":
             return False
     from shardwright.speech.stock.loading import transcribes
-    from shardwright.tuning.tasks.adapters import adapted_config
+    from shardwright.tuning.tasks.adapters import adapted_config, find_start
     from shardwright.tuning.tasks.texts import takes_text
 
+    if not is_training_checkpoint(Path(name)):  # One of 0.1.0 has no config, and Whisper's loader reads it.
+        name = find_start(name, model.get("revision")).source
     return takes_text(name) and not transcribes(adapted_config(name).model_type)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwright.cli.data_flags import COLUMNS, DATA_HELP, SETTINGS, quiet_transformers, row_counter
+from shardwright.cli.data_flags import COLUMNS, DATA_HELP, JOINED, SETTINGS, quiet_transformers, row_counter
 from shardwright.cli.flags import PATH, Flag, FlagGroup, Given, with_flags
 from shardwright.cli.layout_flags import LAYOUT, OPTIONS
 from shardwright.cli.terminal import console, emit, is_first_rank, memory_advice, progress_bar, say, show_log
@@ -50,8 +50,10 @@ def finetune(
     settings = training | columns | layout | options
     if data:
         settings["data"] = data
+    for name in settings.keys() & JOINED:
+        settings[name] = list(itertools.chain(*settings[name]))
     if "borrow_language" in settings:
-        settings["borrow_language"] = dict(itertools.chain(*settings["borrow_language"]))
+        settings["borrow_language"] = dict(settings["borrow_language"])
     _run(recipe_for(settings, config))
 
 

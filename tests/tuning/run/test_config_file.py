@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 import shardwright as sw
+from shardwright.cli import finetune
 from shardwright.common.options import declared
 from shardwright.tuning.run import api
 from shardwright.tuning.run.config_file import DECLARED, PARTS, read_config_file
@@ -144,6 +145,16 @@ def test_a_users_own_or_edited_file_in_the_folder_stays(flags):
     sw.finetune(config=own, resume=True, steps=3)
     assert own.read_text() == edited
     assert yaml.safe_load((flags["output"] / "run.repeat.yaml").read_text())["steps"] == 3
+
+
+def test_names_may_come_in_one_string_or_in_several_flags(written, monkeypatch, command):  # noqa: F811
+    path = written(NEEDED + "lora_targets: [fc1]\nreport_to: wandb")
+    expected = recipe_for({"lora_targets": "q_proj,k_proj,v_proj", "report_to": "none"}, path)
+    assert (expected.settings.lora_targets, expected.settings.report_to) == (("q_proj", "k_proj", "v_proj"), ())
+    recipes = []
+    monkeypatch.setattr(finetune, "_run", recipes.append)
+    command("finetune", "--config", path, "--lora-targets=q_proj,k_proj", "--lora-targets=v_proj", "--report-to=none")
+    assert recipes == [expected]
 
 
 def test_an_unknown_keyword_suggests_the_nearest(flags):

@@ -98,6 +98,7 @@ def runs(flags, tones, tmp_path):
     return settings
 
 
+@pytest.mark.filterwarnings("error::UserWarning:peft.(mapping_func|tuners)")
 @pytest.mark.parametrize(
     ("kind", "lora"),
     [
@@ -108,6 +109,7 @@ def runs(flags, tones, tmp_path):
         slow("transcripts", None),
         slow("sounds", None),
         slow("labels", None),
+        slow("plain", 2),
         slow("targets", 2),
         slow("targets", None),
     ],
@@ -137,6 +139,17 @@ def test_a_run_and_evaluate_take_an_adapter_or_a_checkpoint_as_its_model(runs, k
         if lora:
             assert adapter_config(told["output"])["lora_alpha"] == 30
             assert adapter_config(told["output"])["base_model_name_or_path"] == flags["model"]
+
+
+def test_evaluate_names_a_checkpoint_or_a_base_that_is_gone(tmp_path, command):  # noqa: F811
+    flags = flags_for("plain", tmp_path, lora=2, steps=1, eval_data=())
+    finetune(flags)
+    shutil.rmtree(flags["model"])
+    for inner, message in (
+        ("checkpoints/step-000009", "is not a folder"),
+        ("checkpoints/step-000001", "which is gone"),
+    ):
+        assert message in command("evaluate", flags["data"], "--model", f"run/{inner}")[2]
 
 
 def test_a_classifiers_adapter_keeps_its_shortened_window(runs):

@@ -17,7 +17,7 @@ from shardwright.parallel.rewrite.editor import parameter_paths
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.store.model_folder import LORA_SCALE
 from shardwright.tuning.settings import Settings, flag
-from shardwright.tuning.tasks.adapters import Start
+from shardwright.tuning.tasks.adapters import Start, require_peft
 from shardwright.tuning.tasks.task import Dataset
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def with_lora_of(start: Start, settings: Settings) -> Settings:
 
 
 def _saved(start: Start) -> LoraConfig:
+    require_peft(start.source)
     import peft
 
     try:
@@ -65,6 +66,7 @@ def lora_config(settings: Settings, start: Start, dataset: Dataset) -> LoraConfi
     from peft import LoraConfig
 
     head = dataset.task.head
+    model = build_skeleton(dataset.config, getattr(transformers, dataset.task.model_class))
     if start.is_adapter:
         config = _saved(start)
         if new := set(head) - set(config.modules_to_save or ()):
@@ -78,17 +80,17 @@ def lora_config(settings: Settings, start: Start, dataset: Dataset) -> LoraConfi
         config = LoraConfig(
             r=settings.lora,
             lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # Some readers take only a whole number.
-            target_modules=_targets(settings.lora_targets, dataset) if named else dataset.trainable.adapted,
+            target_modules=_targets(settings.lora_targets, model, dataset) if named else dataset.trainable.adapted,
             modules_to_save=[*head, "pooler"] if head else None,  # A masked language model is saved without its pooler.
         )
+    config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
     if settings.lora_dropout is not None:
         config.lora_dropout = settings.lora_dropout
     return config
 
 
-def _targets(names: Sequence[str], dataset: Dataset) -> list[str]:
+def _targets(names: Sequence[str], model: nn.Module, dataset: Dataset) -> list[str]:
     """The paths of the linear layers that end in one of `names`. PEFT would pass over a name that matches none."""
-    model = build_skeleton(dataset.config, getattr(transformers, dataset.task.model_class))
     paths = parameter_paths(model)
     whole = {*dataset.task.head, "pooler"}
     usable = [

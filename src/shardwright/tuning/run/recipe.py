@@ -59,7 +59,7 @@ DEFAULTS = {name: value for name, value in _PLAIN.items() if name not in ("data"
 
 def recipe_for(given: Mapping[str, Any], config: str | os.PathLike[str] | None = None) -> Recipe:
     """The recipe for the flags or keywords that were `given`, and for a config file's other settings."""
-    given = {setting_named(name): _expanded(name, value) for name, value in given.items()}
+    given = {setting_named(name): _expanded(setting_named(name), value) for name, value in given.items()}
     filed = read_config_file(expand_home(config)) if config is not None else {}
     told = {name for name, value in given.items() if value}
     for pair in _RIVALS:
@@ -79,8 +79,11 @@ def recipe_for(given: Mapping[str, Any], config: str | os.PathLike[str] | None =
 
 
 def _expanded(name: str, value: object) -> object:
-    """A keyword's value as a shell would hand it over, with its home folder written out."""
-    if name != "model" and (name not in DECLARED or DECLARED[name].item is not Path):
+    """A keyword's value as its flag would have it: names in one string are a list, and `~` is the home folder."""
+    option = DECLARED[name]
+    if isinstance(value, str) and option.item is str and not (option.single or option.repeats):
+        return [] if value == "none" else value.replace(",", " ").split()
+    if name != "model" and option.item is not Path:
         return value
     if isinstance(value, list | tuple):
         return [_expanded(name, each) for each in value]

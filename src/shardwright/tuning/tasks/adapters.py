@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from shardwright.common.adapting import ready_for_peft
 from shardwright.errors import ModelError
+from shardwright.parallel.api import planning
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.checkpoint import loading
@@ -63,22 +64,24 @@ def find_start(name: str, revision: str | None = None) -> Start:
         raise ModelError(f"{name} is an adapter, and its {ADAPTER_CONFIG} names no base_model_name_or_path.")
     if hub.is_local(base) and not os.path.isdir(base):
         raise ModelError(f"{name} adapts {base}, which is gone. Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
-    if importlib.util.find_spec("peft") is None:
-        raise ModelError(f"{name} is an adapter, which needs the peft package: pip install peft")
     return Start(source, _located(base, adapter.get("revision")), base, adapter.get("revision"))
 
 
 def _located(name: str, revision: str | None) -> str:
-    is_adapter = False
-    if revision is None and not hub.is_local(name):
-        with contextlib.suppress(OSError, ValueError):  # Why a model cannot be read is for its loader to say.
-            is_model = isinstance(try_to_load_from_cache(name, CONFIG), str) or _on_hub(name, CONFIG)
-            is_adapter = not is_model and _on_hub(name, ADAPTER_CONFIG)
-    return str(hub.find_folder(name, revision)) if revision is not None or is_adapter else name
+    """`name` if it can be loaded as it is, or else its folder. One that leads nowhere is refused."""
+    if hub.is_local(name) or name.count("/") > 1:  # No hub name has two, but the path of a pruned checkpoint has.
+        hub.find_folder(Path(name), revision)
+        return name
+    with contextlib.suppress(OSError, ValueError):
+        if revision is None and (isinstance(try_to_load_from_cache(name, CONFIG), str) or cached_file(name, CONFIG)):
+            return name
+    return str(hub.find_folder(name, revision))
 
 
-def _on_hub(name: str, file: str) -> bool:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
+def require_peft(adapter: str) -> None:
+    """Refuse an adapter if the package that reads it is missing."""
+    if importlib.util.find_spec("peft") is None:
+        raise ModelError(f"{adapter} is an adapter, which needs the peft package: pip install peft")
 
 
 def base_of(name: str) -> str | None:
@@ -99,35 +102,40 @@ def adapted_config(name: str) -> PreTrainedConfig:
     folder = Path(start.source)
     if not start.is_adapter:
         return read_config(start.source)
-    if (folder / TUNED_CONFIG).exists():
-        return read_config(folder / TUNED_CONFIG)
     run = folder.resolve().parent  # Up to 0.2.0, only the merged model beside an adapter had its labels.
     in_run = folder.resolve().name == "adapter" and all((run / file).exists() for file in ("run.json", CONFIG))
-    return read_config(run if in_run else start.weights)
+    older = run if in_run else start.weights
+    config = read_config(folder / TUNED_CONFIG if (folder / TUNED_CONFIG).exists() else older)
+    config.name_or_path = start.weights
+    return config
 
 
 @contextlib.contextmanager
-def replacing_head(start: Start, is_new: bool) -> Iterator[None]:
-    """Around loading: no word of the weights that a new head leaves spare, or of those that our adapter will fill."""
-    is_ours = Path(start.source, TUNED_CONFIG).exists()
-    quiet = loading.logger if is_ours else loading.spare_weights
-    level = quiet.level
-    if is_ours or is_new:
-        quiet.setLevel(logging.ERROR)
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        quiet.setLevel(level)
+        logger.setLevel(level)
+
+
+def replacing_head(start: Start, is_new: bool) -> contextlib.AbstractContextManager[None]:
+    """Around loading: no word of the weights that a new head leaves spare, or of those that our adapter will fill."""
+    if Path(start.source, TUNED_CONFIG).exists():
+        return _silenced(loading.logger)
+    return _silenced(loading.spare_weights) if is_new else contextlib.nullcontext()
 
 
 def load_whole(name: str, kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
     """A plain model in fp32, from a checkpoint or with an adapter merged in. Its base is read as training read it."""
     start = find_start(name)
-    with replacing_head(start, False):
+    with replacing_head(start, False), _silenced(planning.logger):
         parallel = ParallelModel.from_pretrained(start.weights, None, Options(self_check=False), kind, config=config)
     model = restore(parallel)
     if not start.is_adapter:
         return model.float()
+    require_peft(name)
     import peft
 
     try:
