@@ -19,6 +19,7 @@ from shardwright.tuning.run.recipe import recipe_for
 from shardwright.tuning.run.train import train
 from tests.cli.conftest import command  # noqa: F401
 from tests.tuning.run.test_resume import same_result
+from tests.tuning.run.test_text import flags_for
 from tests.tuning.small import metrics
 
 NEEDED = "data: rows.csv\nmodel: tiny\noutput: out\n"
@@ -122,13 +123,13 @@ def test_flags_win_even_where_they_say_it_another_way(written):
     assert recipe_for({"pp": 2}, written(NEEDED + "processes: 8")).layout == sw.Layout(pp=2)
 
 
-def test_python_the_flags_and_the_runs_own_file_give_one_result(flags, tmp_path, command):  # noqa: F811
-    told = {"steps": 2, "lora": 2, "lora_targets": ["fc1"], "augment": ["speed"], "fuse": False}
-    held_out = {"eval_data": flags["data"], "allow_eval_overlap": True}
-    summary = sw.finetune(**flags | told | held_out | {"model": Path(flags["model"])})
+def test_python_the_flags_and_the_runs_own_file_give_one_result(tmp_path, command):  # noqa: F811
+    flags = flags_for("chats", tmp_path)
+    told = {"steps": 2, "lora": 2, "lora_targets": ["q_proj"], "decay": "cosine", "fuse": False}
+    summary = sw.finetune(**flags | told | {"model": Path(flags["model"])})
     assert (summary.output, summary.steps, summary.model_step) == (flags["output"], 2, 2)
     assert summary.before["loss"] == summary.metrics[0]["initial_eval_loss"]
-    assert summary.after["wer"] == metrics(flags["output"])[-1]["eval_wer"]
+    assert summary.after["loss"] == metrics(flags["output"])[-1]["eval_loss"]
     status, output, messages = command("finetune", "--config", flags["output"] / "run.yaml", "--output", "again")
     assert not status, messages
     assert output.replace("again", str(flags["output"])) == f"{summary}\n"

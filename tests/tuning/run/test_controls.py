@@ -75,13 +75,11 @@ def test_settings_that_would_have_no_effect_are_refused(flags, told, message):
     assert not flags["output"].exists()
 
 
-@pytest.mark.parametrize(
-    "told", [{"lora_alpha": 3}, {"lora_targets": ["fc1"]}, {"optimizer": "adafactor"}, {"frozen_dtype": "nf4"}], ids=str
-)
-def test_a_resume_may_not_change_what_its_checkpoint_means(flags, told):
+def test_a_resume_may_not_change_what_its_checkpoint_means(flags):
     finetune(flags | {"steps": 1, "lora": 2})
-    with pytest.raises(sw.OptionError, match="must resume so"):
-        sw.finetune(**bare(flags), **told)
+    for told in ({"lora_alpha": 3}, {"lora_targets": ["fc1"]}, {"optimizer": "adafactor"}, {"frozen_dtype": "nf4"}):
+        with pytest.raises(sw.OptionError, match="must resume so"):
+            sw.finetune(**bare(flags), **told)
 
 
 @pytest.fixture
@@ -102,14 +100,14 @@ def runs(flags, tones, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "lora"),
     [
-        ("labels", 2),
+        slow("labels", 2),
         ("plain", None),
-        ("sounds", 2),
+        slow("sounds", 2),
         slow("transcripts", 2),
         slow("transcripts", None),
         slow("sounds", None),
         slow("labels", None),
-        slow("plain", 2),
+        ("plain", 2),
         slow("targets", 2),
         slow("targets", None),
     ],
@@ -201,7 +199,8 @@ def test_the_factors_in_a_checkpoint_without_adapter_files_are_merged(name, tmp_
 def test_a_revision_is_what_trains_and_what_the_adapter_names(tmp_path, monkeypatch):
     flags = flags_for("chats", tmp_path, lora=2, steps=1)
     revisions = {("ann/model", "v2"): tmp_path / "model"}
-    monkeypatch.setattr(hub, "find_folder", lambda name, revision: revisions[name, revision])
+    find = hub.find_folder
+    monkeypatch.setattr(hub, "find_folder", lambda name, at: find(name) if hub.is_local(name) else revisions[name, at])
     first = finetune(flags | {"model": "ann/model", "revision": "v2"}).result
     config = adapter_config(flags["output"])
     assert (config["base_model_name_or_path"], config["revision"]) == ("ann/model", "v2")
@@ -217,7 +216,8 @@ def test_the_saved_type_can_be_chosen_afterwards(flags):
     assert json.loads((flags["output"] / "config.json").read_text())["dtype"] == "bfloat16"
 
 
-@pytest.mark.parametrize("optimizer", [slow("adafactor"), slow("adamw_8bit"), "muon"])
+@pytest.mark.parametrize("optimizer", ["adafactor", "adamw_8bit", "muon"])
+@pytest.mark.slow
 def test_an_optimiser_learns_and_resumes_to_the_same_weights(flags, optimizer, tmp_path):
     flags |= {"optimizer": optimizer, "steps": 4, "batch_size": 8, "weight_decay": 0.1}
     finetune(flags | {"output": tmp_path / "unbroken"})

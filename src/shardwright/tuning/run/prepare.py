@@ -149,7 +149,7 @@ def _with_start(settings: Settings) -> tuple[Settings, Start]:
     for folder in (start.source, start.weights):
         if RunFolder(settings.output).may_replace(Path(folder)):
             raise OptionError(
-                f"--output holds {folder}, which the run starts from and needs unchanged. Choose another."
+                f"--output holds {folder}, the folder of --model or its base, which a run needs unchanged. Choose another."
             )
     return with_lora_of(start, dataclasses.replace(settings, model=model)), start
 
