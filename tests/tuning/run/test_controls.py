@@ -178,7 +178,7 @@ def test_another_programs_adapter_goes_on_training(tmp_path):
 @pytest.mark.parametrize("inner", ["adapter", "checkpoints/step-000001"])
 def test_a_run_may_not_overwrite_what_it_starts_from(flags, inner):
     finetune(flags | {"steps": 1, "lora": 2})
-    with pytest.raises(sw.OptionError, match="needs unchanged"):
+    with pytest.raises(sw.OptionError, match="needs it unchanged"):
         prepared(flags | {"model": str(flags["output"] / inner), "overwrite": True})
 
 

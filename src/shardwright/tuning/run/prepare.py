@@ -148,9 +148,7 @@ def _with_start(settings: Settings) -> tuple[Settings, Start]:
     start = find_start(model, settings.revision)
     for folder in (start.source, start.weights):
         if RunFolder(settings.output).may_replace(Path(folder)):
-            raise OptionError(
-                f"--output holds {folder}, the folder of --model or its base, which a run needs unchanged. Choose another."
-            )
+            raise OptionError(f"--output holds {folder}, the folder of --model or its base. A run needs it unchanged.")
     return with_lora_of(start, dataclasses.replace(settings, model=model)), start
 
 
