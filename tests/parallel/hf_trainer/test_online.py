@@ -143,7 +143,8 @@ def _with_tools(folder):
 
         async def roll(self) -> str:
             """Roll the dice."""
-            return chance("roll")
+            self.reset()
+            return {chance("roll"): 1}.keys()  # This cannot be pickled.
 
         def get_reward(self):
             return int(chance("reward")) % 100
@@ -175,7 +176,7 @@ def _with_tools(folder):
 @pytest.mark.slow
 def test_the_first_rank_alone_calls_environments_and_tools(tmp_path):
     first, second = run_ranks(2, _with_tools, tmp_path)
-    assert first[0] == ["reset"] * 4 + ["roll"] * 4 + ["reward"] * 4
+    assert first[0] == ["reset"] * 4 + ["reset", "roll"] * 4 + ["reward"] * 4
     assert second[0] == []
     assert first[1] == second[1]
 
@@ -194,6 +195,24 @@ def _resume(saved, folder):
 def test_a_resumed_run_samples_what_the_whole_one_did(saved, tmp_path):
     whole, resumed = run_ranks(2, _resume, saved, tmp_path)[0]
     assert resumed == pytest.approx(whole, rel=1e-5)
+
+
+def _partly_in_four_bits(saved, folder):
+    def load(_):
+        model = transformers.AutoModelForCausalLM.from_pretrained(saved["policy"])
+        model.model.layers[0].requires_grad_(False)
+        return model
+
+    settings = dict(edit=load, options=sw.Options(frozen_dtype="nf4"), max_steps=1, eval_strategy="no")
+    return runs.train(
+        folder=folder, layout=Layout(dp=2), **online.cases(saved)["GRPO, LoRA"] | settings | {"lora": False}
+    )
+
+
+@pytest.mark.slow
+def test_a_reference_starts_as_the_model_does_though_some_of_that_is_in_four_bits(saved, tmp_path):
+    logged, _ = run_ranks(2, _partly_in_four_bits, saved, tmp_path)[0]
+    assert logged["kl at 1"] == pytest.approx(0, abs=1e-7)
 
 
 def _refusals(saved, folder):

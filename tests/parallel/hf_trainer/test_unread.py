@@ -116,7 +116,9 @@ def _in_four_bits(saved, folder):
     whole = peft.PeftModel.from_pretrained(whole, folder / "adapter", is_trainable=True)
     unread_base = peft.PeftModel.from_pretrained(unread.open_model(saved / GPT2), folder / "adapter", is_trainable=True)
     found = []
-    for number, (model, given) in enumerate([(whole, options), (unread_base, options), (sharded, None)]):
+    for number, (model, given) in enumerate(
+        [(whole, options), (unread_base, options), (sharded, sw.Options(recompute=1.0))]
+    ):
         settings = dict(edit=lambda _, model=model: model, options=given, keywords={"ref_model": None})
         found.append(runs.train("DPOTrainer", folder / str(number), layout, **online.SHORT | settings))
     assert any(placement.packing for placement in sharded._executor.shards.placements)
@@ -151,6 +153,9 @@ def _with_own_optimizer(saved, folder):
     trainer = runs.make("Trainer", folder, Layout(dp=2), edit=lambda _: parallel, keywords=keywords)
     assert parallel.dp_size == 2
     assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, trainer.model.parameters()))
+    optimizer.state[optimizer.param_groups[0]["params"][0]]["step"] = 1
+    with pytest.raises(sw.OptionError, match="optimiser has state"):
+        runs.make("Trainer", folder, Layout(dp=2), edit=lambda _: parallel, keywords=keywords)
     with pytest.raises(sw.ModelError, match="Cannot read the model"):
         runs.make("Trainer", folder, Layout(dp=2), edit=lambda _: str(folder))
 

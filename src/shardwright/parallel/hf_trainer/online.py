@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import inspect
 import logging
+import pickle
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -31,6 +32,10 @@ _LOGGERS = ("log_metric", "log_extra")  # What TRL gives a reward function to lo
 
 class OnlineTrainer(_Base):
     """A mixin that stands before `_ParallelTrainer`."""
+
+    reward_funcs: list[Any]
+    rollout_func: Any
+    _in_function = False
 
     def __init__(self, *args: object, **kwargs: Any) -> None:
         if kwargs.get("average_over_ranks"):
@@ -93,8 +98,17 @@ class OnlineTrainer(_Base):
     def _tool_call_loop(self, *args: object, **kwargs: object) -> object:
         tables = zip(self._sync_tool_dicts, self._async_tool_dicts, strict=True)  # type: ignore[has-type]
         tools = [plain | awaited for plain, awaited in tables]
-        self._sync_tool_dicts = [{name: partial(self._once, tool) for name, tool in each.items()} for each in tools]
+        self._sync_tool_dicts = [{name: partial(self._tool, tool) for name, tool in each.items()} for each in tools]
         return super()._tool_call_loop(*args, **kwargs)
+
+    def _tool(self, tool: Callable[..., object], /, **arguments: object) -> object:
+        """TRL makes text of any result but a list of a message's parts, and text can be sent."""
+
+        def content() -> object:
+            result = self._awaited(tool(**arguments))
+            return result if isinstance(result, list) else str(result)
+
+        return self._once(content)
 
     def _awaited(self, result: Any) -> Any:
         """TRL keeps one event loop for the functions that are asynchronous."""
@@ -104,21 +118,26 @@ class OnlineTrainer(_Base):
 
     def _once(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         """What `function` returns on the first rank. The others call it only if it runs a sharded model. Collective."""
+        if self._in_function:  # Such as a tool that resets its environment.
+            return function(*args, **kwargs)
         world = self._sharded().mesh.world
         message: Any = world.broadcast_object(None) if world.rank else _JOIN
-        if message == _JOIN:
+        if isinstance(message, str):
             summon = None if world.rank else partial(world.broadcast_object, _JOIN)
+            self._in_function = True
             try:
                 with self._sharing.changed(summon=summon):
-                    result = self._awaited(function(*args, **kwargs))
+                    result = pickle.dumps(map_tensors(torch.Tensor.cpu, function(*args, **kwargs)))
             except Exception as error:
                 world.broadcast_object(JobError(str(error)))
                 raise
-            message = world.broadcast_object([map_tensors(torch.Tensor.cpu, result)])
+            finally:
+                self._in_function = False
+            message = world.broadcast_object(result)
         if isinstance(message, JobError):
             raise message
         self._take_first_ranks_streams()
-        return message[0]
+        return pickle.loads(message)
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from shardwright.parallel.api.first_rank import first_on_meta, lacks_weights
 from shardwright.parallel.api.functions import restore
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.api.planning import with_defaults
+from shardwright.parallel.checkpoint.adapters import stock_name
 from shardwright.parallel.comm.mesh import training_on
 from shardwright.parallel.hf_trainer.any_module import ModuleModel, ModuleTrainer
 from shardwright.parallel.hf_trainer.arguments import (
@@ -119,6 +120,7 @@ class _ParallelTrainer(Checkpoints):
         if earlier := next((each for each in self._reopened.values() if each.module is model), None):
             layout = layout or earlier.layout
             options = options or earlier.options
+            options = replace(options, frozen_dtype=options.frozen_dtype or earlier.options.frozen_dtype)
             policy = policy or (earlier.policy if layout == earlier.layout else None)
         self._layout, self._options = with_defaults(layout, options)
         self._policy = policy
@@ -158,7 +160,7 @@ class _ParallelTrainer(Checkpoints):
                 self._sharded_model = self._shard(self.model, self._layout, self._options, self._policy, trains=True)
             self._choose_sharing()
             if isinstance(reference := getattr(self, "ref_model", None), torch.nn.Module):
-                self._shard(reference.requires_grad_(False), self._layout, self._options, self._policy)
+                self._shard_reference(reference)
             while self._teachers:
                 self._add_teacher(self._teachers.pop())
         return self._sharded_model
@@ -175,6 +177,15 @@ class _ParallelTrainer(Checkpoints):
         if earlier := self._reopened.pop(core_of(model), None):
             earlier.become(sharded.parallel)
         return sharded
+
+    def _shard_reference(self, reference: torch.nn.Module) -> None:
+        """Only what is in 4 bits in the model is so in its reference, or the two would differ before any step."""
+        trained = {stock_name(name) for name, each in self.model.named_parameters() if each.requires_grad}
+        trained = {name.removeprefix("base_model.model.") for name in trained}
+        for name, parameter in reference.named_parameters():
+            parameter.requires_grad_(self._options.frozen_dtype == "nf4" and name in trained)
+        self._shard(reference, self._layout, self._options, self._policy)
+        reference.requires_grad_(False)
 
     def _add_teacher(self, model: torch.nn.Module) -> None:
         """The trainer has a model that it will only call. TRL reads no more than the outputs of such a one."""

@@ -20,7 +20,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardwright.common.processes import process_rank
-from shardwright.errors import ModelError
+from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.checkpoint.adapters import stock_name
 from shardwright.parallel.checkpoint.loading import Pretrained
@@ -164,6 +164,11 @@ class Reopened:
     """
 
     def __init__(self, parallel: ParallelModel, optimizer: torch.optim.Optimizer | None) -> None:
+        if optimizer and any(optimizer.state.get(each) for each in parallel.module.parameters()):
+            raise OptionError(
+                "The optimiser has state for this ParallelModel, which a trainer cannot take over. Give a new one, or "
+                "resume a trainer's checkpoint with resume_from_checkpoint."
+            )
         executor = parallel._executor
         rewritten = executor.rewritten
         shards = executor.shards
