@@ -159,7 +159,7 @@ class Routed(nn.Module):
 
 
 def sequential():
-    return nn.Sequential(nn.Linear(WIDTH, 20), nn.ReLU(inplace=True), nn.Linear(20, WIDTH))
+    return nn.Sequential(nn.Linear(WIDTH, 20), nn.ReLU(inplace=True), nn.BatchNorm1d(3), nn.Linear(20, WIDTH))
 
 
 def unet():

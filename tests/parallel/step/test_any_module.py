@@ -91,7 +91,7 @@ def test_a_diffusers_model_has_the_gradients_of_one_process():
 
 @pytest.mark.slow
 @pytest.mark.parity
-def test_large_outputs_may_stay_on_their_ranks():
+def test_large_outputs_may_stay_on_their_ranks_and_recomputing_updates_no_buffer_twice():
     run_ranks(2, _check, ["contrastive", "wrapper", "sequential"], DP, Options(recompute=1.0), 0)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,14 +31,39 @@ def recompute(state: RunState, layer: nn.Module, forward: Forward, /, *args: obj
     args, kwargs = without_cache(args, kwargs)  # The second run would append to it again.
     lengths = dict(state.lengths)
     replay = random.Replay()
+    buffers = _BuffersAtFirst(layer)
 
     def run(_: object) -> object:
         state.lengths = dict(lengths)  # By the second run, a pipeline has started microbatches of other lengths.
-        with replay.run():
+        with replay.run(), buffers.run():
             return forward(*args, **kwargs)
 
     # The hidden states also go by position, where `checkpoint` looks for the devices whose random state it keeps.
     return checkpoint(run, hidden_input(args, kwargs), use_reentrant=False)
+
+
+class _BuffersAtFirst:
+    """Each run after the first has copies of the buffers that it found, so a batch norm counts a batch only once."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        places = ((module._buffers, name, each) for module in layer.modules() for name, each in module._buffers.items())
+        self._found = [
+            (table, name, each.clone()) for table, name, each in places if each is not None and each.dtype != torch.bool
+        ]
+        self._has_run = False
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
+        found = self._found if self._has_run else []
+        self._has_run = True
+        current = [table[name] for table, name, _ in found]
+        for table, name, values in found:
+            table[name] = values.clone()
+        try:
+            yield
+        finally:
+            for (table, name, _), buffer in zip(found, current, strict=True):
+                table[name] = buffer
 
 
 def plan_one_shape(first: list[Hashable], forward: Forward, /, *args: object, **kwargs: object) -> object:

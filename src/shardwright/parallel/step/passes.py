@@ -154,7 +154,8 @@ def _apply_passes(r: Rewritten) -> None:
     tensor.split_experts(r.model, structure, design.splits, regions, r.state, r.editor)
     if structure.loss and structure.loss.router and not r.alone:
         r.balance = apply_router_balance(r, structure.loss.router)
-    if layout.dp > 1 and not is_any_module(r.model):
+    rows = RowSharing(r.model, r.state, r.editor) if layout.dp > 1 and is_any_module(r.model) else None
+    if layout.dp > 1 and rows is None:
         apply_sync_batch_norm(r)
     fusion.convert_head(r.model, structure, design.splits, options, r.state, r.editor)
     if options.fuse:
@@ -179,7 +180,7 @@ def _apply_passes(r: Rewritten) -> None:
     if stubs or uses_fsdp(layout):
         apply_hook_routes(r)
     if is_any_module(r.model):
-        apply_any_module(r)
+        apply_any_module(r, rows)
         return
     r.fsdp_units = apply_fsdp(r)
     if stubs:
@@ -291,7 +292,7 @@ def apply_fsdp(r: Rewritten) -> dict[FsdpUnit, ParamGroup]:
     return units
 
 
-def apply_any_module(r: Rewritten) -> None:
+def apply_any_module(r: Rewritten, rows: RowSharing | None) -> None:
     """Ranks share out the rows of what calls they can. Only with zero=3 must they run the same layers."""
     layout = r.design.layout
     layers = [r.layer(index) for index in range(len(r.design.structure.layers))]
@@ -304,8 +305,8 @@ def apply_any_module(r: Rewritten) -> None:
         r.editor.wrap(layers[group.layer], lockstep.in_lockstep, r.state, unit, group.layer)
     if r.fsdp_units:
         r.editor.wrap(r.model, lockstep.in_lockstep, r.state, next(iter(r.fsdp_units)), lockstep.END)
-    if layout.dp > 1:
-        RowSharing(r.model, set(layers), r.state, r.editor)
+    if rows:
+        rows.wrap_calls(set(layers), r.editor)
 
 
 def apply_layerdrop(r: Rewritten, chances: dict[Layers, float], stubs: MetaStubs) -> dict[int, float]:

@@ -40,7 +40,7 @@ _LARGE = 0.1  # The least share of the parameters for which a module without par
 class RowSharing:
     """This class wraps the modules of one model. Their calls are collective while the state has the `global_batch`."""
 
-    def __init__(self, model: nn.Module, layers: Collection[nn.Module], state: RunState, editor: Editor) -> None:
+    def __init__(self, model: nn.Module, state: RunState, editor: Editor) -> None:
         self._model = model
         self._state = state
         self._group = state.mesh.dp
@@ -49,13 +49,17 @@ class RowSharing:
         self._calls = Counter[Hashable]()
         self._coupled: set[Hashable] = set()
         self._has_shared = False
-        total = _size(model)
+        for norm in filter(row_probe.is_plain_norm, model.modules()):
+            editor.note(type(norm).__name__, "synchronised")
+            editor.wrap(norm, self._normalise, norm)
+
+    def wrap_calls(self, layers: Collection[nn.Module], editor: Editor) -> None:
+        """This goes around all other passes, whereas the batch norms are wrapped before any."""
+        total = _size(self._model)
         inner = {module for layer in layers for module in list(layer.modules())[1:]}
-        for module in model.modules():
-            if row_probe.is_plain_norm(module):
-                editor.note(type(module).__name__, "synchronised")
-                editor.wrap(module, self._normalise, module)
-            elif module not in inner and type(module).forward is not nn.Module.forward:
+        for module in self._model.modules():
+            is_called = type(module).forward is not nn.Module.forward
+            if is_called and module not in inner and not row_probe.is_plain_norm(module):
                 size = _size(module)
                 if size >= _LARGE * total or (size and (module in layers or bool(module._modules))):
                     editor.wrap(module, self._call, module)
