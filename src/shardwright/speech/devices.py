@@ -6,7 +6,9 @@ import dataclasses
 import functools
 import importlib.util
 import logging
+import math
 import os
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -68,6 +70,13 @@ def require_memory(weight_bytes: int, options: RuntimeOptions) -> None:
             f"This model needs over {needed / 1e9:.2f} GB of memory, and the process may use {limit / 1e9:.2f} GB. "
             f"Use {advice}, or give it more."
         )
+
+
+def require_room_for(shapes: Iterable[Sequence[int]], options: RuntimeOptions) -> None:
+    """`require_memory` for weights of these shapes, if they stay on the host."""
+    if torch.device(str(options.device)).type == "cpu":
+        each = 1 if options.quantize else DTYPES[str(options.dtype)].itemsize
+        require_memory(each * sum(map(math.prod, shapes)), options)
 
 
 def choose_kernels(options: RuntimeOptions, device: torch.device) -> Kernels:

@@ -22,6 +22,9 @@ from shardwright.speech.vad.windows import Window
 
 T = TypeVar("T")
 
+DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
+"""The windows that are decoded together, by the type of device."""
+
 _LEAST_PROBABILITY = 1e-30
 
 Job: TypeAlias = Hashable

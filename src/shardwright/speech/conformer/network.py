@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,8 @@ from shardwright.speech.conformer.hotwords import Hotwords, Spellings
 from shardwright.speech.conformer.parakeet import ParakeetEncoder
 from shardwright.speech.conformer.search import Emission, search
 from shardwright.speech.conformer.weights import Reader
-from shardwright.speech.devices import choose_kernels, require_memory, settle
+from shardwright.speech.devices import choose_kernels, require_room_for, settle
 from shardwright.speech.kernels.native.memory import release_freed_memory
-from shardwright.speech.kernels.weight import DTYPES
 from shardwright.speech.options import RuntimeOptions, TranscribeOptions
 from shardwright.speech.recognizer.languages import known_languages
 from shardwright.speech.recognizer.protocol import Network, Token, Untuned, Utterance
@@ -51,9 +49,7 @@ class Conformer(Network):
         _require_usual_features(folder)
         self._tokenizer = _read_tokenizer(folder)
         tensors = model_folder.checkpoint_tensors(folder)
-        if self.device.type == "cpu":
-            each = 1 if options.quantize else DTYPES[str(options.dtype)].itemsize
-            require_memory(each * sum(map(math.prod, tensors.shapes.values())), options)
+        require_room_for(tensors.shapes.values(), options)
         use_threads()
         reader = Reader(tensors, name, choose_kernels(options, self.device), self.device, bool(options.quantize))
         self.encoder, self.head = _read_model(reader, model_folder.read_json(folder / model_folder.CONFIG))

@@ -10,7 +10,7 @@ from typing import Any
 from shardwright.common.validation import from_keywords
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.coverage import notice_on
-from shardwright.speech.model import DecodeContext, Decoded, Listener, Prior, SpeechModel, Steps
+from shardwright.speech.model import DEFAULT_BATCH, DecodeContext, Decoded, Listener, Prior, SpeechModel, Steps
 from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.recognizer.evidence import is_guesswork
 from shardwright.speech.recognizer.hearing import hear
@@ -22,7 +22,6 @@ from shardwright.speech.recognizer.words import passages, segment_of, sentences
 from shardwright.speech.text.languages import LANGUAGES
 from shardwright.speech.vad.windows import Window
 
-_DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
 _MOST_IN_A_CPU_STEP = 60 * SAMPLE_RATE  # A step cannot be called back, and live and short work waits for its end.
 
 
@@ -32,7 +31,7 @@ class Recognizer(SpeechModel):
     def __init__(self, network: Network) -> None:
         self.network = network
         self.device = network.device
-        self.batch_size = _DEFAULT_BATCH[network.device.type]
+        self.batch_size = DEFAULT_BATCH[network.device.type]
         self.admits_together = network.batches
         self._admitted: list[Utterance] = []
 

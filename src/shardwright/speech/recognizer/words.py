@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.coverage import word_key
 from shardwright.speech.model import ScoredSegment, TokenScore
 from shardwright.speech.recognizer.protocol import Token
 from shardwright.speech.text.graphemes import is_unspaced, line_breaks
@@ -45,7 +46,7 @@ def words_of(tokens: Sequence[Token], window: Window) -> list[SpelledWord]:
         if not words:
             text = text.lstrip() if is_unspaced(text.lstrip()[0]) else " " + text.lstrip()
         # Marks and spaces come out at any time between two words.
-        spoken = [token for token in group if not token.text or _has_letters(token.text)] or group
+        spoken = [token for token in group if not token.text or word_key(token.text)] or group
         start, end = earliest, latest
         if spoken[0].start is not None and spoken[-1].end is not None:
             start = min(max(origin + spoken[0].start, earliest), latest)
@@ -101,15 +102,11 @@ def _grouped(tokens: Sequence[Token]) -> list[list[Token]]:
     groups: list[list[Token]] = []
     leading: list[Token] = []
     for run in runs:
-        if any(_has_letters(token.text) for token in run):
+        if any(word_key(token.text) for token in run):
             groups.append(run if groups else leading + run)
         else:
             (groups[-1] if groups else leading).extend(run)
     return groups
-
-
-def _has_letters(text: str) -> bool:
-    return any(map(str.isalnum, text))
 
 
 def _ends_segment(word: Word, following: Word) -> bool:

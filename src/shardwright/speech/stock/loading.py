@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,8 +13,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from shardwright.errors import ModelError, ShardwrightError
-from shardwright.speech.devices import require_memory
-from shardwright.speech.kernels.weight import DTYPES
+from shardwright.speech.devices import require_room_for
 from shardwright.speech.options import RuntimeOptions
 from shardwright.store import model_folder
 
@@ -93,9 +91,7 @@ class _Parts:
 
 def load_model(model_class: Any, folder: Path, name: str, options: RuntimeOptions) -> Any:
     """The stock model on the host, in its checkpoint's own type, so that its weights are mapped and not yet read."""
-    if torch.device(str(options.device)).type == "cpu":
-        count = sum(map(math.prod, model_folder.checkpoint_tensors(folder).shapes.values()))
-        require_memory(count * (1 if options.quantize else DTYPES[str(options.dtype)].itemsize), options)
+    require_room_for(model_folder.checkpoint_tensors(folder).shapes.values(), options)
     model, report = model_class.from_pretrained(
         folder, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True
     )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.common.validation import from_keywords
-from shardwright.speech.model import Decoded, Prior, Probabilities, SpeechModel, Steps
+from shardwright.speech.model import DEFAULT_BATCH, Decoded, Prior, Probabilities, SpeechModel, Steps
 from shardwright.speech.options import TranscribeOptions
 from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.batch import SearchBatch
@@ -22,7 +22,6 @@ from shardwright.speech.whisper.longform.passage import WhisperPassage
 from shardwright.speech.whisper.model import Runtime, RuntimeOptions
 from shardwright.speech.whisper.model.assets import Assets
 
-_DEFAULT_BATCH = {"cpu": 8, "cuda": 16}
 _IDLE_BATCHES = 2  # Kept for their buffers and graphs: typically the beams', and that of their retries.
 
 
@@ -34,7 +33,7 @@ class Whisper(SpeechModel):
         self.assets = assets
         self.device = runtime.device
         self.ranks = runtime.ranks
-        self.batch_size = runtime.batch_size or _DEFAULT_BATCH[runtime.device.type]
+        self.batch_size = runtime.batch_size or DEFAULT_BATCH[runtime.device.type]
         self.admits_together = runtime.encoder_device.type != "cpu"  # There the encoder takes one window at a time.
         self.batches: dict[BatchKind, SearchBatch] = {}
         self._reserved: dict[BatchKind, int] = {}

@@ -42,8 +42,12 @@ class Panels:
 
 def rotate(rows: Tensor) -> Tensor:
     """The weights that give the same products with activations that `rotate` in `linear.h` has turned."""
-    hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]], device="cpu")] * 4)
-    return (hadamard / 16 @ rows.unflatten(1, (-1, 16, 16))).flatten(1)
+    return (_hadamard() @ rows.unflatten(1, (-1, 16, 16))).flatten(1)
+
+
+@functools.cache
+def _hadamard() -> Tensor:
+    return functools.reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device="cpu")] * 4) / 16
 
 
 def pack(weight: Weight, width: int, terms: int, arena: Arena) -> Panels:
