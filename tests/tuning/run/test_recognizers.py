@@ -226,6 +226,7 @@ def test_subtitles_become_windows(run, example_speech, tmp_path):
     ("others", "message"),
     [
         ({"timestamps": True}, "--timestamps is for Whisper"),
+        ({"score_column": "mos"}, "--score-column is for a text model"),
         ({"task": "translate"}, "translate is for Whisper"),
         slow({"freeze_encoder": True, "lora": 2}, "leaves nothing"),
     ],

@@ -39,6 +39,13 @@ def test_letters_are_added_in_the_case_that_the_model_writes(text, drops, added,
     assert alphabet.decode(alphabet.encode(text)) == written
 
 
+def test_a_tuned_vocabulary_keeps_its_case():
+    tuned = letters("Grüße 1º")
+    again = Alphabet(tuned.tokenizer, tuned.size, False, may_grow=True)
+    again.learn(["Grüße 1º"])
+    assert not again.added
+
+
 def test_a_letter_that_training_lacks_is_a_bad_row():
     with pytest.raises(DataError, match="lacks 'É'"):
         letters("naïve").encode("café")

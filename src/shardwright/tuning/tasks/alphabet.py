@@ -37,7 +37,8 @@ class Alphabet:
         self._reserved = reserved - {None}
         self._special = [str(token) for token in tokenizer.all_special_tokens if str(token).strip()]
         self._known: dict[str, bool] = {}
-        letters = [piece for piece in tokenizer.get_vocab() if len(piece) == 1]
+        # A letter with no other case, such as ß, may have been added to a vocabulary of either.
+        letters = [piece for piece in tokenizer.get_vocab() if len(piece.swapcase()) == 1 and piece.swapcase() != piece]
         lower = any(map(str.islower, letters))
         upper = any(map(str.isupper, letters))
         self._case = "lower" if lower and not upper else "upper" if upper and not lower else None

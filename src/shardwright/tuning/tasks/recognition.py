@@ -178,7 +178,8 @@ class Ctc(Recognition):
             )
 
     def terms(self, batch: Batch) -> int:
-        return len(batch["labels"])
+        """A loss that is a sum has weighed its rows already."""
+        return 1 if self.frontend.config.ctc_loss_reduction == "sum" else len(batch["labels"])
 
     def _targets(self, inputs: Inputs, ids: list[int]) -> Inputs:
         return inputs | {"labels": torch.tensor(ids, dtype=torch.long)}

@@ -31,7 +31,7 @@ from shardwright.tuning.data.overlap import shared_sound
 from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.data.uncued import Uncued, find_uncued
-from shardwright.tuning.settings import Settings
+from shardwright.tuning.settings import Settings, flag
 from shardwright.tuning.tasks.adapters import adapted_config, base_of, described_in
 from shardwright.tuning.tasks.classification import Classification, classification
 from shardwright.tuning.tasks.frontend import AudioFrontend, Frontend
@@ -108,6 +108,9 @@ def open_speech(settings: Settings, was_labelled: bool | None, known: Sequence[U
     """
     if settings.max_length is not None:
         raise OptionError("--max-length is for a text model. A speech model's window sets the length of a clip.")
+    for name in ("pair_column", "score_column", "multi_label", "pack"):
+        if getattr(settings, name):
+            raise OptionError(f"{flag(name)} is for a text model, and this one takes recordings.")
     added = {*settings.borrow_language, *filter(None, [settings.language])} - LANGUAGES.keys()
     manifests = _read(settings, added)  # Before the weights are fetched.
     noises = find_noises(settings.noise) if settings.noise and "noise" in settings.augment else []
