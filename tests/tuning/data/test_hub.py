@@ -99,3 +99,24 @@ def test_a_saved_data_set_keeps_the_names_of_its_labels(tmp_path):
     datasets.DatasetDict(train=rows, test=rows.select([1])).save_to_disk(tmp_path / "saved")
     assert [row.label for row in read_texts(tmp_path / "saved", Columns(), "train").rows] == ['["fear", "joy"]', "[]"]
     assert texts(tmp_path / "saved/test") == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(("chats", "chats_test"), "chats.csv, which is in no"), (("train", "more"), "more.csv"), (("test",), "no split")],
+)
+def test_a_folder_is_not_trained_on_in_part_or_by_its_test_split(tmp_path, names, message):
+    (tmp_path / "files").mkdir()
+    for name in names:
+        (tmp_path / f"files/{name}.csv").write_text("text\na\n")
+    with pytest.raises(DataError, match=message):
+        texts(tmp_path / "files", "train")
+
+
+def test_rows_that_are_saved_again_are_read_again(tmp_path):
+    for text in "ab":
+        rows = datasets.Dataset.from_dict({"text": [""]})
+        rows.map(lambda _, text=text: {"text": text}, new_fingerprint="same").save_to_disk(tmp_path / "saved")
+        assert texts(tmp_path / "saved") == [text]
+    with pytest.raises(DataError, match="has no split 'test'"):
+        texts(tmp_path / "saved/test")

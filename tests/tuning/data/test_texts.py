@@ -215,6 +215,7 @@ def test_prose_is_no_table(tmp_path, content):
     ("rows", "unused"),
     [
         ([{"text": "a", "translation": "b"}], ["translation"]),
+        ([{"text": "a", "labels": 1, "score": 0.5, "category": "b"}], ["labels", "score"]),
         ([{"text": "a", "stars": 5, "topic": "b"}], ["stars", "topic"]),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], ["chosen", "rejected"]),
         ([{"messages": CHAT, "label": True}, {"messages": CHAT, "label": False}], ["label"]),
@@ -261,7 +262,7 @@ def test_labels_that_may_be_no_classes_are_doubted(labels, doubt):
     ("labels", "role", "problem", "values"),
     [
         (["a", "b|a", "b"], "label:label", SEVERAL, [[1, 0], [1, 1], [0, 1]]),
-        (["a, b", "b", ""], "label:Tags", SEVERAL, [[1, 1], [0, 1], [0, 0]]),
+        (["a | b", "b", ""], "label:Tags", SEVERAL, [[1, 1], [0, 1], [0, 0]]),
         (['["a, b"]', "[]", "c"], "label:label", SEVERAL, [[1, 0], [0, 0], [0, 1]]),
         (["['a' 'b']", "['b', 'a']", "['b']"], "label:label", SEVERAL, [[1, 1], [1, 1], [0, 1]]),
         (["[0, 1]", "[1]", "[2]"], "label:labels", SEVERAL, [[1, 1, 0], [0, 1, 0], [0, 0, 1]]),
@@ -272,6 +273,7 @@ def test_labels_that_may_be_no_classes_are_doubted(labels, doubt):
         (["[0.5, 1]", "[2, 0.25]"], "label:label", SCORES, [[0.5, 1], [2, 0.25]]),
         (["2,5", "2", "5"], "label:label", ONE, None),
         (["1.1", "1.2"], "label:category", ONE, None),
+        (["Arts, Culture", "Sports"], "label:labels", ONE, None),
         (["1.0", "0.0"], "label:label", ONE, None),
         (["[unknown]", "a", "b"], "label:label", ONE, None),
     ],

@@ -284,6 +284,7 @@ def test_a_model_that_takes_no_chats_learns_instructions_as_texts_with_targets(t
             {"rows": [{"messages": [{"role": "asistant", "content": "w5"}, *chat("w5", "w6")]}]},
             "the role 'asistant'",
         ),
+        ("plain", {"rows": [{"text": "w5", "score": 1}]}, "may only rate plain text"),
         ("labels", {"pack": True}, "--pack is for a causal model"),
         ("labels", {"rows": [{"text": "w5", "label": each} for each in ("a", None, "b")]}, "row 2: it has no label"),
         ("chats", {"language": "en"}, "--language is for recordings"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib.util
 import os
 import re
@@ -49,6 +50,8 @@ def files(path: Path, split: str | None, folders: bool) -> dict[Path, Path]:
 
         if _is_saved(source):
             saved = datasets.load_from_disk(str(source))
+            if choices and not isinstance(saved, dict):
+                raise DataError(f"{source} has no split {'/'.join(choices)!r}: it was saved with no splits.")
             rows = saved[_chosen(source, saved, choices, split)] if isinstance(saved, dict) else saved
             return {_as_parquet(rows): path}
         # A folder's path must not be taken for the name of a format, such as text.
@@ -58,6 +61,8 @@ def files(path: Path, split: str | None, folders: bool) -> dict[Path, Path]:
             config = choices.pop(0)
         builder = datasets.load_dataset_builder(place, config)
         by_split = builder.config.data_files or builder.info.splits
+        if source.is_dir() and not choices and not _has_configs(source):
+            _require_all_in_splits(source, by_split)
         name = _chosen(source / (config or ""), by_split, choices, split)
         own = list(map(Path, by_split[name])) if source.is_dir() else []
         # Our readers keep a text such as 007 as it is, and number rows as an editor does.
@@ -92,20 +97,32 @@ def _has_configs(folder: Path) -> bool:
     return card.is_file() and bool(re.search(rb"^(configs|dataset_info):", card.read_bytes(), re.MULTILINE))
 
 
+def _require_all_in_splits(folder: Path, by_split: dict[str, list[str]]) -> None:
+    """`datasets` passes over a file whose name has no split in it."""
+    used = {Path(file).resolve() for files in by_split.values() for file in files}
+    beside = {other for file in used for other in file.parent.glob("[!.]*")} | set(folder.glob("[!.]*"))
+    tables = {file.suffix for file in used} | set(_READ_HERE) - {".txt", ".json"}
+    if left := sorted(file.name for file in beside if file.suffix in tables and file.resolve() not in used):
+        raise DataError(f"{folder} has {left[0]}, which is in no split. Name the files that you mean.")
+
+
 def _chosen(source: Path, splits: Collection[str], choices: list[str], default: str | None) -> str:
     names = list(map(str, splits))
-    wanted = "/".join(choices) or (names[0] if len(names) == 1 else default)
+    wanted = "/".join(choices) or default or (names[0] if len(names) == 1 else None)
     if wanted not in names:
-        cause = f"has no split {wanted!r}" if choices else "has several splits"
+        cause = f"has no split {wanted!r}" if wanted else "has several splits"
         raise DataError(f"{source} {cause}. Name the one that you mean: {', '.join(str(source / n) for n in names)}.")
     return wanted
 
 
 def _as_parquet(rows: Any) -> Path:
-    """A copy of the rows in the cache of `datasets`, under the fingerprint that it gives them."""
+    """A copy of the rows in the cache of `datasets`, by their fingerprint and the state of their files."""
     import datasets
 
-    file = Path(datasets.config.HF_DATASETS_CACHE, "shardwright", f"{rows._fingerprint}.parquet")
+    # A fingerprint says how the rows were made, and not what came of it.
+    states = [(each["filename"], os.stat(each["filename"]).st_mtime_ns) for each in rows.cache_files]
+    key = hashlib.sha256(ascii((rows._fingerprint, states)).encode()).hexdigest()
+    file = Path(datasets.config.HF_DATASETS_CACHE, "shardwright", f"{key}.parquet")
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:

@@ -115,7 +115,7 @@ def _problem(
     numbers = {label: number for label in counts if isinstance(number := _meaning(label), float)}
     # 2,5 may be a score or two classes, so it decides nothing.
     divided = [label.split(delimiter) for label in counts if delimiter in label and label not in numbers]
-    if column in _OF_SEVERAL and any(delimiter in label for label in counts):
+    if column in _OF_SEVERAL and any("|" in label for label in counts):
         return SEVERAL
     if any(all(part.strip() in counts for part in parts) for parts in divided):
         return SEVERAL

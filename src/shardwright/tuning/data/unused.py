@@ -11,7 +11,7 @@ from typing import Any
 import regex
 
 from shardwright.speech.text.languages import UNSPACED_LETTER
-from shardwright.tuning.data.columns import Columns, TextColumns, column_key
+from shardwright.tuning.data.columns import LAST_RESORTS, Columns, TextColumns, column_key
 
 # Stands for a cell that is not read because it may be large, such as an image or a list in Parquet.
 OPAQUE = "bytes or a list"
@@ -71,6 +71,8 @@ class UnusedColumns:
         self._spoken = not isinstance(columns, TextColumns)
         self._no_language = columns.language == "none"
         self._text_is_named = columns.text is not None
+        topics = {f"label:{name}" for name in ("category", "class", "intent")}
+        self._learns_a_topic = columns.label is None and not topics.isdisjoint(map(str.lower, roles))
         self._doubts = doubts
         self._splits: set[bool] = set()
         self._keys = [column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)) for name in header]
@@ -102,6 +104,8 @@ class UnusedColumns:
             return "It marks rows for training and rows to hold out: put those in separate files"
         if _named("chosen rejected").search(key):
             return "This command learns no preferences: name the answer to learn with --target-column"
+        if key in LAST_RESORTS and self._learns_a_topic:
+            return "If it is what to learn, name it with --label-column or --score-column"
         if not self._spoken:
             return None
         starts = _named("start begin onset offset from timestamp t0").search(key)

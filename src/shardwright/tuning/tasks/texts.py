@@ -85,6 +85,14 @@ class TextDataset(Dataset[Text]):
     def doubts(self, settings: Settings) -> list[str]:
         if settings.labels_as_written or not isinstance(self.task, LabelTask):
             return []
+        first = self.training[0].rows[0]
+        kind, _, column = first.label_role.partition(":")
+        writes = _class_for(self.config, "CAUSAL_LM") in (self.config.architectures or ())
+        if writes and kind == "score" and first.pair is None and not settings.score_column:
+            return [
+                f"The column {column!r} may be what to predict, or may only rate plain text. Name it with "
+                "--score-column, or with --ignore-column."
+            ]
         if self.task.format.problem != ONE:
             return spelling_doubts(list(self.task.classes), several=True)
         return label_doubts([row.label for each in self.training for row in each.rows if row.label], of_texts=True)
