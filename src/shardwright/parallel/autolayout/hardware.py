@@ -45,7 +45,7 @@ class Hardware:
 HARDWARE = {
     # An H100 with NVLink and a 400 Gb/s network card of its own: a share of the data sheets' rates that comes close
     # to torchtitan's published runs. Not measured here.
-    "cuda": Hardware("cuda", 45e12, 550e12, 250e12, 1.5e-3, 1e12, 0.5e12, 300e9, 40e9, 5e-6, overlaps=True, copies=0),
+    "cuda": Hardware("cuda", 45e12, 500e12, 250e12, 1.5e-3, 1e12, 0.5e12, 300e9, 40e9, 5e-6, overlaps=True, copies=0),
     # One core with gloo.
     "cpu": Hardware("cpu", 60e9, 60e9, 60e9, 0, 1.5e9, 4e9, 1e9, 1e9, 1e-3, overlaps=False, copies=3),
 }
