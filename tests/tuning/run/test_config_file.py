@@ -149,9 +149,9 @@ def test_a_users_own_or_edited_file_in_the_folder_stays(flags):
 
 
 def test_names_may_come_in_one_string_or_in_several_flags(written, monkeypatch, command):  # noqa: F811
-    path = written(NEEDED + "lora_targets: [fc1]\nreport_to: wandb")
+    path = written(NEEDED + "lora_targets: [fc1]\nreport_to: wandb\ntensorboard: true")
     expected = recipe_for({"lora_targets": "q_proj,k_proj,v_proj", "report_to": "none"}, path)
-    assert (expected.settings.lora_targets, expected.settings.report_to) == (("q_proj", "k_proj", "v_proj"), ())
+    assert (expected.settings.lora_targets, expected.settings.trackers) == (("q_proj", "k_proj", "v_proj"), [])
     recipes = []
     monkeypatch.setattr(finetune, "_run", recipes.append)
     command("finetune", "--config", path, "--lora-targets=q_proj,k_proj", "--lora-targets=v_proj", "--report-to=none")

@@ -260,7 +260,7 @@ def test_an_optimisers_curve_is_that_of_a_plain_loop(optimizer, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_base_in_4_bits_trains_resumes_and_is_started_from(tmp_path):
+def test_a_base_in_4_bits_trains_resumes_and_is_started_from(tmp_path, command):  # noqa: F811
     flags = flags_for("chats", tmp_path, lora=2, lora_dropout=0.1, frozen_dtype="nf4", decay="none")
     exact = sw.finetune(**flags | {"frozen_dtype": None, "steps": 1, "output": tmp_path / "exact"})
     unbroken = sw.finetune(**flags | {"output": tmp_path / "unbroken"})
@@ -268,13 +268,16 @@ def test_a_base_in_4_bits_trains_resumes_and_is_started_from(tmp_path):
     assert unbroken.after["loss"] < unbroken.before["loss"]
     sw.finetune(**flags | {"steps": 2})
     assert sw.finetune(**bare(flags), steps=4).after == unbroken.after
+    _, output, _ = command("evaluate", flags["data"], "--model", "run/checkpoints/step-000004", "--json")
+    assert json.loads(output)["loss"] == pytest.approx(unbroken.after["loss"], rel=1e-5)
+    del flags["frozen_dtype"]
     further = sw.finetune(**flags | {"model": flags["output"] / "adapter", "output": tmp_path / "next", "steps": 1})
     assert further.before == pytest.approx(unbroken.after, rel=1e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, 2])
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", [*TYPES, "speecht5"])
 def test_a_recognisers_checkpoint_is_its_model(name, lora, tmp_path, command):  # noqa: F811
     """wav2vec2 gains a letter, and the batch norms move."""
     data = write_clips(tmp_path / "data", ["ba dé" if name == "wav2vec2" else "ba de", "ki"])

@@ -90,6 +90,7 @@ def test_the_old_model_stays_until_the_new_one_is_whole_and_then_all_of_it_goes(
     with monkeypatch.context() as patch, pytest.raises(JobError):
         patch.setattr(train, "save_model", fail)
         finetune(second | {"overwrite": True, "save_every": 0})
+    old = {name: content for name, content in old.items() if not name.startswith("checkpoints/")}
     assert len(old) == 2
     assert old.items() <= files(flags["output"]).items()
     finetune(second | {"resume": True, "save_every": 1})

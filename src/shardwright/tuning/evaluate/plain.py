@@ -23,8 +23,9 @@ def plain_folder(name: str) -> Iterator[str]:
     """A temporary folder with the model that `name` stands for, or `name` if Whisper's loader reads it as it is."""
     config = adapted_config(name)
     kind = (config.architectures or [""])[0]
-    on_checkpoint = is_training_checkpoint(Path(find_start(name).weights))
-    if not hasattr(transformers, kind) or (kind == "WhisperForConditionalGeneration" and not on_checkpoint):
+    start = find_start(name)
+    is_usual = not start.is_on_4_bits and not is_training_checkpoint(Path(start.weights))
+    if not hasattr(transformers, kind) or (kind == "WhisperForConditionalGeneration" and is_usual):
         yield name
         return
     with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
@@ -36,7 +37,7 @@ def _write(name: str, kind: type, config: transformers.PreTrainedConfig, folder:
     parallelize(load_whole(name, kind, config), None, Options(self_check=False)).save_pretrained(folder)
     described = hub.find_folder(described_in(name))
     try:
-        for file in (*ALL_PROCESSOR_FILES, GENERATION, CARD):
+        for file in (*ALL_PROCESSOR_FILES, GENERATION, CARD, *(path.name for path in described.glob("*.model"))):
             (folder / file).unlink(missing_ok=True)  # The base model's must not mix with the tuned one's.
             if (described / file).exists():
                 shutil.copyfile(described / file, folder / file)

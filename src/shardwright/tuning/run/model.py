@@ -15,7 +15,7 @@ from shardwright.parallel.checkpoint.loading import not_finite, read_into
 from shardwright.store.model_folder import CONFIG
 from shardwright.tuning.run.folder import writing
 from shardwright.tuning.run.prepare import Job
-from shardwright.tuning.tasks.adapters import TUNED_CONFIG, replacing_head
+from shardwright.tuning.tasks.adapters import FOUR_BIT_NOTE, TUNED_CONFIG, replacing_head
 
 
 def load_model(job: Job) -> ParallelModel:
@@ -59,6 +59,8 @@ def describe(job: Job, parallel: ParallelModel, folder: Path, trained: bool, fir
         config.dtype = torch.float32
         with writing(folder):
             config.to_json_file(folder / (TUNED_CONFIG if job.lora else CONFIG))
+            if job.recipe.options.frozen_dtype == "nf4":
+                (folder / FOUR_BIT_NOTE).write_text("This adapter was trained with --frozen-dtype nf4.\n")
             job.task.describe(folder, trained)
 
 

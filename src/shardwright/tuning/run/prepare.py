@@ -68,6 +68,8 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
     in_group = joins_group(world_size(recipe.layout))
     settings, start = _with_start(recipe.settings)
     recipe = recipe._replace(settings=settings)
+    if start.is_on_4_bits and recipe.options.frozen_dtype is None:
+        recipe = recipe._replace(options=dataclasses.replace(recipe.options, frozen_dtype="nf4"))
     _require_extras(settings, recipe.options)
     names = set_names(settings.data)
     held_out_names = set_names(settings.eval_data)

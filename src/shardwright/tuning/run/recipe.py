@@ -61,6 +61,8 @@ def recipe_for(given: Mapping[str, Any], config: str | os.PathLike[str] | None =
     """The recipe for the flags or keywords that were `given`, and for a config file's other settings."""
     given = {setting_named(name): _expanded(setting_named(name), value) for name, value in given.items()}
     filed = read_config_file(expand_home(config)) if config is not None else {}
+    if "report_to" in given:  # It is the whole list, whatever a file or a resumed run says.
+        given.setdefault("tensorboard", False)
     told = {name for name, value in given.items() if value}
     for pair in _RIVALS:
         for ours, theirs in (pair, pair[::-1]):

@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 # The config of the tuned model, in its adapter's folder. Under its own name, it would hide the base model.
 TUNED_CONFIG = "tuned_config.json"
+# An adapter's folder has this file if it trained on a base in 4 bits, whose values are not the published ones.
+FOUR_BIT_NOTE = "base_in_nf4.txt"
 
 
 class Start(NamedTuple):
@@ -50,6 +53,10 @@ class Start(NamedTuple):
     @property
     def is_adapter(self) -> bool:
         return self.source != self.weights
+
+    @property
+    def is_on_4_bits(self) -> bool:
+        return self.is_adapter and Path(self.source, FOUR_BIT_NOTE).exists()
 
 
 def find_start(name: str, revision: str | None = None) -> Start:
@@ -127,9 +134,27 @@ def replacing_head(start: Start, is_new: bool) -> contextlib.AbstractContextMana
     return _silenced(loading.spare_weights) if is_new else contextlib.nullcontext()
 
 
+def _on_4_bits(start: Start, kind: Any, config: PreTrainedConfig) -> ParallelModel:
+    require_peft(start.source)
+    import peft
+
+    lora = peft.LoraConfig.from_pretrained(start.source)
+    lora.inference_mode = False
+    lora.base_model_name_or_path = None
+    options = Options(self_check=False, frozen_dtype="nf4")
+    with replacing_head(start, False), _silenced(planning.logger):
+        parallel = ParallelModel.from_pretrained(start.weights, None, options, kind, config=config, lora=lora)
+    loading.read_into(parallel._executor.shards, parallel.module, start.source)
+    return parallel
+
+
 def load_whole(name: str, kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
     """A plain model in fp32, from a checkpoint or with an adapter merged in. Its base is read as training read it."""
     start = find_start(name)
+    if start.is_on_4_bits:
+        with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
+            _on_4_bits(start, kind, config).save_pretrained(folder, merge_lora=True)
+            return load_whole(folder, kind, config)
     with replacing_head(start, False), _silenced(planning.logger):
         parallel = ParallelModel.from_pretrained(start.weights, None, Options(self_check=False), kind, config=config)
     model = restore(parallel)
