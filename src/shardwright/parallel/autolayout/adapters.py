@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib.util
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -38,19 +39,32 @@ def adapted_skeleton(
         return core_of(peft.get_peft_model(model, lora))
 
 
-def _paths(model: nn.Module, targets: Sequence[str]) -> list[str]:
-    linears = [path for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+def adaptable(model: nn.Module) -> list[str]:
+    """The paths of the linear layers whose adapters can be merged, which a tied one's cannot."""
     places = parameter_paths(model)
-    linears = [path for path in linears if len(places[model.get_parameter(f"{path}.weight")]) == 1]
-    if list(targets) in ([], ["all-linear"]):
-        in_layers = (path for path in linears if "*" in without_numbers(path) and not is_expert(path))
-        if found := [path for path in in_layers if not path.endswith((".gate", ".router"))]:
-            return found
-        raise OptionError(f"{type(model).__name__} has no linear layers in attention or MLPs for --lora to adapt.")
-    matches = {name: [path for path in linears if fnmatchcase(f".{path}", f"*.{name}")] for name in targets}
-    if missing := [name for name, paths in matches.items() if not paths]:
-        known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linears))
-        raise OptionError(
-            f"--lora-targets has {missing[0]!r}, which is no untied linear layer. The model's are: {known}."
-        )
-    return list(dict.fromkeys(path for paths in matches.values() for path in paths))
+    linears = ((path, module) for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D))
+    return [path for path, module in linears if len(places[module.weight]) == 1]
+
+
+def targeted(names: Sequence[str], usable: Sequence[str]) -> list[str]:
+    """The `usable` paths that end in one of `names`. PEFT would pass over a name that matches none."""
+    found = []
+    for name in names:
+        if not (matched := [path for path in usable if fnmatchcase(f".{path}", f"*.{name}")]):
+            known = list(dict.fromkeys(path.rpartition(".")[2] for path in usable))
+            hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1, 0.75))
+            raise OptionError(
+                f"--lora-targets has {name!r}, which is no linear layer that can take an adapter.{hint} Those that "
+                f"are not frozen, tied or in a new head are: {', '.join(known)}."
+            )
+        found += matched
+    return list(dict.fromkeys(found))
+
+
+def _paths(model: nn.Module, targets: Sequence[str]) -> list[str]:
+    if list(targets) not in ([], ["all-linear"]):
+        return targeted(targets, adaptable(model))
+    in_layers = (path for path in adaptable(model) if "*" in without_numbers(path) and not is_expert(path))
+    if found := [path for path in in_layers if not path.endswith((".gate", ".router"))]:
+        return found
+    raise OptionError(f"{type(model).__name__} has no linear layers in attention or MLPs for --lora to adapt.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import ModelError, OptionError
-from shardwright.parallel.rewrite.editor import parameter_paths
+from shardwright.parallel.autolayout.adapters import adaptable, targeted
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.store.model_folder import LORA_SCALE
 from shardwright.tuning.settings import Settings, flag
@@ -90,23 +89,9 @@ def lora_config(settings: Settings, start: Start, dataset: Dataset) -> LoraConfi
 
 
 def _targets(names: Sequence[str], model: nn.Module, dataset: Dataset) -> list[str]:
-    """The paths of the linear layers that end in one of `names`. PEFT would pass over a name that matches none."""
-    paths = parameter_paths(model)
+    """The paths of the linear layers that `names` stand for, among those that are not frozen or trained whole."""
+    model = build_skeleton(dataset.config, getattr(transformers, dataset.task.model_class))
     whole = {*dataset.task.head, "pooler"}
-    usable = [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and len(paths[module.weight]) == 1  # A tied one cannot be merged.
-        if whole.isdisjoint(path.split(".")) and not fnmatchcase(f"{path}.weight", dataset.trainable.frozen or "")
-    ]
-    found = []
-    for name in names:
-        if not (matched := [path for path in usable if fnmatchcase(f".{path}", f"*.{name}")]):
-            known = list(dict.fromkeys(path.rpartition(".")[2] for path in usable))
-            hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1, 0.75))
-            raise OptionError(
-                f"--lora-targets has {name!r}, which is no linear layer that can take an adapter.{hint} Those that "
-                f"are not frozen, tied or in a new head are: {', '.join(known)}."
-            )
-        found += matched
-    return list(dict.fromkeys(found))
+    frozen = dataset.trainable.frozen or ""
+    usable = [path for path in adaptable(model) if whole.isdisjoint(path.split("."))]
+    return targeted(names, [path for path in usable if not fnmatchcase(f"{path}.weight", frozen)])
