@@ -154,9 +154,17 @@ def test_the_plan_names_what_is_replicated():
     assert "model.multi_modal_projector" in sw.plan(model, Layout(tp=2)).notes[0].partition("so replicated: ")[2]
 
 
+class NormAndActivation(torch.nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 def _check_batch_norm():
     name = "ResNetForImageClassification"
     stock = zoo.build(name)
+    norms = [module for module in stock.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    norms[0].__class__ = NormAndActivation
+    norms[1].momentum = None
     parallel = sw.parallelize(copy.deepcopy(stock), Layout(dp=2), UNCHECKED)
     for rows in (5, 1):  # Then one rank has no row.
         batch = zoo.batch_for(name, rows=rows)
