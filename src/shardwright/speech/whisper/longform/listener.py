@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -210,7 +211,7 @@ class WhisperListener:
 
         def note_language(probabilities: Probabilities) -> None:
             detected.update(probabilities)
-            self._follow_turn(search, probabilities)
+            self._follow_turn(first, probabilities)
 
         search = Search(
             context=context,
@@ -223,6 +224,7 @@ class WhisperListener:
             token_limit=round(_TOKENS_A_SECOND * (open_seconds + 1)),
             seed=audio.end,
         )
+        first = weakref.proxy(search)  # A circle of references would keep the encoder's output until a collection.
         result, outcome = yield from search.run()
         if detected and (rivals := rivals_of(search, result, detected)):
             search = search.again(language=(yield from best_by_decoding(search, result, detected, rivals)))
