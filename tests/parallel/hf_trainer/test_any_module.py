@@ -119,7 +119,7 @@ def _run_all(names, folder, dp):
 @pytest.mark.parametrize(
     ("names", "library"),
     [
-        (["contrastive", "tower"], "torch"),
+        slow(["contrastive", "tower"], "torch"),
         slow(["wrapper"], "torch"),
         slow(["unet"], "diffusers"),
         slow(["sentences", "cached", "softmax"], "sentence_transformers"),

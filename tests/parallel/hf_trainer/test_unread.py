@@ -91,7 +91,7 @@ def _train_each(names, saved, folder, layout):
 @pytest.mark.parametrize(
     ("names", "layout"),
     [
-        (["Trainer", "SFT, sharded"], Layout(dp=2)),
+        slow(["Trainer", "SFT, sharded"], Layout(dp=2)),
         slow(["Trainer, sharded", "DPO", "a new head", "settings", "copied tables"], Layout(tp=2)),
         slow(["DPO, sharded", "ORPO", "DoRA"], Layout(pp=2)),
     ],

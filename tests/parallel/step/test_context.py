@@ -75,6 +75,7 @@ def test_cp_is_exact_at_lengths_and_head_counts_that_do_not_divide():
     run_ranks(2, _check_cases, list(CASES), Layout(cp=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parity
 def test_a_rank_may_have_no_head_and_no_position():
     check_parity(LLAMA, Layout(cp=4, zero=0), config=dict(num_attention_heads=3, num_key_value_heads=1))

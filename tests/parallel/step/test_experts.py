@@ -26,8 +26,8 @@ EP = Layout(dp=2, ep=2)
         *(slow_if(name in (QWEN, OLMOE), name, EP) for name in zoo.MIXTURES),
         slow(MIXTRAL, Layout(dp=2, microbatches=2)),
         (QWEN, Layout(pp=2, schedule="zbv")),
-        (DEEPSEEK, Layout(tp=2, sequence_parallel=True)),
-        (OLMOE, Layout(tp=2, sequence_parallel=True)),
+        slow(DEEPSEEK, Layout(tp=2, sequence_parallel=True)),
+        slow(OLMOE, Layout(tp=2, sequence_parallel=True)),
         slow(GPT_OSS, Layout(tp=2, dp=2, ep=2)),
         slow(MIXTRAL, Layout(dp=4, ep=2)),
         slow(QWEN, Layout(pp=2, dp=2, ep=2, zero=0)),
@@ -44,7 +44,7 @@ def test_a_mixture_and_its_routers_loss_match_the_stock_model(name, layout):
     check_parity(name, layout, UNCHECKED)
 
 
-@pytest.mark.parametrize("implementation", ["eager", slow("batched_mm")])
+@pytest.mark.parametrize("implementation", [slow("eager"), slow("batched_mm")])
 @pytest.mark.parity
 def test_any_implementation_of_the_experts_serves_and_may_be_recomputed(implementation):
     config = dict(experts_implementation=implementation)
@@ -148,7 +148,7 @@ def _two_steps(layout, folder, first):
     return parallel.save_checkpoint(folder, optimizer) if first else weights(sw.restore(parallel))
 
 
-@pytest.mark.parametrize(("before", "after"), [(EP, Layout(tp=2)), slow(Layout(dp=2), EP)], ids=label)
+@pytest.mark.parametrize(("before", "after"), [slow(EP, Layout(tp=2)), slow(Layout(dp=2), EP)], ids=label)
 @pytest.mark.parity
 def test_checkpoints_reshard(before, after, tmp_path):
     run_ranks(world_size(before), _two_steps, before, tmp_path / "step", True)

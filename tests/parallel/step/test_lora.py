@@ -38,7 +38,11 @@ def test_adapters_match_in_every_family(name):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [slow(WHISPER, Layout(tp=2, dp=2)), slow(WHISPER, Layout(pp=2, dp=2, zero=2)), ("LlamaForCausalLM", Layout(tp=4))],
+    [
+        slow(WHISPER, Layout(tp=2, dp=2)),
+        slow(WHISPER, Layout(pp=2, dp=2, zero=2)),
+        slow("LlamaForCausalLM", Layout(tp=4)),
+    ],
     ids=label,
 )
 @pytest.mark.parity

@@ -13,6 +13,7 @@ import yaml
 import shardwright as sw
 from shardwright.cli import finetune
 from shardwright.common.options import declared
+from shardwright.parallel.comm.signals import handling
 from shardwright.tuning.run import api
 from shardwright.tuning.run.config_file import DECLARED, PARTS, read_config_file
 from shardwright.tuning.run.recipe import recipe_for
@@ -166,7 +167,8 @@ def test_an_unknown_keyword_suggests_the_nearest(flags):
 def test_ctrl_c_saves_and_then_interrupts_the_caller(flags, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(api, "train", lambda job, _: train(job, lambda *_: os.kill(os.getpid(), signal.SIGINT)))
-    with pytest.raises(KeyboardInterrupt):
+    # A shell starts a background job with Ctrl-C ignored.
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         sw.finetune(**flags, device="cpu")
     assert (flags["output"] / "checkpoints" / "step-000002").is_dir()
     assert "CUDA_VISIBLE_DEVICES" not in os.environ
