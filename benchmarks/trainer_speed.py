@@ -79,7 +79,7 @@ def main() -> None:
     arguments = parser.parse_args()
     tokens = Tokens(transformers.AutoTokenizer.from_pretrained(MODEL), LONGEST, "")
     chats = [tokens.chat(json.loads(line)["messages"]) for line in arguments.chats.read_bytes().splitlines()]
-    rows = [{"input_ids": ids, "labels": labels} for ids, labels in chats if len(ids) <= LONGEST]
+    rows = [{"input_ids": chat.ids, "labels": chat.labels} for chat in chats if len(chat.ids) <= LONGEST]
     layout = sw.Layout(dp=2, microbatches=arguments.microbatches)
     runs: dict[sw.Layout | None, list[tuple[float, int]]] = {None: [], layout: []}
     for _ in range(arguments.rounds):
