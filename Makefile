@@ -25,7 +25,7 @@ kernels:
 wheel: $(TOOLS)
 	rm -rf build/wheel
 	SKBUILD_CMAKE_DEFINE=REQUIRE_KERNELS=ON build/tools/bin/python -m build --outdir build/wheel
-	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 wheels: wheel wheel-macos wheel-windows
 
