@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,14 @@ from shardwright.store.checkpoint_format import (
     read_manifest,
 )
 from shardwright.store.model_folder import LORA_SCALE
+from shardwright.store.tensors import StoredTensors
 
 _PREFIX = "model/"
 _WRAPPED = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
 _NOT_STOCK = re.compile(r"\.(lora_|original_module)")
 
 
-class CheckpointTensors(Mapping[str, Tensor]):
+class CheckpointTensors(StoredTensors):
     """A checkpoint's parameters and buffers under their stock names, each read only when it is asked for.
 
     Up to 0.2.0, the checkpoint of a run with LoRA held no adapter's files. Its factors are merged into the weights.
@@ -49,15 +50,6 @@ class CheckpointTensors(Mapping[str, Tensor]):
         self._transposed = any(
             self.shapes[name][0] != self._saved[up].size[0] for name, (up, _) in self._factors.items()
         )
-
-    def __len__(self) -> int:
-        return len(self.shapes)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
 
     def __getitem__(self, name: str) -> Tensor:
         return self.part(name, ())

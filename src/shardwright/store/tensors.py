@@ -39,11 +39,26 @@ def shard_names(index: str | os.PathLike[str]) -> list[str]:
         raise ModelError(f"{index} does not list a model's weights: {error}. Copy or download it again.") from error
 
 
-class WeightFiles(Mapping[str, Tensor]):
+class StoredTensors(Mapping[str, Tensor]):
+    """Tensors whose names and shapes are known before any is read."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+
+class WeightFiles(StoredTensors):
     """The tensors of several files, by name. From a `.bin`, as older models have, nothing but tensors is unpickled."""
 
     def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.shapes = {}
         self._places: dict[str, TensorPlace] = {}
         self._pickled: dict[str, Tensor] = {}
         for path in map(Path, paths):
@@ -55,15 +70,6 @@ class WeightFiles(Mapping[str, Tensor]):
             for name, place in _places(path).items():
                 self.shapes[name] = place.shape
                 self._places[name] = place
-
-    def __len__(self) -> int:
-        return len(self.shapes)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self._pickled:

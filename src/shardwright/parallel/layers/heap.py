@@ -6,13 +6,12 @@ it uses. Pages that are given back cost time when they are next written, so that
 
 from __future__ import annotations
 
-import ctypes
-import platform
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from shardwright.common.malloc import has_glibc, release_freed_memory
 from shardwright.parallel.layers.calls import Forward
 from shardwright.parallel.trees import tensors_in
 
@@ -21,7 +20,7 @@ _USAGE = Path("/proc/self/statm")
 
 
 def can_trim() -> bool:
-    return platform.libc_ver()[0] == "glibc" and _USAGE.exists()
+    return has_glibc() and _USAGE.exists()
 
 
 class Heap:
@@ -42,7 +41,7 @@ class Heap:
 
     def _trim(self, _: Tensor | None = None) -> None:
         if _resident() > _SLACK * self._needed:
-            ctypes.CDLL(None).malloc_trim(0)
+            release_freed_memory()
             self._needed = max(self._needed, _resident())
 
 

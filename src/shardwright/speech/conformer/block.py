@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from shardwright.common.malloc import release_freed_memory
 from shardwright.speech.conformer.weights import Reader
-from shardwright.speech.kernels.native.memory import release_freed_memory
 from shardwright.speech.kernels.packing import Packing
 from shardwright.speech.kernels.reference import Kernels
 from shardwright.speech.kernels.weight import Weight

@@ -13,6 +13,7 @@ from tokenizers.decoders import DecodeStream
 
 from shardwright.common.cpu import use_threads
 from shardwright.common.cuda import upload, varying_attention
+from shardwright.common.malloc import release_freed_memory
 from shardwright.errors import ModelError
 from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.conformer import features
@@ -23,7 +24,6 @@ from shardwright.speech.conformer.parakeet import ParakeetEncoder
 from shardwright.speech.conformer.search import Emission, search
 from shardwright.speech.conformer.weights import Reader
 from shardwright.speech.devices import choose_kernels, require_room_for, settle
-from shardwright.speech.kernels.native.memory import release_freed_memory
 from shardwright.speech.options import RuntimeOptions, TranscribeOptions
 from shardwright.speech.recognizer.languages import known_languages
 from shardwright.speech.recognizer.protocol import Network, Token, Untuned, Utterance

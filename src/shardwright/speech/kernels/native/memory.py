@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-import platform
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,12 +20,6 @@ _HUGE_PAGE = 1 << 21
 def allocate(size: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An empty tensor in NumPy's memory, which asks the system for huge pages where torch's does not."""
     return torch.from_numpy(_block(math.prod(size) * dtype.itemsize)).view(dtype).view(*size)
-
-
-def release_freed_memory() -> None:
-    """Give freed memory back to the system. glibc would keep hundreds of megabytes."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
