@@ -226,4 +226,4 @@ def test_plan_counts_adapters_and_a_base_in_4_bits(command, tmp_path):  # noqa: 
     assert rank("--lora-targets", "q_proj")["optimizer_bytes"] == 8 * 2 * 4 * 1024
     assert memory("--frozen-dtype", "nf4") < memory("--frozen-dtype", "bf16") < memory()
     assert "Add --lora" in command("plan", tmp_path, "--frozen-dtype", "nf4")[2]
-    assert "The model's are: q_proj," in command("plan", tmp_path, "--lora", 4, "--lora-targets", "query")[2]
+    assert "in a new head are: q_proj," in command("plan", tmp_path, "--lora", 4, "--lora-targets", "query")[2]
