@@ -73,7 +73,7 @@ lint: $(READY)
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 
 census: $(READY)
-	$(BIN)/python benchmarks/census.py --workers $(WORKERS) --table docs/model-types.md
+	$(BIN)/python benchmarks/census.py --workers $(WORKERS) --table docs/reference/model-types.md
 
 # Uses the Python that is active, and installs nothing.
 gpu-check:

@@ -1,6 +1,6 @@
 """Plan every model type of transformers, train a shrunken copy of each beside the stock model, and tabulate them.
 
-    python benchmarks/census.py --table docs/model-types.md
+    python benchmarks/census.py --table docs/reference/model-types.md
     python benchmarks/census.py opt bloom
 
 It exits with status 1 if a type differs from the stock model, or ends in anything but a refusal.

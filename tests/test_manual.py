@@ -26,7 +26,7 @@ from tests.ranks import run_ranks
 from tests.speech.server.running import running
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language="python"):
@@ -49,15 +49,15 @@ def test_the_readme_transcribes_and_trains(monkeypatch, capsys):
 def test_the_runs_page_tunes_from_its_file_and_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "run.yaml").write_text(*blocks("docs/runs.md", "yaml"))
+    (tmp_path / "run.yaml").write_text(*blocks("docs/training/runs.md", "yaml"))
     said = str(finetune(config="run.yaml", lora_alpha=32, output="first")).splitlines()
-    stated = blocks("docs/runs.md", "console")[0].splitlines()[1:]
+    stated = blocks("docs/training/runs.md", "console")[0].splitlines()[1:]
     assert [line for line in stated if line not in said] == ["..."]
-    assert run(*blocks("docs/runs.md"))["summary"].after["wer"] < 0.1
+    assert run(*blocks("docs/training/runs.md"))["summary"].after["wer"] < 0.1
 
 
 def _train_in_python():
-    names = run(blocks("docs/layouts.md")[0])
+    names = run(blocks("docs/training/layouts.md")[0])
     return names["ids"], names["tokens"]
 
 
@@ -70,7 +70,7 @@ def test_the_layouts_page_trains_generates_and_saves(tmp_path, monkeypatch):
 
 def test_the_layouts_page_accelerates():
     ids = torch.arange(8)[None]
-    outputs = run(blocks("docs/layouts.md")[1])["model"].train()(input_ids=ids, labels=ids)
+    outputs = run(blocks("docs/training/layouts.md")[1])["model"].train()(input_ids=ids, labels=ids)
     assert outputs.logits is None
     assert outputs.loss.isfinite()
 
@@ -79,14 +79,14 @@ def test_the_layouts_page_accelerates():
     "head", [pytest.param("DistilBertForMaskedLM", marks=pytest.mark.slow), "DistilBertForSequenceClassification"]
 )
 def test_the_policy_pages_family_passes_verify(tmp_path, head):
-    (tmp_path / "my_policy.py").write_text(blocks("docs/policies.md")[0])
+    (tmp_path / "my_policy.py").write_text(blocks("docs/training/policies.md")[0])
     transformers.DistilBertConfig(vocab_size=300, architectures=[head]).save_pretrained(tmp_path)
     layout, policy = Layout(tp=2, pp=2, sequence_parallel=True), f"{tmp_path}/my_policy.py:DISTILBERT"
     assert run_ranks(4, run_check, Check(str(tmp_path), layout, Options(), shrink=True, policy=policy))[0].passed
 
 
 def test_the_policy_pages_rules_apply():
-    model = run(blocks("docs/policies.md")[1])["model"].model
+    model = run(blocks("docs/training/policies.md")[1])["model"].model
     assert model.encoder.layers[0].activation_fn.approximate == "tanh"
     assert model.decoder.layers[0].dropout == 0.1
 
@@ -113,9 +113,9 @@ def _losses_of(script):
 @pytest.mark.slow
 def test_the_trainers_page_logs_the_losses_that_it_states(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (script,), (change,) = blocks("docs/trainers.md"), blocks("docs/trainers.md", "diff")
+    (script,), (change,) = blocks("docs/training/trainers.md"), blocks("docs/training/trainers.md", "diff")
     first, old, new = (line[1:] for line in change.splitlines())
-    stated = re.search(r"log the losses (.*?), and leave", (ROOT / "docs/trainers.md").read_text())[1]
+    stated = re.search(r"log the losses (.*?), and leave", (ROOT / "docs/training/trainers.md").read_text())[1]
     for ranks, text in ((1, script), (2, f"{first}\n{script.replace(old, new)}")):
         found = run_ranks(ranks, _losses_of, text)[0]
         assert found == pytest.approx([float(loss) for loss in re.findall(r"[\d.]+", stated)], abs=1e-3)
@@ -124,7 +124,9 @@ def test_the_trainers_page_logs_the_losses_that_it_states(tmp_path, monkeypatch)
 @pytest.mark.slow
 def test_the_walk_through_tunes_and_serves(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    *steps, serve, curl = (shlex.split(each.splitlines()[0])[1:] for each in blocks("docs/walk-through.md", "console"))
+    *steps, serve, curl = (
+        shlex.split(each.splitlines()[0])[1:] for each in blocks("docs/training/walk-through.md", "console")
+    )
     said = [subprocess.check_output([sys.executable, "-m", *words], cwd=tmp_path, text=True) for words in steps]
     with running(tmp_path, f"--model={tmp_path / serve[-1]}") as server:
         words = [word.replace(":8000", f":{server.port}") for word in curl]
@@ -162,12 +164,12 @@ def spellings(default):
 @pytest.mark.parametrize(
     ("page", "kinds", "others"),
     [
-        ("transcribing.md", [TranscribeOptions], {"language"}),
-        ("export.md", [RuntimeOptions], set()),
-        ("subtitles.md", [RenderOptions], set()),
-        ("serving.md", [Limits], set()),
-        ("layouts.md", [Layout, Options], set()),
-        ("runs.md", [Settings], set()),
+        ("speech/transcribing.md", [TranscribeOptions], {"language"}),
+        ("speech/engine.md", [RuntimeOptions], set()),
+        ("speech/subtitles.md", [RenderOptions], set()),
+        ("speech/serving.md", [Limits], set()),
+        ("training/layouts.md", [Layout, Options], set()),
+        ("training/runs.md", [Settings], set()),
     ],
 )
 def test_the_tables_have_each_options_name_default_and_choices(page, kinds, others):
@@ -177,7 +179,8 @@ def test_the_tables_have_each_options_name_default_and_choices(page, kinds, othe
     for name, option in options.items():
         if Settings in kinds and name not in rows:  # Flags about data and scores are explained in paragraphs.
             prose = "".join(
-                (ROOT / "docs" / each).read_text(encoding="utf-8") for each in (page, "finetuning.md", "text.md")
+                (ROOT / "docs" / each).read_text(encoding="utf-8")
+                for each in (page, "training/finetuning.md", "training/text.md")
             )
             assert name == "data" or re.search(rf"{flag(name)}(?![\w-])", prose), name
             continue

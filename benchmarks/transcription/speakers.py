@@ -2,8 +2,8 @@
 
     python benchmarks/transcription/speakers.py SPEECH [PARTS] [--speaker-model M] [--model base]
 
-SPEECH has the folders that docs/performance.md describes. The parts are accuracy, words, time and memory, which are the
-default, and tuning, which scores the conversations that the thresholds were chosen on. Linux only.
+SPEECH has the folders that docs/reference/performance.md describes. The parts are accuracy, words, time and memory,
+which are the default, and tuning, which scores the conversations that the thresholds were chosen on. Linux only.
 """
 
 from __future__ import annotations

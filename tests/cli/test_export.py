@@ -38,7 +38,7 @@ def test_a_taken_folder_is_refused_before_the_model_is_read(tmp_path):
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch, request):
-    page = (request.config.rootpath / "docs" / "export.md").read_text(encoding="utf-8")
+    page = (request.config.rootpath / "docs/speech/export.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):

@@ -13,7 +13,7 @@ import pytest
 import shardwright.faster_whisper as ours
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "faster-whisper.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/speech/faster-whisper.md").read_text(encoding="utf-8")
 
 
 def parameters(function):

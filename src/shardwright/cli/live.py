@@ -61,7 +61,9 @@ def _check(audio: Sequence[str], output: Given, decoding: Given) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise OptionError("--live runs in one process. Start it without torchrun.")
     if audio[0] == STDIN and (sys.stdin is None or sys.stdin.isatty()):
-        raise AudioError("--live reads standard input, and nothing is piped into it. docs/live.md shows a microphone.")
+        raise AudioError(
+            "--live reads standard input, and nothing is piped into it. docs/speech/live.md shows a microphone."
+        )
     if output.get("output_format", "txt") not in ("txt", "json"):
         raise OptionError(f"--live prints txt or json, not {output['output_format']}.")
     known = {"language", "output_format", "word_timestamps", *_READING, *StreamKeywords.__annotations__}

@@ -1,4 +1,4 @@
-"""faster-whisper's interface on Shardwright's engine. docs/faster-whisper.md says what differs."""
+"""faster-whisper's interface on Shardwright's engine. docs/speech/faster-whisper.md says what differs."""
 
 from shardwright.faster_whisper.audio import decode_audio
 from shardwright.faster_whisper.transcribe import BatchedInferencePipeline, WhisperModel

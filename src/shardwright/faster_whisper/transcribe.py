@@ -206,7 +206,7 @@ class WhisperModel:
     ) -> Transcription:
         """Read `audio` and find its language now, and decode it window after window as the segments are asked for.
 
-        The arguments mean what they do in faster-whisper. docs/faster-whisper.md says what differs.
+        The arguments mean what they do in faster-whisper. docs/speech/faster-whisper.md says what differs.
         """
         given = _Arguments.of(locals())
         edges = clips.edges_of(clip_timestamps)

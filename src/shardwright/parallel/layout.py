@@ -17,7 +17,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 class Layout:
     """How a model and its batches are sharded over `tp * pp * dp * cp` processes.
 
-    docs/layouts.md describes each field.
+    docs/training/layouts.md describes each field.
     """
 
     tp: int = option(1, "Tensor-parallel ranks: each layer is split between them.", low=1)
@@ -68,7 +68,7 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How a rewritten model computes. docs/layouts.md describes each field."""
+    """How a rewritten model computes. docs/training/layouts.md describes each field."""
 
     precision: Precision = option("fp32", "The type of the products in training. The weights stay in fp32.")
     fuse: bool = option(True, "Use fused attention and norms, and compute the loss in slices.")

@@ -117,7 +117,7 @@ class SpeakerFields:
 
 @dataclass(frozen=True, kw_only=True)
 class TranscribeOptions(SpeakerFields, SearchFields, RecordingFields):
-    """How recordings become text. docs/transcribing.md describes each field."""
+    """How recordings become text. docs/speech/transcribing.md describes each field."""
 
     @property
     def detects_voice(self) -> bool:

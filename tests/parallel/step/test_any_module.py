@@ -225,7 +225,7 @@ def _run_example(code):
 
 
 def test_the_manuals_example_has_the_loss_that_it_states():
-    page = (Path(__file__).parents[3] / "docs/modules.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/training/modules.md").read_text(encoding="utf-8")
     code = page.split("```python\n")[1].partition("```")[0]
     for found, expected in run_ranks(2, _run_example, code):
         assert found == pytest.approx(expected)

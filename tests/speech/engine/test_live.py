@@ -163,7 +163,9 @@ def test_two_ranks_give_the_words_of_one():
 
 def test_the_pages_example_prints_the_words(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "live.md").read_text(encoding="utf-8"), re.DOTALL)
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/speech/live.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     exec(example.replace("whisper-base", "whisper-tiny"), {})
     assert re.search(r"late\n.*again", capsys.readouterr().out)
 

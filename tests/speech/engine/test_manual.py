@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs" / "transcribing.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/speech/transcribing.md").read_text(encoding="utf-8")
 FIRST, SECOND, *OTHERS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -18,7 +18,7 @@ def test_the_pages_examples_transcribe(example, monkeypatch, capsys):
 
 def test_the_alignment_pages_example_times_its_lines(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "aligning.md").read_text("utf-8"), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/speech/aligning.md").read_text("utf-8"), re.DOTALL)
     exec(example, names := {})
     assert capsys.readouterr().out.splitlines()[1].endswith(" so we walked to the office.")
     assert not [line for line in names["subtitles"].splitlines() if line.startswith("00:00.000")]

@@ -19,7 +19,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium")]
 
 KEY = "b3Blbi/sesame+=="  # As `openssl rand -base64` writes one.
-MANUAL = re.search(r"```js\n(.*?)```", (CLIPS.parents[1] / "docs" / "serving.md").read_text("utf-8"), re.DOTALL)[1]
+MANUAL = re.search(r"```js\n(.*?)```", (CLIPS.parents[1] / "docs/speech/serving.md").read_text("utf-8"), re.DOTALL)[1]
 SCRIPT = """
 const given = await (await fetch("/given")).json();
 const bytes = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));

@@ -1,6 +1,6 @@
 """Real text trains from the command under a layout, and the held-out scores improve. `pytest -rP` prints them.
 
-The sets are in the folder `text` beside SHARDWRIGHT_SPEECH. docs/performance.md names them.
+The sets are in the folder `text` beside SHARDWRIGHT_SPEECH. docs/reference/performance.md names them.
 """
 
 import csv

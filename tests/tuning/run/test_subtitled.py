@@ -72,7 +72,7 @@ def test_it_still_gives_long_audio_in_segments(tuned, example_speech):
 
 
 def test_it_converts_for_faster_whisper_as_the_manual_shows(talk, tuned):
-    (command,) = (block for block in blocks("docs/finetuning.md", "sh") if block.startswith("ct2-"))
+    (command,) = (block for block in blocks("docs/training/finetuning.md", "sh") if block.startswith("ct2-"))
     program, *words = shlex.split(re.sub(r"\\\n", " ", command))
     subprocess.run([Path(sys.executable).with_name(program), *words], cwd=tuned.parents[1], check=True)
     model = faster_whisper.WhisperModel(str(tuned.with_name("tuned-ct2")), "cpu", compute_type="float32")

@@ -80,7 +80,7 @@ class SpeechEngine:
     ) -> Self:
         """Load any speech recogniser of `transformers` by its hub name, a short name, its folder or an export.
 
-        A Whisper gives a `WhisperEngine`. docs/models.md lists the others, and the options that each honours.
+        A Whisper gives a `WhisperEngine`. docs/speech/models.md lists the others, and the options that each honours.
 
         Args:
             name_or_folder: Such as "openai/whisper-base", "base", "parakeet" or "./tuned".
@@ -90,9 +90,9 @@ class SpeechEngine:
                 unless `dtype` is given, so `dtype="fp32"` gives the tokens of `transformers`.
             compile: Run on our own kernels. None is wherever they can be used on a CPU, and not on a GPU.
             batch_size: The most windows decoded together. None is an export's own, else 8 on a CPU and 16 on a GPU.
-            options: `revision` and `subfolder`, which docs/models.md describes; `merge_padding`, `encoder_device`,
-                `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice` and `vocabulary_slice`,
-                which docs/export.md does.
+            options: `revision` and `subfolder`, which docs/speech/models.md describes; `merge_padding`,
+                `encoder_device`, `quantize_scope`, `group_size`, `cuda_graphs`, `tp`, `attention_slice` and
+                `vocabulary_slice`, which docs/speech/engine.md does.
         """
         check_batch_size(batch_size)
         keywords = {"device": device, "dtype": dtype, "quantize": quantize, "compile": compile, **options}
@@ -152,7 +152,7 @@ class SpeechEngine:
             audio: A path, a binary file object, or an array of samples at 16 kHz or at `sample_rate`.
             language: A name, a code, or "auto" to detect it. None is the one that the model was tuned for, else "auto".
             on_segment: Called with each segment, in order, as soon as it is known. With `diarize`, that is at the end.
-            options: `beam_size`, `task`, `word_timestamps`, `diarize` and the others in docs/transcribing.md.
+            options: `beam_size`, `task`, `word_timestamps`, `diarize` and the others in docs/speech/transcribing.md.
 
         Raises:
             AudioError: The recording is missing, empty or damaged.
@@ -295,7 +295,7 @@ class SpeechEngine:
 
         Args:
             language: As in `transcribe`.
-            options: `sample_rate`, and the others in docs/live.md.
+            options: `sample_rate`, and the others in docs/speech/live.md.
         """
         from_keywords(TranscribeOptions, options, list(StreamKeywords.__annotations__))
         # A pass adds a few tokens at the edge of the sound, which are often unlikely and are no reason to try again.

@@ -25,7 +25,7 @@ class Refusal(ShardwrightError):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The most work that the server takes on. docs/serving.md says what happens past each limit."""
+    """The most work that the server takes on. docs/speech/serving.md says what happens past each limit."""
 
     max_upload_mb: int = option(500, "The largest upload.", low=1)
     max_audio_seconds: int = option(4 * 3600, "The longest uploaded recording.", low=1)

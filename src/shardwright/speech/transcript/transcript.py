@@ -58,8 +58,8 @@ class Transcript:
         Args:
             format: "txt", "srt", "vtt", "tsv", "json", "md" or "rttm".
             options: `speaker_names`; for md, `mark_doubts`; and for srt and vtt, `broadcast`, `max_line_width`,
-                `max_line_count`, `max_words_per_line` and `highlight_words`. docs/subtitles.md describes them. Without
-                word timestamps, cues that start or end inside a segment get estimated times.
+                `max_line_count`, `max_words_per_line` and `highlight_words`. docs/speech/subtitles.md describes them.
+                Without word timestamps, cues that start or end inside a segment get estimated times.
         """
         return writers.render(self, format, from_keywords(RenderOptions, options), warn=logger.warning)
 

@@ -37,7 +37,7 @@ def finetune(
         data: One data set, or several.
         config: A YAML file of settings, over which the others win.
         settings: The command's flags, such as `model="small"`, `output="out"`, `lora=8` and `tp=2`. None stands for
-            a setting's default. docs/runs.md lists them.
+            a setting's default. docs/training/runs.md lists them.
     """
     with _devices_restored():
         visible = os.environ.get(_VISIBLE)
