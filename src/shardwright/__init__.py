@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     )
     from shardwright.tuning.run.api import finetune as finetune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `import shardwright` and `--help` load neither torch nor transformers.
 _LAZY = {
