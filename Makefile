@@ -84,8 +84,8 @@ test-triton: $(READY)
 	test -d $(VENV)/triton || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/triton triton==3.7.1
 	PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest tests/speech/kernels/gpu
 
-# Each of these is TORCH_TRANSFORMERS, and gets an environment of its own.
-MATRIX ?= 2.13.0_5.0.0 2.11.0_5.17.0 2.14.1_newest
+# Each of these gets an environment of its own. All but the first are TORCH_TRANSFORMERS.
+MATRIX ?= floors 2.11.0_5.17.0 2.14.1_newest
 MATRIX_TESTS ?= $(addprefix tests/parallel/,step checkpoint rewrite derive) tests/speech/engine tests/speech/whisper tests/test_stored.py
 
 .PRECIOUS: .venv-%/.ready
@@ -95,6 +95,14 @@ MATRIX_TESTS ?= $(addprefix tests/parallel/,step checkpoint rewrite derive) test
 		$(subst ==newest,,transformers==$(lastword $(subst _, ,$*))) --editable ".[dev]"
 	touch $@
 
+# Every library at the oldest release that pyproject.toml allows.
+.venv-floors/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	grep -v '^requires' $< | grep -oE '[a-z_-]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt --editable ".[dev]"
+	touch $@
+
+test-on-floors: MATRIX_TESTS = tests
 test-on-%: .venv-%/.ready setup
 	$(call PYTEST,.venv-$*) $(MATRIX_TESTS)
 
