@@ -28,7 +28,7 @@ def test_flags_become_the_layout(run):
     plan = json.loads(out)
     assert (status, [len(stage["layers"]) for stage in plan["stages"]], len(plan["ranks"])) == (0, [1, 5], 4)
     assert not plan["options"]["fuse"]
-    assert "ColumnLinear" in run("--tp", "2")[1]
+    assert "column-parallel" in run("--tp", "2")[1]
 
 
 @pytest.mark.parametrize(

@@ -20,14 +20,14 @@ _NAMES = Kind("A,B", "names, such as q_proj,v_proj", list_of(str))
 _PLAN = FlagGroup(
     COMMON,
     MODEL_CLASS,
-    Flag("processes", WHOLE, "Refuse a layout that needs another number.", envvar="WORLD_SIZE"),
+    Flag("processes", WHOLE, "The number of processes. A layout that needs another is refused.", envvar="WORLD_SIZE"),
     Flag("memory", TEXT, "What each of --processes has, such as 80GB. With it, the best layouts that fit are listed."),
     Flag(
         "batch_size", WHOLE, "With --memory: the rows of a step, over all ranks. Default: 8, or one for each process."
     ),
     Flag("sequence_length", WHOLE, "With --memory: the tokens in a row. Default: the model's usual number."),
     Flag("device", NAME, "With --memory: cuda or cpu. Default: cuda, unless the processes could run on this CPU."),
-    Flag("processes_per_host", WHOLE, "With --memory. Default: 8."),
+    Flag("processes_per_host", WHOLE, "With --memory: the processes on each host. Default: 8."),
     Flag("lora", WHOLE, "Plan for adapters of this rank, on a frozen model."),
     Flag("lora_targets", _NAMES, "The linear layers to adapt. Default: all in attention and MLPs."),
     Flag("json", ON, "Print one JSON object."),

@@ -10,7 +10,7 @@ from shardwright.cli.layout_flags import LAYOUT, MODEL_CLASS, OPTIONS, ModelName
 from shardwright.cli.terminal import emit, is_first_rank, say
 from shardwright.errors import OptionError
 from shardwright.parallel.comm.devices import use_device
-from shardwright.parallel.layout import Layout, Options, world_size
+from shardwright.parallel.layout import Layout, Options, axis_sizes
 
 _SHOWN = 5
 
@@ -27,7 +27,7 @@ _CHECK = FlagGroup(
 
 @with_flags(own=_CHECK, layout=LAYOUT, options=OPTIONS)
 def verify(model: ModelName, *, own: Given, layout: Given, options: Given) -> None:
-    """Run one training step beside the stock model, and compare the loss and every gradient."""
+    """Run one training step beside the unmodified model, and compare the loss and every gradient."""
     if not own.get("tolerance", 0) >= 0:
         raise OptionError(f"--tolerance must be 0 or more, not {own['tolerance']}.")
 
@@ -36,10 +36,10 @@ def verify(model: ModelName, *, own: Given, layout: Given, options: Given) -> No
     from shardwright.parallel.api.verify import Check, run_check
 
     check = Check(model, Layout(**layout), Options(**options), **own)
-    say(f"Running one step of {model} on {world_size(check.layout)} rank(s), and one of the stock model.")
+    say(f"Running one step of {model} with {axis_sizes(check.layout)}, and one of the unmodified model.")
     report = run_check(check)
     if is_first_rank():
-        emit(f"Loss: {report.loss:.6f}, stock {report.stock_loss:.6f}, relative error {report.loss_error:.1e}\n")
+        emit(f"Loss: {report.loss:.6f}, unmodified {report.stock_loss:.6f}, relative error {report.loss_error:.1e}\n")
         emit(f"The worst of {len(report.errors)} gradients, by relative L2 error:\n")
         for name, error in list(report.errors.items())[:_SHOWN]:
             emit(f"  {error:.1e}  {name}\n")

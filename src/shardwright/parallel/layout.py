@@ -27,7 +27,7 @@ class Layout:
     ep: int = option(1, "Expert-parallel ranks, among the dp ranks: each holds some of the experts.", low=1)
     replicas: int = option(1, "Groups of the dp ranks that each shard a whole copy, such as one for each host.", low=1)
     sequence_parallel: bool = option(False, "Also split activations by position over the tp ranks.")
-    zero: int = option(3, "What dp and cp shard: 0 nothing, 2 state between steps, 3 also in one.", choices=(0, 2, 3))
+    zero: int = option(3, "The ZeRO stage: 0 replicates, 2 shards between steps, 3 also during one.", choices=(0, 2, 3))
     fp8_communication: bool = option(False, "Send activations and their gradients in 8 bits. Lossy.")
     schedule: Schedule = option("1f1b", "The order in which a pipeline runs its microbatches.")
     microbatches: int | None = option(None, "Parts that a rank's batch is run in. Default: one per stage.", low=1)
@@ -70,13 +70,13 @@ class Layout:
 class Options:
     """How a rewritten model computes. docs/training/layouts.md describes each field."""
 
-    precision: Precision = option("fp32", "The type of the products in training. The weights stay in fp32.")
+    precision: Precision = option("fp32", "The type that training computes in. The weights stay in fp32.")
     fuse: bool = option(True, "Use fused attention and norms, and compute the loss in slices.")
     compile: bool = option(False, "Compile each layer with torch.compile.")
     recompute: float = option(0.0, "The fraction of layers that recompute their activations, from 0 to 1.", high=1)
-    vocab_multiple: int = option(64, "Pad each rank's vocabulary to a multiple of this in products.", low=1)
+    vocab_multiple: int = option(64, "Pad each rank's vocabulary to a multiple of this in the output head.", low=1)
     merge_padding: bool = option(False, "Train on short clips about twice as fast, by merging their padding. Lossy.")
-    self_check: bool = option(True, "First prove an edited model, or an untested policy, on a small copy.")
+    self_check: bool = option(True, "Before training an edited or untested model, check a small copy of it.")
     frozen_dtype: Literal["bf16", "nf4"] | None = option(None, "Keep frozen weights in 16 bits, or in 4 (QLoRA).")
 
     def __post_init__(self) -> None:

@@ -100,7 +100,7 @@ def test_each_remedy_for_a_model_that_does_not_fit_makes_it_fit():
     given = dict(processes=2, memory="1.5GB", batch_size=64, sequence_length=2048, device="cuda")
     with pytest.raises(sw.OptionError, match="No layout") as caught:
         sw.choose_layout(config, **given)
-    size, finer, more = re.search(r"with ([\d.]+ GB) each.*=(\d+).*or (\d+) proc", str(caught.value)).groups()
+    size, finer, more = re.search(r"with ([\d.]+ GB) for each.*=(\d+).*or (\d+) proc", str(caught.value)).groups()
     for change in ({"memory": size}, {"microbatches": int(finer)}, {"processes": int(more)}):
         assert world_size(sw.choose_layout(config, **given | change)[0]) == (given | change)["processes"]
 

@@ -49,7 +49,7 @@ def test_a_named_family_gives_the_stock_numbers_with_every_block_split(name):
         if isinstance(m, torch.nn.Linear) and any(map(str.isdigit, path.split(".")))
     ]
     counts = replaced(sw.plan(model, Layout(tp=2)))
-    assert counts["ColumnLinear"] + counts["RowLinear"] == len(in_layers)
+    assert counts["column-parallel"] + counts["row-parallel"] == len(in_layers)
     check_parity(name, Layout(tp=2), UNCHECKED)
 
 
@@ -101,13 +101,13 @@ def test_ctc_adds_up_over_ranks_and_microbatches(reduction):
 @pytest.mark.parametrize("family", zoo.DERIVED)
 def test_derived_norms_are_fused(family):
     changes = {(change.old, change.new) for change in sw.plan(zoo.build(f"{family}ForCausalLM")).replacements}
-    assert (f"{family}RMSNorm", "FusedRmsNorm") in changes
+    assert (f"{family}RMSNorm", "fused") in changes
 
 
 def test_layers_that_the_shrunken_copy_lacks_get_their_own_kinds_roles():
     config = transformers.Qwen3MoeConfig(num_hidden_layers=12, decoder_sparse_step=3)
     counts = replaced(sw.plan(config, Layout(tp=2), model_class=transformers.Qwen3MoeForCausalLM))
-    assert (counts["split by expert"], counts["RowLinear"]) == (4, 12 + 8)
+    assert (counts["expert-parallel"], counts["row-parallel"]) == (4, 12 + 8)
 
 
 def test_what_a_layout_does_not_need_cannot_refuse_a_model():
@@ -150,7 +150,7 @@ def test_a_tower_may_run_for_some_rows_only(layout, frozen):
 
 def test_the_plan_names_what_is_replicated():
     model = zoo.build("LlavaForConditionalGeneration")
-    assert "every pipeline stage, which each run it: model.vision_tower" in str(sw.plan(model, Layout(pp=2)))
+    assert "run on every pipeline stage: model.vision_tower" in str(sw.plan(model, Layout(pp=2)))
     assert "model.multi_modal_projector" in sw.plan(model, Layout(tp=2)).notes[0].partition("so replicated: ")[2]
 
 
@@ -197,7 +197,7 @@ def test_a_model_that_couples_rows_in_its_own_way_is_refused():
     model = Centred(zoo.build("MistralModel").config)
     with pytest.raises(sw.PolicyError, match="depend on the other rows"):
         sw.plan(model, Layout(dp=2))
-    assert replaced(sw.plan(model, Layout(tp=2)))["RowLinear"] == 8
+    assert replaced(sw.plan(model, Layout(tp=2)))["row-parallel"] == 8
 
 
 class OwnArguments(transformers.MistralForCausalLM):
@@ -223,7 +223,7 @@ def test_a_model_with_no_shrunken_copy_is_refused_or_split_unchecked_by_its_conf
     with torch.device("meta"):
         model = OwnInputs(transformers.MistralConfig(num_hidden_layers=2))
     plan = sw.plan(model, Layout(tp=2, pp=2), UNCHECKED)
-    assert replaced(plan)["RowLinear"] == 4
+    assert replaced(plan)["row-parallel"] == 4
     assert "not proved" in plan.notes[-1]
     with pytest.raises(sw.PolicyError, match=r"No shrunken copy of OwnInputs.*self_check=False"):
         sw.parallelize(model)

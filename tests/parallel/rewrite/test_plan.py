@@ -1,5 +1,7 @@
 import json
 import logging
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,10 +29,19 @@ TURBO = dict(
 def test_the_plan_shows_replacements_stages_and_ranks():
     plan = sw.plan(zoo.build(WHISPER), Layout(tp=2, pp=2, layers_per_stage=[4, -1]))
     text = " ".join(str(plan).split())
-    assert "Linear ColumnLinear 33 Linear RowLinear 15" in text
+    assert "Linear column-parallel 33 Linear row-parallel 15" in text
     assert "model.encoder.layers.0-2, model.decoder.layers.0," in text
     assert all(f"{rank.parameters:,}" in text for rank in plan.ranks)
     assert len(json.loads(json.dumps(plan.to_dict()))["ranks"]) == 4
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(tp=2, sequence_parallel=True), Layout(pp=2, schedule="zbv"), Layout(cp=2)], ids=["tp", "pp", "cp"]
+)
+def test_the_plan_names_no_class_of_ours(layout):
+    source = "".join(path.read_text(encoding="utf-8") for path in Path(sw.__file__).parent.glob("parallel/layers/*.py"))
+    plan = sw.plan(zoo.build("LlamaForCausalLM").requires_grad_(False), layout, sw.Options(frozen_dtype="bf16"))
+    assert not set(re.findall(r"^class (\w+)", source, re.MULTILINE)) & set(str(plan).split())
 
 
 def test_planning_needs_no_weights_and_leaves_the_config(tmp_path):
@@ -68,7 +79,7 @@ def test_recomputation_and_sharding_lower_the_estimate():
 @pytest.mark.parametrize(
     ("layout", "processes", "message"),
     [
-        (Layout(tp=8), None, r"tp=8 would leave a rank without a head: .* has 4\. .*tp=4 pp=2 dp=1"),
+        (Layout(tp=8), None, r"tp=8 would leave a rank without an attention head: .* only 4\. .*tp=4 pp=2 dp=1"),
         (Layout(pp=4, schedule="zbv"), None, "8 stages, but there are 6 layers"),
         (Layout(tp=2), 3, r"= 2 processes, but there are 3\. .*tp=1 pp=1 dp=3; tp=3 pp=1 dp=1"),
         (Layout(pp=2, layers_per_stage=[1, 2, 3]), None, "3 entries, but this layout has 2 stages"),
@@ -182,4 +193,4 @@ def test_a_class_that_cannot_be_built_is_named(caplog, monkeypatch):
 def test_a_norm_without_a_weight_is_left_as_it_is():
     model = zoo.build("LlamaModel")
     del model.norm.weight
-    assert [change.count for change in sw.plan(model).replacements if change.new == "FusedRmsNorm"] == [8]
+    assert [change.count for change in sw.plan(model).replacements if change.new == "fused"] == [8]

@@ -127,7 +127,7 @@ def test_it_logs_its_replacements_and_refuses_a_precision(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("shardwright"), "propagate", True)
     with caplog.at_level(logging.INFO, "shardwright"):
         sw.accelerate(zoo.build("LlamaForCausalLM"))
-    assert "LlamaRMSNorm FusedRmsNorm 9" in " ".join(caplog.text.split())
+    assert "LlamaRMSNorm fused 9" in " ".join(caplog.text.split())
     with pytest.raises(sw.OptionError, match="leaves precision to its caller"):
         sw.accelerate(zoo.build(WHISPER), sw.Options(precision="bf16"))
 

@@ -165,7 +165,7 @@ def test_checkpoints_reshard(before, after, tmp_path):
 def test_layouts_that_experts_do_not_fit_are_refused():
     with pytest.raises(sw.OptionError, match="must divide dp=1"):
         Layout(ep=2)
-    with pytest.raises(sw.OptionError, match="policy names none"):
+    with pytest.raises(sw.OptionError, match="none was found in Llama"):
         sw.plan(zoo.build("LlamaModel"), EP)
     with pytest.raises(sw.OptionError, match="without an expert"):
         sw.plan(zoo.build(MIXTRAL), Layout(dp=6, ep=6))

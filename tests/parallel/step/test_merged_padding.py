@@ -110,7 +110,7 @@ def test_every_layout(cases):
 
 def test_it_is_refused_where_it_could_not_work():
     options = sw.Options(merge_padding=True)
-    with pytest.raises(sw.OptionError, match="one stack with a Padding"):
+    with pytest.raises(sw.OptionError, match="one encoder that pads its input"):
         sw.plan(transformers.BertConfig(num_hidden_layers=1), options=options, model_class=transformers.BertModel)
     with pytest.raises(sw.OptionError, match="Use parallelize"):
         sw.accelerate(build(GENERATION)[0], options)

@@ -341,13 +341,13 @@ def _refuse_backward(*args: object, **kwargs: object) -> None:
 
 
 def _refuse_resizing(*args: object, **kwargs: object) -> None:
-    raise ModelError("The vocabulary has been laid out already. Call resize_token_embeddings before parallelize.")
+    raise ModelError("The embedding has been sharded already. Call resize_token_embeddings before parallelize.")
 
 
 def _refuse_own_training(state: RunState, forward: Forward, /, *args: object, **kwargs: object) -> object:
     if torch.is_grad_enabled() and not state.running:
         raise ModelError(
-            "This model is sharded over ranks, and its own backward pass would give only terms of the gradients. Use "
+            "This model is sharded over ranks, and its own backward pass would give only partial gradients. Use "
             "the ParallelModel: forward_backward(batch) to train, or call it for outputs. For a Trainer, see "
             "shardwright.parallel_trainer."
         )

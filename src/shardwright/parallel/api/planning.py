@@ -114,11 +114,11 @@ class Planner:
         if not alone:
             refuse_misplaced_hooks(self._model, done.design)
         if self._live.matters_to(layout):
-            done.notes.append(f"{self._live.describe_edits()} Its own layers are tried under the layout at the start.")
+            done.notes.append(f"{self._live.describe_edits()} A copy is checked under this layout before training.")
         elif not self._is_tested and isinstance(self.miniature, ModelError):
             if options.self_check:
                 raise self._unchecked(self.miniature)
-            done.notes.append(f"{self.miniature} So its policy is not proved: check it with `shardwright verify`.")
+            done.notes.append(f"{self.miniature} So this plan is not proved. Check it with `shardwright verify`.")
         return make_plan(done.model, done.design, done.editor, done.notes)
 
     @property
@@ -154,8 +154,8 @@ class Planner:
 
     def _unchecked(self, reason: ModelError) -> PolicyError:
         return PolicyError(
-            f"{reason} So it is not known that {type(self._model).__name__} would get its own gradients. To train it "
-            "unchecked, pass Options(self_check=False), and compare a step with one process's."
+            f"{reason} So it is not known that {type(self._model).__name__} would get the right gradients. To train "
+            "it unchecked, pass Options(self_check=False), and compare a step with one process's."
         )
 
     @contextlib.contextmanager

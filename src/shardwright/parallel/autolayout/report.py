@@ -27,7 +27,7 @@ def reason(found: Estimate, best: Estimate) -> str:
     if found.layout.pp == 1 and (count := found.layout.microbatches or 1) > 1:
         causes.insert(0, f"accumulates gradients over {count} microbatches")
     slower = found.seconds / best.seconds - 1
-    rank = "The fastest, and the simplest of its equals" if found is best else f"{slower:.0%} slower"
+    rank = "The fastest" if found is best else f"{slower:.0%} slower"
     return "; ".join([rank if found is best or slower > 0.005 else "As fast, but less simple", *causes])
 
 
@@ -39,7 +39,7 @@ def as_text(model: str, work: Workload, best: Sequence[Estimate]) -> str:
         [
             f"{model}, on {batch} of {work.trace.length:,} tokens, in {best[0].options.precision}",
             table_text(("Layout", "Memory", "Step", "Why"), rows),
-            f"Memory is the fullest rank's, with AdamW. Times are calculated, for {machine}.",
+            f"Memory is that of the rank that needs most, with AdamW. Step times are estimates for {machine}.",
         ]
     )
 
@@ -52,13 +52,13 @@ def advice(
     model: str, processes: int, memory: int, least: Estimate, margin: float, finer: int | None, enough: int | None
 ) -> str:
     """Advise on a model that does not fit. It would with `finer` microbatches, or on `enough` processes."""
-    remedies = [f"{size_text(int(least.memory * margin * 1.01))} each, with {flags_of(least)}"]
+    remedies = [f"{size_text(int(least.memory * margin * 1.01))} for each process, with {flags_of(least)}"]
     if finer:
         remedies.append(f"microbatches={finer}, which a loss_fn then sees one by one")
     if enough:
         remedies.append(f"{enough:,} processes")
-    lossy = " A precision of bf16, or LoRA, also takes less." if least.options.precision == "fp32" else ""
+    lossy = " Training in bf16, or with LoRA, also takes less memory." if least.options.precision == "fp32" else ""
     return (
-        f"No layout of {model} fits {processes:,} process(es) of {size_text(memory)}. It would fit with "
+        f"No layout of {model} fits {processes:,} x {size_text(memory)}. It would fit with "
         f"{'; or '.join(remedies)}.{lossy}"
     )

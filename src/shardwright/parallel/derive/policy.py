@@ -105,7 +105,7 @@ class Derivation:
     def _require_separate_rows(self) -> None:
         if self._couples_rows:
             reason = "a row's results depend on the other rows of its batch"
-            raise self._refusal("a batch that is cut over ranks or microbatches", reason, "Use tp alone")
+            raise self._refusal("a batch that is split over ranks or microbatches", reason, "Use tp alone")
 
     def _require_a_loss(self) -> None:
         """The user's own class may well be meant for `loss_fn`."""

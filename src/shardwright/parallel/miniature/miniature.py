@@ -197,7 +197,7 @@ def _built(skeleton: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedMod
     ours = _layer_parts(trial)
     kinds = [{(without_numbers(path), kind) for path, kind in parts} for parts in (theirs, ours)]
     if other := (ours - theirs) | (kinds[0] - kinds[1]):
-        raise DoesNotRun(f"{min(other)[0]} is not as its class builds it")
+        raise DoesNotRun(f"{min(other)[0]} has been changed since it was built")
     return type(skeleton)(config).float()
 
 

@@ -41,7 +41,7 @@ class Router:
         for module, paths in units.items():
             editor.wrap(module, self._unit, paths[0], frozenset(design.stages.units[path] for path in paths))
         for index, path in enumerate(design.structure.layers):
-            editor.note(type(model.get_submodule(path)).__name__, "a stand-in on other stages")
+            editor.note(type(model.get_submodule(path)).__name__, "pipeline-parallel")
             editor.wrap(model.get_submodule(path), self._layer, index)
         for stack in design.structure.stacks:
             editor.wrap(model.get_submodule(stack.home), self._stack, stack)

@@ -33,7 +33,10 @@ def split_positions(model: PreTrainedModel, structure: ModelStructure, state: Ru
     """Wrap the layers, and point their attention at ours. The caller puts `note_length` around the first."""
     name = type(model).__name__
     if len(structure.stacks) != 1:
-        raise PolicyError(f"cp is for models with one stack of layers, and {name} has {len(structure.stacks)}. Use tp.")
+        raise PolicyError(
+            f"cp is for models with one stack of layers, such as a decoder, and {name} has {len(structure.stacks)}. "
+            "Use tp."
+        )
     stack = structure.stacks[0]
     modules: list[Any] = [each for each in model.get_submodule(stack.path).modules() if eager_attention_of(each)]
     if not modules:
@@ -46,7 +49,7 @@ def split_positions(model: PreTrainedModel, structure: ModelStructure, state: Ru
         require_plain_attention(module.config._attn_implementation)
         fields = {"stock": module.config, "eager": eager_attention_of(module), "context": context}
         editor.set(module, "config", ConfigView(module.config, {"_attn_implementation": IMPLEMENTATION, **fields}))
-        editor.note(type(module).__name__, "attending across ranks")
+        editor.note(type(module).__name__, "context-parallel")
     for index in stack.indices:
         layer = model.get_submodule(stack.layer_path(index))
         editor.wrap(layer, context.split_layer, argument_names(layer), index == 0, index == stack.indices[-1])

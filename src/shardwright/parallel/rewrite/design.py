@@ -43,9 +43,9 @@ def make_design(
     """Make the design, or refuse the layout and name others that fit."""
     structure = find_structure(model, policy)
     if not structure.stacks and (options.compile or options.recompute):
-        raise OptionError("compile and recompute work on layers, and need a policy that names a stack of them.")
+        raise OptionError("compile and recompute work on layers, and none were found. Name them in a policy.")
     if layout.cp > 1 and options.merge_padding:
-        raise OptionError("merge_padding changes the positions that cp shares out. Use one or the other.")
+        raise OptionError("merge_padding changes the positions that cp splits. Use one or the other.")
     try:
         if processes is not None and processes != world_size(layout):
             sizes = f"{axis_sizes(layout)} = {world_size(layout)}"
@@ -57,7 +57,8 @@ def make_design(
     except OptionError as error:
         count = processes or world_size(layout)
         fitting = "; ".join(_fitting_layouts(count, widest_tp(structure), len(structure.layers)))
-        raise OptionError(f"{error} Layouts that fit this model on {count} process(es): {fitting}.") from None
+        on = "1 process" if count == 1 else f"{count} processes"
+        raise OptionError(f"{error} Layouts that fit this model on {on}: {fitting}.") from None
     stage_norms(model, structure, stages)
     layout = keeping_rows_together(model, layout)
     wanted = microbatch_count(layout)
@@ -128,7 +129,7 @@ def _place(
     for parameter, paths in parameter_paths(model).items():
         cuts = {splits.parameters[path] for path in paths if path in splits.parameters}
         if len(cuts) > 1:
-            raise PolicyError(f"{' and '.join(paths)} are one weight, but their roles split it differently.")
+            raise PolicyError(f"{' and '.join(paths)} are tied, but the policy splits them differently.")
         homes = [next((owners[above] for above in ancestors(path) if above in owners), None) for path in paths]
         # What hangs directly on a module that every stage runs is held by every stage.
         ranks = {rank for at in homes for rank in (range(layout.pp) if at is None else [stages.ranks[at]])}

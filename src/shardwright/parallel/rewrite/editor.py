@@ -20,7 +20,7 @@ class Editor:
         self._sets: list[tuple[object, str, Callable[[], None]]] = []
 
     def note(self, old: str, new: str) -> None:
-        """Count a change for the plan's table."""
+        """Count a change for the plan's table. Users read it, so it names no class of ours."""
         self.changes[old, new] += 1
 
     def set(self, owner: object, name: str, value: object) -> None:
@@ -62,7 +62,6 @@ class Editor:
 
     def become(self, module: nn.Module, kind: type, **attributes: object) -> None:
         """Change the class of one module. Its parameters, ties and hooks stay."""
-        self.note(type(module).__name__, kind.__name__)
         self._undo.append(partial(setattr, module, "__class__", type(module)))
         module.__class__ = kind
         for name, value in attributes.items():

@@ -57,7 +57,9 @@ def widen_modules(model: PreTrainedModel, design: Design, state: RunState, edito
             window = window_of(packing, placement.cut, state.mesh.tp.rank)
             path, _, name = placement.name.rpartition(".")
             packed[path][name] = partial(packing.unpack, window=window)
-            editor.note("frozen matrix", packing.kind)
+            editor.note("frozen weight", f"stored in 4 bits ({packing.kind})")
+        elif placement.dtype == torch.bfloat16:
+            editor.note("frozen weight", "stored in bf16")
     for module, own in {model.get_submodule(path): own for path, own in packed.items()}.items():
         _widen(module, own, state, editor)
     # transformers names the modules whose parent casts their input to their weight's type, as T5's does.

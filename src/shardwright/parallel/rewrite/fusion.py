@@ -53,6 +53,7 @@ def fuse_norms(model: PreTrainedModel, structure: ModelStructure, editor: Editor
     for path, role in structure.norms:
         if "forward" in vars(norm := model.get_submodule(path)):  # It spans ranks.
             continue
+        editor.note(type(norm).__name__, "fused")
         editor.become(norm, FusedRmsNorm, epsilon=getattr(norm, role.eps), offset=role.offset)
 
 
@@ -74,6 +75,10 @@ def convert_head(
     if isinstance(head, torch.nn.Linear) and is_plain_linear(head) and (splits.tokens or options.fuse):
         widths = tuple(map(len, splits.tokens)) if splits.tokens else (len(head.weight),)
         multiple = options.vocab_multiple
+        if splits.tokens:
+            editor.note("output head", "split by vocabulary")
+        if options.fuse:
+            editor.note("output head", "fused with the loss")
         editor.become(
             head, VocabularyHead, state=state, widths=widths, multiple=multiple, sliced=options.fuse, held=None
         )

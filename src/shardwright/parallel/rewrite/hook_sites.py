@@ -61,7 +61,7 @@ def refuse_misplaced_hooks(model: nn.Module, design: Design) -> None:
 def refuse_global_hooks() -> None:
     for kind, name in _KINDS.items():
         for hook in filter(is_users_hook, getattr(nn.modules.module, f"_global{kind}").values()):
-            raise PolicyError(f"The global {name} {name_of(hook)} would also see ranks' shares. {_WHOLE_MODEL}.")
+            raise PolicyError(f"The global {name} {name_of(hook)} would also see sharded tensors. {_WHOLE_MODEL}.")
 
 
 def refuse_hooks_around(wrapper: nn.Module, model: nn.Module) -> None:
@@ -110,7 +110,7 @@ def _why_not(site: Site, design: Design) -> str | None:
         staged = [*structure.layers, *design.stages.units]
         is_edge = site.kind in BACKWARD_HOOKS and path in staged
         if is_edge or not any(is_within(path, each) for each in staged):
-            return f"would run on every stage of pp={layout.pp}, also on stand-ins. Use dp, or put it within a layer"
+            return f"would run on every stage of pp={layout.pp}, also without data. Use dp, or put it within a layer"
     return None
 
 

@@ -26,7 +26,7 @@ def weigh_keys(model: PreTrainedModel, structure: ModelStructure, state: RunStat
     assert padding is not None
     merger = Merger(padding, state)
     for layer in _layers(model, padded):
-        editor.note(type(layer).__name__, "on merged padding")
+        editor.note(type(layer).__name__, "run with merged padding")
         editor.wrap(layer, merger.attend, _argument(layer, padding.mask))
     for layer in (layer for stack in readers for layer in _layers(model, stack)):
         editor.wrap(layer, merger.read, _argument(layer, padding.memory_mask))
@@ -47,7 +47,8 @@ def _stacks(model: PreTrainedModel, structure: ModelStructure) -> tuple[Layers, 
     padded = [stack for stack in structure.stacks if stack.role.padding]
     if len(padded) != 1:
         raise OptionError(
-            f"merge_padding needs one stack with a Padding in the policy; {type(model).__name__} has {len(padded)}."
+            f"merge_padding is for a model with one encoder that pads its input to a fixed length, as Whisper's does. "
+            f"{type(model).__name__} has {len(padded) or 'none'}, by its policy. Leave merge_padding out."
         )
     return padded[0], [stack for stack in structure.stacks if stack.role.reads == padded[0].role.path]
 

@@ -20,23 +20,23 @@ def about(model: PreTrainedModel, design: Design) -> list[str]:
     layout = design.layout
     notes = []
     if layout.tp > 1 and (structure.embeddings or structure.head) and not design.splits.tokens:
-        notes.append("The vocabulary is not split: its modules have adapters, or differ in size.")
+        notes.append("The embedding and the output head are not split: they have adapters, or differ in size.")
     if layout.tp > 1 and (whole := _not_split(model, design)):
         notes.append(f"Not split by tp, and so replicated: {', '.join(whole)}.")
     if design.stages.replicated:
         paths = dict.fromkeys(without_numbers(path) for path in design.stages.replicated)
-        notes.append(f"Replicated on every pipeline stage, which each run it: {', '.join(paths)}.")
+        notes.append(f"Replicated, and run on every pipeline stage: {', '.join(paths)}.")
     if layout.dp > 1 and layout.zero == 3 and structure.towers:
         paths = dict.fromkeys(without_numbers(tower.path) for tower in structure.towers)
-        notes.append(f"Gathered whole during a step, and not layer by layer: {', '.join(paths)}.")
+        notes.append(f"FSDP gathers these for the whole step, and not layer by layer: {', '.join(paths)}.")
     if is_any_module(model) and layout.dp > 1 and layout.zero == 3:
         paths = dict.fromkeys(stack.path or type(model).__name__ for stack in structure.stacks)
-        notes.append(f"Gathered layer by layer: {', '.join(paths) or 'nothing'}. The rest is whole during a step.")
+        notes.append(f"FSDP gathers {', '.join(paths) or 'nothing'} layer by layer, and the rest for the whole step.")
     if design.options.frozen_dtype == "nf4" and not any(placement.packing for placement in design.placements):
         notes.append("Nothing is stored in 4 bits, as no linear layer is frozen. nf4 needs LoRA.")
     if not structure.loss and not is_any_module(model):
-        whole_logits = ", and the logits are whole" if structure.head else ""
-        notes.append(f"The policy has no Loss for {type(model).__name__}: training needs a loss_fn{whole_logits}.")
+        whole_logits = ", which gets the full logits" if structure.head else ""
+        notes.append(f"The loss of {type(model).__name__} is not known, so training needs a loss_fn{whole_logits}.")
     return notes
 
 

@@ -45,6 +45,7 @@ class Rank:
     pp: int
     dp: int
     tp: int
+    cp: int
     parameters: int
     parameter_bytes: int
     optimizer_bytes: int
@@ -63,7 +64,7 @@ class Plan:
         parameters: The whole model's parameters.
         replacements: Each with `old`, `new` and `count`.
         stages: Each with `stage`, `pp_rank`, `layers`, `others` and `cost`.
-        ranks: Each with `rank`, its `pp`, `dp` and `tp` coordinates, `parameters`, `parameter_bytes`,
+        ranks: Each with `rank`, its `pp`, `dp`, `tp` and `cp` coordinates, `parameters`, `parameter_bytes`,
             `optimizer_bytes`, `activation_bytes` (for one row in each microbatch) and `training_bytes`.
         notes: What could not be done as asked.
     """
@@ -91,17 +92,9 @@ class Plan:
                 (s.stage, s.pp_rank, f"{s.cost:.0%}", ", ".join((*_runs(s.layers), *s.others))) for s in self.stages
             ]
             heading = f"Schedule {layout.schedule}, {microbatch_count(layout)} microbatches"
-            parts.append(f"{heading}\n{table_text(('Stage', 'pp rank', 'Cost', 'Holds'), rows)}")
-        # Data-parallel ranks differ by a few rows at most, so a large mesh lists only the first of them.
-        shown = [rank for rank in self.ranks if rank.dp == 0 or len(self.ranks) <= 16]
-        sizes = ("parameter_bytes", "optimizer_bytes", "activation_bytes", "training_bytes")
-        held = [
-            (r.rank, r.pp, r.dp, r.tp, f"{r.parameters:,}", *(size_text(getattr(r, s)) for s in sizes)) for r in shown
-        ]
-        parts.append(
-            table_text(("Rank", "pp", "dp", "tp", "Parameters", "Weights", "AdamW", "Activations", "Training"), held)
-        )
-        parts.append("Training memory is an estimate. It includes gradients, and activations for one row a microbatch.")
+            parts.append(f"{heading}\n{table_text(('Stage', 'pp rank', 'Work', 'Modules'), rows)}")
+        parts.append(_rank_table(self))
+        parts.append("The total is an estimate. It includes gradients, and activations for one row in each microbatch.")
         return "\n\n".join(parts)
 
 
@@ -115,10 +108,10 @@ def make_plan(model: PreTrainedModel, design: Design, editor: Editor, notes: Seq
         (memory.activation_bytes(design, pp), memory.gathered_bytes(model, design, pp)) for pp in range(layout.pp)
     ]
     for rank, (held, trained, weights) in enumerate(memory.parameter_counts(model, design)):
-        pp, dp, tp = (axes[name].coordinate(rank) for name in ("pp", "dp", "tp"))
+        pp, dp, tp, cp = (axes[name].coordinate(rank) for name in ("pp", "dp", "tp", "cp"))
         moments = 2 * memory.FLOAT * trained
         total = weights + moments + memory.FLOAT * trained + sum(in_step[pp])
-        ranks.append(Rank(rank, pp, dp, tp, held, weights, moments, in_step[pp][0], total))
+        ranks.append(Rank(rank, pp, dp, tp, cp, held, weights, moments, in_step[pp][0], total))
     paths = design.structure.layers
     return Plan(
         model=type(model).__name__,
@@ -143,7 +136,21 @@ def make_plan(model: PreTrainedModel, design: Design, editor: Editor, notes: Seq
 
 def replacement_table(plan: Plan) -> str:
     rows = [(change.old, change.new, change.count) for change in plan.replacements]
-    return "\n".join([table_text(("Old", "New", "Count"), rows) if rows else "Nothing is replaced.", *plan.notes])
+    return "\n".join(
+        [table_text(("Module", "Becomes", "Count"), rows) if rows else "Nothing is replaced.", *plan.notes]
+    )
+
+
+def _rank_table(plan: Plan) -> str:
+    axes = ("pp", "dp", "cp", "tp") if plan.layout.cp > 1 else ("pp", "dp", "tp")
+    rows = []
+    for rank in plan.ranks:
+        # Data-parallel ranks differ by a few rows at most, so a large mesh lists only the first of them.
+        if rank.dp == 0 or len(plan.ranks) <= 16:
+            sizes = (rank.parameter_bytes, rank.optimizer_bytes, rank.activation_bytes, rank.training_bytes)
+            coordinates = (getattr(rank, axis) for axis in axes)
+            rows.append((rank.rank, *coordinates, f"{rank.parameters:,}", *map(size_text, sizes)))
+    return table_text(("Rank", *axes, "Parameters", "Weights", "AdamW", "Activations", "Total"), rows)
 
 
 def _runs(layers: Sequence[str]) -> list[str]:

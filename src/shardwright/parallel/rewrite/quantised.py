@@ -42,7 +42,7 @@ def refuse_quantised(model: nn.Module) -> None:
     """Refuse a model that its config says is quantised."""
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError(
-            f"This {type(model).__name__} is quantised in a way that cannot be laid out. Use its unquantised release, "
+            f"This {type(model).__name__} is quantised in a way that cannot be sharded. Use its unquantised release, "
             "with frozen_dtype='nf4' for QLoRA. Or load it in 4 bits with bitsandbytes, and use parallelize."
         )
 
@@ -56,7 +56,7 @@ def _make_plain(path: str, module: Any, editor: Editor) -> None:
     codes = module.weight
     state = codes.quant_state
     if state is None or codes.is_meta:
-        raise ModelError(f"{path} is a 4-bit linear that has no codes yet. Load the model on every rank.")
+        raise ModelError(f"{path} is a 4-bit linear that has no weights yet. Load the model on every rank.")
     transposed = issubclass(vars(module).get("source_cls", nn.Linear), Conv1D)
     shape = tuple(state.shape)[:: -1 if transposed else 1]
     stand_in = nn.Parameter(torch.zeros((), dtype=state.dtype, device=codes.device).expand(shape), False)

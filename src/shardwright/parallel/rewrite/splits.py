@@ -86,16 +86,16 @@ def find_splits(model: PreTrainedModel, structure: ModelStructure, layout: Layou
     """The cuts for `layout`. Refuses a model with a parameter that they would leave wrong."""
     splits = Splits()
     if layout.ep > 1 and not structure.mixtures:
-        raise OptionError(f"ep={layout.ep} shares out experts, but this {type(model).__name__}'s policy names none.")
+        raise OptionError(f"ep={layout.ep} splits a mixture of experts, but none was found in {type(model).__name__}.")
     if layout.ep * layout.tp > 1:
         for mixture in structure.mixtures:
             _split_experts(model, mixture, len(structure.layers), layout, splits)
     if layout.tp == 1:
         return splits
     if not structure.blocks:
-        raise OptionError(f"tp={layout.tp} needs a policy that names attention blocks or MLPs.")
+        raise OptionError(f"tp={layout.tp} splits attention blocks and MLPs, but the policy names none.")
     if layout.tp > (widest := widest_tp(structure)):
-        raise OptionError(f"tp={layout.tp} would leave a rank without a head: a layer of this model has {widest}.")
+        raise OptionError(f"tp={layout.tp} would leave a rank without an attention head: a layer has only {widest}.")
     for block in structure.blocks:
         split_block(model, block, layout.tp, splits)
     _split_vocabulary(model, structure, layout.tp, multiple, splits)
@@ -142,10 +142,10 @@ def _scaled(run: range, factor: int, offset: int = 0) -> range:
 def _split_experts(model: nn.Module, mixture: Mixture, layers: int, layout: Layout, splits: Splits) -> None:
     if mixture.base != mixture.path:
         if layout.ep > 1:
-            raise PolicyError(f"{mixture.path} has an adapter, so ep cannot share it out. Adapt other modules.")
+            raise PolicyError(f"{mixture.path} has an adapter, so ep cannot split it. Adapt other modules.")
         return
     if layout.ep > 1 and layout.zero and mixture.layer >= layers:
-        raise PolicyError(f"{mixture.path} is in a tower, which FSDP gathers whole. With ep, that needs zero=0.")
+        raise PolicyError(f"{mixture.path} is in a vision or audio tower, where ep needs zero=0.")
     if mixture.count < layout.ep * layout.tp:
         raise OptionError(
             f"ep={layout.ep} x tp={layout.tp} would leave a rank without an expert: {mixture.path} has {mixture.count}."
@@ -256,7 +256,7 @@ def _split_vocabulary(model: nn.Module, structure: ModelStructure, ranks: int, m
         return
     aliases = parameter_paths(model)
     if unknown := {alias for weight in weights for alias in aliases[weight]} - {f"{path}.weight" for path in paths}:
-        raise PolicyError(f"{min(unknown)} is tied to the vocabulary, but the policy's Vocabulary does not name it.")
+        raise PolicyError(f"{min(unknown)} is tied to the embedding, but the policy's Vocabulary does not name it.")
     splits.tokens = split_tokens(sizes.pop(), ranks, multiple)
     for path, module in zip(paths, modules, strict=True):
         for name, _ in module.named_parameters():
@@ -274,5 +274,5 @@ def _mark_partial_in_layers(model: nn.Module, structure: ModelStructure, splits:
             if splits.covers(path := join(layer, name)):
                 continue
             if parameter.ndim > 1 and not any(is_within(path, above) for above in by_token):
-                raise PolicyError(f"sequence_parallel needs a role for {path}, which may mix positions.")
+                raise PolicyError(f"sequence_parallel cannot split {path}, which the policy does not describe.")
             splits.partial.add(path)

@@ -21,6 +21,12 @@ from shardwright.parallel.rewrite.structure import Block, Layers, ModelStructure
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+_IN_WORDS: dict[type, str] = {
+    ColumnLinear: "column-parallel",
+    RowLinear: "row-parallel",
+    DeferringLinear: "split in the backward pass (zero bubble)",
+}
+
 
 def split_modules(
     model: PreTrainedModel, structure: ModelStructure, splits: Splits, state: RunState, editor: Editor
@@ -34,7 +40,7 @@ def split_modules(
     norms = dict(structure.norms)
     for path, shares in splits.across.items():
         module = model.get_submodule(path)
-        editor.note(type(module).__name__, "across ranks")
+        editor.note(type(module).__name__, "computed across the tp ranks")
         if norm := norms.get(path):
             editor.wrap(
                 module, heads.rms_norm_across_ranks, state, shares, module, getattr(module, norm.eps), norm.offset
@@ -53,7 +59,7 @@ def split_modules(
     if splits.tokens:
         own = splits.tokens[rank]
         for embedding in dict.fromkeys(map(model.get_submodule, structure.embeddings)):
-            editor.note(type(embedding).__name__, "split by token")
+            editor.note(type(embedding).__name__, "split by vocabulary")
             editor.wrap(embedding, look_up_own_tokens, state, own, splits.tokens[-1].stop)
             padding = embedding.padding_idx
             editor.set(embedding, "padding_idx", padding - own.start if padding in own else None)
@@ -94,7 +100,7 @@ def split_experts(
         if owned := splits.experts.get(mixture.path):
             module = model.get_submodule(mixture.path)
             region = regions.get(structure.stack_of(mixture.layer))
-            editor.note(type(module).__name__, "split by expert")
+            editor.note(type(module).__name__, "expert-parallel")
             editor.set(module, mixture.role.count, len(owned[state.mesh["experts"].rank]))
             editor.wrap(module, Dispatcher(state, region, owned, argument_names(module)).run)
 
@@ -108,8 +114,10 @@ def defer_weight_gradients(model: nn.Module, structure: ModelStructure, state: R
 
 
 def _convert(model: nn.Module, projection: Projection, kind: type, state: RunState, editor: Editor) -> None:
+    module = model.get_submodule(projection.base)
+    editor.note(type(module).__name__, _IN_WORDS[kind])
     editor.become(
-        model.get_submodule(projection.base),
+        module,
         kind,
         state=state,
         transposed=projection.transposed,

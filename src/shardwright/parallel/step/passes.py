@@ -224,7 +224,7 @@ def apply_sync_batch_norm(r: Rewritten) -> None:
     """Batch norms take their statistics over all data-parallel ranks."""
     for module in r.model.modules():
         if isinstance(module, BATCH_NORMS):
-            r.editor.note(type(module).__name__, "synchronised")
+            r.editor.note(type(module).__name__, "synchronised over the dp ranks")
             r.editor.wrap(module, synchronised, r.state, module)
 
 
@@ -270,7 +270,7 @@ def apply_activation_checkpointing(r: Rewritten) -> None:
         layer = r.layer(index)
         if next(layer.parameters(), None) is None:  # Such as an activation, which may write to its input.
             continue
-        r.editor.note(type(layer).__name__, "recomputed")
+        r.editor.note(type(layer).__name__, "recomputed in the backward pass")
         r.editor.wrap(layer, wrappers.recompute, r.state, layer)
 
 
@@ -329,7 +329,7 @@ def apply_sequence_parallel(r: Rewritten, regions: dict[Layers, Regions]) -> Non
     """Each stack's positions are scattered before its first layer, and gathered after its last."""
     for stack in r.design.structure.stacks:
         for index in stack.indices:
-            r.editor.note(type(r.layer(index)).__name__, "split by position")
+            r.editor.note(type(r.layer(index)).__name__, "sequence-parallel")
             first = index == stack.indices[0]
             last = index == stack.indices[-1]
             r.editor.wrap(r.layer(index), regions[stack].split_layer, first, last)

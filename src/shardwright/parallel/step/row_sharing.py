@@ -50,7 +50,7 @@ class RowSharing:
         self._coupled: set[Hashable] = set()
         self._has_shared = False
         for norm in filter(row_probe.is_plain_norm, model.modules()):
-            editor.note(type(norm).__name__, "synchronised")
+            editor.note(type(norm).__name__, "synchronised over the dp ranks")
             editor.wrap(norm, self._normalise, norm)
 
     def wrap_calls(self, layers: Collection[nn.Module], editor: Editor) -> None:

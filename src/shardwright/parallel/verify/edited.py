@@ -50,7 +50,7 @@ class GivenModel:
         """A sentence for a refusal."""
         clauses = list(dict.fromkeys(edit.what for edit in self.edits))
         more = f"; and {len(clauses) - _NAMED} more" if len(clauses) > _NAMED else ""
-        return f"This {type(self._model).__name__} is not as its class builds it: {'; '.join(clauses[:_NAMED])}{more}."
+        return f"This {type(self._model).__name__} differs from a newly built one: {'; '.join(clauses[:_NAMED])}{more}."
 
     def matters_to(self, layout: Layout) -> bool:
         """Whether `layout` depends on an edit. One that cuts nothing depends only on the loss."""

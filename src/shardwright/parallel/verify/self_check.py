@@ -107,7 +107,7 @@ class SelfCheck:
         layout = self._layout
         return PolicyError(
             f"A shrunken copy of {self._name} does not give the stock model's numbers under this policy, at "
-            f"{axis_sizes(layout)}. {reason}. Correct the policy, or choose a layout that does not cut there."
+            f"{axis_sizes(layout)}. {reason}. Correct the policy, or choose a layout that does not split that part."
         )
 
     def _copy(self, seed: int) -> PreTrainedModel:
