@@ -123,6 +123,17 @@ def test_every_layout_has_the_stock_curve_and_the_same_scores(run, tmp_path, nam
         assert metrics(own["output"])[0] == pytest.approx(metrics(runs[0][0]["output"])[0], rel=1e-4)
 
 
+def test_a_summed_loss_is_held_out_as_the_mean_over_clips(run, tmp_path):
+    data = write_clips(tmp_path / "even", TEXTS[:3])
+    for number in range(3):  # Of one length, as the model hears padding.
+        write_tone(data / f"{number}.wav", 1, 300 * (number + 1))
+    flags = held_out(run("wav2vec2", data=data, steps=1, batch_size=2, save_every=0))
+    finetune(flags)
+    model = load_stock(Path(flags["model"]))
+    summed = model(**stock_batch(model, flags["model"], read_manifest(data).clips)).loss.item()
+    assert metrics(flags["output"])[0]["initial_eval_loss"] == pytest.approx(summed / 3, rel=1e-5)
+
+
 def test_batch_norms_train_in_microbatches_only_with_their_saved_statistics(run):
     assert prepared(run("parakeet_ctc"), Layout(microbatches=2))
     with pytest.raises(sw.OptionError, match="is a batch norm"):

@@ -97,6 +97,12 @@ def test_a_causal_classifier_passes_over_the_padding_whatever_id_its_config_name
     assert figures(tmp_path / "1", "initial_eval_loss") == pytest.approx(figures(tmp_path / "7", "initial_eval_loss"))
 
 
+def test_every_score_counts_in_the_held_out_loss(tmp_path):
+    rows = [{"text": text, "score": score} for text, score in zip(TEXTS, (-100, 0.5, 2), strict=False)]
+    finetune(flags_for("labels", tmp_path, rows, steps=1, batch_size=2, save_every=0))
+    assert figures(tmp_path / "run", "eval_loss") == pytest.approx(figures(tmp_path / "run", "eval_mse"), rel=1e-5)
+
+
 def test_a_classifiers_adapter_holds_the_pooler_that_its_base_lacks(tmp_path):
     flags = flags_for("labels", tmp_path, lora=2, steps=1)
     zoo.build("BertForMaskedLM").save_pretrained(flags["model"])

@@ -101,7 +101,7 @@ def evaluate_sets(
         for number, batch in enumerate(batches):
             if interrupted(number * size):
                 return None
-            losses.append(float(parallel.loss(batch.inputs)))
+            losses.append(task.mean_loss(float(parallel.loss(batch.inputs)), len(batch.all_rows)))
             terms.append(task.terms(batch.inputs))
             # A rank with no rows still has to take part, so it evaluates one that is not its own.
             own = batch.rows or batch.all_rows[:1]

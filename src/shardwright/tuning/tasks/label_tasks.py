@@ -50,6 +50,9 @@ class LabelTask(TextTask):
             batch["token_type_ids"] = padded([each.types or [0] * len(each.ids) for each in examples], 0)
         return batch | {"labels": torch.tensor([example.labels for example in examples])}
 
+    def terms(self, batch: Batch) -> int:
+        return len(batch["labels"])  # A score of -100 counts like any other.
+
     def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Text]) -> list[RowResult]:
         logits = parallel(**{name: value for name, value in batch.items() if name != "labels"}).logits.float().cpu()
         return [self._result(row, own) for row, own in zip(rows, logits, strict=True)]

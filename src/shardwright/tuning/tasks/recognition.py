@@ -178,8 +178,10 @@ class Ctc(Recognition):
             )
 
     def terms(self, batch: Batch) -> int:
-        """A loss that is a sum has weighed its rows already."""
-        return 1 if self.frontend.config.ctc_loss_reduction == "sum" else len(batch["labels"])
+        return len(batch["labels"])
+
+    def mean_loss(self, loss: float, rows: int) -> float:
+        return loss / rows if self.frontend.config.ctc_loss_reduction == "sum" else loss
 
     def _targets(self, inputs: Inputs, ids: list[int]) -> Inputs:
         return inputs | {"labels": torch.tensor(ids, dtype=torch.long)}

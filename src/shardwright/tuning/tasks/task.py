@@ -106,6 +106,10 @@ class Task(abc.ABC, Generic[Row, Example]):
         """The weight of a batch's loss in the mean over all held-out rows."""
         return int((batch["labels"] != IGNORED).sum())
 
+    def mean_loss(self, loss: float, rows: int) -> float:
+        """The model's `loss` on a batch of so many `rows`, as a mean over its terms."""
+        return loss
+
     @abc.abstractmethod
     def evaluate(self, parallel: ParallelModel, batch: Batch, rows: Sequence[Row]) -> list[RowResult]:
         """The model's result on each row. Collective."""
