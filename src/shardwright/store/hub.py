@@ -32,7 +32,7 @@ _PICKLED = [model_folder.PICKLED, model_folder.PICKLED + INDEX_SUFFIX, "pytorch_
 # A model is whole with one file of each list.
 _WHOLE_WHISPER = [[model_folder.TOKENIZER, "merges.txt"], [model_folder.GENERATION], model_folder.PROCESSOR_FILES]
 _WHOLE_OTHER = [
-    [model_folder.TOKENIZER, "vocab.json", "tekken.json", "tokenizer.model"],
+    [model_folder.TOKENIZER, "vocab.json", "tekken.json", *model_folder.SENTENCEPIECE_FILES],
     model_folder.PROCESSOR_FILES,
 ]
 

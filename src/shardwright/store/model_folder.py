@@ -29,11 +29,13 @@ TOKENIZER_FILES = (
 NORMALIZER = "normalizer.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
-_OF_OTHER_MODELS = ("tokenizer.model", "spiece.model", "vocab.txt", "tekken.json", "video_preprocessor_config.json")
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm_char.model", "spm.model")
+_OF_OTHER_MODELS = ("source.spm", "target.spm", "vocab.txt", "tekken.json", "video_preprocessor_config.json")
 ALL_PROCESSOR_FILES = (
     *TOKENIZER_FILES,
     NORMALIZER,
     *PROCESSOR_FILES,
+    *SENTENCEPIECE_FILES,
     *_OF_OTHER_MODELS,
     "chat_template.jinja",
     "chat_template.json",
@@ -55,7 +57,7 @@ CONVERTED = "model.bin"
 CONVERTED_VOCABULARIES = ("vocabulary.json", "vocabulary.txt")
 
 TRAINING_CHECKPOINT = "checkpoint.json"
-LORA_SCALE = 2  # Alpha over the rank, in every run of `finetune`. Its checkpoints do not state it.
+LORA_SCALE = 2  # Alpha over the rank: the default, and that of all checkpoints up to 0.2.0, which do not state it.
 
 OTHER_FORMATS = (
     "Models for whisper.cpp, openai-whisper and MLX are not read: give the model in transformers' format or "

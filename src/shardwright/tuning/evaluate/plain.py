@@ -37,7 +37,7 @@ def _write(name: str, kind: type, config: transformers.PreTrainedConfig, folder:
     parallelize(load_whole(name, kind, config), None, Options(self_check=False)).save_pretrained(folder)
     described = hub.find_folder(described_in(name))
     try:
-        for file in (*ALL_PROCESSOR_FILES, GENERATION, CARD, *(path.name for path in described.glob("*.model"))):
+        for file in (*ALL_PROCESSOR_FILES, GENERATION, CARD):
             (folder / file).unlink(missing_ok=True)  # The base model's must not mix with the tuned one's.
             if (described / file).exists():
                 shutil.copyfile(described / file, folder / file)
