@@ -82,11 +82,13 @@ def _takes_text(model: Given) -> bool:
             return False
     from shardwright.speech.stock.loading import transcribes
     from shardwright.tuning.tasks.adapters import adapted_config, find_start
-    from shardwright.tuning.tasks.texts import takes_text
 
     if not is_training_checkpoint(Path(name)):  # One of 0.1.0 has no config, and Whisper's loader reads it.
         name = find_start(name, model.get("revision")).source
-    return takes_text(name) and not transcribes(adapted_config(name).model_type)
+    try:
+        return not transcribes(adapted_config(name).model_type)
+    except Exception:  # The engine reads more than transformers does, and says why it cannot.
+        return False
 
 
 def _checks(own: Given, progress: Progress) -> Checks:

@@ -187,6 +187,10 @@ def test_lora_adapts_the_layers_and_can_go_on_from_its_adapter(run, tmp_path, na
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "again")) == len(
         transformers.AutoTokenizer.from_pretrained(flags["output"])
     )
+    if name == "wav2vec2":
+        further = {"model": str(flags["output"] / "adapter"), "output": tmp_path / "further"}
+        with pytest.raises(sw.ModelError, match="cannot gain letters"):
+            prepared(flags | further | {"data": write_clips(tmp_path / "new", ["ö"])})
 
 
 @pytest.mark.slow

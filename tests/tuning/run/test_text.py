@@ -103,6 +103,16 @@ def test_every_score_counts_in_the_held_out_loss(tmp_path):
     assert figures(tmp_path / "run", "eval_loss") == pytest.approx(figures(tmp_path / "run", "eval_mse"), rel=1e-5)
 
 
+@pytest.mark.parametrize(("config", "message"), [(None, "has no config.json"), ('{"model_type": "novel"}', "novel")])
+def test_a_model_that_cannot_be_read_is_blamed_and_not_the_data(tmp_path, config, message):
+    flags = flags_for("plain", tmp_path)
+    (tmp_path / "model/config.json").unlink()
+    if config:
+        (tmp_path / "model/config.json").write_text(config)
+    with pytest.raises(sw.ModelError, match=message):
+        prepared(flags)
+
+
 def test_a_classifiers_adapter_holds_the_pooler_that_its_base_lacks(tmp_path):
     flags = flags_for("labels", tmp_path, lora=2, steps=1)
     zoo.build("BertForMaskedLM").save_pretrained(flags["model"])

@@ -62,6 +62,11 @@ class Columns:
     """
 
     nested: ClassVar[bool] = False  # Whether a cell may be a list or an object.
+    _usual: ClassVar[dict[str, tuple[str, ...]]] = _USUAL
+    _other_remedies: ClassVar[dict[str, str]] = {
+        "audio": " or, if the rows have no recordings, give --model a text model",
+        "text": " or --label-column",
+    }
 
     audio: str | None = None
     text: str | None = None
@@ -90,10 +95,6 @@ class Columns:
         """The keys of the columns that the user has given a role, or taken it from."""
         names = (*(getattr(self, role) for role in _NAMEABLE), *self.ignore)
         return [column_key(name) for name in names if name is not None]
-
-    @property
-    def _usual(self) -> dict[str, tuple[str, ...]]:
-        return _USUAL
 
     def names(self, role: str) -> Sequence[str]:
         """The keys that a column may have to play `role`."""
@@ -142,7 +143,7 @@ class Columns:
         have = ", ".join(repr(name[:40]) for name in header[:20])
         return DataError(
             f"no column is named {' or '.join(map(repr, self.names(role)[:3]))}; the columns are {have}. "
-            f"Name the right one with --{role}-column" + (" or --label-column." if role == "text" else ".")
+            f"Name the right one with --{role}-column{self._other_remedies.get(role, '')}."
         )
 
 
@@ -185,10 +186,8 @@ class TextColumns(Columns):
     """
 
     nested = True
-
-    @property
-    def _usual(self) -> dict[str, tuple[str, ...]]:
-        return _OF_TEXT
+    _usual = _OF_TEXT
+    _other_remedies: ClassVar[dict[str, str]] = {"text": " or --messages-column"}
 
     @property
     def named(self) -> list[str]:
@@ -277,9 +276,6 @@ class TextColumns(Columns):
                 f"--{one}-column or --{other}-column."
             )
         return ["target", "system", "history", "tools"] if roles == ["target"] else roles
-
-    def _missing(self, role: str, header: Sequence[str]) -> DataError:
-        return DataError(str(super()._missing(role, header)).replace(" or --label-column", " or --messages-column"))
 
 
 def _listed(names: str | None) -> list[str]:

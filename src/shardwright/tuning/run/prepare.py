@@ -30,9 +30,9 @@ from shardwright.tuning.run.recipe import Recipe, compare
 from shardwright.tuning.run.record import VERSION, RunRecord
 from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import Start, find_start
-from shardwright.tuning.tasks.speech import open_speech, recognises
+from shardwright.tuning.tasks.speech import is_on_recordings, open_speech
 from shardwright.tuning.tasks.task import Dataset, Subset, Task, Trainable
-from shardwright.tuning.tasks.texts import open_texts, takes_text
+from shardwright.tuning.tasks.texts import open_texts
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -138,7 +138,7 @@ def prepare(recipe: Recipe, on_check: OnProgress | None = None) -> Job:
 
 def _open_dataset(settings: Settings, earlier: RunRecord | None, world: Group) -> Dataset:
     was_labelled = earlier.classifier if earlier else None
-    if takes_text(settings.model) and not recognises(settings):
+    if not is_on_recordings(settings):
         return open_texts(settings, was_labelled)
     return open_speech(settings, was_labelled, earlier.uncued if earlier else (), world)
 

@@ -69,6 +69,8 @@ def recognition(
     size = len(tokenizer) if is_new else config.get_text_config(decoder=True).vocab_size
     alphabet = Alphabet(tokenizer, size, settings.drop_punctuation, may_grow=kind == "ctc")
     alphabet.learn(clip.reference(None) for clip in clips)
+    if base and alphabet.added:
+        raise ModelError(f"{name} is an adapter, which cannot gain letters. Give the model with it merged in.")
     if alphabet.of_letters:
         # Tuned models often keep the config of their base, so the tokenizer knows the blank better.
         config.update({"vocab_size": alphabet.size, "pad_token_id": tokenizer.pad_token_id})

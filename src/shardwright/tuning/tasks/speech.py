@@ -87,9 +87,16 @@ class SpeechDataset(Dataset[Clip]):
             _suggest_merging(self.frontend, rows)
 
 
-def recognises(settings: Settings) -> bool:
-    """Whether a run on a model that is no Whisper is on recordings. If it can take text too, the data decides."""
-    config = adapted_config(settings.model)
+def is_on_recordings(settings: Settings) -> bool:
+    """Whether a run is on recordings. If its model can take text too, the data decides."""
+    try:
+        config = adapted_config(settings.model)
+    except ModelError:
+        if hub.is_local(settings.model):
+            _model_folder(settings.model)  # It says what the folder holds instead.
+        raise
+    if config.model_type == "whisper":
+        return True
     if not transcribes(config.model_type):
         return False
     writers = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)

@@ -104,14 +104,6 @@ def _identity(row: Text) -> tuple[str, ...]:
     return tuple(" ".join((part or "").split()) for part in (row.text, row.pair, row.label, row.target, *turns))
 
 
-def takes_text(model: str) -> bool:
-    """Whether `model` is anything but Whisper. Why one cannot be read is for Whisper's loader to say."""
-    try:
-        return adapted_config(model).model_type != "whisper"
-    except Exception:
-        return False
-
-
 def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = True) -> TextDataset:
     """Read the rows and the model's description. Unless it `learns`, a classifier keeps the labels that it has."""
     name = settings.model
