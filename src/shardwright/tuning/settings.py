@@ -10,7 +10,7 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Literal
 
-from shardwright.common.options import check_options, flag, option
+from shardwright.common.options import check_options, declared, flag, option
 from shardwright.errors import OptionError
 from shardwright.speech.text.languages import LANGUAGES, language_code, possible_language
 from shardwright.tuning.data.columns import Columns
@@ -117,6 +117,14 @@ class Settings:
         """The services that get the run's metrics."""
         return sorted({*self.report_to, "tensorboard"} if self.tensorboard else set(self.report_to))
 
+    def refuse(self, names: str, reason: str) -> None:
+        """Raise `OptionError` if one of the settings in `names`, which spaces divide, is in use."""
+        for name in names.split():
+            value = getattr(self, name)
+            if value and value != declared(Settings)[name].default:
+                shown = f"--task {value}" if name == "task" else flag(name)
+                raise OptionError(f"{shown} {reason}")
+
     def _check_pairs(self) -> None:
         if self.weights and len(self.weights) != len(self.data):
             raise OptionError(
@@ -124,9 +132,8 @@ class Settings:
             )
         if "noise" in self.augment and self.noise is None:
             raise OptionError("--augment noise needs --noise, a folder of recordings without speech.")
-        for name in ("keep_best", "early_stopping"):
-            if getattr(self, name) and not self.eval_data:
-                raise OptionError(f"{flag(name)} goes by the score on held-out data. Add --eval-data.")
+        if not self.eval_data:
+            self.refuse("keep_best early_stopping", "goes by the score on held-out data. Add --eval-data.")
         if self.early_stopping and self.eval_every == 0:
             raise OptionError("--early-stopping needs scores along the way, and --eval-every is 0.")
         if self.steps is not None and self.epochs is not None:

@@ -88,7 +88,9 @@ class LabelFormat:
         items = _items(label)
         if isinstance(items, dict):
             if items.keys() != set(names):
-                raise DataError(f"it has values for {_shown(list(items))}, and the model for {_shown(names)}.")
+                raise DataError(
+                    f"it has values for {listed_labels(list(items))}, and the model for {listed_labels(names)}."
+                )
             cells = [items[name] for name in names]
         elif self.places or self.problem == SCORES:
             cells = [label] if items is None else items
@@ -97,7 +99,9 @@ class LabelFormat:
         else:
             own = [label] if label in names else self._names(label)
             if unknown := [name for name in own if name not in names]:
-                raise DataError(f"its label {unknown[0]!r} is not one that the model is trained on: {_shown(names)}.")
+                raise DataError(
+                    f"its label {unknown[0]!r} is not one that the model is trained on: {listed_labels(names)}."
+                )
             return [float(name in own) for name in names]
         return [_score(cell, self.decimal_comma) if self.problem == SCORES else _flag(cell) for cell in cells]
 
@@ -156,7 +160,8 @@ def _score(cell: str, decimal_comma: bool) -> float:
     return number
 
 
-def _shown(names: Sequence[str]) -> str:
+def listed_labels(names: Sequence[str]) -> str:
+    """The first few `names`, for a message."""
     return ", ".join([*map(repr, names[:12]), *(["..."] if len(names) > 12 else [])])
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 
 from shardwright.common.cpu import use_threads
+from shardwright.common.options import flag
 from shardwright.common.processes import Group
 from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError
@@ -21,7 +22,7 @@ from shardwright.tuning.data.checks import refuse_or_skip, set_names, usable_row
 from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.evaluate.speech import Checks
 from shardwright.tuning.run.held_out import evaluate_sets
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import base_of, load_whole
 from shardwright.tuning.tasks.scores import RowResult, by_group, paired_change
 from shardwright.tuning.tasks.task import RunStart, Subset

@@ -22,6 +22,7 @@ from shardwright.store.model_folder import (
     ADAPTER_CONFIG,
     ADAPTER_PICKLED,
     ADAPTER_SAFETENSORS,
+    CARD,
     CONFIG,
     MANIFEST,
     SAFETENSORS,
@@ -32,7 +33,6 @@ from shardwright.tuning.run.config_file import config_text, is_unedited
 from shardwright.tuning.run.record import RunRecord, damaged, parse, read_fields
 from shardwright.tuning.tasks.pretrained import SIDE_FILES
 
-CARD = "README.md"
 PLOT = "curves.svg"
 EVENTS_SUFFIX = ".shardwright"
 

@@ -11,11 +11,12 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardwright.common.options import flag
 from shardwright.errors import ModelError, OptionError
 from shardwright.parallel.autolayout.adapters import adaptable, targeted
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.store.model_folder import LORA_SCALE
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import Start, require_peft
 from shardwright.tuning.tasks.task import Dataset
 
@@ -30,9 +31,9 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 def with_lora_of(start: Start, settings: Settings) -> Settings:
     """The settings, with the rank and the alpha of an adapter that the run goes on training."""
     if not start.is_adapter:
-        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
-            if getattr(settings, name) and not settings.lora:
-                raise OptionError(f"{flag(name)} is for adapters. Add --lora with their rank, such as --lora 8.")
+        if not settings.lora:
+            reason = "is for adapters. Add --lora with their rank, such as --lora 8."
+            settings.refuse("lora_alpha lora_dropout lora_targets", reason)
         return settings
     saved = _saved(start)
     own = {"lora": saved.r, "lora_alpha": saved.lora_alpha, "lora_targets": ()}
@@ -90,7 +91,6 @@ def lora_config(settings: Settings, start: Start, dataset: Dataset) -> LoraConfi
 
 def _targets(names: Sequence[str], model: nn.Module, dataset: Dataset) -> list[str]:
     """The paths of the linear layers that `names` stand for, among those that are not frozen or trained whole."""
-    model = build_skeleton(dataset.config, getattr(transformers, dataset.task.model_class))
     whole = {*dataset.task.head, "pooler"}
     frozen = dataset.trainable.frozen or ""
     usable = [path for path in adaptable(model) if whole.isdisjoint(path.split("."))]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwright.common.files import expand_home
-from shardwright.common.options import declared
+from shardwright.common.options import declared, flag
 from shardwright.common.validation import require_count
 from shardwright.errors import OptionError
 from shardwright.parallel.comm.devices import can_place, use_device
@@ -21,7 +21,7 @@ from shardwright.tuning.run import first_release
 from shardwright.tuning.run.config_file import DECLARED, PARTS, read_config_file, setting_named
 from shardwright.tuning.run.folder import RunFolder
 from shardwright.tuning.run.record import FIXED, RunRecord, damaged
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import shardwright
+from shardwright.common.options import flag
+from shardwright.store.model_folder import CARD
 from shardwright.tuning.run.figures import TITLES, shown
-from shardwright.tuning.run.folder import CARD, PLOT, RunFolder, writing
+from shardwright.tuning.run.folder import PLOT, RunFolder, writing
 from shardwright.tuning.run.held_out import History, Score
 from shardwright.tuning.run.metrics_logger import Divergence
 from shardwright.tuning.run.plot import save_curves
 from shardwright.tuning.run.prepare import Job
 from shardwright.tuning.run.recipe import DEFAULTS, Recipe
-from shardwright.tuning.settings import flag
 from shardwright.tuning.tasks.scores import paired_change
 
 _DETECTION_DROP = 0.05

@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwright.errors import DataError, ModelError, OptionError
 from shardwright.tuning.data.checks import class_of
 from shardwright.tuning.data.clips import Clip
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.frontend import AudioFrontend
 from shardwright.tuning.tasks.pretrained import POSITIONS_PER_SECOND
 from shardwright.tuning.tasks.scores import Figures, RowResult, label_figures
@@ -101,12 +101,8 @@ def name_classes(
 
 
 def _check_settings(settings: Settings) -> None:
-    asked = {"task": settings.task != "transcribe", "timestamps": settings.timestamps}
-    for name, given in (asked | {"borrow_language": settings.borrow_language}).items():
-        if given:
-            raise OptionError(
-                f"{flag(name)} is for transcripts, and the data has a label column. Name a --text-column to use."
-            )
+    reason = "is for transcripts, and the data has a label column. Name a --text-column to use."
+    settings.refuse("task timestamps borrow_language", reason)
     if settings.lora and settings.freeze_encoder:
         raise OptionError("--lora adapts a classifier's encoder, and --freeze-encoder leaves it as it is. Give one.")
     if settings.language:

@@ -26,7 +26,7 @@ from shardwright.speech.stock.loading import Kind, explained, load_processor, re
 from shardwright.store import hub, model_folder
 from shardwright.tuning.data.augment import Augmentation
 from shardwright.tuning.data.clips import Clip
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import base_of
 from shardwright.tuning.tasks.alphabet import Alphabet, new_tokenizer
 from shardwright.tuning.tasks.recognition import Ctc, EncoderDecoder, Framing, Recognition, Transducer
@@ -36,7 +36,7 @@ from shardwright.tuning.tasks.task import IGNORED, Trainable
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-_OF_WHISPER = ("timestamps", "borrow_language", "window")
+_OF_WHISPER = "task timestamps borrow_language window"
 _LETTERS_LEARNING_RATE = 1e-4
 _OTHERS = "Tune Whisper, a CTC model such as granite, a transducer such as parakeet, or Moonshine."
 
@@ -46,10 +46,7 @@ def recognition(
 ) -> tuple[Recognition, Trainable]:
     """The task of the model in `folder`, and what trains in it. `config` becomes that of the tuned model."""
     name = settings.model
-    if given := [flag(each) for each in _OF_WHISPER if getattr(settings, each)]:
-        raise OptionError(f"{given[0]} is for Whisper, and {name} is a {config.model_type} model. Leave it out.")
-    if settings.task != "transcribe":
-        raise OptionError(f"--task translate is for Whisper, and {name} is a {config.model_type} model.")
+    settings.refuse(_OF_WHISPER, f"is for Whisper, and {name} is a {config.model_type} model. Leave it out.")
     own = folder
     if base := base_of(name):  # transformers needs a config beside a processor, and an adapter changes only letters.
         folder = hub.find_folder(base)

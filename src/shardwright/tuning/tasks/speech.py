@@ -31,7 +31,7 @@ from shardwright.tuning.data.overlap import shared_sound
 from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.data.uncued import Uncued, find_uncued
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import adapted_config, base_of, described_in
 from shardwright.tuning.tasks.classification import Classification, classification
 from shardwright.tuning.tasks.frontend import AudioFrontend, Frontend
@@ -113,11 +113,8 @@ def open_speech(settings: Settings, was_labelled: bool | None, known: Sequence[U
 
     A resumed run tells whether it `was_labelled`, and the speech without cues that is `known` in its recordings.
     """
-    if settings.max_length is not None:
-        raise OptionError("--max-length is for a text model. A speech model's window sets the length of a clip.")
-    for name in ("pair_column", "score_column", "multi_label", "pack"):
-        if getattr(settings, name):
-            raise OptionError(f"{flag(name)} is for a text model, and this one takes recordings.")
+    reason = "is for a text model, and this one takes recordings."
+    settings.refuse("max_length pair_column score_column multi_label pack", reason)
     added = {*settings.borrow_language, *filter(None, [settings.language])} - LANGUAGES.keys()
     manifests = _read(settings, added)  # Before the weights are fetched.
     noises = find_noises(settings.noise) if settings.noise and "noise" in settings.augment else []
@@ -164,9 +161,8 @@ def _whisper_task(
     augmentation: Augmentation,
     settings: Settings,
 ) -> tuple[Transcription | Classification, Trainable]:
-    if settings.drop_punctuation or settings.train_batch_norm:
-        given = "--drop-punctuation" if settings.drop_punctuation else "--train-batch-norm"
-        raise OptionError(f"{given} is for other speech models: Whisper has every sign, and no batch norm.")
+    reason = "is for other speech models: Whisper has every punctuation mark, and no batch norm."
+    settings.refuse("drop_punctuation train_batch_norm", reason)
     frontend = AudioFrontend(config, folder, augmentation, settings.spec_augment)
     task = transcription(frontend, settings) if labelled is None else classification(labelled, frontend, settings)
     _set_dropout(config, settings)

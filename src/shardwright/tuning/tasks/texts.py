@@ -27,7 +27,7 @@ from shardwright.tuning.data.labels import ONE, SCORES, SEVERAL, LabelFormat, la
 from shardwright.tuning.data.rows import Listing, Problem
 from shardwright.tuning.data.texts import Kind, Text, read_texts
 from shardwright.tuning.data.turns import exchange
-from shardwright.tuning.settings import Settings, flag
+from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import adapted_config, base_of
 from shardwright.tuning.tasks.classification import name_classes
 from shardwright.tuning.tasks.label_tasks import TASKS, LabelTask
@@ -46,7 +46,7 @@ _UNLIMITED = 8192  # Tokens in a row, for a model that has no limit of its own.
 _CHUNK = 256
 _OF_SPEECH = (
     "language borrow_language timestamps window spec_augment augment noise allow_empty_text drop_punctuation "
-    "train_batch_norm"
+    "train_batch_norm task"
 )
 
 
@@ -108,10 +108,7 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
     """Read the rows and the model's description. Unless it `learns`, a classifier keeps the labels that it has."""
     name = settings.model
     config = adapted_config(name)
-    for setting in (*_OF_SPEECH.split(), "task"):
-        given = settings.task != "transcribe" if setting == "task" else getattr(settings, setting)
-        if given:
-            raise OptionError(f"{flag(setting)} is for recordings, and {name} takes text.")
+    settings.refuse(_OF_SPEECH, f"is for recordings, and {name} takes text.")
     if not any(_class_for(config, task) for task in ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SEQUENCE_CLASSIFICATION")):
         raise ModelError(
             f"This command takes a speech recogniser or a text model, and {name} is a {config.model_type} model. "

@@ -281,8 +281,7 @@ def _without_lead(row: Clip, samples: np.ndarray) -> tuple[Clip, np.ndarray]:
 def transcription(frontend: AudioFrontend, settings: Settings) -> Transcription:
     """The task that `settings` ask for."""
     config = frontend.config
-    if settings.window is not None:
-        raise OptionError("--window is for classifiers, and the data has no label column. Leave it out.")
+    settings.refuse("window", "is for classifiers, and the data has no label column. Leave it out.")
     if "WhisperForAudioClassification" in (config.architectures or ()):
         raise ModelError(f"{settings.model} is a classifier, with no decoder to train. Give data with a label column.")
     vocabulary, generation = read_tokens(frontend.folder, config, settings)
