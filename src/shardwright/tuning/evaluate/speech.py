@@ -33,9 +33,9 @@ from shardwright.tuning.data.checks import (
     usable_rows,
 )
 from shardwright.tuning.data.clips import Clip, Manifest
-from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Listing
 from shardwright.tuning.data.sources import shard_doubts
+from shardwright.tuning.data.windows import in_windows
 from shardwright.tuning.tasks.pretrained import load_part, window_frames, window_seconds
 from shardwright.tuning.tasks.scores import (
     RowResult,

@@ -28,9 +28,9 @@ from shardwright.tuning.data.checks import OnProgress, find_problems, require_ro
 from shardwright.tuning.data.clips import Clip, Manifest, read_manifest
 from shardwright.tuning.data.labels import label_doubts
 from shardwright.tuning.data.overlap import shared_sound
-from shardwright.tuning.data.packing import in_windows
 from shardwright.tuning.data.rows import Problem
 from shardwright.tuning.data.uncued import Uncued, find_uncued
+from shardwright.tuning.data.windows import in_windows
 from shardwright.tuning.settings import Settings
 from shardwright.tuning.tasks.adapters import adapted_config, base_of, described_in
 from shardwright.tuning.tasks.classification import Classification, classification

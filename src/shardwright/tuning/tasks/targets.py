@@ -9,8 +9,8 @@ from typing import NamedTuple
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP, WhisperVocabulary
 from shardwright.tuning.data.clips import Clip
-from shardwright.tuning.data.packing import in_turn
 from shardwright.tuning.data.subtitles import Cue
+from shardwright.tuning.data.windows import in_turn
 
 
 class Target(NamedTuple):

@@ -5,8 +5,8 @@ from hypothesis import given, strategies as st
 
 from shardwright.speech.audio import load_audio
 from shardwright.tuning.data.clips import Clip, Manifest, Timing, read_manifest
-from shardwright.tuning.data.packing import in_turn, in_windows
 from shardwright.tuning.data.subtitles import Cue, read_cues
+from shardwright.tuning.data.windows import in_turn, in_windows
 from tests.tuning.data.files import write_srt
 
 
