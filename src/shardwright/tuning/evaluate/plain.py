@@ -11,11 +11,12 @@ from pathlib import Path
 import transformers
 
 from shardwright.errors import StorageError
+from shardwright.parallel.api import planning
 from shardwright.parallel.api.functions import parallelize
 from shardwright.parallel.layout import Options
 from shardwright.store import hub
 from shardwright.store.model_folder import ALL_PROCESSOR_FILES, CARD, GENERATION, is_training_checkpoint
-from shardwright.tuning.tasks.adapters import adapted_config, described_in, find_start, load_whole
+from shardwright.tuning.tasks.adapters import adapted_config, described_in, find_start, load_whole, silenced
 
 
 @contextlib.contextmanager
@@ -34,7 +35,8 @@ def plain_folder(name: str) -> Iterator[str]:
 
 
 def _write(name: str, kind: type, config: transformers.PreTrainedConfig, folder: Path) -> None:
-    parallelize(load_whole(name, kind, config), None, Options(self_check=False)).save_pretrained(folder)
+    with silenced(planning.logger):
+        parallelize(load_whole(name, kind, config), None, Options(self_check=False)).save_pretrained(folder)
     described = hub.find_folder(described_in(name))
     try:
         for file in (*ALL_PROCESSOR_FILES, GENERATION, CARD):

@@ -14,6 +14,7 @@ from shardwright.common.options import flag
 from shardwright.common.processes import Group
 from shardwright.common.validation import require_choice
 from shardwright.errors import OptionError
+from shardwright.parallel.api import planning
 from shardwright.parallel.api.functions import parallelize
 from shardwright.parallel.api.model import ParallelModel
 from shardwright.parallel.comm.devices import use_device
@@ -23,7 +24,7 @@ from shardwright.tuning.data.columns import Columns
 from shardwright.tuning.evaluate.speech import Checks
 from shardwright.tuning.run.held_out import evaluate_sets
 from shardwright.tuning.settings import Settings
-from shardwright.tuning.tasks.adapters import base_of, load_whole
+from shardwright.tuning.tasks.adapters import base_of, load_whole, silenced
 from shardwright.tuning.tasks.scores import RowResult, by_group, paired_change
 from shardwright.tuning.tasks.task import RunStart, Subset
 from shardwright.tuning.tasks.texts import TextDataset, open_texts
@@ -89,10 +90,11 @@ def _evaluated(
     rows = [row for each in sets for row in each.rows]
     kind = getattr(transformers, task.model_class)
     options = Options(precision=precision)
-    if base_of(settings.model):
-        parallel = parallelize(load_whole(settings.model, kind, dataset.config), None, options).eval()
-    else:
-        parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=dataset.config)
+    with silenced(planning.logger):
+        if base_of(settings.model):
+            parallel = parallelize(load_whole(settings.model, kind, dataset.config), None, options).eval()
+        else:
+            parallel = ParallelModel.from_pretrained(settings.model, None, options, kind, config=dataset.config)
     task.begin(RunStart(parallel, Group(), (), sets, {}))
     found = evaluate_sets(
         task, sets, parallel, Group(), settings.batch_size, 1, lambda done: checks.on_progress(done, len(rows))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-_NUMBERS = {"r2": "R²", "mse": "MSE", "mae": "MAE", "pearson": "Pearson", "spearman": "Spearman"}
+# These figures are plain numbers, and not percentages.
+NUMBERS = {"r2": "R²", "mse": "MSE", "mae": "MAE", "pearson": "Pearson", "spearman": "Spearman"}
 TITLES = {
     "loss": "Loss",
     "wer": "WER",
@@ -19,7 +20,7 @@ TITLES = {
     "accuracy": "Accuracy",
     "token_accuracy": "Token accuracy",
     "rouge_l": "ROUGE-L",
-    **_NUMBERS,
+    **NUMBERS,
     "language_accuracy": "Language detected",
 }
 
@@ -28,7 +29,7 @@ def shown(name: str, value: float) -> str:
     """A figure as a count, a plain number or a percentage."""
     if isinstance(value, int):
         return f"{value:,}"
-    return f"{value:.4f}" if name == "loss" or name in _NUMBERS else f"{value:.2%}"
+    return f"{value:.4f}" if name == "loss" or name in NUMBERS else f"{value:.2%}"
 
 
 def one_line(figures: Mapping[str, object]) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardwright.tuning.run.figures import NUMBERS
 from shardwright.tuning.tasks.task import Measure
 
 Points = list[tuple[float, float]]
@@ -25,7 +26,10 @@ def save_curves(path: Path, lines: Sequence[Mapping[str, Any]], measure: Measure
     from matplotlib.figure import Figure
 
     panels = {"Loss": {"training": _thinned(_series(lines, "loss")), "held out": _series(lines, "eval_loss")}}
-    if scores := _series(lines, f"eval_{measure.figure}"):
+    scores = _series(lines, f"eval_{measure.figure}")
+    if scores and measure.figure in NUMBERS:
+        panels[measure.title] = {"held out": scores}
+    elif scores:
         panels[f"{measure.title}, %"] = {"held out": [(step, 100 * value) for step, value in scores]}
     with matplotlib.style.context(["default", _STYLE]):  # The user's own style might need LaTeX.
         figure = Figure(figsize=(7.5, 2.8 * len(panels)), layout="constrained")

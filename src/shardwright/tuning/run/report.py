@@ -86,7 +86,8 @@ class Report:
         else:
             resumed = f" (resumed after step {self.first:,})" if self.first else ""
             rows = sum(len(data.rows) for data in self.job.training)
-            happened = f"Trained for {self.last:,} steps{resumed} on {rows:,} {self.job.unit}."
+            steps = "1 step" if self.last == 1 else f"{self.last:,} steps"
+            happened = f"Trained for {steps}{resumed} on {rows:,} {self.job.unit}."
         if skipped:
             happened += f" Bad rows skipped: {skipped:,}."
         return [*self._findings(), f"{happened} The model is in {settings.output}"]

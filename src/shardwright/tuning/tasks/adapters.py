@@ -40,7 +40,7 @@ class Start(NamedTuple):
 
     Attributes:
         source: Its folder, or a hub name that needs no revision.
-        weights: That of the whole model: `source`, or the model that `source` adapts.
+        weights: Where the whole model is: `source`, or the model that `source` adapts.
         base: The name of the whole model, as an adapter should give it.
         revision: The revision of `base`.
     """
@@ -118,7 +118,8 @@ def adapted_config(name: str) -> PreTrainedConfig:
 
 
 @contextlib.contextmanager
-def _silenced(logger: logging.Logger) -> Iterator[None]:
+def silenced(logger: logging.Logger) -> Iterator[None]:
+    """Let `logger` pass on only errors."""
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
@@ -130,8 +131,8 @@ def _silenced(logger: logging.Logger) -> Iterator[None]:
 def replacing_head(start: Start, is_new: bool) -> contextlib.AbstractContextManager[None]:
     """Around loading: no word of the weights that a new head leaves spare, or of those that our adapter will fill."""
     if Path(start.source, TUNED_CONFIG).exists():
-        return _silenced(loading.logger)
-    return _silenced(loading.spare_weights) if is_new else contextlib.nullcontext()
+        return silenced(loading.logger)
+    return silenced(loading.spare_weights) if is_new else contextlib.nullcontext()
 
 
 def _on_4_bits(start: Start, kind: Any, config: PreTrainedConfig) -> ParallelModel:
@@ -142,7 +143,7 @@ def _on_4_bits(start: Start, kind: Any, config: PreTrainedConfig) -> ParallelMod
     lora.inference_mode = False
     lora.base_model_name_or_path = None
     options = Options(self_check=False, frozen_dtype="nf4")
-    with replacing_head(start, False), _silenced(planning.logger):
+    with replacing_head(start, False), silenced(planning.logger):
         parallel = ParallelModel.from_pretrained(start.weights, None, options, kind, config=config, lora=lora)
     loading.read_into(parallel._executor.shards, parallel.module, start.source)
     return parallel
@@ -155,7 +156,7 @@ def load_whole(name: str, kind: Any, config: PreTrainedConfig) -> PreTrainedMode
         with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
             _on_4_bits(start, kind, config).save_pretrained(folder, merge_lora=True)
             return load_whole(folder, kind, config)
-    with replacing_head(start, False), _silenced(planning.logger):
+    with replacing_head(start, False), silenced(planning.logger):
         parallel = ParallelModel.from_pretrained(start.weights, None, Options(self_check=False), kind, config=config)
     model = restore(parallel)
     if not start.is_adapter:

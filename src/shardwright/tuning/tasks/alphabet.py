@@ -59,7 +59,7 @@ class Alphabet:
             self._known[letter] = True
             self.size += 1
         if self.added:
-            advice = " --drop-punctuation leaves such signs out." if any(map(_is_punctuation, self.added)) else ""
+            advice = " --drop-punctuation leaves such marks out." if any(map(_is_punctuation, self.added)) else ""
             logger.info("Adding to the model's vocabulary: %s.%s", _named(self.added), advice)
 
     def encode(self, text: str) -> list[int]:

@@ -220,7 +220,7 @@ def _suggest_merging(frontend: Frontend, rows: Sequence[Clip]) -> None:
     saved = 1 - statistics.mean(positions if each is None else each.length for each in groups) / positions
     if saved >= _WORTH_SAYING:
         logger.info(
-            "Clips fill about %.0f%% of the window: --merge-padding would save %.0f%% of the encoder's positions, "
+            "Clips fill about %.0f%% of the window: --merge-padding would save %.0f%% of the encoder's work, "
             "and is a little lossy.",
             100 * statistics.mean(seconds) / frontend.window,
             100 * saved,

@@ -59,5 +59,5 @@ def detect_language(name: str, rows: Sequence[Clip], listen: Listen) -> str:
             )
     if sample[0].text and chances[:, best].mean() < _LIKELY:
         raise DataError(f"No language is given for {name}, and the model is unsure if it is {names[best]}. {advice}")
-    logger.info("Taking %s as %s: no language was given, and a sample of the clips sounds so.", name, names[best])
+    logger.info("No language is given for %s. It sounds like %s, so that is used.", name, names[best])
     return heard[0][0][best]

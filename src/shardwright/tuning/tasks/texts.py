@@ -138,7 +138,8 @@ def open_texts(settings: Settings, was_labelled: bool | None, learns: bool = Tru
         _set_dropout(config, settings.dropout)
     if settings.pack:
         require_packable(config, task.model_class, name)
-    logger.info("The rows have %s, so the model is a %s.", learned, task.model_class)
+    if learns:
+        logger.info("The rows have %s, so the model is a %s.", learned, task.model_class)
     trainable = _trainable(config, task, settings)
     return TextDataset(config, task, kind == "labels", sets[:count], sets[count:], trainable, "rows", kind)
 

@@ -152,7 +152,9 @@ class Transcription(Task[Clip, SpeechExample]):
         found = {}
         for script, places in groups.items():
             own = f"{key}, {script}" if len(groups) > 1 else key
-            name = f"the {script.title()} text of {data.name}" if len(groups) > 1 else data.name
+            name = f"the data set {data.name!r}"
+            if len(groups) > 1:
+                name = f"the {script.title()} text of {name}"
             rows = [data.rows[place] for place in places]
             found[own] = given or saved.get(own) or detect_language(name, rows, listen)
             for place, row in zip(places, rows, strict=True):
