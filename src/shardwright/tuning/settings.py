@@ -31,7 +31,7 @@ class Settings:
     revision: str | None = option(None, "The branch, tag or commit of a model on the hub. Default: main.")
     output: Path = option(MISSING, "The folder for the model, its metrics and its checkpoints.")
     weights: Sequence[float] = option(
-        (), "Each DATA's share of rows. Default: by size.", low=1e-6, high=1e6, example=(9, 1)
+        (), "Each DATA's share. Default: its size.", low=1e-6, high=1e6, example=(9, 1)
     )
     skip_bad_rows: bool = option(False, "Leave out rows that cannot be used, and count them.")
     allow_empty_text: bool = option(False, "An empty transcript means no speech.")

@@ -20,7 +20,7 @@ from shardwright.errors import AudioError, DataError, OptionError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, audio_seconds, load_audio, stream_audio
 from shardwright.tuning.data import subtitles
 from shardwright.tuning.data.clips import Clip
-from shardwright.tuning.data.labels import listed_labels
+from shardwright.tuning.data.labels import quoted
 from shardwright.tuning.data.rows import Listing, Problem, Row
 from shardwright.tuning.data.texts import Text
 
@@ -78,7 +78,7 @@ def class_of(clip: Clip | Text, classes: Mapping[str, int]) -> int:
     if not clip.label:
         raise DataError("it has no label.")
     if clip.label not in classes:
-        known = listed_labels(list(classes))
+        known = quoted(list(classes))
         raise DataError(f"its label {clip.label!r} is not one that the model is trained on: {known}.")
     return classes[clip.label]
 

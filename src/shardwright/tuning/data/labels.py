@@ -89,7 +89,7 @@ class LabelFormat:
         if isinstance(items, dict):
             if items.keys() != set(names):
                 raise DataError(
-                    f"it has values for {listed_labels(list(items))}, and the model for {listed_labels(names)}."
+                    f"it has values for {quoted(list(items))}, and the model for {quoted(names)}."
                 )
             cells = [items[name] for name in names]
         elif self.places or self.problem == SCORES:
@@ -100,7 +100,7 @@ class LabelFormat:
             own = [label] if label in names else self._names(label)
             if unknown := [name for name in own if name not in names]:
                 raise DataError(
-                    f"its label {unknown[0]!r} is not one that the model is trained on: {listed_labels(names)}."
+                    f"its label {unknown[0]!r} is not one that the model is trained on: {quoted(names)}."
                 )
             return [float(name in own) for name in names]
         return [_score(cell, self.decimal_comma) if self.problem == SCORES else _flag(cell) for cell in cells]
@@ -135,8 +135,8 @@ def _items(label: str) -> list[str] | dict[str, str] | None:
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(label, parse_int=str, parse_float=str)
         return list(map(str, value)) if isinstance(value, list) else {key: str(each) for key, each in value.items()}
-    if quoted := re.findall(r"""(["'])(.*?)\1""", label):
-        return [item for _, item in quoted]
+    if strings := re.findall(r"""(["'])(.*?)\1""", label):
+        return [item for _, item in strings]
     return re.split(r"\s*,\s*|(?<=[\d.])\s+(?=[-\d])", label[1:-1].strip())
 
 
@@ -160,7 +160,7 @@ def _score(cell: str, decimal_comma: bool) -> float:
     return number
 
 
-def listed_labels(names: Sequence[str]) -> str:
+def quoted(names: Sequence[str]) -> str:
     """The first few `names`, for a message."""
     return ", ".join([*map(repr, names[:12]), *(["..."] if len(names) > 12 else [])])
 

@@ -72,7 +72,7 @@ class Alphabet:
         lacking = self._lacking(text) or [next((word for word in text.split() if self._spelling(word) is None), text)]
         advice = "Write the text as the model does"
         if all(map(_is_punctuation, "".join(lacking))):
-            advice = "Add --drop-punctuation to leave such signs out"
+            advice = "Add --drop-punctuation to leave such marks out"
         raise DataError(f"the model's vocabulary lacks {_named(lacking)}. {advice}.")
 
     def _special_in(self, text: str) -> str | None:
