@@ -88,9 +88,7 @@ class LabelFormat:
         items = _items(label)
         if isinstance(items, dict):
             if items.keys() != set(names):
-                raise DataError(
-                    f"it has values for {quoted(list(items))}, and the model for {quoted(names)}."
-                )
+                raise DataError(f"it has values for {quoted(list(items))}, and the model for {quoted(names)}.")
             cells = [items[name] for name in names]
         elif self.places or self.problem == SCORES:
             cells = [label] if items is None else items
@@ -99,9 +97,7 @@ class LabelFormat:
         else:
             own = [label] if label in names else self._names(label)
             if unknown := [name for name in own if name not in names]:
-                raise DataError(
-                    f"its label {unknown[0]!r} is not one that the model is trained on: {quoted(names)}."
-                )
+                raise DataError(f"its label {unknown[0]!r} is not one that the model is trained on: {quoted(names)}.")
             return [float(name in own) for name in names]
         return [_score(cell, self.decimal_comma) if self.problem == SCORES else _flag(cell) for cell in cells]
 
