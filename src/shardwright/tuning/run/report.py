@@ -99,7 +99,7 @@ class Report:
             compared = self.history.at(self.last) if before is after else after
             assert compared is not None
             yield from self._comparison(before, compared)
-        elif losses := [line["loss"] for line in self.lines if not line["skipped"]]:
+        elif len(losses := [line["loss"] for line in self.lines if not line["skipped"]]) > 1:
             yield f"The training loss went from {losses[0]:.4f} to {losses[-1]:.4f}. --eval-data shows if that helped."
         if self.last < self.total:
             yield f"Ended early, at step {self.last:,} of {self.total:,}: {self.history.stale} scores did not improve."
