@@ -1,8 +1,9 @@
-"""Learning from preferences with TRL, on two processes. The two marked lines differ from the stock script.
+r"""Learning from preferences with TRL, on two processes. The two marked lines differ from the stock script.
 
 Each row has a `prompt`, a `chosen` answer and a `rejected` one.
 
-torchrun --standalone --nproc-per-node 2 examples/dpo.py HuggingFaceTB/SmolLM2-135M-Instruct pairs.jsonl out/dpo
+torchrun --standalone --nproc-per-node 2 examples/dpo.py HuggingFaceTB/SmolLM2-135M-Instruct \
+    examples/text/pairs.jsonl out/dpo
 """
 
 import sys

@@ -1,6 +1,7 @@
-"""QLoRA on chats with TRL, on two processes. Each holds half of the base model, in 4 bits, and never the whole.
+r"""QLoRA on chats with TRL, on two processes. Each holds half of the base model, in 4 bits, and never the whole.
 
-torchrun --standalone --nproc-per-node 2 examples/qlora.py HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl out/qlora
+torchrun --standalone --nproc-per-node 2 examples/qlora.py HuggingFaceTB/SmolLM2-135M-Instruct \
+    examples/text/chats.jsonl out/qlora
 """
 
 import sys

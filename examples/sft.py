@@ -1,6 +1,7 @@
-"""Supervised fine-tuning on chats with TRL, on two processes. The two marked lines differ from the stock script.
+r"""Supervised fine-tuning on chats with TRL, on two processes. The two marked lines differ from the stock script.
 
-torchrun --standalone --nproc-per-node 2 examples/sft.py HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl out/sft
+torchrun --standalone --nproc-per-node 2 examples/sft.py HuggingFaceTB/SmolLM2-135M-Instruct \
+    examples/text/chats.jsonl out/sft
 """
 
 import sys
