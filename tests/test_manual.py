@@ -40,7 +40,7 @@ def run(example):
 
 def test_the_readme_transcribes_and_trains(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    names = run(*blocks("README.md"))
+    names = run("".join(blocks("README.md")))
     assert "late again" in capsys.readouterr().out
     assert names["optimizer"].state
 
