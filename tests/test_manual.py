@@ -121,12 +121,18 @@ def test_the_trainers_page_logs_the_losses_that_it_states(tmp_path, monkeypatch)
         assert found == pytest.approx([float(loss) for loss in re.findall(r"[\d.]+", stated)], abs=1e-3)
 
 
+def test_the_walk_through_shows_what_its_folders_hold():
+    page = "".join(blocks("docs/training/walk-through.md", "console"))
+    shown = {folder: sorted(names.split()) for folder, names in re.findall(r"\$ ls (\S+)\n([^$]*)", page)}
+    folders = ("examples/speech", "examples/talk")
+    assert shown == {folder: sorted(path.name for path in (ROOT / folder).iterdir()) for folder in folders}
+
+
 @pytest.mark.slow
 def test_the_walk_through_tunes_and_serves(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    *steps, serve, curl = (
-        shlex.split(each.splitlines()[0])[1:] for each in blocks("docs/training/walk-through.md", "console")
-    )
+    page = "".join(blocks("docs/training/walk-through.md", "console"))
+    *steps, serve, curl = map(shlex.split, re.findall(r"^\$ ((?:shardwright|curl) .*)", page, re.MULTILINE))
     said = [subprocess.check_output([sys.executable, "-m", *words], cwd=tmp_path, text=True) for words in steps]
     with running(tmp_path, f"--model={tmp_path / serve[-1]}") as server:
         words = [word.replace(":8000", f":{server.port}") for word in curl]
@@ -141,6 +147,10 @@ def test_every_command_in_the_manual_parses():
     assert len(lines) > 15
     for name, *words in (shlex.split(line, comments=True) for line in lines):
         commands[name].make_context(name, words)
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 31_000
 
 
 def option_rows(page):
