@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import queue
-import re
 import signal
 import sys
 from collections.abc import Generator, Iterator, Sequence
@@ -19,8 +17,9 @@ from shardwright.cli.terminal import emit, require_stdout
 from shardwright.common.options import flag
 from shardwright.errors import AudioError, OptionError
 from shardwright.speech.options import StreamKeywords
+from shardwright.speech.text.sentences import ABBREVIATION, SENTENCE_END
 from shardwright.speech.transcript.segment import Word
-from shardwright.speech.transcript.writers import live_fields
+from shardwright.speech.transcript.writers import json_line, live_fields
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 _BLOCK_SECONDS = 0.1
 _BACKLOG_SECONDS = 600  # Read on while the model loads or lags: a recorder whose pipe is full drops sound.
 _READING = ("sample_rate", "track", "allow_damage")
-_SENTENCE_END = re.compile(r"[.?!。？！।؟][\"'”»)]*$")
 
 
 def transcribe_live(audio: Sequence[str], output: Given, decoding: Given, model: Given) -> None:
@@ -131,11 +129,11 @@ class _Printer:
     def print(self, words: Sequence[Word]) -> None:
         for word in words:
             if self._as_json:
-                emit(json.dumps(live_fields(word), ensure_ascii=False) + "\n")
+                emit(json_line(live_fields(word)))
                 continue
             emit(word.word if self._in_line else word.word.lstrip())
             self._in_line = True
-            if _SENTENCE_END.search(word.word):
+            if SENTENCE_END.search(word.word) and not ABBREVIATION.fullmatch(word.word.strip()):
                 self.end_line()
 
     def end_line(self) -> None:

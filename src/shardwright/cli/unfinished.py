@@ -19,6 +19,7 @@ from shardwright.common.files import write_whole
 from shardwright.errors import StorageError
 from shardwright.speech.notice import Notice
 from shardwright.speech.text import graphemes
+from shardwright.speech.transcript.edits import with_leading_space
 from shardwright.speech.transcript.transcript import Segment, Transcript, Word
 
 _VERSION = 1
@@ -237,7 +238,4 @@ def _spaced(last: Segment, segment: Segment) -> Segment:
     meeting = last.text[-1:] + segment.text[:1]
     if last.seek == segment.seek or meeting != meeting.strip() or graphemes.is_unspaced(last.text + segment.text):
         return segment
-    words = segment.words
-    if words:
-        words = (dataclasses.replace(words[0], word=" " + words[0].word), *words[1:])
-    return dataclasses.replace(segment, text=" " + segment.text, words=words)
+    return with_leading_space(segment)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwright.errors import AudioError
 from shardwright.speech.audio import SAMPLE_RATE, AudioSource, load_audio, source_name, stream_channels
-from shardwright.speech.audio.arrays import checked_rate
+from shardwright.speech.audio.arrays import at_rate, checked_rate
 
 
 @overload
@@ -34,7 +34,7 @@ def decode_audio(
     if not split_stereo:
         if isinstance(input_file, np.ndarray) and not input_file.size:  # Programs that listen pass empty buffers.
             return np.zeros(0, np.float32)
-        return _at_rate(load_audio(input_file), rate)
+        return at_rate(load_audio(input_file), rate)
     planes = np.concatenate(list(stream_channels(input_file)), axis=1)
     if len(planes) > 2:
         raise AudioError(
@@ -43,19 +43,7 @@ def decode_audio(
         )
     if len(planes) == 1:  # Each side gets half of the power, as FFmpeg spreads mono.
         planes = planes.repeat(2, axis=0) * np.float32(0.5**0.5)
-    return _at_rate(planes[0], rate), _at_rate(planes[1], rate)
-
-
-def _at_rate(samples: np.ndarray, rate: int) -> np.ndarray:
-    if rate == SAMPLE_RATE:
-        return samples
-    import av
-
-    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = SAMPLE_RATE
-    resampler = av.AudioResampler("flt", "mono", rate)
-    parts = [*resampler.resample(frame), *resampler.resample(None)]
-    return np.concatenate([samples[:0], *(part.to_ndarray()[0] for part in parts)])
+    return at_rate(planes[0], rate), at_rate(planes[1], rate)
 
 
 def pad_or_trim(array: np.ndarray, length: int = 3000, *, axis: int = -1) -> np.ndarray:

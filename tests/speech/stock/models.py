@@ -11,8 +11,8 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from shardwright.speech.audio.arrays import at_rate
 from shardwright.speech.stock.loading import recogniser_class
-from shardwright.speech.stock.requests import _at_rate
 
 WIDTH = 256  # The least at which a square matrix goes to the kernel.
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<audio>", "<begin>", "<end>", "<blank>"]
@@ -236,7 +236,7 @@ def stock_inputs(model, processor, samples, **asked):
     """As each model's page in transformers' documentation calls it, for German."""
     asked["return_tensors"] = "pt"
     rate = processor.feature_extractor.sampling_rate
-    samples = _at_rate(samples, rate)
+    samples = at_rate(samples, rate)
     match model.config.model_type:
         case "voxtral":
             asked |= {"model_id": "voxtral", "sampling_rate": 16000, "format": ["wav"]}

@@ -102,6 +102,14 @@ def read_array(source: object, options: ReadOptions, sample_rate: int) -> Genera
         skip -= len(converted)
 
 
+def at_rate(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Convert float32 mono from 16 kHz to `rate`."""
+    if rate == SAMPLE_RATE:
+        return samples
+    converter = _RateConverter(SAMPLE_RATE, rate)
+    return np.concatenate([converter.convert(samples), converter.flush()])
+
+
 def _convert_channels(samples: np.ndarray, rate: int) -> Iterator[np.ndarray]:
     converters = [_RateConverter(rate) for _ in range(samples.shape[1])]
     for start in range(0, len(samples), rate):
@@ -113,16 +121,17 @@ def _convert_channels(samples: np.ndarray, rate: int) -> Iterator[np.ndarray]:
 class _RateConverter:
     """Passes one channel through FFmpeg's resampler, which files go through too."""
 
-    def __init__(self, rate: int) -> None:
+    def __init__(self, rate: int, target: int = SAMPLE_RATE) -> None:
         import av
 
         self._rate = rate
-        self._resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE)
+        self._target = target
+        self._resampler = av.AudioResampler("flt", "mono", target)
 
     def convert(self, samples: np.ndarray) -> np.ndarray:
         import av
 
-        if self._rate == SAMPLE_RATE:
+        if self._rate == self._target:
             return samples
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples)[None], format="flt", layout="mono")
         frame.sample_rate = self._rate

@@ -13,7 +13,7 @@ from shardwright.speech.coverage import word_key
 from shardwright.speech.model import ScoredSegment, TokenScore
 from shardwright.speech.recognizer.protocol import Token
 from shardwright.speech.text.graphemes import is_unspaced, line_breaks
-from shardwright.speech.transcript.broadcast import ends_sentence
+from shardwright.speech.text.sentences import ends_sentence
 from shardwright.speech.transcript.segment import Segment, Word
 from shardwright.speech.vad.regions import MARGIN
 from shardwright.speech.vad.windows import Window

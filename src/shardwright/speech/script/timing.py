@@ -16,7 +16,7 @@ from shardwright.speech.notice import Notice, excerpt
 from shardwright.speech.script.matching import Side, are_related, match
 from shardwright.speech.script.reading import Script
 from shardwright.speech.text.graphemes import is_unspaced, line_breaks
-from shardwright.speech.transcript.broadcast import ends_sentence
+from shardwright.speech.text.sentences import ends_sentence
 from shardwright.speech.transcript.edits import spread
 from shardwright.speech.transcript.transcript import Segment, Transcript, Word
 

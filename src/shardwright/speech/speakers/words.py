@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardwright.speech.notice import Notice
-from shardwright.speech.transcript.broadcast import CLAUSE_END, SENTENCE_END
+from shardwright.speech.text.sentences import CLAUSE_END, SENTENCE_END
 from shardwright.speech.transcript.labels import speaker_label, split_by_speaker, with_speaker
 from shardwright.speech.transcript.transcript import Segment, Transcript, Turn, Word
 

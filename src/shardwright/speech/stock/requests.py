@@ -7,11 +7,10 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from shardwright.errors import OptionError
-from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.audio.arrays import at_rate
 from shardwright.speech.recognizer.protocol import Utterance
 from shardwright.speech.text.languages import language_code
 from shardwright.speech.text.phrases import split_phrases
@@ -60,7 +59,7 @@ class Requests:
     def inputs(self, utterance: Utterance) -> dict[str, Any]:
         """The keywords for one utterance, as a batch of one."""
         try:
-            made = self._process(audio=[_at_rate(utterance.samples, self._rate)], **self._keywords(utterance))
+            made = self._process(audio=[at_rate(utterance.samples, self._rate)], **self._keywords(utterance))
         except ValueError as error:
             if "language" not in str(error).lower():
                 raise
@@ -106,14 +105,3 @@ def _by_code(spellings: Mapping[str, object] | list[str] | tuple[()]) -> dict[st
             code = language_code(spelling)
         found[code] = spelling
     return found
-
-
-def _at_rate(samples: np.ndarray, rate: int) -> np.ndarray:
-    if rate == SAMPLE_RATE:
-        return samples
-    import av
-
-    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-    frame.sample_rate = SAMPLE_RATE
-    resampler = av.AudioResampler(rate=rate)
-    return np.concatenate([part.to_ndarray()[0] for part in resampler.resample(frame) + resampler.resample(None)])

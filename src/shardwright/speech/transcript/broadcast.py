@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import regex
 
+from shardwright.speech.text.sentences import ABBREVIATION, CLAUSE_END, ends_sentence
 from shardwright.speech.transcript.cue_limits import CueLimits
 from shardwright.speech.transcript.pieces import Piece
 
@@ -49,10 +50,6 @@ _HELD_PAUSE_SECONDS = 1.0
 _SCRAP_SIZE = 12
 _MOST_PIECES = 200  # In one cue. It bounds the search where the limits are wide and the times all alike.
 
-_QUOTES = r"""[\p{Pe}\p{Pf}\p{Pi}"']*\s*$"""
-SENTENCE_END = regex.compile(rf"[\p{{Sentence_Terminal}}…\u0f0d]{_QUOTES}")
-CLAUSE_END = regex.compile(rf"[\p{{Terminal_Punctuation}}…–—]{_QUOTES}|\s-$")
-_ABBREVIATION = regex.compile(r"\W*(?:Mrs?|Ms|Dr|Prof|St|Sra?|Mme|Nr|vs|(?!I\.)\p{Lu}|(?:\p{L}\.)+\p{L})\.")
 _CLOSES = regex.compile(r"\s*[\p{Pe}\p{Terminal_Punctuation}»%]+\s*")
 _OPENS = regex.compile(r"\s*[\p{Ps}«¿¡]+\s*")
 # Japanese phrases end in hiragana and start in another script. A leading vowel starts a Thai or Lao syllable.
@@ -157,17 +154,11 @@ class _LineBreaker:
         return end == start + 1 or (indent + self._size(start, end) <= self._width and words <= self._words_per_line)
 
 
-def ends_sentence(word: str, following: str) -> bool:
-    """Whether a sentence ends between two words. The full stop of a title or an initial ends none."""
-    abbreviated = _ABBREVIATION.fullmatch(word.strip())
-    return bool(SENTENCE_END.search(word)) and not abbreviated and not following.strip()[0].islower()
-
-
 def _cut_cost(before: Piece, after: Piece) -> float:
     word = before.text.strip()
     if _CLOSES.fullmatch(after.text) or _OPENS.fullmatch(word):  # French sets them off with spaces.
         return _BESIDE_PUNCTUATION
-    abbreviated = _ABBREVIATION.fullmatch(word)
+    abbreviated = ABBREVIATION.fullmatch(word)
     if ends_sentence(word, after.text):
         return _AFTER_SENTENCE
     if CLAUSE_END.search(before.text) and not abbreviated:

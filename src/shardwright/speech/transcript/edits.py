@@ -37,6 +37,14 @@ def spaced(text: str) -> str:
     return f" {text}" if lacks_space(text) else text
 
 
+def with_leading_space(segment: Segment) -> Segment:
+    """`segment` with a space before its text, and before its first word."""
+    words = segment.words
+    if words and not words[0].word[:1].isspace():
+        words = (replace(words[0], word=f" {words[0].word}"), *words[1:])
+    return replace(segment, text=f" {segment.text}", words=words)
+
+
 def differences(old: str, new: str) -> list[tuple[str, str]]:
     """Each changed stretch of a text, before and after."""
     before = _UNIT.findall(old)

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import regex
 
 from shardwright.errors import OptionError
-from shardwright.speech.transcript.broadcast import SENTENCE_END, columns
+from shardwright.speech.text.sentences import SENTENCE_END
+from shardwright.speech.transcript.broadcast import columns
 from shardwright.speech.transcript.edits import spaced, with_fitting_words
 from shardwright.speech.transcript.labels import voice_of
 from shardwright.speech.transcript.pieces import flatten

@@ -181,15 +181,8 @@ def _in_order(segments: list[Segment], text: str) -> list[Segment]:
     """The segments by their starts, numbered, and with the spaces between them that an edit has taken away."""
     segments = sorted(segments, key=lambda segment: segment.start)
     if not edits.same_text("".join(segment.text for segment in segments), text):
-        segments[1:] = map(_spaced, segments[1:])
+        segments[1:] = [edits.with_leading_space(s) if edits.lacks_space(s.text) else s for s in segments[1:]]
     return [replace(segment, id=number) for number, segment in enumerate(segments)]
-
-
-def _spaced(segment: Segment) -> Segment:
-    if not edits.lacks_space(segment.text):
-        return segment
-    words = segment.words and (replace(segment.words[0], word=edits.spaced(segment.words[0].word)), *segment.words[1:])
-    return replace(segment, text=edits.spaced(segment.text), words=words)
 
 
 def _quoted(value: object) -> str:
