@@ -88,6 +88,16 @@ def test_a_stopped_recording_goes_on_with_nothing_lost_or_doubled(run, stopped, 
     assert not list(Path("out").rglob("*.progress"))
 
 
+def test_a_prefix_is_not_forced_on_the_speech_at_which_a_recording_goes_on(run, stopped, monkeypatch):
+    write_wav("a.wav", tune(1, 60))
+    opens = []
+    transcribe = BeepModel.transcribe
+    monkeypatch.setattr(BeepModel, "transcribe", lambda *given: opens.append(given[-1].opens) or transcribe(*given))
+    stopped(33, "a.wav", "--prefix", "low")
+    assert "Going on" in run("a.wav", "--prefix", "low")[2]
+    assert opens.count(True) == 1
+
+
 def test_printed_text_is_printed_whole_again_and_leaves_nothing_behind(run, stopped):
     write_wav("a.wav", tune(1))
     unbroken = run("a.wav")[1]

@@ -1,14 +1,16 @@
 import io
 import json
+import ntpath
 import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from shardwright.cli import record, transcribe
+from shardwright.cli import origin, record, transcribe
 from shardwright.cli.origin import FileSource
 from tests.cli.conftest import write_wav
 from tests.speech.engine.beeps import beeps
@@ -132,11 +134,16 @@ def test_a_pipe_is_never_taken_for_the_one_before(run, monkeypatch):
 
 
 def test_a_record_names_no_path_and_no_prompt(run, tmp_path):
-    run(*MONDAY, "--initial-prompt", "Lovelace", "--hotwords", "Babbage", "--seed", "7")
+    run(*MONDAY, "--initial-prompt", "Lovelace", "--hotwords", "Babbage", "--prefix", "Byron", "--seed", "7")
     (file,) = Path("out/.shardwright").glob("*.record")
     assert json.loads(file.read_text())["outputs"][".txt"]["settings"]["seed"] == 7
-    for secret in ("Lovelace", "Babbage", "monday", "call", tmp_path.name):
+    for secret in ("Lovelace", "Babbage", "Byron", "monday", "call", tmp_path.name):
         assert secret not in file.name + file.read_text()
+
+
+def test_on_windows_recordings_may_be_on_another_drive_than_their_outputs(monkeypatch):
+    monkeypatch.setattr(origin, "os", SimpleNamespace(path=ntpath))
+    assert len({origin.Source([f"{drive}:/call.wav"]).place("C:/out") for drive in "CDE"}) == 3
 
 
 def test_an_edit_during_the_work_is_kept_and_so_is_the_work(run, monkeypatch):

@@ -175,6 +175,8 @@ class Job:
                     say(f"Going on from {clock(start)} of {item.recording.shown}, where an earlier run stopped.")
                 self._stream(item)
                 options = self._text_options(item.known.clips(start))
+                if item.known.segments:  # The saved text starts with it already.
+                    options.pop("prefix", None)
                 language = model.language(options.pop("language"))
                 source = item.recording.name
                 context = model.context(options)

@@ -20,7 +20,7 @@ from shardwright.store.names import full_model_name
 # These say where and how fast the work is done. Any other option counts as changing its result.
 _PLACEMENT = {"device", "encoder_device", "tp", "threads", "batch_size", "compile", "cuda_graphs", "check_every"}
 _PLACEMENT |= {"attention_slice", "vocabulary_slice"}
-_PRIVATE = {"initial_prompt", "hotwords", "subfolder", "speaker_model", "speaker_names"}
+_PRIVATE = {"initial_prompt", "prefix", "hotwords", "subfolder", "speaker_model", "speaker_names"}
 _MODEL_FILES = ("*.safetensors", "*.bin", "*.distcp", "*config.json", "tokenizer.json")
 
 
@@ -44,9 +44,11 @@ class Source:
         self.paths = [os.path.realpath(path) for path in paths]
 
     def place(self, folder: Path) -> str | None:
-        """A digest of the way to it from `folder`, which stays the same if both are moved."""
+        """A digest of its path from `folder`, which stays the same if both are moved."""
         start = os.path.realpath(folder)
-        return digest([os.path.relpath(path, start) for path in self.paths]) if self.paths else None
+        drive = os.path.splitdrive(start)[0]  # On Windows, no relative path leads to another drive.
+        ways = [os.path.relpath(path, start) if os.path.splitdrive(path)[0] == drive else path for path in self.paths]
+        return digest(ways) if ways else None
 
     @functools.cached_property
     def content(self) -> str | None:

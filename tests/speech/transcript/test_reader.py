@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -186,6 +187,20 @@ def test_a_segment_that_is_given_to_another_speaker_takes_its_words_and_its_turn
     content = written(said_by(talk(), "Ann", "Ann"))
     content["segments"][1]["speaker"] = "Bob"
     assert load(content) == said_by(talk(), "Ann", "Bob")
+
+
+def test_words_that_are_all_given_to_another_speaker_take_their_segment_and_its_turn(load):
+    content = written(said_by(talk(), "Ann", "Ann"))
+    for word in content["segments"][1]["words"]:
+        word["speaker"] = "Bob"
+    assert load(content) == said_by(talk(), "Ann", "Bob")
+
+
+def test_an_edit_of_a_text_with_few_different_words_stays_in_its_segment():
+    choices = random.Random(0).choices
+    parts = ["".join(choices([" one", " two", " three", " four", " five"], k=8)) for _ in range(40)]
+    edited = [*parts[:2], parts[2] + " well let me see now", *parts[3:]]
+    assert edits.share_out("".join(edited), parts) == edited
 
 
 def test_words_that_are_given_to_another_speaker_split_their_segment(load):

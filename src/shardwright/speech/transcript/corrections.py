@@ -18,6 +18,9 @@ from shardwright.speech.transcript.segment import Segment, Turn
 
 _MOST_QUOTED = 3
 
+Written = tuple[Segment, Sequence[object]]
+"""A segment as the file has it, and its checksums, if it has any."""
+
 
 def checksum(text: str) -> str:
     """A checksum of `text` that its spacing does not change."""
@@ -25,17 +28,26 @@ def checksum(text: str) -> str:
 
 
 def segment_checksums(segment: Segment) -> list[str]:
-    """The checksums of a segment's words, and of its own times."""
-    return [checksum(edits.words_text(segment)), checksum(f"{segment.start:.3f} {segment.end:.3f}")]
+    """The checksums of a segment's words, of its own times and, if it has one, of its speaker."""
+    speaker = [_speaker_checksum(segment)] if segment.speaker else []
+    return [checksum(edits.words_text(segment)), _times_checksum(segment), *speaker]
+
+
+def _times_checksum(segment: Segment) -> str:
+    return checksum(f"{segment.start:.3f} {segment.end:.3f}")
+
+
+def _speaker_checksum(segment: Segment) -> str:
+    return checksum(f"speaker={segment.speaker}")
 
 
 def corrected_texts(
-    written: Sequence[tuple[Segment, Sequence[object]]], text: str | None, text_sum: object, warn: Callable[[str], None]
-) -> list[Segment]:
-    """Segments whose words agree with them.
+    written: Sequence[Written], text: str | None, text_sum: object, warn: Callable[[str], None]
+) -> list[Written]:
+    """Segments whose words agree with them, each still with its checksums.
 
     Args:
-        written: The file's segments in its order, each with its checksums, if it has any.
+        written: The file's segments in its order.
         text: The file's whole text, if it has one.
         text_sum: The checksum that is written beside it.
         warn: Is told of what may be a correction, and is not taken.
@@ -53,7 +65,7 @@ def corrected_texts(
             segments = [replace(segment, text=share) for segment, share in zip(segments, shares, strict=True)]
         elif changes := edits.differences("".join(edits.spaced(each.text) for each in segments), text):
             warn(_passed_over('top-level "text"', changes))
-    return [_with_fitting_words(segment, sums) for segment, (_, sums) in zip(segments, written, strict=True)]
+    return [(_with_fitting_words(segment, sums), sums) for segment, (_, sums) in zip(segments, written, strict=True)]
 
 
 def _with_spaced_words(segment: Segment) -> Segment:
@@ -86,7 +98,7 @@ def _doubts_of_words(segment: Segment, sums: Sequence[object], whole: str) -> li
 def _with_fitting_words(segment: Segment, sums: Sequence[object]) -> Segment:
     fitted = edits.with_fitting_words(segment)
     retimed = segment.words and (segment.words[0].start, segment.words[-1].end) != (segment.start, segment.end)
-    return edits.with_fitting_times(fitted) if retimed and segment_checksums(segment)[1] not in sums else fitted
+    return edits.with_fitting_times(fitted) if retimed and _times_checksum(segment) not in sums else fitted
 
 
 def _passed_over(place: str, changes: Sequence[tuple[str, str]]) -> str:
@@ -98,12 +110,12 @@ def _passed_over(place: str, changes: Sequence[tuple[str, str]]) -> str:
     )
 
 
-def corrected_speakers(segments: Sequence[Segment], turns: Sequence[Turn]) -> tuple[list[Segment], list[Turn]]:
+def corrected_speakers(written: Sequence[Written], turns: Sequence[Turn]) -> tuple[list[Segment], list[Turn]]:
     """Segments that each have one speaker, as their words do, and the turns with the same changes of speaker."""
     corrected = []
-    for segment in segments:
+    for segment, sums in written:
         speakers = {word.speaker for word in segment.words or () if word.speaker}
-        if len(speakers) > 1:  # Some words were given to another speaker.
+        if len(speakers) > 1 or (speakers and _speaker_checksum(segment) in sums):  # Any correction is in the words.
             words = tuple(replace(word, speaker=word.speaker or segment.speaker) for word in segment.words or ())
             parts = list(split_by_speaker(replace(segment, words=words)))
             old = segment.speaker

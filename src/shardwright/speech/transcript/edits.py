@@ -15,6 +15,8 @@ from shardwright.speech.transcript.segment import Segment, Word
 
 # Texts are compared by words, and in an unspaced script by letters. Each has the space before it.
 _UNIT = regex.compile(rf"\s*(?:{UNSPACED_LETTER}\p{{M}}*|(?:(?!{UNSPACED_LETTER})\S)+)")
+# In a longer text, difflib saves time by starting no match at a common word. In a song, every word may be common.
+_MOST_COMPARED_FULLY = 3000
 
 
 def same_text(one: str, other: str) -> bool:
@@ -110,7 +112,9 @@ def with_fitting_times(segment: Segment) -> Segment:
 
 def _compare(before: Sequence[str], after: Sequence[str]) -> Iterator[tuple[bool, slice, slice]]:
     """The stretches of two rows of units, and whether each is the same in both."""
-    matcher = difflib.SequenceMatcher(None, [unit.strip() for unit in before], [unit.strip() for unit in after])
+    old = [unit.strip() for unit in before]
+    new = [unit.strip() for unit in after]
+    matcher = difflib.SequenceMatcher(None, old, new, autojunk=len(new) > _MOST_COMPARED_FULLY)
     for tag, *edges in matcher.get_opcodes():
         yield tag == "equal", slice(*edges[:2]), slice(*edges[2:])
 

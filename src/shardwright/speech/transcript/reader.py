@@ -90,10 +90,10 @@ def read(path: Path) -> Stored:
     top = _Object(content, str(path))
     text = top.optional("text", str) or None  # Someone may blank it, so as not to correct it too.
     written = [(_segment(each), each.optional("checksums", list) or ()) for each in top.objects("segments")]
-    segments = corrected_texts(
+    written = corrected_texts(
         written, text, top.optional("checksum", str), lambda message: logger.warning("%s: %s", path, message)
     )
-    segments, turns = corrected_speakers(segments, [_turn(each) for each in top.objects("turns")])
+    segments, turns = corrected_speakers(written, [_turn(each) for each in top.objects("turns")])
     segments = _in_order(segments, text or "")
     duration = top.seconds("duration") if top.optional("duration", _NUMBER) is not None else None
     fields = {
