@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from shardwright.speech.engine.engine import SpeechEngine
     from shardwright.speech.engine.recording import Recording
     from shardwright.speech.speakers.diarizer import Diarizer
-    from shardwright.speech.transcript.transcript import Segment, Transcript, Turn
+    from shardwright.speech.transcript.transcript import Segment, Transcript
 
 _LONG_SECONDS = 30  # A shorter recording is one window, and has no progress to save.
 _SAVING_SHARE = 0.02  # Of a job's time.
@@ -40,6 +40,7 @@ class _Item:
     recording: InputFile
     length: float
     known: Unfinished
+    diarizer: Diarizer | None = None
 
 
 class Job:
@@ -180,7 +181,8 @@ class Job:
                 language = model.language(options.pop("language"))
                 source = item.recording.name
                 context = model.context(options)
-                request = Recording(source, context, language, client, lambda: changed.append(None), self._diarizer())
+                item.diarizer = self._diarizer()
+                request = Recording(source, context, language, client, lambda: changed.append(None), item.diarizer)
                 requests[item] = stack.enter_context(self._engine.submit(request))
             outcomes: dict[_Item, Transcript | AudioError | None] = {}
             for item, request in requests.items():
@@ -208,15 +210,13 @@ class Job:
             rest = request.result() if progress.done else None
             item.known.fill_gaps(hear, progress.done)
             self._stream(item)
-            return None if rest is None else self._with_speakers(item.known.whole(rest, hear), rest.turns)
+            if rest is None:
+                return None
+            whole = item.known.whole(rest, hear)
+            return item.diarizer.label(whole) if item.diarizer else whole
         except AudioError as error:
             request.cancel()
             return error
-
-    def _with_speakers(self, transcript: Transcript, turns: Sequence[Turn]) -> Transcript:
-        from shardwright.speech.speakers.words import with_speakers
-
-        return with_speakers(transcript, turns, self._options.speaker_range[0]) if self._options.diarize else transcript
 
     def _hear(self, item: _Item, clips: Sequence[float]) -> Transcript:
         """Transcribe a part again. The main run gives the notices of this sound."""
@@ -270,6 +270,7 @@ class Job:
                 self._save()
         self._begun.pop(item, None)
         item.known.segments.clear()
+        item.diarizer = None
 
     def _put(self, recording: InputFile, transcript: Transcript, place: str) -> None:
         show_notices(recording.shown, transcript.notices)

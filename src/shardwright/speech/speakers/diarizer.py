@@ -15,7 +15,8 @@ from shardwright.speech.speakers.clustering import identify
 from shardwright.speech.speakers.models import FRAME, WINDOW, load_models
 from shardwright.speech.speakers.turns import spans
 from shardwright.speech.speakers.windows import HOP, LocalSpeaker, local_speakers
-from shardwright.speech.transcript.segment import Turn
+from shardwright.speech.speakers.words import with_speakers
+from shardwright.speech.transcript.transcript import Transcript, Turn
 
 _STEP = HOP * FRAME
 _WINDOWS_FOR_THREAD = 4  # In one batch. With fewer, threads that got quiet windows would wait for the others.
@@ -23,7 +24,7 @@ _MOST_WINDOWS = 64
 
 
 class Diarizer:
-    """It heeds the speaker options, `channels` and `clip_timestamps`. `threads` says how many it may use just then."""
+    """Finds the speakers of one recording. `threads` is asked, before each batch, how many threads it may use."""
 
     def __init__(self, options: TranscribeOptions, threads: Callable[[], int]) -> None:
         self._models = load_models(options.speaker_model)
@@ -62,6 +63,10 @@ class Diarizer:
                     for start, end in self._clipped(*span)
                 ]
         return sorted(turns, key=lambda turn: turn.start)
+
+    def label(self, transcript: Transcript) -> Transcript:
+        """Give the speakers to the `transcript` of all that was heard."""
+        return with_speakers(transcript, self.turns(), self._options.speaker_range[0])
 
     def _within_clips(self, planes: np.ndarray) -> np.ndarray:
         """Silence stands for what was not asked for, and costs nothing."""
