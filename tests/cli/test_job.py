@@ -21,8 +21,9 @@ FLAGS = ("-f", "json", "--no-timestamps", "--mode", "sequential")  # Windows end
 
 
 def tune(seed, seconds=40, lead=0):
+    """It ends in silence. The click of a tone that was cut off would make the steady part count as a pause."""
     names = random.Random(seed).choices(list(PITCHES), k=seconds)
-    return np.concatenate([np.zeros(lead), beeps(*names)])[: seconds * 16000]
+    return np.pad(np.concatenate([np.zeros(lead), beeps(*names)])[: seconds * 16000 - 8000], (0, 8000))
 
 
 def words(content):
