@@ -189,7 +189,7 @@ def test_of_jobs_that_write_one_name_at_once_one_gets_it_and_no_text_is_lost():
     assert sorted(path.read_text() for path in Path("out").glob("same*.txt")) == list("012345")
     for number in range(6):
         own = record.Record(Path("out/same"), FileSource(f"{number}.wav"), skip_existing=True)
-        assert own.judge(f".{number}", {}) is record.Verdict.SKIP
+        assert own.judge(f".{number}", {}) is record.Action.SKIP
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(run, loads):

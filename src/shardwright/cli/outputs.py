@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardwright.cli.flags import COMMON, NAME, ON, PATH, TRUTH, Flag, FlagGroup, Given, Kind, flags_of
 from shardwright.cli.origin import FileSource, Source, digest, options_that_matter
-from shardwright.cli.record import OVERWRITE, Protected, Record, Verdict, hidden_path
+from shardwright.cli.record import OVERWRITE, Action, Protected, Record, hidden_path
 from shardwright.cli.recordings import STDIN, InputFile
 from shardwright.cli.terminal import emit, is_first_rank, require_stdout, say
 from shardwright.cli.unfinished import Unfinished, forget_old_progress, state_folder
@@ -44,7 +44,7 @@ WHISPERS_FORMATS = ("txt", "srt", "vtt", "tsv", "json")
 # The formats that each flag shapes, unless that is all of them.
 _SHAPES = dict.fromkeys(declared(CueLimits), ("srt", "vtt")) | {"mark_doubts": ("md",)}
 
-_VERBS = {Verdict.WRITE: "Wrote", Verdict.REPLACE: "Replaced"}
+_VERBS = {Action.WRITE: "Wrote", Action.REPLACE: "Replaced"}
 
 
 class Outputs:
@@ -111,7 +111,7 @@ class Outputs:
         if self._folder is None:
             return True
         record = self._record(recording)
-        verdicts = {}
+        actions = {}
         for format in self._formats:
             path = record.path(f".{format}")
             if os.path.exists(path) and file_identity(path) in inputs:
@@ -119,11 +119,11 @@ class Outputs:
                     f"The output for {recording.name} would replace {path}, which is an input. Change --output-dir."
                 )
             try:
-                verdicts[format] = record.judge(f".{format}", self._settings_for(format))
+                actions[format] = record.judge(f".{format}", self._settings_for(format))
             except Protected as error:
                 raise OutputError(f"{error} For {recording.name}, change --output-dir, or add --overwrite.") from None
-        self._unknown += [record.path(f".{format}") for format in verdicts if verdicts[format] is Verdict.KEEP]
-        self._wanted[recording] = [format for format in verdicts if verdicts[format] in _VERBS]
+        self._unknown += [record.path(f".{format}") for format in actions if actions[format] is Action.KEEP]
+        self._wanted[recording] = [format for format in actions if actions[format] in _VERBS]
         if not self._wanted[recording]:
             self._skipped += 1
         return bool(self._wanted[recording])
@@ -191,9 +191,9 @@ class Outputs:
     def _write(self, recording: InputFile, contents: Mapping[str, str], place: str) -> None:
         texts = {f".{format}": (content, self._settings_for(format)) for format, content in contents.items()}
         with _blamed_on(recording):
-            verdicts, diverted = self._record(recording).write(texts)
-        for verdict, verb in _VERBS.items():
-            if paths := [path for path in verdicts if verdicts[path] is verdict]:
+            actions, diverted = self._record(recording).write(texts)
+        for action, verb in _VERBS.items():
+            if paths := [path for path in actions if actions[path] is action]:
                 files = ", ".join([str(paths[0]), *(path.suffix for path in paths[1:])])
                 say(f"{verb} {files} for {recording.name}{place}".replace("\n", "\\n"))
         if diverted:

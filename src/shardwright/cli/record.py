@@ -35,13 +35,16 @@ FOLDER = ".shardwright"
 _VERSION = 1
 
 
-class Verdict(enum.Enum):
+class Action(enum.Enum):
     """What to do with the path of an output."""
 
     WRITE = enum.auto()
     REPLACE = enum.auto()
     SKIP = enum.auto()  # It was made from this source with these settings, though it may have been edited since.
     KEEP = enum.auto()  # Nothing is known of it.
+
+
+Verdict = Action
 
 
 class Protected(StorageError):
@@ -85,7 +88,7 @@ class Record:
         """Where the output with this suffix goes."""
         return self._stem.parent / f"{self._stem.name}{suffix}"
 
-    def judge(self, suffix: str, settings: Given, *, worked: bool = False) -> Verdict:
+    def judge(self, suffix: str, settings: Given, *, worked: bool = False) -> Action:
         """What to do with an output that would be made with `settings`, or has been if the job has `worked`.
 
         Raises:
@@ -93,15 +96,15 @@ class Record:
         """
         path = self.path(suffix)
         if not os.path.isfile(path):
-            return Verdict.WRITE
+            return Action.WRITE
         entry, edited = self._entry(suffix)
         if self._skip_existing and entry and entry.settings == settings and self._same_content(entry):
-            return Verdict.SKIP
+            return Action.SKIP
         if self._overwrite:
-            return Verdict.REPLACE
+            return Action.REPLACE
         if entry is None:
             if self._skip_existing and not worked:
-                return Verdict.KEEP
+                return Action.KEEP
             raise Protected(f"{path} exists, with no record of what made it: it may be someone's work, or from 0.2.0.")
         is_sibling = entry.content is not None and entry.content == self._source.parent
         if not (is_sibling or self._same_place(entry) or self._same_content(entry)):
@@ -110,7 +113,7 @@ class Record:
         if edited:
             stale = ", and the recording or the options have changed too" if self._skip_existing else ""
             raise Protected(f"{path} has been edited since it was written{stale}.")
-        return Verdict.REPLACE
+        return Action.REPLACE
 
     def made_from(self, suffix: str) -> str | None:
         """The digest of the input for which this output was written, whether or not it has been edited since."""
@@ -122,26 +125,26 @@ class Record:
         require_writable(self.path(suffix))
         self._make_folder()
 
-    def write(self, outputs: Mapping[str, tuple[str, Given]]) -> tuple[dict[Path, Verdict], list[str]]:
+    def write(self, outputs: Mapping[str, tuple[str, Given]]) -> tuple[dict[Path, Action], list[str]]:
         """Write each suffix's text, with its settings, if its file may still be written, or else beside that file.
 
         Returns:
             What was done with each path, and a message for each text that had to go elsewhere.
         """
-        verdicts = {}
+        actions = {}
         diverted = []
         with self._locked():
             for suffix, (text, settings) in outputs.items():
                 try:
-                    verdicts[suffix] = self.judge(suffix, settings, worked=True)
+                    actions[suffix] = self.judge(suffix, settings, worked=True)
                 except Protected as error:
                     names = (f".new{number if number > 1 else ''}{suffix}" for number in itertools.count(1))
                     spare = next(path for path in map(self.path, names) if not os.path.lexists(path))
                     write_whole(spare, text)
-                    diverted.append(f"{error} That happened during the work, so it is kept, and ours is {spare}.")
-            wanted = [suffix for suffix, verdict in verdicts.items() if verdict is not Verdict.SKIP]
+                    diverted.append(f"{error} That happened during the work, so it is kept. The result is in {spare}.")
+            wanted = [suffix for suffix, action in actions.items() if action is not Action.SKIP]
             self._commit({suffix: outputs[suffix] for suffix in wanted})
-        return {self.path(suffix): verdict for suffix, verdict in verdicts.items()}, diverted
+        return {self.path(suffix): action for suffix, action in actions.items()}, diverted
 
     def _commit(self, outputs: Mapping[str, tuple[str, Given]]) -> None:
         source = self._source
@@ -187,10 +190,9 @@ class Record:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             record = json.loads(self._file.read_bytes())
             if record["version"] == _VERSION:
-                settled, pending = (record[part].items() for part in ("outputs", "pending"))
-                return {key: _Entry(**entry) for key, entry in settled}, {
-                    key: _Entry(**entry) for key, entry in pending
-                }
+                settled = {suffix: _Entry(**entry) for suffix, entry in record["outputs"].items()}
+                pending = {suffix: _Entry(**entry) for suffix, entry in record["pending"].items()}
+                return settled, pending
         return {}, {}
 
     def _save(self, settled: dict[str, _Entry], pending: dict[str, _Entry]) -> None:

@@ -32,36 +32,50 @@ class RecordingFields:
     """The part of `TranscribeOptions` that says what is heard, and what text is wanted."""
 
     multilingual: bool = option(False, "Detect the language of each stretch of speech.")
-    task: WhisperTask | None = option(None, "translate gives English. Default: transcribe, unless tuned to translate.")
+    task: WhisperTask | None = option(
+        None, "translate gives English. Default: transcribe, unless the model was tuned to translate."
+    )
     initial_prompt: str | None = option(None, "Text that the model reads first, for names, spelling and style.")
     carry_initial_prompt: bool = option(False, "Give the initial prompt to every window.")
-    hotwords: str | None = option(None, "Names and terms that the model reads before every window.")
+    hotwords: str | None = option(None, "Names and terms to spell as given, with commas between them.")
     prefix: str | None = option(None, "The first words that are said. The transcript starts with them, as given.")
     word_timestamps: bool = option(False, "Time each word.")
-    timestamps: bool | None = option(None, "Have the model time its segments. Default: on, unless tuned without.")
-    clip_timestamps: Sequence[float] = option((), "Only these parts: start,end,...", high=1e9, example=(30, 90))
+    timestamps: bool | None = option(
+        None, "Have the model time its segments. Default: on, unless it was tuned without timestamps."
+    )
+    clip_timestamps: Sequence[float] = option(
+        (), "Transcribe only these parts, given in seconds: start,end,...", high=1e9, example=(30, 90)
+    )
     channels: Literal["mix", "split"] = option("mix", "Mix the channels, or transcribe each alone and label its text.")
     track: int | None = option(None, "Which sound track, from 0. Default: the one that the file flags as its default.")
     sample_rate: int = option(16000, "The rate of an array or, with --live, of raw 16-bit mono input.", checked=False)
     allow_damage: bool = option(False, "Go on past a damaged stretch, with a warning.")
-    vad_filter: bool | None = option(None, "Skip sound with no voice unheard, or never. Default: check it if loud.")
-    energy_gate: bool = option(True, "Keep silence from the model.")
-    mode: Mode | None = option(
-        None, "Decode a long recording's windows in turn, all at once, or in lanes of a few. Default: the model's."
+    vad_filter: bool | None = option(
+        None, "Skip all sound in which no voice is detected. Default: the model checks such sound if it is loud."
     )
-    condition_on_previous_text: bool = option(True, "Let each window read the text before it in its lane.")
+    energy_gate: bool = option(True, "Skip silence, so that the model invents no text for it.")
+    mode: Mode | None = option(
+        None,
+        "Decode a long recording's windows in order (sequential), each alone (chunked), or in several ordered runs "
+        "at once (lanes). Default: lanes for a Whisper that writes timestamps, else chunked.",
+    )
+    condition_on_previous_text: bool = option(True, "Give the model the text of the window before as a prompt.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchFields:
     """The part of `TranscribeOptions` that steers the search for a window's tokens."""
 
-    beam_size: int = option(1, "Beams. 1 is greedy search.", low=1, high=MAX_HYPOTHESES)
-    patience: float = option(1.0, "End beam search at beams x patience finished texts.", high=MAX_HYPOTHESES)
+    beam_size: int = option(1, "The number of beams. 1 is greedy search.", low=1, high=MAX_HYPOTHESES)
+    patience: float = option(
+        1.0, "End beam search once this many texts for each beam are finished.", high=MAX_HYPOTHESES
+    )
     length_penalty: float | None = option(
         None, "Rank by log-probability / ((5 + length) / 6)^X. Default: by its mean.", high=10
     )
-    temperature: float | Sequence[float] = option((0.0, 0.2, 0.4, 0.6, 0.8, 1.0), "One for each attempt.", high=100)
+    temperature: float | Sequence[float] = option(
+        (0.0, 0.2, 0.4, 0.6, 0.8, 1.0), "The temperature of each attempt at a window.", high=100
+    )
     best_of: int = option(1, "Samples drawn at a temperature above 0.", low=1, high=MAX_HYPOTHESES)
     seed: int = option(0, "Seed for sampling.")
     compression_ratio_threshold: float | None = option(2.4, "Retry a window whose text compresses more than this.")
@@ -69,17 +83,22 @@ class SearchFields:
         -1.0, "Retry a window whose mean log-probability is below this.", low=-math.inf, high=0
     )
     no_speech_threshold: float | None = option(
-        0.6, "Skip such a window instead, if no speech is likelier than this.", high=1
+        0.6, "Skip an unlikely window if its no-speech probability is above this.", high=1
     )
     max_initial_timestamp: float | None = option(1.0, "The latest second at which a window's text starts.", high=30)
     suppress_tokens: Sequence[int] = option(
-        (-1,), "Ids never to write. Default: -1, the model's list of non-speech symbols.", low=-1, example=(-1, 13)
+        (-1,),
+        "Token ids never to write. Default: -1, the model's list of non-speech symbols.",
+        low=-1,
+        example=(-1, 13),
     )
     suppress_blank: bool = option(True, "Forbid a window's text to start with a space alone, or to be empty.")
     repetition_penalty: float = option(1.0, "Above 1, make a window's earlier tokens less likely.", low=0.01, high=100)
     no_repeat_ngram_size: int = option(0, "Never repeat a run of this many tokens in a window. 0 is off.")
     max_new_tokens: int | None = option(None, "The most tokens for a window. Default: 224.", low=1)
-    check_every: int | None = option(None, "Steps between checks for the end. Default: 1 on a CPU, 8 on a GPU.", low=1)
+    check_every: int | None = option(
+        None, "Steps between checks for the end of a search. Default: 1 on a CPU, 8 on a GPU.", low=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,13 +190,20 @@ class RuntimeOptions:
     )
     group_size: int | None = option(None, "The int4 weights that share a scale. Default: 32.", choices=GROUP_SIZES)
     merge_padding: bool | None = option(
-        None, "Merge a short window's padding. Lossy. Default: on if quantised, up to small."
+        None,
+        "Merge a short window's padding, which is faster and lossy. Default: on for a quantised Whisper up to small.",
     )
     compile: bool | None = option(None, "Use our own kernels. Default: on for a CPU that they support, off on a GPU.")
     cuda_graphs: bool = option(True, "On a GPU, replay each step as a CUDA graph.")
-    tp: int | None = option(None, "Under torchrun, ranks that split each layer. Default: all of them.", low=1)
-    attention_slice: int | None = option(None, "Bound memory: attend from this many positions at a time.", low=1)
-    vocabulary_slice: int | None = option(None, "Bound memory: project onto this many tokens at a time.", low=1)
+    tp: int | None = option(
+        None, "Under torchrun, the number of ranks that split each layer. Default: all of them.", low=1
+    )
+    attention_slice: int | None = option(
+        None, "Save memory by computing attention for this many positions at a time.", low=1
+    )
+    vocabulary_slice: int | None = option(
+        None, "Save memory by computing the logits of this many tokens at a time.", low=1
+    )
     revision: str | None = option(None, "The branch, tag or commit of a hub model. Default: main.")
     subfolder: str | None = option(None, "The folder that holds the model, within the named repository or folder.")
 

@@ -176,7 +176,7 @@ class _Int32Width:
 
 def checked_rate(rate: object) -> int:
     """`rate` as an int, if it is one that a recording may have."""
-    if not isinstance(rate, Real) or not _MIN_RATE <= float(rate) <= _MAX_RATE or float(rate) % 1:
+    if not isinstance(rate, Real) or rate < _MIN_RATE or not rate <= _MAX_RATE or float(rate) % 1:
         raise OptionError(f"sample_rate must be a whole number from {_MIN_RATE:,} to {_MAX_RATE:,} Hz, not {rate!r}.")
     return int(float(rate))
 

@@ -32,7 +32,7 @@ class SpelledWord(NamedTuple):
 
     @property
     def scores(self) -> tuple[TokenScore, ...]:
-        """Those of its tokens."""
+        """The spelling and the log-probability of each of its tokens."""
         return tuple(TokenScore(token.text.encode(), token.logprob) for token in self.tokens)
 
 

@@ -27,8 +27,8 @@ class Defaults:
     """What `serve`'s flags say.
 
     Attributes:
-        options: Keywords of `transcribe`.
-        cues: Those of `CueLimits`.
+        options: The keywords of `transcribe`.
+        cues: The keywords of `CueLimits`.
     """
 
     language: str | None = None
@@ -38,7 +38,7 @@ class Defaults:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """One request's or one stream's settings.
+    """The settings of one request, or of one live stream.
 
     Attributes:
         languages: Those that may be spoken, as they were named. None leaves it to the model.
@@ -91,7 +91,7 @@ def _hotwords(keywords: list[str]) -> str:
 
 
 def _temperatures(given: float | Sequence[float], defaults: Defaults) -> Sequence[float]:
-    """That of each attempt. As with OpenAI, a lone 0 means: start at 0, and try a failed window at higher ones."""
+    """The temperature of each attempt. As with OpenAI, a lone 0 retries a failed window at higher ones."""
     # Logits over a far smaller one would overflow.
     attempts = tuple(round(each, 6) for each in (given if isinstance(given, Sequence) else [given]))
     if not 0 < len(attempts) <= _MOST_ATTEMPTS or max(attempts) > 1:

@@ -27,10 +27,10 @@ class Refusal(ShardwrightError):
 class Limits:
     """The most work that the server takes on. docs/speech/serving.md says what happens past each limit."""
 
-    max_upload_mb: int = option(500, "The largest upload.", low=1)
-    max_audio_seconds: int = option(4 * 3600, "The longest uploaded recording.", low=1)
-    max_requests: int = option(64, "Requests that are uploading, waiting or running.", low=1)
-    max_streams: int = option(8, "Live streams and realtime sessions at a time.", low=1)
+    max_upload_mb: int = option(500, "The largest upload, in megabytes.", low=1)
+    max_audio_seconds: int = option(4 * 3600, "The longest uploaded recording, in seconds.", low=1)
+    max_requests: int = option(64, "The most requests that may be uploading, waiting or running.", low=1)
+    max_streams: int = option(8, "The most live streams and realtime sessions at a time.", low=1)
     max_beams: int = option(10, "The largest beam_size or best_of that a client may ask for.", low=1)
     idle_seconds: int = option(60, "How long a connection, an upload or a live stream may stall.", low=1)
     session_idle_seconds: int = option(900, "How long a realtime session may send nothing.", low=1)

@@ -20,7 +20,7 @@ _SAME = 0.7
 _SURELY_SAME = 0.9  # Not even a user's count splits a cluster that is this alike.
 _SHARED_WINDOW = 0.3  # Taken off for two whom the segmenter has told apart.
 _OTHER_CHANNEL = 100.0
-_SHORTEST_SECONDS = 1.0  # Of an embedding that may found a cluster.
+_SHORTEST_SECONDS = 1.0  # An embedding of less speech cannot start a cluster.
 # Every long recording has laughs and coughs that are like nobody. A speaker needs this share, or else these seconds.
 _LEAST_SHARE = 0.02
 _ENOUGH_SECONDS = 2 * 8.0  # Speech is heard in two windows.
@@ -52,7 +52,7 @@ def identify(speakers: Sequence[LocalSpeaker], fewest: int, most: int) -> dict[L
 
 
 def _clusters(speakers: Sequence[LocalSpeaker], fewest: int, most: int) -> list[list[LocalSpeaker]]:
-    """Those that the threshold gives or, if their number is out of range, the nearest whose number is not."""
+    """The clusters that the threshold gives. If their number is out of range, the tree is cut higher or lower."""
     clear = _thinned([each for each in speakers if each.seconds >= _SHORTEST_SECONDS])
     clear = clear or [max(speakers, key=lambda speaker: speaker.seconds)]
     least = min(_LEAST_SHARE * sum(speaker.seconds for speaker in clear), _ENOUGH_SECONDS)

@@ -17,7 +17,7 @@ from shardwright.store import hub
 
 SEGMENTER = "onnx-community/pyannote-segmentation-3.0/onnx/model.onnx"
 EMBEDDER = "csukuangfj/speaker-embedding-models/3dspeaker_speech_campplus_sv_zh_en_16k-common_advanced.onnx"
-_OWN_SEGMENTER = "segmentation.onnx"  # In a folder.
+_OWN_SEGMENTER = "segmentation.onnx"  # The segmenter's name in a user's folder.
 
 WINDOW = 160_000
 """The samples that the segmenter hears at once."""
@@ -92,7 +92,7 @@ def _fetch(name: str) -> Path:
 
 @functools.lru_cache(maxsize=2)
 def _load(segmenter: tuple[Path, int], embedder: tuple[Path, int]) -> SpeakerModels:
-    """Each is a file, and when it was written."""
+    """Each argument is a file and its modification time, so that a file which has changed is read again."""
     return SpeakerModels(
         _session(segmenter[0], "pyannote's segmentation model", (1, WINDOW), (FRAMES, len(_CLASSES))),
         _session(embedder[0], f"a speaker embedding model that takes {BINS} filterbank features", (100, BINS), (None,)),

@@ -29,7 +29,7 @@ _PAUSE_SECONDS = 0.3
 def with_speakers(transcript: Transcript, turns: Sequence[Turn], fewest: int = 1) -> Transcript:
     """`transcript` with the speakers of `turns`, numbered in the order of their first words.
 
-    It has a notice if they are fewer than `fewest`.
+    If there are fewer speakers than `fewest`, a notice says so.
     """
     turns = list(turns)
     labelled: dict[int, Segment] = {}

@@ -105,7 +105,7 @@ def _passed_over(place: str, changes: Sequence[tuple[str, str]]) -> str:
     quoted = [f'"{excerpt(used)}" and not "{excerpt(other)}"' for used, other in changes[:_MOST_QUOTED]]
     more = f", and {len(changes) - len(quoted):,} more" if len(changes) > len(quoted) else ""
     return (
-        f"The segments differ from the {place}, and they are what counts: {'; '.join(quoted)}{more}. "
+        f"The segments differ from the {place}. The segments are used, so the text has {'; '.join(quoted)}{more}. "
         'If that is wrong, make the correction in the segment\'s "text".'
     )
 
