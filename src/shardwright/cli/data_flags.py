@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -41,7 +42,8 @@ def row_counter(progress: Progress, description: str) -> Callable[[int, int], No
 
 def quiet_transformers() -> None:
     """Keep the advice and progress bars that `transformers` gives its own users out of our output."""
-    from transformers.utils import logging
+    from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    set_verbosity_error()
+    disable_progress_bar()
+    logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)  # PEFT imports it, even for plain LoRA.

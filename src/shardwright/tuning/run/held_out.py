@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from shardwright.parallel.api.model import ParallelModel
 from shardwright.tuning.data.rows import Row
 from shardwright.tuning.run.batches import load_ahead
 from shardwright.tuning.run.prepare import Job
+from shardwright.tuning.tasks.adapters import silenced
 from shardwright.tuning.tasks.scores import RowResult, by_group
 from shardwright.tuning.tasks.task import Example, Subset, Task
 
@@ -97,7 +99,8 @@ def evaluate_sets(
     by_place: dict[int, RowResult] = {}
     parallel.eval()
     batches = load_ahead(task, order, 0, parallel.dp_rank, parallel.dp_size, workers)
-    with contextlib.closing(batches):
+    # transformers warns of how `generate` is called, which no user can change.
+    with contextlib.closing(batches), silenced(logging.getLogger("transformers")):
         for number, batch in enumerate(batches):
             if interrupted(number * size):
                 return None
