@@ -1,6 +1,8 @@
 """Modules that are no transformers models, each with a way in which rows, ranks or layers could go wrong."""
 
 import dataclasses
+import random
+import types
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from tests import zoo
 
 WIDTH = 12
 BOARD = {}
+PHASE = 0
 
 
 class Block(nn.Module):
@@ -139,6 +142,83 @@ class Coupled(nn.Module):
         self.hooked(self.posting(self.noting(x, notes)))
         kept = [self.parts["Penalty"].penalty, *notes, BOARD["last"].std(), BOARD["hooked"].std()]
         return loss + sum(kept)
+
+
+class Occasional(Block):
+    """It mixes its rows only when `mixes` says so."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.settings = types.SimpleNamespace(epoch=0)
+        self.register_buffer("clock", torch.zeros(()))
+
+    def forward(self, x, late):
+        return self.inner(x + x.roll(1, 0) if self.mixes(x, late) else x)
+
+
+class ByCount(Occasional):
+    def mixes(self, x, late):
+        self.calls += 1
+        return self.calls == 15
+
+
+class BySchedule(Occasional):
+    """It counts its calls in another object, which a trial must leave as it was."""
+
+    def mixes(self, x, late):
+        self.settings.calls = getattr(self.settings, "calls", 0) + 1
+        return self.settings.calls == 15
+
+
+class ByArgument(Occasional):
+    def mixes(self, x, late):
+        return late
+
+
+class BySetting(Occasional):
+    def mixes(self, x, late):
+        return self.settings.epoch == 14
+
+
+class ByGlobal(Occasional):
+    def mixes(self, x, late):
+        return PHASE == 14
+
+
+class ByBuffer(Occasional):
+    def mixes(self, x, late):
+        return self.clock == 14
+
+
+class InPairs(Occasional):
+    def forward(self, x, late):
+        partners = (torch.arange(len(x)) ^ 1).clamp(max=len(x) - 1)
+        return self.inner(x + x[partners])
+
+
+class ByPythonsChance(Occasional):
+    def mixes(self, x, late):
+        BOARD["rows"] = len(x)
+        return random.random() < 1e-9
+
+
+class ByTorchsChance(Occasional):
+    def mixes(self, x, late):
+        BOARD["rows"] = len(x)
+        return torch.rand(1).item() < 1e-9
+
+
+OCCASIONAL = (ByCount, BySchedule, ByArgument, BySetting, ByGlobal, ByBuffer, InPairs)
+
+
+class Around(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.inner = kind()
+
+    def forward(self, x, y, late):
+        return F.mse_loss(self.inner(x, late), y)
 
 
 class Routed(nn.Module):

@@ -1,5 +1,6 @@
 """Modules that are no transformers models, under dp. The oracle is the module in one process, on the global batch."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,49 @@ def test_a_diffusers_model_has_the_gradients_of_one_process():
 @pytest.mark.parity
 def test_large_outputs_may_stay_on_their_ranks_and_recomputing_updates_no_buffer_twice():
     run_ranks(2, _check, ["contrastive", "wrapper", "sequential"], DP, Options(recompute=1.0), 0)
+
+
+def _check_occasional_mixing():
+    for kind in modules.OCCASIONAL:
+        models = [modules.build(partial(modules.Around, kind)) for _ in range(2)]
+        parallel = sw.parallelize(models[1], DP)
+        for step in range(15):  # Call 15 is far from those that are tried as a matter of course.
+            batch = modules.pairs(6, step) | {"late": step == 14}
+            modules.PHASE = step
+            for model in models:
+                model.inner.settings.epoch = step
+                model.inner.clock.fill_(step)
+            expected = models[0](**batch)
+            expected.backward()
+            loss = parallel.forward_backward(share_of(batch, parallel))
+            assert_close({"loss": loss}, {"loss": expected.detach()}, f"{kind.__name__}, step {step}")
+        assert_close(whole_gradients(parallel), gradients(models[0]), kind.__name__)
+
+
+@pytest.mark.slow
+@pytest.mark.parity
+def test_a_module_that_mixes_rows_only_at_times_has_the_gradients_of_one_process():
+    run_ranks(2, _check_occasional_mixing)
+
+
+def _seen_by(kind):
+    parallel = sw.parallelize(modules.build(partial(modules.Around, kind)), DP)
+    seen = []
+    parallel.module.inner.inner.register_forward_pre_hook(spy(lambda _, args: seen.append(len(args[0]))))
+    modules.BOARD.clear()
+    for step in range(3):
+        seen.clear()
+        parallel.forward_backward(share_of(modules.pairs(10, step) | {"late": False}, parallel))
+    return seen, modules.BOARD.get("rows")
+
+
+def test_a_module_is_not_tried_again_while_nothing_changes():
+    assert run_ranks(2, _seen_by, modules.BySetting) == [([5], None)] * 2
+
+
+@pytest.mark.parametrize("kind", [modules.ByPythonsChance, modules.ByTorchsChance])
+def test_a_module_that_leaves_its_course_to_chance_gets_the_global_batch(kind):
+    assert [rows for _, rows in run_ranks(2, _seen_by, kind)] == [10, 10]
 
 
 def _check_sharing():
@@ -208,7 +252,7 @@ def test_ranks_that_run_different_layers_are_refused_and_the_advice_works():
 
 @pytest.mark.parametrize("axis", ["tp", "pp", "cp"])
 def test_other_axes_are_refused(axis):
-    with pytest.raises(PolicyError, match=f"Wrapper is not a transformers model, so it cannot be cut by {axis}=2"):
+    with pytest.raises(PolicyError, match=f"Wrapper is not a transformers model, so it cannot be split by {axis}=2"):
         sw.parallelize(modules.Wrapper(), Layout(**{axis: 2}))
 
 

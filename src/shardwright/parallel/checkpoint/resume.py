@@ -120,9 +120,7 @@ def save(folder: Path, shards: Shards, optimizer: Optimizers, progress: dict[str
             if not writes or not each.state:
                 continue
             if placement.name in by_block and placement.shard and not each.is_whole:
-                raise StorageError(
-                    "The optimiser's state is not one number a weight, so it cannot be saved under FSDP."
-                )
+                raise StorageError("The optimiser's state is not elementwise, so it cannot be saved under FSDP.")
             states[placement.name] = described = {}
             for key, value in each.state.items():
                 name = f"optimizer/{placement.name}/{key}"
@@ -374,8 +372,8 @@ def _check_optimizer(folder: Path, manifest: dict[str, Any], shards: Shards, opt
             continue
         if known and (placement.shard or _blocks(shards.boxes(placement)) not in known):
             raise StorageError(
-                f"{manifest['optimizer']}'s state in {folder} is not one number a weight, so it cannot be cut anew, "
-                f"and this layout cuts {placement.name} otherwise. Resume under the layout that wrote it."
+                f"{manifest['optimizer']}'s state in {folder} is not elementwise, so it cannot be resharded, and this "
+                f"layout splits {placement.name} differently. Resume under the layout that wrote it."
             )
 
 

@@ -38,7 +38,8 @@ def _reseed_all(seed: int, device: torch.device) -> None:
     random.seed(seed)
 
 
-def _host_states() -> tuple[Any, Any]:
+def host_states() -> tuple[Any, Any]:
+    """The states of NumPy's and Python's generators."""
     return np.random.get_state(), random.getstate()
 
 
@@ -49,7 +50,7 @@ def _set_host_states(states: tuple[Any, Any]) -> None:
 
 def get_states(device: torch.device) -> tuple[Any, Any]:
     """The states of torch's, NumPy's and Python's generators, in a form that ranks can send."""
-    return [generator.get_state().numpy() for generator in _generators(device)], _host_states()
+    return [generator.get_state().numpy() for generator in _generators(device)], host_states()
 
 
 def set_states(states: tuple[Any, Any], device: torch.device) -> None:
@@ -62,12 +63,12 @@ def set_states(states: tuple[Any, Any], device: torch.device) -> None:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """torch, NumPy and Python draw from `seed` inside, and the caller's streams are left as they were."""
     states = [(g, g.get_state()) for g in _generators(device)]
-    host_states = _host_states()
+    on_host = host_states()
     _reseed_all(seed, device)
     try:
         yield
     finally:
-        _set_host_states(host_states)
+        _set_host_states(on_host)
         for generator, state in states:
             generator.set_state(state)
 
@@ -80,7 +81,7 @@ class Replay:
 
     @contextlib.contextmanager
     def run(self) -> Iterator[None]:
-        before = _host_states()
+        before = host_states()
         if self._states is None:
             self._states = before
             yield

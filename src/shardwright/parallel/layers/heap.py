@@ -46,5 +46,5 @@ class Heap:
 
 
 def _resident() -> int:
-    """In pages."""
+    """The pages of memory that this process holds."""
     return int(_USAGE.read_bytes().split()[1])

@@ -69,7 +69,7 @@ def _refuse(name: str, needs: Needs, is_cut: bool, is_staged: bool) -> None:
     if needs.matrices and needs.obstacle and is_cut:
         raise OptionError(
             f"{name} may need whole matrices, and cannot be given them, as {needs.obstacle}. Use a plain optimiser "
-            "for one process, such as torch.optim.Muon, or a layout that cuts no matrix: pp, or dp with zero=0."
+            "for one process, such as torch.optim.Muon, or a layout that splits no matrix: pp, or dp with zero=0."
         )
 
 

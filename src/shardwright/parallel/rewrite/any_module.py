@@ -38,8 +38,8 @@ def module_policy(model: nn.Module, policy: Policy | None, layout: Layout, optio
     name = type(model).__name__
     if axes := [f"{axis}={size}" for axis in ("tp", "pp", "cp", "ep") if (size := getattr(layout, axis)) > 1]:
         raise PolicyError(
-            f"{name} is not a transformers model, so it cannot be cut by {' or '.join(axes)}. Use dp alone, which "
-            "shards any module."
+            f"{name} is not a transformers model, so it cannot be split by {' or '.join(axes)}. Use dp alone, "
+            "which shards any module."
         )
     if options.merge_padding or (policy is not None and getattr(policy, "model_type", None) != MODULE_TYPE):
         raise OptionError(f"{name} is not a transformers model, so it takes neither a policy nor merge_padding.")

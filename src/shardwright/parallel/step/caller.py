@@ -142,7 +142,7 @@ def reads_parameters(name: str, model: nn.Module) -> DataError:
     """The refusal of a loss that uses the model's parameter `name`."""
     if is_any_module(model):
         return DataError(
-            f"The module or its loss reads {name} outside the call of its layer, where it is cut. {ADVICE}"
+            f"The module or its loss reads {name} outside the call of its layer, where it is sharded. {ADVICE}"
         )
     return DataError(
         f"The loss reads {name} itself, and ranks may hold only parts of it. Compute the loss from the model's "

@@ -48,6 +48,7 @@ class RowSharing:
         self._last: dict[nn.Module, bool | None] = {}  # What that was at each module's last call.
         self._calls = Counter[Hashable]()
         self._coupled: set[Hashable] = set()
+        self._tried: set[Hashable] = set()  # Each kind of call, with the settings under which it has been tried.
         self._has_shared = False
         for norm in filter(row_probe.is_plain_norm, model.modules()):
             editor.note(type(norm).__name__, "synchronised over the dp ranks")
@@ -101,14 +102,18 @@ class RowSharing:
         return outputs
 
     def _is_proved(self, key: Hashable, module: nn.Module, call: _Call) -> bool:
-        """Calls 1, 2, 4, 8 and so on are tried: a module may couple rows only as it learns, or only at times."""
+        """A module may couple rows only at times. So a call with new settings is tried, as are calls 1, 2, 4, 8..."""
         if key in self._coupled:
             return False
         self._calls[key] += 1
         count = self._calls[key]
-        is_hooked = any(map(has_users_hooks, module.modules()))  # A loss may read what a hook has kept.
-        if count.bit_count() > 1 or is_hooked:
-            return not is_hooked
+        if any(map(has_users_hooks, module.modules())):  # A loss may read what a hook has kept.
+            return False
+        settings = row_probe.settings_of(module, call.arguments)
+        is_due = count.bit_count() == 1 or (key, settings) not in self._tried
+        if self._group.sum_counts([is_due], self._state.mesh.device) == [0]:
+            return True
+        self._tried.add((key, settings))
         rows = min(call.rows, row_probe.ROWS)
         first = call.map_rows(lambda tensor: whole(tensor[:rows]).detach())
 
@@ -122,6 +127,7 @@ class RowSharing:
 
         with self._in_part(is_filler=False):
             proved = row_probe.treats_rows_alone(module, run, rows, count, self._state.mesh.device)
+        proved &= row_probe.settings_of(module, call.arguments) == settings  # Or every trial would move a global on.
         if not all(self._group.all_gather_object(proved)):
             self._coupled.add(key)
         return key not in self._coupled

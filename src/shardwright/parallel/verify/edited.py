@@ -84,7 +84,7 @@ class GivenModel:
 
     @cached_property
     def whole_copy(self) -> Miniature | ModelError:
-        """That copy, or why there is none."""
+        """A copy with all the model's layers, or why there is none."""
         try:
             return filled_in(self._model, self._short, {})
         except ModelError as error:
