@@ -185,6 +185,6 @@ def plan_and_rewrite(
     check = planner.check(layout, options, mesh) if options.self_check else None
     rewritten = rewrite(model, planner.policy(layout), layout, options, mesh, None, alone)
     rewritten.before_generating = check.generation if check and mesh.world.size > mesh.dp.size else None
-    if process_rank() == 0:
+    if process_rank() == 0 and (plan.replacements or plan.notes):
         logger.info("Rewrote %s:\n%s", plan.model, replacement_table(plan))
     return rewritten

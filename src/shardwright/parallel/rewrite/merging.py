@@ -47,7 +47,7 @@ def _stacks(model: PreTrainedModel, structure: ModelStructure) -> tuple[Layers, 
     padded = [stack for stack in structure.stacks if stack.role.padding]
     if len(padded) != 1:
         raise OptionError(
-            f"merge_padding is for a model with one encoder that pads its input to a fixed length, as Whisper's does. "
+            "merge_padding is for a speech model with one encoder that pads its input to a fixed length. "
             f"{type(model).__name__} has {len(padded) or 'none'}, by its policy. Leave merge_padding out."
         )
     return padded[0], [stack for stack in structure.stacks if stack.role.reads == padded[0].role.path]

@@ -49,7 +49,7 @@ def settings_of(module: nn.Module, arguments: Sequence[object]) -> int:
 
 
 def _globals_read_by(kind: type) -> list[object]:
-    found = {}
+    found: dict[str, object] = {}
     for function in (inner for method in vars(kind).values() for inner in layers_of(method)):
         if isinstance(function, FunctionType):
             found |= {name: function.__globals__.get(name) for name in function.__code__.co_names}
