@@ -27,6 +27,10 @@ _ROUGH = SAMPLE_RATE  # A segment's times may be so far from its words'.
 _FRINGE = 0.08  # The seconds that a word may reach into a pause.
 _WORD_SECONDS = 0.35  # A slow word takes this long, and the next figure for each of its letters.
 _LETTER_SECONDS = 0.09
+# A second reading replaces the first if it adds so many letters for each second that was passed over, or this share.
+_GAIN_A_SECOND = 4
+_GAIN = 0.2
+_LEAST_GAIN = 3
 _FILLERS = frozenset(["um", "uh", "hmm", "mm", "mhm", "mmm"])
 USUAL_RATE = 11.5  # Letters a second. Slow readers reach it, and a sentence that is written for two does not.
 
@@ -96,6 +100,12 @@ def unwritten(window: Window, written: Sequence[Span]) -> Iterator[Window]:
             first = lost[0].start if start - lost[0].start < _NEAR else start
             last = lost[-1].end if lost[-1].end - end < _NEAR else end
             yield window.part(first, last)
+
+
+def says_more(new: int, old: int, phrase: Window) -> bool:
+    """Whether a second reading of `new` letters mends a first one of `old`, which passed over `phrase`."""
+    seconds = speech_in(phrase, phrase.start, phrase.end) / SAMPLE_RATE
+    return new - old >= max(_LEAST_GAIN, min(_GAIN_A_SECOND * seconds, _GAIN * old))
 
 
 def edges_of(segment: Segment) -> Span:

@@ -10,10 +10,12 @@ import pytest
 
 from shardwright import AudioError, JobError, OptionError, WhisperEngine
 from shardwright.speech.audio import load_audio
+from shardwright.speech.coverage import bare_words
 from shardwright.speech.engine import live
 from shardwright.speech.whisper.decoding.search import Search
 from tests.ranks import run_ranks
 from tests.speech.scoring import count_errors
+from tests.speech.sounds import hiss
 from tests.speech.whisper.toy import toy_audio, toy_engine
 
 SECOND = 16000
@@ -76,11 +78,11 @@ def test_words_become_final_soon_after_they_are_said_and_are_those_of_the_whole_
 
 
 def test_silence_costs_no_pass_and_times_stay_the_streams_own(engine, spoken, passes):
-    hiss = np.random.default_rng(0).normal(0, 0.001, 40 * SECOND).astype(np.float32)
-    assert follow(engine, hiss) == []
+    quiet = hiss(40, 0.001)
+    assert follow(engine, quiet) == []
     assert passes == []
     clip, text = spoken[4]
-    words = follow(engine, np.concatenate([hiss, clip, hiss]))
+    words = follow(engine, np.concatenate([quiet, clip, quiet]))
     assert errors(text, words) == 0
     assert len(passes) < 10
     assert 39.7 < words[0][0].start < 40.6
@@ -183,3 +185,21 @@ def test_real_speech_is_within_two_points_of_the_whole_file(real_speech, name):
             whole += wrong
             total += count
     assert ours / total <= whole / total + 0.02
+
+
+@pytest.mark.slow
+def test_noises_give_no_words(real_speech):
+    engine = WhisperEngine.from_pretrained("openai/whisper-base", device="cpu", quantize="int8")
+    written = {}
+    for path in real_speech.glob("nonspeech/esc-*-?.*"):
+        samples = np.concatenate([hiss(0.5, 5e-4), load_audio(path), hiss(1.5, 5e-4)])
+        written[path.name] = "".join(word.word for word, _ in follow(engine, samples))
+    assert len(written) >= 20
+    assert {name: text for name, text in written.items() if text} == {}
+
+
+@pytest.mark.slow
+def test_the_end_of_a_word_before_a_pause_is_not_given_words_of_its_own(real_speech):
+    engine = WhisperEngine.from_pretrained("openai/whisper-base", device="cpu", quantize="int8")
+    words = follow(engine, load_audio(real_speech / "longform/1688-142285.flac", duration=24))
+    assert "downstairs i could" in " ".join(bare_words("".join(word.word for word, _ in words)))

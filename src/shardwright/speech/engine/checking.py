@@ -16,6 +16,7 @@ from shardwright.speech.coverage import (
     is_sparse,
     letters,
     notice_on,
+    says_more,
     span_of,
     speech_in,
     unwritten,
@@ -32,11 +33,7 @@ _REMNANT = SAMPLE_RATE // 2  # So little speech after a word is the end of it, a
 _MOST_DEPTH = 7
 _SHORTEST_HALVED = 2 * SAMPLE_RATE
 _LONG = 5 * SAMPLE_RATE
-# A second reading replaces the first if it adds so many letters for each second that was passed over, or this share.
-_GAIN_A_SECOND = 4
-_GAIN = 0.2
-_LEAST_GAIN = 3
-_SENTENCE = 5  # Words. It replaces it too if both have so many, and a smaller share than the next in common.
+_SENTENCE = 5  # Words. Two readings contradict each other if both have so many, and share less than the next figure.
 _UNLIKE = 0.3
 _FASTEST = 35  # Letters a second. More are a loop.
 
@@ -80,7 +77,7 @@ def transcribe_checked(
         elif old:
             continue
         seconds = speech_in(phrase, phrase.start, phrase.end) / SAMPLE_RATE
-        is_better = _says_more(new, old, seconds) or (not said and _contradicts(new, old))
+        is_better = says_more(_length(new), _length(old), phrase) or (not said and _contradicts(new, old))
         if is_better and opens and not before:  # The text would no longer start with the prefix.
             notices.append(notice_on(phrase, "doubted", "The prefix does not seem to fit, so speech may be missing."))
         elif is_better and _length(new) <= _FASTEST * (reached - start) / SAMPLE_RATE:
@@ -107,10 +104,6 @@ def _hear_again(
             notices += found.notices
             part = part.part(found.seek, part.end)
     return segments, notices
-
-
-def _says_more(new: list[Segment], old: list[Segment], seconds: float) -> bool:
-    return _length(new) - _length(old) >= max(_LEAST_GAIN, min(_GAIN_A_SECOND * seconds, _GAIN * _length(old)))
 
 
 def _contradicts(new: list[Segment], old: list[Segment]) -> bool:

@@ -22,9 +22,16 @@ _LOOP_RATIO = 2.4
 
 def holds_speech(context: WhisperContext, window: Window, result: Result, language: str) -> bool:
     """The less the detector heard, the more it takes."""
-    plain = result.ended and result.compression_ratio < _LOOP_RATIO
-    if not window.doubtful:
-        return not context.is_silence(result) or (plain and _detector_knows_better(context, window, result, language))
+    if window.doubtful:
+        return proves_speech(context, window, result, language)
+    if not context.is_silence(result):
+        return True
+    return _is_plain(result) and _detector_knows_better(context, window, result, language)
+
+
+def proves_speech(context: WhisperContext, window: Window, result: Result, language: str) -> bool:
+    """Whether the text is good enough to be believed where there is reason to doubt that anything was said."""
+    plain = _is_plain(result)
     if result.avg_logprob > _SUNG_LOGPROB:
         expected = _WORDS_A_SECOND * len(window.samples) / SAMPLE_RATE if plain else _MANY_WORDS
         needed = min(max(expected, _FEW_WORDS), _MANY_WORDS)
@@ -40,6 +47,10 @@ def holds_speech(context: WhisperContext, window: Window, result: Result, langua
 def leaves_speech_out(window: Window, written_to: int) -> bool:
     """Whether plain speech begins after the sample at which Whisper closed the window's last segment."""
     return clear_speech(stretch for stretch in window.stretches or () if stretch.start >= written_to) >= SAMPLE_RATE
+
+
+def _is_plain(result: Result) -> bool:
+    return result.ended and result.compression_ratio < _LOOP_RATIO
 
 
 def _detector_knows_better(context: WhisperContext, window: Window, result: Result, language: str) -> bool:

@@ -14,7 +14,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardwright.speech.audio import SAMPLE_RATE
-from shardwright.speech.coverage import keep_out_of_pauses, speech_in, unwritten, word_key, written_spans
+from shardwright.speech.coverage import (
+    bare_words,
+    keep_out_of_pauses,
+    letters,
+    says_more,
+    span_of,
+    speech_in,
+    unwritten,
+    word_key,
+    written_spans,
+)
 from shardwright.speech.model import Probabilities, Steps, likeliest
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Word
@@ -24,7 +34,7 @@ from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.decoding.search import Search
 from shardwright.speech.whisper.decoding.words import time_words
-from shardwright.speech.whisper.longform.evidence import holds_speech
+from shardwright.speech.whisper.longform.evidence import proves_speech
 from shardwright.speech.whisper.longform.language import (
     SURE_CHANGE,
     best_by_decoding,
@@ -45,6 +55,7 @@ _BREAK = 2.0  # After this long, the audio before is let go.
 _OVERLAP = 4.0  # Of final words, kept when older ones are let go.
 _SKIPPED = 2.5  # Of speech with no word for it: the model took the forced text for the whole.
 _TELLING = 3.0  # Of speech, for its language to be trusted.
+_BRIEF = 2.0  # Of speech. More is no stray noise, however weak the detector finds it.
 _SCRAP = 0.15  # Less speech is the fringe of a word that is final.
 _STRAY = 0.1  # Words wait while their language is less probable than this.
 _TOKENS_A_SECOND = 20  # More are a loop.
@@ -83,6 +94,7 @@ class WhisperListener:
         self._guess: list[_TimedWord] = []
         self._final_until = 0.0
         self._answered_until = 0
+        self._wordless_until = 0  # The end of the last sound that was heard on its own, and had no words to add.
         self._most_held = context.window_size * 2 // 5
 
     @property
@@ -129,7 +141,7 @@ class WhisperListener:
             self._cleared = phrase.start
             if likeliest(probabilities) != self.language and max(probabilities.values()) >= SURE_CHANGE:
                 return (yield from self._start_afresh(phrase.start, likeliest(probabilities), flush))
-        if (cut := self._skipped(found, flush)) is not None:
+        if (cut := (yield from self._skipped(found, flush))) is not None:
             return (yield from self._start_afresh(cut, None, flush))
         reached = found[-1].word.end if found else self._final_until
         if not found and (self._final or self._previous) and self._spoken(reached) > (_PAUSE if flush else _SKIPPED):
@@ -147,18 +159,48 @@ class WhisperListener:
             self._turn_before = None
         return [heard.word for heard in found[:count]]
 
-    def _skipped(self, found: list[_TimedWord], flush: bool) -> int | None:
+    def _skipped(self, found: list[_TimedWord], flush: bool) -> Steps[int | None]:
         """Where to start afresh, if the model has passed over speech, as it does when a sentence comes again."""
         audio = self._audio
         if not self._context.options.detects_voice:
             return None
-        settled = audio.part(_samples(self._final_until), audio.end - (0 if flush else _samples(_SETTLED)))
-        for phrase in unwritten(settled, written_spans(heard.word for heard in found)):
+        # The final words stay in, or the end of the last, which is timed early, would look like a phrase with no words.
+        settled = audio.part(audio.start, audio.end - (0 if flush else _samples(_SETTLED)))
+        final_until = max(_samples(self._final_until), audio.start)
+        words = [heard.word for heard in found]
+        for whole in unwritten(settled, [(audio.start, final_until), *written_spans(words)]):
+            phrase = whole.part(final_until, whole.end)
             if self._final or not self._alone or speech_in(audio, audio.start, phrase.start):
-                return phrase.start
-            if speech_in(audio, phrase.end, settled.end):
-                return phrase.end
+                cut = phrase.start
+            elif speech_in(audio, phrase.end, settled.end):
+                cut = phrase.end
+            else:
+                continue
+            if (yield from self._has_more(phrase, words)):
+                return cut
         return None
+
+    def _has_more(self, phrase: Window, words: list[Word]) -> Steps[bool]:
+        """Whether `phrase`, heard on its own, surely has more text than `words` give it.
+
+        It may be a laugh or an "um", which the model rightly left out. Alone, such a sound gets an invented phrase.
+        """
+        if speech_in(phrase, self._wordless_until, phrase.end) <= _samples(_SCRAP):
+            return False
+        context = self._context.one_pass
+        result, _ = yield from Search(
+            context=context,
+            features=functools.partial(context.features, phrase.samples),
+            language=self.language,
+            token_limit=_token_limit(len(phrase.samples)),
+        ).run()
+        new = bare_words(context.vocabulary.decode(result.tokens))
+        old = bare_words("".join(word.word for word in words if phrase.start <= sum(span_of(word)) / 2 < phrase.end))
+        is_believed = proves_speech(context, phrase, result, str(self.language))
+        if is_believed and says_more(letters("".join(new)), letters("".join(old)), phrase):
+            return True
+        self._wordless_until = phrase.end
+        return False
 
     def _start_afresh(self, cut: int, language: str | None, flush: bool) -> Steps[list[Word]]:
         """Finish the audio before the sample `cut`, and hear the rest in another `language`, or else with no prompt."""
@@ -205,7 +247,6 @@ class WhisperListener:
         if not self._final:
             audio = audio.part(audio.stretches[0].start - MARGIN, audio.end)
         prefix = [token for heard in self._final for token in heard.tokens]
-        open_seconds = _seconds(audio.end - max(audio.start, _samples(self._final_until)))
         known = self.language if (self._language_is_known and not self._turn_before) or self._final else None
         detected: Probabilities = {}
 
@@ -221,7 +262,7 @@ class WhisperListener:
             previous=[] if self._alone else context.standing_prompt + self._previous,
             prefix=prefix,
             draft=[token for heard in self._guess for token in heard.tokens],
-            token_limit=round(_TOKENS_A_SECOND * (open_seconds + 1)),
+            token_limit=_token_limit(audio.end - max(audio.start, _samples(self._final_until))),
             seed=audio.end,
         )
         first = weakref.proxy(search)  # A circle of references would keep the encoder's output until a collection.
@@ -235,8 +276,11 @@ class WhisperListener:
             phrase = phrase.part(audio.start, audio.end)
             if self._spoken(_seconds(phrase.start)) >= _PAUSE:
                 self._astray = bool(strays(audio, outcome, known, [phrase], _STRAY))
-        tokens = context.vocabulary.text_tokens(result.tokens)
-        if not tokens or not (prefix or holds_speech(context, audio, result, language)):
+        if not context.vocabulary.text_tokens(result.tokens):
+            return []
+        # With only seconds to compare it with, the detector takes a bark or a sneeze for a word, though a weak one.
+        is_weak = not prefix and self._spoken() < _BRIEF and not speech_in(audio, audio.start, audio.end)
+        if is_weak and not proves_speech(context, audio, result, language):
             return []
         words = time_words(result, search, outcome.forced_pass, audio)
         if context.scores_tokens:
@@ -304,6 +348,10 @@ class WhisperListener:
             self._previous = previous[max(len(previous) - room, 0) :]
             self._final = self._final[count:]
         self._audio = self._audio.part(min(sample, self._audio.end), self._audio.end)
+
+
+def _token_limit(samples: int) -> int:
+    return round(_TOKENS_A_SECOND * (_seconds(samples) + 1))
 
 
 def _seconds(samples: int) -> float:
