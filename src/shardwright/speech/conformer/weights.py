@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwright.errors import ModelError
 from shardwright.speech.kernels.reference import Kernels
-from shardwright.speech.kernels.weight import Weight
+from shardwright.speech.kernels.weight import Weight, checked_weight
 
 _BATCH_NORM_EPSILON = 1e-5
 
@@ -38,16 +38,8 @@ class Reader:
     def _saved(self, key: str, size: tuple[int, ...]) -> Tensor:
         if key not in self._tensors:
             raise ModelError(f"{self._name} has no weight {key!r}, which its config asks for.")
-        tensor = self._tensors[key]
-        if not tensor.is_floating_point() or [n for n in tensor.shape if n != 1] != [n for n in size if n != 1]:
-            raise ModelError(
-                f"{key} in {self._name} is {tensor.dtype} {list(tensor.shape)}, "
-                f"but its config asks for floating point {list(size)}."
-            )
-        if not all(bound.to(self.kernels.dtype).isfinite() for bound in tensor.aminmax()):
-            raise ModelError(f"{key} in {self._name} holds values that are not finite in {self.kernels.dtype}.")
         self._unused.discard(key)
-        return tensor.view(size)
+        return checked_weight(self._tensors[key], f"{key} in {self._name}", size, self.kernels.dtype)
 
     def layer(self, key: str, *size: int, bias: bool = True) -> Weight:
         """A layer's weight in the type that it was saved in, and its bias in fp32. Without `bias` that is zeros."""

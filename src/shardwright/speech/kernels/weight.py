@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardwright.errors import ModelError
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _ELEMENTS_AT_ONCE = 1 << 19  # Bounds the temporaries of quantising, and keeps them in the processor's cache.
@@ -71,6 +73,18 @@ class Weight:
             return (self.data * self.scale[:, None]).to(dtype)
         nibbles = self.nibbles().reshape(*self.scale.shape, -1)
         return ((nibbles.float() - self.zero[..., None]) * self.scale[..., None]).flatten(1).to(dtype)
+
+
+def checked_weight(tensor: Tensor, name: str, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A saved tensor, if it has its config's `size` but for dimensions of 1, and can be run in `dtype`."""
+    if not tensor.is_floating_point() or [n for n in tensor.shape if n != 1] != [n for n in size if n != 1]:
+        raise ModelError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)}, but its config asks for floating point {list(size)}."
+        )
+    if not all(bound.to(dtype).isfinite() for bound in tensor.aminmax()):
+        label = next(label for label, each in DTYPES.items() if each == dtype)
+        raise ModelError(f"{name} holds values that are not finite in {label}.")
+    return tensor.view(size)
 
 
 def quantize_int8(matrix: Tensor, change: Callable[[Tensor], Tensor] = lambda rows: rows) -> Weight:

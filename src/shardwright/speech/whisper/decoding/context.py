@@ -19,7 +19,7 @@ from shardwright.speech.transcript.segment import Segment
 from shardwright.speech.whisper.decoding.filters import suppression_table
 from shardwright.speech.whisper.model import Runtime
 from shardwright.speech.whisper.model.assets import Assets
-from shardwright.speech.whisper.model.features import HOP, log_mel
+from shardwright.speech.whisper.model.features import SAMPLES_PER_TIMESTAMP, log_mel
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 BatchKind = tuple[int, bool]
@@ -73,7 +73,7 @@ class WhisperContext(DecodeContext):
 
     def __init__(self, runtime: Runtime, assets: Assets, options: TranscribeOptions) -> None:
         multilingual = options.multilingual and assets.vocabulary.multilingual
-        window_size = 2 * runtime.shape.audio_positions * HOP
+        window_size = runtime.shape.audio_positions * SAMPLES_PER_TIMESTAMP
         super().__init__(assets.settle(options), window_size, multilingual, detects_language=True)
         self.runtime = runtime
         self.vocabulary = assets.vocabulary
@@ -133,6 +133,10 @@ class WhisperContext(DecodeContext):
         """The log-mel of a window's samples."""
         waveform = upload(torch.from_numpy(samples), self.runtime.encoder_device)
         return log_mel(waveform, self.runtime.shape.mel_bins, 2 * self.runtime.shape.audio_positions)
+
+    def written_language(self, spoken: str | None) -> str:
+        """The language of the text for speech in the language `spoken`."""
+        return "en" if self.options.task == "translate" else str(spoken)
 
     def length_cost(self, length: int) -> float:
         """What the log-probability of so many tokens is divided by, to rank them."""

@@ -20,6 +20,7 @@ from shardwright.speech.whisper.decoding.attention import attention
 from shardwright.speech.whisper.decoding.context import WhisperContext
 from shardwright.speech.whisper.decoding.search import ForcedPass, Search
 from shardwright.speech.whisper.decoding.viterbi import best_spans
+from shardwright.speech.whisper.model.features import SAMPLES_PER_TIMESTAMP
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
 
 _UNWRITTEN = 0.15  # Sound that gets less than this share of a typical letter's peak, as an "um" does, is no word's.
@@ -27,7 +28,7 @@ _UNWRITTEN = 0.15  # Sound that gets less than this share of a typical letter's 
 
 def frames_of(window: Window) -> int:
     """The audio positions that `window` fills."""
-    return max(len(window.samples) // round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP), 1)
+    return max(len(window.samples) // SAMPLES_PER_TIMESTAMP, 1)
 
 
 def time_letters(

@@ -1,4 +1,8 @@
-"""Word times, from where the decoder's alignment heads look while it reads the text."""
+"""Word times, from where the decoder's alignment heads look while it reads the text.
+
+The times that a user asks for come from letters (`add_words`). To hold a text against its speech, and for live audio,
+its tokens are enough: from a forced pass (`words_of`, `time_words`), or with no pass at all (`rough_words`).
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ import torch
 from torch import Tensor
 
 from shardwright.speech.audio import SAMPLE_RATE
+from shardwright.speech.coverage import word_key
 from shardwright.speech.text.languages import UNSPACED
 from shardwright.speech.transcript.transcript import Segment, Word
 from shardwright.speech.vad.windows import Window
@@ -23,6 +28,7 @@ from shardwright.speech.whisper.decoding.search import ForcedPass, Search
 from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
 
 _SENTENCE_ENDS = frozenset(".。!！?？")
+_POOLED = 4  # The audio positions that rough times take as one.
 # Pairs to put in order, after which the middle one of seven values is their median. Much faster than a sort.
 _MEDIAN_NETWORK = list(
     zip([0, 0, 1, 2, 0, 3, 2, 2, 3, 4, 1, 1, 3], [5, 3, 6, 4, 1, 5, 6, 3, 6, 5, 4, 3, 4], strict=True)
@@ -69,6 +75,19 @@ def add_words(
     ]
 
 
+def rough_words(
+    segments: list[Segment], logprobs: list[float], queries: Tensor | None, search: Search, window: Window
+) -> list[list[Word]] | None:
+    """The words of each of `segments` without their marks, placed by the `queries` that chose them, if given."""
+    frames = frames_of(window) // _POOLED
+    if not frames or queries is None:
+        return None
+    affinity = standardised(torch.cat(list(attention(search, queries, frames, _POOLED)))).sum(0)
+    groups = _split([search.context.vocabulary.text_tokens(each.tokens) for each in segments], logprobs, search)
+    _set_times(groups, [onset * _POOLED for onset in dtw_onsets(-affinity.double().numpy())], window)
+    return [[span.as_word() for span in group if word_key(span.text)] for group in groups]
+
+
 def words_of(
     segments: list[Segment], logprobs: list[float], search: Search, forced_pass: ForcedPass, window: Window
 ) -> list[list[Word]]:
@@ -95,14 +114,9 @@ def _spans(
     texts: list[list[int]], logprobs: list[float], search: Search, forced_pass: ForcedPass, window: Window
 ) -> list[list[_Span]]:
     """The words and marks of each of a window's `texts`, timed roughly by their own tokens."""
-    onsets = _align(list(itertools.chain(*texts)), search, forced_pass, frames_of(window))
-    times = [window.start / SAMPLE_RATE + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
     groups = _split(texts, logprobs, search)
+    _set_times(groups, _align(list(itertools.chain(*texts)), search, forced_pass, frames_of(window)), window)
     spans = list(itertools.chain(*groups))
-    edges = itertools.accumulate((len(span.tokens) for span in spans), initial=0)
-    for span, (first, last) in zip(spans, itertools.pairwise(edges), strict=True):
-        span.start = times[first]
-        span.end = times[last]
 
     # Alignment gives every frame to some token, so the words beside a pause swallow it. They are cut back to twice
     # the length of a typical word.
@@ -115,10 +129,20 @@ def _spans(
     return groups
 
 
+def _set_times(groups: list[list[_Span]], onsets: list[int], window: Window) -> None:
+    """Time each word from the frame at which its first token starts to that of the next word's."""
+    times = [window.start / SAMPLE_RATE + onset * SECONDS_PER_TIMESTAMP for onset in onsets]
+    first = 0
+    for span in itertools.chain(*groups):
+        span.start = times[first]
+        first += len(span.tokens)
+        span.end = times[first]
+
+
 def _split(texts: list[list[int]], logprobs: list[float], search: Search) -> list[list[_Span]]:
     """The words and marks of each of `texts`, which have no times yet."""
     context = search.context
-    language = str(search.language) if context.options.task == "transcribe" else "en"
+    language = context.written_language(search.language)
     tokens = list(itertools.chain(*texts))
     groups = []
     first = 0
@@ -160,7 +184,7 @@ def _attach_punctuation(spans: list[_Span], search: Search) -> list[_Span]:
     Where words have spaces, what follows an apostrophe or a hyphen is part of the word before.
     """
     context = search.context
-    spaced = context.second_thoughts and (search.language not in UNSPACED or context.options.task == "translate")
+    spaced = context.second_thoughts and context.written_language(search.language) not in UNSPACED
     words: list[_Span] = []
     opening = ""
     opening_tokens: list[int] = []

@@ -37,7 +37,7 @@ def proves_speech(context: WhisperContext, window: Window, result: Result, langu
         needed = min(max(expected, _FEW_WORDS), _MANY_WORDS)
         # On noise Whisper may recite its prompt. Where words have no spaces, these are characters or little more.
         new = set(_words(context, result.tokens, language)) - set(_words(context, context.standing_prompt, language))
-        if len(new) >= needed * (2 if language in UNSPACED and context.options.task != "translate" else 1):
+        if len(new) >= needed * (2 if context.written_language(language) in UNSPACED else 1):
             return True
     sure = result.avg_logprob > _SPOKEN_LOGPROB and result.no_speech_prob < _SPOKEN_NO_SPEECH
     suspected = sum(stretch.length for stretch in window.stretches or ()) / SAMPLE_RATE
@@ -64,7 +64,5 @@ def _detector_knows_better(context: WhisperContext, window: Window, result: Resu
 
 def _words(context: WhisperContext, tokens: list[int], language: str) -> list[str]:
     vocabulary = context.vocabulary
-    found = vocabulary.split_words(
-        vocabulary.text_tokens(tokens), "en" if context.options.task == "translate" else language
-    )
+    found = vocabulary.split_words(vocabulary.text_tokens(tokens), context.written_language(language))
     return [key for word, _ in found if (key := word_key(word))]

@@ -15,7 +15,7 @@ from shardwright.speech.model import Probabilities, Steps
 from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 from shardwright.speech.whisper.decoding.search import Outcome, Search
-from shardwright.speech.whisper.model.features import HOP
+from shardwright.speech.whisper.model.features import SAMPLES_PER_TIMESTAMP
 
 UNSURE = 0.9
 """A language that is less probable than this is put to the test."""
@@ -110,7 +110,7 @@ def strays(window: Window, outcome: Outcome, language: str, parts: Sequence[Wind
 
     It is a rough test, as the encoder has mixed the parts. But it needs no new pass of the encoder.
     """
-    positions = [tuple((edge - window.start) // (2 * HOP) for edge in _extent(part)) for part in parts]
+    positions = [tuple((edge - window.start) // SAMPLES_PER_TIMESTAMP for edge in _extent(part)) for part in parts]
     heard = {(first, last): part for (first, last), part in zip(positions, parts, strict=True) if last > first}
     found = outcome.languages_of(list(heard)) if heard else []
     return [part for part, each in zip(heard.values(), found, strict=True) if each[language] < least]

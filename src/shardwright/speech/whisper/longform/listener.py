@@ -308,7 +308,7 @@ class WhisperListener:
             start = min(max(word.start, earliest), latest)
             earliest = min(max(word.end, start), latest)
             fitted.append(replace(heard, word=replace(word, start=round(start, 2), end=round(earliest, 2))))
-        spaced = self.language not in UNSPACED or self._context.options.task == "translate"
+        spaced = self._context.written_language(self.language) not in UNSPACED
         if fitted and spaced and not self._final and not fitted[0].word.word[0].isspace():  # As tuned models write.
             fitted[0] = replace(fitted[0], word=replace(fitted[0].word, word=" " + fitted[0].word.word))
         return fitted

@@ -15,13 +15,12 @@ from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.attention import kept_queries
 from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 from shardwright.speech.whisper.decoding.search import Search
-from shardwright.speech.whisper.decoding.words import add_words, words_of
+from shardwright.speech.whisper.decoding.words import add_words, rough_words, words_of
 from shardwright.speech.whisper.longform.evidence import holds_speech, leaves_speech_out
 from shardwright.speech.whisper.longform.language_check import LanguageCheck
-from shardwright.speech.whisper.longform.placement import rough_words
 from shardwright.speech.whisper.longform.scores import scored_segments
-from shardwright.speech.whisper.longform.searcher import SAMPLES_PER_TIMESTAMP, Found, Searcher, in_slot
-from shardwright.speech.whisper.model.features import HOP
+from shardwright.speech.whisper.longform.searcher import Found, Searcher, in_slot
+from shardwright.speech.whisper.model.features import HOP, SAMPLES_PER_TIMESTAMP
 from shardwright.speech.whisper.model.vocabulary import WhisperVocabulary
 
 _SHORTEST_SPLIT = 2 * SAMPLE_RATE
@@ -117,7 +116,8 @@ class WhisperPassage:
         is_timed = self._options.word_timestamps or self._is_fragment
         if not segments or not (is_timed or _may_have_skipped(written, found.search, segments)):
             return Decoded(segments, language, seek, self._notices)
-        rough = None if is_timed else rough_words(window, found.search, places, segments)
+        queries = kept_queries(found.search, places)
+        rough = None if is_timed else rough_words(segments, logprobs, queries, found.search, window)
         if rough and not any(unwritten(written, written_spans(itertools.chain(*rough)))):
             return Decoded(segments, language, seek, self._notices, rough)
         outcome = (yield from in_slot(found)).outcome
@@ -125,7 +125,6 @@ class WhisperPassage:
         if not self._options.word_timestamps:
             words = words_of(segments, logprobs, found.search, outcome.forced_pass, window)
             return Decoded(segments, language, seek, self._notices, words)
-        queries = kept_queries(found.search, places)
         timed = add_words(segments, logprobs, queries, found.search, outcome.forced_pass, written)
         return Decoded(timed, language, seek, self._notices)
 

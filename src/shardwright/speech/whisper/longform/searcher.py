@@ -15,9 +15,8 @@ from shardwright.speech.vad.windows import Window
 from shardwright.speech.whisper.decoding.context import Result, WhisperContext
 from shardwright.speech.whisper.decoding.search import Outcome, Search
 from shardwright.speech.whisper.longform.evidence import holds_speech
-from shardwright.speech.whisper.model.vocabulary import SECONDS_PER_TIMESTAMP
+from shardwright.speech.whisper.model.features import SAMPLES_PER_TIMESTAMP
 
-SAMPLES_PER_TIMESTAMP = round(SAMPLE_RATE * SECONDS_PER_TIMESTAMP)
 _SHORTEST_DIVIDED = 4 * SAMPLE_RATE  # Of speech, or else so many lone words.
 _FEWEST_DIVIDED = 2
 _LONGEST_TAIL = 5 * SAMPLE_RATE  # Of silence: the gate has cut off a longer one.

@@ -13,6 +13,7 @@ from shardwright.speech.audio import SAMPLE_RATE
 from shardwright.speech.audio.mel import slaney_filters
 
 HOP = 160
+SAMPLES_PER_TIMESTAMP = 2 * HOP  # They are one of the encoder's positions too.
 FFT = 400
 _POWER_FLOOR = 1e-10
 

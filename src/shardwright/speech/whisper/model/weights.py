@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ModelError, OptionError
-from shardwright.speech.kernels.weight import DTYPES, Weight, quantize_int4, quantize_int8
+from shardwright.speech.kernels.weight import DTYPES, Weight, checked_weight, quantize_int4, quantize_int8
 from shardwright.speech.options import GROUP_SIZES, RuntimeOptions
 from shardwright.speech.whisper.model.shape import Shape, WeightSpec, parts
 
@@ -67,14 +67,7 @@ def convert(part: WeightSpec, tensors: Tensors, options: RuntimeOptions, source:
         tensor = find(tensors, name)
         if tensor is None:
             raise ModelError(f"{source} has no weight {name!r}. The engine needs a WhisperForConditionalGeneration.")
-        if tensor.shape != size or not tensor.is_floating_point():
-            raise ModelError(
-                f"{name} in {source} is {tensor.dtype} {list(tensor.shape)}, "
-                f"but its config asks for floating point {list(size)}."
-            )
-        if not all(bound.isfinite() and bound.to(dtype).isfinite() for bound in tensor.aminmax()):
-            raise ModelError(f"{name} in {source} holds values that are not finite in {options.dtype}.")
-        return tensor
+        return checked_weight(tensor, f"{name} in {source}", size, dtype)
 
     dtype = DTYPES[str(options.dtype)]
     matrices = [take(f"{name}.weight", part.size) for name in part.sources]
