@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shardwright.cli.flags import Given
 from shardwright.cli.origin import Source
-from shardwright.cli.record import Protected, Record, Verdict
+from shardwright.cli.record import Action, Protected, Record
 from shardwright.cli.terminal import say
 from shardwright.common.files import file_identity
 from shardwright.errors import OptionError
@@ -45,10 +45,10 @@ class ResultsFile:
         """Write a line for each clip, in the format that the suffix names."""
         delimiter = _DELIMITERS.get(self._path.suffix.lower())
         text = _table(results, delimiter) if delimiter else "".join(map(json_line, results))
-        verdicts, diverted = self._record.write({self._path.suffix: (text, self._settings)})
+        actions, diverted = self._record.write({self._path.suffix: (text, self._settings)})
         if diverted:
             raise Protected(diverted[0])
-        verb = "Replaced" if Verdict.REPLACE in verdicts.values() else "Wrote"
+        verb = "Replaced" if Action.REPLACE in actions.values() else "Wrote"
         say(f"{verb} {self._path} for {', '.join(map(str, self._data))}")
 
 
