@@ -19,8 +19,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with open(path, "rb") as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
             yield text
     except UnicodeError:
-        raise DataError(
-            f"{path} is not UTF-8 text. Save it as UTF-8; in a spreadsheet program, choose the type 'CSV UTF-8'."
-        ) from None
+        how = "; in a spreadsheet program, choose the type 'CSV UTF-8'" if path.suffix.lower() == ".csv" else ""
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8{how}.") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
