@@ -44,9 +44,6 @@ class Action(enum.Enum):
     KEEP = enum.auto()  # Nothing is known of it.
 
 
-Verdict = Action
-
-
 class Protected(StorageError):
     """A file is not ours to replace."""
 
