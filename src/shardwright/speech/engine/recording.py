@@ -19,6 +19,7 @@ from shardwright.speech.model import DecodeContext, Probabilities
 from shardwright.speech.notice import Notice
 from shardwright.speech.speakers.words import with_speakers
 from shardwright.speech.text.languages import UNSPACED
+from shardwright.speech.transcript.edits import with_leading_space
 from shardwright.speech.transcript.transcript import Segment, Transcript, Turn
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Recording(Request[Transcript]):
     """It starts to read when it is submitted. Callers read it by `follow`, or by `take` after each change.
 
     Its first event is the number of its channels, and the others are cuts. With speakers, the last is their turns, and
-    only then are there segments to take. A `diarizer` of the caller's own gives turns, and holds nothing back.
+    only then are there segments to take. A `diarizer` of the caller's own is only given the sound.
 
     Attributes:
         source: It is kept until the recording has succeeded.
@@ -106,7 +107,7 @@ class Recording(Request[Transcript]):
         assert self._feed is not None
         if not self._channels:
             return [count] if (count := self._feed.count_channels()) else []
-        if self._diarizer and all(channel.done for channel in self._channels):
+        if self._diarizer and self._context.options.diarize and all(channel.done for channel in self._channels):
             return [self._diarizer.turns()]
         if self.waiting and not self._context.chunked:
             wanted = 0  # A lane holds minutes of audio, so only one waits for a slot.
@@ -143,7 +144,7 @@ class Recording(Request[Transcript]):
             self._on_change()
             return
         self.source = None  # It may be a large array, and its turn may be far off.
-        if self._diarizer:
+        if self._context.options.diarize:
             self._host.wake()
         else:
             self.finish(self._conclude())
@@ -210,7 +211,4 @@ def _spaced(last: Segment, segment: Segment) -> Segment:
     same_window = last.seek is not None and (last.seek, last.channel) == (segment.seek, segment.channel)
     if same_window or last.text[-1].isspace() or segment.text[0].isspace():
         return segment
-    words = segment.words
-    if words:
-        words = (dataclasses.replace(words[0], word=" " + words[0].word), *words[1:])
-    return dataclasses.replace(segment, text=" " + segment.text, words=words)
+    return with_leading_space(segment)
