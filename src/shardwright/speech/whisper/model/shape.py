@@ -54,7 +54,8 @@ class Shape:
         if config.get("model_type") != "whisper":
             raise ModelError(
                 f"{source} is a {config.get('model_type')!r} model. Adapters, checkpoints and faster-whisper's "
-                "interface need a Whisper, such as openai/whisper-base. SpeechEngine loads other whole models."
+                "interface need a Whisper, such as openai/whisper-base. Any other model must be whole, as in the "
+                "output folder of finetune, which has the adapter merged in."
             )
         if config.get("activation_function", "gelu") != "gelu":
             raise ModelError(f"{source} has activation_function={config['activation_function']!r}; it must be 'gelu'.")
