@@ -5,10 +5,16 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
+# The server looks for its imports in the current folder, which a test may have changed, and says nothing if it fails.
+# Every rank would then import torch for itself.
+_ROOT = str(Path(__file__).parents[1])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _ROOT]))
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 
@@ -21,6 +27,7 @@ def _rank_main(rank, world, store, pipe, timeout, function, args):
     os.environ.update(LOCAL_WORLD_SIZE=str(world), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     try:
+        assert "tests.preload" in sys.modules, "the fork server could not import tests.preload"
         dist.init_process_group(
             "gloo", f"file://{store}", datetime.timedelta(seconds=timeout), world_size=world, rank=rank
         )
