@@ -8,6 +8,10 @@ TOOLS := build/tools/bin/python-zig
 WORKERS ?= 2
 # Workers share the cores, so each has one thread. Where a test asks for more, idle ones must sleep and not spin.
 PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+# `make kernels` builds the libraries once for every environment, so pip need not.
+PACKAGE = --config-settings cmake.define.LEVELS=none --editable ".[dev]"
+# Many tests start a process, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 CMAKE = $(firstword $(wildcard $(BIN)/cmake) cmake)
 
 .PHONY: setup kernels wheel wheels demo test test-slow test-parity test-arm lint test-oldest test-triton matrix census gpu-check
@@ -42,7 +46,7 @@ $(TOOLS):
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet "$(TORCH)" $(PACKAGE)
 	touch $@
 
 demo: setup
@@ -50,9 +54,7 @@ demo: setup
 	$(BIN)/shardwright finetune examples/talk --model openai/whisper-tiny --device cpu --tp 2 --steps 4 --batch-size 2 --output out/demo
 	$(BIN)/shardwright transcribe examples/talk/talk.ogg --model out/demo --output-format srt
 
-# Many tests start a process, which would compile the source again where Python is told not to cache it.
 test: setup
-	$(BIN)/python -m compileall -q src tests
 	$(call PYTEST,$(VENV))
 
 test-slow: setup
@@ -80,7 +82,7 @@ gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(PARTS)
 
 # Triton's interpreter runs the GPU kernels on a CPU. It stays out of site-packages, where torch would import it.
-test-triton: $(READY)
+test-triton: setup
 	test -d $(VENV)/triton || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/triton triton==3.7.1
 	PYTHONPATH=$(VENV)/triton $(BIN)/python -m pytest tests/speech/kernels/gpu
 
@@ -92,14 +94,14 @@ MATRIX_TESTS ?= $(addprefix tests/parallel/,step checkpoint rewrite derive) test
 .venv-%/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet torch==$(firstword $(subst _, ,$*)) \
-		$(subst ==newest,,transformers==$(lastword $(subst _, ,$*))) --editable ".[dev]"
+		$(subst ==newest,,transformers==$(lastword $(subst _, ,$*))) $(PACKAGE)
 	touch $@
 
-# Every library at the oldest release that pyproject.toml allows.
+# Every library at the oldest release that pyproject.toml allows. That torch's Triton cannot interpret with NumPy 2.4.
 .venv-floors/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	grep -v '^requires' $< | grep -oE '[a-z_-]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/floors.txt
-	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt --editable ".[dev]"
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt "numpy<2.4" $(PACKAGE)
 	touch $@
 
 test-on-floors: MATRIX_TESTS = tests
@@ -108,5 +110,8 @@ test-on-%: .venv-%/.ready setup
 
 matrix: $(addprefix test-on-,$(MATRIX))
 
-test-oldest: MATRIX_TESTS = -m quick
-test-oldest: test-on-2.13.0_5.0.0
+# The oldest transformers goes in front of the installed one, which is quicker than another environment.
+test-oldest: setup
+	test -d $(VENV)/oldest || $(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(VENV)/oldest \
+		"transformers[hub-kernels]==5.0.0"
+	PYTHONPATH=$(abspath $(VENV))/oldest $(call PYTEST,$(VENV)) -m quick
