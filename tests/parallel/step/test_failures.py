@@ -11,7 +11,7 @@ from shardwright.parallel.comm.mesh import connect
 from shardwright.parallel.layout import world_size
 from tests import zoo
 from tests.marks import slow
-from tests.parity import label, share_of
+from tests.parity import label, share_of, spy
 from tests.ranks import _context, run_ranks
 
 LLAMA = "LlamaForCausalLM"
@@ -53,7 +53,7 @@ def _rank(rank, store, layout, where, results):
         layers = parallel.module.model.layers
         held = [layer for layer in layers if any(p.numel() and not p.is_meta for p in layer.parameters())]
         module = held[-1].post_attention_layernorm
-        (module.register_full_backward_hook if where == "backward" else module.register_forward_hook)(_fail)
+        (module.register_full_backward_hook if where == "backward" else module.register_forward_hook)(spy(_fail))
     try:
         if where == "generate":
             parallel.generate(batch["input_ids"], max_new_tokens=2)

@@ -6,6 +6,7 @@ import pytest
 
 from shardwright import AudioError
 from shardwright.speech.audio import load_audio
+from tests.marks import broken_before
 
 from .media import CODECS, RATE, Pipe, encode, record, sources, spoil
 
@@ -53,7 +54,12 @@ def test_a_file_that_is_shorter_than_it_states_is_refused(tmp_path, speech, kind
             load_audio(make(content[: len(content) * 7 // 10]))
 
 
-@pytest.mark.parametrize("kind", CODECS)
+LOSES_A_FRAME = broken_before("av", "18", "its FFmpeg drops the frame before a tag, which is reported as lost")
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=LOSES_A_FRAME) if each == "flac" else each for each in CODECS]
+)
 def test_tags_cover_art_and_padding_are_no_loss(tmp_path, speech, kind):
     content = content_of(tmp_path, kind, speech[: 6 * RATE])
     for tail in (b"", bytes(2000), b"TAG" + b"t" * 125, b"ID3\3\0\0\0\4\0\0" + PICTURE, APE + PICTURE + APE):

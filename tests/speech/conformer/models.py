@@ -12,6 +12,7 @@ from transformers import audio_utils
 from shardwright.speech.conformer.network import Conformer
 from shardwright.speech.options import RuntimeOptions, TranscribeOptions
 from shardwright.speech.recognizer.protocol import Utterance
+from tests.marks import from_transformers
 
 KINDS = ["tdt", "rnnt", "ctc", "granite"]
 PIECES = ["<unk>", "▁", *string.ascii_lowercase, *(f"▁{letter}" for letter in "abcdefgh"), "an", "▁an", "A", "<blank>"]
@@ -33,7 +34,7 @@ def random_model(kind, **changes):
     common = {"vocab_size": len(PIECES), "pad_token_id": BLANK}
     if kind == "granite":
         encoder = sizes | {"vocab_size": len(PIECES), "num_hidden_layers": 4, "context_size": 20} | changes
-        model = transformers.GraniteSpeech5ForCTC(
+        model = from_transformers("GraniteSpeech5ForCTC")(
             transformers.GraniteSpeech5CTCConfig(encoder_config=encoder, **common)
         )
     else:
@@ -41,7 +42,7 @@ def random_model(kind, **changes):
         encoder = sizes | plain | {"subsampling_conv_channels": 12} | changes
         if kind != "ctc":
             common |= {"decoder_hidden_size": 24, "blank_token_id": BLANK, "max_symbols_per_step": 10}
-        config = getattr(transformers, f"Parakeet{kind.upper()}Config")(encoder_config=encoder, **common)
+        config = from_transformers(f"Parakeet{kind.upper()}Config")(encoder_config=encoder, **common)
         model = getattr(transformers, f"ParakeetFor{kind.upper()}")(config)
     for name, tensor in model.state_dict().items():
         if name.endswith(("running_var", "weight")) and tensor.dim() == 1:
@@ -87,7 +88,7 @@ def recognize(network, sounds, **options):
 
 def stock_inputs(model, samples):
     if "granite" not in model.config.model_type:
-        extractor = transformers.ParakeetFeatureExtractor(feature_size=model.config.encoder_config.num_mel_bins)
+        extractor = from_transformers("ParakeetFeatureExtractor")(feature_size=model.config.encoder_config.num_mel_bins)
         return extractor(samples, sampling_rate=16000, return_tensors="pt")
     # Granite's own extractor needs torchaudio, so this is its recipe in transformers' NumPy functions.
     frames = (len(samples) // 160 + 1) // 2 * 2

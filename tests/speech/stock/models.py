@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shardwright.speech.audio.arrays import at_rate
 from shardwright.speech.stock.loading import recogniser_class
+from tests.marks import from_transformers
 
 WIDTH = 256  # The least at which a square matrix goes to the kernel.
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<audio>", "<begin>", "<end>", "<blank>"]
@@ -112,7 +113,7 @@ def waves_to_words(folder):
 
 
 def parakeet(folder):
-    return tf.ParakeetProcessor(tf.ParakeetFeatureExtractor(), word_tokenizer(tf.ParakeetTokenizer))
+    return tf.ParakeetProcessor(from_transformers("ParakeetFeatureExtractor")(), word_tokenizer(tf.ParakeetTokenizer))
 
 
 def nemotron(name):

@@ -91,7 +91,9 @@ def test_the_loss_is_the_stock_models_on_the_tokens_to_learn_and_falls(kind, tmp
 
 def test_a_causal_classifier_passes_over_the_padding_whatever_id_its_config_names(tmp_path):
     flags = flags_for("labels", tmp_path, steps=1)
-    zoo.build("LlamaForCausalLM", pad_token_id=-1).save_pretrained(flags["model"])
+    model = zoo.build("LlamaForCausalLM", pad_token_id=-1)
+    model.generation_config.pad_token_id = None  # transformers 5.0 would not save it.
+    model.save_pretrained(flags["model"])
     for size in (1, 7):
         finetune(flags | {"batch_size": size, "output": tmp_path / str(size)})
     assert figures(tmp_path / "1", "initial_eval_loss") == pytest.approx(figures(tmp_path / "7", "initial_eval_loss"))

@@ -12,6 +12,7 @@ from transformers import WhisperForConditionalGeneration
 
 from shardwright.errors import ModelError
 from shardwright.speech.whisper.model import Runtime, RuntimeOptions
+from tests.marks import broken_before
 from tests.speech.whisper.model.models import random_model, search_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -62,7 +63,7 @@ def change_config(folder, **changes):
         {"modules_to_save": ["embed_tokens"]},
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
         {"bias": "all", "modules_to_save": ["fc1"]},
-        {"bias": "lora_only"},
+        pytest.param({"bias": "lora_only"}, marks=broken_before("peft", "0.21", "PEFT does not save those biases")),
         {"target_modules": ["q_proj", "conv1"], "lora_bias": True},
         {"tokens": 210},
         {"tokens": 210, "modules_to_save": ["embed_tokens", "proj_out"]},
