@@ -193,10 +193,14 @@ class _PlainScores:
         return picked, -(logs.exp() * logs).sum(1), (2 * logs).logsumexp(1), logits.mean(1), logs.argmax(1) == labels
 
 
+def let_stock_trl_run_on_a_cpu():
+    if trl.__version__.startswith("1.15.") or trl.trainer.utils._ChunkedLogProbFunction is None:
+        trl.trainer.utils._ChunkedLogProbFunction = _PlainScores
+
+
 def leave_process_group():
     """Become the one process that a stock trainer runs in."""
-    if trl.trainer.utils._ChunkedLogProbFunction is None:
-        trl.trainer.utils._ChunkedLogProbFunction = _PlainScores
+    let_stock_trl_run_on_a_cpu()
     torch.distributed.destroy_process_group()
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]

@@ -18,6 +18,8 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 def _run(script, *arguments):
     torch.cuda.is_available = lambda: False
+    if "shardwright" not in script.read_text():
+        runs.let_stock_trl_run_on_a_cpu()
     sys.argv = [str(script), *map(str, arguments)]
     history = runpy.run_path(str(script))["trainer"].state.log_history
     return [entry[name] for entry in history if "loss" in entry for name in ("loss", "grad_norm")]

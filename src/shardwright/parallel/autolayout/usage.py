@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import inspect
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ from shardwright.parallel.layers.vocabulary import VocabularyHead
 from shardwright.parallel.layout import Layout, Options
 from shardwright.parallel.miniature.miniature import undisturbed
 from shardwright.parallel.policy import Policy
+from shardwright.parallel.rewrite.editor import Editor
 from shardwright.parallel.rewrite.skeleton import skeleton_of
 from shardwright.parallel.step.passes import Rewritten, rewrite
 from shardwright.parallel.trees import map_tensors, tensors_in
@@ -116,6 +117,7 @@ def trace(
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(recorder.save, lambda tensor: tensor))
             stack.enter_context(_Kernels(recorder, device, options.precision != "fp32", padded, is_narrow))
             stack.enter_context(_Operators(recorder))
+            stack.enter_context(_no_autocast_on_meta())
             try:
                 logits = done.model.train()(**inputs, **no_cache(done.model), return_dict=True).get("logits")
             except Exception as error:
@@ -126,6 +128,23 @@ def trace(
     predictions = sum(each.hidden.shape[:-1].numel() for each in held)
     whole = 0 if held or logits is None else 4 * logits.numel()
     return ModelUsage(recorder.layers, recorder.before, recorder.usage, predictions, whole, length)
+
+
+@contextlib.contextmanager
+def _no_autocast_on_meta() -> Iterator[None]:
+    """Early releases of transformers 5 ask torch whether the meta device autocasts, which torch takes for an error."""
+    from transformers.utils.generic import maybe_autocast
+
+    editor = Editor()
+    is_enabled = torch.is_autocast_enabled
+    try:
+        maybe_autocast("meta", enabled=False)
+    except RuntimeError:
+        editor.set(torch, "is_autocast_enabled", lambda *device: device != ("meta",) and is_enabled(*device))
+    try:
+        yield
+    finally:
+        editor.undo()
 
 
 def _one_row(model: PreTrainedModel, length: int) -> dict[str, Tensor]:

@@ -69,6 +69,10 @@ class Checkpoints(SharedControl):
             lender.expect_a_save(True)
         return result
 
+    def _inner_training_loop(self, batch_size: int | None = None, **kwargs: object) -> object:
+        """Early releases of transformers 5 would resume with the checkpoint's rows for a rank, whatever `dp` is now."""
+        return super()._inner_training_loop(batch_size=self.args.train_batch_size, **kwargs)
+
     def _before_first_step(self) -> None:
         """Rehearse a save, so that what would fail at the first checkpoint, or at the end, fails now."""
         args = self.args
