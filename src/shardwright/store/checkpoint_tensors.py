@@ -76,6 +76,7 @@ class CheckpointTensors(StoredTensors):
 
     def _load(self, parts: Mapping[str, LocalShard]) -> None:
         with plain_errors(f"read the checkpoint {self._folder}", self._folder):
+            self._reader.read_metadata()  # torch 2.11 would hide why that fails.
             dcp.load({}, storage_reader=self._reader, planner=PartLoader(parts), no_dist=True)
 
 

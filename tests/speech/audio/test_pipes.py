@@ -8,6 +8,7 @@ import pytest
 
 from shardwright import AudioError, OptionError
 from shardwright.speech.audio import load_audio, stream_audio
+from tests.marks import broken_before
 
 from .media import RATE, Pipe, record, sources
 
@@ -57,6 +58,7 @@ def test_raw_samples_follow_a_pipe_closely(speech, log, rate):
     assert not log.text
 
 
+@broken_before("av", "18", "its FFmpeg drops a last packet that ends in half a sample, which is reported as lost")
 def test_raw_samples_come_from_files_too_and_a_header_overrules_their_rate(tmp_path, speech):
     (tmp_path / "a.pcm").write_bytes(pcm(speech).tobytes() + b"\1")  # Stopped in the middle of a sample.
     for path, rate in ((tmp_path / "a.pcm", RATE), (record(tmp_path / "a.wav", speech), 44100)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -89,6 +89,10 @@ def with_autocast_weights(module: nn.Module, forward: Forward, /, *args: object,
     aligned = all(size % 8 == 0 for matrix in matrices.values() for size in matrix.shape[1:])
     if not (aligned and all(not p.is_meta and torch.is_autocast_enabled(p.device.type) for p in matrices.values())):
         return forward(*args, **kwargs)
+    from transformers.integrations import moe
+
+    if args and not hasattr(moe, "_grouped_mm"):  # Releases without it do not give the input the weights' type.
+        args = (cast(Tensor, args[0]).bfloat16(), *args[1:])
     with _in_place_of_parameters(module, {name: matrix.bfloat16() for name, matrix in matrices.items()}):
         return forward(*args, **kwargs)
 

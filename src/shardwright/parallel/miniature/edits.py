@@ -178,6 +178,9 @@ def _matters(module: nn.Module, name: str, mine: object, other: object, in_list:
 
 def _members(module: nn.Module) -> dict[str, Any]:
     plain = {name: vars(module)[name] for name in vars(module).keys() - _PASSED_OVER if "checkpointing" not in name}
+    forward = plain.get("forward")
+    if inspect.ismethod(forward) and forward.__self__ is module and forward.__func__ is type(module).forward:
+        del plain["forward"]  # transformers 5.0 leaves the class's own there, after it has recorded outputs.
     return dict(sorted(plain.items())) | module._parameters | module._buffers | module._modules
 
 
