@@ -50,7 +50,7 @@ def save_recognizer(model_type, folder):
     """A model that draws nothing at random, and whose batch norms have statistics of their own."""
     if model_type not in tf.CONFIG_MAPPING:
         pytest.skip(f"transformers {tf.__version__} has no {model_type}")
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     if model_type == "granite_speech5_ctc":
         conformers.save(conformers.random_model("granite", max_position_embeddings=20, conv_expansion_factor=1), folder)
         tf.ParakeetTokenizer(tokenizer_object=conformers.tokenizer(), pad_token="<blank>").save_pretrained(folder)

@@ -38,9 +38,8 @@ class CheckpointTensors(StoredTensors):
         check_files(folder, sorted(read_manifest(folder)["files"].items()))
         self._folder = folder
         self._reader = _Reader(folder)
-        # Within `load`, a failure to read the metadata gets its message.
-        self._load({})
-        saved: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
+        with plain_errors(f"read the checkpoint {folder}", folder):
+            saved: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
         self._saved = {key.removeprefix(_PREFIX): each for key, each in saved.items() if key.startswith(_PREFIX)}
         self._keys = {_WRAPPED.sub("", key): key for key in self._saved if not _NOT_STOCK.search(key)}
         self.shapes = {name: tuple(self._saved[key].size) for name, key in self._keys.items()}
@@ -76,7 +75,6 @@ class CheckpointTensors(StoredTensors):
 
     def _load(self, parts: Mapping[str, LocalShard]) -> None:
         with plain_errors(f"read the checkpoint {self._folder}", self._folder):
-            self._reader.read_metadata()  # torch 2.11 would hide why that fails.
             dcp.load({}, storage_reader=self._reader, planner=PartLoader(parts), no_dist=True)
 
 

@@ -150,3 +150,13 @@ def _with_tied_copies(model):
 @pytest.mark.parity
 def test_tied_copies_of_the_embedding_and_the_head_train(layout):
     check_parity("GPT2LMHeadModel", layout, prepare=_with_tied_copies)
+
+
+def test_a_merged_model_that_keeps_pefts_config_is_saved_whole(tmp_path):
+    adapted = peft.get_peft_model(zoo.build("LlamaForCausalLM"), peft.LoraConfig(init_lora_weights=False))
+    configs = adapted.peft_config
+    merged = adapted.merge_and_unload()
+    merged.peft_config = configs  # As PEFT 0.18 leaves it.
+    expected = copy.deepcopy(merged.state_dict())
+    sw.parallelize(merged).save_pretrained(tmp_path)
+    torch.testing.assert_close(type(merged).from_pretrained(tmp_path).state_dict(), expected)

@@ -33,7 +33,7 @@ TYPES = ["wav2vec2", GRANITE, "parakeet_ctc", "parakeet_tdt", "moonshine"]
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("recognizers")
-    return lambda name: root / name if (root / name).exists() else save_recognizer(name, root / name)
+    return lambda name: root / name if (root / name / "config.json").exists() else save_recognizer(name, root / name)
 
 
 @pytest.fixture

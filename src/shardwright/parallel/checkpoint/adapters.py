@@ -33,7 +33,9 @@ def stock_name(path: str) -> str:
 
 def has_adapters(module: nn.Module) -> bool:
     """Whether `module` is a PEFT model, or a transformers model that has been given adapters."""
-    return bool(getattr(module, "peft_config", None))
+    # The config alone says nothing: PEFT 0.18 leaves it on a model whose adapters it has merged.
+    layers = (each for each in module.modules() if hasattr(each, "adapter_layer_names"))
+    return bool(getattr(module, "peft_config", None)) and next(layers, None) is not None
 
 
 class Adapters:
