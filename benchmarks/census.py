@@ -13,6 +13,7 @@ import dataclasses
 import datetime
 import gc
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -38,7 +39,7 @@ import shardwright as sw
 from shardwright.parallel.api.planning import Planner
 from shardwright.parallel.comm.mesh import connect
 from shardwright.parallel.layers.batch_norm import keeping_rows_together
-from shardwright.parallel.miniature.comparison import TOLERANCE
+from shardwright.parallel.miniature.comparison import CHECK_TOLERANCE, TOLERANCE, relative_errors, stock_loss
 from shardwright.parallel.miniature.miniature import Miniature
 from shardwright.parallel.rewrite.skeleton import build_skeleton
 from shardwright.parallel.rewrite.structure import find_structure
@@ -50,13 +51,14 @@ TASKS += ["AUDIO_CLASSIFICATION", "IMAGE_CLASSIFICATION"]
 # Not counted in the shares, as they belong to none of those tasks.
 OTHERS = {"sam": "SamModel", "blip-2": "Blip2ForConditionalGeneration", "llava": "LlavaForConditionalGeneration"}
 LAYOUTS = {"dp": sw.Layout(dp=2), "pp": sw.Layout(pp=2), "tp": sw.Layout(tp=2), "ep": sw.Layout(dp=2, ep=2)}
-ACCEPTED = ("exact", "not compared")  # The second is for --plan-only.
+ACCEPTED = ("exact", "within rounding", "not compared")  # The last is for --plan-only.
+SEEDS = range(4, 8)  # The derivation never saw these.
 SECONDS = 600
 
 
 @dataclasses.dataclass
 class Cell:
-    """One type under one layout: "exact", "not compared", "refused", or a failure."""
+    """One type under one layout: one of ACCEPTED, "refused", or a failure."""
 
     status: str
     detail: str = ""
@@ -104,11 +106,34 @@ def in_processes(calls: Sequence[Callable[[], Any]], at_once: int, seconds: floa
             os.kill(pid, signal.SIGKILL)
 
 
+def stock_rounding(check: SelfCheck) -> float:
+    """How far the stock model's gradients in fp32 are from its own in fp64."""
+    errors = [0.0]
+    for seed, trial in itertools.product(SEEDS, check._trials):
+        gradients = []
+        for dtype in (torch.float32, torch.float64):
+            model = check._stock(seed).to(dtype)
+            batch = {name: each.to(dtype) if each.is_floating_point() else each for name, each in trial.batch.items()}
+            stock_loss(model(**batch)).backward()
+            gradients.append({name: parameter.grad for name, parameter in model.named_parameters()})
+        errors += relative_errors(*gradients).values()
+    return max(errors)
+
+
+def agreement(check: SelfCheck) -> Cell:
+    """A model that misses the tolerance by its own rounding alone is reported apart. Any other miss is raised."""
+    try:
+        return Cell("exact", f"{check.training(TOLERANCE, SEEDS):.0e}")
+    except sw.PolicyError:
+        rounding = min(stock_rounding(check), CHECK_TOLERANCE)
+        return Cell("within rounding", f"{check.training(rounding, SEEDS):.1e}, and the stock model {rounding:.1e}")
+
+
 def compare_on_rank(rank: int, store: str, miniature: Miniature, policy: sw.Policy, layout: sw.Layout) -> Cell:
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=SECONDS), world_size=2, rank=rank)
     try:
         check = SelfCheck(miniature, policy, layout, sw.Options(), connect(layout, torch.device("cpu")))
-        cell = Cell("exact", f"{check.training(TOLERANCE, seeds=range(4, 8)):.0e}")  # The derivation never saw these.
+        cell = agreement(check)
     except sw.ModelError as error:
         return Cell("refused", str(error))
     except sw.PolicyError as error:
@@ -175,7 +200,7 @@ def warm_up() -> None:
 
 def summary(rows: dict[str, dict[str, Cell]]) -> list[str]:
     counted = [cells for name, cells in rows.items() if cells and name not in OTHERS]
-    lines = [f"| Of the {len(counted)} types whose default config builds | Accepted | Of those, compared |"]
+    lines = [f"| Of the {len(counted)} types whose default config builds | Accepted | Of those, exact |"]
     lines += ["| --- | --- | --- |"]
     for axis, title in (("dp", "dp=2"), ("pp", "pp=2"), ("tp", "tp=2, with attention and MLP both split")):
         cells = [cell for row in counted if (cell := row.get(axis)) and cell.status in ACCEPTED and not cell.partly]
@@ -184,14 +209,25 @@ def summary(rows: dict[str, dict[str, Cell]]) -> list[str]:
     return lines
 
 
-def table(rows: dict[str, dict[str, Cell]]) -> list[str]:
-    def shown(cell: Cell | None) -> str:
-        marks = [", partly"] * bool(cell and cell.partly) + [", no `generate`"] * bool(cell and not cell.generates)
-        return cell.status + "".join(marks) if cell else ""
+def shown(cell: Cell) -> str:
+    marks = [cell.status]
+    if cell.partly:
+        marks.append("partly")
+    if not cell.generates:
+        marks.append("no `generate`")
+    return ", ".join(marks)
 
-    lines = ["| Type | dp | pp | tp | ep |", "| --- | --- | --- | --- | --- |"]
+
+def table(rows: dict[str, dict[str, Cell]]) -> list[str]:
+    """One list of types for each set of results, the longest first."""
     built = {name: cells for name, cells in sorted(rows.items()) if cells}
-    lines += [f"| {name} | {' | '.join(shown(cells.get(axis)) for axis in LAYOUTS)} |" for name, cells in built.items()]
+    groups: dict[str, list[str]] = {}
+    for name, cells in built.items():
+        results = "; ".join(f"{axis} {shown(cells[axis])}" for axis in LAYOUTS if axis in cells)
+        groups.setdefault(results, []).append(name)
+    lines = []
+    for results, names in sorted(groups.items(), key=lambda group: -len(group[1])):
+        lines.append(f"- **{results}:** {', '.join(names)}")
     unbuilt = ", ".join(sorted(set(rows) - set(built)))
     return [*lines, "", f"These have no default config that builds, so run `plan` on your own: {unbuilt}."]
 

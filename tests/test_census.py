@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +6,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+
+
+def results(page):
+    groups = re.findall(r"^- \*\*(.*):\*\* (.*)", page.read_text(), re.MULTILINE)
+    return {name: result for result, names in groups for name in names.split(", ")}
 
 
 @pytest.mark.parametrize(
@@ -18,7 +24,7 @@ def test_a_sample_of_default_configs_is_exact_under_each_axis(types, tmp_path):
     command = [sys.executable, ROOT / "benchmarks" / "census.py", *types, "--table", page, "--workers", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    published = (ROOT / "docs/reference/model-types.md").read_text().splitlines()
-    rows = [line for line in page.read_text().splitlines() if line.removeprefix("| ").partition(" ")[0] in types]
-    assert len(rows) == len(types)
-    assert all(row.count("exact") == 3 and row in published for row in rows), rows
+    found = results(page)
+    assert found.keys() == set(types)
+    assert found.items() <= results(ROOT / "docs/reference/model-types.md").items()
+    assert [name for name in types if found[name].count("exact") != 3] == []
