@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
+from shardwright.errors import StorageError
 from shardwright.store.checkpoint_format import (
     Box,
     LocalShard,
@@ -38,8 +39,10 @@ class CheckpointTensors(StoredTensors):
         check_files(folder, sorted(read_manifest(folder)["files"].items()))
         self._folder = folder
         self._reader = _Reader(folder)
-        with plain_errors(f"read the checkpoint {folder}", folder):
+        try:
             saved: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
+        except Exception as error:  # A pickle can fail in any way.
+            raise StorageError(f"Cannot read the checkpoint {folder}: {error}.") from error
         self._saved = {key.removeprefix(_PREFIX): each for key, each in saved.items() if key.startswith(_PREFIX)}
         self._keys = {_WRAPPED.sub("", key): key for key in self._saved if not _NOT_STOCK.search(key)}
         self.shapes = {name: tuple(self._saved[key].size) for name, key in self._keys.items()}
