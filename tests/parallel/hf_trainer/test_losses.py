@@ -4,6 +4,7 @@ import logging.handlers
 import multiprocessing
 
 import pytest
+import transformers
 
 from shardwright import Layout
 from shardwright.parallel.hf_trainer import split_call
@@ -19,6 +20,13 @@ COMMON = ["mean over tokens", "contrastive", "packed", "KTO", "averaged sum", "m
 OF_LOGITS = ["mean over tokens", "mean over rows", "smoothed", "two calls", "packed logits", "ORPO", "GKD"]
 UNSPLIT = ["model's loss_function", "smoothed images", "CLIP", "hooked features"]
 SHORT = dict(max_steps=3, eval_steps=3, save_strategy="no", load_best_model_at_end=False)
+
+
+def _comparable(logged, name):
+    """transformers 5.0 counts each rank's tokens before the step, so as DDP would, and not as one process would."""
+    if transformers.__version__ == "5.0.0" and name.startswith("averaged"):
+        return {key: value for key, value in logged.items() if not key.startswith("num_input_tokens_seen")}
+    return logged
 
 
 def _train_each(names, folder, layout, has_room=True):
@@ -68,5 +76,6 @@ def test_any_loss_is_one_processs(names, layout, has_room, stock, tmp_path):
     expected = stock(names)
     for found in run_ranks(world_size(layout), _train_each, names, tmp_path, layout, has_room):
         for name, (logged, weights) in found.items():
-            assert logged == pytest.approx(expected[name][0], rel=2e-4, abs=2e-5), name
+            wanted = _comparable(expected[name][0], name)
+            assert _comparable(logged, name) == pytest.approx(wanted, rel=2e-4, abs=2e-5), name
             assert_close(weights, expected[name][1], f"the weights after {name}")

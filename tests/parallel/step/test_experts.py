@@ -56,7 +56,7 @@ def _products_of_experts(layout, options):
     parallel = sw.parallelize(copy.deepcopy(stock), layout, options)
     batch = zoo.batch_for(MIXTRAL)
     oracle_loss(stock, batch).backward()
-    with mock.patch.object(torch.nn.functional, "grouped_mm", wraps=torch.nn.functional.grouped_mm) as product:
+    with mock.patch.object(torch, "_grouped_mm", wraps=torch._grouped_mm) as product:
         parallel.forward_backward(share_of(batch, parallel))
     assert {tensor.dtype for call in product.call_args_list for tensor in call.args[:2]} == {torch.bfloat16}
     found = whole_gradients(parallel)
