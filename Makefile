@@ -111,7 +111,8 @@ test-on-%: .venv-%/.ready setup
 matrix: $(addprefix test-on-,$(MATRIX))
 
 # The oldest transformers goes in front of the installed one, which is quicker than another environment.
+# Its older huggingface_hub lacks the pytest plugin that the installed one declares.
 test-oldest: setup
 	test -d $(VENV)/oldest || $(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(VENV)/oldest \
 		"transformers[hub-kernels]==5.0.0"
-	PYTHONPATH=$(abspath $(VENV))/oldest $(call PYTEST,$(VENV)) -m quick
+	PYTHONPATH=$(abspath $(VENV))/oldest $(call PYTEST,$(VENV)) -p no:huggingface_hub -m quick
